@@ -1,0 +1,280 @@
+"""The objects that the service returns, on the socket, from `Client` and with `--json`.
+
+Paths are relative to the workspace. Bytes that are not UTF-8 appear as lone surrogates, as
+`os.fsdecode` gives them. Times are seconds since the epoch.
+"""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+Coverage = Literal["full", "partial", "none"]
+Kind = Literal["added", "modified", "deleted", "renamed", "metadata"]
+FileType = Literal["file", "directory", "symlink", "special"]
+Outcome = Literal["done", "nothing", "planned", "conflict", "partial"]
+
+
+class Counts(TypedDict):
+    """Renames and changes of metadata count as modified."""
+
+    added: int
+    modified: int
+    deleted: int
+
+
+class Gap(TypedDict):
+    reason: str
+    count: int
+    paths: list[str]  # the first few
+
+
+class Problem(TypedDict):
+    path: str
+    reason: str
+
+
+Change = TypedDict(
+    "Change",
+    {
+        "path": str,
+        "kind": Kind,
+        "type": FileType,
+        "from": NotRequired[str],
+        "old_size": NotRequired[int],
+        "new_size": NotRequired[int],
+        "secret": NotRequired[bool],
+    },
+)
+
+
+class Step(TypedDict):
+    id: str  # "7.2"
+    turn: int
+    label: str
+    key: str
+    session: str
+    started: float
+    ended: float | None
+    undone: bool
+    counts: NotRequired[Counts]  # in `log` and `show`
+
+
+class Turn(TypedDict):
+    id: int
+    label: str
+    key: str
+    session: str  # "" for a person's edits
+    marked: bool
+    started: float
+    ended: float | None
+    undone: bool
+    counts: NotRequired[Counts]  # these three in `log`
+    coverage: NotRequired[Coverage]
+    steps: NotRequired[list[Step]]
+
+
+class Run(TypedDict):
+    id: int
+    ref: str  # the turn, or the step where the command ran inside an open turn
+    session: str
+
+
+class Ended(TypedDict):
+    id: int | None  # None where nothing was open
+    ref: str | None
+
+
+class Checkpoint(TypedDict):
+    name: str
+    time: float
+    after_turn: int
+    pinned: bool  # given a name by its maker, so never evicted
+
+
+class Restore(TypedDict):
+    ref: str  # "r3"
+    action: Literal["undo", "restore", "redo"]
+    label: str
+    session: str
+    time: float
+    after_turn: int
+    undone: bool
+
+
+class Log(TypedDict):
+    turns: list[Turn]
+    more: bool  # pass the last id as `before` for the next page
+    restores: list[Restore]  # those that fall among these turns, newest first
+    checkpoints: list[Checkpoint]  # all of them, newest first
+
+
+class Show(TypedDict):
+    id: int | str  # 7, "7.2" or "r3"
+    label: str
+    session: str
+    marked: bool
+    started: float
+    ended: float | None
+    undone: bool
+    coverage: Coverage
+    gaps: list[Gap]
+    counts: Counts
+    steps: list[Step]
+    changes: list[Change]  # sorted by path
+    folded: list["Folded"]
+    total: int  # changes before `offset` and `limit`
+
+
+class Folded(TypedDict):
+    """A `.git` or a dependency tree, left out of `changes` by `fold`."""
+
+    path: str
+    counts: Counts
+
+
+FileDiff = TypedDict(
+    "FileDiff",
+    {
+        "path": str,
+        "kind": Kind,
+        "from": NotRequired[str],
+        "old_size": NotRequired[int],
+        "new_size": NotRequired[int],
+        "added": int,
+        "removed": int,
+        "binary": bool,
+        "omitted": NotRequired[str],  # why the patch lacks this file's contents
+    },
+)
+
+
+class Diff(TypedDict):
+    id: int | str
+    patch: str
+    files: list[FileDiff]
+    folded: list[Folded]
+    total: int
+    next: int | None  # the `offset` of the next page
+
+
+class Bytes(TypedDict):
+    data: str  # base64
+    size: int  # of the whole file
+    eof: bool
+
+
+class Target(TypedDict):
+    ref: str
+    label: str
+    session: str
+
+
+class Report(TypedDict):
+    """What an undo, restore or redo did or would do. A change's `kind` is what the restore does to it."""
+
+    action: Literal["undo", "restore", "redo"]
+    outcome: Outcome
+    dry_run: bool
+    ref: str | None  # "r3", once applied
+    targets: list[Target]
+    changes: list[Change]
+    folded: list[Folded]
+    total: int
+    counts: Counts
+    conflicts: list[Problem]
+    failures: list[Problem]
+    notes: list[Problem]  # directories and repositories left in place, merges, failed on_restore commands
+    quarantined: list[str]  # cut to `limit`
+    quarantined_total: int
+    coverage: Coverage
+    gaps: list[Gap]
+    plan: str  # pass as `expect` to apply only this very plan
+    patch: NotRequired[str]
+    files: NotRequired[list[FileDiff]]
+
+
+class QuarantineEntry(TypedDict):
+    id: str
+    path: str
+    type: FileType
+    size: int
+    restore: str
+    session: str  # whose work the restore took back
+    time: float
+    secret: bool
+
+
+class Quarantine(TypedDict):
+    entries: list[QuarantineEntry]
+    total: int
+    sessions: dict[str, int]  # entries per session, before any filter
+
+
+class Purged(TypedDict):
+    purged: int
+    still_held: list[str]  # paths whose bytes are also the pre-image of a turn that is not undone
+    store_size: int
+
+
+class Bypasser(TypedDict):
+    pid: int
+    command: str
+    cwd: str
+
+
+class Status(TypedDict):
+    mounted: bool
+    state: Literal["mounted", "unmounted", "dead"]
+    workspace: str
+    pid: int | None
+    store: str
+    socket: str | None
+    version: str
+    accelerated: bool
+    open_turns: list[Turn]
+    turns: int
+    store_size: int
+    max_store_size: int
+    settings: dict[str, Any]
+    bypassers: list[Bypasser]
+    warnings: list[str]  # a full store, no accelerator, the watch limit, a quota held up by checkpoints
+
+
+class Whoami(TypedDict):
+    session: str | None
+    turn: int | None
+    bypasses: bool  # the process stands underneath the mount
+
+
+class Check(TypedDict):
+    ok: bool
+    records: int
+    chunks: int
+    problems: list["Damage"]
+
+
+class Damage(TypedDict):
+    ref: str
+    path: str
+    reason: str
+
+
+class Collected(TypedDict):
+    evicted_turns: int
+    size_before: int
+    store_size: int
+
+
+class Stale(TypedDict):
+    """What restores changed since a session last asked."""
+
+    restores: list[Restore]
+    restored: list[str]
+    removed: list[str]
+    total: int
+
+
+class Event(TypedDict):
+    event: Literal["begin", "step", "end", "checkpoint", "restore", "purge", "gc"]
+    time: float
+    ref: str | None
+    label: str
+    session: str

@@ -1,0 +1,236 @@
+"""The typed face of the control socket. With nothing mounted, it runs the same service in this process."""
+
+import base64
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any, Self, TypedDict, Unpack, cast
+
+from cowfs import api
+from cowfs.connection import Connection
+from cowfs.errors import CowfsError
+from cowfs.locate import find_mount
+
+Ref = int | str
+OnProgress = Callable[[int, int], None]
+_NEED_A_MOUNT = frozenset({"begin", "step", "end", "run", "events", "whoami", "unmount"})
+
+
+class Page(TypedDict, total=False):
+    fold: bool
+    offset: int
+    limit: int
+
+
+class DiffOptions(Page, total=False):
+    stat: bool
+    secrets: bool
+    binary: bool
+    max_bytes: int
+
+
+class RestoreOptions(Page, total=False):
+    dry_run: bool
+    patch: bool
+    secrets: bool
+    max_bytes: int
+    merge: bool
+    skip_conflicts: bool
+    force: bool
+    keep_times: bool
+    expect: str
+    agent: str
+
+
+class Client:
+    """Talks to the workspace that holds `directory`. Failures raise `CowfsError`; a conflict is a result."""
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] = ".",
+        *,
+        store: str | os.PathLike[str] | None = None,
+        session: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self.directory = os.path.realpath(directory)
+        self.store = os.path.abspath(store) if store else None
+        self.session = session
+        self._timeout = timeout
+        self._connection: Connection | None = None
+        self._one_call_at_a_time = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if connection := getattr(self, "_connection", None):
+            self._connection = None
+            connection.close()
+
+    def call(
+        self, method: str, params: Mapping[str, object] | None = None, on_progress: OnProgress | None = None
+    ) -> Any:
+        """Calls any method of the protocol. Parameters that are None are left out."""
+        given = {name: value for name, value in (params or {}).items() if value is not None}
+        if on_progress:
+            given["progress"] = True
+        with self._one_call_at_a_time:
+            if self._connection and self._connection.was_closed():
+                self.close()
+            try:
+                self._connection = self._connection or self._connect()
+            except CowfsError as error:
+                if error.code not in ("not_mounted", "dead_mount") or method in _NEED_A_MOUNT:
+                    raise
+                from cowfs.daemon import offline
+
+                return offline.call(self.directory, self.store, method, given, on_progress)
+            try:
+                return self._connection.call(method, given, on_progress)
+            except BaseException as error:
+                # A reply still on its way would be taken for the next call's.
+                if not isinstance(error, CowfsError) or error.code == "disconnected":
+                    self.close()
+                raise
+
+    def _connect(self) -> Connection:
+        mount = find_mount(self.directory)
+        if mount is None:
+            raise CowfsError(
+                "not_mounted",
+                f"cowfs is not mounted over {self.directory}",
+                "`cowfs mount` mounts it; `cowfs run -- COMMAND` does so for one command",
+            )
+        return Connection(mount, self._timeout)
+
+    def begin(self, label: str = "", *, pid: int | None = None, key: str | None = None) -> api.Turn:
+        params = {"label": label, "session": self.session, "pid": pid, "key": key}
+        return cast(api.Turn, self.call("begin", params))
+
+    def begin_step(self, label: str = "", *, pid: int | None = None, key: str | None = None) -> api.Step:
+        params = {"label": label, "session": self.session, "pid": pid, "key": key}
+        return cast(api.Step, self.call("step", params))
+
+    def end(self, ref: Ref | None = None) -> api.Ended:
+        return cast(api.Ended, self.call("end", {"session": self.session, "ref": ref}))
+
+    @contextmanager
+    def turn(self, label: str = "", *, pid: int | None = None) -> Iterator[api.Turn]:
+        turn = self.begin(label, pid=pid)
+        try:
+            yield turn
+        finally:
+            self.end(turn["id"])
+
+    @contextmanager
+    def step(self, label: str = "", *, pid: int | None = None) -> Iterator[api.Step]:
+        step = self.begin_step(label, pid=pid, key=os.urandom(8).hex())
+        try:
+            yield step
+        finally:
+            self.end(step["id"])
+
+    def checkpoint(self, name: str | None = None) -> api.Checkpoint:
+        return cast(api.Checkpoint, self.call("checkpoint", {"name": name}))
+
+    def status(self) -> api.Status:
+        return cast(api.Status, self.call("status"))
+
+    def log(
+        self,
+        paths: Sequence[str] = (),
+        *,
+        n: int | None = None,
+        steps: bool = False,
+        session: str | None = None,
+        before: int | None = None,
+    ) -> api.Log:
+        params = {"paths": list(paths), "n": n, "steps": steps, "session": session, "before": before}
+        return cast(api.Log, self.call("log", params))
+
+    def show(self, ref: Ref | None = None, paths: Sequence[str] = (), **page: Unpack[Page]) -> api.Show:
+        return cast(api.Show, self.call("show", {"ref": ref, "paths": list(paths), **page}))
+
+    def diff(
+        self, ref: Ref | None = None, paths: Sequence[str] = (), **options: Unpack[DiffOptions]
+    ) -> api.Diff:
+        return cast(api.Diff, self.call("diff", {"ref": ref, "paths": list(paths), **options}))
+
+    def cat(self, ref: Ref, path: str, *, after: bool = False) -> bytes:
+        return b"".join(self.stream("cat", {"ref": ref, "path": path, "after": after}))
+
+    def stream(self, method: str, params: Mapping[str, object]) -> Iterator[bytes]:
+        """The pages of `cat` or `quarantine.cat`, for files too large to hold."""
+        offset = 0
+        while True:
+            page = self.call(method, {**params, "offset": offset})
+            data = base64.b64decode(page["data"])
+            offset += len(data)
+            yield data
+            if page["eof"]:
+                return
+
+    def undo(
+        self,
+        ref: Ref | None = None,
+        paths: Sequence[str] = (),
+        *,
+        count: int | None = None,
+        steps: int | None = None,
+        session: str | None = None,
+        **options: Unpack[RestoreOptions],
+    ) -> api.Report:
+        """With no `ref`, takes back the newest work of `session`, by default this client's own."""
+        session = session or (self.session if ref is None else None)
+        params = {"ref": ref, "paths": list(paths), "count": count, "steps": steps, "session": session}
+        return cast(api.Report, self.call("undo", {**params, **options}))
+
+    def restore(self, ref: Ref, paths: Sequence[str] = (), **options: Unpack[RestoreOptions]) -> api.Report:
+        return cast(api.Report, self.call("restore", {"ref": ref, "paths": list(paths), **options}))
+
+    def redo(self, **options: Unpack[RestoreOptions]) -> api.Report:
+        return cast(api.Report, self.call("redo", {"session": self.session, **options}))
+
+    def quarantine(self, session: str | None = None) -> api.Quarantine:
+        return cast(api.Quarantine, self.call("quarantine.list", {"session": session}))
+
+    def quarantine_cat(self, entry: str) -> bytes:
+        return b"".join(self.stream("quarantine.cat", {"id": entry}))
+
+    def quarantine_restore(self, entry: str, **options: Unpack[RestoreOptions]) -> api.Report:
+        return cast(api.Report, self.call("quarantine.restore", {"id": entry, **options}))
+
+    def purge(self, entries: Sequence[str] | None = None, *, session: str | None = None) -> api.Purged:
+        """Erases those quarantine entries; with None, all of `session` or all there are."""
+        ids = None if entries is None else list(entries)
+        return cast(api.Purged, self.call("quarantine.purge", {"ids": ids, "session": session}))
+
+    def check(self) -> api.Check:
+        return cast(api.Check, self.call("check"))
+
+    def gc(self) -> api.Collected:
+        return cast(api.Collected, self.call("gc"))
+
+    def events(self) -> Iterator[api.Event]:
+        """Subscribes at once, on a connection of its own, and yields until the workspace is unmounted."""
+        connection = self._connect()
+        connection.call("events", {})
+        return _events(connection)
+
+
+def _events(connection: Connection) -> Iterator[api.Event]:
+    with closing(connection):
+        while True:
+            try:
+                message = connection.receive()
+            except CowfsError:
+                return
+            yield message["params"]

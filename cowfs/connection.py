@@ -1,0 +1,104 @@
+"""One connection to a daemon. Like `locate`, it is on the hook's path and imports little."""
+
+from __future__ import annotations
+
+import _socket
+import json
+import os
+import sys
+
+from cowfs.errors import CowfsError
+from cowfs.locate import Mount
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from typing import Any
+
+_UCRED_SIZE = 12
+
+
+class Connection:
+    def __init__(self, mount: Mount, timeout: float | None = None) -> None:
+        self._workspace = mount.workspace
+        self._received = bytearray()
+        self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        self._socket.settimeout(timeout)
+        try:
+            self._socket.connect(mount.socket)
+        except (ConnectionRefusedError, FileNotFoundError):
+            self.close()
+            raise CowfsError(
+                "dead_mount",
+                f"the cowfs daemon of {mount.workspace} does not answer at {mount.socket}",
+                "`cowfs mount` clears a dead mount and starts the daemon again",
+            ) from None
+        except OSError as error:
+            self.close()
+            raise CowfsError(
+                "forbidden" if isinstance(error, PermissionError) else "disconnected",
+                f"cannot connect to {mount.socket}: {error.strerror or error}",
+                "run cowfs as the user who mounted the workspace",
+            ) from None
+        credentials = self._socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, _UCRED_SIZE)
+        server_uid = int.from_bytes(credentials[4:8], sys.byteorder)
+        if os.geteuid() not in (0, server_uid) and server_uid != 0:
+            self.close()
+            raise CowfsError(
+                "forbidden",
+                f"{mount.socket} is served by user {server_uid}",
+                "run cowfs as the user who mounted the workspace",
+            )
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def was_closed(self) -> bool:
+        """Whether the daemon hung up since the last call, as it does when it is unmounted."""
+        import select
+
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        return bool(poller.poll(0))
+
+    def call(
+        self,
+        method: str,
+        params: Mapping[str, object],
+        on_progress: Callable[[int, int], None] | None = None,
+    ) -> Any:
+        request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        try:
+            self._socket.sendall(json.dumps(request).encode() + b"\n", _socket.MSG_NOSIGNAL)
+        except BrokenPipeError:
+            pass  # The daemon refused us and hung up; its reason is waiting to be read.
+        except OSError as error:
+            raise self._lost(error) from None
+        while "method" in (message := self.receive()):
+            if on_progress and message["method"] == "progress":
+                on_progress(message["params"]["done"], message["params"]["total"])
+        if "error" in message:
+            raise CowfsError(**message["error"]["data"])
+        return message["result"]
+
+    def receive(self) -> Any:
+        searched = 0
+        while (end := self._received.find(b"\n", searched)) < 0:
+            searched = len(self._received)
+            try:
+                data = self._socket.recv(1 << 18)
+            except OSError as error:
+                raise self._lost(error) from None
+            if not data:
+                raise self._lost("it closed the connection")
+            self._received += data
+        line = self._received[:end]
+        del self._received[: end + 1]
+        return json.loads(line)
+
+    def _lost(self, cause: object) -> CowfsError:
+        return CowfsError(
+            "disconnected",
+            f"lost the cowfs daemon of {self._workspace}: {cause}",
+            "`cowfs status` says whether it still runs",
+        )

@@ -1,0 +1,1 @@
+"""The FUSE filesystem. Only this package imports pyfuse3."""

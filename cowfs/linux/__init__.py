@@ -1,0 +1,1 @@
+"""Kernel interfaces that the standard library lacks."""

@@ -1,0 +1,50 @@
+"""Finds the cowfs mount that holds a directory, from the kernel's mount table alone.
+
+Hooks run this on every tool call, so it imports nothing that the interpreter has not loaded already.
+"""
+
+import os
+
+FILESYSTEM_TYPE = "fuse.cowfs"
+
+
+class Mount:
+    def __init__(self, workspace: str, socket: str, device: int) -> None:
+        self.workspace = workspace
+        self.socket = socket
+        self.device = device
+
+
+def _unescape(field: bytes, mark: bytes, width: int, base: int) -> bytes:
+    first, *rest = field.split(mark)
+    return first + b"".join(bytes([int(part[:width], base)]) + part[width:] for part in rest)
+
+
+def mounts() -> list[Mount]:
+    """Every cowfs mount in this namespace, live or dead, oldest first."""
+    with open("/proc/self/mountinfo", "rb") as table:
+        lines = table.read().split(b"\n")
+    marker = f" - {FILESYSTEM_TYPE} ".encode()
+    found = []
+    for line in lines:
+        before, is_cowfs, after = line.partition(marker)
+        if not is_cowfs:
+            continue
+        _, _, device, root, point, *_ = before.split(b" ")
+        # A bind mount of a subdirectory is no workspace: paths would be relative to the wrong root.
+        if root == b"/":
+            major, minor = device.split(b":")
+            workspace = os.fsdecode(_unescape(point, b"\\", 3, 8))
+            socket = os.fsdecode(_unescape(after.split(b" ")[0], b"%", 2, 16))
+            found.append(Mount(workspace, socket, os.makedev(int(major), int(minor))))
+    return found
+
+
+def is_within(path: str, directory: str) -> bool:
+    return path == directory or path.startswith(directory.rstrip("/") + "/")
+
+
+def find_mount(directory: str) -> Mount | None:
+    """The innermost mount at or above `directory`, which must be a real path."""
+    holding = [mount for mount in reversed(mounts()) if is_within(directory, mount.workspace)]
+    return max(holding, key=lambda mount: len(mount.workspace), default=None)

@@ -1,0 +1,1 @@
+"""Taking changes back: a plan, then its application."""

@@ -1,0 +1,1 @@
+"""The history on disk. Only this package imports lmdb."""

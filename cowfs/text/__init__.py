@@ -1,0 +1,1 @@
+"""Pure functions over paths and contents: patches, merges and folding."""

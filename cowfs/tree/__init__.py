@@ -1,0 +1,1 @@
+"""The real directory, reached by descriptor."""

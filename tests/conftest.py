@@ -1,0 +1,42 @@
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from workspaces import Workspace, environment
+
+
+@pytest.fixture
+def root(monkeypatch):
+    """A scratch directory that is also HOME and the store's home. It is short, as socket paths must be."""
+    path = Path(tempfile.mkdtemp(prefix="cowfs-")).resolve()
+    path.chmod(0o755)
+    for name in [name for name in os.environ if name.startswith("COWFS_")]:
+        monkeypatch.delenv(name)
+    for name, value in environment(path).items():
+        monkeypatch.setenv(name, value)
+    yield path
+    subprocess.run(["chmod", "-R", "u+rwX", path], check=False)
+    shutil.rmtree(path)
+
+
+def _workspace(root, accelerated):
+    workspace = Workspace(root, accelerated)
+    yield workspace
+    workspace.close()
+    for log in root.glob("state/stores/*/daemon.log"):
+        assert "Traceback" not in log.read_text(errors="replace"), log.read_text(errors="replace")
+
+
+@pytest.fixture
+def ws(root):
+    """A workspace that is not yet mounted: fill it, then call `mount()`."""
+    yield from _workspace(root, accelerated=True)
+
+
+@pytest.fixture(params=["accelerated", "stock"])
+def both(root, request):
+    """Like `ws`, once with the accelerator and once on stock pyfuse3."""
+    yield from _workspace(root, accelerated=request.param == "accelerated")

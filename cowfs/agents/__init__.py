@@ -1,0 +1,1 @@
+"""Hooks, MCP tools and plugins for agent harnesses."""

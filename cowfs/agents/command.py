@@ -12,7 +12,7 @@ from cowfs.errors import CowfsError
 _USAGE = (
     ("list [all]", "the turns of this conversation, or of everyone"),
     ("undo", "take back the last turn that changed files"),
-    ("undo 7", "turn 7 of the list; 7.2 is one of its steps"),
+    ("undo 7", "turn 7 of the list, or its step 7.2, or several"),
     ("undo turns 2", "the last two turns"),
     ("undo steps 3", "the last three tool calls that changed files"),
     ("undo [7] file PATH", "one file or directory"),
@@ -64,15 +64,15 @@ def _run(call: Call, words: list[str], session: str, name: str, default: str) ->
     if verb == "preview" and words and words[0].lower() in ("undo", "redo"):
         method = words.pop(0).lower()
     params = {"dry_run": verb == "preview", "fold": True, "limit": wording.PAGE, **_selection(words)}
-    if method == "redo" and params.keys() & {"ref", "paths", "steps", "count"}:
+    if method == "redo" and params.keys() & {"refs", "paths", "steps", "count"}:
         raise CowfsError("usage", "redo reverses the last undo as a whole, so it takes no turn or file")
-    if "ref" not in params:
+    if "refs" not in params:
         params["session"] = session
     report: api.Report = call(method, params)
     text = wording.report(report)
     if report["outcome"] == "conflict":
         text += "\nAdd --merge to merge text, --skip-conflicts to leave these, or --force to overwrite them."
-    elif report["outcome"] == "nothing" and "ref" not in params:
+    elif report["outcome"] == "nothing" and "refs" not in params:
         text += f"\nThat is for this conversation; `{name} list all` shows the turns of others."
     elif report["ref"] and method == "undo":
         text += f"\n`{name} redo` reverses this."
@@ -109,17 +109,13 @@ def _selection(words: list[str]) -> dict[str, Any]:
             elif keyword == "--expect":
                 params["expect"] = value
             elif re.fullmatch("[1-9][0-9]{0,8}", value):
-                _choose(params, _COUNTS[keyword], int(value))
+                params[_COUNTS[keyword]] = int(value)
             else:
                 raise CowfsError("usage", f"`{keyword}` needs a count, not {wording.quoted(value)}")
         elif _REF.fullmatch(word):
-            _choose(params, "ref", word)
+            params.setdefault("refs", []).append(word)
         elif keyword not in ("last", "turn"):
             raise CowfsError("usage", f"{wording.quoted(word)} is no turn or option; a path follows `file`")
+    if len(params.keys() & {"refs", "steps", "count"}) > 1:
+        raise CowfsError("usage", "name turns and steps, or a count of them, but not both")
     return {**params, "max_bytes": _MAX_PATCH} if "patch" in params else params
-
-
-def _choose(params: dict[str, Any], name: str, value: object) -> None:
-    if params.keys() & {"ref", "steps", "count"}:
-        raise CowfsError("usage", "name one turn or step, or one count of them")
-    params[name] = value

@@ -1,1 +1,1 @@
-"""Pure functions over paths and contents: patches, merges and folding."""
+"""Pure functions over names and contents: patches, merges, folding and git's index."""

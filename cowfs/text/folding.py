@@ -1,0 +1,22 @@
+"""The trees that a summary shows as one line."""
+
+# Only names that hold nothing but a tool's files: `build`, `vendor` and `target` are often a project's own.
+_FOLDED = frozenset(
+    b"""
+    .git
+    node_modules bower_components .pnpm-store .next .nuxt .svelte-kit .turbo .parcel-cache
+    .venv venv site-packages dist-packages __pycache__ __pypackages__ .eggs .tox .nox
+    .mypy_cache .pytest_cache .ruff_cache .hypothesis
+    .gradle .terraform .dart_tool .stack-work .zig-cache
+    """.split()
+)
+
+
+def folded_root(path: bytes) -> bytes | None:
+    """The outermost `.git` or dependency tree that is or holds `path`."""
+    names = path.split(b"/")
+    if not _FOLDED.isdisjoint(names):
+        for depth, name in enumerate(names, 1):
+            if name in _FOLDED:
+                return b"/".join(names[:depth])
+    return None

@@ -1,0 +1,47 @@
+"""Three-way merge of text, by the diff3 program."""
+
+import os
+import subprocess
+from contextlib import ExitStack
+
+from cowfs.errors import CowfsError
+
+MAX_MERGE_SIZE = 8 << 20
+_SECONDS = 10
+
+
+def merge(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
+    """`base` with the changes of both sides; None if they touch, or a side is binary or too large."""
+    versions = (ours, base, theirs)
+    if any(len(version) > MAX_MERGE_SIZE or b"\0" in version for version in versions):
+        return None
+    if base in (ours, theirs) or ours == theirs:
+        return theirs if ours == base else ours
+    with ExitStack() as stack:
+        # Contents may be secret, so they touch no disk.
+        files = [stack.enter_context(open(os.memfd_create("merge"), "wb")) for _ in versions]
+        for file, version in zip(files, versions, strict=True):
+            file.write(version)
+            file.flush()
+        descriptors = [file.fileno() for file in files]
+        # Without -E, a change that both sides made alike counts as a conflict.
+        command = ["diff3", "-m", "-E", "-a", *(f"/proc/self/fd/{number}" for number in descriptors)]
+        try:
+            # A working directory in the mount would have the daemon wait on itself.
+            done = subprocess.run(
+                command,
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                pass_fds=descriptors,
+                timeout=_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            return None
+        except OSError as error:
+            message = f"merging needs the program diff3: {error.strerror}"
+            raise CowfsError("unavailable", message, "install the package diffutils") from None
+    if done.returncode not in (0, 1):
+        message = f"diff3 failed: {done.stderr.decode(errors='replace').strip()}"
+        raise CowfsError("unavailable", message, "use --skip-conflicts or --force instead of --merge")
+    return done.stdout if done.returncode == 0 else None

@@ -8,7 +8,7 @@ import os
 import sys
 
 from cowfs.errors import CowfsError
-from cowfs.locate import Mount
+from cowfs.locate import Mount, find_mount
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -102,3 +102,15 @@ class Connection:
             f"lost the cowfs daemon of {self._workspace}: {cause}",
             "`cowfs status` says whether it still runs",
         )
+
+
+def connect(directory: str, timeout: float | None = None) -> Connection:
+    """Connects to the daemon of the workspace that holds `directory`, which must be a real path."""
+    mount = find_mount(directory)
+    if mount is None:
+        raise CowfsError(
+            "not_mounted",
+            f"cowfs is not mounted over {directory}",
+            "`cowfs mount` mounts it; `cowfs run -- COMMAND` does so for one command",
+        )
+    return Connection(mount, timeout)

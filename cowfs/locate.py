@@ -5,6 +5,8 @@ Hooks run this on every tool call, so it imports nothing that the interpreter ha
 
 import os
 
+from cowfs.errors import CowfsError
+
 FILESYSTEM_TYPE = "fuse.cowfs"
 
 
@@ -48,3 +50,21 @@ def find_mount(directory: str) -> Mount | None:
     """The innermost mount at or above `directory`, which must be a real path."""
     holding = [mount for mount in reversed(mounts()) if is_within(directory, mount.workspace)]
     return max(holding, key=lambda mount: len(mount.workspace), default=None)
+
+
+def current_directory() -> str:
+    """The path of the current directory, even where a turn has deleted it or its mount has gone."""
+    try:
+        return os.getcwd()
+    except OSError:
+        link = os.readlink("/proc/self/cwd")
+    path = link.removesuffix(" (deleted)")
+    # In a detached mount the kernel's path starts at that mount's root, and only the shell knows the rest.
+    remembered = os.environ.get("PWD", "")
+    if os.path.isabs(remembered) and (real := os.path.realpath(remembered)).endswith(path.rstrip("/")):
+        return real
+    if path != link:
+        return path
+    raise CowfsError(
+        "no_workspace", "the current directory is in a mount that is gone", "`cd` to it again, or use -C DIR"
+    )

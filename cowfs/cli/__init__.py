@@ -1,0 +1,86 @@
+"""The `cowfs` command.
+
+`begin`, `step`, `end` and `hook` run on every tool call of an agent, so they are dispatched before
+argparse, typing or the client is imported.
+"""
+
+import os
+import sys
+
+from cowfs.cli.invocation import Invocation
+from cowfs.errors import CowfsError
+
+# Subcommands that parse their own arguments: the module and its function.
+_DELEGATED = {
+    "hook": ("cowfs.agents.hook", "main"),
+    "mcp": ("cowfs.agents.mcp_server", "main"),
+    "install": ("cowfs.agents.install", "main"),
+    "uninstall": ("cowfs.agents.install", "uninstall_main"),
+    "ui": ("cowfs.web.command", "main"),
+    "entrypoint": ("cowfs.container.entrypoint", "main"),
+}
+_INTERRUPTED = 130
+_READER_GONE = 141
+
+
+def main(argv: list[str] | None = None) -> int:
+    call = Invocation(sys.argv[1:] if argv is None else argv)
+    try:
+        status = _run_and_report(call)
+        call.out.flush()
+        return status
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        call.out.discard()
+        return _READER_GONE
+
+
+def _run_and_report(call: Invocation) -> int:
+    try:
+        status = _dispatch(call)
+        call.out.flush()
+        return status
+    except BrokenPipeError:
+        raise
+    except CowfsError as error:
+        failure = error
+    except OSError as error:
+        cause = error.strerror or str(error)
+        failure = CowfsError("unavailable", f"{error.filename}: {cause}" if error.filename else cause)
+        call.out.discard_if_unwritable()
+    call.report(failure)
+    if call.command == "hook":
+        return 1  # Harnesses read 2 as "block the tool call".
+    if call.command in ("run", "entrypoint") and failure.code != "usage":
+        return 125
+    return failure.exit_code
+
+
+def _dispatch(call: Invocation) -> int:
+    call.take_command()
+    if call.command in _DELEGATED:
+        return _delegate(call)
+    if call.command in ("begin", "step", "end"):
+        from cowfs.cli import marking
+
+        if (params := marking.plain_options(call)) is not None:
+            return marking.mark(call, params)
+    from cowfs.cli import parser
+
+    return parser.dispatch(call)
+
+
+def _delegate(call: Invocation) -> int:
+    words = call.words
+    # With no `--`, a `-C` after `entrypoint` may belong to the command that it runs.
+    if call.command != "entrypoint" or ("--" in words and words[0].startswith("-")):
+        call.take_common_options()
+    arguments = ["--json"] * call.json + call.words
+    if call.store and call.command == "entrypoint":
+        arguments = ["--store", call.store, *arguments]
+    elif call.store:
+        os.environ["COWFS_STORE"] = call.store
+    module, function = _DELEGATED[call.command]
+    status: int = getattr(__import__(module, fromlist=[function]), function)(arguments, call.directory)
+    return status

@@ -1,0 +1,171 @@
+"""`doctor`: what this machine lacks to mount. It ends with a real mount, over a scratch directory."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Literal, TypedDict
+
+from cowfs import settings
+from cowfs.cli.invocation import Invocation
+from cowfs.cli.phrases import shell_word
+from cowfs.connection import Connection
+from cowfs.errors import CowfsError
+from cowfs.locate import mounts
+
+_CONTAINER_FLAGS = "--device /dev/fuse --cap-add SYS_ADMIN --security-opt apparmor=unconfined"
+# By the ID or ID_LIKE of os-release(5).
+_INSTALL_LINES = {
+    "debian": "apt-get install fuse3 libfuse3-dev pkg-config gcc python3-dev diffutils",
+    "fedora": "dnf install fuse3 fuse3-devel pkgconf-pkg-config gcc python3-devel diffutils",
+    "arch": "pacman -S --needed fuse3 pkgconf gcc diffutils",
+    "suse": "zypper install fuse3 fuse3-devel pkg-config gcc python3-devel diffutils",
+    "alpine": "apk add fuse3 fuse3-dev pkgconf build-base linux-headers python3-dev diffutils",
+}
+
+
+class Finding(TypedDict):
+    name: str
+    state: Literal["ok", "warning", "problem"]
+    detail: str
+    fix: str
+
+
+def doctor(call: Invocation, args: Namespace) -> int:
+    findings = [_device(), _fusermount(), _libraries(), _settings(call), _state_home(), _diff3()]
+    findings += _dead_mounts()
+    if _nothing_stands_in_the_way(findings):
+        findings += _trial_mount()
+    ok = _nothing_stands_in_the_way(findings)
+    if call.json:
+        call.print_json({"ok": ok, "checks": findings, "install": install_line()})
+        return 0 if ok else 1
+    for finding in findings:
+        style = {"ok": "green", "warning": "yellow", "problem": "red"}[finding["state"]]
+        call.out.line((f"{finding['state']:9}", style), f"{finding['name']:13}{finding['detail']}")
+        if finding["fix"]:
+            call.out.line(" " * 9, ("fix:", "cyan"), " " * 9, finding["fix"])
+    call.out.line("This machine can mount." if ok else "This machine cannot mount yet.")
+    return 0 if ok else 1
+
+
+def _nothing_stands_in_the_way(findings: list[Finding]) -> bool:
+    return all(finding["state"] != "problem" for finding in findings)
+
+
+def _ok(name: str, detail: str) -> Finding:
+    return Finding(name=name, state="ok", detail=detail, fix="")
+
+
+def _problem(name: str, detail: str, fix: str) -> Finding:
+    return Finding(name=name, state="problem", detail=detail, fix=fix)
+
+
+def _warning(name: str, detail: str, fix: str = "") -> Finding:
+    return Finding(name=name, state="warning", detail=detail, fix=fix)
+
+
+def _as_root(command: str) -> str:
+    return command if os.geteuid() == 0 else f"sudo {command}"
+
+
+def install_line() -> str:
+    with suppress(OSError):
+        release = platform.freedesktop_os_release()
+        for name in (release["ID"], *release.get("ID_LIKE", "").split()):
+            if name in _INSTALL_LINES:
+                return _as_root(_INSTALL_LINES[name])
+    return "install libfuse 3 with its headers and fusermount3, pkg-config, a C compiler and diffutils"
+
+
+def _fix_outside_or_in_a_container(outside: str) -> str:
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        return "give the container `securityContext: {privileged: true}`, or SYS_ADMIN and a /dev/fuse plugin"
+    if os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv"):
+        return f"start the container with {_CONTAINER_FLAGS}"
+    return f"{outside}; a container needs {_CONTAINER_FLAGS}"
+
+
+def _device() -> Finding:
+    try:
+        os.close(os.open("/dev/fuse", os.O_RDWR))
+    except OSError as error:
+        remedy = "chmod 666 /dev/fuse" if isinstance(error, PermissionError) else "modprobe fuse"
+        fix = _fix_outside_or_in_a_container(_as_root(remedy))
+        return _problem("/dev/fuse", f"cannot be opened: {error.strerror}", fix)
+    return _ok("/dev/fuse", f"can be opened, on Linux {platform.release()}")
+
+
+def _fusermount() -> Finding:
+    if path := shutil.which("fusermount3"):
+        return _ok("fusermount3", path)
+    severity = _warning if os.geteuid() == 0 else _problem
+    return severity("fusermount3", "is not on PATH, and only root can mount without it", install_line())
+
+
+def _diff3() -> Finding:
+    if path := shutil.which("diff3"):
+        return _ok("diff3", path)
+    return _warning("diff3", "is not on PATH, and --merge needs it", install_line())
+
+
+def _libraries() -> Finding:
+    # In a process of its own, as a library built for another libfuse may crash on import.
+    code = "import lmdb, trio, pyfuse3; print(pyfuse3.__version__)"
+    done = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, cwd="/")
+    if done.returncode == 0:
+        return _ok("pyfuse3", f"{done.stdout.strip()}, on Python {platform.python_version()}")
+    cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+    return _problem("pyfuse3", f"cannot be loaded: {cause}", f"{install_line()}, then install cowfs again")
+
+
+def _settings(call: Invocation) -> Finding:
+    directory = call.directory
+    try:
+        settings.load(directory, {})
+    except CowfsError as error:
+        return _problem("settings", error.message, error.hint)
+    path = settings.config_path()
+    return _ok("settings", path if os.path.exists(path) else f"no file at {path}, which is optional")
+
+
+def _state_home() -> Finding:
+    home = nearest = settings.state_home()
+    while not os.path.lexists(nearest):
+        nearest = os.path.dirname(nearest)
+    if os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK):
+        return _ok("stores", f"under {home}")
+    fix = "set COWFS_HOME to a directory that you can write, outside any workspace"
+    return _problem("stores", f"cannot be made under {home}: {nearest} is no writable directory", fix)
+
+
+def _dead_mounts() -> Iterator[Finding]:
+    for mount in mounts():
+        try:
+            Connection(mount, timeout=5).close()
+        except CowfsError as error:
+            if error.code == "dead_mount":
+                yield _warning("dead mount", mount.workspace, f"cowfs mount {shell_word(mount.workspace)}")
+
+
+def _trial_mount() -> Iterator[Finding]:
+    from cowfs.daemon import launch
+
+    with tempfile.TemporaryDirectory(prefix="cowfs-doctor-") as scratch:
+        workspace = os.path.join(os.path.realpath(scratch), "workspace")
+        os.mkdir(workspace)
+        flags = {"store": f"{scratch}/store", "socket": f"{scratch}/socket"}
+        try:
+            status = launch.mount(workspace, flags, transient=True)
+        except CowfsError as error:
+            yield _problem("trial mount", error.message, _fix_outside_or_in_a_container(error.hint))
+            return
+        launch.unmount(workspace, force=True)
+    yield _ok("trial mount", "worked, " + ("accelerated" if status["accelerated"] else "not accelerated"))
+    for warning in status["warnings"]:
+        yield _warning("trial mount", warning)

@@ -1,0 +1,161 @@
+"""`log`, `show`, `cat`, `checkpoint` and `events`."""
+
+from __future__ import annotations
+
+import base64
+import codecs
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from cowfs import api
+from cowfs.cli import listing
+from cowfs.cli.invocation import Invocation
+from cowfs.cli.phrases import moment, shell_word, shortened, titled
+from cowfs.cli.refs import ref_and_paths
+from cowfs.cli.terminal import Stream, visible
+from cowfs.errors import CowfsError
+
+if TYPE_CHECKING:
+    from cowfs.cli.terminal import Span
+
+
+class _Row(NamedTuple):
+    ref: tuple[str, str]
+    time: float
+    session: str
+    counts: api.Counts | None
+    text: list[Span]
+
+
+def log(call: Invocation, args: Namespace) -> int:
+    paths = [call.path(operand) for operand in args.operands]
+    found = call.client().log(paths, n=args.n, steps=args.steps, session=args.session, before=args.before)
+    if call.json:
+        call.print_json(found)
+        return 0
+    filtered = bool(paths or args.session)
+    if not found["turns"]:
+        call.out.line("No turn matches." if filtered or args.before else "No turns yet.")
+    if found["turns"] or not filtered:
+        _print_rows(call.out, list(_timeline(found, args.before)))
+    if found["more"]:
+        call.out.line(("... older turns follow (-n 0 lists them all)", "dim"))
+    return 0
+
+
+def _timeline(found: api.Log, before: int | None) -> Iterator[_Row]:
+    """Newest first, with each restore and checkpoint above the turn that it came after."""
+    oldest = found["turns"][-1]["id"] if found["more"] and found["turns"] else 0
+    entries = [((turn["id"], 0.0), _turn_rows(turn)) for turn in found["turns"]]
+    for restore in found["restores"]:
+        text: list[Span] = [(shortened(restore["label"] or restore["action"]), "magenta")]
+        text += [(" [taken back]", "dim")] * restore["undone"]
+        row = _Row((restore["ref"], "magenta"), restore["time"], restore["session"], None, text)
+        entries.append(((restore["after_turn"], restore["time"]), [row]))
+    for point in found["checkpoints"]:
+        if oldest <= point["after_turn"] and (before is None or point["after_turn"] < before):
+            row = _Row(("*", "cyan"), point["time"], "", None, [(f"checkpoint {point['name']}", "cyan")])
+            entries.append(((point["after_turn"], point["time"]), [row]))
+    for _, rows in sorted(entries, key=lambda entry: entry[0], reverse=True):
+        yield from rows
+
+
+def _turn_rows(turn: api.Turn) -> list[_Row]:
+    text = _label_and_state(turn, "(no label)" if turn["marked"] else "(unmarked)")
+    if turn.get("coverage", "full") != "full":
+        text.append((f" [coverage: {turn['coverage']}]", "yellow"))
+    row = _Row((str(turn["id"]), "bold"), turn["started"], turn["session"], turn.get("counts"), text)
+    return [row, *map(_step_row, reversed(turn.get("steps", [])))]
+
+
+def _step_row(step: api.Step) -> _Row:
+    text = ["  ", *_label_and_state(step, "(no label)")]
+    return _Row((f"  {step['id']}", "dim"), step["started"], "", step.get("counts"), text)
+
+
+def _label_and_state(part: api.Turn | api.Step, placeholder: str) -> list[Span]:
+    return [shortened(part["label"]) or (placeholder, "dim"), *_state(part)]
+
+
+def _state(part: api.Turn | api.Step | api.Show) -> list[Span]:
+    states: list[Span] = [(" [open]", "green")] if part["ended"] is None else []
+    return [*states, (" [undone]", "magenta")] if part["undone"] else states
+
+
+def _print_rows(out: Stream, rows: list[_Row]) -> None:
+    table: list[list[list[Span]]] = [
+        [
+            [row.ref],
+            [(moment(row.time), "dim")],
+            listing.tally(row.counts) if row.counts else [],
+            [(shortened(row.session, 24), "cyan")],
+            row.text,
+        ]
+        for row in rows
+    ]
+    listing.print_table(out, table)
+
+
+def show(call: Invocation, args: Namespace) -> int:
+    with ref_and_paths(call, args.operands) as params:
+        shown: api.Show = call.client().call("show", params | listing.page(call.json or args.all))
+    if call.json:
+        call.print_json(shown)
+        return 0
+    out = call.out
+    title = titled(shown["id"], shown["label"])
+    out.line((title[0].upper() + title[1:], "bold"), *_state(shown))
+    author = f"session {shown['session']}" if shown["session"] else "no session"
+    out.line(f"{moment(shown['started'])}, {author}, ", *listing.tally(shown["counts"]))
+    if len(shown["steps"]) > 1:
+        steps = shown["steps"] if args.all else shown["steps"][: listing.SHORT_LIST]
+        out.line("Steps:")
+        _print_rows(out, [_step_row(step) for step in steps])
+        listing.print_remainder(out, len(shown["steps"]) - len(steps))
+    out.line("Changes:" if shown["changes"] or shown["folded"] else "No changes.")
+    listing.print_changes(out, shown)
+    listing.print_coverage(out, shown)
+    return 0
+
+
+def cat(call: Invocation, args: Namespace) -> int:
+    ref, path = args.operands
+    params = {"ref": ref, "path": call.path(path), "after": args.after}
+    print_contents(call, call.client().stream("cat", params))
+    return 0
+
+
+def print_contents(call: Invocation, pages: Iterable[bytes]) -> None:
+    """Exact bytes into a pipe or file; on a terminal, text with its control characters spelled out."""
+    if call.json:
+        data = b"".join(pages)
+        call.print_json(api.Bytes(data=base64.b64encode(data).decode(), size=len(data), eof=True))
+        return
+    if call.out.is_terminal:
+        texts = codecs.iterdecode(pages, "utf-8", "surrogateescape")
+        pages = (visible(text.replace("\r\n", "\n"), keep="\n\t").encode() for text in texts)
+    for page in pages:
+        call.out.write(page)
+
+
+def checkpoint(call: Invocation, args: Namespace) -> int:
+    name = args.operands[0] if args.operands else None
+    if args.delete and not name:
+        raise CowfsError("usage", "--delete needs the checkpoint's name", "`cowfs log` lists checkpoints")
+    point: api.Checkpoint = call.client().call("checkpoint", {"name": name, "delete": args.delete or None})
+    if call.json:
+        call.print_json(point)
+    elif args.delete:
+        call.out.line(f"Deleted checkpoint {point['name']}. No file changed.")
+    else:
+        call.out.line(f"Made checkpoint {point['name']}.")
+        call.hint(f"`cowfs restore {shell_word(point['name'])}` returns to it", call.out)
+    return 0
+
+
+def events(call: Invocation, args: Namespace) -> int:
+    for event in call.client().events():
+        call.print_json(event)
+        call.out.flush()
+    return 0

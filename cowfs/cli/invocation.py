@@ -1,0 +1,150 @@
+"""What every command shares: its directory, its store, and how it answers. On the hook's path."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from cowfs.cli.terminal import Stream
+from cowfs.errors import CowfsError
+from cowfs.locate import current_directory, find_mount, is_within
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from cowfs.client import Client
+
+
+def take_option(words: list[str], flag: str) -> str | None:
+    """Removes `FLAG VALUE`, `--flag=VALUE` or `-fVALUE` from the front of `words` and returns the value."""
+    joined = flag + "=" if flag.startswith("--") else flag
+    if words[0] == flag:
+        if len(words) == 1:
+            raise CowfsError("usage", f"{flag} needs a value", "`cowfs --help` lists the options")
+        del words[0]
+        return words.pop(0)
+    return words.pop(0).removeprefix(joined) if words[0].startswith(joined) else None
+
+
+def absolute(path: str) -> str:
+    """A path from the command line. A shell leaves the `~` of `--flag=~/x` as it is."""
+    path = os.path.expanduser(path)
+    return os.path.normpath(path if os.path.isabs(path) else os.path.join(current_directory(), path))
+
+
+class Invocation:
+    def __init__(self, argv: list[str]) -> None:
+        self.words = list(argv)
+        self.command = ""
+        self.json = False
+        self.store: str | None = None
+        self.out = Stream(sys.stdout)
+        self.err = Stream(sys.stderr)
+        self._named_directory: str | None = None
+
+    def take_command(self) -> None:
+        while self.words and self.take_common_option(self.words):
+            pass
+        if self.words:
+            self.command = self.words.pop(0)
+
+    def take_common_options(self) -> None:
+        """Takes `-C`, `--store` and `--json` from anywhere before `--`."""
+        others = []
+        while self.words and self.words[0] != "--":
+            if not self.take_common_option(self.words):
+                others.append(self.words.pop(0))
+        self.words = others + self.words
+
+    def take_common_option(self, words: list[str]) -> bool:
+        if words[0] == "--json":
+            self.json = True
+            del words[0]
+        elif (directory := take_option(words, "-C")) is not None:
+            self.enter(directory)
+        elif (store := take_option(words, "--store")) is not None:
+            self.use_store(store)
+        else:
+            return False
+        return True
+
+    def enter(self, directory: str) -> None:
+        # An unset variable in `-C "$DIR"` must not send an undo to the current directory.
+        if not directory:
+            raise CowfsError("usage", "the directory is an empty string", "`.` names the current one")
+        self._named_directory = os.path.join(self._named_directory or "", os.path.expanduser(directory))
+
+    def use_store(self, store: str) -> None:
+        if not store:
+            raise CowfsError("usage", "--store is an empty string", "leave it out for the default store")
+        self.store = absolute(store)
+
+    @property
+    def directory(self) -> str:
+        """The real path of `-C`, or of the current directory, which may have been deleted."""
+        named = self._named_directory
+        if named is None:
+            return current_directory()
+        path = os.path.realpath(named if os.path.isabs(named) else os.path.join(current_directory(), named))
+        try:
+            os.stat(path + "/")
+        except (FileNotFoundError, NotADirectoryError) as error:
+            cause = "no such directory" if isinstance(error, FileNotFoundError) else "not a directory"
+            self._named_directory = None
+            raise CowfsError(
+                "no_workspace", f"{named}: {cause}", "name the workspace, or a directory inside it"
+            ) from None
+        except OSError:
+            pass  # A dead mount answers ENOTCONN, and the commands know what to do about it.
+        return path
+
+    def client(self) -> Client:
+        from cowfs.client import Client
+
+        return Client(self.directory, store=self.store)
+
+    def path(self, argument: str) -> str:
+        """A PATH argument, made absolute. It may name a symlink, so its last part is not resolved."""
+        if not argument:
+            raise CowfsError("usage", "a path is an empty string", "`.` names the current directory")
+        directory = self.directory
+        written = os.path.normpath(os.path.join(directory, argument))
+        parent, name = os.path.split(written)
+        resolved = os.path.join(os.path.realpath(parent), name)
+        mount = find_mount(directory)
+        workspace = mount.workspace if mount else directory
+        if is_within(resolved, workspace):
+            return resolved
+        # A turn may have replaced the parent with a symlink that leads out of the workspace.
+        if is_within(written, workspace):
+            return written
+        return workspace if os.path.realpath(written) == workspace else resolved
+
+    def print_json(self, result: object) -> None:
+        self.out.json(result)
+
+    def pastable(self, text: str) -> str:
+        """Gives each `cowfs ...` in `text` this call's `-C` and `--store`, so it means the same workspace."""
+        from cowfs.cli.phrases import shell_word
+
+        options = [("-C", self._named_directory), ("--store", self.store)]
+        prefix = "".join(f"{flag} {shell_word(value)} " for flag, value in options if value)
+        return text if "`cowfs -C " in text else text.replace("`cowfs ", f"`cowfs {prefix}")
+
+    def hint(self, text: str, stream: Stream | None = None) -> None:
+        self.out.flush()
+        (stream or self.err).labelled("hint", "cyan", self.pastable(text))
+
+    def warn(self, text: str) -> None:
+        self.out.flush()
+        self.err.labelled("warning", "yellow", text)
+
+    def report(self, error: CowfsError) -> None:
+        unparsed = self.words[: self.words.index("--")] if "--" in self.words else self.words
+        # The standard output of these two belongs to a harness.
+        if (self.json or "--json" in unparsed) and self.command not in ("hook", "mcp"):
+            self.print_json({"error": error.as_json()})
+            return
+        self.out.flush()
+        self.err.labelled("error", "red", error.message)
+        if error.hint:
+            self.hint(error.hint)

@@ -1,0 +1,139 @@
+"""`diff`, and the patch of a dry run: exact into a pipe, paged and coloured on a terminal."""
+
+import os
+import shutil
+import signal
+import subprocess
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TextIO, cast
+
+from cowfs import api
+from cowfs.cli import listing
+from cowfs.cli.invocation import Invocation
+from cowfs.cli.phrases import counted, size
+from cowfs.cli.refs import ref_and_paths
+from cowfs.cli.terminal import Stream
+from cowfs.client import Client
+
+_FILES_PER_PAGE = 2000
+_BAR_WIDTH = 30
+
+
+def diff(call: Invocation, args: Namespace) -> int:
+    for_a_person = not call.json and (call.out.is_terminal or args.stat)
+    options = {
+        "stat": args.stat,
+        "secrets": args.secrets,
+        "binary": not for_a_person,
+        "fold": for_a_person and not args.all,
+        "limit": _FILES_PER_PAGE,
+    }
+    client = call.client()
+    with ref_and_paths(call, args.operands) as params:
+        first: api.Diff = client.call("diff", params | options)
+    # By its id, as `last` may come to mean another turn between two pages.
+    pages = _pages(client, first, params | options | {"ref": first["id"]})
+    if call.json:
+        call.print_json(_joined(pages))
+    elif args.stat:
+        whole = _joined(pages)
+        with _pager(call.out) as out:
+            _print_stat(out, whole)
+    elif first["total"] or first["folded"]:
+        files: list[api.FileDiff] = []
+        with _pager(call.out) as out:
+            for page in pages:
+                print_patch(out, page["patch"])
+                files += page["files"]
+            if for_a_person:
+                listing.print_folded(out, first["folded"], "Not shown: ")
+        warn_of_omissions(call, files)
+    elif for_a_person:
+        call.out.line("No changes.")
+    return 0
+
+
+def _pages(client: Client, page: api.Diff, params: dict[str, object]) -> Iterator[api.Diff]:
+    yield page
+    while page["next"] is not None:
+        page = client.call("diff", params | {"offset": page["next"]})
+        yield page
+
+
+def _joined(pages: Iterator[api.Diff]) -> api.Diff:
+    every = list(pages)
+    patch = "".join(page["patch"] for page in every)
+    files = [file for page in every for file in page["files"]]
+    return {**every[0], "patch": patch, "files": files, "next": None}
+
+
+def print_patch(out: Stream, patch: str) -> None:
+    if not out.is_terminal:
+        out.write(patch.encode("utf-8", "surrogateescape"))
+        return
+    in_header = False
+    for line in patch.split("\n")[:-1]:
+        if line.startswith(("diff --git ", "@@")):
+            in_header = line.startswith("diff")
+        style = "bold" if in_header else {"@": "cyan", "+": "green", "-": "red"}.get(line[:1], "")
+        out.line((line, style), keep="\t")
+
+
+def warn_of_omissions(call: Invocation, files: Sequence[api.FileDiff]) -> None:
+    omitted = [file for file in files if "omitted" in file]
+    for file in omitted[: listing.SHORT_LIST]:
+        call.warn(f"the patch leaves out {file['path']}: {file['omitted']}")
+    if len(omitted) > listing.SHORT_LIST:
+        call.warn(f"it leaves out {len(omitted) - listing.SHORT_LIST:,} more (--json lists them)")
+    if any("secret" in file["omitted"] and "--secrets" not in file["omitted"] for file in omitted):
+        call.hint("--secrets shows files with secret-looking names")
+
+
+def _print_stat(out: Stream, whole: api.Diff) -> None:
+    files = whole["files"]
+    most = max((file["added"] + file["removed"] for file in files), default=0)
+    scale = max(most, _BAR_WIDTH)
+    names = [f"{file['from']} -> {file['path']}" if "from" in file else file["path"] for file in files]
+    width = min(max(map(len, names), default=0), 50)
+    for name, file in zip(names, files, strict=True):
+        lead = f" {name:{width}} | "
+        lines = file["added"] + file["removed"]
+        if "omitted" in file:
+            out.line(lead, (file["omitted"], "dim"))
+        elif file["binary"]:
+            out.line(lead, f"binary, {size(file.get('old_size', 0))} -> {size(file.get('new_size', 0))}")
+        elif not lines:
+            out.line(lead, (file["kind"], "dim"))
+        else:
+            plus, minus = (-(-count * _BAR_WIDTH // scale) for count in (file["added"], file["removed"]))
+            out.line(lead, f"{lines:{len(str(most))}} ", ("+" * plus, "green"), ("-" * minus, "red"))
+    listing.print_folded(out, whole["folded"], " Not counted: ")
+    added, removed = sum(file["added"] for file in files), sum(file["removed"] for file in files)
+    out.line(f" {counted(len(files), 'file')} changed, {counted(added, 'line')} added, {removed:,} removed")
+
+
+@contextmanager
+def _pager(out: Stream) -> Iterator[Stream]:
+    command = os.environ.get("PAGER", "less" if shutil.which("less") else "")
+    if not out.is_terminal or not command:
+        yield out
+        return
+    out.flush()
+    # The pager may stand in no directory that a later unmount would find busy, or that is gone.
+    pager = subprocess.Popen(
+        command, shell=True, stdin=subprocess.PIPE, text=True, cwd="/", env={"LESS": "FRX", **os.environ}
+    )
+    paged = Stream(cast(TextIO, pager.stdin))
+    paged.is_terminal, paged.coloured = True, out.coloured
+    # Ctrl-C belongs to the pager; leaving before it does would leave the terminal in its raw mode.
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        with suppress(BrokenPipeError):
+            yield paged
+    finally:
+        with suppress(BrokenPipeError):
+            paged.file.close()
+        pager.wait()
+        signal.signal(signal.SIGINT, handler)

@@ -1,0 +1,177 @@
+"""`undo`, `restore` and `redo`, and the report that each ends with."""
+
+import os
+import time
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+from cowfs import api
+from cowfs.cli import listing
+from cowfs.cli.invocation import Invocation
+from cowfs.cli.phrases import counted, shell_word, titled
+from cowfs.cli.refs import ref_and_paths
+from cowfs.cli.terminal import Stream
+from cowfs.client import Client, OnProgress
+from cowfs.errors import CowfsError
+
+_SWITCHES = ("dry_run", "patch", "secrets", "merge", "skip_conflicts", "force", "keep_times")
+_EXIT_CODES = {"conflict": 3, "partial": 4}
+_SECONDS_BEFORE_A_BAR = 0.3
+_WAYS_OUT = {
+    "--merge": "keeps the later changes too, where text merges cleanly",
+    "--skip-conflicts": "leaves those paths and does the rest",
+    "--force": "overwrites them, and keeps what it overwrote in quarantine",
+}
+# What was done, what would be done, and what was not.
+_VERBS = {
+    "undo": ("Undid", "Would undo", "Cannot undo"),
+    "restore": ("Restored", "Would restore", "Cannot restore"),
+    "redo": ("Took back", "Would take back", "Cannot take back"),
+}
+
+
+def undo(call: Invocation, args: Namespace) -> int:
+    if sum(map(bool, (args.operands, args.count, args.steps))) > 1:
+        raise CowfsError("usage", "give only one of REF, --count and --steps", "`cowfs undo --help` explains")
+    with ref_and_paths(call, args.operands) as params:
+        params |= {"count": args.count, "steps": args.steps, "session": args.session}
+        return apply(call, args, "undo", params)
+
+
+def restore(call: Invocation, args: Namespace) -> int:
+    with ref_and_paths(call, args.operands) as params:
+        return apply(call, args, "restore", params)
+
+
+def redo(call: Invocation, args: Namespace) -> int:
+    return apply(call, args, "redo", {"session": args.session})
+
+
+def apply(call: Invocation, args: Namespace, method: str, params: Mapping[str, object]) -> int:
+    if args.patch and not args.dry_run:
+        raise CowfsError("usage", "--patch shows a plan, so it needs --dry-run", "add --dry-run")
+    switches = {name: True for name in _SWITCHES if getattr(args, name)}
+    # A patch lacks nothing, so its list of changes is whole too.
+    everything = call.json or args.all or args.patch
+    report = request(call, call.client(), method, {**params, **switches, **listing.page(everything)})
+    if call.json:
+        call.print_json(report)
+    elif args.patch:
+        from cowfs.cli import patches
+
+        patches.print_patch(call.out, report.get("patch", ""))
+        call.out.flush()
+        print_report(call, call.out if call.out.is_terminal else call.err, report, _as_typed(call), args.all)
+        patches.warn_of_omissions(call, report.get("files", []))
+    else:
+        print_report(call, call.out, report, _as_typed(call), args.all)
+    if not call.json and report["ref"] and _stands_in_a_deleted_directory():
+        call.hint('your shell stands in a directory that was deleted: `cd "$PWD"` enters it again')
+    return _EXIT_CODES.get(report["outcome"], 0)
+
+
+def _as_typed(call: Invocation) -> str:
+    # A flag is going to be appended, so the operands that followed `--` become paths that cannot be flags.
+    end = call.words.index("--") if "--" in call.words else len(call.words)
+    operands = [f"./{word}" if word.startswith("-") else word for word in call.words[end + 1 :]]
+    return " ".join([call.command, *map(shell_word, call.words[:end] + operands)])
+
+
+def request(call: Invocation, client: Client, method: str, params: Mapping[str, object]) -> api.Report:
+    try:
+        with _progress_bar(call.err) as on_progress:
+            report: api.Report = client.call(method, params, on_progress)
+    except KeyboardInterrupt:
+        if not params.get("dry_run"):
+            call.warn("interrupted, but a restore that has begun never stays half done")
+            call.hint("`cowfs log` shows whether it took place")
+        raise
+    return report
+
+
+@contextmanager
+def _progress_bar(stream: Stream) -> Iterator[OnProgress | None]:
+    if not stream.is_terminal:
+        yield None
+        return
+    started = time.monotonic()
+    bar: OnProgress | None = None
+
+    def draw_bar() -> OnProgress:
+        from rich.console import Console
+        from rich.progress import Progress
+
+        progress = stack.enter_context(Progress(console=Console(file=stream.file), transient=True))
+        task = progress.add_task("Restoring", total=None)
+        return lambda done, total: progress.update(task, completed=done, total=total)
+
+    def on_progress(done: int, total: int) -> None:
+        nonlocal bar
+        if not bar and done < total and time.monotonic() - started > _SECONDS_BEFORE_A_BAR:
+            bar = draw_bar()
+        if bar:
+            bar(done, total)
+
+    with ExitStack() as stack:
+        yield on_progress
+
+
+def _stands_in_a_deleted_directory() -> bool:
+    try:
+        os.getcwd()
+    except OSError:
+        return os.path.isdir(os.environ.get("PWD", ""))
+    return False
+
+
+def print_report(
+    call: Invocation, out: Stream, report: api.Report, retry: str, everything: bool = False
+) -> None:
+    """`retry` is the command that asks for the same restore again."""
+    outcome = report["outcome"]
+    out.line((_headline(report), {"conflict": "red", "partial": "yellow"}.get(outcome, "bold")))
+    if outcome != "conflict":
+        listing.print_changes(out, report, listing.RESTORE_VERBS)
+    listing.print_problems(out, "conflict", "red", report["conflicts"], everything)
+    listing.print_problems(out, "failed", "red", report["failures"], everything)
+    listing.print_problems(out, "note", "cyan", report["notes"], everything)
+    if outcome == "conflict":
+        for flag, effect in _WAYS_OUT.items():
+            if flag not in call.words:
+                call.hint(f"`cowfs {retry} {flag}` {effect}", out)
+        return
+    if outcome != "nothing" or report["gaps"]:
+        listing.print_coverage(out, report)
+    if report["dry_run"]:
+        out.line("This was a dry run: nothing changed.")
+    elif report["ref"]:
+        command = f"undo {report['ref']}" if report["action"] == "redo" else "redo"
+        displaced = counted(report["quarantined_total"], "file")
+        kept = f"; `cowfs quarantine list` has the {displaced} displaced" * bool(report["quarantined_total"])
+        call.hint(f"`cowfs {command}` takes this back{kept}", out)
+
+
+def _headline(report: api.Report) -> str:
+    action, outcome, targets = report["action"], report["outcome"], report["targets"]
+    names = [titled(target["ref"], target["label"] if len(targets) == 1 else "") for target in targets[:5]]
+    subject = ", ".join(names) + (f" and {len(targets) - 5:,} more" if len(targets) > 5 else "")
+    if outcome == "nothing":
+        return f"Nothing to {action}" + (f" for {subject}." if subject else ".")
+    done, planned, refused = _VERBS[action]
+    if outcome == "conflict":
+        conflicts = counted(len(report["conflicts"]), "path")
+        return f"{refused} {subject or 'that'}: {conflicts} changed since. Nothing was changed."
+    if action == "restore" and subject:
+        subject = f"to {subject}" if subject.startswith("checkpoint") else f"to before {subject}"
+    counts = report["counts"]
+    effects = [
+        (counts["added"], "brought back"),
+        (counts["modified"], "reverted"),
+        (counts["deleted"], "removed"),
+        (len(report["conflicts"]), "in conflict"),
+        (len(report["failures"]), "failed"),
+    ]
+    summary = ", ".join(f"{count:,} {effect}" for count, effect in effects if count) or "no path changed"
+    words = [planned if report["dry_run"] else done, subject, "only in part" * (outcome == "partial")]
+    return f"{' '.join(filter(None, words))}: {summary}."

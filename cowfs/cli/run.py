@@ -1,0 +1,157 @@
+"""`run`: one command as one turn."""
+
+import os
+import shlex
+import time
+from argparse import Namespace
+from contextlib import closing, suppress
+
+from cowfs import api
+from cowfs.cli import listing
+from cowfs.cli.invocation import Invocation
+from cowfs.cli.keeper import Keeper
+from cowfs.cli.mounting import given_settings
+from cowfs.cli.phrases import counted, shell_word, titled
+from cowfs.client import Client
+from cowfs.connection import connect
+from cowfs.errors import CowfsError
+from cowfs.locate import find_mount
+
+_LABEL_LENGTH = 1000
+_NO_DAEMON = ("not_mounted", "dead_mount", "disconnected")
+_SECONDS_TO_WIN_A_RACE = 30
+
+
+def run(call: Invocation, args: Namespace) -> int:
+    def report_at_once(error: CowfsError) -> None:
+        call.report(error)
+        call.out.flush()
+
+    directory = call.directory
+    client = call.client()
+    keeper = Keeper(args.operands, directory, report_at_once)
+    label = shlex.join(args.operands)[:_LABEL_LENGTH] if args.label is None else args.label
+    params = {"pid": keeper.pid, "label": label, "session": args.session}
+    try:
+        opened = _open_turn(call, client, params, given_settings(call, args))
+        # By its absolute path: the directory that this process started in may lie underneath the mount.
+        # A failure is reported by the command's process, which has to do the same.
+        with suppress(OSError):
+            os.chdir(directory)
+        status = keeper.run()
+        os.chdir("/")
+        _close_turn(call, client, opened, status, undo=args.undo_on_failure and status != 0)
+    finally:
+        client.close()
+        _release_mount(directory)
+    return status
+
+
+def _open_turn(
+    call: Invocation, client: Client, params: dict[str, object], flags: dict[str, object]
+) -> api.Run:
+    """Another `run` may mount or unmount at any moment, until an open turn holds the mount."""
+    deadline = time.monotonic() + _SECONDS_TO_WIN_A_RACE
+    mounted_here = False
+    while True:
+        try:
+            opened: api.Run = client.call("run", params)
+            break
+        except CowfsError as error:
+            if error.code not in _NO_DAEMON or time.monotonic() > deadline:
+                raise
+        from cowfs.daemon import launch
+
+        try:
+            launch.mount(_workspace_to_mount(client), flags, transient=True)
+            mounted_here = True
+        except CowfsError as error:
+            if error.code not in ("already_mounted", "busy", *_NO_DAEMON) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+    if not mounted_here and (ignored := [name for name in flags if name != "store"]):
+        names = ", ".join(f"--{name.replace('_', '-')}" for name in ignored)
+        call.warn(f"the workspace is mounted already and keeps its settings, so this has no effect: {names}")
+    return opened
+
+
+def _workspace_to_mount(client: Client) -> str:
+    """The known workspace that holds the directory, so that its history stays in one piece."""
+    if mount := find_mount(client.directory):
+        return mount.workspace
+    try:
+        return client.status()["workspace"]
+    except CowfsError:
+        return client.directory  # Mounting reports whatever is really wrong.
+
+
+def _close_turn(call: Invocation, client: Client, opened: api.Run, status: int, undo: bool) -> None:
+    """Whatever fails here is only told: the exit status is the command's."""
+    summary: dict[str, object] = {**opened, "status": status}
+    try:
+        client.call("end", {"ref": opened["ref"]})
+        if undo:
+            summary["undo"] = _undo(call, client, opened)
+        elif call.err.is_terminal and not call.json:
+            _print_summary(call, client, opened)
+    except CowfsError as error:
+        if error.code in _NO_DAEMON:
+            error = CowfsError(
+                error.code,
+                "the cowfs daemon went away while the command ran" + ", so nothing was undone" * undo,
+                f"`cowfs mount` starts it again; `cowfs undo {opened['ref']}` takes back what it recorded",
+            )
+        summary["error"] = error.as_json()
+        if not call.json:
+            call.err.labelled("error", "red", error.message)
+            if error.hint:
+                call.hint(error.hint)
+    if call.json:
+        call.err.json(summary)
+    call.err.flush()
+
+
+def _turns_marked_inside(client: Client, opened: api.Run) -> list[api.Turn]:
+    turns = client.log(session=opened["session"], n=0)["turns"]
+    return [turn for turn in turns if turn["id"] > opened["id"] and turn["marked"] and not turn["undone"]]
+
+
+def _undo(call: Invocation, client: Client, opened: api.Run) -> api.Report:
+    from cowfs.cli import restoring
+
+    inner = _turns_marked_inside(client, opened)
+    for turn in inner:
+        if turn["ended"] is None:
+            client.call("end", {"ref": turn["id"]})
+    refs = [str(turn["id"]) for turn in inner]
+    if not refs or not client.show(opened["ref"], limit=1)["undone"]:
+        refs.append(opened["ref"])
+    report = restoring.request(call, client, "undo", {"refs": refs, **listing.page(call.json)})
+    if not call.json:
+        restoring.print_report(call, call.err, report, retry=f"undo {refs[0]}")
+    return report
+
+
+def _print_summary(call: Invocation, client: Client, opened: api.Run) -> None:
+    if inner := _turns_marked_inside(client, opened):
+        listed = call.pastable(f"`cowfs log --session {shell_word(opened['session'])}`")
+        call.err.line(("cowfs: ", "dim"), f"the command marked {counted(len(inner), 'turn')}; see {listed}")
+        return
+    shown = client.show(opened["ref"], limit=1)
+    lead = ("cowfs: ", "dim"), titled(opened["ref"])
+    if shown["coverage"] != "full":
+        advice = f"; coverage is {shown['coverage']}, `cowfs show {opened['ref']}` says why"
+    elif any(shown["counts"].values()) and not shown["undone"]:
+        advice = f"; `cowfs undo {opened['ref']}` takes it back"
+    else:
+        call.err.line(*lead, " left nothing to undo")
+        return
+    call.err.line(*lead, ": ", *listing.tally(shown["counts"]), call.pastable(advice))
+
+
+def _release_mount(directory: str) -> None:
+    """Unmounts a mount that a `run` made, if this was its last user, and waits until its store is closed."""
+    os.chdir("/")
+    with suppress(CowfsError), closing(connect(directory)) as connection:
+        if connection.call("unmount", {"if_unused": True})["unmounted"]:
+            connection.receive()

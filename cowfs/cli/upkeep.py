@@ -1,0 +1,37 @@
+"""`check` and `gc`."""
+
+from argparse import Namespace
+
+from cowfs import api
+from cowfs.cli import listing
+from cowfs.cli.invocation import Invocation
+from cowfs.cli.phrases import counted, size
+
+
+def check(call: Invocation, args: Namespace) -> int:
+    result = call.client().check()
+    examined = f"{counted(result['records'], 'record')} and {counted(result['chunks'], 'chunk')}"
+    if call.json:
+        call.print_json(result)
+    elif result["ok"]:
+        call.out.line(("The store is sound", "green"), f": checked {examined}.")
+    else:
+        found = counted(len(result["problems"]), "problem")
+        call.out.line(("The store is damaged", "red"), f": {found} in {examined}.")
+        problems = [
+            api.Problem(path=" ".join(filter(None, (damage["ref"], damage["path"]))), reason=damage["reason"])
+            for damage in result["problems"]
+        ]
+        listing.print_problems(call.out, "damaged", "red", problems, args.all)
+        call.hint("a restore leaves these paths as they are, names them, and restores the others", call.out)
+    return 0 if result["ok"] else 1
+
+
+def gc(call: Invocation, args: Namespace) -> int:
+    result = call.client().gc()
+    if call.json:
+        call.print_json(result)
+    else:
+        sizes = f"{size(result['size_before'])} to {size(result['store_size'])}"
+        call.out.line(f"Evicted {counted(result['evicted_turns'], 'turn')}. The store went from {sizes}.")
+    return 0

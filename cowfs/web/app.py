@@ -1,0 +1,149 @@
+"""The routes. They pass the page's requests to the service, and shape patches and bytes for display."""
+
+import logging
+import socket
+from typing import Any
+
+from flask import Blueprint, Flask, Response, redirect, render_template, request
+from flask.typing import ResponseReturnValue
+from waitress import server as waitress
+from werkzeug.exceptions import HTTPException
+
+from cowfs import api
+from cowfs.errors import CowfsError
+from cowfs.web import contents
+from cowfs.web.diffs import with_hunks
+from cowfs.web.guard import Guard, add_headers
+from cowfs.web.workspace import Workspace
+
+_READS = "any(log, show, 'quarantine.list')"
+_RESTORES = "any(undo, restore, redo, 'quarantine.restore')"
+_HTTP_STATUS = {"forbidden": 403, "busy": 409, "plan_changed": 409, "internal": 500}
+_MAX_REQUEST_BYTES = 1 << 20
+_PATCH_PAGE_BYTES = 256 << 10
+_POLL_SECONDS = 2.0
+_THREADS = 12
+
+
+def create_server(
+    workspace: Workspace, guard: Guard, listener: socket.socket
+) -> waitress.BaseWSGIServer | waitress.MultiSocketServer:
+    logging.getLogger("waitress").setLevel(logging.ERROR)
+    return waitress.create_server(
+        _create_app(workspace, guard),
+        sockets=[listener],
+        threads=_THREADS,
+        max_request_body_size=_MAX_REQUEST_BYTES,
+    )
+
+
+def _create_app(workspace: Workspace, guard: Guard) -> Flask:
+    app = Flask(__name__, static_url_path=f"/{guard.token}/static")
+    app.after_request(add_headers)
+    app.register_error_handler(CowfsError, _refusal)
+    app.register_error_handler(HTTPException, _http_refusal)
+    for routes in (_reading(workspace), _changing(workspace)):
+        app.register_blueprint(routes, url_prefix=f"/{guard.token}/api")
+
+    @app.before_request
+    def admit() -> ResponseReturnValue | None:
+        guard.check_sender(request)
+        if guard.redeem(request.args.get("ticket", "")):
+            return redirect(guard.url)
+        guard.check_token(request)
+        return None
+
+    @app.get("/")
+    def page() -> str:
+        return render_template("index.html")
+
+    return app
+
+
+def _reading(workspace: Workspace) -> Blueprint:
+    routes = Blueprint("reading", __name__)
+    client = workspace.client
+
+    @routes.post("/status")
+    def status() -> api.Status:
+        return workspace.status()
+
+    @routes.post(f"/<{_READS}:method>")
+    def read(method: str) -> Any:
+        return client.call(method, _params())
+
+    @routes.post("/diff")
+    def diff() -> dict[str, Any]:
+        return with_hunks(client.call("diff", {**_params(), "binary": False, "max_bytes": _PATCH_PAGE_BYTES}))
+
+    @routes.post("/wait/<int:seen>")
+    def wait(seen: int) -> dict[str, int]:
+        # Writes send no event and an unmounted workspace sends none at all, so the wait is short.
+        return {"seen": workspace.wait_for_event(seen, _POLL_SECONDS)}
+
+    @routes.get("/text/<int:page>")
+    def text(page: int) -> contents.TextPage:
+        return contents.text_page(client, _source(), page)
+
+    @routes.get("/image")
+    def image() -> Response:
+        return contents.image(client, _source())
+
+    @routes.get("/download")
+    def download() -> Response:
+        return contents.download(client, _source())
+
+    return routes
+
+
+def _changing(workspace: Workspace) -> Blueprint:
+    routes = Blueprint("changing", __name__)
+
+    @routes.post(f"/plan/<{_RESTORES}:method>")
+    def preview(method: str) -> dict[str, Any]:
+        only_plan = {"dry_run": True, "patch": True, "max_bytes": _PATCH_PAGE_BYTES}
+        return with_hunks(workspace.client.call(method, {**_params(), **only_plan}))
+
+    @routes.post(f"/apply/<{_RESTORES}:method>/<plan>")
+    def apply(method: str, plan: str) -> Any:
+        return workspace.apply(method, _params(), plan)
+
+    @routes.post("/progress/<plan>")
+    def progress(plan: str) -> dict[str, int]:
+        done, total = workspace.progress.get(plan, (0, 0))
+        return {"done": done, "total": total}
+
+    @routes.post("/purge")
+    def purge() -> api.Purged:
+        ids = _params().get("ids")
+        # To the service, no ids means everything, including entries that the person has not seen.
+        if not ids or not isinstance(ids, list):
+            raise CowfsError("bad_request", "a purge must list its entries in `ids`", "reload the page")
+        return workspace.client.purge(ids)
+
+    return routes
+
+
+def _params() -> dict[str, Any]:
+    params = request.get_json()
+    if not isinstance(params, dict):
+        raise CowfsError("bad_request", "the request's body must be a JSON object", "reload the page")
+    return params
+
+
+def _source() -> contents.Source:
+    return contents.Source.parse(request.args.get("source", ""))
+
+
+def _refusal(error: CowfsError) -> ResponseReturnValue:
+    status = _HTTP_STATUS.get(error.code, 400)
+    if request.accept_mimetypes.best == "text/html":
+        text = f"error: {error.message}\nhint: {error.hint}\n"
+        return Response(text.encode(errors="backslashreplace"), status, mimetype="text/plain")
+    return {"error": error.as_json()}, status
+
+
+def _http_refusal(error: HTTPException) -> ResponseReturnValue:
+    code = "internal" if error.code == 500 else "bad_request"
+    hint = "reload the page; the terminal of `cowfs ui` may say more"
+    return {"error": CowfsError(code, str(error.description), hint).as_json()}, error.code or 500

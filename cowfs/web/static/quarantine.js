@@ -1,0 +1,157 @@
+// What restores overwrote or removed: view it, download it, bring it back or erase it.
+
+import { call } from "./api.js";
+import { fill, h } from "./dom.js";
+import { plural, size, visible, when } from "./format.js";
+import { openPlan } from "./plan.js";
+import { announceChange, link } from "./route.js";
+import { downloadLink, openViewer } from "./viewer.js";
+import {
+  badge,
+  button,
+  empty,
+  failure,
+  load,
+  loading,
+  notice,
+  openDialog,
+  pager,
+  problems,
+} from "./widgets.js";
+
+const ENTRIES_PER_PAGE = 100;
+const IDS_PER_REQUEST = 10000;
+
+const sessionName = (session) => (session ? visible(session) : "Edits by hand");
+
+async function erase(entries) {
+  const outcome = { purged: 0, held: [] };
+  for (let start = 0; start < entries.length; start += IDS_PER_REQUEST) {
+    const ids = entries.slice(start, start + IDS_PER_REQUEST).map(({ id }) => id);
+    const { purged, still_held } = await call("purge", { ids });
+    outcome.purged += purged;
+    outcome.held.push(...still_held.map((path) => ({ path })));
+  }
+  const held = "Their bytes stay in the store, as a turn that is not undone needs them";
+  return [
+    notice("good", `Erased ${plural(outcome.purged, "entry", "entries")}`),
+    outcome.held.length > 0 && notice("info", held, problems(outcome.held)),
+  ];
+}
+
+// Only the entries listed in the question are erased, whatever has reached the quarantine since.
+function confirmPurge(list) {
+  const { body, footer, close } = openDialog("Purge from quarantine");
+  fill(footer, button("Cancel", close));
+  load(body, async () => {
+    const entries = await list();
+    const confirm = async () => {
+      fill(body, loading("Erasing…"));
+      fill(footer);
+      fill(body, await erase(entries).catch(failure));
+      fill(footer, button("Close", close, { style: "primary" })).firstChild.focus();
+      announceChange();
+    };
+    const amount = plural(entries.length, "entry", "entries");
+    const bytes = size(entries.reduce((sum, entry) => sum + entry.size, 0));
+    fill(footer, button("Cancel", close), button(`Erase ${amount}`, confirm, { style: "danger" }));
+    const warning = h("p", {}, "This cannot be undone, and Redo will no longer bring them back.");
+    return [notice("warn", `Erase ${amount} (${bytes}) for good?`, warning), problems(entries)];
+  });
+}
+
+function row(entry) {
+  const { id, path, type, secret } = entry;
+  const source = { id, path };
+  const view = () => openViewer(source, { bytes: entry.size, secret, version: "in quarantine" });
+  const bringBack = () => openPlan(`Bring back ${visible(path)}`, "quarantine.restore", { id });
+  return h(
+    "tr",
+    {},
+    h("td.path", {}, visible(path), " ", type !== "file" && badge(type), secret && badge("secret", "warn")),
+    h("td", {}, size(entry.size)),
+    h("td", {}, sessionName(entry.session)),
+    h("td", {}, h("a", { href: link({ ref: entry.restore }) }, entry.restore), ` at ${when(entry.time)}`),
+    h(
+      "td.row-actions",
+      {},
+      ["file", "symlink"].includes(type) && [button("View", view), downloadLink(source)],
+      button("Bring back…", bringBack),
+      button("Purge…", () => confirmPurge(() => [entry])),
+    ),
+  );
+}
+
+function sessionList(sessions, chosen) {
+  const item = (session, label, count) => {
+    const href = link(session === undefined ? { view: "quarantine" } : { view: "quarantine", session });
+    const properties = { href, "data-id": href, ariaCurrent: session === chosen ? "true" : null };
+    return h(
+      "a.entry.session",
+      properties,
+      h("span.label", {}, label),
+      badge(plural(count, "entry", "entries")),
+    );
+  };
+  const total = Object.values(sessions).reduce((sum, count) => sum + count, 0);
+  return [
+    item(undefined, "All sessions", total),
+    Object.entries(sessions).map(([session, count]) => item(session, sessionName(session), count)),
+  ];
+}
+
+export function quarantineView(session) {
+  const element = h("div.review");
+  const side = h("nav.entries", { ariaLabel: "Sessions" });
+  let page = 0;
+  let drawn = "";
+
+  function contents({ entries, total }) {
+    const everything = async () => (await call("quarantine.list", { session, limit: total })).entries;
+    const turnTo = (chosen) => {
+      page = chosen;
+      refresh();
+    };
+    const head = h(
+      "tr",
+      {},
+      ["Path", "Size", "Session", "Displaced by", ""].map((name) => h("th", {}, name)),
+    );
+    return [
+      h("h1", {}, session === undefined ? "Quarantine" : `Quarantine: ${sessionName(session)}`),
+      h(
+        "div.actions",
+        {},
+        h("span.grow.muted", {}, "Whatever an undo or restore overwrote or removed is kept here."),
+        total > 0 &&
+          button(`Purge ${session === undefined ? "all" : "this session"}…`, () => confirmPurge(everything)),
+      ),
+      pager(page, Math.ceil(total / ENTRIES_PER_PAGE), turnTo, plural(total, "entry", "entries")),
+      total
+        ? h("table.listing", {}, h("thead", {}, head), h("tbody", {}, entries.map(row)))
+        : empty("The quarantine is empty", "Files arrive here when an undo or restore displaces them."),
+    ];
+  }
+
+  async function refresh() {
+    try {
+      const listing = await call("quarantine.list", {
+        session,
+        offset: page * ENTRIES_PER_PAGE,
+        limit: ENTRIES_PER_PAGE,
+      });
+      if (page && !listing.entries.length) {
+        page = 0;
+        return await refresh();
+      }
+      if (drawn === (drawn = JSON.stringify(listing))) return;
+      fill(side, sessionList(listing.sessions, session));
+      fill(element, contents(listing));
+    } catch (error) {
+      drawn = "";
+      fill(element, failure(error));
+    }
+  }
+
+  return { element: fill(element, loading()), side, refresh };
+}

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from cowfs.text.hunks import hunks
 
 MAX_PATCH_FILE_SIZE = 8 << 20
+MAX_PATCH_LINES = 500_000
 _BINARY_LINE = 52
 _LENGTH_LETTERS = (string.ascii_uppercase + string.ascii_lowercase).encode()
 _ESCAPES = dict(zip(b'\a\b\t\n\v\f\r"\\', b'abtnvfr"\\', strict=True))
@@ -44,17 +45,16 @@ def file_patch(
     """The patch from `old` to `new`, which is empty where git would see no change.
 
     Sides that share one `read` have the same contents, which are then not read. Nor are they with a
-    reason to `withhold` them. A directory counts as absent, as it does to git.
+    reason to `withhold` them. Directories and special files count as absent, as they do to git.
     """
-    old, new = (None if side is None or stat.S_ISDIR(side.mode) else side for side in (old, new))
+    special = [side for side in (old, new) if side and not _git_tracks(side) and not stat.S_ISDIR(side.mode)]
+    old, new = (side if side and _git_tracks(side) else None for side in (old, new))
     sides = [side for side in (old, new) if side]
     if not sides:
-        return FilePatch(b"")
+        return _omitted(special[-1].path, "a special file") if special else FilePatch(b"")
     path = sides[-1].path
     if withhold:
         return _omitted(path, withhold)
-    if not all(stat.S_ISREG(side.mode) or stat.S_ISLNK(side.mode) for side in sides):
-        return _omitted(path, "a special file")
     too_long = f"its patch is over {max_bytes} bytes"
     if not _share_contents(old, new):
         if max(side.size for side in sides) > MAX_PATCH_FILE_SIZE:
@@ -63,12 +63,18 @@ def file_patch(
             return _omitted(path, too_long)
     if old and new and stat.S_IFMT(old.mode) != stat.S_IFMT(new.mode):
         gone, made = _same_type(old, None, binary), _same_type(None, new, binary)
+        if reason := gone.omitted or made.omitted:
+            return _omitted(path, reason)
         patch = FilePatch(gone.text + made.text, made.added, gone.removed, gone.binary or made.binary)
     else:
         patch = _same_type(old, new, binary)
     if max_bytes is not None and len(patch.text) > max_bytes:
         patch.text, patch.omitted = _omitted(path, too_long).text, too_long
     return patch
+
+
+def _git_tracks(side: Side) -> bool:
+    return stat.S_ISREG(side.mode) or stat.S_ISLNK(side.mode)
 
 
 def _omitted(path: bytes, reason: str) -> FilePatch:
@@ -103,6 +109,8 @@ def _same_type(old: Side | None, new: Side | None, binary: bool) -> FilePatch:
         return FilePatch(
             title + header + b"Binary files %s and %s differ\n" % (old_name, new_name), binary=True
         )
+    if max(before.count(b"\n"), after.count(b"\n")) > MAX_PATCH_LINES:
+        return _omitted(paths[-1], f"more than {MAX_PATCH_LINES:,} lines")
     body, added, removed = hunks(before, after)
     if body:
         # The tab tells `patch` where a name with spaces ends.

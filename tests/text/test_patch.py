@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from workspaces import manifest
 
-from cowfs.text.patch import MAX_PATCH_FILE_SIZE, Side, file_patch
+from cowfs.text.patch import MAX_PATCH_FILE_SIZE, MAX_PATCH_LINES, Side, file_patch
 
 FILE, PROGRAM, LINK = stat.S_IFREG | 0o644, stat.S_IFREG | 0o755, stat.S_IFLNK | 0o777
 ODD_NAMES = [
@@ -171,3 +171,13 @@ def test_binaries_can_be_only_named():
     patch = file_patch(side(b"f", b"\0a"), side(b"f", b"\0b"), binary=False)
     assert patch.binary
     assert patch.text.endswith(b"Binary files a/f and b/f differ\n")
+
+
+def test_too_many_lines_are_omitted():
+    many = side(b"f", b"\n" * (MAX_PATCH_LINES + 1))
+    assert file_patch(side(b"f", b"a", LINK), many).text == b"# f: not shown (more than 500,000 lines)\n"
+
+
+def test_a_file_that_became_special_is_deleted():
+    old = side(b"f", b"a\n")
+    assert file_patch(old, Side(b"f", stat.S_IFIFO, 0, unreadable)) == file_patch(old, None)

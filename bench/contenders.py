@@ -1,0 +1,161 @@
+"""The directories that a workload runs in, and the checkpointers that can watch a plain one."""
+
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from bench.inputs import run
+from cowfs import Client
+
+COWFS = Path(sys.executable).with_name("cowfs")
+# Far above what any row writes, so that nothing is evicted or left unsaved.
+_ROOMY = ["--max-store-size", "20GB", "--keep-turns", "100000"]
+
+
+def timed(action: Callable[..., object], *arguments: object) -> float:
+    """Milliseconds."""
+    started = time.perf_counter()
+    action(*arguments)
+    return (time.perf_counter() - started) * 1000
+
+
+class Plain:
+    """Fill `backing`, call `mount`, then work in `path`."""
+
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        self.path = self.backing = home / "workspace"
+        self.backing.mkdir()
+
+    def mount(self) -> None:
+        pass
+
+    def unmount(self) -> None:
+        pass
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        yield
+
+    def requests(self) -> Counter[str]:
+        return Counter()
+
+    def shell(self, script: str) -> None:
+        run("sh", "-ec", script, cwd=self.path)
+
+    def work(self, script: str) -> None:
+        with self.turn():
+            self.shell(script)
+
+
+class Bindfs(Plain):
+    def mount(self) -> None:
+        self.path = self.home / "mount"
+        self.path.mkdir()
+        run(*self._command(), self.path)
+
+    def _command(self) -> list[str | Path]:
+        return ["bindfs", "--no-allow-other", self.backing]
+
+    def unmount(self) -> None:
+        run("fusermount3", "-u", self.path)
+
+
+class Overlay(Bindfs):
+    """The files are in the upper layer, so that it neither copies up nor writes whiteouts."""
+
+    def _command(self) -> list[str | Path]:
+        lower, work = self.home / "lower", self.home / "work"
+        lower.mkdir()
+        work.mkdir()
+        return ["fuse-overlayfs", "-o", f"lowerdir={lower},upperdir={self.backing},workdir={work}"]
+
+
+class Cowfs(Plain):
+    def __init__(self, home: Path, flags: Sequence[str] = (), attach: str | None = None) -> None:
+        super().__init__(home)
+        self.store = home / "store"
+        self.client = Client(self.path, store=self.store)
+        self._flags = flags
+        self._attach = attach
+        self._attached: subprocess.Popen[bytes] | None = None
+
+    def mount(self) -> None:
+        run(COWFS, "mount", self.path, "--store", self.store, *_ROOMY, *self._flags)
+        if self._attach:
+            command = self._attach.replace("{pid}", str(self.client.status()["pid"]))
+            self._attached = subprocess.Popen(shlex.split(command), stdout=sys.stderr)
+
+    def unmount(self) -> None:
+        self.client.close()
+        run(COWFS, "unmount", self.path)
+        if self._attached:
+            self._attached.wait()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        with self.client.turn("bench"):
+            yield
+
+    def requests(self) -> Counter[str]:
+        return Counter(self.client.call("status").get("requests", {}))
+
+    def require_recorded(self) -> None:
+        """A figure counts only if the turn could be taken back."""
+        turn = self.client.log(n=1)["turns"][0]
+        if turn["coverage"] != "full" or not any(turn["counts"].values()):
+            raise RuntimeError(f"cowfs did not record the workload in full: {turn}")
+
+
+class ShadowGit:
+    """A second repository, outside the workspace, that takes a snapshot of it."""
+
+    def __init__(self, place: Plain) -> None:
+        self.repository = place.home / "shadow.git"
+        self._git = ["git", f"--git-dir={self.repository}", f"--work-tree={place.path}"]
+        if (place.path / ".git").exists():
+            run("cp", "-a", place.path / ".git", self.repository)
+        else:
+            run("git", "init", "-q", "--bare", "--template=", self.repository)
+        self.checkpoint()
+
+    def checkpoint(self) -> None:
+        run(*self._git, "add", "-A")
+        run(*self._git, "write-tree")
+
+
+class Walk:
+    """Finds the files outside `.git` whose size or mtime changed. It saves nothing, so it is a floor."""
+
+    def __init__(self, place: Plain) -> None:
+        self._top = str(place.path)
+        self._seen: dict[str, tuple[int, int]] = {}
+        self.checkpoint()
+
+    def checkpoint(self) -> list[str]:
+        seen, pending = {}, [self._top]
+        while pending:
+            for entry in os.scandir(pending.pop()):
+                if not entry.is_dir(follow_symlinks=False):
+                    info = entry.stat(follow_symlinks=False)
+                    seen[entry.path] = (info.st_size, info.st_mtime_ns)
+                elif entry.name != ".git":
+                    pending.append(entry.path)
+        before, self._seen = self._seen, seen
+        changed = [path for path, facts in seen.items() if before.pop(path, None) != facts]
+        return changed + list(before)
+
+
+FILESYSTEMS: dict[str, type[Plain]] = {
+    "cowfs": Cowfs,
+    "plain": Plain,
+    "bindfs": Bindfs,
+    "fuse-overlayfs": Overlay,
+}
+CHECKPOINTERS: dict[str, type[ShadowGit | Walk]] = {"shadow-git": ShadowGit, "walk": Walk}

@@ -1,0 +1,68 @@
+"""The samples of one run, as they are kept in JSON."""
+
+import os
+import platform
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+import cowfs
+from bench.inputs import run
+
+MODES = {"tmpfs": "Pinned to one core, on tmpfs", "disk": "Unpinned, on disk"}
+SIZES = {"small": "", "large": "10 × the files", "aged": "after 10,000 turns"}
+
+
+class Series(msgspec.Struct):
+    measure: str
+    mode: str
+    size: str
+    contender: str
+    samples: list[float] = []
+    requests: dict[str, int] = {}  # FUSE requests by name, in the last sample
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+
+class Results(msgspec.Struct):
+    machine: dict[str, str | int | bool] = {}
+    series: list[Series] = []
+
+    def find(self, measure: str, mode: str, size: str, contender: str) -> Series | None:
+        key = (measure, mode, size, contender)
+        return next(
+            (one for one in self.series if (one.measure, one.mode, one.size, one.contender) == key), None
+        )
+
+    def add(
+        self, measure: str, mode: str, size: str, contender: str, value: float, requests: Mapping[str, int]
+    ) -> None:
+        series = self.find(measure, mode, size, contender)
+        if series is None:
+            self.series.append(series := Series(measure, mode, size, contender))
+        series.samples.append(round(value, 3))
+        series.requests = dict(requests)
+
+    def save(self, path: Path) -> None:
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=0) + b"\n")
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return msgspec.json.decode(path.read_bytes(), type=cls)
+
+
+def describe_machine(disk: Path) -> dict[str, str | int | bool]:
+    processor = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0]
+    return {
+        "cowfs": cowfs.__version__,
+        "processor": processor.strip("\t :") or platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "kernel": platform.release().partition("-")[0],
+        "python": platform.python_version(),
+        "disk": run("findmnt", "-fno", "FSTYPE", "--target", disk).decode().strip(),
+    }

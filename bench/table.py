@@ -1,0 +1,70 @@
+"""The results as Markdown."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from bench.results import MODES, Results
+from bench.targets import Comparison, comparisons
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _grid(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+    lines = [head, ["-" * width for width in widths], *rows]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _cells(results: Results, compared: Comparison) -> list[str]:
+    ours, baseline = compared.ours, compared.baseline
+    others = [
+        f"{series.contender} {number(series.median)}"
+        for series in results.series
+        if (series.measure, series.mode, series.size) == (ours.measure, ours.mode, ours.size)
+        and series is not ours
+    ]
+    target = ""
+    if compared.limit is not None:
+        target = f"≤ {compared.limit:g}, {'met' if compared.met else '**missed**'}"
+    return [
+        compared.title,
+        f"{number(ours.median)} {compared.measure.unit}",
+        ", ".join(others),
+        f"{number(compared.figure)} × {compared.baseline_name}" if baseline else "",
+        target,
+        str(len(ours.samples)),
+    ]
+
+
+def _requests(results: Results) -> list[list[str]]:
+    counted = {
+        compared.title: Counter(compared.ours.requests)
+        for mode in reversed(MODES)
+        for compared in comparisons(results, mode)
+        if compared.ours.requests
+    }
+    return [
+        [
+            title,
+            f"{counts.total():,}",
+            ", ".join(f"{name} {count:,}" for name, count in counts.most_common(6)),
+        ]
+        for title, counts in counted.items()
+    ]
+
+
+def markdown(results: Results) -> str:
+    parts = [
+        "Measured with " + ", ".join(f"{name}: {value}" for name, value in results.machine.items()) + "."
+    ]
+    for mode, heading in MODES.items():
+        if rows := [_cells(results, compared) for compared in comparisons(results, mode)]:
+            parts += [
+                f"### {heading}",
+                _grid(["Work", "cowfs", "Others", "Ratio", "Target", "Samples"], rows),
+            ]
+    if rows := _requests(results):
+        parts += ["### FUSE requests", _grid(["Work", "Requests", "Most frequent"], rows)]
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,106 @@
+"""What is measured, and what each figure is held against."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from bench.results import MODES, SIZES, Results, Series
+
+
+@dataclass(frozen=True)
+class Target:
+    """cowfs's median over the smallest median of `against` is at most `limit`; with no `against`, itself."""
+
+    against: tuple[str, ...]
+    limit: float | None
+    modes: tuple[str, ...] = tuple(MODES)  # elsewhere the ratio is reported with no target
+    sizes: tuple[str, ...] = ("small", "large")
+    against_size: str | None = None
+    name: str = ""  # for `against`, where that is not one other contender
+
+
+@dataclass(frozen=True)
+class Measure:
+    title: str
+    targets: tuple[Target, ...]
+    unit: str = "ms"
+
+
+_NEAR_PLAIN = (Target(("plain",), 1.25),)
+_NEAR_FUSE = (Target(("bindfs", "fuse-overlayfs"), 1.25, modes=("tmpfs",), name="faster FUSE peer"),)
+_REPORTED = (Target(("plain",), None),)
+_FLAT = Target(("cowfs",), 1.5, sizes=("large", "aged"), against_size="small", name="small, new workspace")
+_BOUNDARY = (Target(("shadow-git",), 1 / 25, sizes=("small",)), _FLAT)
+_AHEAD = Target(("shadow-git", "walk"), 1, name="faster checkpointer")
+_STARTS_FAST = (Target(("python -c pass",), 3),)
+_COMPACT = (Target(("shadow-git",), 1),)
+
+MEASURES = {
+    "rg-warm": Measure("warm rg", _NEAR_PLAIN),
+    "git-status": Measure("warm git status", _NEAR_PLAIN),
+    "find": Measure("warm find", _NEAR_PLAIN),
+    "import": Measure("warm import of Django", _NEAR_PLAIN),
+    "rg-first": Measure("first rg", _NEAR_FUSE),
+    "untar": Measure("untar", _NEAR_FUSE),
+    "sed": Measure("sed -i over every source file", _NEAR_FUSE),
+    "rm": Measure("rm -rf", _NEAR_FUSE),
+    "write-4k": Measure("10,000 writes of 4 KiB, new file", _NEAR_FUSE),
+    "overwrite-4k": Measure("10,000 writes of 4 KiB, over a file", _NEAR_FUSE),
+    "write-1g": Measure("1 GiB sequential write", _NEAR_FUSE),
+    "turn": Measure("open and close a one-file turn", _BOUNDARY),
+    "step": Measure("open and close a one-file step", _BOUNDARY),
+    "undo": Measure("undo a one-file turn", (Target(("shadow-git",), 1 / 4, sizes=("small",)), _FLAT)),
+    "mount": Measure("mount", (_FLAT,)),
+    "undo-rm": Measure("undo rm -rf of the tree", (Target(("cp -a",), 3),)),
+    "agent": Measure("agent run of 50 steps", (*_NEAR_PLAIN, _AHEAD)),
+    "begin": Measure("cowfs begin, whole process", _STARTS_FAST),
+    "hook": Measure("cowfs hook, whole process", _STARTS_FAST),
+    "heap-idle": Measure("daemon heap, idle", (Target((), 60),), "MB"),
+    "heap-per-file": Measure("daemon heap per cached inode", (Target((), 600),), "bytes"),
+    "heap-saving": Measure("peak heap saving 2 GiB", (Target(("saving 128 MiB",), 1.25),), "MB"),
+    "store-edits": Measure("store after 100 edits of a 1 MB file", _COMPACT, "MB"),
+    "store-delete": Measure("store after deleting the tree", _COMPACT, "MB"),
+    "pip": Measure("pip install", _REPORTED),
+    "npm": Measure("npm ci", _REPORTED),
+    "make": Measure("C build", _REPORTED),
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    measure: Measure
+    ours: Series
+    baseline: Series | None = None
+    baseline_name: str = ""
+    limit: float | None = None
+
+    @property
+    def title(self) -> str:
+        return ", ".join(filter(None, [self.measure.title, SIZES[self.ours.size]]))
+
+    @property
+    def figure(self) -> float:
+        return self.ours.median / (self.baseline.median if self.baseline else 1)
+
+    @property
+    def met(self) -> bool | None:
+        return None if self.limit is None else self.figure <= self.limit
+
+
+def comparisons(results: Results, mode: str) -> Iterator[Comparison]:
+    """At least one for each of cowfs's series. A target binds only if all that it names were run."""
+    for name, measure in MEASURES.items():
+        for size in SIZES:
+            ours = results.find(name, mode, size, "cowfs")
+            if ours is None:
+                continue
+            found = []
+            for target in measure.targets:
+                named = [results.find(name, mode, target.against_size or size, one) for one in target.against]
+                ran = [series for series in named if series]
+                if size in target.sizes and (ran or not named):
+                    limit = target.limit if mode in target.modes and len(ran) == len(named) else None
+                    fastest = min(ran, key=lambda series: series.median, default=None)
+                    found.append(
+                        Comparison(measure, ours, fastest, target.name or "".join(target.against), limit)
+                    )
+            yield from found or [Comparison(measure, ours)]

@@ -1,0 +1,68 @@
+from xml.etree import ElementTree
+
+from bench import chart, table
+from bench.contenders import Plain, Walk
+from bench.results import Results
+from bench.targets import comparisons
+
+
+def results_of(*series):
+    results = Results()
+    for measure, mode, size, contender, samples in series:
+        for value in samples:
+            results.add(measure, mode, size, contender, value, {"lookup": 7} if contender == "cowfs" else {})
+    return results
+
+
+def verdicts(results, mode="tmpfs"):
+    return [(one.ours.size, one.figure, one.met) for one in comparisons(results, mode)]
+
+
+def untar(mode, peers):
+    peers = [("untar", mode, "small", name, [value]) for name, value in peers.items()]
+    return results_of(("untar", mode, "small", "cowfs", [900, 150, 140]), *peers)
+
+
+def test_a_write_is_held_against_the_faster_peer_by_medians():
+    assert verdicts(untar("tmpfs", {"bindfs": 300, "fuse-overlayfs": 100})) == [("small", 1.5, False)]
+    assert verdicts(untar("tmpfs", {"bindfs": 150, "fuse-overlayfs": 600})) == [("small", 1, True)]
+
+
+def test_no_target_is_claimed_when_a_peer_was_left_out_or_on_disk():
+    assert verdicts(untar("tmpfs", {"bindfs": 300})) == [("small", 0.5, None)]
+    on_disk = untar("disk", {"bindfs": 300, "fuse-overlayfs": 600})
+    assert verdicts(on_disk, "disk") == [("small", 0.5, None)]
+
+
+def test_growth_is_held_against_cowfs_on_the_small_tree():
+    results = results_of(
+        ("turn", "tmpfs", "small", "shadow-git", [50]),
+        *[
+            ("turn", "tmpfs", size, "cowfs", [ms])
+            for size, ms in {"small": 1, "large": 1.25, "aged": 2}.items()
+        ],
+    )
+    assert verdicts(results) == [("small", 0.02, True), ("large", 1.25, True), ("aged", 2, False)]
+
+
+def test_an_absolute_limit_needs_no_baseline():
+    assert verdicts(results_of(("heap-idle", "tmpfs", "large", "cowfs", [61]))) == [("large", 61, False)]
+
+
+def test_the_table_and_the_chart_come_from_the_saved_samples(tmp_path):
+    untar("tmpfs", {"bindfs": 300, "fuse-overlayfs": 100}).save(tmp_path / "results.json")
+    results = Results.load(tmp_path / "results.json")
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.markdown(results).splitlines()]
+    others = "bindfs 300, fuse-overlayfs 100"
+    assert ["untar", "150 ms", others, "1.5 × faster FUSE peer", "≤ 1.25, **missed**", "3"] in rows
+    assert ["untar", "7", "lookup 7"] in rows
+    words = [element.text for element in ElementTree.fromstring(chart.svg(results))]
+    assert {"untar ÷ faster FUSE peer", "1.5"} <= set(words)
+
+
+def test_the_walk_finds_what_changed(tmp_path):
+    place = Plain(tmp_path)
+    place.shell("mkdir .git sub; touch kept gone sub/edited")
+    walk = Walk(place)
+    place.shell("rm gone; echo x > sub/edited; touch new .git/index")
+    assert sorted(walk.checkpoint()) == [str(place.path / name) for name in ("gone", "new", "sub/edited")]

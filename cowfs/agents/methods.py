@@ -1,10 +1,16 @@
 """Socket methods that the hooks, MCP and the plugins share. docs/agents.md describes them."""
 
+import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 from cowfs.agents import command, notices, tools
 from cowfs.agents.calls import Call, checked
+
+_REPEAT_SECONDS = 3
+_one_command_at_a_time = threading.Lock()
+_last_command: dict[str, Any] = {}
 
 
 def _params(
@@ -26,13 +32,21 @@ def _tool(call: Call, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _notices(call: Call, given: dict[str, Any]) -> dict[str, Any]:
-    params = _params(call, "notices", given, [], step="string")
-    return {"text": notices.pending(call, params["session"], params.get("step"))}
+    params = _params(call, "notices", given, [], step="string", stale="boolean")
+    return {"text": notices.pending(call, params["session"], params.get("step"), params.get("stale", True))}
 
 
 def _command(call: Call, given: dict[str, Any]) -> dict[str, Any]:
-    params = _params(call, "command", given, ["line"], line="string", name="string", default="string")
-    return dict(command.run(call, **params))
+    types = dict.fromkeys(["line", "name", "default", "key"], "string")
+    params = _params(call, "command", given, ["line"], **types)
+    if not params.pop("key", None):
+        return dict(command.run(call, **params))
+    # Hooks that are installed for both the user and the project each send the same command.
+    with _one_command_at_a_time:
+        if _last_command.get("request") != given or time.monotonic() > _last_command["until"]:
+            reply = command.run(call, **params)
+            _last_command.update(request=given, reply=reply, until=time.monotonic() + _REPEAT_SECONDS)
+        return dict(_last_command["reply"])
 
 
 METHODS: dict[str, Callable[[Call, dict[str, Any]], dict[str, Any]]] = {

@@ -11,9 +11,9 @@ _MAX_EXAMPLES = 5
 _MAX_LIST = 3_500
 
 
-def pending(call: Call, session: str, step: str | None) -> str | None:
+def pending(call: Call, session: str, step: str | None, stale: bool) -> str | None:
     # `stale` comes last: it reports only once, so nothing may fail after it.
-    found = [_mass_deletion(call, step) if step else None, _stale_files(call, session)]
+    found = [_mass_deletion(call, step) if step else None, _stale_files(call, session) if stale else None]
     return "\n\n".join(filter(None, found)) or None
 
 

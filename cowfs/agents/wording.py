@@ -33,14 +33,14 @@ _CREDENTIAL = re.compile(
 )
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else json.dumps(letter)[1:-1] for letter in text)
 
 
 def quoted(text: str, limit: int = _MAX_PATH) -> str:
     """A JSON string on one line. Harnesses wrap notices in tags, which a name must not be able to close."""
     cut = text if len(text) <= limit else text[:limit] + "…"
-    return _printable(json.dumps(cut, ensure_ascii=False)).replace("<", "\\u003c")
+    return printable(json.dumps(cut, ensure_ascii=False)).replace("<", "\\u003c")
 
 
 def label(text: str) -> str:
@@ -70,7 +70,7 @@ def and_more(shown: int, total: int) -> list[str]:
 
 def error(failure: CowfsError) -> str:
     lines = [f"error: {failure.message}", *([f"hint: {failure.hint}"] if failure.hint else [])]
-    return "\n".join(_printable(line[:1000]) for line in lines)
+    return "\n".join(printable(line[:1000]) for line in lines)
 
 
 def _counts(counts: api.Counts) -> str:
@@ -90,13 +90,13 @@ def _folded(trees: Sequence[api.Folded]) -> list[str]:
 
 def _problems(heading: str, problems: Sequence[api.Problem]) -> list[str]:
     shown = problems[:_MAX_PROBLEMS]
-    lines = [f"  {quoted(each['path'])}: {_printable(each['reason'][:300])}" for each in shown]
+    lines = [f"  {quoted(each['path'])}: {printable(each['reason'][:300])}" for each in shown]
     return [heading, *lines, *and_more(len(shown), len(problems))] if problems else []
 
 
 def gaps(found: Iterable[api.Gap]) -> list[str]:
     return [
-        f"Cannot be brought back ({_printable(gap['reason'])}): {plural(gap['count'], 'path')}"
+        f"Cannot be brought back ({printable(gap['reason'])}): {plural(gap['count'], 'path')}"
         + "".join(f", {quoted(path)}" for path in gap["paths"][:3])
         for gap in found
     ]

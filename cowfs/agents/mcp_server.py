@@ -1,0 +1,82 @@
+"""`cowfs mcp`: the model's tools, served over standard input and output."""
+
+import argparse
+import os
+from typing import Any
+
+from cowfs import __version__
+from cowfs.agents import tools, wording
+from cowfs.client import Client
+from cowfs.errors import CowfsError
+
+MISSING_EXTRA = "in the cowfs clone, run `pip install '.[mcp]'` with the Python that has cowfs"
+
+
+def main(argv: list[str], directory: str) -> int:
+    parser = argparse.ArgumentParser(
+        prog="cowfs mcp",
+        description="Serve log, show, diff, checkpoint, undo, restore, redo and status to a model, over "
+        "MCP on standard input and output. `cowfs install HARNESS` makes the harness start it.",
+    )
+    parser.add_argument("--session", help="whose work `undo` takes back (default: the calling agent's)")
+    parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args(argv)
+    workspace = os.path.realpath(directory)
+    if workspace == os.getcwd():
+        workspace = os.environ.get("CLAUDE_PROJECT_DIR") or workspace
+    # A working directory inside the mount would keep it busy, or stand underneath a later one.
+    os.chdir("/")
+    _serve(workspace, options.session)
+    return 0
+
+
+def _answer(workspace: str, name: str, arguments: dict[str, Any], session: str | None) -> tools.Answer:
+    try:
+        with Client(workspace) as client:
+            answer: tools.Answer = client.call(
+                "tool", {"name": name, "arguments": arguments, "session": session}
+            )
+            return answer
+    except CowfsError as error:
+        return {"text": wording.error(error), "is_error": True}
+
+
+def _serve(workspace: str, session: str | None) -> None:
+    try:
+        import anyio
+        from mcp import types
+        from mcp.server.lowlevel import Server
+        from mcp.server.stdio import stdio_server
+    except ImportError as error:
+        raise CowfsError(
+            "unavailable", f"`cowfs mcp` needs the extra `mcp`: {error}", MISSING_EXTRA
+        ) from None
+
+    catalogue = tools.catalogue()
+
+    async def list_tools(context: object, params: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=[types.Tool.model_validate(tool) for tool in catalogue["tools"]])
+
+    async def call_tool(context: object, params: types.CallToolRequestParams) -> types.CallToolResult:
+        # Only Codex names its session. For the others the daemon goes by this process's ancestry.
+        named = dict(params.meta or {}).get("sessionId")
+        caller = session or (named if isinstance(named, str) else None)
+        answer = await anyio.to_thread.run_sync(
+            _answer, workspace, params.name, params.arguments or {}, caller
+        )
+        content = types.TextContent(type="text", text=answer["text"])
+        return types.CallToolResult(content=[content], is_error=answer["is_error"])
+
+    server = Server(
+        "cowfs",
+        version=__version__,
+        instructions=catalogue["instructions"],
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
+
+    async def serve() -> None:
+        async with stdio_server() as (incoming, outgoing):
+            await server.run(incoming, outgoing, server.create_initialization_options())
+
+    anyio.run(serve)

@@ -1,0 +1,3 @@
+- insert:
+    - id: cowfs
+      name: dsh-cowfs

@@ -1,0 +1,80 @@
+// What the browser half reads. Nothing here changes anything: a button gets a command line, and runs that.
+import { recordOf } from "./history.js";
+import { restoreFiles, takeBack, targetOf } from "./rewind.js";
+import { Refusal, textOf } from "./text.js";
+import { cutsOf, eventsOfAnswer } from "./transcript.js";
+import { quarantineOf } from "./undo.js";
+import { Workspace } from "./workspace.js";
+
+const TIMEOUT_MS = 5_000;
+const ON_CONFLICT = ["--merge", "--skip-conflicts", "--force"];
+
+const flagsOf = ({ onConflict }) => ON_CONFLICT.filter((flag) => flag === onConflict);
+const previewing = (flags) => [...flags, "--dry-run", "--patch"];
+
+/** `--expect` makes the command fail if it would no longer do what the person was shown. */
+function planOf({ text, is_error, report, coverage, gap }, words, flags) {
+  if (is_error && !report) return { refusal: text };
+  return { report, coverage, gap, line: [...words, ...flags, ...(report ? ["--expect", report.plan] : [])].join(" ") };
+}
+
+const ENDPOINTS = {
+  async state(commands, agent) {
+    const problem = await Workspace.holding(commands.invocation(agent, "undo").cwd)
+      .then((workspace) => workspace.call("whoami", {}, TIMEOUT_MS))
+      .then(
+        () => undefined,
+        (error) => error.code,
+      );
+    return { problem, names: commands.names, cuts: cutsOf(agent.session) };
+  },
+
+  async undo(commands, agent, request) {
+    const invocation = commands.invocation(agent, "undo");
+    const events = eventsOfAnswer(agent.session, request.messageId);
+    if (events.length === 0) throw new Refusal("this conversation has no such answer");
+    const workspace = await Workspace.holding(invocation.cwd);
+    const { turns, continued, unrecorded } = await recordOf(workspace, invocation.session, events);
+    const flags = flagsOf(request);
+    const files = await takeBack(workspace, invocation, { turns: turns.length ? turns : continued, unrecorded }, previewing(flags));
+    const plan = planOf(files, [invocation.name, ...files.refs], flags);
+    // With no turn named, the command would take back the newest one.
+    return files.report?.outcome === "planned" ? plan : { ...plan, line: undefined };
+  },
+
+  async rewind(commands, agent, request) {
+    const invocation = commands.invocation(agent, "rewind");
+    const target = targetOf(invocation, (prompt) => prompt.seq === request.seq);
+    const { name } = invocation;
+    const flags = flagsOf(request);
+    const plan = await restoreFiles(invocation, target, previewing(flags)).then(
+      (files) => planOf(files, [name, target.number], flags),
+      (error) => ({ refusal: commands.describe(error) }),
+    );
+    return { ...plan, target, conversationLine: `${name} conversation ${target.number}` };
+  },
+
+  prompt: async (_, agent, { seq }) => ({ text: textOf(agent.session.events[seq].data) }),
+
+  async quarantine(commands, agent) {
+    const { cwd, name } = commands.invocation(agent, "undo");
+    const workspace = await Workspace.holding(cwd);
+    const groups = (await quarantineOf(workspace)).map((group) => ({ ...group, line: `${name} purge ${group.word} --yes` }));
+    return { workspace: workspace.root, groups };
+  },
+};
+
+export function serveBrowser(ctx, commands) {
+  async function answer(endpoint, request) {
+    const agent = ctx.agents.get(request.sessionId);
+    if (!agent) throw new Refusal("this conversation is not open in DSH", "reload the page");
+    if (!Object.hasOwn(ENDPOINTS, endpoint)) throw new Refusal(`there is no endpoint ${endpoint}`, "reload the page");
+    return ENDPOINTS[endpoint](commands, agent, request);
+  }
+  const handler = async (endpoint, request) => ({
+    ok: true,
+    value: await answer(endpoint, request).catch((error) => ({ refusal: commands.describe(error) })),
+  });
+  // The same fence as DSH's own /api, through which a browser can already run the commands.
+  ctx.connection.rpc.handle("/cowfs", handler, { authority: "trusted-host" });
+}

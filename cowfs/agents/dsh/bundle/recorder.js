@@ -1,0 +1,201 @@
+// Marks DSH's prompts as turns and its tool calls as steps, and hands cowfs's notices to the model.
+import { relative, resolve } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
+
+import { STALE, contained, excerpt, notice, textOf } from "./text.js";
+import { TOOL_PREFIX } from "./tools.js";
+import { isPrompt } from "./transcript.js";
+import { Workspace, isWithin } from "./workspace.js";
+
+const TIMEOUT_MS = 10_000;
+const STAGING_MS = 2_000;
+const MAX_LABEL = 1000;
+const MAX_KEY = 200;
+const FAILED = "turns are not being marked";
+const WRITTEN_FILE = new Map([
+  ["write", "file_path"],
+  ["edit", "file_path"],
+  ["str_replace_editor", "path"],
+]);
+
+const envOf = (id) => `DSH_SESSION_ID=${id}`;
+
+/** A cowfs turn. `key` is the length of the conversation's log when its prompt arrived. */
+class Turn {
+  constructor(owner, session, key, label) {
+    Object.assign(this, { cwd: owner.cwd, env: envOf(owner.id), session, key, label });
+  }
+
+  async begin(workspace) {
+    const { session, key, label, env } = this;
+    this.id = undefined;
+    this.id = (await workspace.call("begin", { session, key, label, env, pid: process.pid }, TIMEOUT_MS)).id;
+  }
+
+  async step(workspace, params) {
+    const start = () => workspace.call("step", { ...params, session: this.session, pid: process.pid }, TIMEOUT_MS);
+    if (this.id === undefined) await this.begin(workspace);
+    if ((await start()).turn === this.id) return;
+    // An undo or a remount closed the turn, and the one that `step` opened has no key for /rewind to find.
+    await this.begin(workspace);
+    await start();
+  }
+
+  async end(workspace) {
+    const { id: ref, session } = this;
+    this.id = undefined;
+    if (ref !== undefined) await workspace.call("end", { session, ref }, TIMEOUT_MS);
+  }
+}
+
+/** A live DSH agent: the one that a person talks to, or a subagent at any depth below it. */
+class Worker {
+  running = false;
+
+  constructor({ id, header }, parent) {
+    Object.assign(this, { id, parent, cwd: header.cwd ?? parent?.cwd ?? process.cwd() });
+    this.conversation = parent?.conversation ?? id;
+  }
+}
+
+export class Recorder {
+  #workers = new Map();
+  #queues = new Map();
+
+  listen(ctx) {
+    ctx.on("agent/status", ({ agent, status }) => void contained(FAILED, () => this.#setRunning(agent, status === "running")));
+    ctx.on("agent/disposed", ({ agent }) => void contained(FAILED, () => this.#forget(agent)));
+    ctx.on("agent/pre-step", (request, next) => this.#beforeRequest(request, next));
+    ctx.on("tools/execute", (call, next) => this.#aroundCall(call, next));
+    ctx.effect(() => () => this.#endAll());
+  }
+
+  /** The directory that an agent works in, and the cowfs session that its work belongs to. */
+  placeOf(agent) {
+    const { cwd, conversation } = this.#workerOf(agent);
+    return { cwd, session: conversation };
+  }
+
+  isWorking(agent) {
+    return agent.status === "running" || this.#running().some((worker) => worker.conversation === agent.session.id);
+  }
+
+  #workerOf({ session }) {
+    if (!this.#workers.has(session.id)) {
+      const { origin, parentSession } = session.header;
+      this.#workers.set(session.id, new Worker(session, origin === "subagent" ? this.#workers.get(parentSession) : undefined));
+    }
+    return this.#workers.get(session.id);
+  }
+
+  #running = () => [...this.#workers.values()].filter((worker) => worker.running);
+
+  /** Marks in one workspace happen in order, also when they come from events that DSH does not await. */
+  #inOrder(cwd, mark) {
+    const done = (this.#queues.get(cwd) ?? Promise.resolve()).then(() =>
+      contained(FAILED, async () => mark(await Workspace.holding(cwd))),
+    );
+    this.#queues.set(cwd, done);
+    return done;
+  }
+
+  #end = (turn) => this.#inOrder(turn.cwd, (workspace) => turn.end(workspace));
+
+  #endAll = () => Promise.all([...this.#running().flatMap(({ turn }) => (turn ? [this.#end(turn)] : [])), ...this.#queues.values()]);
+
+  /** A turn stays open until the subagents that it started in the background have finished too. */
+  #setRunning(agent, running) {
+    const worker = this.#workerOf(agent);
+    const { parent, turn } = worker;
+    worker.running = running;
+    if (running && parent) worker.turn = parent.turn;
+    if (!running && turn && !this.#running().some((other) => other.turn === turn)) this.#end(turn);
+  }
+
+  #forget(agent) {
+    if (this.#workers.get(agent.session.id)?.running) this.#setRunning(agent, false);
+    this.#workers.delete(agent.session.id);
+  }
+
+  async #beforeRequest({ agent, step }, next) {
+    const decision = await next();
+    // With no message at its first step, DSH drops the turn: a notice would wake the model instead.
+    if (decision.kind !== "enter" || (step === 1 && decision.messages.length === 0)) return decision;
+    const stale = await contained(FAILED, () => this.#openTurn(agent, step, decision.messages));
+    return stale ? { ...decision, messages: [notice(STALE, stale), ...decision.messages] } : decision;
+  }
+
+  /** Returns the notice of files that were restored since the model last ran, if there are any. */
+  #openTurn(agent, step, messages) {
+    const worker = this.#workerOf(agent);
+    if (worker.parent) return undefined;
+    const prompt = messages.find(isPrompt);
+    const subagents = this.#running().filter((other) => other.parent && other.turn && other.turn === worker.turn);
+    const opened = [];
+    if (prompt || !worker.turn || (step === 1 && subagents.length === 0)) {
+      // A session has one open turn, so subagents that outlive theirs go on in a session each, under its key.
+      for (const subagent of subagents) {
+        const { session, key, label } = subagent.turn;
+        subagent.turn = new Turn(subagent, `${session}/${subagent.id}`, key, `subagent of: ${label}`);
+        opened.push(subagent.turn);
+      }
+      const cause = prompt ?? messages[0];
+      const label = cause ? (cause.source.summary ?? textOf(cause)) : "";
+      worker.turn = new Turn(worker, worker.id, String(agent.session.seq), excerpt(label, MAX_LABEL));
+      opened.push(worker.turn);
+    }
+    return this.#inOrder(worker.cwd, async (workspace) => {
+      if (opened.length > 0) await workspace.enter(TIMEOUT_MS);
+      for (const turn of opened) await turn.begin(workspace);
+      return (await workspace.call("notices", { session: worker.id }, TIMEOUT_MS)).text;
+    });
+  }
+
+  async #aroundCall(call, next) {
+    const finish = await contained(FAILED, () => this.#openStep(call));
+    try {
+      return await next();
+    } finally {
+      await contained(FAILED, () => finish?.());
+    }
+  }
+
+  /** Returns what to do once the call has run. */
+  async #openStep(call) {
+    const worker = call.agent && this.#workerOf(call.agent);
+    const file = writtenFile(call);
+    const isNested = call.parent !== undefined;
+    if (!worker?.turn || call.name.startsWith(TOOL_PREFIX) || (isNested && !file)) return undefined;
+    const { cwd, turn } = worker;
+    // A nested call repeats its parent's key, which adds the file to that step.
+    const key = `${worker.id}:${call.rootCallId ?? call.callId}`.slice(0, MAX_KEY);
+    const opening = this.#inOrder(cwd, async (workspace) => {
+      const path = file && resolve(workspace.directory, relative(cwd, resolve(cwd, file)));
+      const paths = path && isWithin(path, workspace.root) ? [relative(workspace.root, path) || "."] : [];
+      await turn.step(workspace, { key, paths, label: labelOf(call, paths[0] ?? file), env: envOf(worker.id) });
+      return workspace;
+    });
+    // The file tools stage under a random name, which cowfs can only give to the newest open step.
+    const written = Promise.withResolvers();
+    if (file) this.#queues.set(cwd, opening.then(() => Promise.race([written.promise, sleep(STAGING_MS, null, { ref: false })])));
+    const workspace = await opening;
+    return async () => {
+      written.resolve();
+      if (!workspace || isNested) return;
+      const { session } = turn;
+      const { ref: step } = await workspace.call("end", { session, key }, TIMEOUT_MS);
+      const { text } = await workspace.call("notices", { session, step, stale: false }, TIMEOUT_MS);
+      if (text) call.deferContext(notice("Many files were deleted", text));
+    };
+  }
+}
+
+function writtenFile({ name, arguments: given }) {
+  const file = given?.[WRITTEN_FILE.get(name)];
+  return typeof file === "string" && given.command !== "view" ? file : undefined;
+}
+
+function labelOf({ name, arguments: given }, file) {
+  const about = [file, given?.command, given?.description, given?.file_path, given?.pattern].find((each) => typeof each === "string");
+  return excerpt(name === "bash" && about ? about : `${name} ${about ?? ""}`, MAX_LABEL);
+}

@@ -1,0 +1,49 @@
+// Text for the person and for the model.
+import { randomUUID } from "node:crypto";
+
+export const PLUGIN = "cowfs";
+
+/** An expected failure, with the command to try next. */
+export class Refusal extends Error {
+  constructor(message, hint = "", code = "") {
+    super(message);
+    Object.assign(this, { hint, code });
+  }
+}
+
+export const printable = (text) =>
+  text.replace(/[\p{Cc}\p{Cs}\p{Bidi_Control}]/gu, (letter) => `\\u${letter.charCodeAt(0).toString(16).padStart(4, "0")}`);
+
+export const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
+export const describe = (error) =>
+  [`error: ${error.message}`, ...(error.hint ? [`hint: ${error.hint}`] : [])].map(printable).join("\n");
+
+export function excerpt(text, length) {
+  const line = text.trim().replace(/\s+/g, " ");
+  return (line.length > length ? `${line.slice(0, length - 1)}…` : line).toWellFormed();
+}
+
+export const textOf = (message) => message.content.flatMap((block) => (block.type === "text" ? [block.text] : [])).join("");
+
+export const notice = (summary, ...texts) => ({
+  id: randomUUID(),
+  role: "user",
+  content: texts.map((text) => ({ type: "text", text })),
+  source: { kind: "plugin", plugin: PLUGIN, form: "notice", summary },
+});
+
+export const STALE = "Files were restored";
+
+const warned = new Set();
+
+/** Runs `work`, and turns its failure into one line on standard error, once. */
+export async function contained(what, work) {
+  try {
+    return await work();
+  } catch (error) {
+    const line = printable(`cowfs: ${what}: ${error.message}${error.hint ? `; ${error.hint}` : ""}`);
+    if (!warned.has(line)) console.error(line);
+    warned.add(line);
+  }
+}

@@ -1,0 +1,78 @@
+// /undo. The daemon parses and words all of it, but for mounting and the quarantine.
+import { Refusal, plural, printable } from "./text.js";
+import { Workspace } from "./workspace.js";
+
+const MAX_ENTRIES = 50;
+const NO_SESSION = "unmarked";
+const MORE_USAGE = [
+  ["quarantine", "what undos have displaced, by session"],
+  ["purge [SESSION|all]", "erase that for good, by default this conversation's"],
+  ["mount", "start recording in this directory"],
+];
+
+/** The quarantine by session, each with its first entries. `word` names the session in `purge`. */
+export async function quarantineOf(workspace) {
+  const { sessions } = await workspace.call("quarantine.list", { limit: 1 });
+  const groups = [];
+  for (const [session, total] of Object.entries(sessions)) {
+    const { entries } = await workspace.call("quarantine.list", { session, limit: MAX_ENTRIES });
+    groups.push({ session, word: session ? encodeURIComponent(session) : NO_SESSION, total, entries });
+  }
+  return groups;
+}
+
+async function listQuarantine({ cwd, session, name }) {
+  const groups = await quarantineOf(await Workspace.holding(cwd));
+  const lines = groups.flatMap(({ word, total, entries, ...group }) => [
+    `${word}${group.session === session ? " (this conversation)" : ""}: ${plural(total, "path")}`,
+    ...entries.map(({ id, path }) => `  ${id}  ${printable(path)}`),
+    ...(total > entries.length ? [`  and ${total - entries.length} more`] : []),
+  ]);
+  const next = `\`cowfs quarantine restore ID\` brings one back; \`${name} purge\` erases them.`;
+  return groups.length ? [...lines, next].join("\n") : "The quarantine is empty.";
+}
+
+async function purge({ cwd, session, name }, words) {
+  const [word, ...extra] = words.filter((each) => each.toLowerCase() !== "--yes");
+  if (extra.length > 0) throw new Refusal("purge takes one session, or `all`", `\`${name} quarantine\` lists them`);
+  const workspace = await Workspace.holding(cwd);
+  const isAll = word?.toLowerCase() === "all";
+  const groups = (await quarantineOf(workspace)).filter((group) => isAll || (word ? group.word === word : group.session === session));
+  const total = groups.reduce((sum, group) => sum + group.total, 0);
+  if (total === 0) return `Nothing of ${isAll ? "anyone" : printable(word ?? "this conversation")} is in quarantine.`;
+  if (!words.some((each) => each.toLowerCase() === "--yes")) {
+    const confirm = [name, "purge", ...words, "--yes"].join(" ");
+    return `This would erase ${plural(total, "path")} for good, and redo could not bring them back.\n\`${confirm}\` does it.`;
+  }
+  const { purged, still_held: held } = await workspace.call("quarantine.purge", isAll ? {} : { session: groups[0].session });
+  const remark = `The history of a turn that is not undone still holds: ${printable(held.slice(0, MAX_ENTRIES).join(", "))}`;
+  return [`Erased ${plural(purged, "path")} from quarantine.`, ...(held.length ? [remark] : [])].join("\n");
+}
+
+async function mount({ cwd }) {
+  const workspace = await Workspace.mount(cwd);
+  await workspace.enter();
+  const { bypassers, warnings } = await workspace.call("status");
+  return [
+    `cowfs is recording changes in ${workspace.root}.`,
+    ...bypassers.map(({ pid, command }) => `Process ${pid} (${command}) was here first, so its changes may go unrecorded until it is restarted.`),
+    ...warnings,
+  ]
+    .map(printable)
+    .join("\n");
+}
+
+const OWN_VERBS = new Map(Object.entries({ quarantine: listQuarantine, purge, mount }));
+
+export async function undo(invocation) {
+  const { cwd, session, line, name } = invocation;
+  const [verb, ...words] = line.trim().split(/\s+/);
+  const own = OWN_VERBS.get(verb.toLowerCase());
+  if (own && own !== purge && words.length > 0) throw new Refusal(`${verb} takes nothing after it`, `\`${name} help\` lists what you can type`);
+  if (own) return { kind: "success", text: await own(invocation, words) };
+  const workspace = await Workspace.holding(cwd);
+  const { text, is_error } = await workspace.call("command", { line, session, name, default: "undo" });
+  if (verb.toLowerCase() !== "help") return { kind: is_error ? "error" : "success", text };
+  const lines = text.replaceAll(`${name} undo `, `${name} `).split("\n");
+  return { kind: "success", text: [...lines, ...MORE_USAGE.map(([form, meaning]) => `${name} ${form.padEnd(20)}${meaning}`)].join("\n") };
+}

@@ -1,0 +1,81 @@
+// Finds a directory's cowfs mount and calls its daemon. DSH has one thread, so nothing here waits on it.
+import { execFile } from "node:child_process";
+import { readFileSync } from "node:fs";
+import { readFile, realpath } from "node:fs/promises";
+import { createConnection } from "node:net";
+import { promisify } from "node:util";
+
+import { Refusal } from "./text.js";
+
+export const isWithin = (path, directory) => `${path}/`.startsWith(`${directory}/`);
+
+/** What `cowfs install` recorded: the command that runs cowfs, and the model's tools. */
+export const installed = () => JSON.parse(readFileSync(new URL("installed.json", import.meta.url), "utf8"));
+
+export class Workspace {
+  constructor(root, socket, directory) {
+    Object.assign(this, { root, socket, directory });
+  }
+
+  /** The innermost mount that holds `cwd`. The source of a cowfs mount is its socket, percent-encoded. */
+  static async holding(cwd) {
+    // A dead mount fails every lookup, but is still in the table.
+    const directory = await realpath(cwd).catch(() => cwd);
+    const mounts = (await readFile("/proc/self/mountinfo", "utf8")).split("\n").flatMap((line) => {
+      const [before, after] = line.split(" - fuse.cowfs ");
+      const [, , , subtree, point] = before.split(" ");
+      if (after === undefined || subtree !== "/") return [];
+      const root = point.replace(/\\([0-7]{3})/g, (_, octal) => String.fromCharCode(parseInt(octal, 8)));
+      return isWithin(directory, root) ? [new Workspace(root, decodeURIComponent(after.split(" ")[0]), directory)] : [];
+    });
+    if (mounts.length === 0) {
+      throw new Refusal(`${cwd} is not mounted, so nothing is recorded`, "`cowfs mount` there starts recording", "not_mounted");
+    }
+    return mounts.sort((a, b) => a.root.length - b.root.length).at(-1);
+  }
+
+  static async mount(cwd) {
+    const [program, ...words] = installed().command;
+    try {
+      await promisify(execFile)(program, [...words, "-C", cwd, "mount", "--json"], { cwd: "/" });
+    } catch (failure) {
+      if (!failure.stdout) {
+        const cause = failure.stderr?.trim() || failure.code;
+        throw new Refusal(`cannot run ${program}: ${cause}`, "if cowfs has moved, run `cowfs install dsh` again");
+      }
+      const { message, hint, code } = JSON.parse(failure.stdout).error;
+      if (code !== "already_mounted") throw new Refusal(message, hint, code);
+    }
+    return Workspace.holding(cwd);
+  }
+
+  /** One request on a connection of its own, so that a long restore holds up no other call. */
+  call(method, params = {}, timeout = 0) {
+    return new Promise((resolve, reject) => {
+      const socket = createConnection(this.socket).setEncoding("utf8");
+      const received = [];
+      const lost = () => {
+        socket.destroy();
+        const hint = "`cowfs mount` clears a dead mount and starts it again";
+        reject(new Refusal(`the cowfs daemon of ${this.root} does not answer`, hint, "dead_mount"));
+      };
+      socket.setTimeout(timeout, lost).on("error", lost).on("close", lost);
+      socket.on("data", (data) => {
+        received.push(data);
+        if (!data.endsWith("\n")) return;
+        resolve(received.join(""));
+        socket.destroy();
+      });
+      socket.write(`${JSON.stringify({ jsonrpc: "2.0", id: 1, method, params })}\n`);
+    }).then((line) => {
+      const { result, error } = JSON.parse(line);
+      if (error) throw new Refusal(error.data.message, error.data.hint, error.data.code);
+      return result;
+    });
+  }
+
+  /** A process that was here before the mount stands underneath it, where relative paths go unrecorded. */
+  async enter(timeout) {
+    if ((await this.call("whoami", { pid: process.pid }, timeout)).bypasses) process.chdir(process.cwd());
+  }
+}

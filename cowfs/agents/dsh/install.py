@@ -1,0 +1,203 @@
+"""`cowfs install dsh` and `cowfs uninstall dsh`.
+
+A profile gets what `dsh plugin add ./cowfs` would give it, without pnpm. The bundle is copied, not linked,
+because DSH refuses to boot once a bundle is missing, as it would be after cowfs is removed or moved.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from cowfs.agents.tools import catalogue
+from cowfs.agents.wording import printable
+from cowfs.errors import CowfsError
+
+PACKAGE = "dsh-cowfs"
+_BUNDLE = Path(__file__).with_name("bundle")
+_SHIPPED_PROFILES = ("headless", "web")
+_PLANNED = {"installed": "would install", "updated": "would update", "removed": "would remove"}
+
+Outcome = Literal["installed", "updated", "removed", "unchanged"]
+
+
+class Result(TypedDict):
+    profile: str
+    path: str
+    outcome: Outcome
+
+
+class Profile:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.manifest = directory / "package.json"
+        self.copy = directory / PACKAGE
+        self.link = directory / "node_modules" / PACKAGE
+
+    def create(self) -> None:
+        """DSH knows which bundles its own profiles start with, so it makes them."""
+        command = ["dsh", "--profile", self.directory.name, "--dump-default-config"]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+        if not self.manifest.exists():
+            cause = done.stderr.strip()[-500:]
+            raise CowfsError("unavailable", f"dsh did not create {self.manifest}: {cause}", "start DSH once")
+
+    def read(self) -> dict[str, Any]:
+        try:
+            manifest: dict[str, Any] = json.loads(self.manifest.read_bytes())
+            bundles, dependencies = manifest["dsh"]["profile"]["bundles"], manifest.get("dependencies", {})
+            if isinstance(bundles, list) and isinstance(dependencies, dict):
+                return manifest
+        except (ValueError, RecursionError) as error:
+            raise self._unreadable(f"is not valid JSON: {error}") from None
+        except (KeyError, TypeError):
+            pass
+        raise self._unreadable("needs a list at dsh.profile.bundles, and an object at dependencies")
+
+    def _unreadable(self, cause: str) -> CowfsError:
+        return CowfsError("bad_setting", f"{self.manifest} {cause}", "mend it, then run this again")
+
+    def write(self, manifest: dict[str, Any]) -> None:
+        if manifest != self.read():
+            _replace(self.manifest, (json.dumps(manifest, indent=2, ensure_ascii=False) + "\n").encode())
+
+    def copied_files(self) -> dict[str, bytes]:
+        return {file.name: file.read_bytes() for file in self.copy.glob("*") if file.is_file()}
+
+    def check(self) -> None:
+        if self.manifest.exists():
+            self.read()
+        names = [path.name for path in self.copy.glob("[!.]*")]
+        if self.copy.is_symlink() or (names and "installed.json" not in names):
+            raise CowfsError("unavailable", f"{self.copy} was not written by cowfs", "move it away first")
+        if self.link.exists() and not self.link.is_symlink():
+            hint = f"`dsh plugin --profile {self.directory.name} remove {PACKAGE}` removes it"
+            raise CowfsError("unavailable", f"{self.link} was not written by cowfs", hint)
+
+
+def _replace(path: Path, data: bytes) -> None:
+    """In one step, and through a link into someone's dotfiles."""
+    target = path.resolve()
+    with tempfile.TemporaryDirectory(prefix=".cowfs-", dir=target.parent) as staging:
+        staged = Path(staging, target.name)
+        staged.write_bytes(data)
+        if target.exists():
+            shutil.copymode(target, staged)
+        staged.replace(target)
+
+
+def _bundle_files() -> dict[str, bytes]:
+    installed = {"command": [sys.executable, "-P", "-m", "cowfs"], "tools": catalogue()["tools"]}
+    files = {file.name: file.read_bytes() for file in _BUNDLE.iterdir() if file.is_file()}
+    return {"installed.json": json.dumps(installed, indent=2).encode(), **files}
+
+
+def _add(profile: Profile, dry_run: bool) -> Outcome:
+    if not profile.manifest.exists():
+        if dry_run:
+            return "installed"
+        profile.create()
+    manifest, files, old_files = profile.read(), _bundle_files(), profile.copied_files()
+    bundles = manifest["dsh"]["profile"]["bundles"]
+    was_listed = PACKAGE in bundles
+    bundles += [] if was_listed else [PACKAGE]
+    # Without this entry, the next `dsh plugin add` would have pnpm prune the link.
+    manifest.setdefault("dependencies", {})[PACKAGE] = f"link:{PACKAGE}"
+    if manifest == profile.read() and files == old_files and profile.link.resolve() == profile.copy.resolve():
+        return "unchanged"
+    if not dry_run:
+        profile.copy.mkdir(exist_ok=True)
+        for name, data in files.items():
+            _replace(profile.copy / name, data)
+        for name in old_files.keys() - files.keys():
+            (profile.copy / name).unlink()
+        profile.link.parent.mkdir(exist_ok=True)
+        profile.link.unlink(missing_ok=True)
+        profile.link.symlink_to(os.path.relpath(profile.copy.resolve(), profile.link.parent.resolve()))
+        profile.write(manifest)
+    return "updated" if was_listed else "installed"
+
+
+def _remove(profile: Profile, dry_run: bool) -> Outcome:
+    if not profile.manifest.exists():
+        return "unchanged"
+    manifest = profile.read()
+    settings = manifest["dsh"]["profile"]
+    settings["bundles"] = [name for name in settings["bundles"] if name != PACKAGE]
+    manifest.get("dependencies", {}).pop(PACKAGE, None)
+    if manifest == profile.read() and not profile.copy.exists():
+        return "unchanged"
+    if not dry_run:
+        profile.write(manifest)
+        profile.link.unlink(missing_ok=True)
+        if profile.copy.exists():
+            shutil.rmtree(profile.copy)
+    return "removed"
+
+
+def _profile_name(word: str) -> str:
+    if word in ("", ".", "..", "node_modules") or "/" in word or "\\" in word:
+        raise argparse.ArgumentTypeError(f"{word!r} is not a profile's name, such as web")
+    return word
+
+
+def _profiles(named: list[str], adding: bool) -> list[Profile]:
+    home = os.environ.get("DSH_HOME", "")
+    parent = Path(home if home.strip() else "~/.dsh").expanduser().absolute() / "profiles"
+    usable = {manifest.parent.name for manifest in parent.glob("*/package.json")}
+    if not adding or shutil.which("dsh"):
+        usable.update(_SHIPPED_PROFILES)
+    start_it = "start DSH once, or put `dsh` on PATH; DSH_HOME says where its profiles are"
+    if not usable:
+        raise CowfsError("unavailable", f"DeepSeek Harness has no profile in {parent}", start_it)
+    for name in set(named) - usable:
+        hint = start_it if name in _SHIPPED_PROFILES else f"it has: {', '.join(sorted(usable))}"
+        raise CowfsError("unavailable", f"DeepSeek Harness has no profile {name!r} in {parent}", hint)
+    return [Profile(parent / name) for name in sorted(set(named) or usable)]
+
+
+def _run(action: str, change: Callable[[Profile, bool], Outcome], argv: list[str]) -> int:
+    doing = "Add the cowfs plugin to" if change is _add else "Take the cowfs plugin out of"
+    parser = argparse.ArgumentParser(prog=f"cowfs {action} dsh", description=f"{doing} DeepSeek Harness.")
+    parser.add_argument(
+        "--profile", action="append", default=[], type=_profile_name, help="only this one; by default all"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="say what would change, and change nothing")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options = parser.parse_args(argv)
+    try:
+        profiles = _profiles(options.profile, adding=change is _add)
+        for profile in profiles:
+            profile.check()
+        results = [
+            Result(profile=each.directory.name, path=str(each.copy), outcome=change(each, options.dry_run))
+            for each in profiles
+        ]
+    except OSError as error:
+        message = f"cannot {action} the plugin: {error.filename}: {error.strerror}"
+        raise CowfsError("unavailable", message, "mend that, then run this again") from None
+    changed = not options.dry_run and any(result["outcome"] != "unchanged" for result in results)
+    todo = ["Restart DSH if it is running."] if changed else []
+    if changed and change is _add:
+        todo.append("Start it with `cowfs run -- dsh web`, or press Mount in its window.")
+    if options.json:
+        print(json.dumps({"harness": "dsh", "dry_run": options.dry_run, "profiles": results, "todo": todo}))
+        return 0
+    words = _PLANNED if options.dry_run else {}
+    lines = [f"{words.get(result['outcome'], result['outcome'])} {result['path']}" for result in results]
+    print("\n".join(map(printable, [*lines, *todo])))
+    return 0
+
+
+def install(argv: list[str]) -> int:
+    return _run("install", _add, argv)
+
+
+def uninstall(argv: list[str]) -> int:
+    return _run("uninstall", _remove, argv)

@@ -5,8 +5,16 @@ window.__ModuleLoader__.load({
     const { Fragment, createElement: h, useEffect, useState, useSyncExternalStore } = require("react");
     const { Button, Modal, Tooltip } = require("@deepseek-ai/dsh-client-ui-primitives");
 
+    // The lowest is drawn. Two entries for one key at one priority throw, so this is no round number.
+    const PRIORITY = -7;
     const MAX_PATCH_LINES = 3000;
-    const EFFECTS = { added: "bring back", modified: "revert", deleted: "remove", renamed: "move", metadata: "reset metadata" };
+    const EFFECTS = {
+      added: "bring back",
+      modified: "revert",
+      deleted: "remove",
+      renamed: "move",
+      metadata: "reset metadata",
+    };
     const ON_CONFLICT = [
       ["", "Change nothing"],
       ["--merge", "Merge text where that is clean"],
@@ -55,7 +63,10 @@ window.__ModuleLoader__.load({
         background: var(--dsw-specific-tip); font-size: 13px; color: var(--dsw-alias-label-primary); }`;
 
     const printable = (text) =>
-      text.replace(/(?!\t)[\p{Cc}\p{Cs}\p{Bidi_Control}]/gu, (letter) => `\\u${letter.charCodeAt(0).toString(16).padStart(4, "0")}`);
+      text.replace(
+        /(?!\t)[\p{Cc}\p{Cs}\p{Bidi_Control}]/gu,
+        (letter) => `\\u${letter.charCodeAt(0).toString(16).padStart(4, "0")}`,
+      );
     const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
     const quiet = (text) => h("span", { className: "cowfs-quiet" }, text);
     const alert = (text) => text && h("p", { className: "cowfs-bad", role: "alert" }, text);
@@ -83,8 +94,13 @@ window.__ModuleLoader__.load({
       }
 
       async run(sessionId, line) {
-        const reply = await this.ctx.remote.commands.execute(sessionId, line, []).catch((error) => ({ error }));
-        const result = reply.value?.result ?? { kind: "error", text: reply.error?.message ?? `DSH does not know ${line}` };
+        const reply = await this.ctx.remote.commands
+          .execute(sessionId, line, [])
+          .catch((error) => ({ error }));
+        const result = reply.value?.result ?? {
+          kind: "error",
+          text: reply.error?.message ?? `DSH does not know ${line}`,
+        };
         await this.afterCommand(sessionId, line.split(" ")[0], result);
         return result;
       }
@@ -112,7 +128,8 @@ window.__ModuleLoader__.load({
       stateOf = (sessionId) => this.#states.get(sessionId);
     }
 
-    const useHostState = (host, sessionId) => useSyncExternalStore(host.subscribe, () => host.stateOf(sessionId));
+    const useHostState = (host, sessionId) =>
+      useSyncExternalStore(host.subscribe, () => host.stateOf(sessionId));
     const isCut = (state, seq) => state?.cuts?.some(([first, last]) => first <= seq && seq <= last);
 
     /** The host's answer, or undefined until there is one for this very request. */
@@ -121,7 +138,8 @@ window.__ModuleLoader__.load({
       const asked = JSON.stringify([sessionId, request]);
       useEffect(() => {
         let wanted = sessionId !== undefined;
-        if (wanted) host.read(endpoint, sessionId, request).then((answer) => wanted && setLatest({ asked, answer }));
+        if (wanted)
+          host.read(endpoint, sessionId, request).then((answer) => wanted && setLatest({ asked, answer }));
         return () => void (wanted = false);
       }, [asked]);
       return latest?.asked === asked ? latest.answer : undefined;
@@ -130,11 +148,14 @@ window.__ModuleLoader__.load({
     function Section({ title, rows, total = rows.length }) {
       if (total === 0) return null;
       const items = rows.map((cells, index) => h("li", { key: index }, ...cells));
-      const more = total > rows.length && h("li", null, h("code", { className: "cowfs-quiet" }, `and ${total - rows.length} more`));
+      const more =
+        total > rows.length &&
+        h("li", null, h("code", { className: "cowfs-quiet" }, `and ${total - rows.length} more`));
       return h("section", { "aria-label": title }, title && h("h3", null, title), h("ul", null, items, more));
     }
 
-    const problems = (title, found) => h(Section, { title, rows: found.map((each) => [path(each.path), quiet(printable(each.reason))]) });
+    const problems = (title, found) =>
+      h(Section, { title, rows: found.map((each) => [path(each.path), quiet(printable(each.reason))]) });
 
     function Patch({ patch }) {
       const lines = patch.trimEnd().split("\n");
@@ -143,11 +164,19 @@ window.__ModuleLoader__.load({
         const isHeading = line.startsWith("diff --git ");
         isInHunk = !isHeading && (isInHunk || line.startsWith("@@"));
         if (!isHeading && !isInHunk && /^(index|---|\+\+\+) /.test(line)) return [];
-        const kind = isHeading ? "file" : (isInHunk && { "+": "added", "-": "removed" }[line[0]]) || (line[0] === " " ? "same" : "quiet");
+        const kind = isHeading
+          ? "file"
+          : (isInHunk && { "+": "added", "-": "removed" }[line[0]]) || (line[0] === " " ? "same" : "quiet");
         return [h("div", { key, className: `cowfs-${kind}` }, printable(line.replace(/\r$/, "")))];
       });
-      const more = lines.length > MAX_PATCH_LINES && quiet(`and ${plural(lines.length - MAX_PATCH_LINES, "more line")}`);
-      return h("section", { "aria-label": "Diff" }, h("h3", null, "Diff"), h("div", { className: "cowfs-text" }, shown, more));
+      const more =
+        lines.length > MAX_PATCH_LINES && quiet(`and ${plural(lines.length - MAX_PATCH_LINES, "more line")}`);
+      return h(
+        "section",
+        { "aria-label": "Diff" },
+        h("h3", null, "Diff"),
+        h("div", { className: "cowfs-text" }, shown, more),
+      );
     }
 
     function Report({ report }) {
@@ -160,14 +189,23 @@ window.__ModuleLoader__.load({
         path(`${tree}/`),
         quiet(`+${counts.added} ~${counts.modified} -${counts.deleted}`),
       ]);
-      const omitted = (report.files ?? []).filter((file) => file.omitted).map((file) => ({ path: file.path, reason: file.omitted }));
-      const gaps = report.gaps.map((gap) => ({ path: gap.paths.join(", "), reason: `${gap.reason} (${plural(gap.count, "path")})` }));
+      const omitted = (report.files ?? [])
+        .filter((file) => file.omitted)
+        .map((file) => ({ path: file.path, reason: file.omitted }));
+      const gaps = report.gaps.map((gap) => ({
+        path: gap.paths.join(", "),
+        reason: `${gap.reason} (${plural(gap.count, "path")})`,
+      }));
       return h(
         Fragment,
         null,
         problems("Cannot be brought back", [...gaps, ...report.failures]),
         h(Section, { title: "Files", rows: [...changes, ...trees], total: report.total + trees.length }),
-        h(Section, { title: "Goes to quarantine", rows: report.quarantined.map((each) => [path(each)]), total: report.quarantined_total }),
+        h(Section, {
+          title: "Goes to quarantine",
+          rows: report.quarantined.map((each) => [path(each)]),
+          total: report.quarantined_total,
+        }),
         problems("Notes", report.notes),
         report.patch && h(Patch, { patch: report.patch }),
         problems("Not in the diff", omitted),
@@ -186,7 +224,11 @@ window.__ModuleLoader__.load({
         h(Button, { variant: "outline", autoFocus: true, onClick: onClose }, "Cancel"),
         h(Button, { variant: "primary", disabled: !onConfirm || isBusy, onClick: confirm }, action),
       );
-      return h(Modal, { open: true, title, onClose, footer, className: "cowfs-dialog" }, h("div", { className: "cowfs-panel" }, children));
+      return h(
+        Modal,
+        { open: true, title, onClose, footer, className: "cowfs-dialog" },
+        h("div", { className: "cowfs-panel" }, children),
+      );
     }
 
     function Confirmation({ host, sessionId, kind, request, onClose }) {
@@ -209,8 +251,21 @@ window.__ModuleLoader__.load({
         plan?.coverage && plan.coverage !== "full" && alert(`Coverage: ${plan.coverage}. ${plan.gap ?? ""}`),
         report && problems("Conflicts", report.conflicts),
         (onConflict || report?.conflicts.length > 0) &&
-          h("label", null, "On a conflict", h("select", { value: onConflict, onChange: (event) => setOnConflict(event.target.value) }, choices)),
-        plan && !refusal && (!report || report.outcome === "nothing" ? h("p", null, "There are no files to restore.") : h(Report, { report })),
+          h(
+            "label",
+            null,
+            "On a conflict",
+            h(
+              "select",
+              { value: onConflict, onChange: (event) => setOnConflict(event.target.value) },
+              choices,
+            ),
+          ),
+        plan &&
+          !refusal &&
+          (!report || report.outcome === "nothing"
+            ? h("p", null, "There are no files to restore.")
+            : h(Report, { report })),
       );
       const isRewind = kind === "rewind";
       return h(
@@ -223,19 +278,48 @@ window.__ModuleLoader__.load({
         },
         alert(failures.at(-1)),
         !plan && quiet("Working out what would change…"),
-        target && h("p", null, `The model forgets ${target.removed === 1 ? "this message" : `your last ${target.removed} messages`} and all that followed. This one returns to the input box.`),
         target &&
-          h("label", null, h("input", { type: "checkbox", checked: keepFiles, onChange: () => setKeepFiles(!keepFiles) }), " Conversation only: leave the files as they are"),
+          h(
+            "p",
+            null,
+            `The model forgets ${target.removed === 1 ? "this message" : `your last ${target.removed} messages`} and all that followed. This one returns to the input box.`,
+          ),
+        target &&
+          h(
+            "label",
+            null,
+            h("input", { type: "checkbox", checked: keepFiles, onChange: () => setKeepFiles(!keepFiles) }),
+            " Conversation only: leave the files as they are",
+          ),
         !keepFiles && files,
       );
     }
 
     function Control({ label, ...confirmation }) {
       const [isOpen, setOpen] = useState(false);
-      const stroke = { fill: "none", stroke: "currentColor", strokeWidth: 1.3, strokeLinecap: "round", strokeLinejoin: "round" };
-      const icon = h("svg", { width: 16, height: 16, "aria-hidden": true, ...stroke }, h("path", { d: ICONS[confirmation.kind] }));
-      const button = h("button", { type: "button", className: "cowfs-icon", "aria-label": label, onClick: () => setOpen(true) }, icon);
-      return h(Fragment, null, h(Tooltip, { label, side: "bottom" }, button), isOpen && h(Confirmation, { ...confirmation, onClose: () => setOpen(false) }));
+      const stroke = {
+        fill: "none",
+        stroke: "currentColor",
+        strokeWidth: 1.3,
+        strokeLinecap: "round",
+        strokeLinejoin: "round",
+      };
+      const icon = h(
+        "svg",
+        { width: 16, height: 16, "aria-hidden": true, ...stroke },
+        h("path", { d: ICONS[confirmation.kind] }),
+      );
+      const button = h(
+        "button",
+        { type: "button", className: "cowfs-icon", "aria-label": label, onClick: () => setOpen(true) },
+        icon,
+      );
+      return h(
+        Fragment,
+        null,
+        h(Tooltip, { label, side: "bottom" }, button),
+        isOpen && h(Confirmation, { ...confirmation, onClose: () => setOpen(false) }),
+      );
     }
 
     const UndoButton = ({ host, sessionId, messageId }) =>
@@ -245,15 +329,37 @@ window.__ModuleLoader__.load({
     function Prompt({ host, ...props }) {
       const { sessionId, node } = props;
       const isRewound = isCut(useHostState(host, sessionId), node.data.seq);
-      const { component } = host.ctx.slots.entries("conversation.chat.node").find((entry) => entry.options.key === node.kind && entry.component !== Prompt);
-      const control = h(Control, { host, sessionId, kind: "rewind", request: { seq: node.data.seq }, label: "Rewind to before this message" });
-      return h("div", { className: isRewound ? undefined : "cowfs-prompt" }, h(component, props), !isRewound && control);
+      const { component } = host.ctx.slots
+        .entries("conversation.chat.node")
+        .find((entry) => entry.options.key === node.kind && (entry.options.priority ?? 0) > PRIORITY);
+      const control = h(Control, {
+        host,
+        sessionId,
+        kind: "rewind",
+        request: { seq: node.data.seq },
+        label: "Rewind to before this message",
+      });
+      return h(
+        "div",
+        { className: isRewound ? undefined : "cowfs-prompt" },
+        h(component, props),
+        !isRewound && control,
+      );
     }
 
     /** DSH folds a command's answer to its first line, which would hide lists and previews. */
     function CommandRow({ node: { name, args, outcome } }) {
-      const text = h("pre", { className: `cowfs-text${outcome?.kind === "error" ? " cowfs-bad" : ""}` }, outcome ? outcome.text : "…");
-      return h("div", { className: "cowfs-row" }, quiet(`/${name}${(args ?? "").replace(/ --expect \S+/, "")}`), text);
+      const text = h(
+        "pre",
+        { className: `cowfs-text${outcome?.kind === "error" ? " cowfs-bad" : ""}` },
+        outcome ? outcome.text : "…",
+      );
+      return h(
+        "div",
+        { className: "cowfs-row" },
+        quiet(`/${name}${(args ?? "").replace(/ --expect \S+/, "")}`),
+        text,
+      );
     }
 
     /** Sits above the input box: offers to mount, refills the box, and fades what DSH still shows of a rewind. */
@@ -263,12 +369,21 @@ window.__ModuleLoader__.load({
       const [dismissed, setDismissed] = useState();
       useEffect(() => void host.refresh(sessionId), [sessionId, session.running]);
       useEffect(() => {
-        host.inputs.set(sessionId, (text) => inputActions.setDraft(input.draft.trim() ? `${text}\n\n${input.draft}` : text));
+        host.inputs.set(sessionId, (text) =>
+          inputActions.setDraft(input.draft.trim() ? `${text}\n\n${input.draft}` : text),
+        );
         return () => void host.inputs.delete(sessionId);
       }, [sessionId, input.draft]);
-      const rewound = session.chat.nodes.values().filter((node) => node.kind !== "command" && isCut(state, node.anchorSeq));
-      const faded = rewound.map((node) => `[data-chat-flow-key="${CSS.escape(node.key)}"] { opacity: 0.35; }`);
-      const mount = () => host.run(sessionId, `${state.names.undo} mount`).then((result) => setFailure(result.kind === "error" && result.text));
+      const rewound = session.chat.nodes
+        .values()
+        .filter((node) => node.kind !== "command" && isCut(state, node.anchorSeq));
+      const faded = rewound.map(
+        (node) => `[data-chat-flow-key="${CSS.escape(node.key)}"] { opacity: 0.35; }`,
+      );
+      const mount = () =>
+        host
+          .run(sessionId, `${state.names.undo} mount`)
+          .then((result) => setFailure(result.kind === "error" && result.text));
       const banner = h(
         "div",
         { className: "cowfs-banner cowfs-bar", role: "status" },
@@ -276,7 +391,12 @@ window.__ModuleLoader__.load({
         h(Button, { size: "sm", variant: "primary", onClick: mount }, "Mount"),
         h(Button, { size: "sm", onClick: () => setDismissed(sessionId) }, "Not now"),
       );
-      return h(Fragment, null, h("style", null, faded.join("\n")), state?.problem in PROBLEMS && dismissed !== sessionId && banner);
+      return h(
+        Fragment,
+        null,
+        h("style", null, faded.join("\n")),
+        state?.problem in PROBLEMS && dismissed !== sessionId && banner,
+      );
     }
 
     function Quarantine({ host, useSessions }) {
@@ -284,9 +404,16 @@ window.__ModuleLoader__.load({
       const [results, setResults] = useState([]);
       const [chosen, choose] = useState();
       const listing = useRead(host, "quarantine", sessionId, { attempt: results.length });
-      const titleOf = ({ session }) => printable(byId[session.split("/")[0]]?.displayTitle ?? (session || "Edits outside any session"));
+      const titleOf = ({ session }) =>
+        printable(byId[session.split("/")[0]]?.displayTitle ?? (session || "Edits outside any session"));
       const entriesOf = ({ entries, total }) =>
-        h(Section, { total, rows: entries.map((entry) => [path(entry.path), quiet(entry.type === "file" ? plural(entry.size, "byte") : entry.type)]) });
+        h(Section, {
+          total,
+          rows: entries.map((entry) => [
+            path(entry.path),
+            quiet(entry.type === "file" ? plural(entry.size, "byte") : entry.type),
+          ]),
+        });
       const clear = async () => {
         setResults([...results, await host.run(sessionId, chosen.line)]);
         choose(undefined);
@@ -296,7 +423,11 @@ window.__ModuleLoader__.load({
         "div",
         { className: "cowfs-panel" },
         h("h3", null, "Quarantine"),
-        h("p", { className: "cowfs-quiet" }, `Whatever an undo or a rewind overwrote or removed in ${printable(listing?.workspace ?? "the open conversation's workspace")} is kept here.`),
+        h(
+          "p",
+          { className: "cowfs-quiet" },
+          `Whatever an undo or a rewind overwrote or removed in ${printable(listing?.workspace ?? "the open conversation's workspace")} is kept here.`,
+        ),
         sessionId === undefined && h("p", null, "Open a conversation to see it."),
         alert(listing?.refusal),
         result && (result.kind === "error" ? alert(result.text) : h("p", { role: "status" }, result.text)),
@@ -318,7 +449,12 @@ window.__ModuleLoader__.load({
         chosen &&
           h(
             Dialog,
-            { title: `Erase ${plural(chosen.total, "path")} for good?`, action: "Erase", onConfirm: clear, onClose: () => choose(undefined) },
+            {
+              title: `Erase ${plural(chosen.total, "path")} for good?`,
+              action: "Erase",
+              onConfirm: clear,
+              onClose: () => choose(undefined),
+            },
             h("p", null, `These are from "${titleOf(chosen)}". Redo will not be able to bring them back.`),
             entriesOf(chosen),
           ),
@@ -328,18 +464,25 @@ window.__ModuleLoader__.load({
     function start(ctx) {
       const host = new Host(ctx);
       const seat = (name, options, component) =>
-        ctx.slots.inject(name, () => ctx.slots.register({ name, ...options, inject: () => ({ host }) }, component));
+        ctx.slots.inject(name, () =>
+          ctx.slots.register({ name, ...options, inject: () => ({ host }) }, component),
+        );
       ctx.effect(() => {
-        const style = document.head.appendChild(Object.assign(document.createElement("style"), { textContent: STYLE }));
+        const style = document.head.appendChild(
+          Object.assign(document.createElement("style"), { textContent: STYLE }),
+        );
         return () => style.remove();
       });
-      ctx.on("command/executed", (sessionId, name, result) => host.afterCommand(sessionId, `/${name}`, result));
+      ctx.on("command/executed", (sessionId, name, result) =>
+        host.afterCommand(sessionId, `/${name}`, result),
+      );
       seat("conversation.chat.assistant-actions", { id: "cowfs", order: 20 }, UndoButton);
       seat("conversation.input.dock", { id: "cowfs", order: -10 }, Dock);
       seat("settings.section", { id: "cowfs", order: 90, label: "Quarantine" }, Quarantine);
-      // Two entries for one key at one priority throw, so these avoid the round numbers of other plugins.
-      for (const key of ["user", "steering"]) seat("conversation.chat.node", { key, priority: -7, locale: "conversation" }, Prompt);
-      for (const key of ["undo", "rewind", "cowfs-undo", "cowfs-rewind"]) seat("conversation.chat.commandview", { key, priority: 7 }, CommandRow);
+      for (const key of ["user", "steering"])
+        seat("conversation.chat.node", { key, priority: PRIORITY, locale: "conversation" }, Prompt);
+      for (const key of ["undo", "rewind", "cowfs-undo", "cowfs-rewind"])
+        seat("conversation.chat.commandview", { key, priority: -PRIORITY }, CommandRow);
     }
 
     return { apply: (ctx) => void ctx.inject(["slots", "connection", "remote", "remote.commands"], start) };

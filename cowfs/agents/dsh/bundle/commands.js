@@ -4,8 +4,16 @@ import { describe } from "./text.js";
 import { undo } from "./undo.js";
 
 const COMMANDS = {
-  undo: { run: undo, description: "Take back the agent's file changes", hint: "[list | preview | N | steps N | file PATH | redo | help]" },
-  rewind: { run: rewind, description: "Go back to before one of your messages, files included", hint: "[N | plan N | conversation N | help]" },
+  undo: {
+    run: undo,
+    description: "Take back the agent's file changes",
+    hint: "[list | preview | N | steps N | file PATH | redo | help]",
+  },
+  rewind: {
+    run: rewind,
+    description: "Go back to before one of your messages, files included",
+    hint: "[N | plan N | conversation N | help]",
+  },
 };
 
 export class Commands {
@@ -23,7 +31,10 @@ export class Commands {
     await ctx.get("loader")?.await();
     for (const [kind, { run, description, hint }] of Object.entries(COMMANDS)) {
       const handler = ({ agent, rawInput }) =>
-        run({ ...this.invocation(agent, kind), line: rawInput }).catch((error) => ({ kind: "error", text: this.describe(error) }));
+        run({ ...this.invocation(agent, kind), line: rawInput }).catch((error) => ({
+          kind: "error",
+          text: this.describe(error),
+        }));
       const claim = (name) => {
         ctx.commands.register({ name, description, input: { hint }, handler });
         this.names[kind] = `/${name}`;
@@ -35,7 +46,8 @@ export class Commands {
       }
       // An agent's preset can hide a command behind one of its own.
       ctx.on("agent/session-start", ({ agent }) => {
-        if (this.names[kind] === `/${kind}` && ctx.commands.find(agent, kind)?.handler !== handler) claim(`cowfs-${kind}`);
+        if (this.names[kind] === `/${kind}` && ctx.commands.find(agent, kind)?.handler !== handler)
+          claim(`cowfs-${kind}`);
       });
     }
   }

@@ -1,6 +1,6 @@
 // What the browser half reads. Nothing here changes anything: a button gets a command line, and runs that.
 import { recordOf } from "./history.js";
-import { restoreFiles, takeBack, targetOf } from "./rewind.js";
+import { requireOwnConversation, restoreFiles, takeBack, targetOf } from "./rewind.js";
 import { Refusal, textOf } from "./text.js";
 import { cutsOf, eventsOfAnswer } from "./transcript.js";
 import { quarantineOf } from "./undo.js";
@@ -15,7 +15,12 @@ const previewing = (flags) => [...flags, "--dry-run", "--patch"];
 /** `--expect` makes the command fail if it would no longer do what the person was shown. */
 function planOf({ text, is_error, report, coverage, gap }, words, flags) {
   if (is_error && !report) return { refusal: text };
-  return { report, coverage, gap, line: [...words, ...flags, ...(report ? ["--expect", report.plan] : [])].join(" ") };
+  return {
+    report,
+    coverage,
+    gap,
+    line: [...words, ...flags, ...(report ? ["--expect", report.plan] : [])].join(" "),
+  };
 }
 
 const ENDPOINTS = {
@@ -30,13 +35,19 @@ const ENDPOINTS = {
   },
 
   async undo(commands, agent, request) {
+    requireOwnConversation(agent);
     const invocation = commands.invocation(agent, "undo");
     const events = eventsOfAnswer(agent.session, request.messageId);
     if (events.length === 0) throw new Refusal("this conversation has no such answer");
     const workspace = await Workspace.holding(invocation.cwd);
-    const { turns, continued, unrecorded } = await recordOf(workspace, invocation.session, events);
+    const { turns, continued, unrecorded } = await recordOf(workspace, agent.session, events);
     const flags = flagsOf(request);
-    const files = await takeBack(workspace, invocation, { turns: turns.length ? turns : continued, unrecorded }, previewing(flags));
+    const files = await takeBack(
+      workspace,
+      invocation,
+      { turns: turns.length ? turns : continued, unrecorded },
+      previewing(flags),
+    );
     const plan = planOf(files, [invocation.name, ...files.refs], flags);
     // With no turn named, the command would take back the newest one.
     return files.report?.outcome === "planned" ? plan : { ...plan, line: undefined };
@@ -59,7 +70,10 @@ const ENDPOINTS = {
   async quarantine(commands, agent) {
     const { cwd, name } = commands.invocation(agent, "undo");
     const workspace = await Workspace.holding(cwd);
-    const groups = (await quarantineOf(workspace)).map((group) => ({ ...group, line: `${name} purge ${group.word} --yes` }));
+    const groups = (await quarantineOf(workspace)).map((group) => ({
+      ...group,
+      line: `${name} purge ${group.word} --yes`,
+    }));
     return { workspace: workspace.root, groups };
   },
 };
@@ -68,7 +82,8 @@ export function serveBrowser(ctx, commands) {
   async function answer(endpoint, request) {
     const agent = ctx.agents.get(request.sessionId);
     if (!agent) throw new Refusal("this conversation is not open in DSH", "reload the page");
-    if (!Object.hasOwn(ENDPOINTS, endpoint)) throw new Refusal(`there is no endpoint ${endpoint}`, "reload the page");
+    if (!Object.hasOwn(ENDPOINTS, endpoint))
+      throw new Refusal(`there is no endpoint ${endpoint}`, "reload the page");
     return ENDPOINTS[endpoint](commands, agent, request);
   }
   const handler = async (endpoint, request) => ({

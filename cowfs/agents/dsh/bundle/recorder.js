@@ -33,7 +33,8 @@ class Turn {
   }
 
   async step(workspace, params) {
-    const start = () => workspace.call("step", { ...params, session: this.session, pid: process.pid }, TIMEOUT_MS);
+    const start = () =>
+      workspace.call("step", { ...params, session: this.session, pid: process.pid }, TIMEOUT_MS);
     if (this.id === undefined) await this.begin(workspace);
     if ((await start()).turn === this.id) return;
     // An undo or a remount closed the turn, and the one that `step` opened has no key for /rewind to find.
@@ -63,7 +64,10 @@ export class Recorder {
   #queues = new Map();
 
   listen(ctx) {
-    ctx.on("agent/status", ({ agent, status }) => void contained(FAILED, () => this.#setRunning(agent, status === "running")));
+    ctx.on(
+      "agent/status",
+      ({ agent, status }) => void contained(FAILED, () => this.#setRunning(agent, status === "running")),
+    );
     ctx.on("agent/disposed", ({ agent }) => void contained(FAILED, () => this.#forget(agent)));
     ctx.on("agent/pre-step", (request, next) => this.#beforeRequest(request, next));
     ctx.on("tools/execute", (call, next) => this.#aroundCall(call, next));
@@ -77,13 +81,18 @@ export class Recorder {
   }
 
   isWorking(agent) {
-    return agent.status === "running" || this.#running().some((worker) => worker.conversation === agent.session.id);
+    return (
+      agent.status === "running" || this.#running().some((worker) => worker.conversation === agent.session.id)
+    );
   }
 
   #workerOf({ session }) {
     if (!this.#workers.has(session.id)) {
       const { origin, parentSession } = session.header;
-      this.#workers.set(session.id, new Worker(session, origin === "subagent" ? this.#workers.get(parentSession) : undefined));
+      this.#workers.set(
+        session.id,
+        new Worker(session, origin === "subagent" ? this.#workers.get(parentSession) : undefined),
+      );
     }
     return this.#workers.get(session.id);
   }
@@ -101,7 +110,11 @@ export class Recorder {
 
   #end = (turn) => this.#inOrder(turn.cwd, (workspace) => turn.end(workspace));
 
-  #endAll = () => Promise.all([...this.#running().flatMap(({ turn }) => (turn ? [this.#end(turn)] : [])), ...this.#queues.values()]);
+  #endAll = () =>
+    Promise.all([
+      ...this.#running().flatMap(({ turn }) => (turn ? [this.#end(turn)] : [])),
+      ...this.#queues.values(),
+    ]);
 
   /** A turn stays open until the subagents that it started in the background have finished too. */
   #setRunning(agent, running) {
@@ -130,7 +143,9 @@ export class Recorder {
     const worker = this.#workerOf(agent);
     if (worker.parent) return undefined;
     const prompt = messages.find(isPrompt);
-    const subagents = this.#running().filter((other) => other.parent && other.turn && other.turn === worker.turn);
+    const subagents = this.#running().filter(
+      (other) => other.parent && other.turn && other.turn === worker.turn,
+    );
     const opened = [];
     if (prompt || !worker.turn || (step === 1 && subagents.length === 0)) {
       // A session has one open turn, so subagents that outlive theirs go on in a session each, under its key.
@@ -172,12 +187,21 @@ export class Recorder {
     const opening = this.#inOrder(cwd, async (workspace) => {
       const path = file && resolve(workspace.directory, relative(cwd, resolve(cwd, file)));
       const paths = path && isWithin(path, workspace.root) ? [relative(workspace.root, path) || "."] : [];
-      await turn.step(workspace, { key, paths, label: labelOf(call, paths[0] ?? file), env: envOf(worker.id) });
+      await turn.step(workspace, {
+        key,
+        paths,
+        label: labelOf(call, paths[0] ?? file),
+        env: envOf(worker.id),
+      });
       return workspace;
     });
     // The file tools stage under a random name, which cowfs can only give to the newest open step.
     const written = Promise.withResolvers();
-    if (file) this.#queues.set(cwd, opening.then(() => Promise.race([written.promise, sleep(STAGING_MS, null, { ref: false })])));
+    if (file)
+      this.#queues.set(
+        cwd,
+        opening.then(() => Promise.race([written.promise, sleep(STAGING_MS, null, { ref: false })])),
+      );
     const workspace = await opening;
     return async () => {
       written.resolve();
@@ -196,6 +220,8 @@ function writtenFile({ name, arguments: given }) {
 }
 
 function labelOf({ name, arguments: given }, file) {
-  const about = [file, given?.command, given?.description, given?.file_path, given?.pattern].find((each) => typeof each === "string");
+  const about = [file, given?.command, given?.description, given?.file_path, given?.pattern].find(
+    (each) => typeof each === "string",
+  );
   return excerpt(name === "bash" && about ? about : `${name} ${about ?? ""}`, MAX_LABEL);
 }

@@ -13,7 +13,8 @@ const USAGE = [
 ];
 const NOTES = {
   restored: "The files that the removed messages changed were restored.",
-  partly: "The files that the removed messages changed were restored only in part, so some differ from what is shown above.",
+  partly:
+    "The files that the removed messages changed were restored only in part, so some differ from what is shown above.",
   kept: "The files were left as the removed messages changed them, so they may differ from what is shown above.",
 };
 
@@ -22,14 +23,16 @@ const quoted = (prompt) => `"${printable(excerpt(prompt.text, 80))}"`;
 function parse(line, name) {
   const request = { flags: [] };
   const words = line.split(/\s+/).filter(Boolean);
-  for (let word; (word = words.shift()?.toLowerCase()); ) {
+  for (let word; (word = words.shift()?.toLowerCase());) {
     if (["plan", "preview", "--dry-run"].includes(word)) request.plan = true;
     else if (word === "conversation") request.keepFiles = true;
     else if (["help", "--help"].includes(word)) request.help = true;
     else if (FLAGS.includes(word)) request.flags.push(word);
     else if (word === "--expect" && /^\w+$/.test(words[0] ?? "")) request.flags.push(word, words.shift());
-    else if (/^#?\d+\.?$/.test(word) && request.number === undefined) request.number = Number(word.replace("#", ""));
-    else if (word !== "list") throw new Refusal(`"${excerpt(word, 80)}" is no option of ${name}`, `\`${name} help\` lists them`);
+    else if (/^#?\d+\.?$/.test(word) && request.number === undefined)
+      request.number = Number(word.replace("#", ""));
+    else if (word !== "list")
+      throw new Refusal(`"${excerpt(word, 80)}" is no option of ${name}`, `\`${name} help\` lists them`);
   }
   return request;
 }
@@ -40,18 +43,44 @@ function list(session, name) {
   const reachable = prompts.filter((prompt) => !prompt.compacted);
   const compacted = prompts.length - reachable.length;
   return [
-    ...(compacted ? [`Rewinding stops at the last compaction, which has summarised ${plural(compacted, "earlier message")}.`] : []),
-    ...reachable.map((prompt) => `${String(prompt.number).padStart(3)}  ${printable(excerpt(prompt.text, 100))}`),
-    ...(reachable.length ? [`\`${name} N\` goes back to before message N; \`${name} plan N\` previews that.`] : []),
+    ...(compacted
+      ? [
+          `Rewinding stops at the last compaction, which has summarised ${plural(compacted, "earlier message")}.`,
+        ]
+      : []),
+    ...reachable.map(
+      (prompt) => `${String(prompt.number).padStart(3)}  ${printable(excerpt(prompt.text, 100))}`,
+    ),
+    ...(reachable.length
+      ? [`\`${name} N\` goes back to before message N; \`${name} plan N\` previews that.`]
+      : []),
   ].join("\n");
+}
+
+/** A subagent has a log of its own, but no turns. */
+export function requireOwnConversation({ session }) {
+  if (session.header.origin !== "subagent") return;
+  throw new Refusal(
+    "a subagent's work belongs to the turn that started it",
+    "undo or rewind in that conversation",
+  );
 }
 
 /** The message to go back to, if the conversation can be cut there now. */
 export function targetOf({ agent, name, isWorking }, matches) {
-  if (isWorking) throw new Refusal("cannot rewind while the agent or one of its subagents is running", "stop it, or wait for it");
+  requireOwnConversation(agent);
+  if (isWorking)
+    throw new Refusal(
+      "cannot rewind while the agent or one of its subagents is running",
+      "stop it, or wait for it",
+    );
   const prompts = promptsOf(agent.session);
   const prompt = prompts.find(matches);
-  if (!prompt) throw new Refusal(`this conversation has no such message; it has ${prompts.length}`, `\`${name}\` lists them`);
+  if (!prompt)
+    throw new Refusal(
+      `this conversation has no such message; it has ${prompts.length}`,
+      `\`${name}\` lists them`,
+    );
   if (prompt.compacted) {
     throw new Refusal(
       `rewinding stops at the last compaction, and message ${prompt.number} is before it`,
@@ -65,7 +94,9 @@ export function targetOf({ agent, name, isWorking }, matches) {
 export async function takeBack(workspace, { session, undoName }, { turns, unrecorded }, flags) {
   const refs = turns.filter((turn) => !turn.undone).map((turn) => turn.id);
   const line = ["undo", ...refs, ...flags].join(" ");
-  const reply = refs.length ? await workspace.call("command", { line, session, name: undoName }) : { text: "No files to restore." };
+  const reply = refs.length
+    ? await workspace.call("command", { line, session, name: undoName })
+    : { text: "No files to restore." };
   const gap = `${plural(unrecorded, "tool call")} ran with no record in this conversation's turns (not mounted then, expired, or before a fork). Their changes stay.`;
   const recorded = unrecorded && turns.length === 0 ? "none" : unrecorded ? "partial" : "full";
   const saved = reply.report?.coverage ?? "full";
@@ -76,19 +107,21 @@ export async function restoreFiles(invocation, target, flags) {
   const { agent, cwd, session, name } = invocation;
   try {
     const workspace = await Workspace.holding(cwd);
-    const record = await recordOf(workspace, session, eventsSince(agent.session, target.seq));
+    const record = await recordOf(workspace, agent.session, eventsSince(agent.session, target.seq));
     if (flags.includes("--dry-run")) return await takeBack(workspace, invocation, record, flags);
     // cowfs reports all restores in one notice. The model needs those from before, but not the rewind's own.
     const { text: stale } = await workspace.call("notices", { session });
     if (stale) agent.inject(notice(STALE, stale));
     return { ...(await takeBack(workspace, invocation, record, flags)), workspace };
   } catch (error) {
-    if (error instanceof Refusal) error.hint += `, and \`${name} conversation ${target.number}\` rewinds without the files`;
+    if (error instanceof Refusal)
+      error.hint += `, and \`${name} conversation ${target.number}\` rewinds without the files`;
     throw error;
   }
 }
 
-const summaryOf = (files) => [files.text, `Coverage: ${files.coverage}.`, ...(files.gap ? [files.gap] : [])].join("\n");
+const summaryOf = (files) =>
+  [files.text, `Coverage: ${files.coverage}.`, ...(files.gap ? [files.gap] : [])].join("\n");
 
 async function apply(invocation, request, target) {
   const { agent, session, name, tokenMeter } = invocation;
@@ -100,7 +133,12 @@ async function apply(invocation, request, target) {
     return { kind: "error", text: `${kept}\n${files.text}` };
   }
   const state = !files ? "kept" : files.is_error || files.coverage !== "full" ? "partly" : "restored";
-  cut(agent.session, target.seq, `cowfs: the user rewound the conversation to this point. ${NOTES[state]}`, tokenMeter);
+  cut(
+    agent.session,
+    target.seq,
+    `cowfs: the user rewound the conversation to this point. ${NOTES[state]}`,
+    tokenMeter,
+  );
   // Should this fail, the model is merely told of files that it no longer remembers.
   if (state === "restored") await files.workspace.call("stale", { session }).catch(() => {});
   const heading = `Rewound to before message ${target.number}, ${quoted(target)}.`;
@@ -113,7 +151,10 @@ export async function rewind(invocation) {
   const request = parse(line, name);
   if (request.help) {
     const forms = USAGE.map(([form, meaning]) => `${name} ${form.padEnd(16)}${meaning}`);
-    return { kind: "success", text: [...forms, "After a conflict, add --merge, --skip-conflicts or --force."].join("\n") };
+    return {
+      kind: "success",
+      text: [...forms, "After a conflict, add --merge, --skip-conflicts or --force."].join("\n"),
+    };
   }
   if (request.number === undefined) return { kind: "success", text: list(agent.session, name) };
   const target = targetOf(invocation, (prompt) => prompt.number === request.number);

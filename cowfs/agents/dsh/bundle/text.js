@@ -12,7 +12,10 @@ export class Refusal extends Error {
 }
 
 export const printable = (text) =>
-  text.replace(/[\p{Cc}\p{Cs}\p{Bidi_Control}]/gu, (letter) => `\\u${letter.charCodeAt(0).toString(16).padStart(4, "0")}`);
+  text.replace(
+    /[\p{Cc}\p{Cs}\p{Bidi_Control}]/gu,
+    (letter) => `\\u${letter.charCodeAt(0).toString(16).padStart(4, "0")}`,
+  );
 
 export const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
@@ -24,7 +27,8 @@ export function excerpt(text, length) {
   return (line.length > length ? `${line.slice(0, length - 1)}…` : line).toWellFormed();
 }
 
-export const textOf = (message) => message.content.flatMap((block) => (block.type === "text" ? [block.text] : [])).join("");
+export const textOf = (message) =>
+  message.content.flatMap((block) => (block.type === "text" ? [block.text] : [])).join("");
 
 export const notice = (summary, ...texts) => ({
   id: randomUUID(),

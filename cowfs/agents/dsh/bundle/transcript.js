@@ -9,7 +9,8 @@ const isFrom = (plugin, event) => event.type === "user/message" && event.data.so
 const isCut = (event) => isFrom(PLUGIN, event) && event.surfaceOp.op === "replace";
 
 /** The ranges of the log that rewinds took from the model, as [first, last]. */
-export const cutsOf = (session) => session.events.filter(isCut).map((event) => [event.surfaceOp.start, event.seq]);
+export const cutsOf = (session) =>
+  session.events.filter(isCut).map((event) => [event.surfaceOp.start, event.seq]);
 
 /** The person's messages that were not rewound. One that a compaction has summarised cannot be. */
 export function promptsOf(session) {
@@ -18,19 +19,29 @@ export function promptsOf(session) {
   const lastCompaction = surface.nodes.findLastIndex((seq) => isFrom("compact", events[seq]));
   const reachable = new Set(surface.nodes.slice(lastCompaction + 1));
   return events
-    .filter(({ type, data, surfaceOp }) => type === "user/message" && surfaceOp === "append" && isPrompt(data))
+    .filter(
+      ({ type, data, surfaceOp }) => type === "user/message" && surfaceOp === "append" && isPrompt(data),
+    )
     .filter(({ seq }) => !cuts.some(([first, last]) => first <= seq && seq <= last))
-    .map(({ seq, data }, index) => ({ number: index + 1, seq, text: textOf(data), compacted: !reachable.has(seq) }));
+    .map(({ seq, data }, index) => ({
+      number: index + 1,
+      seq,
+      text: textOf(data),
+      compacted: !reachable.has(seq),
+    }));
 }
 
 /** The events from just before the request that carried the message at `seq`, to the end. */
 export function eventsSince({ events }, seq) {
-  return events.slice(events.findLastIndex((event) => event.seq < seq && ["turn/start", "step/end"].includes(event.type)));
+  return events.slice(
+    events.findLastIndex((event) => event.seq < seq && ["turn/start", "step/end"].includes(event.type)),
+  );
 }
 
 /** The events of the DSH turn that holds an assistant's message. */
 export function eventsOfAnswer({ events }, messageId) {
-  const turn = events.find(({ type, data }) => type === "assistant/message" && data.message.id === messageId)?.data.turn;
+  const turn = events.find(({ type, data }) => type === "assistant/message" && data.message.id === messageId)
+    ?.data.turn;
   return turn === undefined ? [] : events.filter((event) => event.data.turn === turn);
 }
 
@@ -43,7 +54,9 @@ export function cut(session, start, note, tokenMeter) {
   const stillTrue = shadowedSeqs
     .map((seq) => events[seq])
     .filter((event) => isFrom(PLUGIN, event))
-    .flatMap((event) => (event.data.source.summary === STALE ? event.data.content : event.data.content.slice(1)))
+    .flatMap((event) =>
+      event.data.source.summary === STALE ? event.data.content : event.data.content.slice(1),
+    )
     .map((block) => block.text);
   if (tokenMeter) {
     // DSH's context gauge subtracts a replaced range only if this event, directly before, prices it.

@@ -34,17 +34,24 @@ async function listQuarantine({ cwd, session, name }) {
 
 async function purge({ cwd, session, name }, words) {
   const [word, ...extra] = words.filter((each) => each.toLowerCase() !== "--yes");
-  if (extra.length > 0) throw new Refusal("purge takes one session, or `all`", `\`${name} quarantine\` lists them`);
+  if (extra.length > 0)
+    throw new Refusal("purge takes one session, or `all`", `\`${name} quarantine\` lists them`);
   const workspace = await Workspace.holding(cwd);
   const isAll = word?.toLowerCase() === "all";
-  const groups = (await quarantineOf(workspace)).filter((group) => isAll || (word ? group.word === word : group.session === session));
+  const groups = (await quarantineOf(workspace)).filter(
+    (group) => isAll || (word ? group.word === word : group.session === session),
+  );
   const total = groups.reduce((sum, group) => sum + group.total, 0);
-  if (total === 0) return `Nothing of ${isAll ? "anyone" : printable(word ?? "this conversation")} is in quarantine.`;
+  if (total === 0)
+    return `Nothing of ${isAll ? "anyone" : printable(word ?? "this conversation")} is in quarantine.`;
   if (!words.some((each) => each.toLowerCase() === "--yes")) {
     const confirm = [name, "purge", ...words, "--yes"].join(" ");
     return `This would erase ${plural(total, "path")} for good, and redo could not bring them back.\n\`${confirm}\` does it.`;
   }
-  const { purged, still_held: held } = await workspace.call("quarantine.purge", isAll ? {} : { session: groups[0].session });
+  const { purged, still_held: held } = await workspace.call(
+    "quarantine.purge",
+    isAll ? {} : { session: groups[0].session },
+  );
   const remark = `The history of a turn that is not undone still holds: ${printable(held.slice(0, MAX_ENTRIES).join(", "))}`;
   return [`Erased ${plural(purged, "path")} from quarantine.`, ...(held.length ? [remark] : [])].join("\n");
 }
@@ -55,7 +62,10 @@ async function mount({ cwd }) {
   const { bypassers, warnings } = await workspace.call("status");
   return [
     `cowfs is recording changes in ${workspace.root}.`,
-    ...bypassers.map(({ pid, command }) => `Process ${pid} (${command}) was here first, so its changes may go unrecorded until it is restarted.`),
+    ...bypassers.map(
+      ({ pid, command }) =>
+        `Process ${pid} (${command}) was here first, so its changes may go unrecorded until it is restarted.`,
+    ),
     ...warnings,
   ]
     .map(printable)
@@ -68,11 +78,17 @@ export async function undo(invocation) {
   const { cwd, session, line, name } = invocation;
   const [verb, ...words] = line.trim().split(/\s+/);
   const own = OWN_VERBS.get(verb.toLowerCase());
-  if (own && own !== purge && words.length > 0) throw new Refusal(`${verb} takes nothing after it`, `\`${name} help\` lists what you can type`);
+  if (own && own !== purge && words.length > 0)
+    throw new Refusal(`${verb} takes nothing after it`, `\`${name} help\` lists what you can type`);
   if (own) return { kind: "success", text: await own(invocation, words) };
   const workspace = await Workspace.holding(cwd);
   const { text, is_error } = await workspace.call("command", { line, session, name, default: "undo" });
   if (verb.toLowerCase() !== "help") return { kind: is_error ? "error" : "success", text };
   const lines = text.replaceAll(`${name} undo `, `${name} `).split("\n");
-  return { kind: "success", text: [...lines, ...MORE_USAGE.map(([form, meaning]) => `${name} ${form.padEnd(20)}${meaning}`)].join("\n") };
+  return {
+    kind: "success",
+    text: [...lines, ...MORE_USAGE.map(([form, meaning]) => `${name} ${form.padEnd(20)}${meaning}`)].join(
+      "\n",
+    ),
+  };
 }

@@ -26,10 +26,16 @@ export class Workspace {
       const [, , , subtree, point] = before.split(" ");
       if (after === undefined || subtree !== "/") return [];
       const root = point.replace(/\\([0-7]{3})/g, (_, octal) => String.fromCharCode(parseInt(octal, 8)));
-      return isWithin(directory, root) ? [new Workspace(root, decodeURIComponent(after.split(" ")[0]), directory)] : [];
+      return isWithin(directory, root)
+        ? [new Workspace(root, decodeURIComponent(after.split(" ")[0]), directory)]
+        : [];
     });
     if (mounts.length === 0) {
-      throw new Refusal(`${cwd} is not mounted, so nothing is recorded`, "`cowfs mount` there starts recording", "not_mounted");
+      throw new Refusal(
+        `${cwd} is not mounted, so nothing is recorded`,
+        "`cowfs mount` there starts recording",
+        "not_mounted",
+      );
     }
     return mounts.sort((a, b) => a.root.length - b.root.length).at(-1);
   }
@@ -41,7 +47,10 @@ export class Workspace {
     } catch (failure) {
       if (!failure.stdout) {
         const cause = failure.stderr?.trim() || failure.code;
-        throw new Refusal(`cannot run ${program}: ${cause}`, "if cowfs has moved, run `cowfs install dsh` again");
+        throw new Refusal(
+          `cannot run ${program}: ${cause}`,
+          "if cowfs has moved, run `cowfs install dsh` again",
+        );
       }
       const { message, hint, code } = JSON.parse(failure.stdout).error;
       if (code !== "already_mounted") throw new Refusal(message, hint, code);

@@ -1,0 +1,172 @@
+"""The buttons of DSH's web GUI, in Chromium. Screenshots are left in the cache, under dsh-screenshots."""
+
+import pytest
+from agents.dsh.harness import Session, bash, write
+from agents.harnesses import CACHE
+from playwright.sync_api import expect
+from web.served import chromium
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+expect.set_options(timeout=20_000)
+
+MARKUP = "<img src=x onerror=alert(1)>.txt"
+
+
+class Gui:
+    def __init__(self, page, dsh):
+        self.page, self.dsh = page, dsh
+        self.box = page.locator("textarea")
+        self.undo_buttons = page.get_by_role("button", name="Undo file changes")
+        self.rewind_buttons = page.get_by_role("button", name="Rewind to before this message")
+        self.dialog = page.locator(".cowfs-dialog")
+        self.answers = page.locator(".cowfs-row")
+
+    def type(self, line):
+        self.box.fill(line)
+        self.box.press("Enter")
+
+    def prompt(self, prompt, *calls):
+        answered = self.undo_buttons.count()
+        self.dsh.model.on(prompt, *calls, f"Done: {prompt}.")
+        self.type(prompt)
+        expect(self.undo_buttons).to_have_count(answered + 1)
+        return self.dsh.model.asked[prompt][0]
+
+    def button(self, name):
+        return self.dialog.get_by_role("button", name=name, exact=True)
+
+    def section(self, name):
+        return self.dialog.get_by_role("region", name=name, exact=True)
+
+    def confirm(self, name):
+        self.button(name).click()
+        expect(self.dialog).to_be_hidden()
+
+    def commands_run(self):
+        [listed] = self.dsh.call("session.list", {})["items"]
+        events = Session(self.dsh, listed["sessionId"]).events()
+        runs = [event["data"] for event in events if event["type"] == "command/run"]
+        return [f"/{run['name']}{run['args']}".partition(" --expect ")[0] for run in runs]
+
+    def photograph(self, name):
+        self.page.screenshot(path=CACHE / "dsh-screenshots" / f"{name}.png")
+
+
+@pytest.fixture
+def gui(dsh, ws):
+    """A new conversation, mounted with the button. A script error or an alert fails the test."""
+    dsh.start_web().call("workspace.create", {"path": str(ws.path)})
+    faults = []
+    with chromium() as browser:
+        page = browser.new_page(viewport={"width": 1300, "height": 900}, locale="en-US")
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.goto(dsh.url)
+        page.get_by_role("button", name="Continue").click()
+        gui = Gui(page, dsh)
+        banner = page.get_by_text("nothing is recorded")
+        expect(banner).to_be_visible()
+        gui.photograph("not-mounted")
+        page.get_by_role("button", name="Mount").click()
+        expect(banner).to_be_hidden()
+        assert ws.client.status()["mounted"]
+        yield gui
+    assert faults == []
+
+
+def test_the_undo_button_shows_its_plan_and_the_quarantine_is_cleared(gui, ws):
+    gui.prompt("tidy up", bash("echo uno > a.txt; rm b.txt"), write(MARKUP, "<b>new</b>\n"))
+    gui.prompt("add notes", write("notes.txt", "notes\n"))
+    gui.prompt("just talk")
+    after = ws.tree()
+
+    gui.undo_buttons.last.click()
+    expect(gui.dialog).to_contain_text("There are no files to restore.")
+    expect(gui.button("Undo")).to_be_disabled()
+    gui.confirm("Cancel")
+
+    gui.undo_buttons.first.click()
+    expect(gui.section("Files").locator("li")).to_have_text(
+        [f"remove{MARKUP}", "reverta.txt", "bring backb.txt"]
+    )
+    expect(gui.section("Goes to quarantine").locator("li")).to_have_text([MARKUP, "a.txt"])
+    expect(gui.section("Diff").locator(".cowfs-removed")).to_have_text(["-<b>new</b>", "-uno"])
+    expect(gui.section("Diff").locator(".cowfs-added")).to_have_text(["+one", "+two"])
+    gui.photograph("undo")
+    assert ws.tree() == after
+    gui.confirm("Undo")
+    assert ws.sh("echo *; cat a.txt") == "a.txt b.txt notes.txt\none"
+    expect(gui.answers.last).to_contain_text('Undid turn 1 "tidy up"')
+
+    with ws.client.turn("from a script"):
+        ws.sh("echo x > script.txt")
+    ws.cowfs("undo")
+    gui.page.get_by_role("button", name="Settings").click()
+    gui.page.get_by_role("button", name="Quarantine").click()
+    mine = gui.page.get_by_role("group", name="A title")
+    expect(mine).to_contain_text(MARKUP)
+    expect(gui.page.get_by_role("group", name="default")).to_contain_text("script.txt")
+    gui.photograph("quarantine")
+    mine.get_by_role("button", name="Clear").click()
+    gui.confirm("Cancel")
+    assert ws.client.quarantine()["total"] == 3
+    mine.get_by_role("button", name="Clear").click()
+    gui.photograph("clear")
+    gui.confirm("Erase")
+    expect(mine).to_be_hidden()
+    assert [entry["path"] for entry in ws.client.quarantine()["entries"]] == ["script.txt"]
+    mount, undo, purge = gui.commands_run()
+    assert (mount, undo) == ("/undo mount", "/undo 1") and purge.startswith("/undo purge session-")
+
+
+def test_rewind_puts_the_message_back_in_the_box_once(gui, ws):
+    gui.prompt("first wish", bash("echo 1 >> a.txt"))
+    before_second = ws.tree()
+    gui.prompt("second wish\nin two lines", bash("rm b.txt"))
+    gui.prompt("third wish", write("c.txt", "three\n"))
+
+    gui.rewind_buttons.nth(1).click()
+    expect(gui.section("Files").locator("li")).to_have_text(["bring backb.txt", "removec.txt"])
+    gui.photograph("rewind")
+    gui.confirm("Rewind")
+    assert ws.tree() == before_second
+    expect(gui.box).to_have_value("second wish\nin two lines")
+    expect(gui.rewind_buttons).to_have_count(1)
+    gui.photograph("rewound")
+
+    gui.box.fill("")
+    gui.page.reload()
+    expect(gui.page.locator("[data-chat-flow-kind=user]").last).to_have_css("opacity", "0.35")
+    expect(gui.box).to_have_value("")
+    sent = gui.prompt("fourth wish", write("d.txt", "four\n")).text
+    assert "first wish" in sent and "second wish" not in sent and "third wish" not in sent
+
+    gui.box.fill("half a thought")
+    gui.rewind_buttons.last.click()
+    gui.dialog.get_by_label("Conversation only").check()
+    gui.confirm("Rewind")
+    expect(gui.box).to_have_value("fourth wish\n\nhalf a thought")
+    assert (ws / "d.txt").exists()
+
+    gui.type("/rewind 1")
+    expect(gui.box).to_have_value("first wish")
+    assert ws.sh("echo *; cat a.txt") == "a.txt b.txt\none"
+    assert gui.commands_run()[1:] == ["/rewind 2", "/rewind conversation 2", "/rewind 1"]
+
+
+def test_an_edit_made_while_the_confirmation_is_open_is_not_lost(gui, ws):
+    gui.prompt("change both", bash("echo 1 >> a.txt; echo 2 >> b.txt"))
+    gui.rewind_buttons.click()
+    expect(gui.button("Rewind")).to_be_enabled()
+    ws.sh("echo mine > a.txt")
+    gui.button("Rewind").click()
+    expect(gui.section("Conflicts")).to_contain_text("a.txt")
+    expect(gui.button("Rewind")).to_be_disabled()
+    gui.photograph("conflict")
+    assert ws.sh("cat a.txt b.txt") == "mine\ntwo\n2"
+    expect(gui.box).to_have_value("")
+
+    gui.dialog.get_by_label("On a conflict").select_option("--skip-conflicts")
+    gui.confirm("Rewind")
+    assert ws.sh("cat a.txt b.txt") == "mine\ntwo"
+    expect(gui.box).to_have_value("change both")

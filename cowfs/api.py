@@ -9,6 +9,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 Coverage = Literal["full", "partial", "none"]
 Kind = Literal["added", "modified", "deleted", "renamed", "metadata"]
 FileType = Literal["file", "directory", "symlink", "special"]
+Action = Literal["undo", "restore", "redo"]
 Outcome = Literal["done", "nothing", "planned", "conflict", "partial"]
 
 
@@ -91,7 +92,7 @@ class Checkpoint(TypedDict):
 
 class Restore(TypedDict):
     ref: str  # "r3"
-    action: Literal["undo", "restore", "redo"]
+    action: Action
     label: str
     session: str
     time: float
@@ -170,10 +171,12 @@ class Target(TypedDict):
 class Report(TypedDict):
     """What an undo, restore or redo did or would do. A change's `kind` is what the restore does to it."""
 
-    action: Literal["undo", "restore", "redo"]
+    action: Action
     outcome: Outcome
     dry_run: bool
     ref: str | None  # "r3", once applied
+    label: str
+    session: str  # whose work it takes back
     targets: list[Target]
     changes: list[Change]
     folded: list[Folded]
@@ -186,7 +189,7 @@ class Report(TypedDict):
     quarantined_total: int
     coverage: Coverage
     gaps: list[Gap]
-    plan: str  # pass as `expect` to apply only this very plan
+    plan: str  # of a dry run; pass it as `expect` to apply only this very plan
     patch: NotRequired[str]
     files: NotRequired[list[FileDiff]]
 
@@ -235,6 +238,7 @@ class Status(TypedDict):
     max_store_size: int
     settings: dict[str, Any]
     bypassers: list[Bypasser]
+    requests: dict[str, int]  # served so far, by name, under the accelerator
     warnings: list[str]  # a full store, no accelerator, the watch limit, a quota held up by checkpoints
 
 

@@ -1,0 +1,22 @@
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+
+class Deferred(Exception):
+    """The operation has done nothing yet. Run `work` without the lock, then try the operation again."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self.work = work
+
+
+def patiently(lock: threading.Lock, operation: Callable[[], Result]) -> Result:
+    """For threads that may block."""
+    while True:
+        try:
+            with lock:
+                return operation()
+        except Deferred as deferred:
+            deferred.work()

@@ -1,0 +1,94 @@
+"""Which object of the history a node is.
+
+Identity follows names, as changed through the gate, rather than inode numbers: filesystems reuse those,
+and a copied workspace has others. Inode numbers only join the names of a hard-linked file.
+"""
+
+import os
+from collections.abc import Iterable
+from stat import S_IFDIR
+
+from cowfs.store.records import Change, Object, Place
+from cowfs.store.store import Store, change_key, id_value, inode_key, name_key, object_key
+from cowfs.tree.nodes import Node, Tree, stale
+
+
+class Identities:
+    def __init__(self, store: Store, tree: Tree) -> None:
+        self._store = store
+        self._tree = tree
+
+    def of_directory(self, directory: Node) -> int:
+        """Adopts the directory and its ancestors if history has not met them."""
+        unknown = []
+        for node in self._tree.ancestry(directory):
+            if node.oid:
+                break
+            unknown.append(node)
+        for node in reversed(unknown):
+            if node.parent is None:
+                raise stale()
+            place = (node.parent.oid, node.name)
+            node.oid = self._store.id_at(name_key(place))
+            if not node.oid:
+                node.oid = self._store.tick()
+                self._name(node.oid, Object([]), place)
+        return directory.oid
+
+    def _name(self, oid: int, record: Object, place: Place) -> None:
+        record.names.append(place)
+        self._store.put_object(oid, record)
+        self._store.tables.stage(name_key(place), id_value(oid))
+
+    def of(self, node: Node, info: os.stat_result) -> tuple[int, Object] | None:
+        """The node's object, with every name that the node has. None for a stranger with no name."""
+        if node.kind == S_IFDIR:
+            if not node.oid and node.parent is None:
+                return None
+            oid = self.of_directory(node)
+            return oid, self._store.object(oid) or Object([])
+        places = [(parent.oid or self.of_directory(parent), name) for parent, name in self._tree.names(node)]
+        oid = node.oid
+        for place in places:
+            oid = oid or self._store.id_at(name_key(place))
+        if not oid and info.st_nlink > 1:
+            oid = self._by_inode(node, info)
+        if not oid and not places:
+            return None
+        record = (self._store.object(oid) if oid else None) or Object([])
+        node.oid = oid = oid or self._store.tick()
+        for place in places:
+            if place not in record.names:
+                self._name(oid, record, place)
+        return oid, record
+
+    def _by_inode(self, node: Node, info: os.stat_result) -> int:
+        oid = self._store.id_at(inode_key(node.id))
+        record = self._store.object(oid) if oid else None
+        change = self._store.change(record.last) if record else None
+        known = change and (change.after or change.before)
+        is_same = known and (known.ino, known.size, known.mtime) == (
+            info.st_ino,
+            info.st_size,
+            info.st_mtime_ns,
+        )
+        return oid if is_same else 0
+
+    def retract(self, changes: Iterable[Change]) -> None:
+        """Takes out the records of one operation that did not happen."""
+        stage = self._store.tables.stage
+        changes = list(changes)
+        for change in changes:
+            if change.linked:
+                stage(name_key(change.linked), None)
+        for change in changes:
+            record = self._store.object(change.oid) or Object([])
+            record.names = [place for place in record.names if place != change.linked]
+            record.last = change.previous
+            if change.unlinked:
+                self._name(change.oid, record, change.unlinked)
+            elif record.names or record.last:
+                self._store.put_object(change.oid, record)
+            else:
+                stage(object_key(change.oid), None)
+            stage(change_key(change.seq), None)

@@ -1,0 +1,46 @@
+"""The gaps in coverage that the user has chosen."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from cowfs.settings import Settings
+
+EXCLUDED = "excluded by a pattern"
+SECRET = "its name looks secret, and secret_contents is skip"
+TOO_LARGE = "larger than max_file_size"
+STORE_FULL = "written while the store's disk was full"
+NAMELESS = "changed through a descriptor whose name is unknown"
+POWER_CUT = "the machine stopped during this turn; changes of its last second may be unrecorded"
+
+
+def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
+    from pathspec import GitIgnoreSpec
+
+    return GitIgnoreSpec.from_lines(patterns).match_file
+
+
+class Policy:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._excluded = _matcher(settings.exclude) if settings.exclude else None
+        self.skips_secrets = settings.secret_contents == "skip"
+        self.looks_at_paths = bool(settings.exclude) or self.skips_secrets
+        self.max_file_size = settings.max_file_size
+        self.writes_on_when_full = settings.when_full == "unrecorded"
+
+    @cached_property
+    def _secret(self) -> Callable[[str], bool]:
+        return _matcher([pattern.lower() for pattern in self._settings.secret_patterns])
+
+    def is_excluded(self, path: bytes, is_directory: bool) -> bool:
+        return bool(self._excluded and self._excluded(os.fsdecode(path + b"/" if is_directory else path)))
+
+    def is_secret(self, path: bytes) -> bool:
+        return self._secret(os.fsdecode(path).lower())
+
+    def withholds(self, path: bytes) -> str:
+        """Why this file's contents must stay out of the store, or ""."""
+        if self.skips_secrets and self.is_secret(path):
+            return SECRET
+        return EXCLUDED if self.is_excluded(path, False) else ""

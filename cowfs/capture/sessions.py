@@ -1,0 +1,181 @@
+"""Whose change is this? Sessions claim process trees; the nearest claim above the writer wins."""
+
+import os
+import threading
+import time
+from typing import NamedTuple
+
+from cowfs.capture.deferred import Deferred
+from cowfs.capture.ledger import Ledger, OpenStep, OpenTurn
+from cowfs.linux import processes
+from cowfs.tree.nodes import Node, Tree
+
+_REMEMBERED_PROCESSES = 4096
+
+
+class Claim:
+    def __init__(self, started: int) -> None:
+        self.started = started  # the root process's start time
+        self.sessions: dict[str, set[bytes]] = {}  # each with the "NAME=value" that mark its children
+        self.guest = False
+        self.is_for_a_step = False
+
+
+class Run(NamedTuple):
+    pid: int
+    turn: OpenTurn
+    step: OpenStep | None  # where it began inside an open turn
+
+
+class Owner(NamedTuple):
+    roots: tuple[int, ...]  # the claimed processes at or above the writer, nearest first
+    sessions: tuple[str, ...]  # those that claim the nearest
+
+
+_NOBODY = Owner((), ())
+
+
+class Sessions:
+    """Callers hold the lock."""
+
+    def __init__(self, ledger: Ledger, tree: Tree, workspace: str) -> None:
+        self._ledger = ledger
+        self._tree = tree
+        self._workspace = workspace
+        self.claims: dict[int, Claim] = {}
+        self.runs: dict[str, Run] = {}  # by the REF of the turn or step that each began as
+        self._owners: dict[int, Owner] = {}
+        self._environments: dict[int, list[bytes]] = {}
+        self._mappers: dict[int, int] = {}
+        self.pause: threading.Event | None = None  # set while a restore has the workspace to itself
+
+    def claim(self, pid: int, started: int, session: str, env: bytes = b"") -> Claim:
+        claim = self.claims.get(pid)
+        if claim is None or claim.started != started:
+            claim = self.claims[pid] = Claim(started)
+        claim.sessions[session] = claim.sessions.pop(session, set()) | ({env} if env else set())
+        self.forget_processes()
+        return claim
+
+    def forget_processes(self) -> None:
+        """Process ids are reused, so what is known of them is kept for a second or two only."""
+        self._owners.clear()
+        self._environments.clear()
+        self._mappers.clear()
+
+    def owner(self, thread: int) -> Owner:
+        if not self.claims:
+            return _NOBODY
+        owner = self._owners.get(thread)
+        if owner is None:
+            if len(self._owners) > _REMEMBERED_PROCESSES:
+                self._owners.clear()
+            owner = self._trace(thread)
+        return owner
+
+    def _trace(self, thread: int) -> Owner:
+        unknown = []
+        owner = _NOBODY
+        for process in processes.lineage(thread):
+            if process.pid == os.getpid():
+                break  # The daemon's own children, such as on_restore commands, belong to no session.
+            unknown.append(process)
+            if process.parent in self._owners:
+                owner = self._owners[process.parent]
+                break
+        for process in reversed(unknown):
+            # An orphan has lost its ancestors, but is still in the process group of the one that led it.
+            root = process.pid if process.pid in self.claims or owner.roots else process.group
+            if root in self.claims:
+                owner = Owner((root, *owner.roots), tuple(self.claims[root].sessions))
+            self._owners[process.pid] = owner
+        self._owners[thread] = owner
+        return owner
+
+    def session_of(self, thread: int) -> str | None:
+        """Of several sessions in one process, the one that is at work."""
+        sessions = self.owner(thread).sessions
+        turn = self._turn_among(sessions, b"")
+        return turn.record.session if turn else sessions[-1] if sessions else None
+
+    def step_for(self, thread: int, uid: int, node: Node, name: bytes = b"") -> OpenStep:
+        """The step that is changing `node`, or `name` in it. Opens one if need be."""
+        if self.pause:
+            raise Deferred(self.pause.wait)
+        owner = _NOBODY
+        if self.claims:
+            thread = thread or self._mapper(node)
+            owner = self._owners.get(thread) or self.owner(thread)
+        sessions = owner.sessions
+        if len(sessions) > 1:
+            sessions = self._narrow(thread, owner)
+            name = self._tree.path(node, name)
+        if len(sessions) == 1:
+            turn = self._ledger.marked.get(sessions[0])
+        else:
+            turn = self._turn_among(sessions, name) if sessions else self.plain_turn(uid)
+        if turn is None:
+            session = sessions[-1] if sessions else ""
+            turn = self._ledger.unmarked.get((session, uid)) or self._ledger.begin(
+                "unmarked", "", session, uid
+            )
+        steps = turn.steps
+        step = (
+            steps[0]
+            if len(steps) == 1 and not steps[0].pid
+            else self._step_among(turn, owner, name or node.name)
+        )
+        step.last_write = time.monotonic()
+        return step
+
+    def plain_turn(self, uid: int) -> OpenTurn | None:
+        for turn in reversed(self._ledger.marked.values()):
+            if turn.is_plain and (not turn.is_guests or turn.record.uid == uid):
+                return turn
+        return None
+
+    def _mapper(self, node: Node) -> int:
+        """Write-back from a shared mapping comes from the kernel, in nobody's name."""
+        if node.id not in self._mappers:
+            path = f"{self._workspace}/{os.fsdecode(self._tree.path(node))}"
+            # The process may be past recognising, in its exit. Then the newest claim is the best guess.
+            busy = [pid for pid, claim in self.claims.items() if claim.sessions.keys() & self._ledger.marked]
+            fallback = busy[-1] if busy and not self.plain_turn(0) else 0
+            raise Deferred(lambda: self._mappers.setdefault(node.id, processes.holder_of(path) or fallback))
+        return self._mappers[node.id]
+
+    def _narrow(self, thread: int, owner: Owner) -> tuple[str, ...]:
+        claim = self.claims.get(owner.roots[0])
+        if claim is None or not any(claim.sessions.values()):
+            return owner.sessions
+        if thread not in self._environments:
+            raise Deferred(lambda: self._environments.setdefault(thread, processes.environment(thread)))
+        variables = self._environments[thread]
+        return (
+            tuple(name for name, marks in claim.sessions.items() if marks.intersection(variables))
+            or owner.sessions
+        )
+
+    def _turn_among(self, sessions: tuple[str, ...], path: bytes) -> OpenTurn | None:
+        def rank(turn: OpenTurn) -> tuple[int, int, int]:
+            marked = [step for step in turn.steps if step.marked]
+            named = max((_naming(step, path) for step in marked), default=0)
+            return named, max((step.recency for step in marked), default=0), turn.record.point
+
+        turns = [self._ledger.marked[session] for session in sessions if session in self._ledger.marked]
+        return max(turns, key=rank, default=None)
+
+    def _step_among(self, turn: OpenTurn, owner: Owner, path: bytes) -> OpenStep:
+        def rank(step: OpenStep) -> tuple[int, int, bool, int]:
+            nearness = len(owner.roots) - owner.roots.index(step.pid) if step.pid else 0
+            return nearness, _naming(step, path), step.marked, step.recency
+
+        eligible = [step for step in turn.steps if not step.pid or step.pid in owner.roots]
+        return max(eligible, key=rank) if eligible else self._ledger.begin_step(turn, marked=False)
+
+
+def _naming(step: OpenStep, path: bytes) -> int:
+    """1 if the step said it would write this file, or a temporary named after it; -1 if it named others."""
+    if not step.names:
+        return 0
+    return 1 if any(name in path for name in step.names) else -1

@@ -1,0 +1,142 @@
+"""Starts and stops daemons. It imports none of the daemon itself."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+
+from cowfs import api, settings
+from cowfs.connection import Connection
+from cowfs.errors import CowfsError
+from cowfs.linux import unmount as kernel
+from cowfs.locate import Mount, find_mount, is_within, mounts
+
+
+def is_alive(mount: Mount) -> bool:
+    try:
+        Connection(mount).close()
+    except CowfsError as error:
+        if error.code != "dead_mount":
+            raise
+        return False
+    return True
+
+
+def _still_served(mount: Mount) -> bool:
+    """A daemon whose socket file was deleted still answers the kernel. Cached answers would not tell."""
+    probe = "import os, sys; os.statvfs(sys.argv[1])"
+    process = subprocess.Popen(
+        [sys.executable, "-IS", "-c", probe, mount.workspace], cwd="/", stderr=subprocess.DEVNULL
+    )
+    try:
+        return process.wait(2) == 0
+    except subprocess.TimeoutExpired:
+        return False
+
+
+def clear_dead_mount(mount: Mount) -> None:
+    if _still_served(mount):
+        raise CowfsError(
+            "disconnected",
+            f"{mount.workspace} is still served, but its socket {mount.socket} is out of reach",
+            "run cowfs where it was mounted, or stop its daemon with SIGTERM and mount again",
+        )
+    kernel.abort_connection(mount.workspace, mount.device)
+    if any(each.device == mount.device for each in mounts()):
+        kernel.unmount(mount.workspace, lazily=True)
+
+
+def refuse_if_mounted(workspace: str) -> None:
+    for mount in mounts():
+        if is_within(workspace, mount.workspace) or is_within(mount.workspace, workspace):
+            where = "" if mount.workspace == workspace else f", which overlaps {workspace}"
+            raise CowfsError(
+                "already_mounted",
+                f"cowfs is already mounted over {mount.workspace}{where}",
+                "`cowfs status` shows it; `cowfs unmount` it first to change its settings",
+            )
+
+
+def _launch(
+    directory: str, flags: Mapping[str, object], transient: bool, detach: bool
+) -> tuple[subprocess.Popen[bytes], api.Status]:
+    workspace = os.path.realpath(directory)
+    if (mount := find_mount(workspace)) and not is_alive(mount):
+        clear_dead_mount(mount)
+    refuse_if_mounted(workspace)
+    order = {
+        "workspace": workspace,
+        "settings": dataclasses.asdict(settings.load(workspace, flags)),
+        "transient": transient,
+    }
+    # -P, and "/" for a directory: nothing that the agent can write is on the daemon's import path.
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", "cowfs.daemon", workspace],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT if detach else None,
+        cwd="/",
+        env={**os.environ, "COWFS_HOME": settings.state_home()},
+        start_new_session=True,
+    )
+    assert process.stdin and process.stdout
+    with process.stdin, contextlib.suppress(BrokenPipeError):
+        process.stdin.write(json.dumps(order).encode())
+    with process.stdout:
+        *said, answer = process.stdout.read().splitlines() or [b""]
+    if answer.startswith(b'{"status"'):
+        return process, json.loads(answer)["status"]
+    process.wait()
+    if answer.startswith(b'{"error"'):
+        raise CowfsError(**json.loads(answer)["error"])
+    cause = os.fsdecode(answer or b"".join(said[-1:])) or f"status {process.returncode}"
+    raise CowfsError(
+        "mount_failed",
+        f"the cowfs daemon did not start: {cause}",
+        "`cowfs doctor` says what this machine lacks",
+    )
+
+
+def start(
+    directory: str, flags: Mapping[str, object], *, transient: bool = False, detach: bool = True
+) -> subprocess.Popen[bytes]:
+    """The daemon, once it serves. Unless it is detached, it shares our standard error until then."""
+    return _launch(directory, flags, transient, detach)[0]
+
+
+def mount(directory: str, flags: Mapping[str, object], *, transient: bool = False) -> api.Status:
+    process, status = _launch(directory, flags, transient, detach=True)
+    process.returncode = 0  # It is meant to outlive us, which Popen would warn of.
+    return status
+
+
+def foreground(directory: str, flags: Mapping[str, object], on_ready: Callable[[api.Status], None]) -> int:
+    from cowfs.daemon.main import serve
+
+    workspace = os.path.realpath(directory)
+    if (mount := find_mount(workspace)) and not is_alive(mount):
+        clear_dead_mount(mount)
+    refuse_if_mounted(workspace)
+    return serve(workspace, settings.load(workspace, flags), False, on_ready)
+
+
+def unmount(directory: str, *, force: bool = False) -> str:
+    mount = find_mount(os.path.realpath(directory))
+    if mount is None:
+        raise CowfsError(
+            "not_mounted", f"cowfs is not mounted over {directory}", "`cowfs status` shows its state"
+        )
+    with contextlib.suppress(OSError):
+        if is_within(os.getcwd(), mount.workspace):
+            os.chdir("/")  # We would keep the mount busy ourselves.
+    if not is_alive(mount):
+        clear_dead_mount(mount)
+        return mount.workspace
+    with contextlib.closing(Connection(mount)) as connection:
+        connection.call("unmount", {"force": force})
+        with contextlib.suppress(CowfsError):
+            connection.receive()  # The daemon has exited when this fails.
+    return mount.workspace

@@ -1,0 +1,134 @@
+"""Serves one call in the caller's own process, for a workspace with no daemon."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cowfs import settings as configuration
+from cowfs.agents.methods import METHODS as AGENT_METHODS
+from cowfs.connection import Connection
+from cowfs.daemon import launch, opening
+from cowfs.errors import CowfsError
+from cowfs.locate import Mount, find_mount
+from cowfs.service.dispatch import Service
+from cowfs.service.workspace import Peer, Workspace
+from cowfs.settings import Settings
+from cowfs.store import location
+
+_ONLY_READING = frozenset(
+    {"status", "log", "show", "diff", "cat", "stale", "quarantine.list", "quarantine.cat", "tools", "notices"}
+)
+# LMDB must not be opened twice in one process, and a page's threads may call at once.
+_one_call_at_a_time = threading.Lock()
+
+
+class _MountedMeanwhile(Exception):
+    pass
+
+
+def call(
+    directory: str,
+    store: str | None,
+    method: str,
+    params: dict[str, Any],
+    on_progress: Callable[[int, int], None] | None,
+) -> Any:
+    peer = Peer(os.getpid(), os.geteuid())
+    if on_progress:
+        peer.progress = on_progress
+    with _one_call_at_a_time:
+        try:
+            mount = find_mount(directory)
+            if mount and launch.is_alive(mount):
+                raise _MountedMeanwhile
+            if mount and method in _ONLY_READING:
+                opened = _behind_a_dead_mount(mount, store)
+            else:
+                if mount:
+                    launch.clear_dead_mount(mount)
+                opened = _unmounted(directory, store)
+            with opened as workspace:
+                return Service(workspace, AGENT_METHODS).call(peer, method, params)
+        except _MountedMeanwhile:
+            mount = find_mount(directory)
+    if mount is None:
+        return call(directory, store, method, params, on_progress)
+    with contextlib.closing(Connection(mount)) as connection:
+        return connection.call(method, params, on_progress)
+
+
+def _upward(directory: str) -> Iterator[str]:
+    yield directory
+    while directory != "/":
+        yield (directory := os.path.dirname(directory))
+
+
+def _find(directory: str, store: str | None) -> tuple[str, str, Settings]:
+    """The nearest directory at or above this one that has a store."""
+    named = configuration.load(directory, {"store": store})
+    os.close(opening.open_directory(directory))
+    for path in _upward(directory):
+        try:
+            fd = os.open(path, os.O_PATH)
+        except OSError:
+            continue
+        try:
+            identity = location.identity_of(fd)
+        finally:
+            os.close(fd)
+        found = location.store_by_identity(path, identity) or location.store_by_path(path)
+        if found and (named.store is None or os.path.realpath(named.store) == found):
+            return path, found, configuration.load(path, {"store": store})
+    if named.store and os.path.exists(f"{named.store}/format"):
+        return directory, os.path.realpath(named.store), named
+    raise CowfsError(
+        "no_workspace",
+        f"{named.store} is not a cowfs store"
+        if named.store
+        else f"cowfs has no history of {directory}, nor of a directory above it",
+        "`cowfs mount` or `cowfs run -- COMMAND` starts one; `-C DIR` names a workspace, and `--store PATH` its store",
+    )
+
+
+@contextlib.contextmanager
+def _unmounted(directory: str, store: str | None) -> Iterator[Workspace]:
+    def yield_to_a_mount() -> None:
+        if find_mount(directory):
+            raise _MountedMeanwhile
+
+    path, found, settings = _find(directory, store)
+    root_fd = opening.open_directory(path)
+    if find_mount(directory):
+        os.close(root_fd)
+        raise _MountedMeanwhile
+    workspace = opening.open_workspace(path, root_fd, found, settings, yield_to_a_mount)
+    try:
+        yield workspace
+    finally:
+        opening.close_workspace(workspace)
+
+
+@contextlib.contextmanager
+def _behind_a_dead_mount(mount: Mount, store: str | None) -> Iterator[Workspace]:
+    """Looking must not clear the mount, which is what keeps a running agent from writing unrecorded."""
+    settings = configuration.load(mount.workspace, {"store": store})
+    found = settings.store or location.store_by_path(mount.workspace)
+    if found is None or not os.path.exists(f"{found}/format"):
+        raise CowfsError(
+            "dead_mount",
+            f"the cowfs daemon of {mount.workspace} is dead",
+            "`cowfs mount` clears it and starts again",
+        )
+    opened = location.open_store(found, mount.workspace, None, False, lambda: None)
+    # The real directory is out of reach, so one with none of its files stands in, and nothing learnt is kept.
+    root_fd = opening.open_directory("/proc/self/fdinfo")
+    opened.tables.is_read_only = True
+    workspace = Workspace(mount.workspace, root_fd, opened, settings)
+    workspace.is_dead = True
+    try:
+        yield workspace
+    finally:
+        opened.abandon()
+        workspace.tree.close()

@@ -1,0 +1,130 @@
+"""A mounted workspace: the front door that serves it, and the threads that keep its cache true."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from urllib.parse import quote
+
+import pyfuse3
+import trio
+
+from cowfs.errors import CowfsError
+from cowfs.fs.accelerator import Accelerator, Unsupported
+from cowfs.fs.nudge import Nudger
+from cowfs.fs.passthrough import Passthrough
+from cowfs.fs.stock import Stock
+from cowfs.fs.watch import Watcher
+from cowfs.linux.unmount import unmount
+from cowfs.locate import find_mount
+from cowfs.restore.apply import Touched
+from cowfs.service.workspace import Kernel, Workspace
+
+_FUSE_DEVICE = os.makedev(10, 229)
+
+
+def _device_descriptor() -> int:
+    """pyfuse3 does not give out the descriptor that it mounted with."""
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if os.fstat(int(name)).st_rdev == _FUSE_DEVICE:
+                return int(name)
+    raise Unsupported("the FUSE descriptor was not found")
+
+
+@contextlib.contextmanager
+def _stderr_into(file: int) -> Iterator[None]:
+    original = os.dup(2)
+    os.dup2(file, 2)
+    try:
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+
+
+class Mount(Kernel):
+    is_mounted = True
+
+    def __init__(self, workspace: Workspace, socket: str) -> None:
+        self._workspace = workspace
+        self.socket = socket
+        self.watcher = Watcher(workspace)
+        self.nudger = Nudger(workspace, self.watcher)
+        self._barriers = threading.Lock()
+        self._why_slow = ""
+        fs = Passthrough(workspace, self.watcher, self.nudger)
+        stock = Stock(workspace, fs)
+        self._door: Accelerator | Stock = stock
+        self._mount(stock)
+        if workspace.settings.accelerator:
+            try:
+                self._door = Accelerator(workspace, fs, _device_descriptor())
+                self.is_accelerated = True
+            except Unsupported as reason:
+                self._why_slow = f"running on stock pyfuse3, without the accelerator: {reason}"
+                pyfuse3.close()
+                self._mount(stock)
+        self.watcher.invalidate_node = self._door.invalidate_node
+        self.watcher.invalidate_name = self._door.invalidate_name
+
+    def _mount(self, operations: Stock) -> None:
+        path = self._workspace.path
+        # The source names the socket, so that any process can find the daemon from the mount table alone.
+        # No auto_unmount: a dead mount must fail closed, not let writes through unrecorded.
+        options = {"default_permissions", "subtype=cowfs", f"fsname={quote(os.fsencode(self.socket or ''))}"}
+        if self._workspace.settings.allow_other:
+            options.add("allow_other")
+        with open(os.memfd_create("stderr"), "rb") as said:
+            try:
+                with _stderr_into(said.fileno()):
+                    pyfuse3.init(operations, path, options)
+            except RuntimeError:
+                said.seek(0)
+                cause = " ".join(os.fsdecode(said.read()).split()) or "libfuse gave no reason"
+                raise CowfsError(
+                    "mount_failed",
+                    f"cannot mount over {path}: {cause}",
+                    "`cowfs doctor` says what this machine lacks",
+                ) from None
+        mount = find_mount(path)
+        assert mount is not None
+        self.device = mount.device
+
+    async def serve(self) -> None:
+        """Returns when the kernel ends the connection."""
+        if isinstance(self._door, Stock):
+            await self._door.serve()
+        else:
+            await trio.to_thread.run_sync(self._door.serve, abandon_on_cancel=True)
+
+    def barrier(self) -> None:
+        with self._barriers:
+            self._door.barrier()
+
+    def refresh(self, touched: Sequence[Touched]) -> None:
+        if not touched:
+            return
+        named = [each for each in touched if each.event != "modified"]
+        nodes = {each.node for each in touched} | {each.directory for each in named}
+        self.watcher.invalidate(nodes, [(each.directory, each.name) for each in named])
+        self.nudger.tell([each for each in touched if each.directory.lookups])
+
+    def warnings(self) -> list[str]:
+        gaps = self.watcher.why_gaps
+        return [
+            text
+            for text in (self._why_slow, gaps and f"caching is short, and so reads are slower: {gaps}")
+            if text
+        ]
+
+    def requests(self) -> dict[str, int]:
+        return self._door.requests() if isinstance(self._door, Accelerator) else {}
+
+    def detach(self, force: bool) -> bool:
+        """Returns False, having done nothing, if a process still uses the mount."""
+        mount = find_mount(self._workspace.path)
+        if mount is None or mount.device != self.device:
+            return True
+        with self._barriers, self.nudger.in_the_mount:
+            return unmount(self._workspace.path, lazily=force)

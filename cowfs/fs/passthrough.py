@@ -1,0 +1,211 @@
+"""The filesystem's operations, once, for both front doors. Callers hold the workspace's lock.
+
+Files are known by node and not by handle, since under the accelerator nothing is ever opened.
+"""
+
+import errno
+import logging
+import os
+from collections.abc import Callable, Iterator
+from stat import S_IFDIR, S_IFREG, S_ISGID
+from typing import Any
+
+from cowfs.fs.nudge import Nudger
+from cowfs.fs.watch import Watcher
+from cowfs.linux import libc
+from cowfs.service import upkeep
+from cowfs.service.workspace import Workspace
+from cowfs.tree.nodes import KIND_MASK, READ, Node, stale
+
+Caller = tuple[int, int, int]  # uid, gid, thread id
+Found = tuple[Node, os.stat_result]
+# A cached answer is dropped when it goes out of date, so it need never expire unless it is unwatched.
+LONG_SECONDS = 86400
+
+log = logging.getLogger(__name__)
+
+
+def errno_of(error: Exception) -> int:
+    if isinstance(error, OSError) and error.errno:
+        # ENOSYS would switch the operation off for the whole mount.
+        return errno.EOPNOTSUPP if error.errno == errno.ENOSYS else error.errno
+    log.error("a request failed", exc_info=error)
+    return errno.EIO
+
+
+class Passthrough:
+    def __init__(self, workspace: Workspace, watcher: Watcher, nudger: Nudger) -> None:
+        self._workspace = workspace
+        self._tree = workspace.tree
+        self._editor = workspace.editor
+        self._step_for = workspace.sessions.step_for
+        self._watcher = watcher
+        self._nudger = nudger
+        self._is_root = os.geteuid() == 0
+        self._own_ids = (os.geteuid(), os.getegid())
+        self.nodes = workspace.tree.nodes
+
+    def node(self, node_id: int) -> Node:
+        try:
+            return self.nodes[node_id]
+        except KeyError:
+            raise stale() from None
+
+    def hand_out(self, node: Node, info: os.stat_result) -> int:
+        """Counts the kernel's new reference, and returns how many seconds it may cache the answer."""
+        node.lookups += 1
+        if not node.watch and (node.kind == S_IFDIR or info.st_nlink > 1):
+            self._watcher.watch(node)
+        return self.lifetime(node) if self._watcher.has_gaps or not node.parent else LONG_SECONDS
+
+    def lifetime(self, node: Node) -> int:
+        if node.watch < 0 or (node.parent and node.parent.watch < 0):
+            self._watcher.expiring.add(node)
+            return 0
+        return 0 if self._nudger.is_phantom(node) else LONG_SECONDS
+
+    def miss_lifetime(self, parent: Node, caller: Caller) -> int:
+        return LONG_SECONDS if parent.watch > 0 and caller[2] != self._nudger.thread else 0
+
+    def forget(self, node_id: int, count: int) -> None:
+        if node := self.nodes.get(node_id):
+            node.lookups = max(0, node.lookups - count)
+            self._tree.prune(node)
+
+    def lookup(self, caller: Caller, parent: Node, name: bytes) -> Found | None:
+        if caller[2] == self._nudger.thread and self._nudger.is_pretending(parent, name):
+            return self._nudger.pretended_lookup()
+        try:
+            return self._tree.lookup(parent, name)
+        except FileNotFoundError:
+            return None
+
+    def getattr(self, node: Node) -> os.stat_result:
+        info = self._tree.stat(node)
+        if node.stamp != info.st_ctime_ns + info.st_size and node.kind != S_IFDIR:
+            self._tree.notice_change(node, info)
+        return info
+
+    def listing(
+        self, directory: Node, cookie: int, batch_bytes: int
+    ) -> Iterator[tuple[bytes, int, Node, os.stat_result]]:
+        """Each entry with the cookie after it. `hand_out` those that are sent, except dots; `prune` the other."""
+        tree = self._tree
+        if directory.watch < 0:
+            self._watcher.expiring.add(directory)
+        fd = os.dup(tree.fd(directory, READ))
+        try:
+            for name, following in libc.directory_entries(fd, cookie, batch_bytes):
+                if name in (b".", b".."):
+                    yield (
+                        name,
+                        following,
+                        (directory.parent or directory) if name == b".." else directory,
+                        os.fstat(fd),
+                    )
+                    continue
+                try:
+                    info = os.stat(name, dir_fd=fd, follow_symlinks=False)
+                    node = tree.enter(directory, name, info)
+                except FileNotFoundError:
+                    continue
+                except PermissionError:
+                    node, info = tree.lookup(directory, name)
+                yield name, following, node, info
+        finally:
+            os.close(fd)
+
+    def prune(self, node: Node) -> None:
+        self._tree.prune(node)
+
+    def readlink(self, node: Node) -> bytes:
+        return self._tree.readlink(node)
+
+    def read(self, node: Node, offset: int, size: int) -> bytes:
+        if self._watcher.has_gaps:
+            self.lifetime(node)
+        return os.pread(self._tree.fd(node, READ), size, offset)
+
+    def seek(self, node: Node, offset: int, whence: int) -> int:
+        return os.lseek(self._tree.fd(node, READ), offset, whence)
+
+    def statfs(self) -> os.statvfs_result:
+        return os.fstatvfs(self._tree.root.fd)
+
+    def getxattr(self, node: Node, key: bytes) -> bytes:
+        try:
+            return os.getxattr(self._tree.handle(node), key)
+        except PermissionError:
+            return self._tree.with_access(node, lambda: os.getxattr(self._tree.handle(node), key))
+
+    def listxattr(self, node: Node) -> list[bytes]:
+        return [os.fsencode(key) for key in os.listxattr(self._tree.handle(node))]
+
+    def fsync(self, node: Node, data_only: bool) -> Callable[[], None]:
+        """Returns the slow part, to run without the lock. A pre-image is durable before the change is."""
+        fd = os.dup(self._tree.fd(node, READ))
+
+        def sync() -> None:
+            try:
+                upkeep.make_durable(self._workspace)
+                (os.fdatasync if data_only else os.fsync)(fd)
+            finally:
+                os.close(fd)
+
+        return sync
+
+    def make(
+        self, caller: Caller, parent: Node, name: bytes, mode: int, rdev: int = 0, target: bytes = b""
+    ) -> Found:
+        uid, gid, thread = caller
+        if thread == self._nudger.thread:
+            return self._tree.lookup(parent, name)
+        owner = None
+        if self._is_root and (uid, gid) != self._own_ids:
+            owner = (uid, -1 if self._tree.stat(parent).st_mode & S_ISGID else gid)
+        step = self._step_for(thread, uid, parent, name)
+        try:
+            return self._editor.make(step, parent, name, mode, rdev, target, owner)
+        except FileExistsError:
+            # The kernel had a miss cached, and the name has appeared underneath. Let it look again.
+            raise stale() if mode & KIND_MASK == S_IFREG else FileExistsError(errno.EEXIST, "") from None
+
+    def link(self, caller: Caller, node: Node, parent: Node, name: bytes) -> Found:
+        return node, self._editor.link(self._step_for(caller[2], caller[0], parent, name), node, parent, name)
+
+    def remove(self, caller: Caller, parent: Node, name: bytes, directory: bool) -> None:
+        if caller[2] != self._nudger.thread:
+            self._editor.remove(self._step_for(caller[2], caller[0], parent, name), parent, name, directory)
+
+    def rename(
+        self, caller: Caller, parent: Node, name: bytes, new_parent: Node, new_name: bytes, flags: int
+    ) -> None:
+        step = self._step_for(caller[2], caller[0], new_parent, new_name)
+        self._editor.rename(step, parent, name, new_parent, new_name, flags)
+
+    def write(
+        self,
+        caller: Caller,
+        node: Node,
+        offset: int,
+        data: bytes | memoryview,
+        append: bool,
+        drop_privileges: bool,
+    ) -> int:
+        return self._editor.write(
+            self._step_for(caller[2], caller[0], node), node, offset, data, append, drop_privileges
+        )
+
+    def setattr(self, caller: Caller, node: Node, **changes: Any) -> os.stat_result:
+        """Takes the arguments of `Editor.set_attributes`."""
+        if caller[2] == self._nudger.thread:
+            return self._tree.stat(node)
+        return self._editor.set_attributes(self._step_for(caller[2], caller[0], node), node, **changes)
+
+    def allocate(self, caller: Caller, node: Node, mode: int, offset: int, length: int) -> None:
+        self._editor.allocate(
+            self._step_for(caller[2], caller[0], node), node, mode, offset, length, caller[0] != 0
+        )
+
+    def set_xattr(self, caller: Caller, node: Node, key: bytes, value: bytes | None, flags: int = 0) -> None:
+        self._editor.set_xattr(self._step_for(caller[2], caller[0], node), node, key, value, flags)

@@ -1,0 +1,84 @@
+"""The kernel's FUSE messages, as `linux/fuse.h` lays them out in protocol 7.33. This is a stable ABI."""
+
+import enum
+from struct import Struct
+
+MAJOR, MINOR = 7, 33
+
+
+class Opcode(enum.IntEnum):
+    LOOKUP = 1
+    FORGET = 2
+    GETATTR = 3
+    SETATTR = 4
+    READLINK = 5
+    SYMLINK = 6
+    MKNOD = 8
+    MKDIR = 9
+    UNLINK = 10
+    RMDIR = 11
+    RENAME = 12
+    LINK = 13
+    READ = 15
+    WRITE = 16
+    STATFS = 17
+    RELEASE = 18
+    FSYNC = 20
+    SETXATTR = 21
+    GETXATTR = 22
+    LISTXATTR = 23
+    REMOVEXATTR = 24
+    INIT = 26
+    RELEASEDIR = 29
+    FSYNCDIR = 30
+    DESTROY = 38
+    IOCTL = 39
+    BATCH_FORGET = 42
+    FALLOCATE = 43
+    READDIRPLUS = 44
+    RENAME2 = 45
+    LSEEK = 46
+
+
+class Feature(enum.IntFlag):
+    ASYNC_READ = 1 << 0
+    BIG_WRITES = 1 << 5
+    DO_READDIRPLUS = 1 << 13
+    NO_OPEN_SUPPORT = 1 << 17
+    PARALLEL_DIROPS = 1 << 18
+    POSIX_ACL = 1 << 20
+    MAX_PAGES = 1 << 22
+    CACHE_SYMLINKS = 1 << 23
+    NO_OPENDIR_SUPPORT = 1 << 24
+    HANDLE_KILLPRIV_V2 = 1 << 28
+
+
+SET_MODE, SET_UID, SET_GID, SET_SIZE, SET_ATIME, SET_MTIME = (1 << bit for bit in range(6))
+SET_ATIME_NOW, SET_MTIME_NOW, SET_KILL_SUIDGID = 1 << 7, 1 << 8, 1 << 11
+WRITE_CACHE, WRITE_KILL_SUIDGID = 1, 4
+FSYNC_DATA_ONLY = 1
+NOTIFY_INVAL_INODE, NOTIFY_INVAL_ENTRY = 2, 3
+
+_ATTR = "QQQqqqIIIIIIIII4x"  # ino, size, blocks, three times, their nanoseconds, mode, nlink, uid, gid, rdev, blksize
+IN_HEADER = Struct("=4xIQQIII4x")  # opcode, unique, node, uid, gid, pid
+OUT_HEADER = Struct("=IiQ")  # length, error, unique
+ENTRY_OUT = Struct("=QQQQ8x" + _ATTR)  # node, generation, seconds for the name, and for the attributes
+ATTR_OUT = Struct("=Q8x" + _ATTR)
+DIRENT = Struct("=QqII")  # ino, cookie, length of the name, type
+INIT_IN = Struct("=IIII")  # major, minor, max_readahead, flags
+INIT_OUT = Struct("=IIIIHHIIH34x")  # the same, max_background, congestion, max_write, time_gran, max_pages
+SETATTR_IN = Struct("=I12xQ8xqq8xII4xI4xII4x")  # valid, size, atime, mtime, their nanoseconds, mode, uid, gid
+IO_IN = Struct("=8xqII8xI4x")  # offset, size, write flags, open flags
+MKNOD_IN = Struct("=II8x")  # mode, rdev
+MKDIR_IN = Struct("=I4x")
+RENAME2_IN = Struct("=QI4x")  # new directory, flags
+FALLOCATE_IN = Struct("=8xqqI4x")  # offset, length, mode
+LSEEK_IN = Struct("=8xqI4x")  # offset, whence
+FSYNC_IN = Struct("=8xI4x")
+XATTR_IN = Struct("=II")  # size, flags
+FORGET_ONE = Struct("=QQ")  # node, count
+STATFS_OUT = Struct("=QQQQQIII28x")  # blocks, free, available, files, free files, bsize, namelen, frsize
+INVAL_INODE = Struct("=Qqq")  # node, offset, length
+INVAL_ENTRY = Struct("=QI4x")  # directory, length of the name
+SIZE = Struct("=I4x")
+NUMBER = Struct("=Q")

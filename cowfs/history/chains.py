@@ -1,0 +1,89 @@
+"""Each object's changes are linked, newest first. Walking back gives its names at any point."""
+
+from bisect import bisect_left
+
+from cowfs.store.records import ROOT, Change, Object, Place, damaged
+from cowfs.store.store import Store
+
+NOW = 2**63
+
+
+class Chains:
+    """A cache for the length of one query."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._objects: dict[int, Object] = {}
+        self._chains: dict[int, list[Change]] = {}  # newest first
+        self._paths: dict[tuple[int, int], bytes] = {}
+
+    def object(self, oid: int) -> Object:
+        record = self._objects.get(oid)
+        if record is None:
+            record = self._objects[oid] = self._store.object(oid) or Object([])
+        return record
+
+    def since(self, oid: int, point: int) -> list[Change]:
+        """The object's changes from `point` on, oldest first."""
+        chain = self._load(oid, point)
+        return chain[: _count_from(chain, point)][::-1]
+
+    def _load(self, oid: int, point: int) -> list[Change]:
+        chain = self._chains.get(oid)
+        seq = chain[-1].previous if chain else self.object(oid).last
+        if seq < point or not seq:
+            return chain or []
+        chain = self._chains.setdefault(oid, [])
+        while seq >= point and seq:
+            change = self._store.change(seq)
+            if change is None or change.previous >= seq:
+                raise damaged(f"change {seq} is missing")
+            chain.append(change)
+            seq = change.previous
+        return chain
+
+    def following(self, change: Change) -> Change | None:
+        chain = self._load(change.oid, change.seq + 1)
+        later = _count_from(chain, change.seq + 1)
+        return chain[later - 1] if later else None
+
+    def names_at(self, oid: int, point: int) -> list[Place]:
+        names = self.object(oid).names
+        for change in reversed(self.since(oid, point)):
+            names = [place for place in names if place not in (change.linked, change.unlinked)]
+            if change.unlinked:
+                names.append(change.unlinked)
+        return names
+
+    def place_at(self, oid: int, point: int) -> Place | None:
+        """Where the object was then or, if it did not exist, where it was nearest to then."""
+        if names := self.names_at(oid, point):
+            return names[0]
+        made = next((change.linked for change in self.since(oid, point) if change.linked), None)
+        return made or self.object(oid).last_place
+
+    def path(self, place: Place, point: int) -> bytes:
+        directory, name = place
+        if directory == ROOT:
+            return name
+        prefix = self._paths.get((directory, point))
+        if prefix is None:
+            self._paths[directory, point] = b"?"
+            above = self.place_at(directory, point)
+            prefix = self._paths[directory, point] = self.path(above, point) if above else b"?"
+        return prefix + b"/" + name
+
+    def follow(self, oid: int, place: Place, point: int) -> tuple[Place, bool, bool]:
+        """Where that name has gone since: the place, whether it is still there, and whether it replaced a file."""
+        alive, replaced = True, False
+        for change in self.since(oid, point):
+            if alive and change.unlinked == place:
+                place, alive = change.linked or place, change.linked is not None
+                replaced = change.joined and change.step[0] > 0
+            elif not alive and change.linked and change.step[0] < 0:
+                place, alive, replaced = change.linked, True, False
+        return place, alive, replaced
+
+
+def _count_from(chain: list[Change], point: int) -> int:
+    return bisect_left(chain, -point + 1, key=lambda change: -change.seq) if chain else 0

@@ -1,0 +1,146 @@
+"""The real directory as it is now, for readers of history. Each call takes the lock only briefly."""
+
+import os
+import threading
+from collections.abc import Iterator
+from stat import S_IFDIR, S_IFLNK
+from typing import Self
+
+from cowfs.store.chunks import Unavailable, data_blocks
+from cowfs.store.records import BLOCK, ROOT, Meta, Place, meta_of
+from cowfs.store.store import Store, inode_key, name_key
+from cowfs.tree.nodes import READ, Node, Tree
+
+CHANGED_UNDERNEATH = "it was changed underneath the mount, so what was saved no longer adds up to it"
+
+
+class Entry:
+    __slots__ = ("info", "name", "node", "parent")
+
+    def __init__(self, parent: Node, name: bytes, node: Node, info: os.stat_result) -> None:
+        self.parent = parent
+        self.name = name
+        self.node = node
+        self.info = info
+
+
+class Live:
+    """Holds the nodes that it hands out until it is closed. One exists at a time."""
+
+    def __init__(self, store: Store, tree: Tree, lock: threading.Lock) -> None:
+        self._store = store
+        self.tree = tree
+        self._lock = lock
+        self._held: list[Node] = []
+        self._directories: dict[int, Node | None] = {ROOT: tree.root}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._held:
+            with self._lock:
+                for node in self._held[-256:]:
+                    node.held = False
+                    self.tree.prune(node)
+                del self._held[-256:]
+
+    def hold(self, node: Node) -> None:
+        """Call with the lock held."""
+        if not node.held:
+            node.held = True
+            self._held.append(node)
+
+    def child(self, parent: Node, name: bytes) -> Entry | None:
+        with self._lock:
+            try:
+                node, info = self.tree.lookup(parent, name)
+            except OSError:
+                return None
+            self.hold(node)
+        return Entry(parent, name, node, info)
+
+    def directory(self, oid: int) -> Node | None:
+        """The directory if it is alive, and where history last saw it."""
+        if oid not in self._directories:
+            self._directories[oid] = None
+            entry = self.locate(oid)
+            if entry and entry.node.kind == S_IFDIR:
+                self._directories[oid] = entry.node
+        return self._directories[oid]
+
+    def forget_directories(self) -> None:
+        self._directories = {ROOT: self.tree.root}
+
+    def directory_or_heir(self, oid: int) -> Node | None:
+        """For a directory that was removed, the one that now has its name."""
+        if node := self.directory(oid):
+            return node
+        record = self._store.object(oid)
+        entry = self.at(record.last_place) if record and record.last_place and not record.names else None
+        return entry.node if entry and entry.node.kind == S_IFDIR else None
+
+    def at(self, place: Place) -> Entry | None:
+        parent = self.directory_or_heir(place[0])
+        return parent and self.child(parent, place[1])
+
+    def locate(self, oid: int) -> Entry | None:
+        record = self._store.object(oid)
+        for directory, name in record.names if record else ():
+            parent = self.directory(directory)
+            if parent and (entry := self.child(parent, name)):
+                if not entry.node.oid:
+                    # Lending a node permissions updates its object's ctime, so it must know its object.
+                    with self._lock:
+                        if self._store.id_at(name_key((directory, name))) == oid and parent.oid == directory:
+                            entry.node.oid = oid
+                return entry
+        return None
+
+    def oid_of(self, directory: int, entry: Entry) -> int:
+        """0 for a file that history has never met."""
+        oid = entry.node.oid or self._store.id_at(name_key((directory, entry.name)))
+        if not oid and entry.info.st_nlink > 1 and entry.node.kind != S_IFDIR:
+            return self._store.id_at(inode_key(entry.node.id))
+        return oid
+
+    def path(self, node: Node, name: bytes = b"") -> bytes:
+        with self._lock:
+            return self.tree.path(node, name)
+
+    def listing(self, directory: Node) -> list[bytes]:
+        with self._lock:
+            return [os.fsencode(name) for name in os.listdir(self.tree.fd(directory, READ))]
+
+    def walk(self, directory: Node) -> Iterator[Entry]:
+        """Everything beneath, children before their directory."""
+        for name in self.listing(directory):
+            if entry := self.child(directory, name):
+                if entry.node.kind == S_IFDIR:
+                    yield from self.walk(entry.node)
+                yield entry
+
+    def meta(self, node: Node) -> Meta:
+        with self._lock:
+            xattrs = self.tree.xattrs(node)
+            target = self.tree.readlink(node) if node.kind == S_IFLNK else b""
+            return meta_of(self.tree.stat(node), xattrs, target)
+
+    def data_blocks(self, node: Node, first: int, end: int) -> list[int]:
+        with self._lock:
+            try:
+                return list(data_blocks(self.tree.fd(node, READ), first, end))
+            except OSError as error:
+                raise Unavailable(f"it cannot be read: {error.strerror}") from None
+
+    def read(self, node: Node, block: int, seen: Meta) -> bytes:
+        with self._lock:
+            try:
+                fd = self.tree.fd(node, READ)
+                data = os.pread(fd, BLOCK, block * BLOCK)
+                info = os.fstat(fd)
+            except OSError as error:
+                raise Unavailable(f"it cannot be read: {error.strerror}") from None
+        if (info.st_size, meta_of(info, None).mtime) != (seen.size, seen.mtime):
+            raise Unavailable("it is being written right now")
+        return data

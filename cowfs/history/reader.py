@@ -1,0 +1,133 @@
+"""One query's view of the history."""
+
+from collections.abc import Iterable, Sequence
+from stat import S_IFREG
+
+from cowfs.capture.policy import POWER_CUT
+from cowfs.history.chains import NOW, Chains
+from cowfs.history.deltas import Delta, Side, net
+from cowfs.history.live import Live
+from cowfs.history.refs import Work
+from cowfs.history.versions import Versions
+from cowfs.store.chunks import Unavailable
+from cowfs.store.records import Change, Gap, Step, StepId, Summary
+from cowfs.store.store import Store
+
+Recent = dict[tuple[tuple[StepId, int], ...], list[Delta]]
+_GAP_PATHS_KEPT = 10
+_WORTH_KEEPING = 1000
+
+
+def is_under(path: bytes, tops: Iterable[bytes]) -> bool:
+    return any(not top or path == top or path.startswith(top + b"/") for top in tops)
+
+
+def add_gap(gaps: dict[str, Gap], reason: str, count: int, paths: Sequence[bytes]) -> None:
+    gap = gaps.setdefault(reason, Gap(0, []))
+    gap.count += count
+    gap.paths += paths[: max(0, _GAP_PATHS_KEPT - len(gap.paths))]
+
+
+def unrecorded(steps: Iterable[Step]) -> dict[str, Gap]:
+    gaps: dict[str, Gap] = {}
+    for step in steps:
+        for reason, gap in step.gaps.items():
+            add_gap(gaps, reason, gap.count, gap.paths)
+    return gaps
+
+
+class Reader:
+    def __init__(self, store: Store, live: Live, recent: Recent) -> None:
+        self.store = store
+        self.live = live
+        self.chains = Chains(store)
+        self.versions = Versions(store.chunks, self.chains, live)
+        self.horizon = store.state.clock  # changes from here on came after the query began
+        self._recent = recent
+
+    def changes(self, steps: Iterable[Step]) -> list[Change]:
+        spans, wanted = [], set()
+        for step in steps:
+            if step.first or step.ended is None:
+                wanted.add(step.id)
+                end = self.horizon if step.ended is None else min(step.last + 1, self.horizon)
+                spans.append((step.first or step.point, end))
+        found: list[Change] = []
+        reached = 0
+        for first, end in sorted(spans):
+            if end > reached:
+                found += [
+                    each for each in self.store.changes(max(first, reached), end) if each.step in wanted
+                ]
+                reached = end
+        return found
+
+    def net(self, changes: Sequence[Change]) -> list[Delta]:
+        return net(changes, self.chains, self.versions)
+
+    def deltas(self, steps: Sequence[Step]) -> list[Delta]:
+        """The last large result is kept, as a page asks for one turn many times over."""
+        return self.netted(steps, None)
+
+    def netted(self, steps: Sequence[Step], changes: Sequence[Change] | None) -> list[Delta]:
+        key = tuple((step.id, step.last) for step in steps if step.first or step.ended is None)
+        if key in self._recent:
+            return self._recent[key]
+        deltas = self.net(self.changes(steps) if changes is None else changes)
+        if len(deltas) >= _WORTH_KEEPING and key and all(step.ended for step in steps):
+            self._recent.clear()
+            self._recent[key] = deltas
+        return deltas
+
+    def present_path(self, side: Side) -> bytes:
+        change = side.version.change
+        assert change is not None
+        return self.chains.path(self.chains.follow(change.oid, side.place, change.seq + 1)[0], NOW)
+
+    def within(self, deltas: list[Delta], paths: Sequence[bytes]) -> list[Delta]:
+        """A file may be named as it was before, as it was after, or as it is now."""
+        if not paths:
+            return deltas
+        sides = [(delta, side) for delta in deltas for side in (delta.old, delta.new) if side]
+        chosen = {delta for delta, side in sides if is_under(side.path, paths)}
+        if len(deltas) < _WORTH_KEEPING or not chosen:
+            unmatched = [top for top in paths if not any(is_under(delta.path, [top]) for delta in chosen)]
+            if unmatched:
+                chosen |= {d for d in deltas if d.new and is_under(self.present_path(d.new), unmatched)}
+        return [delta for delta in deltas if delta in chosen]
+
+    def assess(self, steps: Sequence[Step], deltas: Sequence[Delta]) -> tuple[Summary, dict[str, Gap], bool]:
+        """Counts and coverage, the gaps, and whether the answer rests on the store alone."""
+        gaps = unrecorded(steps)
+        counts = {"added": 0, "deleted": 0, "modified": 0}
+        lost, is_settled = 0, True
+        for delta in deltas:
+            if delta.kind is None:
+                continue
+            counts[delta.kind if delta.kind in counts else "modified"] += 1
+            if delta.old and delta.old.version.kind == S_IFREG and (delta.rewritten or not delta.new):
+                try:
+                    is_settled &= not self.versions.content(delta.old.version).in_file
+                except Unavailable as reason:
+                    lost += 1
+                    add_gap(gaps, str(reason), 1, [delta.path])
+        total = sum(counts.values())
+        summary = Summary(counts["added"], counts["modified"], counts["deleted"], "full", bool(total))
+        if gaps:
+            summary.changed = bool(total or set(gaps) - {POWER_CUT})
+            summary.coverage = "none" if lost == total and summary.changed else "partial"
+        return summary, gaps, is_settled
+
+    def summary(self, work: Work) -> Summary:
+        """Kept in the store once the work has ended, so that `log` does not net it again."""
+        record = work.turn if work.is_whole else work.steps[0]
+        if record.summary:
+            return record.summary
+        summary, _, is_settled = self.assess(work.steps, self.deltas(work.steps))
+        if is_settled and record.ended and all(step.last < self.horizon for step in work.steps):
+            record.summary = summary
+            if work.is_whole:
+                self.store.put_turn(work.turn)
+            else:
+                self.store.put_step(work.steps[0])
+        return summary

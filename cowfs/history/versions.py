@@ -1,0 +1,205 @@
+"""What a file was at some point, and how to read it.
+
+A block of an old version is the first saved copy of that block from then on. A block that nobody saved is
+still in the file itself, provided that every ctime from then to now links up.
+"""
+
+from collections.abc import Iterable, Iterator
+from stat import S_IFDIR, S_IFLNK, S_IFREG
+
+from cowfs.capture import spans
+from cowfs.capture.spans import Spans
+from cowfs.history.chains import Chains
+from cowfs.history.live import CHANGED_UNDERNEATH, Live
+from cowfs.store.chunks import Chunks, Unavailable
+from cowfs.store.records import BLOCK, Change, Extent, Meta, Xattrs, block_count
+from cowfs.tree.nodes import KIND_MASK, Node
+
+_INHERITED_XATTRS = (b"system.", b"security.")
+
+
+class Version:
+    """An object just before `change`, or just after it; or the file `node` as it is; or bytes in memory."""
+
+    __slots__ = ("change", "data", "is_after", "kind", "meta", "node")
+
+    def __init__(
+        self,
+        meta: Meta,
+        change: Change | None = None,
+        is_after: bool = False,
+        node: Node | None = None,
+        data: bytes | None = None,
+    ) -> None:
+        self.meta = meta
+        self.kind = meta.mode & KIND_MASK
+        self.change = change
+        self.is_after = is_after
+        self.node = node
+        self.data = data
+
+    @property
+    def oid(self) -> int:
+        return self.change.oid if self.change else 0
+
+
+def before(change: Change) -> Version | None:
+    return change.before and Version(change.before, change)
+
+
+def after(change: Change) -> Version:
+    # Only a killed daemon's newest changes lack `after`, until the store is recovered.
+    meta = change.after or change.before or Meta(change.kind, 0, 0, 0, 0, 0, 0, 1, 0, False, None, b"")
+    return Version(meta, change, is_after=True)
+
+
+def links_up(left: Meta | None, found: Meta | None) -> bool:
+    return left is not None and found is not None and (left.ctime, left.size) == (found.ctime, found.size)
+
+
+def same_xattrs(one: Xattrs | None, other: Xattrs | None) -> bool:
+    """None stands for an object that was given none, though it may have inherited an ACL or a label."""
+    if one is None or other is None:
+        return all(key.startswith(_INHERITED_XATTRS) for key in one or other or ())
+    return one == other
+
+
+def same_attributes(one: Meta, other: Meta) -> bool:
+    return (one.mode, one.uid, one.gid) == (other.mode, other.uid, other.gid) and same_xattrs(
+        one.xattrs, other.xattrs
+    )
+
+
+class Content:
+    """A block that is neither `stored` nor `in_file` is zeros."""
+
+    __slots__ = ("data", "in_file", "node", "seen", "size", "stored")
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.stored: dict[int, bytes] = {}
+        self.in_file: Spans = [(0, block_count(size))] if size else []
+        self.node: Node | None = None
+        self.seen: Meta | None = None  # the file, when it was found to hold the rest
+        self.data: bytes | None = None
+
+    def take_from(self, extent: Extent) -> None:
+        taken = spans.take(self.in_file, extent.first, extent.end)
+        if taken == [(extent.first, extent.end)]:
+            self.stored.update(extent.blocks())
+        elif taken:
+            self.stored.update(each for each in extent.blocks() if spans.overlap(taken, each[0], each[0] + 1))
+
+
+class Versions:
+    def __init__(self, chunks: Chunks, chains: Chains, live: Live) -> None:
+        self._chunks = chunks
+        self._chains = chains
+        self._live = live
+
+    def content(self, version: Version) -> Content:
+        """Raises Unavailable. Reads no contents, so a damaged chunk shows only later."""
+        content = Content(version.meta.size if version.kind == S_IFREG else 0)
+        change = version.change
+        if version.data is not None:
+            content.data = version.data
+        elif change is None:
+            content.node, content.seen = version.node, version.meta
+        else:
+            self._gather(content, change, version.is_after)
+        return content
+
+    def _gather(self, content: Content, change: Change, skip_saved: bool) -> None:
+        while content.in_file:
+            if not skip_saved:
+                if change.lost:
+                    raise Unavailable(change.lost)
+                if change.saved:
+                    content.take_from(change.saved)
+            if content.in_file and change.left:
+                content.take_from(change.left)
+            if not content.in_file:
+                return
+            following = self._chains.following(change)
+            if following is None:
+                entry = self._live.locate(change.oid)
+                seen = self._live.meta(entry.node) if entry else None
+                if entry is None or not links_up(change.after, seen):
+                    raise Unavailable(CHANGED_UNDERNEATH)
+                content.node, content.seen = entry.node, seen
+                return
+            if not following.continues and not links_up(change.after, following.before):
+                raise Unavailable(CHANGED_UNDERNEATH)
+            change, skip_saved = following, False
+
+    def block(self, content: Content, number: int) -> bytes:
+        length = max(0, min(BLOCK, content.size - number * BLOCK))
+        if content.data is not None:
+            data = content.data[number * BLOCK : number * BLOCK + BLOCK]
+        elif name := content.stored.get(number):
+            data = self._chunks.read(name)
+        elif content.node and content.seen and spans.overlap(content.in_file, number, number + 1):
+            data = self._live.read(content.node, number, content.seen)
+        else:
+            data = b""
+        return data if len(data) == length else data[:length].ljust(length, b"\0")
+
+    def data_blocks(self, content: Content) -> list[int]:
+        """The blocks that may hold anything but zeros."""
+        if not content.in_file:
+            return sorted(content.stored)
+        return sorted({*content.stored, *self._in_file(content, content.in_file)})
+
+    def _in_file(self, content: Content, where: Spans) -> Iterable[int]:
+        for first, end in where:
+            yield from self._live.data_blocks(content.node, first, end) if content.node else range(first, end)
+
+    def differing(self, wanted: Content, present: Content) -> Iterator[int]:
+        """The blocks to write so that `present`, cut or extended to size, becomes `wanted`."""
+        candidates = {*wanted.stored, *present.stored}
+        for one, other in ((wanted, present), (present, wanted)):
+            where = list(one.in_file)
+            if one.node is not None and one.node is other.node:
+                for first, end in other.in_file:
+                    spans.take(where, first, end)
+            candidates.update(self._in_file(one, where))
+        blocks = block_count(wanted.size)
+        for number in sorted(candidates):
+            name = wanted.stored.get(number)
+            if number >= blocks or (
+                name and name == present.stored.get(number) and wanted.size <= present.size
+            ):
+                continue
+            data = self.block(wanted, number)
+            if data != self.block(present, number)[: len(data)].ljust(len(data), b"\0"):
+                yield number
+
+    def read(self, version: Version, offset: int = 0, length: int | None = None) -> bytes:
+        if version.kind == S_IFLNK:
+            return version.meta.target[offset:][:length]
+        content = self.content(version)
+        end = content.size if length is None else min(content.size, offset + length)
+        data = b"".join(self.block(content, number) for number in range(offset // BLOCK, block_count(end)))
+        return data[offset % BLOCK :][: max(0, end - offset)]
+
+    def same_contents(self, one: Version, other: Version) -> bool:
+        """False also where it cannot be known."""
+        if one.kind != other.kind:
+            return False
+        if one.kind != S_IFREG:
+            return one.kind == S_IFDIR or (one.meta.target, one.meta.rdev) == (
+                other.meta.target,
+                other.meta.rdev,
+            )
+        if one.meta.size != other.meta.size:
+            return False
+        try:
+            return next(self.differing(self.content(one), self.content(other)), None) is None
+        except Unavailable:
+            return False
+
+    def same(self, one: Version | None, other: Version | None) -> bool:
+        """Times aside."""
+        if one is None or other is None:
+            return one is other
+        return same_attributes(one.meta, other.meta) and self.same_contents(one, other)

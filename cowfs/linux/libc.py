@@ -1,0 +1,110 @@
+"""System calls that `os` does not wrap. ctypes releases the GIL around each."""
+
+import ctypes
+import os
+import struct
+from collections.abc import Iterator
+
+RENAME_NOREPLACE = 1
+RENAME_EXCHANGE = 2
+FALLOC_KEEP_SIZE = 0x01
+FALLOC_PUNCH_HOLE = 0x02
+FALLOC_COLLAPSE_RANGE = 0x08
+FALLOC_ZERO_RANGE = 0x10
+FALLOC_INSERT_RANGE = 0x20
+MNT_FORCE = 1
+MNT_DETACH = 2
+PR_SET_PDEATHSIG = 1
+PR_SET_DUMPABLE = 4
+UTIME_NOW = (1 << 30) - 1
+UTIME_OMIT = (1 << 30) - 2
+
+_AT_FDCWD = -100
+_AT_SYMLINK_NOFOLLOW = 0x100
+_AT_EMPTY_PATH = 0x1000
+_STATX_BTIME = 0x800
+_DIRENT_HEAD = struct.Struct("=8xqH")
+_DIRENT_NAME_OFFSET = 19
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.fallocate64.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def renameat2(old_directory: int, old: bytes, new_directory: int, new: bytes, flags: int) -> None:
+    _checked(_libc.renameat2(old_directory, old, new_directory, new, flags))
+
+
+def fallocate(fd: int, mode: int, offset: int, length: int) -> None:
+    _checked(_libc.fallocate64(fd, mode, offset, length))
+
+
+def syncfs(fd: int) -> None:
+    _checked(_libc.syncfs(fd))
+
+
+def umount(path: str, flags: int) -> None:
+    _checked(_libc.umount2(os.fsencode(path), flags))
+
+
+def prctl(option: int, value: int) -> None:
+    _checked(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+
+
+def set_times(file: int | bytes, atime: tuple[int, int], mtime: tuple[int, int], follow: bool = True) -> None:
+    """Each time is (seconds, nanoseconds), where the nanoseconds may be UTIME_NOW or UTIME_OMIT."""
+    times = struct.pack("4l", *atime, *mtime)
+    if isinstance(file, int):
+        _checked(_libc.futimens(file, times))
+    else:
+        _checked(_libc.utimensat(_AT_FDCWD, file, times, 0 if follow else _AT_SYMLINK_NOFOLLOW))
+
+
+def birth_time(fd: int) -> int:
+    """In nanoseconds; 0 where the filesystem keeps none."""
+    answer = ctypes.create_string_buffer(256)
+    _checked(_libc.statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, answer))
+    mask, seconds, nanoseconds = struct.unpack_from("=I76xqI", answer)
+    return int(seconds * 10**9 + nanoseconds) if mask & _STATX_BTIME else 0
+
+
+def filesystem_magic(fd: int) -> int:
+    answer = ctypes.create_string_buffer(256)
+    _checked(_libc.fstatfs(fd, answer))
+    return int(struct.unpack_from("l", answer)[0]) & 0xFFFFFFFF
+
+
+def directory_entries(fd: int, cookie: int, batch_bytes: int) -> Iterator[tuple[bytes, int]]:
+    """Names from `cookie` on, each with the cookie of the next.
+
+    The filesystem's own cookies stay valid across creates and unlinks, so a listing needs no handle.
+    """
+    batch = ctypes.create_string_buffer(batch_bytes)
+    os.lseek(fd, cookie, os.SEEK_SET)
+    while length := _checked(_libc.getdents64(fd, batch, batch_bytes)):
+        data = batch.raw
+        position = 0
+        while position < length:
+            following, size = _DIRENT_HEAD.unpack_from(data, position)
+            start = position + _DIRENT_NAME_OFFSET
+            yield data[start : data.index(0, start)], following
+            position += size
+
+
+def inotify_init() -> int:
+    return _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+
+
+def inotify_add_watch(fd: int, path: bytes, mask: int) -> int:
+    return _checked(_libc.inotify_add_watch(fd, path, mask))
+
+
+def inotify_rm_watch(fd: int, watch: int) -> None:
+    """The kernel may have dropped the watch already, along with its inode."""
+    _libc.inotify_rm_watch(fd, watch)

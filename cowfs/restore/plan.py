@@ -1,0 +1,119 @@
+"""What a restore will do. Making a plan changes nothing."""
+
+import hashlib
+from dataclasses import dataclass, field
+from stat import S_IFDIR
+
+from cowfs.history.deltas import Kind
+from cowfs.history.live import Entry
+from cowfs.history.versions import Content, Version
+from cowfs.store.records import Place
+from cowfs.tree.nodes import Node
+
+Problem = tuple[bytes, str]
+
+
+@dataclass(frozen=True)
+class Options:
+    merge: bool = False
+    skip_conflicts: bool = False
+    force: bool = False
+    keep_times: bool = False
+    guest: int | None = None  # may touch only this user's files
+
+
+class Folder:
+    """A directory that exists, or that the plan will make."""
+
+    __slots__ = ("maker", "node")
+
+    def __init__(self, node: Node | None, maker: "Action | None" = None) -> None:
+        self.node = node
+        self.maker = maker
+
+
+class Action:
+    """`current` goes, or moves to the destination, or stays; `target` is what must be there in the end."""
+
+    __slots__ = (
+        "blocks",
+        "content",
+        "current",
+        "destination",
+        "displaced",
+        "folder",
+        "fresh_time",
+        "from_path",
+        "goal",
+        "link_to",
+        "path",
+        "present",
+        "recreates",
+        "target",
+    )
+
+    def __init__(
+        self, path: bytes, current: Entry | None, target: Version | None, goal: Place | None
+    ) -> None:
+        self.path = self.from_path = path
+        self.current = current
+        self.present: Version | None = None  # what `current` is, where it has been looked at
+        self.target = target
+        self.goal = goal  # the place that history names, where it is not `current`'s
+        self.destination: tuple[Folder, bytes] | None = None
+        self.recreates = current is None  # `target` is made anew, in place of any `current`
+        self.content: Content | None = None  # None leaves the contents as they are
+        self.blocks: list[int] = []  # to write, where `current` is rewritten in place
+        self.displaced: list[Entry] = []  # others' files in the way, children first
+        self.link_to: Node | None = None  # another name of the file that is to come back
+        self.folder: Folder | None = None  # the directory that this action makes
+        self.fresh_time = False
+
+    @property
+    def removes(self) -> bool:
+        return self.target is None and self.goal is None
+
+    @property
+    def moves(self) -> bool:
+        return self.goal is not None and not self.recreates
+
+    @property
+    def file_kind(self) -> int:
+        if self.target:
+            return self.target.kind
+        assert self.current is not None
+        return self.current.node.kind
+
+    @property
+    def kind(self) -> Kind:
+        if self.removes:
+            return "deleted"
+        if self.moves:
+            return "renamed"
+        if self.current is None and not self.displaced:
+            return "added"
+        return "modified" if self.recreates or self.content else "metadata"
+
+    def quarantined(self) -> list[Entry]:
+        overwrites = self.removes or self.recreates or self.content
+        entries = [*self.displaced, *([self.current] if self.current and overwrites else [])]
+        return [entry for entry in entries if entry.node.kind != S_IFDIR]
+
+
+@dataclass
+class Plan:
+    actions: list[Action] = field(default_factory=list)  # sorted by path, so parents come first
+    retimed: list[Action] = field(default_factory=list)  # for `keep_times`, files that differ in nothing else
+    conflicts: list[Problem] = field(default_factory=list)
+    failures: list[Problem] = field(default_factory=list)
+    notes: list[Problem] = field(default_factory=list)
+
+    def fingerprint(self, refs: list[str]) -> str:
+        """Differs if anything that the plan would touch has changed."""
+        digest = hashlib.sha256(repr((refs, self.conflicts, self.failures)).encode())
+        for action in self.actions:
+            entries = [*action.displaced, *([action.current] if action.current else [])]
+            stamps = [entry.info.st_ctime_ns for entry in entries if entry.node.kind != S_IFDIR]
+            change = action.target and action.target.change
+            digest.update(repr((action.path, action.from_path, stamps, change and change.seq)).encode())
+        return digest.hexdigest()[:24]

@@ -1,0 +1,294 @@
+"""Fits the actions on single files together: their directories, the names they need, their hard links."""
+
+import os
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from stat import S_IFDIR, S_IFREG
+
+from cowfs.capture.policy import SECRET, Policy
+from cowfs.history.chains import NOW
+from cowfs.history.deltas import Delta
+from cowfs.history.live import Entry
+from cowfs.history.reader import Reader
+from cowfs.history.versions import Version, before
+from cowfs.restore.git import GitRules
+from cowfs.restore.judge import OTHER_USER, Judge
+from cowfs.restore.plan import Action, Folder, Options, Plan, Problem
+from cowfs.store.chunks import Unavailable
+from cowfs.store.records import Change, Meta
+from cowfs.tree.nodes import Node
+
+Spot = tuple[Node, bytes]
+
+
+def make_plan(
+    reader: Reader,
+    policy: Policy,
+    options: Options,
+    everything: Sequence[Delta],
+    deltas: Sequence[Delta],
+    kept: Callable[[], list[Change]] | None,
+) -> Plan:
+    """Plans to take back `deltas`, a part of `everything`. With no `kept`, a repository is files like any."""
+    plan = Plan()
+    judge = Judge(reader, policy, options, plan)
+    git = GitRules(reader, judge)
+    if kept:
+        deltas = git.select(everything, deltas, kept)
+    actions = []
+    for delta in deltas:
+        force = options.force or (kept is not None and git.is_internal(delta.path))
+        if delta.kind and (action := judge.judge(delta, force)):
+            actions.append(action)
+    if kept:
+        actions = git.drop_half_restored(actions, plan.failures)
+        plan.notes += git.notes
+    if options.keep_times:
+        plan.retimed = [action for delta in deltas if not delta.kind and (action := judge.retime(delta))]
+    # An action that cannot go ahead leaves a name taken that another was counting on.
+    while (layout := _Layout(reader, policy, judge, options, actions)).blocked:
+        plan.conflicts += layout.conflicts
+        plan.failures += layout.failures
+        actions = [action for action in actions if action not in layout.blocked]
+    plan.actions = sorted(layout.actions, key=attrgetter("path"))
+    plan.notes += layout.notes
+    plan.conflicts = sorted(set(plan.conflicts))
+    _find_other_names(reader, plan.actions)
+    return plan
+
+
+class _Layout:
+    def __init__(
+        self, reader: Reader, policy: Policy, judge: Judge, options: Options, actions: list[Action]
+    ) -> None:
+        self._reader = reader
+        self._live = reader.live
+        self._policy = policy
+        self._judge = judge
+        self._options = options
+        self.blocked: set[Action] = set()
+        self.conflicts: list[Problem] = []
+        self.failures: list[Problem] = []
+        self.notes: list[Problem] = []
+        self._needless: set[Action] = set()
+        self._implied: list[Action] = []
+        self._placed: set[Action] = set()
+        self._taken: set[tuple[Folder, bytes]] = set()
+        self._folders: dict[int, Folder | None] = {}
+        self._existing: dict[Node, Folder] = {}
+        self._paths: dict[Folder, bytes] = {}
+        self._makers = {
+            a.target.oid: a for a in actions if a.recreates and a.target and a.target.kind == S_IFDIR
+        }
+        self._movers = {a.current.node: a for a in actions if a.moves and a.current}
+        self._vacated: set[Spot] = set()
+        self._vacate(actions)
+        for action in actions:
+            self._place(action)
+        self.actions = [action for action in (*actions, *self._implied) if action not in self._needless]
+        for action in self.actions:
+            if action.destination and action not in self.blocked:
+                action.path = self._path(*action.destination)
+
+    def _vacate(self, actions: list[Action]) -> None:
+        """Works out which names will be free. A directory goes only if the plan empties it."""
+        emptied: list[tuple[Action, Entry]] = []
+        for action in actions:
+            entry = action.current
+            if (
+                entry
+                and (action.removes or action.recreates)
+                and entry.node.kind == S_IFDIR
+                and not action.displaced
+            ):
+                emptied.append((action, entry))
+            elif entry and (action.removes or action.goal):
+                self._vacated.add((entry.parent, entry.name))
+        receiving = (
+            {self._live.directory(action.goal[0]) for action in actions if action.goal} if emptied else set()
+        )
+        staying: set[Spot] = set()
+        for action, entry in sorted(emptied, key=lambda pair: pair[0].from_path, reverse=True):
+            try:
+                left = [
+                    name for name in self._live.listing(entry.node) if (entry.node, name) not in self._vacated
+                ]
+            except OSError as error:
+                self._block(action, self.failures, error.strerror or "")
+                continue
+            if not left and entry.node not in receiving:
+                if action.removes or action.goal:
+                    self._vacated.add((entry.parent, entry.name))
+            elif action.removes:
+                self._needless.add(action)
+                staying.add((entry.parent, entry.name))
+                if others := [name for name in left if (entry.node, name) not in staying]:
+                    more = f" and {len(others) - 1} more" if len(others) > 1 else ""
+                    reason = f"the directory stays: it holds {os.fsdecode(min(others))}{more}, not part of this work"
+                    self.notes.append((action.from_path, reason))
+            elif self._options.force:
+                walked = self._live.walk(entry.node)
+                action.displaced = [each for each in walked if not self._is_leaving(each)]
+            else:
+                self._block(action, self.conflicts, "it is now a directory that holds others' files")
+
+    def _is_leaving(self, entry: Entry) -> bool:
+        moving = any(node in self._movers for node in self._live.tree.ancestry(entry.parent))
+        return moving or (entry.parent, entry.name) in self._vacated
+
+    def _block(self, action: Action, problems: list[Problem], reason: str) -> None:
+        self.blocked.add(action)
+        problems.append((action.path, reason))
+
+    def _existing_folder(self, node: Node) -> Folder:
+        folder = self._existing.get(node)
+        if folder is None:
+            folder = self._existing[node] = Folder(node)
+        return folder
+
+    def _folder(self, oid: int) -> Folder | None:
+        """None where the directory is gone and cannot be made."""
+        if oid in self._folders:
+            return self._folders[oid]
+        self._folders[oid] = None
+        if node := self._live.directory(oid):
+            self._folders[oid] = self._existing_folder(node)
+        elif maker := self._makers.get(oid) or self._imply(oid):
+            self._place(maker)
+            self._folders[oid] = None if maker in self.blocked else maker.folder
+        return self._folders[oid]
+
+    def _imply(self, oid: int) -> Action | None:
+        """A file cannot come back without its directory, though that went in some other change."""
+        place = self._reader.chains.place_at(oid, NOW)
+        if place is None:
+            return None
+        last = self._reader.store.change(self._reader.chains.object(oid).last)
+        version = before(last) if last else None
+        if version is None or version.kind != S_IFDIR:
+            root = self._live.meta(self._live.tree.root)
+            version = Version(
+                Meta(root.mode, root.uid, root.gid, 0, root.mtime, 0, 0, 1, 0, False, None, b"")
+            )
+        action = self._makers[oid] = Action(self._reader.chains.path(place, NOW), None, version, place)
+        self._implied.append(action)
+        return action
+
+    def _place(self, action: Action) -> None:
+        if action in self._placed or action.removes:
+            return
+        self._placed.add(action)
+        entry, target = action.current, action.target
+        if action.recreates and target and target.kind == S_IFDIR:
+            action.folder = Folder(None, action)
+        if action.goal is None:
+            assert entry is not None
+            action.destination = (self._existing_folder(entry.parent), entry.name)
+            return
+        folder, name = self._folder(action.goal[0]), action.goal[1]
+        if folder is None:
+            self._block(action, self.conflicts, "its directory cannot come back")
+            return
+        action.destination = (folder, name)
+        if folder.node is None:
+            return
+        action.path = self._live.path(folder.node, name)
+        if not self._may_write_in(folder.node):
+            self._block(action, self.failures, "its directory " + OTHER_USER.removeprefix("it "))
+        elif action.destination in self._taken:
+            self._block(action, self.conflicts, "two files would come back under this name")
+        elif occupant := self._live.child(folder.node, name):
+            self._meet(action, occupant)
+        if action not in self._needless:
+            self._taken.add(action.destination)
+
+    def _may_write_in(self, directory: Node) -> bool:
+        if self._options.guest is None:
+            return True
+        meta = self._live.meta(directory)
+        return meta.uid == self._options.guest or bool(meta.mode & 0o002)
+
+    def _meet(self, action: Action, occupant: Entry) -> None:
+        """Something has the name that the action needs."""
+        entry, target = action.current, action.target
+        if entry and (entry.parent, entry.name) == (occupant.parent, occupant.name):
+            self._vacated.discard((entry.parent, entry.name))
+            action.goal = None
+            if target is None:
+                self._needless.add(action)
+                self.blocked.add(action)
+        elif (occupant.parent, occupant.name) in self._vacated:
+            return
+        elif entry is None and action.folder and occupant.node.kind == S_IFDIR:
+            action.folder = self._existing_folder(occupant.node)
+            self._needless.add(action)
+        elif entry is None and self._reader.versions.same(target, self._judge.present(occupant)):
+            self._needless.add(action)
+        elif not self._options.force:
+            self._block(action, self.conflicts, "another file has taken its name since")
+        else:
+            self._displace(action, occupant)
+
+    def _displace(self, action: Action, occupant: Entry) -> None:
+        inside = self._live.walk(occupant.node) if occupant.node.kind == S_IFDIR else ()
+        action.displaced = [*(each for each in inside if not self._is_leaving(each)), occupant]
+        action.fresh_time |= action.recreates
+        paths = (self._live.path(each.parent, each.name) for each in action.displaced)
+        if self._policy.skips_secrets and any(map(self._policy.is_secret, paths)):
+            self._block(action, self.failures, SECRET)
+        elif any(self._options.guest not in (None, each.info.st_uid) for each in action.displaced):
+            self._block(action, self.failures, OTHER_USER)
+
+    def _path(self, folder: Folder, name: bytes) -> bytes:
+        """As it will be once the plan is applied."""
+        prefix = self._paths.get(folder)
+        if prefix is None:
+            self._paths[folder] = b""
+            node = folder.node
+            mover = self._movers.get(node) if node else folder.maker
+            if mover and mover.destination:
+                self._paths[folder] = self._path(*mover.destination) + b"/"
+            elif node and node.parent:
+                self._paths[folder] = self._path(self._existing_folder(node.parent), node.name) + b"/"
+            prefix = self._paths[folder]
+        return prefix + name
+
+
+def _find_other_names(reader: Reader, actions: list[Action]) -> None:
+    """A name of a hard-linked file comes back as a link to the file, if that is still in the workspace."""
+    sought: dict[tuple[int, int, int], list[Action]] = {}
+    going = {
+        action.current.node for action in actions if action.current and (action.removes or action.recreates)
+    }
+    for action in actions:
+        target = action.target
+        if not action.recreates or not target or target.kind == S_IFDIR or target.meta.nlink < 2:
+            continue
+        if entry := reader.live.locate(target.oid):
+            if entry.node.kind == target.kind and (entry.info.st_nlink > 1 or entry.node not in going):
+                action.link_to, action.content = entry.node, None
+        elif (last := reader.store.change(reader.chains.object(target.oid).last)) and last.after:
+            sought.setdefault((last.after.ino, last.after.size, last.after.mtime), []).append(action)
+    if not sought:
+        return
+    for entry in reader.live.walk(reader.live.tree.root):
+        info = entry.info
+        for action in sought.pop((info.st_ino, info.st_size, info.st_mtime_ns), ()):
+            _link_to_survivor(reader, action, entry)
+        if not sought:
+            return
+
+
+def _link_to_survivor(reader: Reader, action: Action, entry: Entry) -> None:
+    """The file has had no known name, so nothing else in the plan takes back what was written to it."""
+    target, content = action.target, action.content
+    assert target is not None
+    present = Version(reader.live.meta(entry.node), node=entry.node)
+    if target.kind == S_IFREG and content:
+        try:
+            action.blocks = list(reader.versions.differing(content, reader.versions.content(present)))
+        except Unavailable:
+            return
+        action.fresh_time = bool(action.blocks) or content.size != present.meta.size
+    action.link_to, action.present = entry.node, present
+    action.content = content if action.fresh_time else None

@@ -1,0 +1,114 @@
+"""From records to the objects of `cowfs.api`."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from stat import S_IFDIR, S_IFLNK, S_IFREG
+from typing import TypeVar, cast
+
+from cowfs import api
+from cowfs.capture.ledger import step_ref, turn_ref
+from cowfs.history.reader import is_under
+from cowfs.history.refs import Work, is_marked
+from cowfs.service.params import Page
+from cowfs.store.records import Checkpoint, Gap, Step, Summary, Turn
+from cowfs.text.folding import folded_root
+
+Item = TypeVar("Item")
+_FILE_TYPES: dict[int, api.FileType] = {S_IFREG: "file", S_IFDIR: "directory", S_IFLNK: "symlink"}
+
+
+def file_type(kind: int) -> api.FileType:
+    return _FILE_TYPES.get(kind, "special")
+
+
+def turn(record: Turn, undone: bool = False) -> api.Turn:
+    return {
+        "id": record.id,
+        "label": record.label,
+        "key": record.key,
+        "session": record.session,
+        "marked": is_marked(record),
+        "started": record.started,
+        "ended": record.ended,
+        "undone": undone,
+    }
+
+
+def step(record: Step, session: str) -> api.Step:
+    return {
+        "id": step_ref(record.id),
+        "turn": record.id[0],
+        "label": record.label,
+        "key": record.key,
+        "session": session,
+        "started": record.started,
+        "ended": record.ended,
+        "undone": record.undone,
+    }
+
+
+def restore(work: Work) -> api.Restore:
+    record = work.turn
+    return {
+        "ref": turn_ref(record.id),
+        "action": cast(api.Action, record.kind),
+        "label": record.label,
+        "session": record.session,
+        "time": record.started,
+        "after_turn": record.after_turn,
+        "undone": work.is_undone,
+    }
+
+
+def checkpoint(record: Checkpoint) -> api.Checkpoint:
+    return {
+        "name": record.name,
+        "time": record.time,
+        "after_turn": record.after_turn,
+        "pinned": record.pinned,
+    }
+
+
+def summary_counts(summary: Summary) -> api.Counts:
+    return {"added": summary.added, "modified": summary.modified, "deleted": summary.deleted}
+
+
+def counts(kinds: Iterable[str | None]) -> api.Counts:
+    tally = Counter(kinds)
+    modified = tally["modified"] + tally["renamed"] + tally["metadata"]
+    return {"added": tally["added"], "modified": modified, "deleted": tally["deleted"]}
+
+
+def gaps(found: dict[str, Gap]) -> list[api.Gap]:
+    return [
+        {"reason": reason, "count": gap.count, "paths": [os.fsdecode(path) for path in gap.paths]}
+        for reason, gap in found.items()
+    ]
+
+
+def problems(found: Iterable[tuple[bytes, str]]) -> list[api.Problem]:
+    return [{"path": os.fsdecode(path), "reason": reason} for path, reason in found]
+
+
+def fold(
+    items: Sequence[Item],
+    path_and_kind: Callable[[Item], tuple[bytes, str | None]],
+    wanted: Callable[[bytes], bool],
+    unfolded: Sequence[bytes] = (),
+) -> tuple[list[Item], list[api.Folded]]:
+    """Sets apart what is under a `.git` or a dependency tree whose root is `wanted` and was not asked for."""
+    shown: list[Item] = []
+    hidden: dict[bytes, list[str | None]] = {}
+    for item in items:
+        path, kind = path_and_kind(item)
+        root = folded_root(path)
+        if root and (root in hidden or (wanted(root) and not any(is_under(top, [root]) for top in unfolded))):
+            hidden.setdefault(root, []).append(kind)
+        else:
+            shown.append(item)
+    return shown, [{"path": os.fsdecode(root), "counts": counts(kinds)} for root, kinds in hidden.items()]
+
+
+def page(items: Sequence[Item], params: Page) -> Sequence[Item]:
+    return items[params.offset : None if params.limit is None else params.offset + params.limit]

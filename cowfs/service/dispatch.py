@@ -1,0 +1,75 @@
+"""Routes a method call to its function."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cowfs.errors import CowfsError
+from cowfs.service import marking, params, quarantine, reading, restoring, upkeep
+from cowfs.service.workspace import Peer, Workspace, forbidden
+from cowfs.store.store import OUT_OF_SPACE
+
+Call = Callable[[str, dict[str, Any]], Any]
+Composed = Callable[[Call, dict[str, Any]], dict[str, Any]]
+
+
+class Method(NamedTuple):
+    function: Callable[[Workspace, Peer, Any], Any]
+    params: type[params.Params]
+    is_for_guests: bool = True
+
+
+METHODS = {
+    "begin": Method(marking.begin, params.Begin),
+    "step": Method(marking.step, params.Step),
+    "end": Method(marking.end, params.End),
+    "run": Method(marking.run, params.Run),
+    "checkpoint": Method(marking.checkpoint, params.Checkpoint),
+    "whoami": Method(marking.whoami, params.Whoami),
+    "status": Method(upkeep.status, params.Params),
+    "log": Method(reading.log, params.Log),
+    "show": Method(reading.show, params.Show),
+    "diff": Method(reading.diff, params.Diff),
+    "cat": Method(reading.cat, params.Cat),
+    "stale": Method(reading.stale, params.Stale),
+    "undo": Method(restoring.undo, params.Undo),
+    "restore": Method(restoring.restore, params.Restore),
+    "redo": Method(restoring.redo, params.Redo),
+    "quarantine.list": Method(quarantine.entries, params.QuarantineList),
+    "quarantine.cat": Method(quarantine.cat, params.QuarantineCat),
+    "quarantine.restore": Method(quarantine.restore, params.QuarantineRestore),
+    "quarantine.purge": Method(quarantine.purge, params.Purge, is_for_guests=False),
+    "check": Method(upkeep.check, params.Params, is_for_guests=False),
+    "gc": Method(upkeep.gc, params.Params, is_for_guests=False),
+}
+
+
+class Service:
+    def __init__(self, workspace: Workspace, composed: dict[str, Composed]) -> None:
+        self.workspace = workspace
+        self.methods = dict(METHODS)
+        self._composed = composed
+
+    def call(self, peer: Peer, name: str, given: dict[str, Any]) -> Any:
+        if name in self._composed:
+            return self._composed[name](lambda name, given: self.call(peer, name, given), given)
+        method = self.methods.get(name.replace(" ", ".").replace("_", "."))
+        if method is None:
+            known = ", ".join([*self.methods, "events", *self._composed])
+            raise CowfsError(
+                "unknown_method", f"there is no method {name[:100]!r}", f"the methods are {known}"
+            )
+        if peer.is_guest and not method.is_for_guests:
+            raise forbidden(f"only the user who mounted the workspace may call {name}")
+        self.workspace.require_open()
+        try:
+            return method.function(self.workspace, peer, params.parse(method.params, name, given))
+        except OSError as error:
+            if error.errno in OUT_OF_SPACE:
+                raise CowfsError(
+                    "store_full",
+                    f"{name} failed: the disk under {self.workspace.store.directory} is full",
+                    "free some disk there, then try again",
+                ) from None
+            raise CowfsError(
+                "unavailable", f"{name} failed: {error}", "`cowfs check` verifies the store"
+            ) from error

@@ -1,0 +1,295 @@
+"""The methods that mark turns, steps and checkpoints."""
+
+import os
+import time
+
+from cowfs import api
+from cowfs.capture.ledger import Kind, OpenStep, OpenTurn, step_ref, turn_ref
+from cowfs.capture.sessions import Run
+from cowfs.errors import CowfsError
+from cowfs.history import refs
+from cowfs.linux import processes
+from cowfs.service import describe, params
+from cowfs.service.workspace import Peer, Workspace, forbidden
+from cowfs.store.records import Checkpoint
+
+DEFAULT_SESSION = "default"
+_MOST_OPEN_TURNS = 1000
+_MOST_OPEN_STEPS = 1000
+
+
+def _start_time(peer: Peer, pid: int | None) -> int:
+    if pid is None:
+        return 0
+    started, process = processes.start_time(pid), processes.describe(pid)
+    if started is None or process is None:
+        raise CowfsError("usage", f"there is no process {pid}", "give the id of a running process, or none")
+    if peer.is_guest and process.uid != peer.uid:
+        raise forbidden(f"process {pid} belongs to another user")
+    return started
+
+
+def session_name(workspace: Workspace, peer: Peer, given: str) -> str:
+    """Call with the lock held."""
+    return given or workspace.sessions.session_of(peer.pid) or DEFAULT_SESSION
+
+
+def _open_turn(workspace: Workspace, peer: Peer, session: str) -> OpenTurn | None:
+    turn = workspace.ledger.marked.get(session)
+    if turn:
+        peer.require(turn.record)
+    return turn
+
+
+def _enclosing_run(workspace: Workspace, pid: int) -> Run | None:
+    roots = workspace.sessions.owner(pid).roots
+    runs = {run.pid: run for run in workspace.sessions.runs.values()}
+    return next((runs[root] for root in roots if root in runs), None)
+
+
+def _too_many(what: str, limit: int) -> CowfsError:
+    return CowfsError("too_large", f"{limit} {what} are open already", "close some with `cowfs end`")
+
+
+def _begin(
+    workspace: Workspace, peer: Peer, kind: Kind, session: str, given: params.Begin, started: int, uid: int
+) -> OpenTurn:
+    sessions, ledger = workspace.sessions, workspace.ledger
+    if len(ledger.marked) >= _MOST_OPEN_TURNS and session not in ledger.marked:
+        raise _too_many("turns", _MOST_OPEN_TURNS)
+    roots = sessions.owner(peer.pid).roots
+    run = _enclosing_run(workspace, given.pid or peer.pid) if kind == "marked" else None
+    within = run.turn.record.session if run else ""
+    turn = ledger.begin(kind, given.label, session, uid, given.key, within)
+    turn.is_guests = peer.is_guest
+    if given.pid:
+        # A harness's orphans end up under the `run` around it, unless that is a person's shell with jobs.
+        if run and run.pid in sessions.claims and _share_a_job(run.pid, given.pid):
+            sessions.claim(run.pid, sessions.claims[run.pid].started, session, os.fsencode(given.env))
+        sessions.claim(given.pid, started, session, os.fsencode(given.env))
+    elif roots and (run or session in sessions.claims[roots[0]].sessions):
+        sessions.claim(roots[0], sessions.claims[roots[0]].started, session)
+    else:
+        turn.is_plain = True
+    if not workspace.store.told(session):
+        workspace.store.put_told(session, workspace.store.state.next_restore)
+    return turn
+
+
+def _share_a_job(one: int, other: int) -> bool:
+    first, second = processes.describe(one), processes.describe(other)
+    return first is not None and second is not None and first.group == second.group
+
+
+def begin(workspace: Workspace, peer: Peer, given: params.Begin) -> api.Turn:
+    started = _start_time(peer, given.pid)
+    workspace.kernel.barrier()
+    with workspace.lock:
+        session = session_name(workspace, peer, given.session)
+        turn = _open_turn(workspace, peer, session)
+        if not (turn and given.key and turn.record.key == given.key):
+            turn = _begin(workspace, peer, "marked", session, given, started, peer.uid)
+            workspace.flush()
+        return describe.turn(turn.record)
+
+
+def step(workspace: Workspace, peer: Peer, given: params.Step) -> api.Step:
+    started = _start_time(peer, given.pid)
+    names = [os.path.basename(path).encode(errors="surrogateescape") for path in given.paths]
+    workspace.kernel.barrier()
+    with workspace.lock:
+        sessions, ledger = workspace.sessions, workspace.ledger
+        session = session_name(workspace, peer, given.session)
+        turn = _open_turn(workspace, peer, session)
+        if turn is None:
+            opening = params.Begin(label=given.label, pid=given.pid, env=given.env)
+            turn = _begin(workspace, peer, "marked", session, opening, started, peer.uid)
+        opened = next((each for each in turn.steps if given.key and each.record.key == given.key), None)
+        if opened is None:
+            opened = _next_step(workspace, turn, given.label, given.key, beside_others=bool(given.key))
+            claim = sessions.claims.get(given.pid or 0)
+            if given.pid and not (claim and session in claim.sessions and not claim.is_for_a_step):
+                opened.pid = given.pid
+        if given.pid:
+            sessions.claim(given.pid, started, session, os.fsencode(given.env)).is_for_a_step = bool(
+                opened.pid
+            )
+        opened.names += names
+        opened.recency = ledger.point()
+        workspace.flush()
+        return describe.step(opened.record, session)
+
+
+def _next_step(workspace: Workspace, turn: OpenTurn, label: str, key: str, beside_others: bool) -> OpenStep:
+    for earlier in list(turn.steps):
+        if not earlier.marked or not (beside_others or earlier.record.key or earlier.pid):
+            workspace.ledger.end_step(earlier)
+    if len(turn.steps) >= _MOST_OPEN_STEPS:
+        raise _too_many("steps", _MOST_OPEN_STEPS)
+    return workspace.ledger.begin_step(turn, label, key)
+
+
+def run(workspace: Workspace, peer: Peer, given: params.Run) -> api.Run:
+    started = _start_time(peer, given.pid)
+    if peer.is_guest and given.uid is not None:
+        raise forbidden("only the daemon's user may open a turn for another")
+    workspace.kernel.barrier()
+    with workspace.lock:
+        sessions = workspace.sessions
+        inherited = sessions.session_of(peer.pid)
+        turn = _open_turn(workspace, peer, given.session or inherited or "")
+        if turn is None and not given.session and not inherited:
+            turn = sessions.plain_turn(peer.uid)
+        if turn and peer.may_see(turn.record):
+            opened = _next_step(workspace, turn, given.label, "", beside_others=True)
+            opened.pid = given.pid
+            sessions.claim(given.pid, started, turn.record.session).is_for_a_step = True
+            ref, began = step_ref(opened.id), Run(given.pid, turn, opened)
+        else:
+            session = given.session or inherited or f"run-{workspace.store.state.next_turn}"
+            uid = peer.uid if given.uid is None else given.uid
+            turn = _begin(
+                workspace, peer, "run", session, params.Begin(label=given.label, pid=given.pid), started, uid
+            )
+            sessions.claims[given.pid].guest = given.uid is not None
+            ref, began = turn_ref(turn.record.id), Run(given.pid, turn, None)
+        sessions.runs[ref] = began
+        workspace.flush()
+        return {"id": turn.record.id, "ref": ref, "session": turn.record.session}
+
+
+def end(workspace: Workspace, peer: Peer, given: params.End) -> api.Ended:
+    workspace.kernel.barrier()
+    with workspace.lock:
+        ledger = workspace.ledger
+        turn: OpenTurn | None
+        if given.ref is None:
+            turn = _open_turn(workspace, peer, given.session or _session_to_end(workspace, peer, given.pid))
+            steps = (
+                [each for each in turn.steps if each.record.key == given.key] if turn and given.key else None
+            )
+        elif began := workspace.sessions.runs.get(str(given.ref)):
+            peer.require(began.turn.record)
+            end_run(workspace, str(given.ref))
+            workspace.flush()
+            return {"id": began.turn.record.id, "ref": str(given.ref)}
+        else:
+            work = refs.resolve(workspace.store, str(given.ref))
+            if not isinstance(work, refs.Work):
+                raise refs.unknown(str(given.ref))
+            peer.require(work.turn)
+            turn = ledger.find(work.turn.id)
+            steps = None if work.is_whole or not turn else [s for s in turn.steps if s.id == work.steps[0].id]
+        if turn is None or steps == []:
+            return {"id": None, "ref": None}
+        if steps:
+            ledger.end_step(steps[0])
+        else:
+            ledger.end_unmarked()
+            if turn.record.ended is None:
+                ledger.end(turn)
+        workspace.flush()
+        return {"id": turn.record.id, "ref": step_ref(steps[0].id) if steps else turn_ref(turn.record.id)}
+
+
+def _session_to_end(workspace: Workspace, peer: Peer, pid: int | None) -> str:
+    session = workspace.sessions.session_of(pid or peer.pid)
+    if session in workspace.ledger.marked:
+        return session
+    # `begin --session A` and a bare `end` pair up when there is no doubt which turn is meant.
+    runs = {began.turn for began in workspace.sessions.runs.values()}
+    others = [name for name, turn in workspace.ledger.marked.items() if turn.is_plain and turn not in runs]
+    return others[0] if len(others) == 1 and session is None else session or DEFAULT_SESSION
+
+
+def end_run(workspace: Workspace, ref: str) -> None:
+    """Call with the lock held. Turns that the command marked, and left open, end with it."""
+    ledger, began = workspace.ledger, workspace.sessions.runs.pop(ref)
+    if began.step:
+        if began.step in began.turn.steps:
+            ledger.end_step(began.step)
+        return
+    ledger.end_unmarked()
+    session = began.turn.record.session
+    for turn in list(ledger.marked.values()):
+        if turn is began.turn or turn.record.within == session:
+            ledger.end(turn)
+
+
+def reap(workspace: Workspace) -> None:
+    """Ends what was claimed by processes that are gone."""
+    sessions, ledger = workspace.sessions, workspace.ledger
+    with workspace.lock:
+        claims = dict(sessions.claims)
+    gone = {pid: claim for pid, claim in claims.items() if processes.start_time(pid) != claim.started}
+    if gone:
+        workspace.kernel.barrier()
+    with workspace.lock:
+        sessions.forget_processes()
+        for pid, claim in gone.items():
+            if sessions.claims.get(pid) is not claim:
+                continue
+            for ref in [ref for ref, began in sessions.runs.items() if began.pid == pid]:
+                end_run(workspace, ref)
+            # Orphans are still known by their process group, for as long as it has members.
+            if not _has_members(pid):
+                del sessions.claims[pid]
+                for session in claim.sessions:
+                    turn = ledger.marked.get(session)
+                    if (
+                        turn
+                        and not turn.is_plain
+                        and not any(session in c.sessions for c in sessions.claims.values())
+                    ):
+                        ledger.end(turn)
+
+
+def _has_members(group: int) -> bool:
+    try:
+        os.killpg(group, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return processes.describe(group) is None
+
+
+def checkpoint(workspace: Workspace, peer: Peer, given: params.Checkpoint) -> api.Checkpoint:
+    store, name = workspace.store, given.name
+    if name is not None and (refs.is_reserved(name) or not name.strip()):
+        raise CowfsError(
+            "usage",
+            f"a checkpoint cannot be named {name!r}: that reads as a turn",
+            "choose a name such as `good`",
+        )
+    workspace.kernel.barrier()
+    with workspace.history_lock, workspace.lock:
+        existing = store.checkpoint(name) if name else None
+        if existing and peer.is_guest and existing.uid != peer.uid:
+            raise forbidden(f"the checkpoint {name} belongs to another user")
+        if given.delete:
+            if existing is None:
+                raise refs.unknown(name or "")
+            store.delete_checkpoint(existing.name)
+            record = existing
+        else:
+            workspace.ledger.end_unmarked()
+            point = workspace.ledger.point()
+            record = Checkpoint(
+                name or f"cp{point}", time.time(), point, store.state.next_turn - 1, bool(name), peer.uid
+            )
+            store.put_checkpoint(record)
+            store.put_state()
+        workspace.retention.reconsider()
+        store.flush()
+        workspace.ledger.announce("checkpoint", record.name)
+        return describe.checkpoint(record)
+
+
+def whoami(workspace: Workspace, peer: Peer, given: params.Whoami) -> api.Whoami:
+    pid = given.pid or peer.pid
+    bypasses = processes.standing_underneath(pid, workspace.path, workspace.tree.root.fd) is not None
+    with workspace.lock:
+        session = workspace.sessions.session_of(pid)
+        turn = workspace.ledger.marked.get(session or "")
+        return {"session": session, "turn": turn.record.id if turn else None, "bypasses": bypasses}

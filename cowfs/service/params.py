@@ -1,0 +1,186 @@
+"""What each method accepts. docs/protocol.md explains them."""
+
+import os
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from cowfs.errors import CowfsError
+
+LONGEST_LABEL = 1000
+LONGEST_PAGE = 4 << 20
+
+Name = Annotated[str, Meta(max_length=200)]
+Ref = Name | int
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+
+
+class Params(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    progress: bool = False
+
+
+class Begin(Params):
+    label: str = ""
+    session: Name = ""
+    pid: Positive | None = None
+    key: Name = ""
+    env: Annotated[str, Meta(max_length=1000)] = ""
+
+
+class Step(Begin):
+    paths: list[str] = []
+
+
+class End(Params):
+    session: Name = ""
+    ref: Ref | None = None
+    key: Name = ""
+    label: str = ""  # the command takes these two flags as `begin` does
+    pid: Positive | None = None
+
+
+class Run(Params, kw_only=True):
+    pid: Positive
+    label: str = ""
+    session: Name = ""
+    uid: Annotated[int, Meta(ge=0, lt=2**32)] | None = None
+
+
+class Checkpoint(Params):
+    name: Name | None = None
+    delete: bool = False
+
+
+class Whoami(Params):
+    pid: Positive | None = None
+
+
+class Log(Params):
+    paths: list[str] = []
+    n: Count = 20
+    steps: bool = False
+    session: Name | None = None
+    before: Count | None = None
+
+
+class Page(Params):
+    fold: bool = False
+    offset: Count = 0
+    limit: Count | None = None
+
+
+class Show(Page):
+    ref: Ref = "last"
+    paths: list[str] = []
+
+
+class Patch(Page):
+    secrets: bool = False
+    binary: bool = True
+    stat: bool = False
+    max_bytes: Count | None = None
+
+
+class Diff(Patch):
+    ref: Ref = "last"
+    paths: list[str] = []
+
+
+class Read(Params):
+    offset: Count = 0
+    length: Annotated[int, Meta(ge=0, le=LONGEST_PAGE)] = LONGEST_PAGE
+
+
+class Cat(Read, kw_only=True):
+    ref: Ref
+    path: str = ""
+    paths: list[str] = []
+    after: bool = False
+
+
+class Stale(Params):
+    session: Name = ""
+    limit: Count = 20
+
+
+class Restoring(Patch):
+    dry_run: bool = False
+    patch: bool = False
+    merge: bool = False
+    skip_conflicts: bool = False
+    force: bool = False
+    keep_times: bool = False
+    expect: Name | None = None
+    agent: Name = ""
+
+
+class Undo(Restoring):
+    ref: Ref | None = None
+    refs: list[Ref] | None = None
+    paths: list[str] = []
+    count: Positive | None = None
+    steps: Positive | None = None
+    session: Name | None = None
+
+
+class Restore(Restoring, kw_only=True):
+    ref: Ref
+    paths: list[str] = []
+
+
+class Redo(Restoring):
+    session: Name | None = None
+
+
+class QuarantineList(Page):
+    session: Name | None = None
+
+
+class QuarantineCat(Read, kw_only=True):
+    id: Name
+
+
+class QuarantineRestore(Restoring, kw_only=True):
+    id: Name
+
+
+class Purge(Params):
+    ids: list[Name] | None = None
+    session: Name | None = None
+
+
+class Unmount(Params):
+    force: bool = False
+    if_unused: bool = False
+
+
+Parsed = TypeVar("Parsed", bound=Params)
+_TEXT = ("label", "session", "key", "name", "agent")
+
+
+def parse(kind: type[Parsed], method: str, given: dict[str, Any]) -> Parsed:
+    params = {name.replace("-", "_"): value for name, value in given.items() if value is not None}
+    for name in _TEXT:
+        if isinstance(value := params.get(name), str):
+            # Records are UTF-8, which a lone surrogate from a command line is not.
+            params[name] = value[:LONGEST_LABEL].encode(errors="backslashreplace").decode()
+    try:
+        return msgspec.convert(params, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        accepted = ", ".join(name for name in kind.__struct_fields__ if name != "progress") or "no parameters"
+        raise CowfsError(
+            "usage", f"bad parameters for {method}: {error}", f"{method} takes {accepted}"
+        ) from None
+
+
+def relative_path(workspace: str, path: str) -> bytes:
+    """b"" for the workspace itself."""
+    relative = os.path.relpath(os.path.join(workspace, path), workspace)
+    try:
+        if relative != ".." and not relative.startswith("../") and "\0" not in path:
+            return b"" if relative == "." else os.fsencode(relative)
+    except UnicodeError:
+        pass
+    raise CowfsError("usage", f"{path!r} is not a path in the workspace {workspace}", "name a path inside it")

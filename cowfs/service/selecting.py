@@ -1,0 +1,167 @@
+"""Which turns and steps a request means."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from cowfs.errors import CowfsError
+from cowfs.history import refs
+from cowfs.history.reader import Reader, is_under, unrecorded
+from cowfs.history.refs import Work
+from cowfs.service import params
+from cowfs.service.workspace import Peer, forbidden
+from cowfs.store.records import Checkpoint, Turn
+
+
+def is_of_session(turn: Turn, session: str | None) -> bool:
+    return session is None or turn.session == session or (bool(session) and turn.within == session)
+
+
+def visible_turns(
+    reader: Reader, peer: Peer, session: str | None = None, before: int = 2**62
+) -> Iterator[Turn]:
+    """Newest first."""
+    for turn in reader.store.turns(before):
+        if not turn.expired and peer.may_see(turn) and is_of_session(turn, session):
+            yield turn
+
+
+def visible_restores(reader: Reader, peer: Peer, session: str | None = None) -> Iterator[Turn]:
+    for turn in reader.store.restores():
+        if (
+            not turn.expired
+            and turn.kind != "rollback"
+            and peer.may_see(turn)
+            and is_of_session(turn, session)
+        ):
+            yield turn
+
+
+def _counts_for_undo(reader: Reader, turn: Turn, session: str | None) -> bool:
+    return refs.is_marked(turn) or session == "" or not reader.store.state.ever_marked
+
+
+def resolve(reader: Reader, peer: Peer, ref: params.Ref) -> Work | Checkpoint:
+    text = str(ref).strip()
+    if text.lower() != refs.LAST:
+        found = refs.resolve(reader.store, text)
+        if isinstance(found, Work):
+            peer.require(found.turn)
+        return found
+    for turn in visible_turns(reader, peer):
+        if _counts_for_undo(reader, turn, None) and has_changed(
+            reader, work := refs.whole(reader.store, turn)
+        ):
+            return work
+    raise CowfsError("unknown_ref", "no turn has changed anything yet", "`cowfs log` lists the turns")
+
+
+def has_changed(reader: Reader, work: Work) -> bool:
+    return (
+        any(step.first or step.gaps or step.ended is None for step in work.steps)
+        and reader.summary(work).changed
+    )
+
+
+def touches(reader: Reader, work: Work, paths: Sequence[bytes]) -> bool:
+    if any(is_under(path, paths) for gap in unrecorded(work.steps).values() for path in gap.paths):
+        return True
+    return any(delta.kind for delta in reader.within(reader.deltas(work.steps), paths))
+
+
+def everything_since(reader: Reader, peer: Peer, point: int) -> list[Work]:
+    """The turns and restores with a change from `point` on, or that began then."""
+    store = reader.store
+    numbers = {change.step[0] for change in store.changes(point, reader.horizon)}
+    for turns in (store.turns(), store.restores()):
+        for turn in turns:
+            if turn.point < point:
+                break
+            numbers.add(turn.id)
+    works = [refs.whole(store, turn) for number in numbers if (turn := store.turn(number))]
+    works = [
+        work for work in works if work.turn.id < 0 or any(step.first or step.gaps for step in work.steps)
+    ]
+    if not all(peer.may_see(work.turn) for work in works):
+        raise forbidden("the work of another user has come since")
+    return sorted(works, key=lambda work: work.turn.point, reverse=True)
+
+
+def for_undo(
+    reader: Reader, peer: Peer, given: params.Undo, paths: Sequence[bytes], session: str | None
+) -> list[Work]:
+    """Newest first, each with just the steps to take back."""
+    named = given.refs if given.refs is not None else [] if given.ref is None else [given.ref]
+    ways = [given.refs is not None, given.ref is not None, given.count is not None, given.steps is not None]
+    if sum(ways) > 1:
+        raise CowfsError("usage", "a REF, --count and --steps each say what to undo", "give only one of them")
+    if given.refs is not None:
+        works = [_to_take_back(reader, peer, ref) for ref in named]
+        return [work for work in works if refs.pending(work.steps)]
+    if named:
+        work = _to_take_back(reader, peer, named[0])
+        return [*_aftermath(reader, peer, work.turn, None), work] if work.is_whole else [work]
+    found = (_pending_steps if given.steps else _pending_turns)(reader, peer, session)
+    chosen = islice(
+        (work for work in found if not paths or touches(reader, work, paths)), given.steps or given.count or 1
+    )
+    return [
+        each
+        for work in chosen
+        for each in (*(_aftermath(reader, peer, work.turn, session) if work.is_whole else ()), work)
+    ]
+
+
+def _to_take_back(reader: Reader, peer: Peer, ref: params.Ref) -> Work:
+    work = resolve(reader, peer, ref)
+    if isinstance(work, Checkpoint):
+        raise CowfsError(
+            "usage", f"{ref} is a checkpoint, not a change", f"`cowfs restore {ref}` returns to it"
+        )
+    work.steps = refs.pending(work.steps) or work.steps
+    return work
+
+
+def _aftermath(reader: Reader, peer: Peer, turn: Turn, session: str | None) -> list[Work]:
+    """What a `run`'s background children wrote after it had ended, before its session's next turn."""
+    if not refs.is_marked(turn) or (turn.kind != "run" and session is None):
+        return []
+    found: list[Work] = []
+    for later in visible_turns(reader, peer):
+        if later.id <= turn.id:
+            break
+        if later.session == turn.session:
+            steps = refs.pending(reader.store.steps(later.id))
+            found = [] if refs.is_marked(later) else [*found, Work(later, steps, True)] if steps else found
+    return found
+
+
+def _pending_turns(reader: Reader, peer: Peer, session: str | None) -> Iterator[Work]:
+    for turn in visible_turns(reader, peer, session):
+        if _counts_for_undo(reader, turn, session):
+            work = refs.whole(reader.store, turn)
+            steps = refs.pending(work.steps)
+            if not steps:
+                continue
+            if any(step.undone for step in work.steps):
+                changed = reader.assess(steps, reader.deltas(steps))[0].changed
+            else:
+                changed = has_changed(reader, work)
+            if changed:
+                yield Work(turn, steps, is_whole=True)
+
+
+def _pending_steps(reader: Reader, peer: Peer, session: str | None) -> Iterator[Work]:
+    for turn in visible_turns(reader, peer, session):
+        if _counts_for_undo(reader, turn, session):
+            steps = refs.pending(reader.store.steps(turn.id))
+            for step in sorted(steps, key=lambda step: step.last or step.point, reverse=True):
+                if has_changed(reader, work := Work(turn, [step], is_whole=False)):
+                    yield work
+
+
+def for_redo(reader: Reader, peer: Peer, session: str | None) -> list[Work]:
+    for turn in visible_restores(reader, peer, session):
+        work = refs.whole(reader.store, turn)
+        if turn.kind != "redo" and not work.is_undone:
+            return [work]
+    return []

@@ -1,0 +1,118 @@
+"""The intent log: writes that survive the daemon's death at the cost of one `write`, until LMDB has them."""
+
+import errno
+import os
+import struct
+import threading
+import zlib
+from collections.abc import Iterator
+
+import msgspec
+
+Writes = dict[bytes, bytes | None]  # None deletes the key
+
+_HEADER = struct.Struct("<II")
+_PREFIX = "journal."
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Writes).decode
+
+
+def frames(data: bytes) -> Iterator[tuple[Writes, int]]:
+    """Each whole frame with the offset of its end, up to the first that is torn or damaged."""
+    position = 0
+    while position + _HEADER.size <= len(data):
+        length, checksum = _HEADER.unpack_from(data, position)
+        position += _HEADER.size + length
+        body = data[position - length : position]
+        if len(body) != length or zlib.crc32(body) != checksum:
+            return
+        try:
+            yield _decode(body), position
+        except msgspec.DecodeError:
+            return
+
+
+class Journal:
+    """Numbered files, appended to in turn. The caller serialises `append` and `rotate`."""
+
+    def __init__(self, directory: str, folded: int) -> None:
+        self._directory = directory
+        found = [int(name[len(_PREFIX) :]) for name in os.listdir(directory) if _is_journal(name)]
+        self._files = sorted(found)
+        self._number = max([folded, *found]) + 1
+        self._fd = -1
+        self._length = 0
+        self._appends = self._synced_appends = 0
+        self._synced_through = 0
+        self._syncing = threading.Lock()
+        self.torn = False
+        self.discard_through(folded)
+
+    def _path(self, number: int) -> str:
+        return f"{self._directory}/{_PREFIX}{number}"
+
+    def replay(self) -> Iterator[Writes]:
+        for number in list(self._files):
+            with open(self._path(number), "r+b") as file:
+                # Frames after a hole may name things that the hole lost.
+                data = b"" if self.torn else file.read()
+                end = 0
+                for frame in frames(data):
+                    writes, end = frame
+                    yield writes
+                if end < os.fstat(file.fileno()).st_size:
+                    self.torn = True
+                    file.truncate(end)
+
+    def append(self, writes: Writes) -> None:
+        if self._fd < 0:
+            self._fd = os.open(self._path(self._number), os.O_WRONLY | os.O_CREAT, 0o600)
+            self._files.append(self._number)
+        body = _encode(writes)
+        frame = _HEADER.pack(len(body), zlib.crc32(body)) + body
+        if os.pwrite(self._fd, frame, self._length) < len(frame):
+            os.ftruncate(self._fd, self._length)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        self._length += len(frame)
+        self._appends += 1
+
+    def rotate(self) -> int:
+        """Ends the current file, and returns the number through which files hold all writes so far."""
+        self.close()
+        self._number += 1
+        return self._number - 1
+
+    def sync(self) -> None:
+        with self._syncing:
+            appends, files = self._appends, list(self._files)
+            if appends == self._synced_appends:
+                return
+            for number in files:
+                if number >= self._synced_through:
+                    sync_path(self._path(number))
+            if files and files[-1] > self._synced_through:
+                sync_path(self._directory)
+                self._synced_through = files[-1]
+            self._synced_appends = appends
+
+    def discard_through(self, number: int) -> None:
+        with self._syncing:
+            while self._files and self._files[0] <= number:
+                os.unlink(self._path(self._files.pop(0)))
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._fd, self._length = -1, 0
+
+
+def _is_journal(name: str) -> bool:
+    return name.startswith(_PREFIX) and name[len(_PREFIX) :].isdecimal()
+
+
+def sync_path(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

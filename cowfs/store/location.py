@@ -1,0 +1,147 @@
+"""Which store belongs to which directory."""
+
+import contextlib
+import hashlib
+import os
+import re
+import time
+from collections.abc import Callable
+
+from cowfs.errors import CowfsError
+from cowfs.linux import libc
+from cowfs.locate import is_within
+from cowfs.settings import state_home
+from cowfs.store.store import OUT_OF_SPACE, Locked, Store
+
+_LOCK_PATIENCE_SECONDS = 10
+_OWN_FILES = re.compile(r"lock|format(\.new)?|daemon\.log(\.1)?|lost\+found")
+
+
+def identity_of(fd: int) -> tuple[int, int]:
+    """The same under any path or mount, and different for a new directory that reuses the inode number."""
+    return os.fstat(fd).st_ino, libc.birth_time(fd)
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
+
+
+def _pointer(key: str) -> str:
+    return f"{state_home()}/workspaces/{short_hash(key)}"
+
+
+def _follow(key: str) -> str | None:
+    pointer = _pointer(key)
+    return os.path.realpath(pointer) if os.path.exists(f"{pointer}/format") else None
+
+
+def store_by_path(workspace: str) -> str | None:
+    """The store last used at this path, perhaps for another directory."""
+    return _follow(workspace)
+
+
+def store_by_identity(workspace: str, identity: tuple[int, int]) -> str | None:
+    return _follow(_identity_key(workspace, identity))
+
+
+def _identity_key(workspace: str, identity: tuple[int, int]) -> str:
+    # With no birth time, an inode number alone could be any directory's, so the path must agree too.
+    return f"{identity}" if identity[1] else f"{identity}{workspace}"
+
+
+def new_store_path(workspace: str, identity: tuple[int, int]) -> str:
+    name = re.sub(r"[^\w.-]", "_", os.path.basename(workspace), flags=re.ASCII)[:40]
+    return f"{state_home()}/stores/{name}-{short_hash(_identity_key(workspace, identity))}"
+
+
+def remember(workspace: str, identity: tuple[int, int], store: str) -> None:
+    """Lets later commands find `store` without being told. A home that cannot be written only loses that."""
+    with contextlib.suppress(OSError):
+        if is_within(os.path.realpath(state_home()), workspace):
+            return
+        _make_private(f"{state_home()}/workspaces")
+        # A relative link still holds when the home is a volume, mounted elsewhere next time.
+        inside = is_within(store, os.path.realpath(state_home()))
+        target = os.path.relpath(store, os.path.realpath(f"{state_home()}/workspaces")) if inside else store
+        for key in (workspace, _identity_key(workspace, identity)):
+            if _follow(key) != store:
+                scratch = f"{_pointer(key)}.{os.getpid()}"
+                os.symlink(target, scratch)
+                os.rename(scratch, _pointer(key))
+
+
+def _make_private(directory: str) -> None:
+    """`os.makedirs` gives its mode to the last directory only."""
+    if not os.path.isdir(directory):
+        _make_private(os.path.dirname(directory))
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(directory, 0o700)
+
+
+def prepare(directory: str, workspace: str) -> None:
+    """Makes the store's directory, unless it is no place for one."""
+    if is_within(directory, workspace) or is_within(workspace, directory):
+        raise CowfsError(
+            "bad_setting",
+            f"the store {directory} and the workspace {workspace} overlap, so the agent could erase its history",
+            "pass `--store PATH`, or set COWFS_HOME, to a directory outside the workspace",
+        )
+    try:
+        _make_private(directory)
+        names = os.listdir(directory)
+        if "format" not in names and "data.mdb" not in names and not all(map(_OWN_FILES.fullmatch, names)):
+            raise CowfsError(
+                "bad_setting",
+                f"{directory} holds other files, and is not a cowfs store",
+                "pass `--store PATH` with a new or empty directory",
+            )
+        os.chmod(directory, 0o700)
+    except OSError as error:
+        raise _unusable(directory, error) from None
+
+
+def _unusable(directory: str, error: OSError) -> CowfsError:
+    if error.errno in OUT_OF_SPACE:
+        hint = "free some disk there, or pass `--store PATH`"
+        return CowfsError("store_full", f"the disk under the store {directory} is full", hint)
+    hint = "run cowfs as the store's owner, or pass `--store PATH`"
+    return CowfsError("forbidden", f"cannot use the store {directory}: {error.strerror}", hint)
+
+
+def open_store(
+    directory: str,
+    workspace: str,
+    identity: tuple[int, int] | None,
+    adopt: bool,
+    while_waiting: Callable[[], None],
+) -> Store:
+    """Waits a while for another command to finish with the store. No `identity` skips that check."""
+    deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+    while True:
+        try:
+            store = Store(directory, workspace, identity or (0, 0))
+            break
+        except OSError as error:
+            raise _unusable(directory, error) from None
+        except Locked:
+            while_waiting()
+            if time.monotonic() > deadline:
+                raise CowfsError(
+                    "busy",
+                    f"the store {directory} is in use by another cowfs",
+                    "run the command where that workspace is mounted (`docker exec` for a container), or wait",
+                ) from None
+            time.sleep(0.01)
+    state = store.state
+    if identity and (state.identity, state.workspace) != (identity, os.fsencode(workspace)):
+        if state.identity != identity and not adopt:
+            store.abandon()
+            raise CowfsError(
+                "wrong_workspace",
+                f"the store {directory} holds the history of another directory, "
+                f"last seen at {os.fsdecode(state.workspace)}, not of this {workspace}",
+                "name the right directory with `-C DIR`; if this one is a copy of it, set COWFS_ADOPT=1",
+            )
+        state.identity, state.workspace = identity, os.fsencode(workspace)
+        store.put_state()
+    return store

@@ -1,0 +1,198 @@
+"""The values of store format 1. They are encoded by position: add fields only at the end, with defaults."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from typing import Generic, Literal, TypeVar
+
+import msgspec
+
+from cowfs.errors import CowfsError
+
+FORMAT = 1
+ROOT = 1
+BLOCK = 64 * 1024
+HASH_SIZE = 16
+
+Place = tuple[int, bytes]  # a directory's object id, and a name in it
+StepId = tuple[int, int]  # a turn's id (negative for a restore), and the step's number in it
+Xattrs = dict[bytes, bytes]
+
+_EARLIEST, _LATEST = -(2**63), 2**64 - 1
+
+
+class Meta(msgspec.Struct, array_like=True, gc=False):
+    mode: int
+    uid: int
+    gid: int
+    size: int
+    mtime: int
+    ctime: int
+    ino: int
+    nlink: int
+    rdev: int
+    sparse: bool
+    xattrs: Xattrs | None  # None where they were not read
+    target: bytes
+
+
+def meta_of(info: os.stat_result, xattrs: Xattrs | None, target: bytes = b"") -> Meta:
+    mtime = info.st_mtime_ns
+    if not _EARLIEST <= mtime <= _LATEST:
+        mtime = _LATEST if mtime > 0 else _EARLIEST
+    mode, ino, _, nlink, uid, gid, size = info[:7]
+    sparse = info.st_blocks * 512 < size
+    return Meta(
+        mode, uid, gid, size, mtime, info.st_ctime_ns, ino, nlink, info.st_rdev, sparse, xattrs, target
+    )
+
+
+def block_count(size: int) -> int:
+    return -(-size // BLOCK)
+
+
+class Extent(msgspec.Struct, array_like=True, gc=False):
+    """The blocks from `first` up to `end`. A block in no run is all zeros."""
+
+    first: int
+    end: int
+    runs: list[tuple[int, bytes]]  # a block number, and the hashes of the blocks from there on
+
+    def blocks(self) -> Iterator[tuple[int, bytes]]:
+        for start, hashes in self.runs:
+            for offset in range(0, len(hashes), HASH_SIZE):
+                yield start + offset // HASH_SIZE, hashes[offset : offset + HASH_SIZE]
+
+
+class Change(msgspec.Struct, array_like=True, gc=False):
+    """What one object was just before one operation, written before the operation runs."""
+
+    seq: int
+    step: StepId
+    oid: int
+    previous: int  # the seq of this object's change before, or 0
+    kind: int  # S_IFMT
+    before: Meta | None  # None where the operation creates the object
+    unlinked: Place | None
+    linked: Place | None
+    saved: Extent | None = None
+    lost: str = ""  # why contents that this operation destroyed are not in `saved`
+    continues: bool = False  # nobody else touched the object since `previous`
+    joined: bool = False  # part of the same operation as the change just before it
+    wrote: bool = False  # the contents changed, here or earlier in this run of changes
+    directory_mtimes: dict[int, int] | None = None  # of directories that this step touches first here
+    after: Meta | None = None  # on the last of a run of changes, unless the object is gone
+    left: Extent | None = None  # with `after`, for small files
+
+
+class Object(msgspec.Struct, array_like=True, gc=False):
+    """A file or directory that history knows of. It keeps its id when a restore brings it back."""
+
+    names: list[Place]
+    last: int = 0  # the seq of its newest change
+    last_place: Place | None = None  # where it was last unlinked
+
+
+class Summary(msgspec.Struct, array_like=True):
+    added: int
+    modified: int
+    deleted: int
+    coverage: Literal["full", "partial", "none"]
+    changed: bool
+
+
+class Gap(msgspec.Struct, array_like=True):
+    count: int
+    paths: list[bytes]
+
+
+class Step(msgspec.Struct, array_like=True):
+    id: StepId
+    label: str
+    key: str
+    started: float
+    point: int  # the clock when it opened
+    ended: float | None = None
+    first: int = 0  # the seqs of its first and last change, once it has ended
+    last: int = 0
+    undone: bool = False
+    gaps: dict[str, Gap] = {}
+    summary: Summary | None = None
+
+
+class Turn(msgspec.Struct, array_like=True):
+    """A turn or, with a negative id, a restore."""
+
+    id: int
+    kind: Literal["marked", "run", "unmarked", "undo", "restore", "redo", "rollback"]
+    label: str
+    session: str
+    key: str
+    uid: int
+    started: float
+    point: int
+    ended: float | None = None
+    expired: bool = False  # evicted, but some of its changes are still needed by a checkpoint
+    summary: Summary | None = None
+    within: str = ""  # the session of the `run` that it was marked inside
+    after_turn: int = 0  # the rest is for restores
+    agent: str = ""
+    flipped: list[tuple[StepId, bool]] = []  # each step whose `undone` it set, with the value before
+
+
+class Checkpoint(msgspec.Struct, array_like=True):
+    name: str
+    time: float
+    point: int
+    after_turn: int
+    pinned: bool
+    uid: int
+
+
+class State(msgspec.Struct, array_like=True):
+    identity: tuple[int, int]  # the workspace's inode number and birth time
+    workspace: bytes
+    clock: int = ROOT + 1  # object ids and seqs come from this one counter
+    next_turn: int = 1
+    next_restore: int = 1
+    turns: int = 0
+    ever_marked: bool = False
+    open: list[int] = []
+    sealed: int = 0  # every run of changes before this seq has its `after`
+    expired_before: int = 0  # a point before this one can be restored only if it is pinned
+    garbage: int = 0  # roughly, the bytes that eviction has let go of since the last sweep
+    machine: str = ""  # the boot and the disk on which turns were last opened
+    heartbeat: int = 0
+    power_cuts: list[int] = []  # the last heartbeat before each
+
+
+Record = TypeVar("Record")
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def encode(record: object) -> bytes:
+    body = _encode(record)
+    return zlib.crc32(body).to_bytes(4) + body
+
+
+def damaged(what: str) -> CowfsError:
+    return CowfsError(
+        "store_damaged",
+        f"the store is damaged: {what}",
+        "`cowfs check` names what is lost; the rest is usable",
+    )
+
+
+class Decoder(Generic[Record]):
+    def __init__(self, kind: type[Record]) -> None:
+        self._name = kind.__name__.lower()
+        self._decode = msgspec.msgpack.Decoder(kind).decode
+
+    def __call__(self, value: bytes) -> Record:
+        body = value[4:]
+        if zlib.crc32(body).to_bytes(4) != value[:4]:
+            raise damaged(f"a {self._name} record fails its checksum")
+        try:
+            return self._decode(body)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise damaged(f"a {self._name} record cannot be read ({error})") from None

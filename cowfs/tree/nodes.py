@@ -1,0 +1,398 @@
+"""The inodes of the real directory that are in use, and descriptors for them.
+
+Every access is one name below a directory's descriptor and follows no symlink: a path that climbed
+back to the workspace would land in our own mount and deadlock.
+"""
+
+import contextlib
+import errno
+import os
+import resource
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from stat import S_IFDIR, S_IFREG, S_IMODE
+from typing import TypeVar
+
+from cowfs.store.records import ROOT, Xattrs
+
+ROOT_ID = 1
+KIND_MASK = 0o170000
+PATH, READ, WRITE = range(3)
+_OPEN_FLAGS = [
+    flags | os.O_NOFOLLOW | os.O_CLOEXEC | os.O_NONBLOCK | os.O_NOCTTY
+    for flags in (os.O_PATH, os.O_RDONLY, os.O_RDWR)
+]
+_KINDS = [bits << 12 for bits in range(16)]  # shared, so that a node holds no integer of its own for it
+_MOST_DESCRIPTORS = 2048
+_DEVICE_SHIFT = 52
+
+Result = TypeVar("Result")
+
+
+def stale() -> OSError:
+    """ESTALE makes the kernel look the path up afresh and try once more."""
+    return OSError(errno.ESTALE, "it was moved or replaced underneath the mount")
+
+
+def stamp_of(info: os.stat_result) -> int:
+    """Differs after any change to the inode, as no process can set a ctime."""
+    return info.st_ctime_ns + info.st_size
+
+
+class Node:
+    __slots__ = (
+        "access",
+        "children",
+        "fd",
+        "generation",
+        "held",
+        "id",
+        "kind",
+        "links",
+        "lookups",
+        "name",
+        "oid",
+        "parent",
+        "stamp",
+        "watch",
+    )
+
+    def __init__(self, node_id: int, info: os.stat_result) -> None:
+        self.id = node_id
+        self.kind = _KINDS[info.st_mode >> 12]
+        self.stamp = info.st_ctime_ns + info.st_size  # of the state that the kernel may have cached
+        self.parent: Node | None = None
+        self.name = b""
+        self.links: list[tuple[Node, bytes]] | None = None  # its other names
+        self.children: dict[bytes, Node] | None = {} if self.kind == S_IFDIR else None
+        self.lookups = 0  # the kernel's references
+        self.held = False  # by a query or a restore
+        self.generation = 0
+        self.oid = 0  # 0 until history has been asked who this is
+        self.fd = -1
+        self.access = -1
+        self.watch = 0
+
+
+class Tree:
+    """Not thread-safe: callers hold the gate's lock."""
+
+    def __init__(self, root_fd: int) -> None:
+        info = os.fstat(root_fd)
+        self._device, self._root_ino = info.st_dev, info.st_ino
+        self._other_devices: dict[int, int] = {}
+        self.root = Node(ROOT_ID, info)
+        self.root.fd, self.root.access, self.root.oid, self.root.lookups = root_fd, READ, ROOT, 1
+        self.nodes = {ROOT_ID: self.root}
+        self._open: OrderedDict[Node, None] = OrderedDict()
+        self._writable: set[Node] = set()
+        self._pinned: set[Node] = set()
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most_open = max(16, min(limit // 4, _MOST_DESCRIPTORS))
+        self._most_pinned = limit // 2
+        self._uid = os.geteuid()
+        self.outdated: set[Node] = set()  # changed underneath, and still in the kernel's cache
+        self.outdated_names: set[tuple[Node, bytes]] = set()
+        self.on_drop: Callable[[Node], None] = lambda node: None
+        self.on_restamp: Callable[[Node, os.stat_result, os.stat_result], None] = lambda *_: None
+
+    def close(self) -> None:
+        for node in [*self._open, *self._pinned, self.root]:
+            self._close(node)
+
+    # Identity and names
+
+    def id_of(self, info: os.stat_result) -> int:
+        """The real inode number wherever it can be, so that it is the same on every mount and underneath."""
+        ino = info.st_ino
+        if info.st_dev != self._device:
+            index = self._other_devices.setdefault(info.st_dev, len(self._other_devices) + 1)
+            return ino ^ (index << _DEVICE_SHIFT)
+        if ino == self._root_ino:
+            return ROOT_ID
+        return self._root_ino if ino == ROOT_ID else ino
+
+    def lookup(self, parent: Node, name: bytes) -> tuple[Node, os.stat_result]:
+        try:
+            info = os.stat(name, dir_fd=self.fd(parent), follow_symlinks=False)
+        except FileNotFoundError:
+            if parent.children and name in parent.children:
+                self.lost_underneath(parent, name)
+            raise
+        except PermissionError:
+            info = self.with_access(
+                parent, lambda: os.stat(name, dir_fd=self.fd(parent), follow_symlinks=False)
+            )
+        return self.enter(parent, name, info), info
+
+    def enter(self, parent: Node, name: bytes, info: os.stat_result) -> Node:
+        """The node for what `name` was just seen to be."""
+        children = parent.children
+        assert children is not None
+        node_id = self.id_of(info)
+        node = children.get(name)
+        if node is not None:
+            if node.id == node_id and node.kind == info.st_mode & KIND_MASK:
+                if node.stamp != info.st_ctime_ns + info.st_size:
+                    self.notice_change(node, info)
+                return node
+            self.lost_underneath(parent, name, keep_parent=True)
+        node = self.nodes.get(node_id)
+        if node is None:
+            node = self.nodes[node_id] = Node(node_id, info)
+            node.parent, node.name = parent, name
+            children[name] = node
+        else:
+            self._found_elsewhere(node, parent, info)
+            self.attach(node, parent, name)
+        return node
+
+    def notice_change(self, node: Node, info: os.stat_result) -> None:
+        node.stamp = stamp_of(info)
+        if node.lookups:
+            self.outdated.add(node)
+
+    def _found_elsewhere(self, node: Node, parent: Node, info: os.stat_result) -> None:
+        """A known inode number under a new name: a hard link, a move, or a new file that reuses the number."""
+        if node in self.ancestry(parent):
+            raise OSError(errno.ELOOP, "a directory is mounted or was moved inside itself")
+        for directory, name in self.names(node):
+            if node.kind == S_IFDIR or not self._still_named(node, directory, name):
+                self.lost_underneath(directory, name, keep_parent=directory is parent, keep_node=True)
+        if node.parent is None and node.fd < 0:
+            # With no descriptor to keep the number taken, it may be another file's now. A new generation
+            # makes the kernel fail what is still open on the old one, rather than write to this.
+            node.generation += 1
+            for name in list(node.children or ()):
+                self.lost_underneath(node, name, keep_parent=True)
+            self.on_drop(node)
+            node.kind, node.oid, node.stamp = info.st_mode & KIND_MASK, 0, stamp_of(info)
+            node.children = {} if node.kind == S_IFDIR else None
+        elif node.stamp != stamp_of(info):
+            self.notice_change(node, info)
+
+    def _still_named(self, node: Node, directory: Node, name: bytes) -> bool:
+        try:
+            info = os.stat(name, dir_fd=self.fd(directory), follow_symlinks=False)
+        except OSError:
+            return False
+        return self.id_of(info) == node.id and info.st_mode & KIND_MASK == node.kind
+
+    @staticmethod
+    def names(node: Node) -> list[tuple[Node, bytes]]:
+        return [] if node.parent is None else [(node.parent, node.name), *(node.links or ())]
+
+    @staticmethod
+    def ancestry(node: Node | None) -> Iterator[Node]:
+        while node is not None:
+            yield node
+            node = node.parent
+
+    def path(self, node: Node, name: bytes = b"") -> bytes:
+        parts = [part for part in (name, *(each.name for each in self.ancestry(node))) if part]
+        return b"/".join(reversed(parts))
+
+    @staticmethod
+    def attach(node: Node, parent: Node, name: bytes) -> None:
+        assert parent.children is not None
+        parent.children[name] = node
+        if node.parent is None:
+            node.parent, node.name = parent, name
+        else:
+            node.links = [*(node.links or ()), (parent, name)]
+
+    @staticmethod
+    def detach(parent: Node, name: bytes) -> Node:
+        assert parent.children is not None
+        node = parent.children.pop(name)
+        if node.parent is parent and node.name == name:
+            node.parent, node.name = node.links.pop() if node.links else (None, name)
+        elif node.links:
+            node.links.remove((parent, name))
+        return node
+
+    def lost_underneath(
+        self, parent: Node, name: bytes, keep_parent: bool = False, keep_node: bool = False
+    ) -> None:
+        node = self.detach(parent, name)
+        if parent.lookups:
+            self.outdated_names.add((parent, name))
+            self.outdated.add(parent)
+        strangers = [] if node.parent else [node]
+        while strangers:
+            stranger = strangers.pop()
+            stranger.oid = 0
+            strangers += (stranger.children or {}).values()
+        if not keep_node:
+            self.prune(node)
+        if not keep_parent:
+            self.prune(parent)
+
+    def pin(self, node: Node) -> None:
+        """Keeps the descriptor of a node that has lost its name: it may be open, and cannot be reopened."""
+        if node in self._open and len(self._pinned) < self._most_pinned:
+            del self._open[node]
+            self._pinned.add(node)
+
+    def prune(self, node: Node) -> None:
+        """Drops the node if nothing refers to it, and then such of its directories as it alone kept."""
+        waiting = [node]
+        while waiting:
+            node = waiting.pop()
+            if node.lookups or node.held or node.children or self.nodes.get(node.id) is not node:
+                continue
+            del self.nodes[node.id]
+            if node.watch:
+                self.on_drop(node)
+            if node.fd >= 0:
+                self._close(node)
+            while (parent := node.parent) is not None:
+                self.detach(parent, node.name)
+                waiting.append(parent)
+
+    # Descriptors
+
+    def fd(self, node: Node, access: int = PATH) -> int:
+        """Borrowed: it stays open through the next few calls, and no longer."""
+        if node.access >= access:
+            if node in self._open:
+                self._open.move_to_end(node)
+            return node.fd
+        if node.kind != S_IFREG and access > (READ if node.kind == S_IFDIR else PATH):
+            raise OSError(errno.EISDIR if node.kind == S_IFDIR else errno.EINVAL, "not a regular file")
+        try:
+            fd = self._open_node(node, access)
+        except PermissionError:
+            fd = self._open_with_access(node, access)
+        self.keep(node, fd, access)
+        return fd
+
+    def keep(self, node: Node, fd: int, access: int) -> None:
+        if node.fd >= 0:
+            os.close(node.fd)
+        node.fd, node.access = fd, access
+        if access == WRITE:
+            self._writable.add(node)
+        if node not in self._pinned:
+            self._open[node] = None
+            self._open.move_to_end(node)
+            if len(self._open) > self._most_open:
+                self._close(next(iter(self._open)))
+
+    def _open_node(self, node: Node, access: int) -> int:
+        if node.fd >= 0:
+            return os.open(b"/proc/self/fd/%d" % node.fd, _OPEN_FLAGS[access] & ~os.O_NOFOLLOW)
+        while (parent := node.parent) is not None:
+            if parent.fd < 0:
+                self._reopen_directory(parent)
+            fd = self._open_checked(node, self.fd(parent), access)
+            if fd >= 0:
+                return fd
+            self.lost_underneath(parent, node.name, keep_parent=True, keep_node=True)
+        raise stale()
+
+    def _open_checked(self, node: Node, directory: int, access: int) -> int:
+        try:
+            fd = os.open(node.name, _OPEN_FLAGS[access], dir_fd=directory)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ELOOP, errno.EISDIR, errno.ENXIO):
+                return -1
+            raise
+        info = os.fstat(fd)
+        if self.id_of(info) == node.id and info.st_mode & KIND_MASK == node.kind:
+            return fd
+        os.close(fd)
+        return -1
+
+    def _reopen_directory(self, directory: Node) -> None:
+        """Walks down from the nearest open ancestor, keeping only the last: depth must not flush the cache."""
+        closed = []
+        for ancestor in self.ancestry(directory):
+            if ancestor.fd >= 0:
+                break
+            closed.append(ancestor)
+        else:
+            raise stale()
+        opened_here = False
+        for node in reversed(closed):
+            self.fd(node)
+            if opened_here and node.parent:
+                self._close(node.parent)
+            opened_here = True
+
+    def _open_with_access(self, node: Node, access: int) -> int:
+        """The kernel has checked the caller's rights; a file opened before a chmod must go on working."""
+        if node.fd < 0:
+            if node.parent is None:
+                raise stale()
+            self.keep(node, self.with_access(node.parent, lambda: self._open_node(node, PATH)), PATH)
+        return self.with_access(node, lambda: self._open_node(node, access))
+
+    def with_access(self, node: Node, action: Callable[[], Result]) -> Result:
+        """Runs `action` with the owner's permission bits lent to `node`, which a user's daemon may need."""
+        path = b"/proc/self/fd/%d" % self.fd(node)
+        before = os.fstat(node.fd)
+        needed = 0o700 if node.kind == S_IFDIR else 0o600
+        if before.st_uid != self._uid or before.st_mode & needed == needed:
+            return action()
+        os.chmod(path, S_IMODE(before.st_mode) | needed)
+        try:
+            return action()
+        finally:
+            os.chmod(b"/proc/self/fd/%d" % self.fd(node), S_IMODE(before.st_mode))
+            after = os.fstat(node.fd)
+            if node.stamp == stamp_of(before):
+                node.stamp = stamp_of(after)
+            self.on_restamp(node, before, after)
+
+    def _close(self, node: Node) -> None:
+        self._open.pop(node, None)
+        self._pinned.discard(node)
+        self._writable.discard(node)
+        os.close(node.fd)
+        node.fd = node.access = -1
+
+    def stop_writing(self) -> None:
+        """A file that we hold open for writing cannot be executed underneath the mount (ETXTBSY)."""
+        for node in list(self._writable):
+            self._writable.discard(node)
+            if node.access == WRITE:
+                with contextlib.suppress(OSError):
+                    self.keep(node, self._open_node(node, PATH), PATH)
+
+    # Attributes
+
+    def stat(self, node: Node) -> os.stat_result:
+        if node.fd < 0 and (parent := node.parent) is not None:
+            try:
+                info = os.stat(node.name, dir_fd=self.fd(parent), follow_symlinks=False)
+                if self.id_of(info) == node.id and info.st_mode & KIND_MASK == node.kind:
+                    return info
+            except (FileNotFoundError, PermissionError):
+                pass
+        return os.fstat(self.fd(node))
+
+    def handle(self, node: Node) -> int | bytes:
+        """What chmod, utime and the xattr calls accept. They refuse an O_PATH descriptor, but not its link."""
+        fd = self.fd(node)
+        return fd if node.access >= READ else b"/proc/self/fd/%d" % fd
+
+    def xattrs(self, node: Node) -> Xattrs:
+        try:
+            keys = os.listxattr(self.handle(node))
+        except OSError as error:
+            if error.errno != errno.ENOTSUP:
+                raise
+            return {}
+        if not keys:
+            return {}
+        return self.retrying(node, lambda: {os.fsencode(k): os.getxattr(self.handle(node), k) for k in keys})
+
+    def retrying(self, node: Node, action: Callable[[], Result]) -> Result:
+        try:
+            return action()
+        except PermissionError:
+            return self.with_access(node, action)
+
+    def readlink(self, node: Node) -> bytes:
+        return os.readlink(b"", dir_fd=self.fd(node))

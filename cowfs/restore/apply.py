@@ -262,7 +262,7 @@ class Applier:
                     step, parent, name, mode, meta.rdev, meta.target, None, 0 if is_alive else oid
                 )
                 self._live.hold(node)
-            self._rewritten.add(node)
+                self._rewritten.add(node)
             if announce:
                 self._note(parent, name, "created", node)
         entry = Entry(parent, name, node, info)
@@ -278,7 +278,6 @@ class Applier:
                 raise
             self._made[oid] = node
         elif action.present:
-            self._rewritten.discard(node)
             self._bring_to_state(action, entry, target)
         return entry
 

@@ -1,0 +1,1 @@
+"""`cowfs entrypoint`: a container's first process."""

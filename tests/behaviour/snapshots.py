@@ -1,0 +1,100 @@
+"""A tree as inodes and names, and what taking one change back must make of it."""
+
+import itertools
+import os
+import stat
+from dataclasses import dataclass
+from typing import NamedTuple
+
+ROOT = 0
+_identities = itertools.count(1)
+
+
+class Node(NamedTuple):
+    mode: int
+    owner: int
+    xattrs: tuple
+    contents: bytes
+
+    def __repr__(self):
+        summary = f"{len(self.contents)} bytes {self.contents[:8]} #{hash(self.contents) % 9999}"
+        return f"<{stat.filemode(self.mode)} {self.owner} {self.xattrs} {summary}>"
+
+
+@dataclass
+class Snapshot:
+    nodes: dict  # identity -> Node
+    names: dict  # (directory's identity, name) -> identity
+
+    def paths(self, directory=ROOT, prefix=""):
+        found = {}
+        for (parent, name), identity in sorted(self.names.items()):
+            if parent == directory:
+                found[prefix + name] = identity
+                found |= self.paths(identity, f"{prefix}{name}/")
+        return dict(sorted(found.items()))
+
+    def visible(self):
+        """What a user can tell apart: each path's node, and which paths are one file."""
+        first = {}
+        return {path: (self.nodes[node], first.setdefault(node, path)) for path, node in self.paths().items()}
+
+
+class Scanner:
+    """Takes snapshots in which an inode keeps its identity, though its number may be used again."""
+
+    def __init__(self, directory):
+        self.directory = directory
+        self.known = {}
+
+    def scan(self):
+        snapshot, known = Snapshot({}, {}), {}
+        pending = [(self.directory, ROOT)]
+        while pending:
+            directory, parent = pending.pop()
+            for name in os.listdir(directory):
+                info = (directory / name).lstat()
+                identity = known.setdefault(info.st_ino, self.known.get(info.st_ino) or next(_identities))
+                snapshot.names[parent, name] = identity
+                snapshot.nodes[identity] = _node(directory / name, info)
+                if stat.S_ISDIR(info.st_mode):
+                    pending.append((directory / name, identity))
+        self.known = known
+        return snapshot
+
+    def adopt(self, snapshot):
+        """Takes the files now at the snapshot's paths for the snapshot's own."""
+        self.known = {(self.directory / path).lstat().st_ino: node for path, node in snapshot.paths().items()}
+
+
+def _node(path, info):
+    keys = sorted(os.listxattr(path, follow_symlinks=False))
+    xattrs = tuple((key, os.getxattr(path, key, follow_symlinks=False)) for key in keys)
+    contents = b""
+    if stat.S_ISLNK(info.st_mode):
+        contents = os.fsencode(os.readlink(path))
+    elif stat.S_ISREG(info.st_mode):
+        contents = path.read_bytes()
+    return Node(info.st_mode, info.st_uid, xattrs, contents)
+
+
+def taken_back(before, after, now):
+    """`now` without the change from `before` to `after`, or None if later changes touch that one."""
+    result = Snapshot(dict(now.nodes), dict(now.names))
+    for was, left, current in (
+        (before.nodes, after.nodes, result.nodes),
+        (before.names, after.names, result.names),
+    ):
+        for key in was.keys() | left.keys():
+            if was.get(key) != left.get(key):
+                if current.get(key) != left.get(key):
+                    return None
+                current[key] = was.get(key)
+                if key not in was:
+                    del current[key]
+    renamed = {node for _, node in before.names.items() ^ after.names.items()}
+    if any(now.nodes.get(node) != after.nodes.get(node) for node in renamed):
+        return None
+    paths = result.paths()
+    is_a_tree = len(paths) == len(result.names) and set(paths.values()) == result.nodes.keys()
+    return result if is_a_tree else None

@@ -194,7 +194,7 @@ def _mark(event: Event, mount: Mount) -> dict[str, Any]:
         turn = {"label": event.prompt[:_MAX_LABEL], "key": event.turn_key, "pid": pid}
         if "turn_id" in event.fields:
             # One Codex process can serve several conversations, and tells their commands apart by this.
-            turn["env"] = f"CODEX_THREAD_ID={event.session}"
+            turn["env"] = f"CODEX_SESSION_ID={event.session}"
         call("begin", {**session, **turn})
     stale = event.hears_stale_notice()
     if (stale or ended_step) and (

@@ -9,6 +9,7 @@ import shutil
 import stat
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 from typing import Literal, NotRequired, TypedDict
 
@@ -136,6 +137,8 @@ def _reason(error: Exception) -> str:
         return "it is not UTF-8 text"
     if isinstance(error, json.JSONDecodeError):
         return f"it is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}"
+    if isinstance(error, tomllib.TOMLDecodeError):
+        return f"it is not valid TOML: {error}"
     return error.strerror if isinstance(error, OSError) and error.strerror else str(error)
 
 

@@ -8,6 +8,7 @@ from cowfs import __version__
 from cowfs.agents import tools, wording
 from cowfs.client import Client
 from cowfs.errors import CowfsError
+from cowfs.locate import current_directory
 
 MISSING_EXTRA = "in the cowfs clone, run `pip install '.[mcp]'` with the Python that has cowfs"
 
@@ -21,9 +22,9 @@ def main(argv: list[str], directory: str) -> int:
     parser.add_argument("--session", help="whose work `undo` takes back (default: the calling agent's)")
     parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args(argv)
-    workspace = os.path.realpath(directory)
-    if workspace == os.getcwd():
-        workspace = os.environ.get("CLAUDE_PROJECT_DIR") or workspace
+    workspace = directory
+    if directory == current_directory():
+        workspace = os.environ.get("CLAUDE_PROJECT_DIR") or directory
     # A working directory inside the mount would keep it busy, or stand underneath a later one.
     os.chdir("/")
     _serve(workspace, options.session)

@@ -64,7 +64,10 @@ def files(directory):
     ("arguments", "expected"),
     [
         ("claude", "home/.claude/settings.json home/.claude.json home/.claude/skills/cowfs/SKILL.md"),
-        ("Claude-Code --project", "project/.claude/settings.json project/.mcp.json project/.claude/skills/cowfs/SKILL.md"),
+        (
+            "Claude-Code --project",
+            "project/.claude/settings.json project/.mcp.json project/.claude/skills/cowfs/SKILL.md",
+        ),
         ("codex", "home/.codex/hooks.json home/.codex/config.toml"),
         ("codex --project", "project/.codex/hooks.json project/.codex/config.toml"),
         ("gemini", "home/.gemini/settings.json home/.gemini/commands/cowfs.toml"),
@@ -72,7 +75,7 @@ def files(directory):
         ("opencode", "home/.config/opencode/plugins/cowfs.js"),
         ("opencode --project", "project/.opencode/plugins/cowfs.js"),
     ],
-)  # fmt: skip
+)
 def test_install_is_idempotent_and_uninstall_leaves_no_file(cowfs, root, arguments, expected):
     assert "would create" in cowfs("install", *arguments.split(), "--dry-run")
     assert files(root) == {}

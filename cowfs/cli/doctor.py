@@ -14,14 +14,14 @@ from typing import Literal, TypedDict
 from cowfs import settings
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.phrases import shell_word
-from cowfs.connection import Connection
+from cowfs.daemon import launch
 from cowfs.errors import CowfsError
 from cowfs.locate import mounts
 
 _CONTAINER_FLAGS = "--device /dev/fuse --cap-add SYS_ADMIN --security-opt apparmor=unconfined"
 # By the ID or ID_LIKE of os-release(5).
 _INSTALL_LINES = {
-    "debian": "apt-get install fuse3 libfuse3-dev pkg-config gcc python3-dev diffutils",
+    "debian": "apt-get install fuse3 libfuse3-dev pkg-config gcc python3-dev python3-venv diffutils",
     "fedora": "dnf install fuse3 fuse3-devel pkgconf-pkg-config gcc python3-devel diffutils",
     "arch": "pacman -S --needed fuse3 pkgconf gcc diffutils",
     "suse": "zypper install fuse3 fuse3-devel pkg-config gcc python3-devel diffutils",
@@ -146,16 +146,12 @@ def _state_home() -> Finding:
 
 def _dead_mounts() -> Iterator[Finding]:
     for mount in mounts():
-        try:
-            Connection(mount, timeout=5).close()
-        except CowfsError as error:
-            if error.code == "dead_mount":
+        with suppress(CowfsError):  # Another user's mount.
+            if not launch.is_alive(mount):
                 yield _warning("dead mount", mount.workspace, f"cowfs mount {shell_word(mount.workspace)}")
 
 
 def _trial_mount() -> Iterator[Finding]:
-    from cowfs.daemon import launch
-
     with tempfile.TemporaryDirectory(prefix="cowfs-doctor-") as scratch:
         workspace = os.path.join(os.path.realpath(scratch), "workspace")
         os.mkdir(workspace)

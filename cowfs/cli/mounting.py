@@ -9,8 +9,6 @@ from cowfs.cli import listing
 from cowfs.cli.invocation import Invocation, absolute
 from cowfs.cli.options import SETTINGS
 from cowfs.cli.phrases import counted, moment, shell_word, shortened, size, titled
-from cowfs.connection import Connection
-from cowfs.errors import CowfsError
 from cowfs.locate import find_mount
 
 
@@ -27,8 +25,8 @@ def mount(call: Invocation, args: Namespace) -> int:
     if args.operands:
         call.enter(args.operands[0])
     directory = call.directory
-    if not args.operands:
-        directory = _dead_mount_holding(directory) or directory
+    if not args.operands and (holding := find_mount(directory)) and not launch.is_alive(holding):
+        directory = holding.workspace
     flags = given_settings(call, args)
 
     def announce(status: api.Status) -> None:
@@ -48,16 +46,6 @@ def mount(call: Invocation, args: Namespace) -> int:
     return 0
 
 
-def _dead_mount_holding(directory: str) -> str | None:
-    if found := find_mount(directory):
-        try:
-            Connection(found).close()
-        except CowfsError as error:
-            if error.code == "dead_mount":
-                return found.workspace
-    return None
-
-
 def _stands_in_a_detached_mount() -> bool:
     try:
         os.statvfs(".")
@@ -71,9 +59,7 @@ def unmount(call: Invocation, args: Namespace) -> int:
 
     if args.operands:
         call.enter(args.operands[0])
-    directory = call.directory
-    os.chdir("/")  # Or this very process would keep the mount busy.
-    workspace = launch.unmount(directory, force=args.force)
+    workspace = launch.unmount(call.directory, force=args.force)
     if call.json:
         call.print_json({"unmounted": True, "workspace": workspace})
     else:

@@ -47,7 +47,8 @@ def cat(call: Invocation, args: Namespace) -> int:
 
 
 def restore(call: Invocation, args: Namespace) -> int:
-    return restoring.apply(call, args, "quarantine.restore", {"id": args.operands[0]})
+    (entry,) = args.operands
+    return restoring.apply(call, args, "quarantine.restore", {"id": entry}, f"{entry} from quarantine")
 
 
 def purge(call: Invocation, args: Namespace) -> int:

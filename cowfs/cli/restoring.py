@@ -41,14 +41,18 @@ def undo(call: Invocation, args: Namespace) -> int:
 
 def restore(call: Invocation, args: Namespace) -> int:
     with ref_and_paths(call, args.operands) as params:
-        return apply(call, args, "restore", params)
+        point = "the last turn" if args.operands[0].lower() == "last" else titled(args.operands[0])
+        subject = f"to {point}" if point.startswith("checkpoint") else f"to before {point}"
+        return apply(call, args, "restore", params, subject)
 
 
 def redo(call: Invocation, args: Namespace) -> int:
     return apply(call, args, "redo", {"session": args.session})
 
 
-def apply(call: Invocation, args: Namespace, method: str, params: Mapping[str, object]) -> int:
+def apply(
+    call: Invocation, args: Namespace, method: str, params: Mapping[str, object], subject: str = ""
+) -> int:
     if args.patch and not args.dry_run:
         raise CowfsError("usage", "--patch shows a plan, so it needs --dry-run", "add --dry-run")
     switches = {name: True for name in _SWITCHES if getattr(args, name)}
@@ -62,10 +66,12 @@ def apply(call: Invocation, args: Namespace, method: str, params: Mapping[str, o
 
         patches.print_patch(call.out, report.get("patch", ""))
         call.out.flush()
-        print_report(call, call.out if call.out.is_terminal else call.err, report, _as_typed(call), args.all)
+        print_report(
+            call, call.out if call.out.is_terminal else call.err, report, _as_typed(call), subject, args.all
+        )
         patches.warn_of_omissions(call, report.get("files", []))
     else:
-        print_report(call, call.out, report, _as_typed(call), args.all)
+        print_report(call, call.out, report, _as_typed(call), subject, args.all)
     if not call.json and report["ref"] and _stands_in_a_deleted_directory():
         call.hint('your shell stands in a directory that was deleted: `cd "$PWD"` enters it again')
     return _EXIT_CODES.get(report["outcome"], 0)
@@ -126,11 +132,16 @@ def _stands_in_a_deleted_directory() -> bool:
 
 
 def print_report(
-    call: Invocation, out: Stream, report: api.Report, retry: str, everything: bool = False
+    call: Invocation, out: Stream, report: api.Report, retry: str, subject: str = "", everything: bool = False
 ) -> None:
-    """`retry` is the command that asks for the same restore again."""
+    """`retry` is the command that asks for this restore again; `subject` stands in for its targets."""
     outcome = report["outcome"]
-    out.line((_headline(report), {"conflict": "red", "partial": "yellow"}.get(outcome, "bold")))
+    out.line(
+        (
+            _headline(report, subject or _targets(report)),
+            {"conflict": "red", "partial": "yellow"}.get(outcome, "bold"),
+        )
+    )
     if outcome != "conflict":
         listing.print_changes(out, report, listing.RESTORE_VERBS)
     listing.print_problems(out, "conflict", "red", report["conflicts"], everything)
@@ -148,22 +159,24 @@ def print_report(
     elif report["ref"]:
         command = f"undo {report['ref']}" if report["action"] == "redo" else "redo"
         displaced = counted(report["quarantined_total"], "file")
-        kept = f"; `cowfs quarantine list` has the {displaced} displaced" * bool(report["quarantined_total"])
-        call.hint(f"`cowfs {command}` takes this back{kept}", out)
+        call.hint(f"`cowfs {command}` takes this back", out)
+        if report["quarantined_total"]:
+            call.hint(f"`cowfs quarantine list` has the {displaced} that this overwrote or removed", out)
 
 
-def _headline(report: api.Report) -> str:
-    action, outcome, targets = report["action"], report["outcome"], report["targets"]
+def _targets(report: api.Report) -> str:
+    targets = report["targets"]
     names = [titled(target["ref"], target["label"] if len(targets) == 1 else "") for target in targets[:5]]
-    subject = ", ".join(names) + (f" and {len(targets) - 5:,} more" if len(targets) > 5 else "")
+    return ", ".join(names) + (f" and {len(targets) - 5:,} more" if len(targets) > 5 else "")
+
+
+def _headline(report: api.Report, subject: str) -> str:
+    action, outcome = report["action"], report["outcome"]
     if outcome == "nothing":
-        return f"Nothing to {action}" + (f" for {subject}." if subject else ".")
+        return f"Nothing to {action}" + (f": no path would change ({subject})." if subject else ".")
     done, planned, refused = _VERBS[action]
     if outcome == "conflict":
-        conflicts = counted(len(report["conflicts"]), "path")
-        return f"{refused} {subject or 'that'}: {conflicts} changed since. Nothing was changed."
-    if action == "restore" and subject:
-        subject = f"to {subject}" if subject.startswith("checkpoint") else f"to before {subject}"
+        return f"{refused} {subject}: {counted(len(report['conflicts']), 'conflict')}. Nothing was changed."
     counts = report["counts"]
     effects = [
         (counts["added"], "brought back"),

@@ -15,11 +15,11 @@ from cowfs.cli.phrases import counted, shell_word, titled
 from cowfs.client import Client
 from cowfs.connection import connect
 from cowfs.errors import CowfsError
-from cowfs.locate import find_mount
+from cowfs.locate import find_mount, is_within, mounts
 
 _LABEL_LENGTH = 1000
 _NO_DAEMON = ("not_mounted", "dead_mount", "disconnected")
-_SECONDS_TO_WIN_A_RACE = 30
+_SECONDS_TO_WIN_A_RACE = 10
 
 
 def run(call: Invocation, args: Namespace) -> int:
@@ -40,7 +40,10 @@ def run(call: Invocation, args: Namespace) -> int:
             os.chdir(directory)
         status = keeper.run()
         os.chdir("/")
-        _close_turn(call, client, opened, status, undo=args.undo_on_failure and status != 0)
+        # After a hang-up there is no terminal to write to.
+        with suppress(OSError):
+            _close_turn(call, client, opened, status, undo=args.undo_on_failure and status != 0)
+        call.err.discard_if_unwritable()
     finally:
         client.close()
         _release_mount(directory)
@@ -62,17 +65,23 @@ def _open_turn(
                 raise
         from cowfs.daemon import launch
 
+        workspace = _workspace_to_mount(client)
         try:
-            launch.mount(_workspace_to_mount(client), flags, transient=True)
+            launch.mount(workspace, flags, transient=True)
             mounted_here = True
         except CowfsError as error:
-            if error.code not in ("already_mounted", "busy", *_NO_DAEMON) or time.monotonic() > deadline:
+            is_race = error.code in ("already_mounted", "busy", *_NO_DAEMON) and not _holds_a_mount(workspace)
+            if not is_race or time.monotonic() > deadline:
                 raise
             time.sleep(0.05)
     if not mounted_here and (ignored := [name for name in flags if name != "store"]):
         names = ", ".join(f"--{name.replace('_', '-')}" for name in ignored)
         call.warn(f"the workspace is mounted already and keeps its settings, so this has no effect: {names}")
     return opened
+
+
+def _holds_a_mount(directory: str) -> bool:
+    return any(mount.workspace != directory and is_within(mount.workspace, directory) for mount in mounts())
 
 
 def _workspace_to_mount(client: Client) -> str:
@@ -108,32 +117,29 @@ def _close_turn(call: Invocation, client: Client, opened: api.Run, status: int, 
                 call.hint(error.hint)
     if call.json:
         call.err.json(summary)
-    call.err.flush()
 
 
-def _turns_marked_inside(client: Client, opened: api.Run) -> list[api.Turn]:
+def _turns_inside(client: Client, opened: api.Run) -> list[api.Turn]:
+    """The turns that the command made itself. Where it was only a step, its session has other members."""
+    if opened["ref"] != str(opened["id"]):
+        return []
     turns = client.log(session=opened["session"], n=0)["turns"]
-    return [turn for turn in turns if turn["id"] > opened["id"] and turn["marked"] and not turn["undone"]]
+    return [turn for turn in turns if turn["id"] > opened["id"]]
 
 
 def _undo(call: Invocation, client: Client, opened: api.Run) -> api.Report:
     from cowfs.cli import restoring
 
-    inner = _turns_marked_inside(client, opened)
-    for turn in inner:
-        if turn["ended"] is None:
-            client.call("end", {"ref": turn["id"]})
-    refs = [str(turn["id"]) for turn in inner]
-    if not refs or not client.show(opened["ref"], limit=1)["undone"]:
-        refs.append(opened["ref"])
+    refs = [*(str(turn["id"]) for turn in _turns_inside(client, opened)), opened["ref"]]
     report = restoring.request(call, client, "undo", {"refs": refs, **listing.page(call.json)})
     if not call.json:
-        restoring.print_report(call, call.err, report, retry=f"undo {refs[0]}")
+        retry = f"undo {refs[0]}" if len(refs) == 1 else f"undo --session {shell_word(opened['session'])}"
+        restoring.print_report(call, call.err, report, retry)
     return report
 
 
 def _print_summary(call: Invocation, client: Client, opened: api.Run) -> None:
-    if inner := _turns_marked_inside(client, opened):
+    if inner := [turn for turn in _turns_inside(client, opened) if turn["marked"]]:
         listed = call.pastable(f"`cowfs log --session {shell_word(opened['session'])}`")
         call.err.line(("cowfs: ", "dim"), f"the command marked {counted(len(inner), 'turn')}; see {listed}")
         return

@@ -37,6 +37,8 @@ def test_marking_and_the_timeline(ws):
     assert [line.split()[0] for line in lines if not line.startswith(" ")] == ["r1", "2", "*", "1"]
     assert any(re.search(r"\+1 ~0 -0 .* second \[undone\]", line) for line in lines)
     assert any(line.endswith("edit") for line in lines)
+    ws.cowfs("redo")
+    assert ws.cowfs("restore", "good").stdout.startswith("Restored to checkpoint good: 1 removed.")
     ws.cowfs("checkpoint", "--delete", "good")
     assert ws.json("log")["checkpoints"] == []
 
@@ -140,11 +142,14 @@ def test_a_conflict_exits_with_3_and_its_hints_lead_to_the_quarantine(ws):
     assert ws.json("quarantine list")["entries"] == []
 
 
-def test_a_gap_is_said_and_exits_with_4(ws):
-    ws.sh("echo 0 | tee f x.log")
-    ws.mount("--exclude", "*.log").turn("echo 1 | tee f x.log")
+def test_gaps_are_said_and_a_partial_undo_exits_with_4(ws):
+    ws.sh("echo 0 | tee f g x.log")
+    ws.mount("--exclude", "*.log").turn("echo 1 | tee f g x.log")
     assert "[coverage: partial]" in ws.cowfs("log").stdout
-    for output in ws.cowfs("show").stdout, ws.cowfs("undo", status=4).stdout:
+    ws.sh("echo mine >f")
+    report = ws.cowfs("undo", "--skip-conflicts", status=4).stdout
+    assert "only in part" in report
+    for output in ws.cowfs("show").stdout, report:
         assert re.search(r"Coverage: partial\n.*x\.log", output)
 
 

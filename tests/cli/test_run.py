@@ -43,6 +43,12 @@ def test_runs_that_race_share_one_mount_and_the_last_takes_it_away(ws):
     assert sorted(changed(ws, turn["id"]) for turn in ws.client.log()["turns"]) == [[name] for name in "abcd"]
 
 
+def test_it_refuses_a_directory_that_holds_another_mount(ws):
+    ws.mount()
+    assert "overlaps" in ws.cowfs("-C", "..", "run", "touch", "ran", status=125).stderr
+    assert not (ws.root / "ran").exists()
+
+
 def test_statuses_are_those_of_env(ws):
     ws.sh("touch plain; echo 'exit 9' >no-shebang; chmod +x no-shebang")
     ws.mount()
@@ -85,7 +91,7 @@ def test_an_orphan_stays_in_its_session_and_holds_no_pipe(ws):
 
 def test_undo_on_failure_takes_back_the_turns_that_the_command_marked(ws):
     ws.mount().turn("touch earlier")
-    script = "touch a; cowfs begin; touch b; cowfs end; cowfs begin; touch c; exit 5"
+    script = "touch a; cowfs begin; touch b; cowfs end; touch between; cowfs begin; touch c; exit 5"
     done = ws.cowfs("run", "--undo-on-failure", "--json", "--", "sh", "-c", script, status=5)
     assert json.loads(done.stderr)["undo"]["outcome"] == "done"
     assert os.listdir(ws.path) == ["earlier"]
@@ -120,7 +126,8 @@ def test_the_terminal_and_job_control_reach_the_command(ws):
         shell.type(f"cowfs run sh {ws.out}/agent\n")
         shell.expect("ready")
         shell.type("\x03")
-        shell.expect("got <>")
+        shell.type("first\n")
+        shell.expect("got <first>")
         for stop, resumed in (("\x1a", "fg\nhello\n"), ("pause\n", "fg\n")):
             shell.type(stop)
             shell.expect("(?s)Stopped.*prompt> ")

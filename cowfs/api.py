@@ -142,6 +142,7 @@ FileDiff = TypedDict(
         "added": int,
         "removed": int,
         "binary": bool,
+        "secret": NotRequired[bool],
         "omitted": NotRequired[str],  # why the patch lacks this file's contents
     },
 )
@@ -166,6 +167,7 @@ class Target(TypedDict):
     ref: str
     label: str
     session: str
+    agent: str  # for a restore, the session of the model that made it
 
 
 class Report(TypedDict):
@@ -192,6 +194,7 @@ class Report(TypedDict):
     plan: str  # of a dry run; pass it as `expect` to apply only this very plan
     patch: NotRequired[str]
     files: NotRequired[list[FileDiff]]
+    next: NotRequired[int | None]  # the `offset` of the patch's next page
 
 
 class QuarantineEntry(TypedDict):

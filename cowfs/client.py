@@ -90,9 +90,9 @@ class Client:
             except CowfsError as error:
                 if error.code not in ("not_mounted", "dead_mount") or method in _NEED_A_MOUNT:
                     raise
-                from cowfs.daemon import offline
+                from cowfs.daemon.offline import call
 
-                return offline.call(self.directory, self.store, method, given, on_progress)
+                return call(self.directory, self.store, method, given, on_progress)
             try:
                 return self._connection.call(method, given, on_progress)
             except BaseException as error:

@@ -1,4 +1,4 @@
-"""Every change to the real directory, whether a system call or a restore asks for it. Each passes the gate."""
+"""Every change to the real directory, for a system call or a restore. Each passes the gate."""
 
 import errno
 import os
@@ -278,7 +278,9 @@ class Editor:
             if atime != OMIT or mtime != OMIT:
                 libc.set_times(tree.handle(node), atime, mtime)
         finally:
-            info = self._finish(intent, node, wrote=size is not None)
+            info = self._finish(
+                intent, node, wrote=size is not None or (node.kind == S_IFDIR and mtime != OMIT)
+            )
         return info
 
     def allocate(

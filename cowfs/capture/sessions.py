@@ -17,7 +17,6 @@ class Claim:
     def __init__(self, started: int) -> None:
         self.started = started  # the root process's start time
         self.sessions: dict[str, set[bytes]] = {}  # each with the "NAME=value" that mark its children
-        self.guest = False
         self.is_for_a_step = False
 
 
@@ -115,10 +114,7 @@ class Sessions:
         else:
             turn = self._turn_among(sessions, name) if sessions else self.plain_turn(uid)
         if turn is None:
-            session = sessions[-1] if sessions else ""
-            turn = self._ledger.unmarked.get((session, uid)) or self._ledger.begin(
-                "unmarked", "", session, uid
-            )
+            turn = self._turn_between_turns(sessions[-1] if sessions else "", owner, uid)
         steps = turn.steps
         step = (
             steps[0]
@@ -127,6 +123,14 @@ class Sessions:
         )
         step.last_write = time.monotonic()
         return step
+
+    def _turn_between_turns(self, session: str, owner: Owner, uid: int) -> OpenTurn:
+        """What a `run` writes outside the turns that its command marks is still the run's work."""
+        for run in self.runs.values():
+            began = run.turn.record
+            if began.session == session and run.pid in owner.roots and not run.step:
+                return self._ledger.begin("marked", began.label, session, began.uid, within=session)
+        return self._ledger.unmarked.get((session, uid)) or self._ledger.begin("unmarked", "", session, uid)
 
     def plain_turn(self, uid: int) -> OpenTurn | None:
         for turn in reversed(self._ledger.marked.values()):

@@ -324,7 +324,7 @@ class Accelerator:
     def _readdirplus(self, caller: Caller, node_id: int, body: Body) -> bytes:
         cookie, room, _, _ = IO_IN.unpack_from(body)
         fs = self._fs
-        parts = []
+        parts: list[bytes] = []
         for name, following, node, info in fs.listing(fs.node(node_id), cookie, max(512, room // 4)):
             padding = -len(name) % 8
             room -= ENTRY_OUT.size + wire.DIRENT.size + len(name) + padding

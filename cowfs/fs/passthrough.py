@@ -89,7 +89,7 @@ class Passthrough:
     def listing(
         self, directory: Node, cookie: int, batch_bytes: int
     ) -> Iterator[tuple[bytes, int, Node, os.stat_result]]:
-        """Each entry with the cookie after it. `hand_out` those that are sent, except dots; `prune` the other."""
+        """Each entry with the cookie after it. `hand_out` each that is sent, but for dots, or `prune` it."""
         tree = self._tree
         if directory.watch < 0:
             self._watcher.expiring.add(directory)

@@ -59,7 +59,8 @@ WRITE_CACHE, WRITE_KILL_SUIDGID = 1, 4
 FSYNC_DATA_ONLY = 1
 NOTIFY_INVAL_INODE, NOTIFY_INVAL_ENTRY = 2, 3
 
-_ATTR = "QQQqqqIIIIIIIII4x"  # ino, size, blocks, three times, their nanoseconds, mode, nlink, uid, gid, rdev, blksize
+# ino, size, blocks, three times, their nanoseconds, mode, nlink, uid, gid, rdev, blksize
+_ATTR = "QQQqqqIIIIIIIII4x"
 IN_HEADER = Struct("=4xIQQIII4x")  # opcode, unique, node, uid, gid, pid
 OUT_HEADER = Struct("=IiQ")  # length, error, unique
 ENTRY_OUT = Struct("=QQQQ8x" + _ATTR)  # node, generation, seconds for the name, and for the attributes

@@ -1,11 +1,19 @@
 """Each object's changes are linked, newest first. Walking back gives its names at any point."""
 
 from bisect import bisect_left
+from dataclasses import dataclass
 
 from cowfs.store.records import ROOT, Change, Object, Place, damaged
 from cowfs.store.store import Store
 
 NOW = 2**63
+
+
+@dataclass(slots=True)
+class Trail:
+    place: Place
+    is_alive: bool = True
+    replaced_a_file: bool = False
 
 
 class Chains:
@@ -73,16 +81,24 @@ class Chains:
             prefix = self._paths[directory, point] = self.path(above, point) if above else b"?"
         return prefix + b"/" + name
 
-    def follow(self, oid: int, place: Place, point: int) -> tuple[Place, bool, bool]:
-        """Where that name has gone since: the place, whether it is still there, and whether it replaced a file."""
-        alive, replaced = True, False
-        for change in self.since(oid, point):
-            if alive and change.unlinked == place:
-                place, alive = change.linked or place, change.linked is not None
-                replaced = change.joined and change.step[0] > 0
-            elif not alive and change.linked and change.step[0] < 0:
-                place, alive, replaced = change.linked, True, False
-        return place, alive, replaced
+    def follow(self, oid: int, place: Place, point: int) -> Trail:
+        """Where that name has gone since. After an atomic save, the trail goes on with the new file."""
+        trail = Trail(place)
+        waiting = self.since(oid, point)[::-1]
+        heir = None
+        while waiting or heir:
+            if not waiting and heir:
+                waiting, trail.is_alive, heir = self.since(heir.oid, heir.seq + 1)[::-1], True, None
+                continue
+            change = waiting.pop()
+            if trail.is_alive and change.unlinked == trail.place:
+                trail.place, trail.is_alive = change.linked or trail.place, change.linked is not None
+                trail.replaced_a_file = change.joined and change.step[0] > 0
+                following = None if change.linked else self._store.change(change.seq + 1)
+                heir = following if following and following.joined else None
+            elif not trail.is_alive and change.linked and change.step[0] < 0:
+                trail, heir = Trail(change.linked), None
+        return trail
 
 
 def _count_from(chain: list[Change], point: int) -> int:

@@ -9,7 +9,7 @@ from typing import Literal
 from cowfs.history.chains import Chains
 from cowfs.history.versions import Version, Versions, after, before, links_up, same_attributes
 from cowfs.store.chunks import Unavailable
-from cowfs.store.records import Change, Place
+from cowfs.store.records import ROOT, Change, Place
 from cowfs.text.gitindex import same_entries
 
 Kind = Literal["added", "modified", "deleted", "renamed", "metadata"]
@@ -84,7 +84,8 @@ class _Track:
                 return name
         # An object with one name that we find under another was renamed by someone else in between.
         has_one_name = change.kind == S_IFDIR or (change.before and change.before.nlink == 1)
-        return self.names[-1] if self.names and has_one_name else None
+        may_be_moved = has_one_name and not change.continues
+        return next((name for name in self.names if name.current), None) if may_be_moved else None
 
 
 # A name gives up an object (0) or takes one (1). Within one operation it gives before it takes.
@@ -130,7 +131,7 @@ class _Netting:
         if old and new and (not names or (old.kind != S_IFDIR and max(old.meta.nlink, new.meta.nlink) > 1)):
             touched = {name.current for name in names}
             places = self._chains.names_at(last.oid, last.seq + 1)
-            for place in places if last.oid != 1 else [(1, b".")]:
+            for place in places if last.oid != ROOT else [(ROOT, b".")]:
                 if place not in touched:
                     self._events[place].append((track.first.seq, 0, Side(place, old), track))
                     self._events[place].append((last.seq, 1, Side(place, new), track))
@@ -162,7 +163,8 @@ class _Netting:
 
     def _unite_remade_directories(self) -> None:
         """After `rm -r d; mkdir d`, a name in the new directory is the same name as in the old."""
-        removed, made = {}, []
+        removed: dict[Place, int] = {}
+        made = []
         for place, events in self._events.items():
             for _, takes, side, _ in events:
                 if side.version.kind == S_IFDIR:
@@ -200,16 +202,9 @@ class _Netting:
         if wrote and not self._versions.same_contents(was, now):
             delta.rewritten = True
             delta.kind = None if self._is_index_refresh(old, new) else "modified"
-        elif not same_attributes(was.meta, now.meta) or (was.kind != S_IFDIR and was.oid != now.oid and max(was.meta.nlink, now.meta.nlink) > 1) or (not wrote and was.meta.mtime != now.meta.mtime and self._only_times_were_set(was, now)):
+        elif not same_attributes(was.meta, now.meta) or _is_relinked_or_touched(was, now, wrote):
             delta.kind = "metadata"
         return delta
-
-    @staticmethod
-    def _only_times_were_set(was: Version, now: Version) -> bool:
-        """A directory's mtime also moves with its entries, and that is no change of its own."""
-        return was.kind != S_IFDIR or (
-            now.change is not None and now.meta.mtime != now.meta.ctime and was.change is now.change
-        )
 
     def _is_index_refresh(self, old: Side, new: Side) -> bool:
         if new.place[1] != b"index" or b".git" not in self._chains.path(new.place, self._end):
@@ -222,6 +217,13 @@ class _Netting:
         if delta.new:
             delta.path = delta.new.path = self._chains.path(delta.new.place, self._end)
         self.deltas.append(delta)
+
+
+def _is_relinked_or_touched(was: Version, now: Version, wrote: bool) -> bool:
+    if was.oid != now.oid:
+        return was.kind != S_IFDIR and max(was.meta.nlink, now.meta.nlink) > 1
+    # A file's mtime moves by itself when it is written. A directory counts as written when its mtime is set.
+    return was.meta.mtime != now.meta.mtime and wrote == (was.kind == S_IFDIR)
 
 
 def is_index_refresh(versions: Versions, one: Version, other: Version) -> bool:

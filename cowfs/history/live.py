@@ -82,7 +82,7 @@ class Live:
 
     def at(self, place: Place) -> Entry | None:
         parent = self.directory_or_heir(place[0])
-        return parent and self.child(parent, place[1])
+        return self.child(parent, place[1]) if parent else None
 
     def locate(self, oid: int) -> Entry | None:
         record = self._store.object(oid)

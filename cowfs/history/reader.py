@@ -82,7 +82,7 @@ class Reader:
     def present_path(self, side: Side) -> bytes:
         change = side.version.change
         assert change is not None
-        return self.chains.path(self.chains.follow(change.oid, side.place, change.seq + 1)[0], NOW)
+        return self.chains.path(self.chains.follow(change.oid, side.place, change.seq + 1).place, NOW)
 
     def within(self, deltas: list[Delta], paths: Sequence[bytes]) -> list[Delta]:
         """A file may be named as it was before, as it was after, or as it is now."""

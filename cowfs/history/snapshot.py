@@ -49,7 +49,7 @@ class Snapshot:
             if oid not in self._first:
                 return Found(oid, Version(self._live.meta(entry.node), node=entry.node))
         version = before(self._first[oid]) if oid else None
-        return version and Found(oid, version)
+        return Found(oid, version) if version else None
 
     def find(self, path: bytes) -> Found | None:
         root = self._live.tree.root

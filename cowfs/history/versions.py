@@ -44,7 +44,7 @@ class Version:
 
 
 def before(change: Change) -> Version | None:
-    return change.before and Version(change.before, change)
+    return Version(change.before, change) if change.before else None
 
 
 def after(change: Change) -> Version:

@@ -383,7 +383,7 @@ class Applier:
 
     def _finish_directory(self, action: Action, directory_mtimes: dict[int, int]) -> None:
         target = action.target
-        node = action.folder.node if action.folder else action.current and action.current.node
+        node = action.folder.node if action.folder else action.current.node if action.current else None
         assert target is not None and node is not None
         mtime = directory_mtimes.get(target.oid, target.meta.mtime) if action.folder else target.meta.mtime
         self._set_attributes(node, target.meta, mtime)

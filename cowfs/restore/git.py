@@ -73,7 +73,7 @@ class GitRules:
     def select(
         self, everything: Sequence[Delta], chosen: Sequence[Delta], kept: Callable[[], list[Change]]
     ) -> list[Delta]:
-        """`chosen` is part of `everything`; `kept` gives the changes since then that are not being taken back."""
+        """`chosen` is part of `everything`; `kept` gives the later changes that are to stay."""
         selected, repositories = self._group(chosen)
         if not repositories:
             return selected

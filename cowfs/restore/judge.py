@@ -38,10 +38,10 @@ class Judge:
         if change.oid == ROOT:
             root = self._live.tree.root
             return Entry(root, b".", root, os.fstat(root.fd)), False
-        place, alive, replaced = self._reader.chains.follow(change.oid, side.place, change.seq + 1)
-        if alive:
-            return self._live.at(place), replaced
-        return self._live.at(side.place) or self._live.at(place), False
+        trail = self._reader.chains.follow(change.oid, side.place, change.seq + 1)
+        if trail.is_alive:
+            return self._live.at(trail.place), trail.replaced_a_file
+        return self._live.at(side.place) or self._live.at(trail.place), False
 
     def present(self, entry: Entry) -> Version:
         return Version(self._live.meta(entry.node), node=entry.node)
@@ -141,9 +141,13 @@ class Judge:
             except Unavailable:
                 if delta.rewritten:
                     raise
-        elif goal and same_attributes(target.meta, new.version.meta) and not forced:
-            if target.meta.mtime == new.version.meta.mtime:
-                action.target = None
+        elif (
+            goal
+            and not forced
+            and same_attributes(target.meta, new.version.meta)
+            and target.meta.mtime == new.version.meta.mtime
+        ):
+            action.target = None
         return action
 
     def _rewrite(self, action: Action, target: Version, present: Version) -> None:
@@ -202,11 +206,11 @@ class Judge:
         return f"{verb} in turn {turn.id}" + (", outside any marked turn" if turn.kind == "unmarked" else "")
 
     def _check_allowed(self, action: Action) -> None:
-        entries = action.quarantined()
-        if self._policy.skips_secrets:
-            # Overwriting it would either destroy its contents or put them in the store.
-            if any(self._policy.is_secret(self._live.path(each.parent, each.name)) for each in entries):
-                raise Unavailable(SECRET)
+        # Overwriting it would either destroy its contents or put them in the store.
+        if self._policy.skips_secrets and any(
+            self._policy.is_secret(self._live.path(each.parent, each.name)) for each in action.quarantined()
+        ):
+            raise Unavailable(SECRET)
         guest = self._options.guest
         if guest is not None:
             owners = [each.info.st_uid for each in (*action.displaced, action.current) if each]

@@ -124,7 +124,7 @@ class _Layout:
                 staying.add((entry.parent, entry.name))
                 if others := [name for name in left if (entry.node, name) not in staying]:
                     more = f" and {len(others) - 1} more" if len(others) > 1 else ""
-                    reason = f"the directory stays: it holds {os.fsdecode(min(others))}{more}, not part of this work"
+                    reason = f"the directory stays, as it also holds {os.fsdecode(min(others))}{more}"
                     self.notes.append((action.from_path, reason))
             elif self._options.force:
                 walked = self._live.walk(entry.node)

@@ -151,7 +151,8 @@ def run(workspace: Workspace, peer: Peer, given: params.Run) -> api.Run:
             turn = _begin(
                 workspace, peer, "run", session, params.Begin(label=given.label, pid=given.pid), started, uid
             )
-            sessions.claims[given.pid].guest = given.uid is not None
+            if given.uid is not None:
+                workspace.guest_roots.add(given.pid)
             ref, began = turn_ref(turn.record.id), Run(given.pid, turn, None)
         sessions.runs[ref] = began
         workspace.flush()

@@ -71,7 +71,7 @@ def _by_path(pairs: list[Pair]) -> list[Pair]:
 def pairs_of_deltas(reader: Reader, everything: Sequence[Delta], deltas: Sequence[Delta]) -> list[Pair]:
     pairs, moved = [], []
     for delta in deltas:
-        old, new = (side and _file(side.path, side.version) for side in (delta.old, delta.new))
+        old, new = (_file(side.path, side.version) if side else None for side in (delta.old, delta.new))
         if (old or new) and (delta.kind or (old and new and old.path != new.path)):
             pairs.append(Pair(old, new, same_contents=bool(old and new and not delta.rewritten)))
         elif delta.kind == "renamed" and delta.old and delta.new:
@@ -210,6 +210,8 @@ def _one_file(
             entry["from"] = os.fsdecode(pair.old.path)
     if pair.new:
         entry["new_size"] = pair.new.version.meta.size
+    if withhold is SECRET:
+        entry["secret"] = True
     if patch.omitted:
         entry["omitted"] = patch.omitted
     return patch.text, entry

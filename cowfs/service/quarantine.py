@@ -21,6 +21,7 @@ PURGED = "it was purged from the quarantine"
 
 class Entry(NamedTuple):
     restore: Turn
+    delta: Delta
     side: Side
     change: Change
 
@@ -37,7 +38,7 @@ def _entries_of(reader: Reader, restore: Turn) -> Iterator[Entry]:
             change = old.version.change
             if change and change.lost != PURGED and change.seq not in seen:
                 seen.add(change.seq)
-                yield Entry(restore, old, change)
+                yield Entry(restore, delta, old, change)
 
 
 def _entries(reader: Reader, peer: Peer) -> Iterator[Entry]:
@@ -93,14 +94,12 @@ def cat(workspace: Workspace, peer: Peer, given: params.QuarantineCat) -> api.By
 
 
 def restore(workspace: Workspace, peer: Peer, given: params.QuarantineRestore) -> api.Report:
-    """What stands at the path now goes to quarantine in its turn."""
+    """Takes back the restore for that one path, so a file that has changed since is a conflict."""
 
     def choose(reader: Reader) -> restoring.Request:
         entry = _find(reader, peer, given.id)
-        delta = Delta(entry.side, None, "deleted")
-        delta.path = entry.side.path
         return restoring.Request(
-            "restore", f"bring back {entry.id}", [], deltas=[delta], session=entry.restore.session
+            "restore", f"bring back {entry.id}", [], deltas=[entry.delta], session=entry.restore.session
         )
 
     return restoring.perform(workspace, peer, given, choose)
@@ -144,7 +143,7 @@ def _erase(workspace: Workspace, reader: Reader, chosen: list[Entry]) -> set[byt
     tenures = {(entry.change.oid, entry.change.step) for entry in chosen}
     firsts = {entry.change.seq for entry in chosen}
     pins = [checkpoint.point for checkpoint in store.checkpoints() if checkpoint.pinned]
-    held = set()
+    held: set[bytes] = set()
     for change in store.readable_changes(0, reader.horizon) if chosen else ():
         saved, left = _names(change.saved), _names(change.left)
         is_entry = (change.oid, change.step) in tenures and (bool(change.saved) or change.seq in firsts)

@@ -235,12 +235,15 @@ def stale(workspace: Workspace, peer: Peer, given: params.Stale) -> api.Stale:
             for record in records
             if record and not record.expired and record.kind != "rollback" and record.agent != session
         ]
+        works = [
+            work for work in works if peer.may_see(work.turn) or selecting.is_of_session(work.turn, session)
+        ]
         exists = _paths_restored(reader, works) if workspace.settings.notices else {}
         with workspace.lock:
             store.put_told(session, following)
             workspace.flush()
         if exists:
-            result["restores"] = [describe.restore(work) for work in works if peer.may_see(work.turn)]
+            result["restores"] = [describe.restore(work) for work in works]
             for path in sorted(exists)[: given.limit]:
                 result["restored" if exists[path] else "removed"].append(os.fsdecode(path))
             result["total"] = len(exists)

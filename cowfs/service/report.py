@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from stat import S_IFDIR
 
 from cowfs import api
+from cowfs.capture.policy import POWER_CUT
 from cowfs.history.reader import Reader, add_gap, is_under, unrecorded
 from cowfs.history.refs import Work
 from cowfs.restore.apply import Applier
@@ -79,7 +80,10 @@ def of_plan(
         "ref": None,
         "label": "",
         "session": "",
-        "targets": [{"ref": work.ref, "label": work.label, "session": work.turn.session} for work in works],
+        "targets": [
+            {"ref": work.ref, "label": work.label, "session": work.turn.session, "agent": work.turn.agent}
+            for work in works
+        ],
         "changes": [],
         "folded": [],
         "total": 0,
@@ -99,7 +103,7 @@ def of_plan(
     _add_failures(result, plan.failures)
     if given.patch:
         diff = patches.render(workspace, reader, peer, patches.pairs_of_plan(reader, plan.actions), given)
-        result["patch"], result["files"] = diff["patch"], diff["files"]
+        result["patch"], result["files"], result["next"] = diff["patch"], diff["files"], diff["next"]
     return result
 
 
@@ -112,4 +116,6 @@ def amend(result: api.Report, given: params.Restoring, plan: Plan, applier: Appl
         result["quarantined_total"] -= sum(len(action.quarantined()) for action in applier.failed)
     _add_failures(result, applier.failures)
     result["ref"] = ref
-    result["outcome"] = "partial" if result["failures"] or result["conflicts"] else "done"
+    # What a power cut may have lost is unknown, so it lowers the coverage but is no failure of this restore.
+    has_left_some = result["conflicts"] or any(gap["reason"] != POWER_CUT for gap in result["gaps"])
+    result["outcome"] = "partial" if has_left_some else "done"

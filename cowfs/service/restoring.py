@@ -130,9 +130,7 @@ def _perform(
     if request.paths and request.works and request.point is None:
         _require_paths(reader, request)
     guest = peer.uid if peer.is_guest else None
-    options = Options(
-        given.merge, given.skip_conflicts, given.force or bool(request.deltas), given.keep_times, guest
-    )
+    options = Options(given.merge, given.skip_conflicts, given.force, given.keep_times, guest)
     kept = None if request.deltas else lambda: _kept_since(reader, changes)
     plan = make_plan(reader, workspace.policy, options, everything, deltas, kept)
     result = report.of_plan(
@@ -153,7 +151,7 @@ def _perform(
     )
     flips = _flips(request) if is_complete else {}
     if not plan.actions and not plan.retimed and not flips:
-        result["outcome"] = "partial" if plan.failures else "nothing"
+        result["outcome"] = "partial" if plan.failures or plan.conflicts else "nothing"
     elif not given.dry_run:
         turn, applier = _apply(workspace, peer, reader, request, given, plan, changes, idle)
         touched += applier.touched

@@ -77,7 +77,7 @@ def everything_since(reader: Reader, peer: Peer, point: int) -> list[Work]:
             if turn.point < point:
                 break
             numbers.add(turn.id)
-    works = [refs.whole(store, turn) for number in numbers if (turn := store.turn(number))]
+    works = [refs.whole(store, found) for number in numbers if (found := store.turn(number))]
     works = [
         work for work in works if work.turn.id < 0 or any(step.first or step.gaps for step in work.steps)
     ]

@@ -76,6 +76,7 @@ class Workspace:
         self.kernel = Kernel()
         self.is_dead = False  # a dead mount hides the real directory
         self.is_closed = False
+        self.guest_roots: set[int] = set()  # of the runs that were opened for another user
         # `lock` guards the tree, the gate and the ledger, for one operation at a time. `history_lock` is held
         # through a whole query, restore or eviction, and is taken first.
         self.lock = threading.Lock()
@@ -95,16 +96,18 @@ class Workspace:
         return [relative_path(self.path, path) for path in given]
 
     def is_in_a_guests_run(self, pid: int) -> bool:
-        with self.lock:
-            claims = self.sessions.claims
-            return any(claims[root].guest for root in self.sessions.owner(pid).roots if root in claims)
+        """True also where the process's ancestry can no longer be told. A pid of 0 is in another namespace."""
+        if not self.guest_roots or not pid:
+            return False
+        lineage = list(processes.lineage(pid))
+        return not lineage or lineage[-1].parent != 0 or any(each.pid in self.guest_roots for each in lineage)
 
     def require_open(self) -> None:
         if self.is_closed:
             raise CowfsError("not_mounted", f"{self.path} has just been unmounted", "run the command again")
 
     def flush(self) -> None:
-        """Call with the lock held. On a full disk a boundary stays in memory, and goes with the next commit."""
+        """Call with the lock held. On a full disk a boundary stays in memory until the next commit."""
         with contextlib.suppress(OSError):
             self.store.flush()
 

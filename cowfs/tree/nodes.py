@@ -153,7 +153,7 @@ class Tree:
             self.outdated.add(node)
 
     def _found_elsewhere(self, node: Node, parent: Node, info: os.stat_result) -> None:
-        """A known inode number under a new name: a hard link, a move, or a new file that reuses the number."""
+        """A known inode number under a new name: a hard link, a move, or a reuse of the number."""
         if node in self.ancestry(parent):
             raise OSError(errno.ELOOP, "a directory is mounted or was moved inside itself")
         for directory, name in self.names(node):
@@ -305,7 +305,7 @@ class Tree:
         return -1
 
     def _reopen_directory(self, directory: Node) -> None:
-        """Walks down from the nearest open ancestor, keeping only the last: depth must not flush the cache."""
+        """Walks down from the nearest open ancestor, keeping only the last, lest depth flush the cache."""
         closed = []
         for ancestor in self.ancestry(directory):
             if ancestor.fd >= 0:
@@ -373,7 +373,7 @@ class Tree:
         return os.fstat(self.fd(node))
 
     def handle(self, node: Node) -> int | bytes:
-        """What chmod, utime and the xattr calls accept. They refuse an O_PATH descriptor, but not its link."""
+        """What chmod, utime and the xattr calls accept. They take an O_PATH descriptor only by its link."""
         fd = self.fd(node)
         return fd if node.access >= READ else b"/proc/self/fd/%d" % fd
 

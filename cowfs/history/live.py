@@ -110,7 +110,7 @@ class Live:
 
     def listing(self, directory: Node) -> list[bytes]:
         with self._lock:
-            return [os.fsencode(name) for name in os.listdir(self.tree.fd(directory, READ))]
+            return self.tree.listing(directory)
 
     def walk(self, directory: Node) -> Iterator[Entry]:
         """Everything beneath, children before their directory."""

@@ -96,7 +96,7 @@ class Workspace:
         return [relative_path(self.path, path) for path in given]
 
     def is_in_a_guests_run(self, pid: int) -> bool:
-        """True also where the process's ancestry can no longer be told. A pid of 0 is in another namespace."""
+        """True also where its ancestry can no longer be told. A pid of 0 is in another namespace."""
         if not self.guest_roots or not pid:
             return False
         lineage = list(processes.lineage(pid))

@@ -394,5 +394,10 @@ class Tree:
         except PermissionError:
             return self.with_access(node, action)
 
+    def listing(self, directory: Node) -> list[bytes]:
+        fd = self.fd(directory, READ)
+        os.lseek(fd, 0, os.SEEK_SET)  # `listdir` reads on from wherever the descriptor stands.
+        return [os.fsencode(name) for name in os.listdir(fd)]
+
     def readlink(self, node: Node) -> bytes:
         return os.readlink(b"", dir_fd=self.fd(node))

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import threading
 import urllib.request
@@ -155,9 +156,9 @@ class Dsh:
         self.url = eventually(address, 90)[0]
         return self
 
-    def stop(self):
+    def stop(self, how=signal.SIGTERM):
         if self.server:
-            self.server.terminate()
+            self.server.send_signal(how)
             self.server.wait(30)
             self.server = None
 

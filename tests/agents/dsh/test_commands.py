@@ -1,7 +1,11 @@
 """/undo and /rewind, typed into the real DSH."""
 
+import signal
+
 import pytest
 from agents.dsh.harness import Gate, Session, bash, write
+from agents.mock_model import ToolCall
+from workspaces import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -101,11 +105,11 @@ def test_rewind_cuts_what_the_model_is_sent_and_restores_the_files(dsh, chat, ws
     [cut] = [event for event in chat.events() if event.get("surfaceOp", "append") != "append"]
     assert cut["surfaceOp"]["op"] == "replace"
 
-    dsh.stop()
+    dsh.stop(signal.SIGKILL)
     dsh.start_web()
     sent = chat.prompt("another wish", bash("echo x > e.txt"))[0].body["messages"]
-    *kept, note, prompt = sent
-    assert kept == model.asked["second wish"][0].body["messages"][:-1]
+    _system, *kept, note, prompt = sent
+    assert kept == model.asked["second wish"][0].body["messages"][1:-1]
     assert "rewound the conversation" in note["content"] and prompt["content"] == "another wish"
 
     assert chat.command("/rewind").startswith("  1  first wish\n  2  another wish\n`")
@@ -151,7 +155,7 @@ def test_rewind_is_refused_while_running_and_reaches_a_steering_message(chat, ws
     gate.wait()
     assert "is running" in chat.command("/rewind 1", "error")
     assert "is running" in chat.command("/rewind conversation 1", "error")
-    chat.command("/undo --force")
+    ws.cowfs("undo", "--force")
     chat.send("change course", bash("echo x > third.txt"), mode="steer")
     gate.opened.set()
     chat.finish("change course")
@@ -160,6 +164,26 @@ def test_rewind_is_refused_while_running_and_reaches_a_steering_message(chat, ws
     assert ws.sh("echo *") == "a.txt b.txt second.txt"
     chat.command("/rewind 1")
     assert ws.sh("echo *") == "a.txt b.txt"
+
+
+def test_rewind_takes_back_an_interrupted_command_and_a_background_job(dsh, chat, ws):
+    before = ws.tree()
+    late = f"until [ -e {ws.out}/go ]; do sleep 0.05; done; echo x > job.txt"
+    job = ToolCall("bash", {**bash(late).arguments, "run_in_background": True})
+    asked = chat.prompt("start a job", job)
+    answered = len(asked)
+    eventually(lambda: not ws.client.status()["open_turns"])
+    (ws.out / "go").touch()
+    eventually(lambda: (ws / "job.txt").exists() and len(asked) > answered and not chat.is_running(), 60)
+
+    chat.send("run away", bash("rm a.txt; while :; do date > b.txt; sleep 0.05; done"))
+    eventually(lambda: not (ws / "a.txt").exists(), 60)
+    assert "is busy" in chat.command("/undo", "error")
+    dsh.call("session.cancel", {"sessionId": chat.id})
+    chat.finish("run away")
+    assert "Coverage: full." in chat.command("/rewind 1")
+    assert ws.tree() == before
+    assert "run away" not in chat.prompt("calmly now")[0].text
 
 
 def test_rewind_stops_at_the_last_compaction(chat, ws):

@@ -163,15 +163,16 @@ def test_sessions_that_overlap_in_one_process_keep_their_own_changes(dsh, chat, 
     eventually((ws / "child.ready").exists, 60)
     other.send("second", waiting("second"), write("second-2.txt", "x"))
     eventually((ws / "second.ready").exists, 60)
-    third.prompt("third", write("third.txt", "x"))
+    third.prompt("third", write("third/deep/a.txt", "x"))
     (ws / "go").touch()
     chat.finish("first"), other.finish("second")
 
     assert changed(ws, turn_called(ws, "first")["id"]) == ["child.ready", "child.txt", "first.txt"]
     assert changed(ws, turn_called(ws, "second")["id"]) == ["second-2.txt", "second.ready", "second.txt"]
+    assert changed(ws, turn_called(ws, "third")["id"]) == ["third", "third/deep", "third/deep/a.txt"]
     chat.command("/undo")
     assert "Nothing to undo" in chat.command("/undo")
-    assert ws.sh("echo *") == "a.txt b.txt go second-2.txt second.ready second.txt third.txt"
+    assert ws.sh("echo *") == "a.txt b.txt go second-2.txt second.ready second.txt third"
 
 
 def test_a_background_subagent_works_for_the_turn_that_started_it(chat, ws, model):

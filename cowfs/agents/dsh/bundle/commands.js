@@ -60,7 +60,7 @@ export class Commands {
       isWorking: this.#recorder.isWorking(agent),
       name: this.names[kind],
       undoName: this.names.undo,
-      tokenMeter: this.#ctx.get("tokenMeter"),
+      services: { tokenMeter: this.#ctx.get("tokenMeter"), sessions: this.#ctx.get("sessions") },
     };
   }
 

@@ -1,6 +1,5 @@
 // Marks DSH's prompts as turns and its tool calls as steps, and hands cowfs's notices to the model.
 import { relative, resolve } from "node:path";
-import { setTimeout as sleep } from "node:timers/promises";
 
 import { STALE, contained, excerpt, notice, textOf } from "./text.js";
 import { TOOL_PREFIX } from "./tools.js";
@@ -8,7 +7,6 @@ import { isPrompt } from "./transcript.js";
 import { Workspace, isWithin } from "./workspace.js";
 
 const TIMEOUT_MS = 10_000;
-const STAGING_MS = 2_000;
 const MAX_LABEL = 1000;
 const MAX_KEY = 200;
 const FAILED = "turns are not being marked";
@@ -30,6 +28,7 @@ class Turn {
     const { session, key, label, env } = this;
     this.id = undefined;
     this.id = (await workspace.call("begin", { session, key, label, env, pid: process.pid }, TIMEOUT_MS)).id;
+    await workspace.enter();
   }
 
   async step(workspace, params) {
@@ -160,7 +159,6 @@ export class Recorder {
       opened.push(worker.turn);
     }
     return this.#inOrder(worker.cwd, async (workspace) => {
-      if (opened.length > 0) await workspace.enter(TIMEOUT_MS);
       for (const turn of opened) await turn.begin(workspace);
       return (await workspace.call("notices", { session: worker.id }, TIMEOUT_MS)).text;
     });
@@ -184,7 +182,7 @@ export class Recorder {
     const { cwd, turn } = worker;
     // A nested call repeats its parent's key, which adds the file to that step.
     const key = `${worker.id}:${call.rootCallId ?? call.callId}`.slice(0, MAX_KEY);
-    const opening = this.#inOrder(cwd, async (workspace) => {
+    const workspace = await this.#inOrder(cwd, async (workspace) => {
       const path = file && resolve(workspace.directory, relative(cwd, resolve(cwd, file)));
       const paths = path && isWithin(path, workspace.root) ? [relative(workspace.root, path) || "."] : [];
       await turn.step(workspace, {
@@ -195,17 +193,8 @@ export class Recorder {
       });
       return workspace;
     });
-    // The file tools stage under a random name, which cowfs can only give to the newest open step.
-    const written = Promise.withResolvers();
-    if (file)
-      this.#queues.set(
-        cwd,
-        opening.then(() => Promise.race([written.promise, sleep(STAGING_MS, null, { ref: false })])),
-      );
-    const workspace = await opening;
+    if (!workspace || isNested) return undefined;
     return async () => {
-      written.resolve();
-      if (!workspace || isNested) return;
       const { session } = turn;
       const { ref: step } = await workspace.call("end", { session, key }, TIMEOUT_MS);
       const { text } = await workspace.call("notices", { session, step, stale: false }, TIMEOUT_MS);

@@ -121,10 +121,14 @@ export async function restoreFiles(invocation, target, flags) {
 }
 
 const summaryOf = (files) =>
-  [files.text, `Coverage: ${files.coverage}.`, ...(files.gap ? [files.gap] : [])].join("\n");
+  [
+    files.text.replace(/reverses this\.$/, "brings back the files, but not the conversation."),
+    `Coverage: ${files.coverage}.`,
+    ...(files.gap ? [files.gap] : []),
+  ].join("\n");
 
 async function apply(invocation, request, target) {
-  const { agent, session, name, tokenMeter } = invocation;
+  const { agent, session, name, services } = invocation;
   const files = request.keepFiles ? undefined : await restoreFiles(invocation, target, request.flags);
   const { report } = files ?? {};
   // A partial outcome with no failure is the person's own choice of --skip-conflicts.
@@ -133,16 +137,20 @@ async function apply(invocation, request, target) {
     return { kind: "error", text: `${kept}\n${files.text}` };
   }
   const state = !files ? "kept" : files.is_error || files.coverage !== "full" ? "partly" : "restored";
-  cut(
-    agent.session,
-    target.seq,
-    `cowfs: the user rewound the conversation to this point. ${NOTES[state]}`,
-    tokenMeter,
-  );
+  const summary = files ? summaryOf(files) : "The files were left as they are.";
+  try {
+    await cut(
+      services,
+      agent.session,
+      target.seq,
+      `cowfs: the user rewound the conversation to this point. ${NOTES[state]}`,
+    );
+  } catch (error) {
+    return { kind: "error", text: `${summary}\nBut DSH did not record the cut: ${printable(error.message)}` };
+  }
   // Should this fail, the model is merely told of files that it no longer remembers.
   if (state === "restored") await files.workspace.call("stale", { session }).catch(() => {});
-  const heading = `Rewound to before message ${target.number}, ${quoted(target)}.`;
-  const text = `${heading}\n${files ? summaryOf(files) : "The files were left as they are."}`;
+  const text = `Rewound to before message ${target.number}, ${quoted(target)}.\n${summary}`;
   return { kind: "success", text, sourceEventSeq: target.seq };
 }
 

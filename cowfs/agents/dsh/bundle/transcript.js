@@ -46,7 +46,7 @@ export function eventsOfAnswer({ events }, messageId) {
 }
 
 /** Replaces everything from the message at `start` on with one short note to the model. */
-export function cut(session, start, note, tokenMeter) {
+export async function cut({ tokenMeter, sessions }, session, start, note) {
   const { events, surface } = session;
   const shadowedSeqs = surface.nodes.slice(surface.nodes.indexOf(start));
   const range = { start, end: shadowedSeqs.at(-1) };
@@ -68,4 +68,5 @@ export function cut(session, start, note, tokenMeter) {
     surfaceOp: { op: "replace", ...range },
     sourceEventSeqs: shadowedSeqs,
   });
+  await sessions.flush(session);
 }

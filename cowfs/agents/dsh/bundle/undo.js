@@ -3,20 +3,22 @@ import { Refusal, plural, printable } from "./text.js";
 import { Workspace } from "./workspace.js";
 
 const MAX_ENTRIES = 50;
-const NO_SESSION = "unmarked";
 const MORE_USAGE = [
   ["quarantine", "what undos have displaced, by session"],
   ["purge [SESSION|all]", "erase that for good, by default this conversation's"],
   ["mount", "start recording in this directory"],
 ];
 
-/** The quarantine by session, each with its first entries. `word` names the session in `purge`. */
+/** A session's name as one word of a command. */
+const wordFor = (session) => encodeURIComponent(session.toWellFormed()) || "unmarked";
+
+/** The quarantine by session, each with its first entries. */
 export async function quarantineOf(workspace) {
   const { sessions } = await workspace.call("quarantine.list", { limit: 1 });
   const groups = [];
-  for (const [session, total] of Object.entries(sessions)) {
-    const { entries } = await workspace.call("quarantine.list", { session, limit: MAX_ENTRIES });
-    groups.push({ session, word: session ? encodeURIComponent(session) : NO_SESSION, total, entries });
+  for (const session of Object.keys(sessions)) {
+    const { entries, total } = await workspace.call("quarantine.list", { session, limit: MAX_ENTRIES });
+    groups.push({ session, word: wordFor(session), total, entries });
   }
   return groups;
 }
@@ -38,20 +40,17 @@ async function purge({ cwd, session, name }, words) {
     throw new Refusal("purge takes one session, or `all`", `\`${name} quarantine\` lists them`);
   const workspace = await Workspace.holding(cwd);
   const isAll = word?.toLowerCase() === "all";
-  const groups = (await quarantineOf(workspace)).filter(
-    (group) => isAll || (word ? group.word === word : group.session === session),
-  );
-  const total = groups.reduce((sum, group) => sum + group.total, 0);
+  const { sessions } = await workspace.call("quarantine.list", { limit: 1 });
+  const owner = word ? (Object.keys(sessions).find((each) => wordFor(each) === word) ?? word) : session;
+  const chosen = isAll ? {} : { session: owner };
+  const { total } = await workspace.call("quarantine.list", { ...chosen, limit: 1 });
   if (total === 0)
     return `Nothing of ${isAll ? "anyone" : printable(word ?? "this conversation")} is in quarantine.`;
   if (!words.some((each) => each.toLowerCase() === "--yes")) {
     const confirm = [name, "purge", ...words, "--yes"].join(" ");
     return `This would erase ${plural(total, "path")} for good, and redo could not bring them back.\n\`${confirm}\` does it.`;
   }
-  const { purged, still_held: held } = await workspace.call(
-    "quarantine.purge",
-    isAll ? {} : { session: groups[0].session },
-  );
+  const { purged, still_held: held } = await workspace.call("quarantine.purge", chosen);
   const remark = `The history of a turn that is not undone still holds: ${printable(held.slice(0, MAX_ENTRIES).join(", "))}`;
   return [`Erased ${plural(purged, "path")} from quarantine.`, ...(held.length ? [remark] : [])].join("\n");
 }

@@ -1,11 +1,13 @@
 // Finds a directory's cowfs mount and calls its daemon. DSH has one thread, so nothing here waits on it.
 import { execFile } from "node:child_process";
 import { readFileSync } from "node:fs";
-import { readFile, realpath } from "node:fs/promises";
+import { readFile, realpath, stat } from "node:fs/promises";
 import { createConnection } from "node:net";
 import { promisify } from "node:util";
 
 import { Refusal } from "./text.js";
+
+const STARTED_IN = process.cwd();
 
 export const isWithin = (path, directory) => `${path}/`.startsWith(`${directory}/`);
 
@@ -83,8 +85,13 @@ export class Workspace {
     });
   }
 
-  /** A process that was here before the mount stands underneath it, where relative paths go unrecorded. */
-  async enter(timeout) {
-    if ((await this.call("whoami", { pid: process.pid }, timeout)).bypasses) process.chdir(process.cwd());
+  /** DSH may stand underneath this mount, where relative paths go unrecorded, or in an earlier one that died. */
+  async enter() {
+    if (!isWithin(STARTED_IN, this.root)) return;
+    const [here, there] = await Promise.all([".", STARTED_IN].map((path) => stat(path).catch(() => {})));
+    if (!there || here?.dev === there.dev) return;
+    process.chdir(STARTED_IN);
+    // Node keeps the answer, which the kernel cannot give once this mount is detached.
+    process.cwd();
   }
 }

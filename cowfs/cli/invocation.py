@@ -100,7 +100,11 @@ class Invocation:
     def client(self) -> Client:
         from cowfs.client import Client
 
-        return Client(self.directory, store=self.store)
+        directory = self.directory
+        # The turn to be undone may have deleted the directory that the user stands in.
+        while not find_mount(directory) and not os.path.isdir(directory):
+            directory = os.path.dirname(directory)
+        return Client(directory, store=self.store)
 
     def path(self, argument: str) -> str:
         """A PATH argument, made absolute. It may name a symlink, so its last part is not resolved."""

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from cowfs.cli.terminal import Span
 
 SHORT_LIST = 20
+_LARGEST_TREES = 5
 _KIND_STYLES = {
     "added": "green",
     "modified": "yellow",
@@ -60,9 +61,13 @@ def print_changes(out: Stream, result: api.Show | api.Report, verbs: dict[str, s
 
 
 def print_folded(out: Stream, trees: Sequence[api.Folded], lead: str) -> None:
-    for tree in trees[:SHORT_LIST]:
+    for tree in sorted(trees, key=_changes_in, reverse=True)[:_LARGEST_TREES]:
         out.line((lead, "dim"), tree["path"].rstrip("/"), "/  ", *tally(tree["counts"]))
-    print_remainder(out, len(trees) - SHORT_LIST)
+    print_remainder(out, len(trees) - _LARGEST_TREES)
+
+
+def _changes_in(tree: api.Folded) -> int:
+    return tree["counts"]["added"] + tree["counts"]["modified"] + tree["counts"]["deleted"]
 
 
 def print_remainder(out: Stream, count: int) -> None:

@@ -119,7 +119,7 @@ def _print_warnings(call: Invocation, status: api.Status) -> None:
     out.labelled("warning", "yellow", f"{subject} underneath the mount, where writes are NOT recorded:")
     shown = sorted(bypassers, key=lambda found: found["pid"] != os.getppid())[: listing.SHORT_LIST]
     for found in shown:
-        ours = " (this command's parent)" if found["pid"] == os.getppid() else ""
+        ours = " (ran this command)" if found["pid"] == os.getppid() else ""
         out.line(
             f"  {found['pid']:>7}  {shortened(found['command'], 40)}{ours}  ", (f"in {found['cwd']}", "dim")
         )

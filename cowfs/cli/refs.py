@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from cowfs.cli.invocation import Invocation
-from cowfs.cli.phrases import shell_word, titled
+from cowfs.cli.phrases import shell_word
 from cowfs.errors import CowfsError
 
 
@@ -28,11 +28,12 @@ def _path_given_as_ref(call: Invocation, operands: list[str]) -> CowfsError | No
     turns = []
     with suppress(CowfsError):
         turns = call.client().log([path])["turns"]
-    if turn := next((turn for turn in turns if not turn["undone"]), turns[0] if turns else None):
+    # An agent's turn before a person's edit, as `undo` itself would choose.
+    if turn := max(turns, key=lambda turn: (not turn["undone"], turn["marked"]), default=None):
         words = [os.path.join(".", word) if word.startswith("-") else word for word in operands]
         dry_run = ["--dry-run"] * ("--dry-run" in call.words)
         command = " ".join(map(shell_word, [call.command, str(turn["id"]), *words, *dry_run]))
-        hint = f"it changed in {titled(turn['id'], turn['label'])}: `cowfs {command}`"
+        hint = f"it changed in turn {turn['id']}: `cowfs {command}`"
     elif os.path.lexists(path):
         hint = "no recorded turn changed it; `cowfs log` lists the turns"
     else:

@@ -29,6 +29,10 @@ def run(call: Invocation, args: Namespace) -> int:
 
     directory = call.directory
     client = call.client()
+    if client.directory != directory:
+        raise CowfsError(
+            "no_workspace", f"{directory} no longer exists", "`cd` elsewhere, or bring it back: `cowfs undo`"
+        )
     keeper = Keeper(args.operands, directory, report_at_once)
     label = shlex.join(args.operands)[:_LABEL_LENGTH] if args.label is None else args.label
     params = {"pid": keeper.pid, "label": label, "session": args.session}

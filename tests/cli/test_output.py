@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 
+import pytest
 from cli.terminals import Terminal
 from workspaces import COWFS, manifest
 
@@ -124,6 +125,8 @@ def test_a_path_in_place_of_a_ref_gets_the_command_to_paste(ws):
     ws.turn("touch later")
     pasted(ws, ws.cowfs("undo", "a b", status=1).stderr, "undo")
     assert ws.sh("ls").splitlines() == ["a b", "later", "other"]
+    ws.sh("echo mine >later")
+    assert "diff 2 later`" in ws.cowfs("diff", "later", status=1).stderr
 
 
 def test_a_conflict_exits_with_3_and_its_hints_lead_to_the_quarantine(ws):
@@ -153,10 +156,14 @@ def test_gaps_are_said_and_a_partial_undo_exits_with_4(ws):
         assert re.search(r"Coverage: partial\n.*x\.log", output)
 
 
-def test_undo_from_a_directory_that_the_turn_deleted(ws):
+@pytest.mark.parametrize("mounted", [True, False])
+def test_undo_from_a_directory_that_the_turn_deleted(ws, mounted):
     ws.sh("mkdir -p d/sub; echo a >d/sub/f")
-    ws.mount()
-    assert "Undid turn 1" in ws.sh(f"cd d/sub; cowfs -C {ws.path} run rm -r d; cowfs undo")
+    if mounted:
+        ws.mount()
+    printed = ws.sh(f"cd d/sub; cowfs -C {ws.path} run rm -r d; cowfs run true || echo $?; cowfs undo")
+    assert printed.startswith("125\nUndid turn 1")
+    assert 'cd "$PWD"' in printed
     assert ws.sh("cat d/sub/f") == "a"
 
 

@@ -60,13 +60,18 @@ def refuse_if_mounted(workspace: str) -> None:
             )
 
 
-def _launch(
-    directory: str, flags: Mapping[str, object], transient: bool, detach: bool
-) -> tuple[subprocess.Popen[bytes], api.Status]:
+def _cleared(directory: str) -> str:
     workspace = os.path.realpath(directory)
     if (mount := find_mount(workspace)) and not is_alive(mount):
         clear_dead_mount(mount)
     refuse_if_mounted(workspace)
+    return workspace
+
+
+def _launch(
+    directory: str, flags: Mapping[str, object], transient: bool, detach: bool
+) -> tuple[subprocess.Popen[bytes], api.Status]:
+    workspace = _cleared(directory)
     order = {
         "workspace": workspace,
         "settings": dataclasses.asdict(settings.load(workspace, flags)),
@@ -116,11 +121,8 @@ def mount(directory: str, flags: Mapping[str, object], *, transient: bool = Fals
 def foreground(directory: str, flags: Mapping[str, object], on_ready: Callable[[api.Status], None]) -> int:
     from cowfs.daemon.main import serve
 
-    workspace = os.path.realpath(directory)
-    if (mount := find_mount(workspace)) and not is_alive(mount):
-        clear_dead_mount(mount)
-    refuse_if_mounted(workspace)
-    return serve(workspace, settings.load(workspace, flags), False, on_ready)
+    workspace = _cleared(directory)
+    return serve(workspace, settings.load(workspace, flags), on_ready)
 
 
 def unmount(directory: str, *, force: bool = False) -> str:

@@ -1,9 +1,9 @@
 """The daemon's life: mount, serve, look after the store, and close everything in order."""
 
 import contextlib
+import errno
 import gc
 import logging
-import logging.handlers
 import os
 import resource
 import signal
@@ -19,6 +19,7 @@ import trio
 from cowfs import api
 from cowfs.agents.methods import METHODS as AGENT_METHODS
 from cowfs.daemon import guardian, launch, opening
+from cowfs.daemon.logbook import Logbook
 from cowfs.daemon.server import Server, listen
 from cowfs.errors import CowfsError
 from cowfs.fs.mount import Mount
@@ -34,7 +35,6 @@ _SYNC_SECONDS = 0.4
 _TIDY_SECONDS = 0.2
 _REAP_SECONDS = 1.0
 _TRANSIENT_GRACE_SECONDS = 5
-_LOG_BYTES = 1 << 20
 _GIL_SWITCH_SECONDS = 0.0005
 
 log = logging.getLogger("cowfs")
@@ -93,15 +93,6 @@ def _open(path: str, settings: Settings) -> tuple[Workspace, list[str]]:
 
 def _prepare_process(workspace: Workspace) -> None:
     os.chdir("/")
-    os.umask(0o077)
-    with contextlib.suppress(OSError):
-        log.addHandler(
-            logging.handlers.RotatingFileHandler(
-                f"{workspace.store.directory}/daemon.log", maxBytes=_LOG_BYTES, backupCount=1
-            )
-        )
-        log.handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.raiseExceptions = False
     os.umask(0)  # Modes arrive with the caller's umask already applied.
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     if workspace.settings.guest_uid is not None:
@@ -109,6 +100,13 @@ def _prepare_process(workspace: Workspace) -> None:
     # Nodes and records form few cycles, and each full collection walks every one of them.
     gc.freeze()
     gc.set_threshold(100_000, 50, 100)
+
+
+def _exit(status: int) -> NoReturn:
+    """An ordinary exit would join the threads that wait on the device."""
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)
 
 
 def _repeat(chore: Callable[[], None], pause: float, guard: "threading.Lock | None" = None) -> None:
@@ -128,6 +126,13 @@ def _repeat(chore: Callable[[], None], pause: float, guard: "threading.Lock | No
     threading.Thread(target=loop, name=chore.__name__, daemon=True).start()
 
 
+class _Closed(threading.Event):
+    """A pause that fails each change. One left waiting would hold kernel locks that our own threads need."""
+
+    def wait(self, timeout: float | None = None) -> bool:
+        raise OSError(errno.ENOTCONN, "the workspace was unmounted")
+
+
 class _Daemon:
     def __init__(self, workspace: Workspace, mount: Mount, transient: bool) -> None:
         self._workspace = workspace
@@ -138,6 +143,7 @@ class _Daemon:
         self._chores = [threading.Lock(), threading.Lock()]
         self._stopping = threading.RLock()
         self._is_closed = False
+        self._exit_status = 1
         self._finished = trio.Event()
 
     def unmount(self, workspace: Workspace, peer: Peer, given: params.Unmount) -> dict[str, bool]:
@@ -162,12 +168,23 @@ class _Daemon:
 
     def _close(self) -> None:
         """Call with the history lock held. No change gets through from here on."""
-        workspace = self._workspace
         self._is_closed = True
+        try:
+            self._close_store()
+            self._exit_status = 0
+        finally:
+            self._workspace.is_closed = True
+            self._mount.stand_down()
+            self._guardian.kill()
+            self._guardian.wait()
+            self._token.run_sync_soon(self._finished.set)
+
+    def _close_store(self) -> None:
+        workspace = self._workspace
         for guard in self._chores:
             guard.acquire()
         with workspace.lock:
-            workspace.sessions.pause = threading.Event()
+            workspace.sessions.pause = _Closed()
             workspace.ledger.end_all()
         with contextlib.suppress(OSError, CowfsError):
             upkeep.apply_retention(workspace)
@@ -177,13 +194,20 @@ class _Daemon:
             with contextlib.suppress(OSError):
                 os.unlink(self._mount.socket or "")
             workspace.store.close()
-        self._guardian.kill()
-        self._guardian.wait()
-        self._token.run_sync_soon(self._finished.set)
 
     def _stop(self, if_unused: bool = False) -> None:
         given = params.Unmount(force=not if_unused, if_unused=if_unused)
         self.unmount(self._workspace, Peer(os.getpid(), os.geteuid()), given)
+
+    def _stop_regardless(self) -> None:
+        """Where even the unmount fails, the store is still closed. The mount is left dead."""
+        try:
+            self._stop()
+        except (OSError, CowfsError) as error:
+            log.error("stopping: %s", error)
+            with self._stopping, self._workspace.history_lock:
+                if not self._is_closed:
+                    self._close()
 
     def make_durable(self) -> None:
         upkeep.make_durable(self._workspace)
@@ -194,6 +218,7 @@ class _Daemon:
     def reap(self) -> None:
         with self._stopping:
             if not self._is_closed:
+                self._guardian.poll()  # It would stay a zombie, had somebody killed it.
                 marking.reap(self._workspace)
                 if self._transient and time.monotonic() > self._started + _TRANSIENT_GRACE_SECONDS:
                     self._stop(if_unused=True)
@@ -203,13 +228,13 @@ class _Daemon:
 
         async def serve_kernel() -> None:
             await self._mount.serve()
-            await trio.to_thread.run_sync(self._stop)
+            await trio.to_thread.run_sync(self._stop_regardless)
 
         async def obey_signals() -> None:
             with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
                 await trio.to_thread.run_sync(on_ready)
                 async for _ in signals:
-                    await trio.to_thread.run_sync(self._stop)
+                    await trio.to_thread.run_sync(self._stop_regardless)
 
         _repeat(self._mount.watcher.run_once, 0)
         _repeat(self._mount.nudger.run_once, 0)
@@ -223,17 +248,23 @@ class _Daemon:
             with trio.move_on_after(2):
                 while server.calls_under_way:
                     await trio.sleep(0.002)
-            # Threads may be waiting on the device, or on a pause that will never end.
-            sys.stdout.flush()
-            os._exit(0)
+            _exit(self._exit_status)
         raise AssertionError("unreachable")
 
 
-def serve(path: str, settings: Settings, transient: bool, on_ready: Callable[[api.Status], None]) -> NoReturn:
+def serve(
+    path: str,
+    settings: Settings,
+    on_ready: Callable[[api.Status], None],
+    *,
+    transient: bool = False,
+    detached: bool = False,
+) -> NoReturn:
     """Raises CowfsError if it cannot mount. Otherwise the process ends when the mount does."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     workspace, warnings = _open(path, settings)
+    logbook = Logbook(workspace.store.directory)
     socket = None
     try:
         _prepare_process(workspace)
@@ -256,8 +287,15 @@ def serve(path: str, settings: Settings, transient: bool, on_ready: Callable[[ap
         status = upkeep.status(workspace, Peer(os.getpid(), os.geteuid()), params.Params())
         status["warnings"] += warnings
         on_ready(status)
+        if detached:
+            with contextlib.suppress(OSError):
+                logbook.take_stderr()
 
     async def run() -> NoReturn:
         await daemon.run(Server(service, listener), announce)
 
-    trio.run(run)
+    try:
+        trio.run(run)
+    except BaseException:
+        log.exception("the daemon failed")
+    _exit(1)

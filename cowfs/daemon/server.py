@@ -1,8 +1,10 @@
 """The control socket: JSON-RPC 2.0, one message a line."""
 
 import contextlib
+import errno
 import json
 import logging
+import math
 import os
 import re
 import socket
@@ -20,6 +22,7 @@ from cowfs.service.workspace import Peer, forbidden
 
 MAX_MESSAGE = 1 << 20
 MAX_NESTING = 16
+MAX_BATCH = 32
 MAX_CONNECTIONS = 64
 MAX_UNREAD_EVENTS = 1000
 SEND_PATIENCE_SECONDS = 30
@@ -33,7 +36,7 @@ _RPC_CODES = {
     "internal": -32603,
 }
 _PARSE_ERROR = -32700
-_TOKENS = re.compile(rb'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
+_TOKENS = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]', re.DOTALL)
 _SHAPE = 'send one line such as {"jsonrpc":"2.0","id":1,"method":"status"}'
 
 log = logging.getLogger(__name__)
@@ -45,8 +48,11 @@ class Malformed(CowfsError):
         self.rpc_code = rpc_code
 
 
-def _no_constants(name: str) -> None:
-    raise ValueError(f"{name} is not JSON")
+def _finite(text: str) -> float:
+    """NaN and Infinity are not JSON, and 1e999 could not be sent back as an id."""
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:30]} is not a finite number")
+    return number
 
 
 def decode(line: bytes) -> Any:
@@ -57,15 +63,18 @@ def decode(line: bytes) -> Any:
             if depth > MAX_NESTING:
                 raise Malformed(f"the message nests deeper than {MAX_NESTING} levels", code="too_large")
     try:
-        return json.loads(line.decode("utf-8-sig"), parse_constant=_no_constants)
+        message = json.loads(line.decode("utf-8-sig"), parse_constant=_finite, parse_float=_finite)
     except ValueError as error:
         raise Malformed(f"the message is not JSON: {error}", _PARSE_ERROR) from None
+    if isinstance(message, list) and len(message) > MAX_BATCH:
+        raise Malformed(f"the batch has more than {MAX_BATCH} requests", code="too_large")
+    return message
 
 
 def unpack(request: Any) -> tuple[str, dict[str, Any]]:
     if not isinstance(request, dict) or not isinstance(request.get("method"), str):
         raise Malformed("the message is not a JSON-RPC request: it needs a method")
-    params = request.get("params") or {}
+    params = {} if request.get("params") in (None, []) else request["params"]
     if not isinstance(params, dict):
         raise CowfsError("usage", "params must be an object", "pass parameters by name")
     return request["method"], params
@@ -91,14 +100,14 @@ def listen(path: str, guest: int | None) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
     try:
         if os.path.lexists(path):
-            with socket.socket(socket.AF_UNIX) as probe:
-                if not stat.S_ISSOCK(os.lstat(path).st_mode) or probe.connect_ex(path) == 0:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
+                if not stat.S_ISSOCK(os.lstat(path).st_mode) or probe.connect_ex(path) != errno.ECONNREFUSED:
                     raise refuse("it is in use")
             os.unlink(path)
         os.fchmod(listener.fileno(), 0o600)
         listener.bind(path)
         if guest is not None:
-            os.chown(path, guest, -1)
+            os.chown(path, guest, -1, follow_symlinks=False)
         listener.listen(MAX_CONNECTIONS * 2)
     except OSError as error:
         raise refuse(error.strerror) from None
@@ -196,6 +205,8 @@ class Server:
                     nursery.cancel_scope.cancel()
         except* (trio.BrokenResourceError, trio.TooSlowError, OSError):
             pass
+        except* Exception:
+            log.exception("a connection failed")
         finally:
             self._connections[uid] -= 1
             self._subscribers.discard(client)
@@ -203,7 +214,7 @@ class Server:
 
     @staticmethod
     async def _until_hung_up(client: _Client) -> None:
-        """A subscriber such as socat may close only its sending side. Sending nothing fails once it is gone."""
+        """socat may close only its sending side. An empty send fails once it is gone altogether."""
         while True:
             await client.stream.socket.send(b"", socket.MSG_NOSIGNAL)
             await trio.sleep(1)

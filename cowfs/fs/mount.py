@@ -11,6 +11,7 @@ import trio
 
 from cowfs.errors import CowfsError
 from cowfs.fs.accelerator import Accelerator, Unsupported
+from cowfs.fs.invalidate import Invalidator
 from cowfs.fs.nudge import Nudger
 from cowfs.fs.passthrough import Passthrough
 from cowfs.fs.stock import Stock
@@ -21,6 +22,7 @@ from cowfs.restore.apply import Touched
 from cowfs.service.workspace import Kernel, Workspace
 
 _FUSE_DEVICE = os.makedev(10, 229)
+_STAND_DOWN_SECONDS = 5
 
 
 def _device_descriptor() -> int:
@@ -49,8 +51,9 @@ class Mount(Kernel):
     def __init__(self, workspace: Workspace, socket: str) -> None:
         self._workspace = workspace
         self.socket = socket
-        self.watcher = Watcher(workspace)
-        self.nudger = Nudger(workspace, self.watcher)
+        self._invalidator = Invalidator()
+        self.watcher = Watcher(workspace, self._invalidator)
+        self.nudger = Nudger(workspace, self._invalidator)
         self._barriers = threading.Lock()
         self._why_slow = ""
         fs = Passthrough(workspace, self.watcher, self.nudger)
@@ -65,8 +68,8 @@ class Mount(Kernel):
                 self._why_slow = f"running on stock pyfuse3, without the accelerator: {reason}"
                 pyfuse3.close()
                 self._mount(stock)
-        self.watcher.invalidate_node = self._door.invalidate_node
-        self.watcher.invalidate_name = self._door.invalidate_name
+        self._invalidator.drop_node = self._door.invalidate_node
+        self._invalidator.drop_name = self._door.invalidate_name
 
     def _mount(self, operations: Stock) -> None:
         path = self._workspace.path
@@ -99,15 +102,16 @@ class Mount(Kernel):
             await trio.to_thread.run_sync(self._door.serve, abandon_on_cancel=True)
 
     def barrier(self) -> None:
-        with self._barriers:
-            self._door.barrier()
+        if not self._workspace.is_closed:
+            with self._barriers:
+                self._door.barrier()
 
     def refresh(self, touched: Sequence[Touched]) -> None:
         if not touched:
             return
         named = [each for each in touched if each.event != "modified"]
         nodes = {each.node for each in touched} | {each.directory for each in named}
-        self.watcher.invalidate(nodes, [(each.directory, each.name) for each in named])
+        self._invalidator.now(self.watcher.take_stale(nodes, [(each.directory, each.name) for each in named]))
         self.nudger.tell([each for each in touched if each.directory.lookups])
 
     def warnings(self) -> list[str]:
@@ -128,3 +132,10 @@ class Mount(Kernel):
             return True
         with self._barriers, self.nudger.in_the_mount:
             return unmount(self._workspace.path, lazily=force)
+
+    def stand_down(self) -> None:
+        """Lets our own threads out of the kernel for good. One that waited there on a request that nobody is
+        left to answer would keep the process alive, and every client hanging."""
+        self._invalidator.close(_STAND_DOWN_SECONDS)
+        for lock in (self._barriers, self.nudger.in_the_mount):
+            lock.acquire(timeout=_STAND_DOWN_SECONDS)

@@ -6,13 +6,14 @@ deleted one is a phantom until it is unlinked.
 """
 
 import contextlib
+import errno
 import os
 import queue
 import threading
 from collections.abc import Sequence
 from stat import S_IFDIR, S_IFREG
 
-from cowfs.fs.watch import Watcher
+from cowfs.fs.invalidate import Invalidator
 from cowfs.linux import libc
 from cowfs.restore.apply import Touched
 from cowfs.service.workspace import Workspace
@@ -23,12 +24,13 @@ _WAITED_FOR = 100
 
 
 class Nudger:
-    def __init__(self, workspace: Workspace, watcher: Watcher) -> None:
+    def __init__(self, workspace: Workspace, invalidator: Invalidator) -> None:
         self._workspace = workspace
-        self._watcher = watcher
+        self._invalidator = invalidator
         self._waiting: queue.SimpleQueue[Touched | threading.Event] = queue.SimpleQueue()
         self._now: Touched | None = None
         self._phantoms = 0
+        self._has_phantom = False
         self.thread = -1
         self.in_the_mount = threading.Lock()  # which it would keep busy
 
@@ -49,7 +51,7 @@ class Nudger:
             try:
                 self._replay(item)
             finally:
-                self._now = None
+                self._now, self._has_phantom = None, False
 
     def _replay(self, item: Touched) -> None:
         tree = self._workspace.tree
@@ -83,7 +85,7 @@ class Nudger:
         name, kind = item.name, item.node.kind
         if item.event != "modified":
             self._now = item
-            self._watcher.invalidate_name(item.directory.id, name)
+            self._invalidator.drop_name(item.directory.id, name)
             if item.event == "deleted":
                 (os.rmdir if kind == S_IFDIR else os.unlink)(name, dir_fd=directory)
                 return
@@ -108,6 +110,7 @@ class Nudger:
         if self._now.event == "created":
             return None
         self._phantoms += 1
+        self._has_phantom = True
         mode = (S_IFDIR if self._now.node.kind == S_IFDIR else S_IFREG) | 0o700
         times = {f"st_{name}time_ns": 0 for name in "amc"}
         fields = (mode, 0, 0, 1, os.geteuid(), os.getegid(), 0, 0, 0, 0)
@@ -115,6 +118,11 @@ class Nudger:
         phantom = Node(_PHANTOM_IDS + self._phantoms, info)
         phantom.watch = 1  # so that nobody tries to watch it
         return phantom, info
+
+    def pretend_to_remove(self) -> None:
+        """If somebody has just made a real one of that name, the kernel must not take it for dead."""
+        if not self._has_phantom:
+            raise OSError(errno.EBUSY, "it exists again")
 
     @staticmethod
     def is_phantom(node: Node) -> bool:

@@ -5,163 +5,269 @@ may be anywhere. Where no watch can be had, whatever was served is dropped from 
 """
 
 import contextlib
+import errno
 import os
 import select
 import struct
-import threading
 import time
-from collections.abc import Callable, Iterable
-from stat import S_IFDIR
+from collections.abc import Callable, Iterable, Sequence
+from stat import S_IFREG
+from typing import TypeVar
 
+from cowfs.fs.invalidate import Invalidator, Stale
 from cowfs.linux import libc
 from cowfs.service.workspace import Workspace
-from cowfs.tree.nodes import READ, Node, stamp_of
+from cowfs.tree.nodes import Node, stamp_of
+
+Item = TypeVar("Item")
+Events = dict[tuple[int, bytes], int]  # the masks of each watch and name, joined
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE = 0x2, 0x4, 0x8
-_NAMING = 0x40 | 0x80 | 0x100 | 0x200  # moved from, moved to, created, deleted
-_OVERFLOW, _IGNORED, _DONT_FOLLOW = 0x4000, 0x8000, 0x2000000
+_ARRIVED, _LEFT = 0x80 | 0x100, 0x40 | 0x200  # moved to or created; moved from or deleted
+_NAMING = _ARRIVED | _LEFT
+_IGNORED, _DONT_FOLLOW = 0x8000, 0x2000000
 _EVENTS = _MODIFY | _ATTRIB | _CLOSE_WRITE | _NAMING
-_EVENT = struct.Struct("=iIII")
+_OVERFLOW = (-1, b"")
+_EVENT = struct.Struct("=iI4xI")
+_READ_BYTES = 1 << 16
+_LONGEST_EVENT = _EVENT.size + 272
 _ROUND_SECONDS = 0.25
 _BATCH_SECONDS = 0.04
-_EVENTS_PER_LOCK = 64
+_ITEMS_PER_LOCK = 64
+_PATROLLED_PER_ROUND = 250
 # NFS, SMB, CIFS, SMB2, 9p, FUSE (virtiofs too), Ceph and VirtualBox: other machines' edits raise no event.
 _SHARED_FILESYSTEMS = {0x6969, 0x517B, 0xFF534D42, 0xFE534D42, 0x01021997, 0x65735546, 0x00C36400, 0x786F4256}
 
 
 class Watcher:
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, invalidator: Invalidator) -> None:
         self._tree = workspace.tree
         self._lock = workspace.lock
         self._editor = workspace.editor
+        self._invalidator = invalidator
         self._watched: dict[int, Node] = {}
-        self._changed_lately: set[Node] = set()
-        self._invalidating = threading.Lock()
-        self.invalidate_node: Callable[[int], None] = lambda node_id: None
-        self.invalidate_name: Callable[[int, bytes], None] = lambda node_id, name: None
+        self._unwatched: set[Node] = set()
+        self._device = os.fstat(self._tree.root.fd).st_dev
+        self._is_shared: dict[int, bool] = {}  # by device
+        self._to_patrol: list[int] = []
+        self._patrol_due = 0.0
         self.expiring: set[Node] = set()
         self.has_gaps = False
         self.why_gaps = ""
         self._fd = -1
+        self._poll = select.poll()
         self._tree.on_drop = self._unwatch
-        if libc.filesystem_magic(self._tree.root.fd) in _SHARED_FILESYSTEMS:
-            self.why_gaps = "the workspace is on a shared filesystem, which reports no changes"
-        else:
-            try:
-                self._fd = libc.inotify_init()
-            except OSError:
-                self.why_gaps = "no inotify instance is left (raise fs.inotify.max_user_instances)"
         self.watch(self._tree.root)
 
     def watch(self, node: Node) -> None:
-        node.watch = -1
-        if self._fd >= 0:
-            try:
-                if node.parent is None:
-                    path, mask = b"/proc/self/fd/%d" % self._tree.fd(node), _EVENTS
-                else:
-                    path = b"/proc/self/fd/%d/%b" % (self._tree.fd(node.parent), node.name)
-                    mask = _EVENTS | _DONT_FOLLOW
-                node.watch = libc.inotify_add_watch(self._fd, path, mask)
-                self._watched[node.watch] = node
-                return
-            except (FileNotFoundError, PermissionError):
-                pass
-            except OSError:
+        """Sets `node.watch`, to -1 where no watch can be had."""
+        try:
+            node.watch = self._add_watch(node)
+        except OSError as error:
+            node.watch = -1
+            if error.errno == errno.ENOSPC:
                 self.why_gaps = "the inotify watch limit is reached (raise fs.inotify.max_user_watches)"
-        self.has_gaps = True
+        if node.watch > 0:
+            self._watched[node.watch] = node
+        else:
+            self._unwatched.add(node)
+            self.has_gaps = True
+
+    def _add_watch(self, node: Node) -> int:
+        if self._is_shared.get(self._device) or (self._fd < 0 and not self._start_inotify()):
+            return -1
+        tree = self._tree
+        if node.fd >= 0 or node.parent is None:
+            watch = libc.inotify_add_watch(self._fd, b"/proc/self/fd/%d" % tree.fd(node), _EVENTS)
+            info = os.fstat(node.fd)
+        else:
+            directory = tree.fd(node.parent)
+            path = b"/proc/self/fd/%d/%b" % (directory, node.name)
+            watch = libc.inotify_add_watch(self._fd, path, _EVENTS | _DONT_FOLLOW)
+            info = os.stat(node.name, dir_fd=directory, follow_symlinks=False)
+        # The name may have passed to another inode since it was looked up.
+        if self._watched.get(watch, node) is not node:
+            return -1
+        if tree.id_of(info) != node.id or self._is_on_a_shared_filesystem(node, info.st_dev):
+            libc.inotify_rm_watch(self._fd, watch)
+            return -1
+        if node.stamp != stamp_of(info):
+            tree.notice_change(node, info)
+        return watch
+
+    def _start_inotify(self) -> bool:
+        try:
+            self._fd = libc.inotify_init()
+        except OSError:
+            self.why_gaps = "no inotify instance is left (raise fs.inotify.max_user_instances)"
+            return False
+        self._poll.register(self._fd, select.POLLIN)
+        return True
+
+    def _is_on_a_shared_filesystem(self, node: Node, device: int) -> bool:
+        if device not in self._is_shared:
+            self._is_shared[device] = libc.filesystem_magic(self._tree.fd(node)) in _SHARED_FILESYSTEMS
+        if self._is_shared[device]:
+            self.why_gaps = "the files are on a shared filesystem, which reports no changes"
+        return self._is_shared[device]
 
     def _unwatch(self, node: Node) -> None:
         if self._watched.get(node.watch) is node:
             del self._watched[node.watch]
             libc.inotify_rm_watch(self._fd, node.watch)
+        self._unwatched.discard(node)
         node.watch = 0
 
     def run_once(self) -> None:
         """Waits a little for events, and acts on them."""
-        if select.select([self._fd] if self._fd >= 0 else [], [], [], _ROUND_SECONDS)[0]:
+        if self._invalidator.is_behind or self._poll.poll(_ROUND_SECONDS * 1000):
             time.sleep(_BATCH_SECONDS)
+        # In this order, every event of our own is for a node in `ours` or in the editor's new set.
         with self._lock:
             ours, self._editor.changed = self._editor.changed, set()
-        events = list(self._read_events().items())
-        recently_ours, self._changed_lately = ours | self._changed_lately, ours
-        if any(mask & _OVERFLOW for _, mask in events):
-            self._check_everything()
-        for start in range(0, len(events), _EVENTS_PER_LOCK):
+        events = self._read_events()
+        self._each(list(events.items()), lambda event: self._on_event(*event[0], event[1], ours))
+        if _OVERFLOW in events:
             with self._lock:
-                for (watch, name), mask in events[start : start + _EVENTS_PER_LOCK]:
-                    if node := self._watched.get(watch):
-                        self._on_event(node, name, mask, recently_ours)
-        self.invalidate()
+                watched = list(self._watched.values())
+            self._each(watched, self._recheck, per_lock=1)
+        if time.monotonic() >= self._patrol_due:
+            self._patrol_due = time.monotonic() + _ROUND_SECONDS
+            self._patrol()
+        self._invalidator.soon(self.take_stale())
 
-    def _read_events(self) -> dict[tuple[int, bytes], int]:
-        events: dict[tuple[int, bytes], int] = {}
-        try:
-            data = os.read(self._fd, 1 << 21) if self._fd >= 0 else b""
-        except BlockingIOError:
-            return events
-        position = 0
-        while position < len(data):
-            watch, mask, _, length = _EVENT.unpack_from(data, position)
-            position += _EVENT.size + length
-            key = (watch, data[position - length : position].rstrip(b"\0"))
-            events[key] = events.get(key, 0) | mask
+    def _each(
+        self, items: Sequence[Item], act: Callable[[Item], None], per_lock: int = _ITEMS_PER_LOCK
+    ) -> None:
+        for start in range(0, len(items), per_lock):
+            with self._lock:
+                for item in items[start : start + per_lock]:
+                    act(item)
+
+    def _read_events(self) -> Events:
+        events: Events = {}
+        unpack, head = _EVENT.unpack_from, _EVENT.size
+        deadline = time.monotonic() + _ROUND_SECONDS
+        with contextlib.suppress(BlockingIOError):
+            while self._fd >= 0 and time.monotonic() < deadline:
+                data = os.read(self._fd, _READ_BYTES)
+                position, end = 0, len(data)
+                while position < end:
+                    watch, mask, length = unpack(data, position)
+                    position += head + length
+                    key = (watch, data[position - length : position].rstrip(b"\0"))
+                    events[key] = events.get(key, 0) | mask
+                if end < _READ_BYTES - _LONGEST_EVENT:
+                    break
         return events
 
-    def _on_event(self, watched: Node, name: bytes, mask: int, ours: set[Node]) -> None:
+    def _on_event(self, watch: int, name: bytes, mask: int, ours: set[Node]) -> None:
         """Our own changes raise events too. A ctime that we have not seen tells the others apart."""
         tree = self._tree
+        node = watched = self._watched.get(watch)
+        if watched is None:
+            return
         if mask & _IGNORED:
-            del self._watched[watched.watch]
-            watched.watch = 0
+            self._lose(watched)
             return
-        node = watched
-        try:
-            if not name:
-                info = tree.stat(node)
-                if node.stamp != stamp_of(info):
-                    tree.notice_change(node, info)
-            elif watched.children is not None and (name in watched.children or mask & _NAMING):
-                was_known = name in watched.children
-                node, _ = tree.lookup(watched, name)
-                if not was_known:
-                    tree.outdated_names.add((watched, name))
-                    tree.outdated.add(watched)
-                    tree.prune(node)
-            else:
-                return
-        except OSError:
+        if mask & _NAMING:
             tree.outdated.add(watched)
+        if not name:
+            self._compare(watched)
+        elif name in (watched.children or ()) or mask & _ARRIVED:
+            node = self._look_again(watched, name)
+        else:
             return
-        # On kernels with coarse timestamps, two changes in one tick share a ctime.
-        if mask & (_MODIFY | _ATTRIB) and node not in ours and node not in self._editor.changed:
-            tree.outdated.add(node)
+        if node and node not in ours and node not in self._editor.changed:
+            if mask & _ARRIVED:
+                tree.outdated_names.add((watched, name))
+            # On kernels with coarse timestamps, two changes in one tick share a ctime.
+            if mask & (_MODIFY | _ATTRIB):
+                tree.outdated.add(node)
 
-    def _check_everything(self) -> None:
-        """Events were lost, so compare all that the kernel knows with what is there."""
-        with self._lock:
-            watched = list(self._watched.values())
-        for node in watched:
-            with self._lock, contextlib.suppress(OSError):
-                self._on_event(node, b"", 0, set())
-                if node.kind == S_IFDIR and node.children is not None:
-                    self._tree.outdated.add(node)
-                    for name in {*node.children, *map(os.fsencode, os.listdir(self._tree.fd(node, READ)))}:
-                        self._on_event(node, name, _NAMING, set())
+    def _compare(self, node: Node) -> None:
+        with contextlib.suppress(OSError):
+            info = self._tree.stat(node)
+            if node.stamp != stamp_of(info):
+                self._tree.notice_change(node, info)
 
-    def invalidate(self, nodes: Iterable[Node] = (), names: Iterable[tuple[Node, bytes]] = ()) -> None:
-        """Never call with the lock held: the kernel waits for requests that are under way on the same inode."""
+    def _look_again(self, directory: Node, name: bytes) -> Node | None:
         tree = self._tree
-        with self._invalidating:
-            with self._lock:
-                stale_names = [
-                    (node.id, name) for node, name in {*names, *tree.outdated_names} if node.lookups
-                ]
-                stale_nodes = [node for node in {*nodes, *tree.outdated, *self.expiring} if node.lookups]
-                tree.outdated_names.clear()
-                tree.outdated.clear()
-                self.expiring.clear()
-            for directory, name in stale_names:
-                self.invalidate_name(directory, name)
-            for node in stale_nodes:
-                self.invalidate_node(node.id)
+        known = directory.children and directory.children.get(name)
+        node = None
+        try:
+            node, _ = tree.lookup(directory, name)
+            tree.prune(node)
+        except FileNotFoundError:
+            pass
+        except OSError:
+            tree.outdated_names.add((directory, name))
+        if known and known.parent is None and known.fd >= 0 and not os.fstat(known.fd).st_nlink:
+            tree.pin(known)
+        return node
+
+    def _lose(self, node: Node) -> None:
+        """The inode is gone. ext4 gives its number to the next, which may well have the same name too."""
+        self._unwatch(node)
+        if node.fd >= 0 and node.parent:
+            self.watch(node)  # Its filesystem was unmounted.
+        for directory, name in self._tree.names(node):
+            self._tree.lost_underneath(directory, name)
+
+    def _recheck(self, node: Node) -> None:
+        """Events were lost, so compare all that the kernel knows of the node with what is there."""
+        tree = self._tree
+        if node.watch <= 0:
+            return
+        with contextlib.suppress(OSError):
+            if (watch := self._add_watch(node)) not in (node.watch, -1):
+                libc.inotify_rm_watch(self._fd, watch)
+                self._lose(node)
+            elif node.children is not None:
+                tree.outdated.add(node)
+                for name in list(node.children):
+                    self._look_again(node, name)
+                # The kernel may remember any of the others as missing.
+                tree.outdated_names.update(
+                    (node, name) for name in tree.listing(node) if name not in node.children
+                )
+
+    def _patrol(self) -> None:
+        """Slowly finds what raises no event: a store into a mapping, a write by a link made from outside."""
+        with self._lock:
+            self._to_patrol = self._to_patrol or list(self._tree.nodes)
+            if not self._unwatched:
+                self.has_gaps, self.why_gaps = False, ""
+        self._each(self._to_patrol[-_PATROLLED_PER_ROUND:], self._visit)
+        del self._to_patrol[-_PATROLLED_PER_ROUND:]
+
+    def _visit(self, node_id: int) -> None:
+        node = self._tree.nodes.get(node_id)
+        if node is None or not node.lookups:
+            return
+        if node.watch < 0:
+            self._unwatched.discard(node)
+            self.watch(node)
+        elif node.kind == S_IFREG and not node.watch and node.parent:
+            # Not `tree.stat`, which would lend permissions to get there.
+            with contextlib.suppress(OSError):
+                info = os.stat(node.name, dir_fd=self._tree.fd(node.parent), follow_symlinks=False)
+                if node.stamp != stamp_of(info):
+                    self._look_again(node.parent, node.name)
+                    if info.st_nlink > 1 and node.lookups:
+                        self.watch(node)
+
+    def take_stale(self, nodes: Iterable[Node] = (), names: Iterable[tuple[Node, bytes]] = ()) -> Stale:
+        """These, and all that was found out of date since the last call, as far as the kernel knows them."""
+        tree = self._tree
+        with self._lock:
+            stale: Stale = {
+                node.id: set() for node in (*nodes, *tree.outdated, *self.expiring) if node.lookups
+            }
+            for directory, name in (*names, *tree.outdated_names):
+                if directory.lookups:
+                    stale.setdefault(directory.id, set()).add(name)
+            tree.outdated_names.clear()
+            tree.outdated.clear()
+            self.expiring.clear()
+        return stale

@@ -1,0 +1,74 @@
+"""Drops names and inodes from the kernel's cache.
+
+Each call waits, inside the kernel, for the requests under way on that inode: an unlink that is saving a large
+pre-image holds its directory for as long as that takes. So never call with the workspace's lock held.
+"""
+
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+Stale = dict[int, set[bytes]]  # inodes by id, each with the names in it to drop first
+_MOST_BLOCKED = 64
+
+
+class Invalidator:
+    def __init__(self) -> None:
+        self.drop_node: Callable[[int], None] = lambda node_id: None
+        self.drop_name: Callable[[int, bytes], None] = lambda node_id, name: None
+        self._changed = threading.Condition()
+        self._waiting: Stale = {}
+        self._under_way: Stale = {}
+        self._again: Stale = {}  # went out of date once more while under way
+        self._workers = ThreadPoolExecutor(_MOST_BLOCKED, "invalidate")
+        self._hired = 0
+        self._is_closed = False
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._waiting)
+
+    def soon(self, stale: Stale) -> None:
+        """Each call that finds work waiting adds a thread, so that a blocked inode holds up no other."""
+        with self._changed:
+            for node_id, names in stale.items():
+                queue = self._again if node_id in self._under_way else self._waiting
+                queue.setdefault(node_id, set()).update(names)
+            if self._waiting and self._hired < _MOST_BLOCKED and not self._is_closed:
+                self._hired += 1
+                self._workers.submit(self._work)
+
+    def now(self, stale: Stale) -> None:
+        """Returns once these are dropped, along with all that `soon` was given before."""
+        with self._changed:
+            for queue in (self._waiting, self._under_way, self._again):
+                for node_id, names in queue.items():
+                    stale.setdefault(node_id, set()).update(names)
+        self._drop(stale)
+
+    def close(self, patience: float) -> None:
+        """A thread that is inside the kernel when the process exits would keep it from ever dying."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.wait_for(lambda: not self._under_way, patience)
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                if not self._waiting or self._is_closed:
+                    self._hired -= 1
+                    return
+                node_id, names = self._waiting.popitem()
+                self._under_way[node_id] = names
+            self._drop({node_id: names})
+            with self._changed:
+                del self._under_way[node_id]
+                if node_id in self._again:
+                    self._waiting[node_id] = self._again.pop(node_id)
+                self._changed.notify_all()
+
+    def _drop(self, stale: Mapping[int, set[bytes]]) -> None:
+        for node_id, names in stale.items():
+            for name in names:
+                self.drop_name(node_id, name)
+            self.drop_node(node_id)

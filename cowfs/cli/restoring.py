@@ -73,7 +73,7 @@ def apply(
     else:
         print_report(call, call.out, report, _as_typed(call), subject, args.all)
     if not call.json and report["ref"] and _stands_in_a_deleted_directory():
-        call.hint('your shell has lost its directory: `cd "$PWD"` enters it again')
+        call.hint('your shell has lost its directory: `cd "$PWD"` enters it again', call.out)
     return _EXIT_CODES.get(report["outcome"], 0)
 
 

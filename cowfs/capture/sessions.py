@@ -108,18 +108,19 @@ class Sessions:
         sessions = owner.sessions
         if len(sessions) > 1:
             sessions = self._narrow(thread, owner)
-            name = self._tree.path(node, name)
         if len(sessions) == 1:
             turn = self._ledger.marked.get(sessions[0])
         else:
-            turn = self._turn_among(sessions, name) if sessions else self.plain_turn(uid)
+            turn = (
+                self._turn_among(sessions, self._tree.path(node, name)) if sessions else self.plain_turn(uid)
+            )
         if turn is None:
             turn = self._turn_between_turns(sessions[-1] if sessions else "", owner, uid)
         steps = turn.steps
         step = (
             steps[0]
             if len(steps) == 1 and not steps[0].pid
-            else self._step_among(turn, owner, name or node.name)
+            else self._step_among(turn, owner, self._tree.path(node, name))
         )
         step.last_write = time.monotonic()
         return step
@@ -179,7 +180,16 @@ class Sessions:
 
 
 def _naming(step: OpenStep, path: bytes) -> int:
-    """1 if the step said it would write this file, or a temporary named after it; -1 if it named others."""
+    """1 if the step said that it would write this file; -1 if it named only others."""
     if not step.names:
         return 0
-    return 1 if any(name in path for name in step.names) else -1
+    return 1 if any(_leads_to(path, named) for named in step.names) else -1
+
+
+def _leads_to(path: bytes, named: bytes) -> bool:
+    """Whether `path` is the named file, a directory above it, or a temporary such as `.NAME.123` beside it."""
+    directory, slash, name = named.rpartition(b"/")
+    beside = directory + slash
+    return (named + b"/").startswith(path + b"/") or path.startswith(
+        (named + b".", beside + b"." + name + b".")
+    )

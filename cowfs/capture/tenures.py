@@ -20,7 +20,20 @@ _COPIED_INDEX_SIZE = 4 << 20
 
 
 class Tenure:
-    __slots__ = ("change", "info", "node", "object", "size", "step", "target", "unsaved", "wrote", "xattrs")
+    __slots__ = (
+        "change",
+        "info",
+        "node",
+        "object",
+        "open_step",
+        "size",
+        "step",
+        "target",
+        "unsaved",
+        "writer",
+        "wrote",
+        "xattrs",
+    )
 
     def __init__(self, step: StepId, change: Change, record: Object, size: int) -> None:
         self.step = step
@@ -32,6 +45,8 @@ class Tenure:
         self.info: os.stat_result | None = None  # just after the newest operation
         self.target = b""
         self.wrote = False
+        self.writer = 0  # a thread whose changes are known to be this step's
+        self.open_step: object = None
         self.xattrs = False  # whether they are worth reading when it is sealed
 
 

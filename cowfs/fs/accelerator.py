@@ -2,7 +2,7 @@
 
 It refuses `open`, `opendir` and `flush` with ENOSYS. The kernel then never sends them again, and serves
 cached files and listings with no request at all. Unlike pyfuse3, it also sees who writes, and can answer
-fallocate and lseek.
+fallocate and lseek. The commonest requests are answered in _shortcuts.c, and the rest come here.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from cowfs.capture.deferred import Deferred
 from cowfs.capture.editor import OMIT
 from cowfs.fs import protocol as wire
 from cowfs.fs.passthrough import Caller, Passthrough, errno_of
-from cowfs.fs.protocol import ATTR_OUT, ENTRY_OUT, IN_HEADER, IO_IN, OUT_HEADER, Feature, Opcode
+from cowfs.fs.protocol import ENTRY_OUT, IN_HEADER, IO_IN, OUT_HEADER, Feature, Opcode
 from cowfs.linux import libc
 from cowfs.service.workspace import Workspace
 from cowfs.tree.nodes import Node
@@ -51,11 +51,9 @@ def _entry(node: Node, info: os.stat_result, seconds: int) -> bytes:
 
 
 def _attributes(node: Node, info: os.stat_result, seconds: int) -> bytes:
-    return _ATTR_HEAD(seconds) + _entry(node, info, 0)[_ATTR_OFFSET:]
+    return wire.ATTR_HEAD.pack(seconds) + _entry(node, info, 0)[wire.ENTRY_HEAD.size :]
 
 
-_ATTR_HEAD = wire.Struct("=Q8x").pack
-_ATTR_OFFSET = ENTRY_OUT.size - ATTR_OUT.size + 16
 _NO_ENTRY = bytes(ENTRY_OUT.size)
 
 
@@ -77,7 +75,11 @@ class Accelerator:
         self._waiters = ThreadPoolExecutor(_MOST_WAITING)
         self._writebacks = 0  # seen so far
         self._waiting_writebacks: set[int] = set()
-        self._counts = [0] * _OPCODES
+        self._request = bytearray(_MAX_WRITE + 4096)
+        try:
+            self._shortcuts = fs.shortcuts(device, self._request)
+        except ImportError as error:
+            raise Unsupported(f"its C extension is not built ({error}); reinstall cowfs") from None
         self._handlers: list[Handler | None] = [None] * _OPCODES
         for opcode in Opcode:
             self._handlers[opcode] = getattr(self, f"_{opcode.name.lower()}", None)
@@ -97,26 +99,23 @@ class Accelerator:
     def requests(self) -> dict[str, int]:
         names = {opcode.value: opcode.name.lower() for opcode in Opcode}
         return {
-            names.get(opcode, f"opcode {opcode}"): count for opcode, count in enumerate(self._counts) if count
+            names.get(opcode, f"opcode {opcode}"): count
+            for opcode, count in enumerate(self._shortcuts.counts())
+            if count
         }
 
     def serve(self) -> None:
         """Returns when the kernel ends the connection."""
-        buffer = bytearray(_MAX_WRITE + 4096)
-        view, buffers, device, lock = memoryview(buffer), [buffer], self._device, self._workspace.lock
-        handlers, counts, unpack, pack = self._handlers, self._counts, IN_HEADER.unpack_from, OUT_HEADER.pack
+        buffer, device, lock = self._request, self._device, self._workspace.lock
+        view, next_declined = memoryview(buffer), self._shortcuts.next_declined
+        handlers, unpack, pack = self._handlers, IN_HEADER.unpack_from, OUT_HEADER.pack
         while True:
             try:
-                length = os.readv(device, buffers)
-            except FileNotFoundError:
-                continue  # The request was withdrawn.
+                length = next_declined()
             except OSError:
                 return
             opcode, unique, node_id, uid, gid, thread = unpack(buffer)
-            handler = None
-            if opcode < _OPCODES:
-                counts[opcode] += 1
-                handler = handlers[opcode]
+            handler = handlers[opcode] if opcode < _OPCODES else None
             if handler is None:
                 self._fail(unique, errno.ENOSYS)
                 continue

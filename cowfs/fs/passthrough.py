@@ -8,14 +8,18 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from stat import S_IFDIR, S_IFREG, S_ISGID
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from cowfs.capture.ledger import OpenStep
 from cowfs.fs.nudge import Nudger
 from cowfs.fs.watch import Watcher
 from cowfs.linux import libc
 from cowfs.service import upkeep
 from cowfs.service.workspace import Workspace
 from cowfs.tree.nodes import KIND_MASK, READ, Node, stale
+
+if TYPE_CHECKING:
+    from cowfs.fs._shortcuts import Shortcuts
 
 Caller = tuple[int, int, int]  # uid, gid, thread id
 Found = tuple[Node, os.stat_result]
@@ -39,11 +43,45 @@ class Passthrough:
         self._tree = workspace.tree
         self._editor = workspace.editor
         self._step_for = workspace.sessions.step_for
+        self._tenures = workspace.tenures.open
         self._watcher = watcher
         self._nudger = nudger
         self._is_root = os.geteuid() == 0
         self._own_ids = (os.geteuid(), os.getegid())
         self.nodes = workspace.tree.nodes
+
+    def shortcuts(self, device: int, request: bytearray) -> "Shortcuts":
+        from cowfs.fs._shortcuts import Shortcuts
+
+        workspace, tree = self._workspace, self._tree
+        return Shortcuts(
+            device,
+            request,
+            real_root=tree.root.fd,
+            lock=workspace.lock,
+            nodes=tree.nodes,
+            new_node=tree.new_node,
+            open_node=tree.fd,
+            start_watching=self._start_watching,
+            watcher=self._watcher,
+            nudger=self._nudger,
+            sessions=workspace.sessions,
+            tenures=self._tenures,
+            editor=self._editor,
+            pulse=workspace.store.pulse,
+            fstat=os.fstat,
+        )
+
+    def _start_watching(self, node: Node) -> int:
+        if not node.watch:
+            self._watcher.watch(node)
+        return LONG_SECONDS if node.watch > 0 else self.lifetime(node)
+
+    def _let_through(self, caller: Caller, step: OpenStep, node: Node) -> None:
+        """A thread's step changes only at a boundary, which ends every tenure, so shortcuts need not ask."""
+        tenure = self._tenures.get(node.oid)
+        if tenure and tenure.step is step.id and tenure.node is node:
+            tenure.writer, tenure.open_step = caller[2], step
 
     def node(self, node_id: int) -> Node:
         try:
@@ -165,10 +203,12 @@ class Passthrough:
             owner = (uid, -1 if self._tree.stat(parent).st_mode & S_ISGID else gid)
         step = self._step_for(thread, uid, parent, name)
         try:
-            return self._editor.make(step, parent, name, mode, rdev, target, owner)
+            node, info = self._editor.make(step, parent, name, mode, rdev, target, owner)
         except FileExistsError:
             # The kernel had a miss cached, and the name has appeared underneath. Let it look again.
             raise stale() if mode & KIND_MASK == S_IFREG else FileExistsError(errno.EEXIST, "") from None
+        self._let_through(caller, step, node)
+        return node, info
 
     def link(self, caller: Caller, node: Node, parent: Node, name: bytes) -> Found:
         return node, self._editor.link(self._step_for(caller[2], caller[0], parent, name), node, parent, name)
@@ -192,15 +232,19 @@ class Passthrough:
         append: bool,
         drop_privileges: bool,
     ) -> int:
-        return self._editor.write(
-            self._step_for(caller[2], caller[0], node), node, offset, data, append, drop_privileges
-        )
+        step = self._step_for(caller[2], caller[0], node)
+        written = self._editor.write(step, node, offset, data, append, drop_privileges)
+        self._let_through(caller, step, node)
+        return written
 
     def setattr(self, caller: Caller, node: Node, **changes: Any) -> os.stat_result:
         """Takes the arguments of `Editor.set_attributes`."""
         if caller[2] == self._nudger.thread:
             return self._tree.stat(node)
-        return self._editor.set_attributes(self._step_for(caller[2], caller[0], node), node, **changes)
+        step = self._step_for(caller[2], caller[0], node)
+        info = self._editor.set_attributes(step, node, **changes)
+        self._let_through(caller, step, node)
+        return info
 
     def allocate(self, caller: Caller, node: Node, mode: int, offset: int, length: int) -> None:
         self._editor.allocate(

@@ -63,8 +63,9 @@ NOTIFY_INVAL_INODE, NOTIFY_INVAL_ENTRY = 2, 3
 _ATTR = "QQQqqqIIIIIIIII4x"
 IN_HEADER = Struct("=4xIQQIII4x")  # opcode, unique, node, uid, gid, pid
 OUT_HEADER = Struct("=IiQ")  # length, error, unique
-ENTRY_OUT = Struct("=QQQQ8x" + _ATTR)  # node, generation, seconds for the name, and for the attributes
-ATTR_OUT = Struct("=Q8x" + _ATTR)
+ENTRY_HEAD = Struct("=QQQQ8x")  # node, generation, seconds for the name, and for the attributes
+ENTRY_OUT = Struct(ENTRY_HEAD.format + _ATTR)
+ATTR_HEAD = Struct("=Q8x")  # seconds
 DIRENT = Struct("=QqII")  # ino, cookie, length of the name, type
 INIT_IN = Struct("=IIII")  # major, minor, max_readahead, flags
 INIT_OUT = Struct("=IIIIHHIIH34x")  # the same, max_background, congestion, max_write, time_gran, max_pages

@@ -1,6 +1,7 @@
 """Decides, for one net change, what taking it back means for the file as it is now."""
 
 import os
+import re
 from stat import S_IFDIR, S_IFREG
 
 import msgspec
@@ -15,10 +16,11 @@ from cowfs.history.reader import Reader
 from cowfs.history.versions import Version, same_attributes, same_xattrs
 from cowfs.restore.plan import Action, Options, Plan
 from cowfs.store.chunks import Unavailable
-from cowfs.store.records import ROOT, Meta
+from cowfs.store.records import ROOT, Meta, Place
 from cowfs.text.merge import MAX_MERGE_SIZE, merge
 
 _WRITE_BACK_NS = 60 * 10**9
+_BACKUP = re.compile(rb"~|\.(bak|backup|orig|old|save|~\d+~)|___jb_old___", re.IGNORECASE)
 OTHER_USER = "it belongs to another user"
 
 
@@ -39,7 +41,7 @@ class Judge:
             root = self._live.tree.root
             return Entry(root, b".", root, os.fstat(root.fd)), False
         trail = self._reader.chains.follow(change.oid, side.place, change.seq + 1)
-        if trail.is_alive:
+        if trail.is_alive and not _is_backup_of(side.place, trail.place):
             return self._live.at(trail.place), trail.replaced_a_file
         return self._live.at(side.place) or self._live.at(trail.place), False
 
@@ -117,7 +119,7 @@ class Judge:
         return action
 
     def _action(
-        self, delta: Delta, path: bytes, entry: Entry, goal: tuple[int, bytes] | None, forced: bool = False
+        self, delta: Delta, path: bytes, entry: Entry, goal: Place | None, forced: bool = False
     ) -> Action:
         old, new = delta.old, delta.new
         assert new is not None
@@ -157,7 +159,7 @@ class Judge:
             action.content, action.fresh_time = content, True
 
     def _merged(
-        self, delta: Delta, path: bytes, entry: Entry, present: Version, goal: tuple[int, bytes] | None
+        self, delta: Delta, path: bytes, entry: Entry, present: Version, goal: Place | None
     ) -> Action | None:
         assert delta.old and delta.new
         points = [delta.old.version, *(each for pair in delta.interludes for each in pair), delta.new.version]
@@ -232,6 +234,12 @@ class Judge:
         ):
             return None
         return Action(self._reader.chains.path(delta.new.place, NOW), entry, delta.old.version, None)
+
+
+def _is_backup_of(place: Place, other: Place) -> bool:
+    """Some editors save by moving the old file to `name~` and writing a new one. That is an edit of `name`."""
+    name = place[1]
+    return place[0] == other[0] and other[1].startswith(name) and bool(_BACKUP.fullmatch(other[1], len(name)))
 
 
 def _merged_attributes(base: Meta, ours: Meta, theirs: Meta) -> Meta | None:

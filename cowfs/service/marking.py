@@ -9,6 +9,7 @@ from cowfs.capture.sessions import Run
 from cowfs.errors import CowfsError
 from cowfs.history import refs
 from cowfs.linux import processes
+from cowfs.locate import is_within
 from cowfs.service import describe, params
 from cowfs.service.workspace import Peer, Workspace, forbidden
 from cowfs.store.records import Checkpoint
@@ -95,7 +96,12 @@ def begin(workspace: Workspace, peer: Peer, given: params.Begin) -> api.Turn:
 
 def step(workspace: Workspace, peer: Peer, given: params.Step) -> api.Step:
     started = _start_time(peer, given.pid)
-    names = [os.path.basename(path).encode(errors="surrogateescape") for path in given.paths]
+    inside = [
+        path
+        for path in given.paths
+        if is_within(os.path.normpath(os.path.join(workspace.path, path)), workspace.path)
+    ]
+    names = workspace.paths(inside)
     workspace.kernel.barrier()
     with workspace.lock:
         sessions, ledger = workspace.sessions, workspace.ledger

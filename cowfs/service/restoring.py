@@ -165,8 +165,9 @@ def _perform(
 
 
 def _require_paths(reader: Reader, request: Request) -> None:
+    works = [refs.whole(reader.store, work.turn) if work.is_whole else work for work in request.works]
     for path in request.paths:
-        if not any(selecting.touches(reader, work, [path]) for work in request.works):
+        if not any(selecting.touches(reader, work, [path]) for work in works):
             ref = request.works[0].ref
             raise CowfsError(
                 "no_such_path",
@@ -189,10 +190,14 @@ def _idle_open_turns(
     idle = []
     with workspace.lock:
         own = given.agent or workspace.sessions.session_of(peer.pid)
+        # A harness itself also speaks for the person, for whom a whole turn may well be busy.
+        is_inside = bool(given.agent) or peer.pid not in workspace.sessions.claims
         running = {began.turn for began in workspace.sessions.runs.values()}
         for work in request.works:
             turn = workspace.ledger.marked.get(work.turn.session)
-            if turn is None or turn.record.id != work.turn.id or turn.record.session == own:
+            if turn is None or turn.record.id != work.turn.id:
+                continue
+            if turn.record.session == own and (is_inside or not work.is_whole):
                 continue
             if turn.is_plain and own is None and not work.is_whole and turn not in running:
                 continue  # The caller's writes are this turn's, so it is taking back a step of its own.

@@ -57,10 +57,12 @@ class Node:
         "watch",
     )
 
-    def __init__(self, node_id: int, info: os.stat_result) -> None:
+    def __init__(self, node_id: int, mode: int, stamp: int = 0) -> None:
+        if not isinstance(mode, int):  # TEMP
+            mode = mode.st_mode
         self.id = node_id
-        self.kind = _KINDS[info.st_mode >> 12]
-        self.stamp = info.st_ctime_ns + info.st_size  # of the state that the kernel may have cached
+        self.kind = _KINDS[mode >> 12]
+        self.stamp = stamp  # of the state that the kernel may have cached
         self.parent: Node | None = None
         self.name = b""
         self.links: list[tuple[Node, bytes]] | None = None  # its other names
@@ -81,7 +83,7 @@ class Tree:
         info = os.fstat(root_fd)
         self._device, self._root_ino = info.st_dev, info.st_ino
         self._other_devices: dict[int, int] = {}
-        self.root = Node(ROOT_ID, info)
+        self.root = Node(ROOT_ID, info.st_mode, stamp_of(info))
         self.root.fd, self.root.access, self.root.oid, self.root.lookups = root_fd, READ, ROOT, 1
         self.nodes = {ROOT_ID: self.root}
         self._open: OrderedDict[Node, None] = OrderedDict()
@@ -139,12 +141,15 @@ class Tree:
             self.lost_underneath(parent, name, keep_parent=True)
         node = self.nodes.get(node_id)
         if node is None:
-            node = self.nodes[node_id] = Node(node_id, info)
-            node.parent, node.name = parent, name
-            children[name] = node
-        else:
-            self._found_elsewhere(node, parent, info)
-            self.attach(node, parent, name)
+            return self.new_node(node_id, info.st_mode, info.st_ctime_ns + info.st_size, parent, name)
+        self._found_elsewhere(node, parent, info)
+        self.attach(node, parent, name)
+        return node
+
+    def new_node(self, node_id: int, mode: int, stamp: int, parent: Node, name: bytes) -> Node:
+        assert parent.children is not None
+        node = self.nodes[node_id] = parent.children[name] = Node(node_id, mode, stamp)
+        node.parent, node.name = parent, name
         return node
 
     def notice_change(self, node: Node, info: os.stat_result) -> None:
@@ -260,8 +265,10 @@ class Tree:
             return node.fd
         if node.kind != S_IFREG and access > (READ if node.kind == S_IFDIR else PATH):
             raise OSError(errno.EISDIR if node.kind == S_IFDIR else errno.EINVAL, "not a regular file")
+        # A directory is listed or changed soon after it is entered, so it is opened once for all of that.
+        tried = READ if node.kind == S_IFDIR else access
         try:
-            fd = self._open_node(node, access)
+            fd, access = self._open_node(node, tried), tried
         except PermissionError:
             fd = self._open_with_access(node, access)
         self.keep(node, fd, access)
@@ -326,6 +333,8 @@ class Tree:
             if node.parent is None:
                 raise stale()
             self.keep(node, self.with_access(node.parent, lambda: self._open_node(node, PATH)), PATH)
+        if access == PATH:
+            return os.dup(node.fd)
         return self.with_access(node, lambda: self._open_node(node, access))
 
     def with_access(self, node: Node, action: Callable[[], Result]) -> Result:

@@ -1,0 +1,540 @@
+/* Reads FUSE requests, and answers the commonest without entering the interpreter.
+ *
+ * A shortcut is the plain case of a handler in passthrough.py, over the same nodes and under the same lock.
+ * At anything unusual it declines, having changed nothing, and the request goes to that handler. It never
+ * records: it changes a file only under a tenure for which the gate has nothing more to save.
+ */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/fuse.h>
+#include <stddef.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <sys/xattr.h>
+#include <time.h>
+#include <unistd.h>
+
+#define SECOND 1000000000LL
+#define LONG_SECONDS 86400
+#define ANSWER_BYTES (1 << 20)
+#define COUNTED_OPCODES 64
+/* Headers before Linux 5.11 lack these two. */
+#define SETATTR_KILLS_PRIVILEGES (1 << 11)
+#define WRITE_KILLS_PRIVILEGES (1 << 2)
+#define DECLINED (-100000)
+
+enum { ACCESS_PATH, ACCESS_READ, ACCESS_WRITE };
+
+#define NAMES(X) \
+    X(access) X(acquire) X(changed) X(children) X(fd) X(generation) X(has_gaps) X(id) X(info) X(kind) \
+    X(last_write) X(lookups) X(name) X(oid) X(open_step) X(parent) X(pause) X(release) X(size) \
+    X(st_ctime_ns) X(st_size) X(stamp) X(thread) X(unsaved) X(watch) X(writer) X(wrote)
+#define DECLARE(name) static PyObject *name##_;
+NAMES(DECLARE)
+
+#define PARTS(X) \
+    X(lock) X(nodes) X(new_node) X(open_node) X(start_watching) X(watcher) X(nudger) X(sessions) \
+    X(tenures) X(editor) X(pulse) X(fstat)
+#define FIELD(name) PyObject *name;
+
+typedef struct {
+    PyObject_HEAD
+    PARTS(FIELD)
+    int device;
+    dev_t real_device;
+    ino_t real_root;
+    Py_buffer request;
+    char *answer;
+    unsigned long long counts[COUNTED_OPCODES];
+} Shortcuts;
+
+/* Attributes. A failure leaves a Python error set, which `answer` turns into declining. */
+
+static long long number(PyObject *object, PyObject *name)
+{
+    PyObject *value = PyObject_GetAttr(object, name);
+    long long result = value ? PyLong_AsLongLong(value) : -1;
+    Py_XDECREF(value);
+    return result;
+}
+
+/* The object's own reference keeps the value alive while we hold the lock. */
+static PyObject *borrowed(PyObject *object, PyObject *name)
+{
+    PyObject *value = PyObject_GetAttr(object, name);
+    Py_XDECREF(value);
+    return value ? value : Py_None;
+}
+
+static void set_new(PyObject *object, PyObject *name, PyObject *value)
+{
+    if (value)
+        PyObject_SetAttr(object, name, value);
+    Py_XDECREF(value);
+}
+
+static PyObject *node_by_id(Shortcuts *self, uint64_t id)
+{
+    PyObject *key = PyLong_FromUnsignedLongLong(id);
+    PyObject *node = key ? PyDict_GetItemWithError(self->nodes, key) : NULL;
+    Py_XDECREF(key);
+    return node;
+}
+
+static int descriptor(Shortcuts *self, PyObject *node, int access)
+{
+    if (number(node, access_) >= access)
+        return (int)number(node, fd_);
+    PyObject *fd = PyErr_Occurred() ? NULL : PyObject_CallFunction(self->open_node, "Oi", node, access);
+    int result = fd ? (int)PyLong_AsLong(fd) : -1;
+    Py_XDECREF(fd);
+    return result;
+}
+
+static long long stamp(const struct stat *info)
+{
+    return (long long)(info->st_ctim.tv_sec * (uint64_t)SECOND + info->st_ctim.tv_nsec + info->st_size);
+}
+
+static int id_is_inode_number(Shortcuts *self, const struct stat *info)
+{
+    return info->st_dev == self->real_device && info->st_ino != self->real_root && info->st_ino != 1;
+}
+
+static int is_same_file(Shortcuts *self, PyObject *node, const struct stat *info)
+{
+    return id_is_inode_number(self, info) && (ino_t)number(node, id_) == info->st_ino &&
+           number(node, kind_) == (info->st_mode & S_IFMT);
+}
+
+static void describe(struct fuse_attr *attr, uint64_t id, const struct stat *info)
+{
+    *attr = (struct fuse_attr){
+        .ino = id, .size = info->st_size, .blocks = info->st_blocks,
+        .atime = info->st_atim.tv_sec, .atimensec = info->st_atim.tv_nsec,
+        .mtime = info->st_mtim.tv_sec, .mtimensec = info->st_mtim.tv_nsec,
+        .ctime = info->st_ctim.tv_sec, .ctimensec = info->st_ctim.tv_nsec,
+        .mode = info->st_mode, .nlink = info->st_nlink, .uid = info->st_uid, .gid = info->st_gid,
+        .rdev = info->st_rdev, .blksize = info->st_blksize,
+    };
+}
+
+static long attributes(Shortcuts *self, uint64_t id, const struct stat *info)
+{
+    struct fuse_attr_out *out = (void *)self->answer;
+    *out = (struct fuse_attr_out){.attr_valid = LONG_SECONDS};
+    describe(&out->attr, id, info);
+    return sizeof *out;
+}
+
+/* Reading. Each shortcut returns the length of its answer, a negative errno, or DECLINED. */
+
+/* `Tree.enter` and `Passthrough.hand_out`, for a file that is new to us or just as we knew it. */
+static int hand_out(Shortcuts *self, PyObject *parent, PyObject *name, const struct stat *info,
+                    struct fuse_entry_out *out)
+{
+    PyObject *children = borrowed(parent, children_);
+    if (!PyDict_Check(children) || !id_is_inode_number(self, info))
+        return 0;
+    PyObject *node = PyDict_GetItemWithError(children, name);
+    if (node) {
+        if (!is_same_file(self, node, info) || number(node, stamp_) != stamp(info))
+            return 0;
+    } else {
+        if (node_by_id(self, info->st_ino) || PyErr_Occurred())
+            return 0;
+        node = PyObject_CallFunction(self->new_node, "KILOO", (unsigned long long)info->st_ino,
+                                     (unsigned)info->st_mode, stamp(info), parent, name);
+        Py_XDECREF(node);
+        if (!node)
+            return 0;
+    }
+    long long seconds = LONG_SECONDS;
+    if ((S_ISDIR(info->st_mode) || info->st_nlink > 1) && number(node, watch_) <= 0) {
+        PyObject *lifetime = PyObject_CallOneArg(self->start_watching, node);
+        seconds = lifetime ? PyLong_AsLongLong(lifetime) : 0;
+        Py_XDECREF(lifetime);
+    }
+    if (PyErr_Occurred())
+        return 0;
+    set_new(node, lookups_, PyLong_FromLongLong(number(node, lookups_) + 1));
+    *out = (struct fuse_entry_out){.nodeid = info->st_ino, .generation = number(node, generation_),
+                                   .entry_valid = seconds, .attr_valid = seconds};
+    describe(&out->attr, info->st_ino, info);
+    return 1;
+}
+
+static long lookup(Shortcuts *self, PyObject *parent, const char *text)
+{
+    struct fuse_entry_out *out = (void *)self->answer;
+    struct stat info;
+    int directory = descriptor(self, parent, ACCESS_PATH), error;
+    PyObject *name = directory < 0 ? NULL : PyBytes_FromString(text);
+    if (!name)
+        return DECLINED;
+    Py_BEGIN_ALLOW_THREADS
+    error = fstatat(directory, text, &info, AT_SYMLINK_NOFOLLOW) ? errno : 0;
+    Py_END_ALLOW_THREADS
+    PyObject *children = borrowed(parent, children_);
+    int answered = 0;
+    if (!error) {
+        answered = hand_out(self, parent, name, &info, out);
+    } else if (error == ENOENT && PyDict_Check(children) && PyDict_Contains(children, name) == 0) {
+        *out = (struct fuse_entry_out){.entry_valid = LONG_SECONDS};
+        answered = 1;
+    }
+    Py_DECREF(name);
+    return answered ? (long)sizeof *out : DECLINED;
+}
+
+static long list(Shortcuts *self, PyObject *directory, uint64_t id, const struct fuse_read_in *in)
+{
+    /* An entry takes at least five times the room here that it does in getdents64. */
+    _Alignas(8) char batch[8192];
+    size_t batch_bytes = Py_MIN(sizeof batch, Py_MAX(512, in->size / 4)), room = Py_MIN(in->size, ANSWER_BYTES);
+    size_t used = 0;
+    long length = -1;
+    int fd = descriptor(self, directory, ACCESS_READ);
+    if (fd < 0)
+        return DECLINED;
+    Py_BEGIN_ALLOW_THREADS
+    if (lseek(fd, in->offset, SEEK_SET) != -1)
+        length = syscall(SYS_getdents64, fd, batch, batch_bytes);
+    Py_END_ALLOW_THREADS
+    for (long at = 0; at < length;) {
+        const struct dirent64 *entry = (void *)(batch + at);
+        struct fuse_direntplus *out = (void *)(self->answer + used);
+        size_t name_length = strlen(entry->d_name);
+        size_t size = FUSE_DIRENT_ALIGN(FUSE_NAME_OFFSET_DIRENTPLUS + name_length);
+        if (used + size > room)
+            break;
+        memset(out, 0, size);
+        out->dirent = (struct fuse_dirent){.ino = id, .off = entry->d_off, .namelen = name_length, .type = DT_DIR};
+        memcpy(out->dirent.name, entry->d_name, name_length);
+        if (!strcmp(entry->d_name, "..")) {
+            PyObject *parent = borrowed(directory, parent_);
+            out->dirent.ino = parent == Py_None ? id : (uint64_t)number(parent, id_);
+        } else if (strcmp(entry->d_name, ".")) {
+            struct stat info;
+            PyObject *name = PyErr_Occurred() ? NULL : PyBytes_FromStringAndSize(entry->d_name, name_length);
+            int is_plain = name && !fstatat(fd, entry->d_name, &info, AT_SYMLINK_NOFOLLOW) &&
+                           hand_out(self, directory, name, &info, &out->entry_out);
+            Py_XDECREF(name);
+            if (!is_plain)
+                break;
+            out->dirent.ino = info.st_ino;
+            out->dirent.type = IFTODT(info.st_mode);
+        }
+        used += size;
+        at += entry->d_reclen;
+    }
+    /* A short answer is fine, and its entries are counted, but an empty one would end the listing. */
+    if (used)
+        PyErr_Clear();
+    return used || !length ? (long)used : DECLINED;
+}
+
+static long get_attributes(Shortcuts *self, PyObject *node, uint64_t id)
+{
+    struct stat info;
+    int fd = (int)number(node, fd_);
+    if (fd >= 0) {
+        if (fstat(fd, &info))
+            return DECLINED;
+    } else {
+        PyObject *parent = borrowed(node, parent_);
+        int directory = parent == Py_None ? -1 : descriptor(self, parent, ACCESS_PATH);
+        const char *name = directory < 0 ? NULL : PyBytes_AsString(borrowed(node, name_));
+        if (!name || fstatat(directory, name, &info, AT_SYMLINK_NOFOLLOW) || !is_same_file(self, node, &info))
+            return DECLINED;
+    }
+    return S_ISDIR(info.st_mode) || number(node, stamp_) == stamp(&info) ? attributes(self, id, &info) : DECLINED;
+}
+
+/* Most files are read whole by their first request, and are not worth a place among the open descriptors. */
+static int open_for_one_read(Shortcuts *self, PyObject *node, const struct fuse_read_in *in)
+{
+    struct stat info;
+    PyObject *parent = borrowed(node, parent_);
+    int directory = parent == Py_None || in->offset ? -1 : (int)number(parent, fd_);
+    const char *name = directory < 0 ? NULL : PyBytes_AsString(borrowed(node, name_));
+    int fd = name ? openat(directory, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC) : -1;
+    if (fd >= 0 && (fstat(fd, &info) || !is_same_file(self, node, &info))) {
+        close(fd);
+        return -1;
+    }
+    return fd;
+}
+
+static long read_file(Shortcuts *self, PyObject *node, const struct fuse_read_in *in)
+{
+    int own = number(node, fd_) < 0 ? open_for_one_read(self, node, in) : -1;
+    int fd = own >= 0 ? own : descriptor(self, node, ACCESS_READ);
+    long length = -1;
+    Py_BEGIN_ALLOW_THREADS
+    if (fd >= 0 && in->size <= ANSWER_BYTES)
+        length = pread(fd, self->answer, in->size, in->offset);
+    if (own >= 0)
+        close(own);
+    Py_END_ALLOW_THREADS
+    return length < 0 ? DECLINED : length;
+}
+
+/* The kernel asks for security.capability before a write or chown, and there is almost never one. */
+static long missing_xattr(PyObject *node, const char *key)
+{
+    int is_missing = number(node, access_) >= ACCESS_READ &&
+                     fgetxattr((int)number(node, fd_), key, NULL, 0) < 0 && errno == ENODATA;
+    return is_missing ? -ENODATA : DECLINED;
+}
+
+/* Changing */
+
+static long long now(clockid_t clock)
+{
+    struct timespec time;
+    clock_gettime(clock, &time);
+    return time.tv_sec * SECOND + time.tv_nsec;
+}
+
+static void set_pulse(Shortcuts *self, long long time)
+{
+    PyObject *index = PyLong_FromLong(0), *value = PyLong_FromLongLong(time);
+    if (index && value)
+        PyObject_SetItem(self->pulse, index, value);
+    Py_XDECREF(index);
+    Py_XDECREF(value);
+}
+
+/* `Gate.covers`, for the thread that the gate last let through to this file, and bytes from `offset` on. */
+static PyObject *covering_tenure(Shortcuts *self, PyObject *node, uint32_t thread, uint64_t offset,
+                                 struct stat *info)
+{
+    PyObject *tenure = PyDict_GetItemWithError(self->tenures, borrowed(node, oid_));
+    if (!tenure || !thread || number(tenure, writer_) != thread || borrowed(self->sessions, pause_) != Py_None)
+        return NULL;
+    if (PyObject_IsTrue(borrowed(tenure, unsaved_)) && offset < (uint64_t)number(tenure, size_))
+        return NULL;
+    if (number(node, access_) < ACCESS_READ || fstat((int)number(node, fd_), info))
+        return NULL;
+    PyObject *known = borrowed(tenure, info_);
+    if (!S_ISDIR(info->st_mode) &&
+        (number(node, stamp_) != stamp(info) || number(known, st_size_) != info->st_size ||
+         number(known, st_ctime_ns_) != stamp(info) - info->st_size))
+        return NULL;
+    if (!PyErr_Occurred())
+        set_pulse(self, now(CLOCK_REALTIME) + SECOND);
+    return PyErr_Occurred() ? NULL : tenure;
+}
+
+/* `Gate.done`. If it fails, the stamps disagree, and the next change takes this one for someone else's. */
+static void finish(Shortcuts *self, PyObject *node, PyObject *tenure, int wrote)
+{
+    PyObject *info = PyObject_CallOneArg(self->fstat, borrowed(node, fd_));
+    if (info) {
+        set_new(node, stamp_, PyNumber_Add(borrowed(info, st_ctime_ns_), borrowed(info, st_size_)));
+        set_new(tenure, info_, info);
+        if (wrote)
+            PyObject_SetAttr(tenure, wrote_, Py_True);
+        PySet_Add(borrowed(self->editor, changed_), node);
+        set_new(borrowed(tenure, open_step_), last_write_, PyFloat_FromDouble(now(CLOCK_MONOTONIC) / 1e9));
+        set_pulse(self, now(CLOCK_REALTIME));
+    }
+    PyErr_Clear();
+}
+
+static long write_file(Shortcuts *self, PyObject *node, uint32_t thread, const struct fuse_write_in *in)
+{
+    struct stat info;
+    if (in->write_flags & FUSE_WRITE_CACHE || number(node, access_) != ACCESS_WRITE)
+        return DECLINED;
+    PyObject *tenure = covering_tenure(self, node, thread, in->offset, &info);
+    if (!tenure || (in->write_flags & WRITE_KILLS_PRIVILEGES && info.st_mode & (S_ISUID | S_ISGID)) ||
+        (in->flags & O_APPEND && in->offset != (uint64_t)info.st_size))
+        return DECLINED;
+    int fd = (int)number(node, fd_);
+    long written;
+    Py_BEGIN_ALLOW_THREADS
+    written = pwrite(fd, in + 1, in->size, in->offset);
+    if (written < 0)
+        written = -errno;
+    Py_END_ALLOW_THREADS
+    finish(self, node, tenure, 1);
+    *(struct fuse_write_out *)self->answer = (struct fuse_write_out){.size = written};
+    return written < 0 ? written : (long)sizeof(struct fuse_write_out);
+}
+
+static struct timespec requested_time(uint32_t valid, uint32_t given, uint32_t is_now, uint64_t seconds, uint32_t ns)
+{
+    return (struct timespec){seconds, valid & is_now ? UTIME_NOW : valid & given ? ns : UTIME_OMIT};
+}
+
+static long set_attributes(Shortcuts *self, PyObject *node, const struct fuse_in_header *header,
+                           const struct fuse_setattr_in *in)
+{
+    struct stat info;
+    uint32_t valid = in->valid;
+    PyObject *tenure = valid & FATTR_SIZE ? NULL : covering_tenure(self, node, header->pid, UINT64_MAX, &info);
+    if (!tenure || (valid & SETATTR_KILLS_PRIVILEGES && info.st_mode & (S_ISUID | S_ISGID)))
+        return DECLINED;
+    const struct timespec times[] = {
+        requested_time(valid, FATTR_ATIME, FATTR_ATIME_NOW, in->atime, in->atimensec),
+        requested_time(valid, FATTR_MTIME, FATTR_MTIME_NOW, in->mtime, in->mtimensec),
+    };
+    int fd = (int)number(node, fd_), sets_mtime = times[1].tv_nsec != UTIME_OMIT;
+    int is_directory = S_ISDIR(info.st_mode);
+    int failed = (valid & (FATTR_UID | FATTR_GID) &&
+                  fchown(fd, valid & FATTR_UID ? in->uid : (uid_t)-1, valid & FATTR_GID ? in->gid : (gid_t)-1)) ||
+                 (valid & FATTR_MODE && fchmod(fd, in->mode & 07777)) ||
+                 ((sets_mtime || times[0].tv_nsec != UTIME_OMIT) && futimens(fd, times)) || fstat(fd, &info);
+    int error = errno;
+    finish(self, node, tenure, is_directory && sets_mtime);
+    return failed ? -error : attributes(self, header->nodeid, &info);
+}
+
+/* The loop */
+
+static long choose(Shortcuts *self, const struct fuse_in_header *header)
+{
+    const void *body = header + 1;
+    PyObject *node = node_by_id(self, header->nodeid);
+    if (!node || borrowed(self->watcher, has_gaps_) != Py_False || number(self->nudger, thread_) == header->pid)
+        return DECLINED;
+    switch (header->opcode) {
+    case FUSE_LOOKUP:
+        return number(node, watch_) > 0 ? lookup(self, node, body) : DECLINED;
+    case FUSE_READDIRPLUS:
+        return number(node, watch_) > 0 ? list(self, node, header->nodeid, body) : DECLINED;
+    case FUSE_GETATTR:
+        return get_attributes(self, node, header->nodeid);
+    case FUSE_READ:
+        return read_file(self, node, body);
+    case FUSE_GETXATTR:
+        return missing_xattr(node, (const char *)body + sizeof(struct fuse_getxattr_in));
+    case FUSE_WRITE:
+        return write_file(self, node, header->pid, body);
+    default:
+        return set_attributes(self, node, header, body);
+    }
+}
+
+static long answer(Shortcuts *self, const struct fuse_in_header *header)
+{
+    switch (header->opcode) {
+    case FUSE_IOCTL: /* Unlike other refusals this is not remembered, and every isatty() sends one. */
+        return -ENOTTY;
+    case FUSE_LOOKUP: case FUSE_READDIRPLUS: case FUSE_GETATTR: case FUSE_READ: case FUSE_GETXATTR:
+    case FUSE_WRITE: case FUSE_SETATTR:
+        break;
+    default:
+        return DECLINED;
+    }
+    long result = DECLINED;
+    PyObject *locked = PyObject_CallMethodNoArgs(self->lock, acquire_);
+    if (locked) {
+        result = choose(self, header);
+        if (PyErr_Occurred())
+            result = DECLINED;
+        PyErr_Clear();
+        Py_XDECREF(PyObject_CallMethodNoArgs(self->lock, release_));
+        Py_DECREF(locked);
+    }
+    PyErr_Clear();
+    return result;
+}
+
+static PyObject *next_declined(Shortcuts *self, PyObject *Py_UNUSED(nothing))
+{
+    const struct fuse_in_header *header = self->request.buf;
+    for (long result = DECLINED;;) {
+        ssize_t length;
+        int error;
+        Py_BEGIN_ALLOW_THREADS
+        if (result != DECLINED) {
+            size_t size = result > 0 ? result : 0;
+            struct fuse_out_header out = {sizeof out + size, result < 0 ? result : 0, header->unique};
+            struct iovec parts[] = {{&out, sizeof out}, {self->answer, size}};
+            /* This fails only if the client was killed or the mount is going, and the read tells which. */
+            length = writev(self->device, parts, 2);
+        }
+        do /* ENOENT: the request was withdrawn. */
+            length = read(self->device, self->request.buf, self->request.len);
+        while (length < 0 && (errno == EINTR || errno == ENOENT || errno == EAGAIN));
+        error = errno;
+        Py_END_ALLOW_THREADS
+        if (length < (ssize_t)sizeof *header) {
+            errno = length < 0 ? error : EIO;
+            return PyErr_SetFromErrno(PyExc_OSError);
+        }
+        self->counts[header->opcode < COUNTED_OPCODES ? header->opcode : 0]++;
+        result = answer(self, header);
+        if (result == DECLINED)
+            return PyLong_FromSsize_t(length);
+    }
+}
+
+static PyObject *counts(Shortcuts *self, PyObject *Py_UNUSED(nothing))
+{
+    PyObject *list = PyList_New(COUNTED_OPCODES);
+    for (int opcode = 0; list && opcode < COUNTED_OPCODES; opcode++)
+        PyList_SET_ITEM(list, opcode, PyLong_FromUnsignedLongLong(self->counts[opcode]));
+    return list;
+}
+
+#define KEYWORD(name) #name,
+#define FORMAT(name) "O"
+#define ADDRESS(name) , &self->name
+#define RETAIN(name) Py_INCREF(self->name);
+
+/* One is made for each mount and lives as long as the process, so nothing is ever released. */
+static int initialise(Shortcuts *self, PyObject *args, PyObject *keywords)
+{
+    static char *names[] = {"device", "request", "real_root", PARTS(KEYWORD) NULL};
+    struct stat root;
+    int real_root;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iw*i" PARTS(FORMAT), names, &self->device, &self->request,
+                                     &real_root PARTS(ADDRESS)))
+        return -1;
+    PARTS(RETAIN)
+    if (fstat(real_root, &root) || !(self->answer = malloc(ANSWER_BYTES))) {
+        PyErr_SetFromErrno(PyExc_OSError);
+        return -1;
+    }
+    self->real_device = root.st_dev;
+    self->real_root = root.st_ino;
+    return 0;
+}
+
+static PyMethodDef methods[] = {
+    {"next_declined", (PyCFunction)next_declined, METH_NOARGS, NULL},
+    {"counts", (PyCFunction)counts, METH_NOARGS, NULL},
+    {NULL},
+};
+
+static PyTypeObject type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "cowfs.fs._shortcuts.Shortcuts",
+    .tp_basicsize = sizeof(Shortcuts),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = PyType_GenericNew,
+    .tp_init = (initproc)initialise,
+    .tp_methods = methods,
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "cowfs.fs._shortcuts", .m_size = -1};
+
+#define INTERN(name) if (!(name##_ = PyUnicode_InternFromString(#name))) return NULL;
+
+PyMODINIT_FUNC PyInit__shortcuts(void)
+{
+    NAMES(INTERN)
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddType(module, &type))
+        Py_CLEAR(module);
+    return module;
+}

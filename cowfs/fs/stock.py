@@ -15,6 +15,7 @@ from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FileNameT, FUSEError
 
 from cowfs.capture.deferred import Deferred
 from cowfs.fs.passthrough import Caller, Found, Passthrough, errno_of
+from cowfs.linux import libc
 from cowfs.service.workspace import Workspace
 from cowfs.tree.nodes import KIND_MASK, Node
 
@@ -22,6 +23,7 @@ Result = TypeVar("Result")
 _LISTING_BATCH_BYTES = 2048
 _UNFREEZE_SECONDS = 0.2
 _MOST_TASKS = 1000
+_NOW = (0, libc.UTIME_NOW)
 
 
 class _Handle(NamedTuple):
@@ -149,7 +151,15 @@ class Stock(pyfuse3.Operations):
 
         def setattr() -> EntryAttributes:
             node = self._fs.node(inode)
-            return _attributes(node, self._fs.setattr(_caller(ctx), node, **changes), self._fs.lifetime(node))
+            try:
+                info = self._fs.setattr(_caller(ctx), node, **changes)
+            except PermissionError:
+                # pyfuse3 turns "now" into a time, which only the owner may set. `touch` needs no more than
+                # write permission, and the kernel lets no other time through from one who is not the owner.
+                if changes.keys() != {"atime", "mtime"} or ctx.uid != os.geteuid():
+                    raise
+                info = self._fs.setattr(_caller(ctx), node, atime=_NOW, mtime=_NOW)
+            return _attributes(node, info, self._fs.lifetime(node))
 
         return await self._do(setattr)
 

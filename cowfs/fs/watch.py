@@ -193,7 +193,7 @@ class Watcher:
 
     def _look_again(self, directory: Node, name: bytes) -> Node | None:
         tree = self._tree
-        known = directory.children and directory.children.get(name)
+        known = (directory.children or {}).get(name)
         node = None
         try:
             node, _ = tree.lookup(directory, name)
@@ -248,6 +248,8 @@ class Watcher:
         if node.watch < 0:
             self._unwatched.discard(node)
             self.watch(node)
+            if node.watch > 0:
+                self.why_gaps = ""  # If there is still a reason, the next failure gives it.
         elif node.kind == S_IFREG and not node.watch and node.parent:
             # Not `tree.stat`, which would lend permissions to get there.
             with contextlib.suppress(OSError):

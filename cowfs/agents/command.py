@@ -22,7 +22,7 @@ _USAGE = (
 _VERBS = {"list": "list", "log": "list", "undo": "undo", "preview": "preview", "redo": "redo", "help": "help"}
 _FLAGS = ("--dry-run", "--merge", "--skip-conflicts", "--force", "--keep-times", "--patch")
 _COUNTS = {"steps": "steps", "step": "steps", "turns": "count", "--steps": "steps", "--count": "count"}
-_REF = re.compile(r"[0-9]{1,15}(\.[0-9]{1,15})?")
+_REF = re.compile(r"[0-9]{1,15}(\.[0-9]{1,15})?|r[0-9]{1,15}")
 _MAX_PATCH = 200_000
 
 
@@ -75,7 +75,9 @@ def _run(call: Call, words: list[str], session: str, name: str, default: str) ->
     elif report["outcome"] == "nothing" and "refs" not in params:
         text += f"\nThat is for this conversation; `{name} list all` shows the turns of others."
     elif report["ref"] and method == "undo":
-        text += f"\n`{name} redo` reverses this."
+        # `redo` looks only at this conversation, and would find some earlier undo.
+        reverse = "redo" if report["session"] == session else f"undo {report['ref']}"
+        text += f"\n`{name} {reverse}` reverses this."
     return {"text": text, "is_error": wording.fell_short(report), "report": report}
 
 
@@ -112,8 +114,8 @@ def _selection(words: list[str]) -> dict[str, Any]:
                 params[_COUNTS[keyword]] = int(value)
             else:
                 raise CowfsError("usage", f"`{keyword}` needs a count, not {wording.quoted(value)}")
-        elif _REF.fullmatch(word):
-            params.setdefault("refs", []).append(word)
+        elif _REF.fullmatch(keyword):
+            params.setdefault("refs", []).append(keyword)
         elif keyword not in ("last", "turn"):
             raise CowfsError("usage", f"{wording.quoted(word)} is no turn or option; a path follows `file`")
     if len(params.keys() & {"refs", "steps", "count"}) > 1:

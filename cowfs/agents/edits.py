@@ -38,30 +38,23 @@ class WholeFile:
         return "" if MARK in text else text
 
 
-def _server(command: Sequence[str]) -> dict[str, Any]:
-    return {"command": command[0], "args": [*command[1:], "mcp"]}
+def _our_arguments(server: object) -> list[str] | None:
+    """What an MCP entry passes to cowfs, or None if it starts something else."""
+    if not isinstance(server, dict) or not isinstance(server.get("args"), list):
+        return None
+    words = [str(word) for word in (server.get("command"), *server["args"])]
+    programs = [word.rpartition("/")[2] for word in words]
+    arguments = words[programs.index("cowfs") + 1 :] if "cowfs" in programs else []
+    return arguments if "mcp" in arguments else None
 
 
-def _is_our_server(server: object) -> bool:
-    arguments = server.get("args") if isinstance(server, Mapping) else None
-    if not isinstance(server, Mapping) or not isinstance(arguments, list):
-        return False
-    words = [str(word) for word in (server.get("command"), *arguments)]
-    return "mcp" in words and any(word.rpartition("/")[2] == "cowfs" for word in words)
-
-
-def _server_changes(present: object, command: Sequence[str]) -> dict[str, Any]:
-    """Other keys of the entry, and arguments after `mcp`, are the user's."""
-    wanted = _server(command)
-    if present is None:
-        return wanted
-    if not isinstance(present, Mapping) or not _is_our_server(present):
+def _server_changes(present: Any, command: Sequence[str]) -> dict[str, Any]:
+    """Only the way to start cowfs is replaced. Other keys and arguments are the user's."""
+    arguments = ["mcp"] if present is None else _our_arguments(present)
+    if arguments is None:
         raise ValueError("it has another MCP server named cowfs")
-    arguments = list(present["args"])
-    wanted["args"] += arguments[arguments.index("mcp") + 1 :]
-    if "-C" in arguments[: arguments.index("mcp")]:
-        wanted["args"][len(command) - 1 : len(command) - 1] = arguments[arguments.index("-C") :][:2]
-    return {key: value for key, value in wanted.items() if present.get(key) != value}
+    wanted = {"command": command[0], "args": [*command[1:], *arguments]}
+    return {key: value for key, value in wanted.items() if present is None or present.get(key) != value}
 
 
 @dataclass
@@ -95,7 +88,7 @@ class JsonSettings:
                 document.remove(path)
                 if document.is_empty(path[:-1]):
                     _remove_and_prune(document, path[:3])
-        if self.server and _is_our_server(document.get(["mcpServers", "cowfs"])):
+        if self.server and _our_arguments(document.get(["mcpServers", "cowfs"])):
             _remove_and_prune(document, ["mcpServers", "cowfs"])
         if document.text == before:
             return text
@@ -144,7 +137,7 @@ class TomlServer:
     def remove(self, text: str) -> str:
         expected = tomllib.loads(text)
         servers = expected.get("mcp_servers")
-        if not isinstance(servers, dict) or not _is_our_server(servers.get("cowfs")):
+        if not isinstance(servers, dict) or not _our_arguments(servers.get("cowfs")):
             return text
         del servers["cowfs"]
         # tomlkit counts the comments above the next table as part of this one, and would drop them.

@@ -75,7 +75,7 @@ def _codex(command: Sequence[str], project: Path | None) -> Setup:
     }
     todo = [
         "Start it with `cowfs run -- codex`. In it, type `$cowfs help`.",
-        "Trust the cowfs hooks in Codex's `/hooks`. Until then Codex skips them, and marks no turns.",
+        "Trust the hooks when Codex asks, or in its `/hooks`. Until then it skips them, and marks no turns.",
         'To let the model undo without asking you, add default_tools_approval_mode = "approve" under '
         "[mcp_servers.cowfs] in config.toml.",
     ]

@@ -60,7 +60,7 @@ def _parser(action: str) -> argparse.ArgumentParser:
 
 
 def _run(action: str, argv: list[str], directory: str) -> int:
-    name = next((word for word in argv if not word.startswith("-")), "")
+    name = next((word for word in argv if _harness(word) in (*HARNESSES, "dsh")), "")
     if _harness(name) == "dsh":
         from cowfs.agents.dsh import install as dsh
 

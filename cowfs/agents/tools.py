@@ -56,6 +56,10 @@ def _diff(call: Call, arguments: dict[str, Any], session: str) -> tuple[str, boo
 
 
 def _checkpoint(call: Call, arguments: dict[str, Any], session: str) -> tuple[str, bool]:
+    if any(each["name"] == arguments.get("name") for each in call("log", {"n": 1})["checkpoints"]):
+        raise CowfsError(
+            "usage", "a checkpoint of that name exists, and would be lost", "choose another name"
+        )
     name = wording.quoted(call("checkpoint", arguments)["name"])
     return f"Saved checkpoint {name}. restore with that ref returns to it.", False
 
@@ -93,14 +97,20 @@ def _take_back(call: Call, method: str, arguments: dict[str, Any], session: str)
     text = wording.report(result)
     if result["outcome"] == "conflict":
         text += "\nUndo your own later steps first, name other paths, or ask the user, who alone can force."
+    elif result["outcome"] == "nothing" and "session" in params:
+        text += "\nThat is for your own work; log lists everyone's."
+    elif result["ref"] and result["session"] != session:
+        text += f'\nundo with ref "{result["ref"]}" reverses this.'
     return text, wording.fell_short(result)
 
 
 def _edits_by_a_person(call: Call, plan: api.Report, paths: list[str]) -> list[api.Target]:
+    """Unmarked turns, and restores that no model made, which changed one of `paths`."""
     return [
         target
         for target in plan["targets"]
-        if not target["session"] and call("show", {"ref": target["ref"], "paths": paths, "limit": 1})["total"]
+        if not target["agent" if target["ref"].startswith("r") else "session"]
+        and call("show", {"ref": target["ref"], "paths": paths, "limit": 1})["total"]
     ]
 
 

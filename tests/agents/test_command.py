@@ -42,6 +42,9 @@ def test_every_form_undoes_what_it_names_and_redo_returns_it(ws, typed):
         assert ws.sh("echo *") == left, line
         typed("redo")
         assert ws.tree() == before
+    another_sessions = typed("undo 4")
+    typed(another_sessions["text"].split("`")[1].removeprefix("/cowfs"))
+    assert ws.tree() == before
 
 
 def test_a_mistyped_line_changes_nothing(ws, typed):

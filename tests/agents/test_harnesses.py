@@ -1,9 +1,15 @@
 """Codex, Gemini CLI and opencode themselves, on a real mount."""
 
+import shutil
+import subprocess
+from pathlib import Path
+
 import pytest
 from agents.harnesses import Codex, Gemini, Opencode
 from agents.mock_model import MockModel, ToolCall
 from workspaces import eventually
+
+import cowfs
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 STALE = "changed on disk through an undo or restore"
@@ -95,3 +101,26 @@ def test_a_patch_through_codexs_shell_is_labelled_with_its_files(ws, model):
     agent.prompt("patch", agent.shell(patch), "Done.")
     [turn] = turns_labelled(ws, "patch")
     assert changing_steps(turn) == [("apply_patch a", counts(added=1))]
+
+
+def test_opencodes_plugin_warns_of_an_unprotected_workspace_and_never_throws(ws):
+    script = """
+        const { Cowfs } = await import(process.argv[1]);
+        const showToast = async ({ body }) => console.log(body.message);
+        const client = { session: { get: async () => ({ data: {} }) }, tui: { showToast } };
+        const hooks = await Cowfs({ client, directory: process.argv[2] });
+        const parts = [{ id: "prt_1", type: "text", text: "hello" }];
+        await hooks["chat.message"]({ sessionID: "s" }, { message: { id: "m" }, parts });
+    """
+    plugin = shutil.copy(Path(cowfs.__file__).parent / "agents/opencode.js", ws.out / "plugin.mjs")
+
+    def warnings(cwd):
+        command = ["node", "--input-type=module", "-e", script, plugin, ws.path]
+        return subprocess.run(command, cwd=cwd, check=True, capture_output=True, text=True).stdout
+
+    assert warnings(ws.path) == ""
+    ws.mount()
+    assert warnings(ws.path) == ""
+    assert "before it was mounted" in warnings(ws.under)
+    ws.kill_daemon()
+    assert "`cowfs mount` clears a dead mount" in warnings("/")

@@ -1,6 +1,7 @@
 """Events are shaped as the documentation of Claude Code gives them, unless a test names another harness."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -116,10 +117,12 @@ def test_the_person_hears_of_a_harness_underneath_and_of_a_dead_mount(ws, hook, 
     monkeypatch.chdir(ws.path)
     ws.mount()
     assert "before it was mounted" in hook("UserPromptSubmit", prompt="x")["systemMessage"]
-    monkeypatch.chdir("/")
+    os.chdir(ws.path)
     assert hook("UserPromptSubmit", prompt="x") is None
     ws.kill_daemon()
-    reply = hook("UserPromptSubmit", prompt="x")
+    event = {"cwd": str(ws.path), "hook_event_name": "UserPromptSubmit"}
+    reply = json.loads(hook.raw(json.dumps(event).encode(), cwd=None).stdout)
+    os.chdir("/")
     assert list(reply) == ["systemMessage"]
     assert "is not protected" in reply["systemMessage"]
     assert "cowfs mount" in reply["systemMessage"]

@@ -37,6 +37,7 @@ def test_restore_previews_unless_applied(ws, steps, tool):
     steps("touch a")
     tool("checkpoint", name="safe")
     steps("rm a", "touch b")
+    assert "exists" in tool("checkpoint", True, name="safe")
     assert "apply true" in tool("restore", ref="safe")
     assert ws.sh("ls") == "b"
     tool("restore", ref="safe", apply=True)
@@ -66,6 +67,12 @@ def test_a_model_cannot_overwrite_a_persons_edit(ws, steps, tool):
     assert ws.tree() == before
     tool("restore", ref=turn, paths=["own"], apply=True)
     assert ws.sh("ls; cat shared") == "shared\nperson"
+
+    steps("rm shared")
+    ws.client.call("end", {"session": "agent"})
+    ws.client.undo()
+    assert "a person" in tool("redo", True)
+    assert ws.sh("cat shared") == "person"
 
 
 def test_output_is_bounded_and_holds_no_secrets(ws, steps, tool):

@@ -25,8 +25,11 @@ GIT_ENVIRONMENT = {
 }
 
 _TEST_MODULE = """\
+from django.conf import settings
 from django.test import SimpleTestCase
 from django.utils.text import slugify
+
+settings.configure()
 
 
 class Slugs(SimpleTestCase):

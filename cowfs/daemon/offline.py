@@ -12,11 +12,13 @@ from cowfs.connection import Connection
 from cowfs.daemon import launch, opening
 from cowfs.errors import CowfsError
 from cowfs.locate import Mount, find_mount
+from cowfs.service import upkeep
 from cowfs.service.dispatch import Service
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.settings import Settings
 from cowfs.store import location
 
+_SYNC_SECONDS = 0.4
 _ONLY_READING = frozenset(
     {"status", "log", "show", "diff", "cat", "stale", "quarantine.list", "quarantine.cat", "tools", "notices"}
 )
@@ -88,7 +90,8 @@ def _find(directory: str, store: str | None) -> tuple[str, str, Settings]:
         f"{named.store} is not a cowfs store"
         if named.store
         else f"cowfs has no history of {directory}, nor of a directory above it",
-        "`cowfs mount` or `cowfs run -- COMMAND` starts one; `-C DIR` names a workspace, and `--store PATH` its store",
+        "`cowfs mount` or `cowfs run -- COMMAND` starts one; "
+        "`-C DIR` names a workspace, and `--store PATH` its store",
     )
 
 
@@ -103,11 +106,31 @@ def _unmounted(directory: str, store: str | None) -> Iterator[Workspace]:
     if find_mount(directory):
         os.close(root_fd)
         raise _MountedMeanwhile
-    workspace = opening.open_workspace(path, root_fd, found, settings, yield_to_a_mount)
+    workspace = opening.open_workspace(path, root_fd, found, settings, yield_to_a_mount, to_mount=False)
     try:
-        yield workspace
+        with _syncing(workspace):
+            yield workspace
     finally:
         opening.close_workspace(workspace)
+
+
+@contextlib.contextmanager
+def _syncing(workspace: Workspace) -> Iterator[None]:
+    """As a daemon does, so that a power cut in a long restore takes no more than its last second."""
+    finished = threading.Event()
+
+    def keep_syncing() -> None:
+        while not finished.wait(_SYNC_SECONDS):
+            with contextlib.suppress(OSError):
+                upkeep.make_durable(workspace)
+
+    thread = threading.Thread(target=keep_syncing, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
 
 
 @contextlib.contextmanager
@@ -122,10 +145,14 @@ def _behind_a_dead_mount(mount: Mount, store: str | None) -> Iterator[Workspace]
             "`cowfs mount` clears it and starts again",
         )
     opened = location.open_store(found, mount.workspace, None, False, lambda: None)
-    # The real directory is out of reach, so one with none of its files stands in, and nothing learnt is kept.
-    root_fd = opening.open_directory("/proc/self/fdinfo")
     opened.tables.is_read_only = True
-    workspace = Workspace(mount.workspace, root_fd, opened, settings)
+    try:
+        # The real directory is out of reach, so an empty one stands in, and nothing learnt is kept.
+        root_fd = opening.open_directory(opened.empty_directory)
+    except CowfsError:
+        opened.abandon()
+        raise
+    workspace = Workspace(mount.workspace, root_fd, opened, opening.as_last_mounted(opened, settings))
     workspace.is_dead = True
     try:
         yield workspace

@@ -1,13 +1,25 @@
 """Finds a workspace's store and opens the two together, for a daemon or for one command."""
 
+import contextlib
+import dataclasses
+import json
 import os
+import time
 from collections.abc import Callable
 
 from cowfs.errors import CowfsError
+from cowfs.history import mending, recovery
 from cowfs.service.restoring import recover_workspace
 from cowfs.service.workspace import Workspace
-from cowfs.settings import Settings
+from cowfs.settings import Settings, config_path
 from cowfs.store import location
+from cowfs.store.store import Store
+
+# Those that say what is kept and what is shown, as against how to mount.
+_LASTING_SETTINGS = (
+    *("exclude", "max_store_size", "keep_turns", "keep_age", "max_file_size"),
+    *("secret_patterns", "secret_contents", "when_full"),
+)
 
 
 def open_directory(path: str) -> int:
@@ -20,7 +32,12 @@ def open_directory(path: str) -> int:
 
 
 def open_workspace(
-    path: str, root_fd: int, directory: str, settings: Settings, while_waiting: Callable[[], None]
+    path: str,
+    root_fd: int,
+    directory: str,
+    settings: Settings,
+    while_waiting: Callable[[], None],
+    to_mount: bool = True,
 ) -> Workspace:
     """Takes over `root_fd`. What a crash left half done is put right before this returns."""
     try:
@@ -31,14 +48,60 @@ def open_workspace(
         os.close(root_fd)
         raise
     location.remember(path, identity, directory)
-    workspace = Workspace(path, root_fd, store, settings)
+    workspace = Workspace(path, root_fd, store, settings if to_mount else as_last_mounted(store, settings))
     try:
-        recover_workspace(workspace)
-    except BaseException:
+        _put_right(workspace)
+        if to_mount:
+            _note_mount(workspace)
+    except BaseException as error:
         store.abandon()
         workspace.tree.close()
+        if isinstance(error, OSError):
+            raise location.unusable(directory, error) from None
         raise
     return workspace
+
+
+def _put_right(workspace: Workspace) -> None:
+    store = workspace.store
+    if not store.was_left_sound or store.state.open:
+        # Recovery reads the newest records, and must not be stopped by a damaged one.
+        store.drop_damaged_records()
+    with workspace.reading() as reader:
+        recovery.account_for_lost_writes(store, reader.live, workspace.machine)
+        if mending.needs_mending(store):
+            mending.mend(store, reader.live, workspace.lock)
+    recover_workspace(workspace)
+
+
+def _note_mount(workspace: Workspace) -> None:
+    """Synced before any change is let through, so that even a power cut that takes all is noticed."""
+    store = workspace.store
+    lasting = {name: getattr(workspace.settings, name) for name in _LASTING_SETTINGS}
+    store.put_settings(json.dumps([time.time(), lasting]).encode())
+    store.state.machine = workspace.machine
+    store.put_state()
+    workspace.flush()
+    store.tables.sync()
+
+
+def as_last_mounted(store: Store, present: Settings) -> Settings:
+    """The last mount's flags still hold, so that `gc` evicts, and `diff` shows, no more than it would have.
+
+    A variable overrides them, and so does a setting in a configuration file that was saved since.
+    """
+    mounted_at, lasting = json.loads(store.last_settings() or b"[0, {}]")
+    is_edited = False
+    with contextlib.suppress(OSError):
+        is_edited = os.path.getmtime(config_path()) > mounted_at
+    kept = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in lasting.items()
+        if name in _LASTING_SETTINGS
+        and not os.environ.get(f"COWFS_{name.upper()}", "").strip()
+        and not (is_edited and getattr(present, name) != getattr(Settings, name))
+    }
+    return dataclasses.replace(present, **kept)  # type: ignore[arg-type]
 
 
 def close_workspace(workspace: Workspace) -> None:

@@ -1,27 +1,99 @@
 """Closes what a killed daemon, or a power cut, left open."""
 
 import time
-from stat import S_IFDIR
+from stat import S_IFDIR, S_IFREG
 
 from cowfs.capture.identity import Identities
 from cowfs.capture.policy import POWER_CUT
 from cowfs.history.live import Live
-from cowfs.store.records import ROOT, Change, Gap, Step, StepId
+from cowfs.history.mending import RECORDS_LOST
+from cowfs.history.versions import links_up
+from cowfs.store.records import ROOT, Change, Gap, Step, StepId, Turn
 from cowfs.store.store import Store
 
 # Coarse clocks stamp a file up to a tick before or after we read the time; the heartbeat is older still.
 _PULSE_SLACK_NS = 10**6
 _HEARTBEAT_SLACK_NS = 2 * 10**9
+_WRITE_BACK_SECONDS = 60  # The kernel writes a dirty page within about 35.
 _POWER_CUTS_KEPT = 16
+
+
+def account_for_lost_writes(store: Store, live: Live, machine: str) -> None:
+    """Where the journal may end early, says so in the turns that were open. Call before `recover`."""
+    state = store.state
+    tails = {key: loss for key, loss in store.losses().items() if loss.is_tail and not loss.mended}
+    if _was_cut_off(store, machine):
+        for key in tails:
+            store.note_loss(None, key)  # Unsynced frames may come back as anything. That is no damage.
+        state.power_cuts = [*state.power_cuts, state.heartbeat][-_POWER_CUTS_KEPT:]
+        _accept_lost_file_writes(store, live)
+        _note_gap(store, POWER_CUT, "(the machine stopped)")
+    elif tails:
+        _note_gap(store, RECORDS_LOST, "(the journal was damaged)")
+
+
+def _was_cut_off(store: Store, machine: str) -> bool:
+    """`machine` is on record from a mount, or a turn's beginning, until the store is closed."""
+    return store.state.machine not in ("", machine)
+
+
+def _note_gap(store: Store, reason: str, label: str) -> None:
+    state = store.state
+    turns = [turn for number in state.open if number > 0 and (turn := store.turn(number))]
+    if all(turn.kind == "unmarked" for turn in turns):
+        # A whole turn may have gone. This one stands for it, and takes its id.
+        when = max(store.pulse[0], state.heartbeat) / 1e9 or time.time()
+        turns.append(Turn(state.next_turn, "marked", label, "", "", 0, when, store.tick()))
+        store.put_turn(turns[-1])
+        state.open.append(state.next_turn)
+        state.next_turn, state.turns = state.next_turn + 1, state.turns + 1
+    for turn in turns:
+        steps = store.steps(turn.id) or [Step((turn.id, 1), "", "", turn.started, store.tick())]
+        steps[-1].gaps[reason], steps[-1].summary = Gap(1, []), None
+        store.put_step(steps[-1])
+    store.put_state()
+
+
+def _accept_lost_file_writes(store: Store, live: Live) -> None:
+    """The workspace loses its own unsynced writes. The blocks that nobody saved are still in those files."""
+    since = store.state.heartbeat / 1e9 - _WRITE_BACK_SECONDS
+    turns = [turn for each in (store.turns(), store.restores()) for turn in each]
+    points = [turn.point for turn in turns if turn.ended is None or turn.ended > since]
+    newest = {change.oid: change for change in store.readable_changes(min(points))} if points else {}
+    for change in newest.values():
+        if change.kind != S_IFREG or not change.after or change.left:
+            continue
+        entry = live.locate(change.oid)
+        if entry is None or entry.info.st_ino != change.after.ino:
+            continue
+        found = live.meta(entry.node)
+        if found.ctime <= change.after.ctime and not links_up(change.after, found):
+            change.after.ctime = found.ctime
+            _shorten(store, change, found.size)
+
+
+def _shorten(store: Store, change: Change, size: int) -> None:
+    """Appended bytes that never reached the disk must not come back as zeros in an earlier version."""
+    while change.after or change.before:
+        if change.after:
+            change.after.size = size
+        before = change.before
+        is_last = before is None or before.size <= size or change.saved is not None
+        earlier = None if is_last else store.change(change.previous)
+        if before and not is_last and not (earlier and earlier.left):
+            before.size = size
+        store.put_change(change)
+        if earlier is None or earlier.left:
+            return
+        change = earlier
 
 
 def recover(store: Store, live: Live, identities: Identities, machine: str) -> list[int]:
     """Returns the restores that were interrupted. They stay listed as open until they are taken back."""
     state = store.state
-    lost_writes = bool(state.machine) and state.machine != machine
-    if lost_writes:
-        state.power_cuts = [*state.power_cuts, state.heartbeat][-_POWER_CUTS_KEPT:]
-    latest_own = max(store.pulse[0] + _PULSE_SLACK_NS, state.heartbeat + _HEARTBEAT_SLACK_NS * lost_writes)
+    latest_own = store.pulse[0] + _PULSE_SLACK_NS
+    if _was_cut_off(store, machine):
+        latest_own = max(latest_own, state.heartbeat + _HEARTBEAT_SLACK_NS)
     turns = [turn for number in state.open if (turn := store.turn(number))]
     steps = {step.id: step for turn in turns for step in store.steps(turn.id) if step.ended is None}
     if steps:
@@ -43,18 +115,10 @@ def recover(store: Store, live: Live, identities: Identities, machine: str) -> l
         if turn.id > 0:
             turn.ended = min(time.time(), max(ended, turn.started))
             store.put_turn(turn)
-            if lost_writes:
-                _note_power_cut(store, turn.id, turn.point, turn.ended)
     state.open = [turn.id for turn in turns if turn.id < 0]
     state.machine, state.sealed = "", state.clock
     store.put_state()
     return list(state.open)
-
-
-def _note_power_cut(store: Store, turn: int, point: int, ended: float) -> None:
-    steps = store.steps(turn) or [Step((turn, 1), "", "", ended, point, ended)]
-    steps[-1].gaps[POWER_CUT] = Gap(1, [])
-    store.put_step(steps[-1])
 
 
 def _has_other_names(change: Change) -> bool:
@@ -83,7 +147,7 @@ def _retract_unperformed(changes: list[Change], live: Live, identities: Identiti
 
 def _seal(store: Store, live: Live, change: Change, latest_own: int) -> None:
     entry = live.locate(change.oid)
-    node = live.tree.root if change.oid == ROOT else entry and entry.node
+    node = live.tree.root if change.oid == ROOT else entry.node if entry else None
     if node is None:
         return
     change.after = live.meta(node)

@@ -200,7 +200,7 @@ class Retention:
             with self._lock:
                 store.tables.stage(change_key(seq), None)
                 try:
-                    change = store.decode_change(value)
+                    change = store.decode_change(seq, value)
                     record = store.object(change.oid)
                 except CowfsError:
                     continue
@@ -214,7 +214,10 @@ class Retention:
         with self._lock:
             store.state.garbage = 0
             store.put_state()
-            store.flush()
+            try:
+                store.flush()
+            except OSError:
+                store.tables.fold()  # With no room in the journal, LMDB may still have free pages.
             store.chunks.begin_sweep()
         store.chunks.finish_sweep(self._named_extents(), self._lock)
 

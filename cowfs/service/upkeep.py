@@ -4,24 +4,29 @@ import contextlib
 import dataclasses
 import os
 import time
+from collections.abc import Iterator
 
 import cowfs
 from cowfs import api
 from cowfs.capture.ledger import step_ref
 from cowfs.errors import CowfsError
+from cowfs.history import mending
 from cowfs.history.reader import Reader
 from cowfs.linux import processes
 from cowfs.service import describe, params
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change
+from cowfs.store.reserve import RESERVE_BYTES
 from cowfs.store.store import OUT_OF_SPACE
 from cowfs.store.tables import FOLD_AT
 
 _UNMARKED_IDLE_SECONDS = 60
 _QUIET_SECONDS = 2
+_NAMES_SYNC_NS = 4 * 10**8
 _MOST_TENURES = 50_000
 _WASTE_WORTH_COMPACTING = 16 << 20
+_LEAST_WASTE = 256 << 10
 
 
 def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status:
@@ -32,16 +37,19 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
         ]
     warnings = kernel.warnings()
     if store.full or not store.refill_reserve():
+        cause = store.full and f" ({store.full})"
         effect = "go on unrecorded" if workspace.policy.writes_on_when_full else "are refused (ENOSPC)"
         warnings.append(
-            f"the disk under the store is full{store.full and ': ' + store.full}; changes that cannot be saved "
-            f"{effect}. Free some disk, or run `cowfs gc` or `cowfs quarantine purge`"
+            f"the disk under the store is full{cause}; changes that cannot be saved {effect}. "
+            "Free some disk, or run `cowfs gc` or `cowfs quarantine purge`"
         )
     if workspace.retention.over_quota:
         warnings.append(
-            "the store is over its quota with what must be kept: named checkpoints, open turns, the newest turn "
-            "and the newest restore. `cowfs checkpoint --delete NAME` releases a checkpoint"
+            "the store is over its quota with what must be kept: named checkpoints, open turns, the newest "
+            "turn and the newest restore. `cowfs checkpoint --delete NAME` releases a checkpoint"
         )
+    if store.losses():
+        warnings.append("the store has been damaged: `cowfs check` names what is lost")
     underneath = kernel.is_mounted and not peer.is_guest
     return {
         "mounted": kernel.is_mounted,
@@ -70,35 +78,45 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
 
 
 def check(workspace: Workspace, peer: Peer, given: params.Params) -> api.Check:
+    """Verifies every page, record and chunk. It cuts out what is damaged, so that the rest can be used."""
     store = workspace.store
-    problems: list[api.Damage] = []
     verdicts: dict[bytes, str] = {}
     records = 0
-    with workspace.reading() as reader:
-        try:
-            for seq, value in store.encoded_changes(0, reader.horizon):
+    with workspace.history_lock:
+        _mend(workspace)
+        problems: list[api.Damage] = [
+            {"ref": "", "path": "", "reason": loss.what} for loss in store.losses().values()
+        ]
+        with workspace.reading() as reader:
+            problems += [
+                {"ref": step_ref(step.id), "path": "", "reason": mending.RECORDS_LOST}
+                for step in store.all_steps()
+                if mending.RECORDS_LOST in step.gaps
+            ]
+            for change in store.changes(0, reader.horizon):
                 records += 1
-                try:
-                    change = store.decode_change(value)
-                except CowfsError as error:
-                    problems.append({"ref": _holder(reader, seq), "path": "", "reason": error.message})
-                    continue
                 if reason := _verify(reader, change, verdicts):
                     problems.append(
                         {"ref": step_ref(change.step), "path": _path(reader, change), "reason": reason}
                     )
-            for key in store.damaged_records():
-                problems.append(
-                    {"ref": "", "path": "", "reason": f"the record {key.hex()} fails its checksum"}
-                )
-        except CowfsError as error:
-            problems.append({"ref": "", "path": "", "reason": error.message})
     store.tables.release_pages()
     return {"ok": not problems, "records": records, "chunks": len(verdicts), "problems": problems}
 
 
+def _mend(workspace: Workspace) -> None:
+    """Call with the history lock held."""
+    store = workspace.store
+    store.tables.repair(thoroughly=True)
+    if mending.needs_mending(store) or next(store.damaged_records(), None):
+        with workspace.paused(), workspace.reading() as reader:
+            mending.mend(store, reader.live, workspace.lock)
+        workspace.recent.clear()
+        with workspace.lock:
+            workspace.flush()
+
+
 def _verify(reader: Reader, change: Change, verdicts: dict[bytes, str]) -> str:
-    reason = ""
+    reason = change.lost if change.lost == mending.RECORD_LOST else ""
     for extent in (change.saved, change.left):
         for _, name in extent.blocks() if extent else ():
             if name not in verdicts:
@@ -118,54 +136,71 @@ def _path(reader: Reader, change: Change) -> str:
     return ""
 
 
-def _holder(reader: Reader, seq: int) -> str:
-    store = reader.store
-    turns = (turn for turns in (store.turns(), store.restores()) for turn in turns if turn.point < seq)
-    with contextlib.suppress(CowfsError):
-        return next(
-            (step_ref(s.id) for turn in turns for s in store.steps(turn.id) if s.first <= seq <= s.last), ""
-        )
-    return ""
-
-
 def gc(workspace: Workspace, peer: Peer, given: params.Params) -> api.Collected:
-    before = workspace.store.size_on_disk()
+    store = workspace.store
+    before = store.size_on_disk()
     with workspace.history_lock:
-        _make_room(workspace)
-        evicted = workspace.retention.apply()
-        workspace.recent.clear()
-        give_back_disk(workspace, must_erase=False)
+        workspace.require_open()
+        with _room_to_work(workspace):
+            _mend(workspace)
+            with workspace.lock:
+                for key in store.losses():
+                    store.note_loss(None, key)
+            evicted = workspace.retention.apply()
+            workspace.recent.clear()
+            _shrink(workspace)
     with workspace.lock:
         workspace.ledger.announce("gc", "")
-    return {"evicted_turns": evicted, "size_before": before, "store_size": workspace.store.size_on_disk()}
+    return {"evicted_turns": evicted, "size_before": before, "store_size": store.size_on_disk()}
 
 
-def _make_room(workspace: Workspace) -> None:
-    if not workspace.store.has_room(workspace.store.tables.unfolded):
-        workspace.store.spend_reserve()
-
-
-def give_back_disk(workspace: Workspace, must_erase: bool) -> None:
-    """Leaves in the store's files only what some record needs. Call with the history lock held."""
+@contextlib.contextmanager
+def _room_to_work(workspace: Workspace) -> Iterator[None]:
     store = workspace.store
-    _make_room(workspace)
+    if store.tables.free_disk() < RESERVE_BYTES:
+        store.spend_reserve()
     try:
-        workspace.retention.sweep()
-        store.tables.fold()
-        if not store.has_room_for_a_copy():
-            store.spend_reserve()
-        store.tables.compact()
+        yield
+    finally:
+        if store.refill_reserve(even_in_part=True) and store.has_room(0):
+            store.full = ""
+
+
+def _shrink(workspace: Workspace) -> None:
+    """Leaves in the store's files only what some record needs."""
+    store, tables = workspace.store, workspace.store.tables
+    tables.discard_damaged_file()
+    workspace.retention.sweep()
+    if not store.has_room(2 * tables.unfolded):
+        tables.erase_unused()
+    tables.fold()
+    _give_back_free_pages(workspace)
+
+
+def _give_back_free_pages(workspace: Workspace) -> None:
+    tables = workspace.store.tables
+    if workspace.store.has_room_for_a_copy():
+        try:
+            return tables.compact()
+        except OSError as error:
+            if error.errno not in OUT_OF_SPACE:
+                raise
+    tables.erase_unused()
+
+
+def give_back_disk(workspace: Workspace, must_erase: bool = True) -> None:
+    """For purge: once this returns, no file of the store holds its bytes. Call with the history lock held."""
+    try:
+        with _room_to_work(workspace):
+            _shrink(workspace)
     except OSError as error:
         if error.errno not in OUT_OF_SPACE:
             raise
-        if must_erase:
-            raise CowfsError(
-                "store_full",
-                "the entries are gone, but there is no room to rewrite the store, so its file may still hold their bytes",
-                "free some disk, then run `cowfs gc` to erase them",
-            ) from None
-    finally:
-        store.refill_reserve()
+        raise CowfsError(
+            "store_full",
+            "the store's disk is too full even to erase from, so it may still hold the purged bytes",
+            "free a few megabytes there, then run `cowfs quarantine purge` again",
+        ) from None
 
 
 def make_durable(workspace: Workspace) -> None:
@@ -179,6 +214,16 @@ def make_durable(workspace: Workspace) -> None:
     store.tables.sync()
 
 
+def _sync_names(workspace: Workspace) -> None:
+    """On ext4, a directory's fsync commits every name and ctime. On its own disk, the journal's does."""
+    store, root, now = workspace.store, workspace.tree.root.fd, time.time_ns()
+    if store.names_synced_at < min(store.pulse[0], now - _NAMES_SYNC_NS):
+        store.names_synced_at = now
+        if os.fstat(root).st_dev != os.stat(store.directory).st_dev:
+            with contextlib.suppress(OSError):
+                os.fsync(root)
+
+
 def tidy(workspace: Workspace) -> None:
     """Folds the journal and applies retention, when either is due."""
     store = workspace.store
@@ -190,9 +235,8 @@ def tidy(workspace: Workspace) -> None:
             workspace.tenures.seal_all()
         if is_quiet:
             workspace.tree.stop_writing()
-    if (store.tables.unfolded > FOLD_AT or (is_quiet and store.tables.unfolded)) and store.has_room(
-        store.tables.unfolded
-    ):
+    _sync_names(workspace)
+    if store.tables.unfolded > (0 if is_quiet else FOLD_AT) and store.has_room_to_fold():
         store.tables.fold()
     if (store.chunks.abandoned or workspace.retention.is_due()) and workspace.history_lock.acquire(
         blocking=False
@@ -214,6 +258,8 @@ def apply_retention(workspace: Workspace) -> None:
     is_bloated = (
         tables.reusable() > max(tables.used(), _WASTE_WORTH_COMPACTING) or store.size_on_disk() > quota * 1.5
     )
-    if (failed_save or is_bloated) and tables.reusable() > tables.used() // 4 and store.has_room_for_a_copy():
+    if (failed_save or is_bloated) and tables.reusable() > max(tables.used() // 4, _LEAST_WASTE):
         tables.fold()
-        tables.compact()
+        _give_back_free_pages(workspace)
+    elif failed_save:
+        tables.erase_unused()

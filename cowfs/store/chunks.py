@@ -13,9 +13,9 @@ from blake3 import blake3
 from cowfs.errors import CowfsError
 from cowfs.store.journal import Writes
 from cowfs.store.records import BLOCK, HASH_SIZE, Extent, block_count
-from cowfs.store.tables import Tables
+from cowfs.store.tables import CHUNKS, Tables
 
-_PREFIX, _AFTER_PREFIX = b"k", b"l"
+_PREFIX, _AFTER_PREFIX = CHUNKS, b"l"
 _RAW, _ZSTD = b"r", b"z"
 _ZEROS = bytes(BLOCK)
 _BATCH_BYTES = 4 << 20
@@ -179,9 +179,7 @@ class Chunks:
             for extent in named:
                 spared.update(name for _, name in extent.blocks())
             with gate_lock:
-                for key in self._tables.unfolded_keys(_PREFIX):
-                    if key[1:] not in spared:
-                        self._tables.stage(key, None)
+                self._tables.delete_unfolded(_PREFIX, lambda key: key[1:] in spared)
             unnamed = (
                 key for key in self._tables.stored_keys(_PREFIX, _AFTER_PREFIX) if key[1:] not in spared
             )

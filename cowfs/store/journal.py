@@ -11,25 +11,41 @@ import msgspec
 
 Writes = dict[bytes, bytes | None]  # None deletes the key
 
-_HEADER = struct.Struct("<II")
+# On a full disk the files are folded one at a time, so one must fit in the reserve.
+FILE_BYTES = 512 << 10
+_HEADER = struct.Struct("<III")  # the body's length, its complement, and the body's checksum
+_ONES = 0xFFFFFFFF
 _PREFIX = "journal."
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Writes).decode
 
 
+def frame(writes: Writes) -> bytes:
+    body = _encode(writes)
+    return _HEADER.pack(len(body), len(body) ^ _ONES, zlib.crc32(body)) + body
+
+
 def frames(data: bytes) -> Iterator[tuple[Writes, int]]:
-    """Each whole frame with the offset of its end, up to the first that is torn or damaged."""
+    """Each whole frame with the offset of its end, up to the first that is cut short or damaged."""
     position = 0
     while position + _HEADER.size <= len(data):
-        length, checksum = _HEADER.unpack_from(data, position)
+        length, complement, checksum = _HEADER.unpack_from(data, position)
         position += _HEADER.size + length
         body = data[position - length : position]
-        if len(body) != length or zlib.crc32(body) != checksum:
+        if length ^ _ONES != complement or len(body) != length or zlib.crc32(body) != checksum:
             return
         try:
             yield _decode(body), position
         except msgspec.DecodeError:
             return
+
+
+def is_cut_short(rest: bytes) -> bool:
+    """Whether this is the start of a frame, as a killed writer leaves it. Its operation never ran."""
+    if len(rest) < _HEADER.size:
+        return True
+    length, complement, _ = _HEADER.unpack_from(rest)
+    return bool(length ^ _ONES == complement and len(rest) < _HEADER.size + length)
 
 
 class Journal:
@@ -42,38 +58,46 @@ class Journal:
         self._number = max([folded, *found]) + 1
         self._fd = -1
         self._length = 0
-        self._appends = self._synced_appends = 0
         self._synced_through = 0
         self._syncing = threading.Lock()
-        self.torn = False
+        self.torn = False  # committed writes were lost, to damage or to a power cut
         self.discard_through(folded)
+        self._appends, self._synced_appends = len(self._files), 0  # A killed daemon's frames are not synced.
 
     def _path(self, number: int) -> str:
         return f"{self._directory}/{_PREFIX}{number}"
 
     def replay(self) -> Iterator[Writes]:
+        """Drops all that follows a hole, since it may name things that the hole lost."""
         for number in list(self._files):
             with open(self._path(number), "r+b") as file:
-                # Frames after a hole may name things that the hole lost.
-                data = b"" if self.torn else file.read()
+                data = file.read()
                 end = 0
-                for frame in frames(data):
-                    writes, end = frame
+                for writes, end in () if self.torn else frames(data):  # noqa: B007
                     yield writes
-                if end < os.fstat(file.fileno()).st_size:
-                    self.torn = True
+                if end < len(data):
+                    self.torn |= number != self._files[-1] or not is_cut_short(data[end:])
                     file.truncate(end)
+                    os.fsync(file.fileno())
+
+    def files_through(self, last: int) -> Iterator[tuple[int, Writes]]:
+        """The net writes of each file that has been ended."""
+        for number in [number for number in self._files if number <= last]:
+            with open(self._path(number), "rb") as file:
+                data = file.read()
+            yield number, {key: value for writes, _ in frames(data) for key, value in writes.items()}
 
     def append(self, writes: Writes) -> None:
+        if self._length > FILE_BYTES:
+            self.rotate()
         if self._fd < 0:
             self._fd = os.open(self._path(self._number), os.O_WRONLY | os.O_CREAT, 0o600)
             self._files.append(self._number)
-        body = _encode(writes)
-        frame = _HEADER.pack(len(body), zlib.crc32(body)) + body
-        if os.pwrite(self._fd, frame, self._length) < len(frame):
+        data = frame(writes)
+        if os.pwrite(self._fd, data, self._length) < len(data):
             os.ftruncate(self._fd, self._length)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        self._length += len(frame)
+        self._length += len(data)
         self._appends += 1
 
     def rotate(self) -> int:

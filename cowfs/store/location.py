@@ -14,6 +14,7 @@ from cowfs.settings import state_home
 from cowfs.store.store import OUT_OF_SPACE, Locked, Store
 
 _LOCK_PATIENCE_SECONDS = 10
+_UNKNOWN = (0, 0)
 _OWN_FILES = re.compile(r"lock|format(\.new)?|daemon\.log(\.1)?|lost\+found")
 
 
@@ -83,7 +84,8 @@ def prepare(directory: str, workspace: str) -> None:
     if is_within(directory, workspace) or is_within(workspace, directory):
         raise CowfsError(
             "bad_setting",
-            f"the store {directory} and the workspace {workspace} overlap, so the agent could erase its history",
+            f"the store {directory} and the workspace {workspace} overlap, "
+            "so the agent could erase its history",
             "pass `--store PATH`, or set COWFS_HOME, to a directory outside the workspace",
         )
     try:
@@ -97,10 +99,10 @@ def prepare(directory: str, workspace: str) -> None:
             )
         os.chmod(directory, 0o700)
     except OSError as error:
-        raise _unusable(directory, error) from None
+        raise unusable(directory, error) from None
 
 
-def _unusable(directory: str, error: OSError) -> CowfsError:
+def unusable(directory: str, error: OSError) -> CowfsError:
     if error.errno in OUT_OF_SPACE:
         hint = "free some disk there, or pass `--store PATH`"
         return CowfsError("store_full", f"the disk under the store {directory} is full", hint)
@@ -119,22 +121,22 @@ def open_store(
     deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
     while True:
         try:
-            store = Store(directory, workspace, identity or (0, 0))
+            store = Store(directory, workspace, identity or _UNKNOWN)
             break
         except OSError as error:
-            raise _unusable(directory, error) from None
+            raise unusable(directory, error) from None
         except Locked:
             while_waiting()
             if time.monotonic() > deadline:
                 raise CowfsError(
                     "busy",
                     f"the store {directory} is in use by another cowfs",
-                    "run the command where that workspace is mounted (`docker exec` for a container), or wait",
+                    "run the command where that workspace is mounted (`docker exec` in a container), or wait",
                 ) from None
             time.sleep(0.01)
     state = store.state
     if identity and (state.identity, state.workspace) != (identity, os.fsencode(workspace)):
-        if state.identity != identity and not adopt:
+        if state.identity not in (identity, _UNKNOWN) and not adopt:
             store.abandon()
             raise CowfsError(
                 "wrong_workspace",

@@ -166,6 +166,16 @@ class State(msgspec.Struct, array_like=True):
     power_cuts: list[int] = []  # the last heartbeat before each
 
 
+class Loss(msgspec.Struct, array_like=True):
+    """Damage that was found and cut out. It stays, for `check` to report, until `gc`."""
+
+    what: str
+    start: bytes = b""  # entries with start <= key < stop may have gone with it
+    stop: bytes = b""
+    is_tail: bool = False  # the end of the journal: what is left is whole, but stops early
+    mended: bool = False  # the records around it have been made to agree
+
+
 Record = TypeVar("Record")
 _encode = msgspec.msgpack.Encoder().encode
 

@@ -6,51 +6,89 @@ import heapq
 import os
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from operator import itemgetter
+from typing import Literal, cast
 
 import lmdb
 
+from cowfs.errors import CowfsError
 from cowfs.store.journal import Journal, Writes, sync_path
-from cowfs.store.records import damaged
+from cowfs.store.pages import AFTER_EVERY_KEY, PageFile
+from cowfs.store.records import Loss, damaged, encode
 
+OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
+CHUNKS = b"k"
+LOSSES = b"!loss"
 _FOLDED = b"!folded"
+_LOCK_TABLE_BYTES = 8192
 _MAP_SIZE = 1 << 40
 _PAGE_OF_KEYS = 512
 _BYTES_PER_ENTRY = 150
 _COMPACTED = "compacted"
 FOLD_AT = 4 << 20
 _FOLD_BY = 24 << 20
+_COPIED_AT_ONCE = 128
+
+
+def _folded(number: int) -> Writes:
+    return {_FOLDED: b"%d %d" % (number, number)}
+
+
+def loss_key() -> bytes:
+    return LOSSES + time.time_ns().to_bytes(8)
 
 
 class Tables:
     """Any thread may read and write. Each LMDB transaction is short, so the file can be swapped."""
 
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, verify: Literal["no", "trees", "thoroughly"] = "no") -> None:
         self._directory = directory
         self._data = f"{directory}/data.mdb"
+        self._damaged_data = f"{directory}/damaged.mdb"
         self._memory = threading.RLock()  # guards the overlay, the journal and the `_env` handle
         self._writer = threading.RLock()  # held across an LMDB write; taken before `_memory`
         shutil.rmtree(f"{directory}/{_COMPACTED}", ignore_errors=True)
-        self._open()
+        self._env: lmdb.Environment
+        self._is_open = False
+        if verify != "no" and os.path.exists(self._data) and os.path.getsize(self._data):
+            self.repair(thoroughly=verify == "thoroughly")
+        if not self._is_open:
+            self._open()
         self._recent: Writes = {}
         self._folding: Writes = {}
         self._staged: Writes = {}
         self.unfolded = 0
         self.is_read_only = False
-        self._journal = Journal(directory, int(self.get(_FOLDED) or 0))
+        self._fold_by = _FOLD_BY
+        try:
+            self._replay()
+        except BaseException:
+            self._env.close()
+            raise
+
+    def _replay(self) -> None:
+        # Replaying a file that was folded already does no harm, so a damaged number may count as none.
+        folded, _, copy = (self.get(_FOLDED) or b"").partition(b" ")
+        self._journal = Journal(self._directory, int(folded) if folded == copy and folded.isdigit() else 0)
         for writes in self._journal.replay():
             self._overlay(writes)
-        self.torn = self._journal.torn
+        if self._journal.torn:
+            self.stage(loss_key(), encode(Loss("the journal is damaged, and ends early", is_tail=True)))
 
     def _open(self) -> None:
+        # LMDB writes its lock table through a mapping, where a full disk is SIGBUS.
+        with open(os.open(f"{self._directory}/lock.mdb", os.O_RDWR | os.O_CREAT, 0o600), "rb") as table:
+            os.posix_fallocate(table.fileno(), 0, _LOCK_TABLE_BYTES)
         try:
             self._env = lmdb.open(
                 self._directory, map_size=_MAP_SIZE, mode=0o700, readahead=False, lib_version=0
             )
             self._reader: lmdb.Transaction | None = None
             self._page_size = self._env.stat()["psize"]
+            self._is_open = True
         except lmdb.DiskError:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
         except lmdb.Error as error:
@@ -75,11 +113,10 @@ class Tables:
             if key in self._folding:
                 return self._folding[key]
             try:
-                value: bytes | None = (self._reader or self._snapshot()).get(key)
+                return (self._reader or self._snapshot()).get(key)  # type: ignore[return-value]
             except lmdb.Error as error:
                 self._drop_snapshot()
                 raise damaged(str(error)) from None
-            return value
 
     def scan(self, start: bytes, stop: bytes, reverse: bool = False) -> Iterator[tuple[bytes, bytes]]:
         """The entries with start <= key < stop."""
@@ -102,7 +139,7 @@ class Tables:
         return (key for key, _ in self._stored(start, stop, reverse=False, values=False))
 
     def _stored(
-        self, start: bytes, stop: bytes, reverse: bool, values: bool
+        self, start: bytes, stop: bytes, reverse: bool, values: bool, most: int = _PAGE_OF_KEYS
     ) -> Iterator[tuple[bytes, bytes]]:
         wanted = 4
         while True:
@@ -119,18 +156,19 @@ class Tables:
             if len(page) < wanted:
                 return
             start, stop = (start, page[-1][0]) if reverse else (page[-1][0] + b"\0", stop)
-            wanted = min(wanted * 4, _PAGE_OF_KEYS)
+            wanted = min(wanted * 4, most)
 
     def _page(self, key: bytes, wanted: int, reverse: bool, values: bool) -> list[tuple[bytes, bytes]]:
         with self._snapshot().cursor() as cursor:
-            found = cursor.set_range(key)
+            found = cursor.set_range(key) if key else cursor.first()
             if reverse:
                 found = cursor.prev() if found else cursor.last()
             if not found:
                 return []
             if not values:
-                return [(key, b"") for key in islice(cursor.iternext(keys=True, values=False), wanted)]
-            return list(islice(cursor.iterprev() if reverse else cursor.iternext(), wanted))
+                return [(bytes(key), b"") for key in islice(cursor.iternext(keys=True, values=False), wanted)]
+            entries = cursor.iterprev() if reverse else cursor.iternext()
+            return cast(list[tuple[bytes, bytes]], list(islice(entries, wanted)))
 
     def _overlay(self, writes: Writes) -> None:
         self._recent.update(writes)
@@ -146,8 +184,8 @@ class Tables:
         """Makes `writes`, and all that is staged, survive this process. Raises OSError with no effect."""
         if self.is_read_only:
             raise OSError(errno.EROFS, os.strerror(errno.EROFS))
-        if self.unfolded > _FOLD_BY and writes:
-            self.fold()
+        if self.unfolded > self._fold_by and writes:
+            self._fold_if_there_is_room()
         with self._memory:
             if self._staged:
                 self._journal.append(self._staged | writes)
@@ -155,6 +193,14 @@ class Tables:
             elif writes:
                 self._journal.append(writes)
             self._overlay(writes)
+
+    def _fold_if_there_is_room(self) -> None:
+        try:
+            self.fold()
+        except OSError as error:
+            if error.errno not in OUT_OF_SPACE:
+                raise
+            self._fold_by = self.unfolded + FOLD_AT
 
     def sync(self) -> None:
         """Makes all that is committed survive a power cut."""
@@ -185,9 +231,10 @@ class Tables:
                     return
                 self._folding, self._recent = self._recent, {}
                 size, self.unfolded = self.unfolded, 0
-                through = self._journal.rotate()
+                through, staged = self._journal.rotate(), dict(self._staged)
             try:
-                self._write(self._folding | {_FOLDED: b"%d" % through})
+                has_room = self.free_disk() + self.reusable() > 2 * size
+                self._write((self._folding if has_room else self._fold_by_file(through)) | _folded(through))
             except BaseException:
                 with self._memory:
                     self._recent = self._folding | self._recent
@@ -196,7 +243,20 @@ class Tables:
             finally:
                 with self._memory:
                     self._folding = {}
+            with self._memory:
+                self._staged = {k: v for k, v in self._staged.items() if k not in staged or staged[k] != v}
             self._journal.discard_through(through)
+            self._fold_by = _FOLD_BY
+
+    def _fold_by_file(self, through: int) -> Writes:
+        """Each file that goes makes room for the next. Returns what is left: the writes only staged."""
+        for number, writes in self._journal.files_through(through):
+            # A chunk is deleted only once no record that is on the disk names it.
+            needed = {k: v for k, v in writes.items() if k[:1] != CHUNKS or self._folding.get(k, v)}
+            self._write(needed | _folded(number))
+            self._journal.discard_through(number)
+        with self._env.begin() as stored:
+            return {key: value for key, value in self._folding.items() if stored.get(key) != value}
 
     def _write(self, writes: Writes) -> None:
         with self._writing() as transaction:
@@ -207,7 +267,12 @@ class Tables:
 
     def put_direct(self, writes: Writes) -> None:
         """Bypasses the journal, for values that nothing refers to yet."""
-        self._write(writes)
+        with self._writer:
+            self._write(writes)
+            with self._memory:
+                # A sweep's deletion, still in the overlay, would hide the new value and then remove it.
+                for key in [key for key in writes if key in self._recent]:
+                    self.stage(key, writes[key])
 
     def delete_direct(self, keys: Iterable[bytes], spared: Callable[[bytes], bool]) -> None:
         with self._writing() as transaction:
@@ -215,9 +280,15 @@ class Tables:
                 if not spared(key):
                     transaction.delete(key)
 
-    def unfolded_keys(self, prefix: bytes) -> list[bytes]:
+    def delete_unfolded(self, prefix: bytes, spared: Callable[[bytes], bool]) -> None:
         with self._memory:
-            return [key for key, value in self._recent.items() if value and key.startswith(prefix)]
+            for key, value in (self._folding | self._recent).items():
+                if value and key.startswith(prefix) and not spared(key):
+                    self.stage(key, None)
+
+    def free_disk(self) -> int:
+        disk = os.statvfs(self._directory)
+        return disk.f_bavail * disk.f_frsize
 
     def used(self) -> int:
         """Bytes of live data."""
@@ -228,7 +299,7 @@ class Tables:
 
     def reusable(self) -> int:
         """Bytes of free pages inside the file, which never shrinks by itself."""
-        return max(0, os.path.getsize(self._data) - self.used() + self.unfolded)
+        return max(0, os.stat(self._data).st_blocks * 512 - self.used() + self.unfolded)
 
     def release_pages(self) -> None:
         """Drops the file's pages from this process's resident set."""
@@ -236,43 +307,81 @@ class Tables:
             self._drop_snapshot()
             self._env.set_mapsize(_MAP_SIZE)
 
+    def verify_range(self, start: bytes, stop: bytes) -> None:
+        """Raises unless a scan of that range will find every entry. LMDB may pass over a damaged page."""
+        with self._writer, PageFile(self._data) as pages:
+            if faults := pages.verify_range(start, stop):
+                raise damaged(faults[0].what)
+
+    def repair(self, thoroughly: bool) -> None:
+        """If any page is damaged, rewrites the file from those that are not, and notes each loss in it."""
+        with self._writer, PageFile(self._data) as pages:
+            faults = list(pages.verify(thoroughly))
+            if not pages.is_readable:
+                raise CowfsError(
+                    "store_damaged",
+                    f"the store is damaged: both header pages of {self._data} are unreadable",
+                    f"the workspace is unharmed; move {self._directory} aside to start a new history",
+                )
+            if faults:
+                losses = {loss_key(): encode(fault) for fault in faults}
+                with contextlib.suppress(OSError):
+                    os.link(self._data, self._damaged_data)
+                self._rewrite(pages.entries(), losses)
+
+    def discard_damaged_file(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._damaged_data)
+
+    def erase_unused(self) -> None:
+        """What `compact` does, in place: for a disk with no room for a copy."""
+        with self._writer, PageFile(self._data) as pages:
+            if faults := pages.verify(thoroughly=True):
+                raise damaged(faults[0].what)
+            pages.erase_unused()
+
     def compact(self) -> None:
         """Rewrites the file with only its live data. It needs room for the copy."""
-        scratch = f"{self._directory}/{_COMPACTED}"
         with self._writer:
-            try:
-                os.mkdir(scratch, 0o700)
-                self._copy_into(scratch)
-                with self._memory:
+            self.verify_range(b"", AFTER_EVERY_KEY)
+            # Putting each entry afresh, where `mdb_env_copy` copies pages, carries over no deleted bytes.
+            self._rewrite(self._stored(b"", AFTER_EVERY_KEY, False, True, _COPIED_AT_ONCE), {})
+
+    def _rewrite(self, entries: Iterator[tuple[bytes, bytes]], more: dict[bytes, bytes]) -> None:
+        scratch = f"{self._directory}/{_COMPACTED}"
+        try:
+            os.mkdir(scratch, 0o700)
+            _make_file(scratch, entries, more)
+            with self._memory:
+                if self._is_open:
                     self._drop_snapshot()
                     self._env.close()
-                    try:
-                        os.rename(f"{scratch}/data.mdb", self._data)
-                    finally:
-                        self._open()
-                sync_path(self._directory)
-            finally:
-                shutil.rmtree(scratch, ignore_errors=True)
-
-    def _copy_into(self, scratch: str) -> None:
-        # Putting each entry afresh, where `mdb_env_copy` copies pages, carries over no deleted bytes.
-        try:
-            with lmdb.open(
-                scratch, map_size=_MAP_SIZE, mode=0o700, lock=False, sync=False, lib_version=0
-            ) as copy:
-                with self._env.begin() as source:
-                    entries = iter(source.cursor())
-                    while batch := list(islice(entries, _PAGE_OF_KEYS // 4)):
-                        with copy.begin(write=True) as transaction:
-                            transaction.cursor().putmulti(batch, append=True)
-                copy.sync(True)
-        except (lmdb.CorruptedError, lmdb.PageNotFoundError) as error:
-            raise damaged(str(error)) from None
-        except lmdb.Error as error:
-            raise OSError(errno.ENOSPC, str(error)) from None
+                try:
+                    os.rename(f"{scratch}/data.mdb", self._data)
+                finally:
+                    self._open()
+            sync_path(self._directory)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
     def close(self) -> None:
         with self._writer, self._memory:
             self._drop_snapshot()
             self._journal.close()
             self._env.close()
+
+
+def _make_file(directory: str, entries: Iterator[tuple[bytes, bytes]], more: dict[bytes, bytes]) -> None:
+    """`entries` come in order."""
+    try:
+        with lmdb.open(
+            directory, map_size=_MAP_SIZE, mode=0o700, lock=False, sync=False, lib_version=0
+        ) as copy:
+            while batch := list(islice(entries, _COPIED_AT_ONCE)):
+                with copy.begin(write=True) as transaction:
+                    transaction.cursor().putmulti(batch, append=True)
+            with copy.begin(write=True) as transaction:
+                transaction.cursor().putmulti(more.items())
+            copy.sync(True)
+    except lmdb.Error as error:
+        raise OSError(errno.ENOSPC, str(error)) from None

@@ -61,7 +61,7 @@ def file_patch(
             return _omitted(path, f"larger than {MAX_PATCH_FILE_SIZE >> 20} MiB")
         if max_bytes is not None and abs((new.size if new else 0) - (old.size if old else 0)) > max_bytes:
             return _omitted(path, too_long)
-    if old and new and stat.S_IFMT(old.mode) != stat.S_IFMT(new.mode):
+    if old and new and _must_be_remade(old, new):
         gone, made = _same_type(old, None, binary), _same_type(None, new, binary)
         if reason := gone.omitted or made.omitted:
             return _omitted(path, reason)
@@ -75,6 +75,12 @@ def file_patch(
 
 def _git_tracks(side: Side) -> bool:
     return stat.S_ISREG(side.mode) or stat.S_ISLNK(side.mode)
+
+
+def _must_be_remade(old: Side, new: Side) -> bool:
+    # A rename carries no mode, so git apply would refuse new files beneath a symlink's old name.
+    is_moved_symlink = stat.S_ISLNK(old.mode) and old.path != new.path
+    return is_moved_symlink or stat.S_IFMT(old.mode) != stat.S_IFMT(new.mode)
 
 
 def _omitted(path: bytes, reason: str) -> FilePatch:

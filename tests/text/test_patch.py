@@ -94,6 +94,7 @@ def test_git_applies_symlinks_and_changes_of_type(root):
         (side(b"retargeted", b"a", LINK), side(b"retargeted", b"b", LINK)),
         (side(b"to-link", b"a\n"), side(b"to-link", b"a", LINK)),
         (side(b"to-file", b"a", LINK), side(b"to-file", b"\0")),
+        (side(b"moved", b"a", LINK), side(b"moved/inside", b"a", LINK)),
         (side(b"to-directory", b"a\n"), None),
         (None, side(b"to-directory/f", b"a\n")),
     ]

@@ -3,10 +3,12 @@
 import os
 import re
 import struct
+import subprocess
 import zlib
 
 import pytest
 from playwright.sync_api import expect
+from workspaces import COWFS
 
 from cowfs import Client
 
@@ -95,6 +97,8 @@ def test_undo_redo_and_the_quarantine(ws, serve, page):
     expect(card(dialog, "notes.txt").locator(".code.plus")).to_have_text("mine")
     expect(dialog.locator(".kept")).to_contain_text(SCRIPT)
     assert "hunter2" not in page.content()
+    press(card(dialog, ".env"), "Show contents")
+    expect(dialog).to_contain_text("KEY=hunter2")
     assert ws.tree() == after
     apply(page)
     assert ws.tree() == before
@@ -249,7 +253,9 @@ def test_ticked_files_are_undone_by_keyboard_alone_with_nothing_mounted(ws, serv
     expect(page.locator("#workspace")).to_contain_text("recording")
 
 
-def test_long_histories_large_turns_and_large_files_come_in_pages(ws, serve, page):
+def test_long_histories_large_turns_and_large_files_come_in_pages(ws, serve, page, monkeypatch):
+    progress_seen = ws.out / "progress-seen"
+    monkeypatch.setenv("COWFS_ON_RESTORE", f"until [ -e {progress_seen} ]; do sleep 0.1; done")
     ws.mount()
     for number in range(1, 50):
         ws.turn(f"echo {number} > counter", f"prompt {number}")
@@ -272,8 +278,29 @@ def test_long_histories_large_turns_and_large_files_come_in_pages(ws, serve, pag
     expect(page.locator(".entry.turn .label")).to_have_text([f"prompt {n}" for n in range(10, 0, -1)])
 
     press(page, "Undo this turn")
-    apply(page)
+    expect(dialog.get_by_role("article")).to_have_count(25)
+    press(dialog, "Show more diffs")
+    expect(dialog.get_by_role("article").last).to_have_accessible_name("many/0049")
+    press(dialog, "Apply")
+    expect(dialog.get_by_role("status")).to_have_text(re.compile(r"Restoring… [\d,]+ of [\d,]+"))
+    progress_seen.touch()
+    expect(dialog).to_contain_text("Done: 3,002 removed")
     assert os.listdir(ws.path) == ["counter"]
+
+
+def test_a_turn_that_is_still_running_is_undone_only_when_asked_twice(ws, serve, page):
+    ws.mount()
+    command = [COWFS, "run", "--", "sh", "-c", "touch file; echo; cat"]
+    with subprocess.Popen(command, cwd=ws.path, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as agent:
+        agent.stdout.readline()
+        page.goto(serve().url)
+        press(page, "Undo this turn")
+        press(page, "Apply")
+        expect(page.get_by_role("alert")).to_contain_text("still running")
+        assert (ws / "file").exists()
+        press(page, "Go ahead anyway")
+        apply(page)
+        assert not (ws / "file").exists()
 
 
 def test_gaps_and_errors_are_named(ws, serve, page):

@@ -2,7 +2,7 @@
 
 const address = (route) => new URL(`../api/${route}`, import.meta.url);
 
-export class Failure extends Error {
+class Failure extends Error {
   constructor({ code, message, hint }) {
     super(message);
     Object.assign(this, { code, hint });

@@ -38,7 +38,7 @@ export function diffBody(change, file) {
   const modes = file?.modes && placeholder(`Mode ${file.modes.join(" → ")}`);
   if (file?.hunks.length) return [modes, diffTable(file.hunks)];
   if (file?.binary) return [modes, placeholder(`Binary file, ${sizes(change)}`)];
-  if (file?.omitted) return [modes, placeholder(`Not shown: ${visible(file.omitted)}. ${sizes(change)}`)];
+  if (file?.omitted) return [modes, placeholder(`${sizes(change)}, not compared: ${visible(file.omitted)}`)];
   if (change.kind === "metadata") return modes || placeholder("Its mode, owner, times or attributes differ.");
   return modes || (sizes(change) && change.kind !== "renamed" && placeholder(sizes(change)));
 }

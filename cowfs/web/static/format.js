@@ -31,7 +31,7 @@ export function when(seconds) {
   return date.toLocaleString([], { dateStyle: today ? undefined : "medium", timeStyle: "short" });
 }
 
-export const refKind = (ref) => (/^r/.test(ref) ? "restore" : `${ref}`.includes(".") ? "step" : "turn");
+export const refKind = (ref) => (/^r\d/.test(ref) ? "restore" : `${ref}`.includes(".") ? "step" : "turn");
 
 export function title(entry) {
   if (entry.label) return visibleText(entry.label);

@@ -1,89 +1,23 @@
 // The dialog that shows a restore's real plan, and then applies that plan and no other.
 
 import { call } from "./api.js";
-import { layoutButton } from "./diff.js";
 import { fill, h } from "./dom.js";
-import { diffBody, fileCard } from "./file.js";
-import { number, plural, refKind, visible } from "./format.js";
+import { number, plural } from "./format.js";
+import { caveats, outcome, PATHS_PER_PAGE, planDetails, targetList } from "./report.js";
 import { announceChange } from "./route.js";
-import { secretCover } from "./viewer.js";
-import {
-  button,
-  counts,
-  empty,
-  failure,
-  gapsNotice,
-  loading,
-  notice,
-  openDialog,
-  pager,
-  problems,
-} from "./widgets.js";
+import { button, empty, failure, loading, notice, openDialog, problems } from "./widgets.js";
 
-const FILES_PER_PAGE = 25;
 const PROGRESS_MILLISECONDS = 200;
-const EFFECTS = {
-  added: "comes back",
-  modified: "goes back",
-  deleted: "removed",
-  renamed: "moved",
-  metadata: "metadata",
-};
 const CONFLICT_CHOICES = [
   ["stop", "Change nothing", ""],
   ["skip", "Skip", "Leave these as they are, and take back the rest."],
   ["force", "Overwrite", "What they hold now goes to quarantine."],
 ];
 
-function tally({ counts: { added, modified, deleted } }) {
-  const parts = [
-    [modified, "changed back"],
-    [added, "brought back"],
-    [deleted, "removed"],
-  ];
-  const words = parts.filter(([count]) => count).map(([count, effect]) => `${number(count)} ${effect}`);
-  return words.join(", ") || "no paths changed";
-}
-
-function targetList(targets) {
-  const first = targets.slice(0, 5);
-  return h(
-    "ul.targets",
-    {},
-    first.map(({ ref, label }) =>
-      h("li", {}, h("strong.kind", {}, `${refKind(ref)} ${visible(ref)}`), " ", visible(label)),
-    ),
-    targets.length > first.length && h("li", {}, `and ${number(targets.length - first.length)} more`),
-  );
-}
-
-function caveats(report, failed) {
-  return [
-    gapsNotice(report),
-    report.failures.length > 0 &&
-      notice("bad", `${plural(report.failures.length, "path")} ${failed}`, problems(report.failures)),
-    report.notes.length > 0 && notice("info", "Notes", problems(report.notes)),
-  ];
-}
-
-function quarantined({ quarantined: paths, quarantined_total: total }) {
-  if (!total) return null;
-  const summary = h("summary", {}, `${plural(total, "file")} will be kept in quarantine`);
-  return h(
-    "details.kept",
-    { open: total <= 5 },
-    summary,
-    problems(
-      paths.map((path) => ({ path })),
-      total,
-    ),
-  );
-}
-
 class PlanDialog {
-  choice = { merge: false, otherwise: "stop" };
+  merge = false;
+  otherwise = "stop";
   secrets = false;
-  page = 0;
   hadConflicts = false;
   newestPreview = 0;
 
@@ -92,35 +26,32 @@ class PlanDialog {
     fill(this.dialog.body, loading("Working out the plan…"));
   }
 
-  request() {
-    const { merge, otherwise } = this.choice;
-    const resolution = { merge, skip_conflicts: otherwise === "skip", force: otherwise === "force" };
-    return { ...this.params, ...resolution, fold: true, limit: FILES_PER_PAGE };
-  }
-
   offer(text, ...buttons) {
     fill(this.dialog.footer, h("span.grow.muted", {}, text), buttons);
   }
 
-  async preview(warning = null) {
+  choose(choices, warning) {
+    return Object.assign(this, choices).preview(warning);
+  }
+
+  async preview(warning) {
     const mine = ++this.newestPreview;
     const cancel = button("Cancel", this.dialog.close);
     this.offer("Working out the plan…", cancel);
-    const request = this.request();
+    const { params, merge, otherwise, secrets } = this;
+    const resolution = { merge, skip_conflicts: otherwise === "skip", force: otherwise === "force" };
+    const request = { ...params, ...resolution, secrets, fold: true, limit: PATHS_PER_PAGE };
     try {
-      const view = { secrets: this.secrets, offset: this.page * FILES_PER_PAGE };
-      const plan = await call(`plan/${this.method}`, { ...request, ...view });
+      const plan = await call(`plan/${this.method}`, request);
       if (mine !== this.newestPreview) return;
-      const blocked = plan.conflicts.length > 0 && this.choice.otherwise === "stop";
-      const ready = !blocked && plan.outcome !== "nothing";
-      const properties = { style: "primary", key: "A", disabled: !ready };
-      fill(this.dialog.body, warning, this.describe(plan));
+      const blocked = plan.outcome === "conflict";
+      const properties = { style: "primary", key: "A", disabled: plan.outcome !== "planned" };
+      fill(this.dialog.body, warning, this.describe(plan, request));
+      const apply = button("Apply", () => this.apply(request, plan.plan), properties);
       this.offer(
-        blocked
-          ? "Choose what to do about the conflicts."
-          : "Nothing has changed yet. Redo can take this back.",
+        blocked ? "Choose what to do about the conflicts." : "Nothing has changed yet.",
         cancel,
-        button("Apply", () => this.apply(request, plan.plan), properties),
+        apply,
       );
     } catch (error) {
       if (mine !== this.newestPreview) return;
@@ -133,63 +64,49 @@ class PlanDialog {
     }
   }
 
-  describe(plan) {
+  describe(plan, request) {
     this.hadConflicts ||= plan.conflicts.length > 0;
     if (plan.outcome === "nothing" && !this.hadConflicts) {
-      return [
-        empty("Nothing to take back", "This would change no files."),
-        caveats(plan, "cannot be restored"),
-      ];
+      return [empty("Nothing to take back", "This would change no files."), caveats(plan)];
     }
-    const files = new Map(plan.files.map((file) => [file.path, file]));
-    const turnTo = (page) => Object.assign(this, { page }).preview();
+    const pageAt = (offset) =>
+      call(`plan/${this.method}`, { ...request, offset, expect: plan.plan }).catch((error) => {
+        if (error.code === "plan_changed") this.replan();
+        throw error;
+      });
     return [
       targetList(plan.targets),
-      this.hadConflicts && this.conflicts(plan),
-      caveats(plan, "cannot be restored"),
-      h("div.actions", {}, h("strong", {}, `The plan: ${tally(plan)}`), h("span.grow"), layoutButton()),
-      quarantined(plan),
-      plan.folded.map((tree) =>
-        h("p.scope", {}, h("code", {}, `${visible(tree.path)}/`), counts(tree.counts)),
-      ),
-      pager(this.page, Math.ceil(plan.total / FILES_PER_PAGE), turnTo, plural(plan.total, "path")),
-      plan.changes.map((change) => this.card(change, files.get(change.path))),
+      this.hadConflicts && this.conflicts(plan.conflicts),
+      caveats(plan),
+      planDetails(plan, pageAt, () => this.choose({ secrets: true })),
     ];
   }
 
-  card(change, file) {
-    const reveal = () => Object.assign(this, { secrets: true }).preview();
-    const body = change.secret && !this.secrets ? secretCover(reveal) : diffBody(change, file);
-    return fileCard(change, EFFECTS[change.kind], { body: h("div.file-body", {}, body) });
-  }
-
-  conflicts(plan) {
-    const choose = (choice) => {
-      Object.assign(this.choice, choice);
-      this.page = 0;
-      this.preview();
-    };
+  conflicts(left) {
     const option = (input, label, effect) =>
       h("label", {}, h("input", input), h("b", {}, label), h("span.muted", {}, effect));
-    const { merge, otherwise } = this.choice;
+    const { merge, otherwise } = this;
     const mergeBox = {
       type: "checkbox",
       "data-id": "merge",
       checked: merge,
-      onchange: () => choose({ merge: !merge }),
+      onchange: ({ target }) => this.choose({ merge: target.checked }),
     };
     const radio = (value) => ({
       type: "radio",
       name: "otherwise",
       "data-id": value,
       checked: otherwise === value,
-      onchange: () => choose({ otherwise: value }),
+      onchange: () => this.choose({ otherwise: value }),
     });
-    const count = plan.conflicts.length;
+    const settled =
+      otherwise === "force"
+        ? "Later changes will be overwritten, as the plan shows"
+        : "No conflicts are left";
     return notice(
-      count ? "warn" : "info",
-      count ? `${plural(count, "conflict")} with later changes` : "No conflicts are left",
-      problems(plan.conflicts),
+      left.length || otherwise === "force" ? "warn" : "info",
+      left.length ? `${plural(left.length, "conflict")} with later changes` : settled,
+      problems(left),
       h(
         "fieldset",
         { ariaLabel: "Conflicts" },
@@ -200,31 +117,33 @@ class PlanDialog {
     );
   }
 
-  async apply(request, plan) {
-    const { element, body, close } = this.dialog;
+  showProgress(plan) {
     const bar = h("progress", { ariaLabel: "Restoring" });
     const caption = h("p.muted", { role: "status" }, "Restoring…");
-    fill(body, h("div.empty", {}, bar, caption));
+    fill(this.dialog.body, h("div.empty", {}, bar, caption));
     this.offer("Closing this page does not stop the restore.");
-    element.oncancel = (event) => event.preventDefault();
-    const timer = setInterval(async () => {
+    return setInterval(async () => {
       const { done, total } = await call(`progress/${plan}`).catch(() => ({}));
       if (!total) return;
       Object.assign(bar, { max: total, value: done });
       fill(caption, `Restoring… ${number(done)} of ${number(total)}`);
     }, PROGRESS_MILLISECONDS);
+  }
+
+  async apply(request, plan) {
+    const { element, body, footer, close } = this.dialog;
+    const timer = this.showProgress(plan);
+    element.oncancel = (event) => event.preventDefault();
     try {
       const report = await call(`apply/${this.method}/${plan}`, request);
-      if (report.outcome === "conflict") await this.replan();
-      else this.report(report);
+      element.classList.remove("wide");
+      fill(body, outcome(report));
+      const canRedo = report.ref && report.action !== "redo";
+      this.offer(canRedo && "Redo takes this back.", button("Close", close, { style: "primary" }));
+      footer.lastChild.focus();
     } catch (error) {
-      if (error.code === "plan_changed") return await this.replan();
-      fill(body, failure(error));
-      this.offer(
-        "",
-        button("Close", close),
-        button("Show the plan again", () => this.preview()),
-      );
+      if (error.code === "plan_changed") this.replan();
+      else this.refused(error);
     } finally {
       clearInterval(timer);
       element.oncancel = null;
@@ -232,30 +151,30 @@ class PlanDialog {
     }
   }
 
-  replan() {
-    this.page = 0;
-    const text = h("p", {}, "Nothing was applied. This is the new plan.");
-    return this.preview(notice("warn", "The workspace changed since the preview", text));
+  refused(error) {
+    const busy = error.code === "busy";
+    const hint = busy ? "Stop the agent or wait for it, then show the plan again." : error.hint;
+    const risk = h(
+      "p",
+      {},
+      "It may write again afterwards. Later changes to these files will be overwritten.",
+    );
+    const force = () =>
+      this.choose({ otherwise: "force" }, notice("warn", "The agent is still at work", risk));
+    fill(this.dialog.body, failure({ message: error.message, hint }));
+    this.offer(
+      "",
+      button("Close", this.dialog.close),
+      busy && button("Go ahead anyway…", force),
+      button("Show the plan again", () => this.preview()),
+    );
   }
 
-  report(report) {
-    const { body, footer, close } = this.dialog;
-    const kept = report.quarantined_total;
-    const heading = { done: "Done", partial: "Done in part", nothing: "Nothing was changed" }[report.outcome];
-    const left = this.choice.otherwise === "skip" ? "left as is" : "overwritten";
-    this.dialog.element.classList.remove("wide");
-    fill(
-      body,
-      notice(
-        report.outcome === "done" ? "good" : "warn",
-        report.outcome === "nothing" ? heading : `${heading}: ${tally(report)}`,
-        kept > 0 && h("p", {}, `${plural(kept, "file")} kept in quarantine.`),
-      ),
-      report.conflicts.length > 0 && notice("info", `Conflicts ${left}`, problems(report.conflicts)),
-      caveats(report, "could not be restored"),
-    );
-    this.offer(report.ref && "Redo takes this back.", button("Close", close, { style: "primary" }));
-    footer.lastChild.focus();
+  // A choice made for the old conflicts must not silently cover new ones.
+  replan() {
+    const text = h("p", {}, "Nothing was applied. This is the new plan.");
+    const choices = { merge: false, otherwise: "stop", hadConflicts: false };
+    this.choose(choices, notice("warn", "The workspace changed since the preview", text));
   }
 }
 

@@ -44,7 +44,7 @@ function turnEntries(turn, steps) {
 }
 
 function restoreEntry({ ref, action, label, time, undone }) {
-  const facts = [badge(action), when(time), undone && badge("taken back")];
+  const facts = [badge(ref), when(time), undone && badge("taken back")];
   return entry(
     `restore.${undone ? "undone" : ""}`,
     { ref },

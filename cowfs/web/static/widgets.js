@@ -46,7 +46,7 @@ export function problems(entries, total = entries.length) {
     "ul.problems",
     {},
     shown.map(({ path, reason }) =>
-      h("li", {}, h("code", {}, visible(path)), reason && ` ${visible(reason)}`),
+      h("li", {}, path && h("code", {}, visible(path)), reason && ` ${visible(reason)}`),
     ),
     total > shown.length && h("li", {}, `and ${number(total - shown.length)} more`),
   );

@@ -1,0 +1,105 @@
+// The parts of a restore's report, both as a plan and as what was done.
+
+import { layoutButton } from "./diff.js";
+import { h } from "./dom.js";
+import { diffBody, fileCard } from "./file.js";
+import { number, plural, refKind, visible } from "./format.js";
+import { secretCover } from "./viewer.js";
+import { badge, button, counts, gapsNotice, load, notice, pager, problems } from "./widgets.js";
+
+export const PATHS_PER_PAGE = 25;
+const FEW = 5;
+const EFFECTS = {
+  added: "comes back",
+  modified: "goes back",
+  deleted: "removed",
+  renamed: "moved",
+  metadata: "metadata",
+};
+const HEADINGS = { done: "Done", partial: "Done in part" };
+
+function tally({ counts: { added, modified, deleted } }) {
+  const words = Object.entries({ "changed back": modified, "brought back": added, removed: deleted })
+    .filter(([, count]) => count)
+    .map(([effect, count]) => `${number(count)} ${effect}`);
+  return words.join(", ") || "no paths changed";
+}
+
+export function targetList(targets) {
+  const item = ({ ref, label }) =>
+    h("li", {}, h("strong.kind", {}, `${refKind(ref)} ${ref}`), " ", visible(label));
+  const rest = targets.length > FEW && h("li", {}, `and ${number(targets.length - FEW)} more`);
+  return h("ul.targets", {}, targets.slice(0, FEW).map(item), rest);
+}
+
+export function caveats(report) {
+  const failed = `${plural(report.failures.length, "path")} ${report.dry_run ? "cannot" : "could not"} be restored`;
+  return [
+    gapsNotice(report),
+    report.failures.length > 0 && notice("bad", failed, problems(report.failures)),
+    report.notes.length > 0 && notice("info", "Notes", problems(report.notes)),
+  ];
+}
+
+function quarantined({ quarantined: paths, quarantined_total: total }) {
+  const summary = h("summary", {}, `${plural(total, "file")} will be kept in quarantine`);
+  const entries = paths.map((path) => ({ path }));
+  return total > 0 && h("details.kept", { open: total <= FEW }, summary, problems(entries, total));
+}
+
+// Directories and folded trees have no diff, so only this list is the whole plan.
+function pathList(plan, pageAt) {
+  const list = h("div.paths");
+  const line = (label, path, ...rest) => h("p.scope", {}, label, h("code", {}, path), rest);
+  const changeLine = ({ kind, type, path, from }) =>
+    line(
+      badge(EFFECTS[kind], kind),
+      `${from ? `${visible(from)} → ` : ""}${visible(path)}${type === "directory" ? "/" : ""}`,
+    );
+  const turnTo = (page) =>
+    load(list, async () => {
+      const { changes } = page ? await pageAt(page * PATHS_PER_PAGE) : plan;
+      return [
+        pager(page, Math.ceil(plan.total / PATHS_PER_PAGE), turnTo),
+        changes.map(changeLine),
+        plan.folded.map((tree) => line(badge("folded"), `${visible(tree.path)}/`, counts(tree.counts))),
+      ];
+    });
+  turnTo(0);
+  return h(
+    "details.listed",
+    { open: !plan.files.length },
+    h("summary", {}, "Every path, with directories and folded trees"),
+    list,
+  );
+}
+
+function diffs(page, pageAt, reveal) {
+  const card = (file) => {
+    const body = h("div.file-body", {}, file.secret ? secretCover(reveal) : diffBody(file, file));
+    return fileCard(file, EFFECTS[file.kind], { body });
+  };
+  const showMore = () => load(rest, async () => diffs(await pageAt(page.next), pageAt, reveal));
+  const rest = h("div.cards", {}, button("Show more diffs", showMore));
+  return [page.files.map(card), page.next ? rest : null];
+}
+
+export const planDetails = (plan, pageAt, reveal) => [
+  h("div.actions", {}, h("strong", {}, `The plan: ${tally(plan)}`), h("span.grow"), layoutButton()),
+  quarantined(plan),
+  pathList(plan, pageAt),
+  diffs(plan, pageAt, reveal),
+];
+
+export function outcome(report) {
+  const kept = report.quarantined_total;
+  return [
+    notice(
+      report.outcome === "done" ? "good" : "warn",
+      report.ref ? `${HEADINGS[report.outcome]}: ${tally(report)}` : "Nothing was changed",
+      kept > 0 && h("p", {}, `${plural(kept, "file")} kept in quarantine.`),
+    ),
+    report.conflicts.length > 0 && notice("info", "Skipped", problems(report.conflicts)),
+    caveats(report),
+  ];
+}

@@ -95,6 +95,10 @@ def taken_back(before, after, now):
     renamed = {node for _, node in before.names.items() ^ after.names.items()}
     if any(now.nodes.get(node) != after.nodes.get(node) for node in renamed):
         return None
+    # An editor's save puts a new file under the name of an edited one, and that is a later change to it.
+    for name, node in after.names.items():
+        if before.nodes.get(node) != after.nodes[node] and now.names.get(name, node) != node:
+            return None
     paths = result.paths()
     is_a_tree = len(paths) == len(result.names) and set(paths.values()) == result.nodes.keys()
     return result if is_a_tree else None

@@ -2,7 +2,7 @@
 
 import os
 
-from behaviour.scenes import done, entry, paths, refused, stored_bytes, texts
+from behaviour.scenes import done, entry, paths, refused, running, stored_bytes, texts
 
 
 def test_every_kind_of_later_change_is_a_conflict(ws):
@@ -80,9 +80,27 @@ def test_merge_keeps_later_edits_where_that_is_clean(ws):
     assert ws.tree() == edited
 
 
+def test_an_editors_backup_is_not_taken_for_the_file(ws):
+    ws.sh("seq 5 | tee vim emacs sed")
+    ws.mount().turn("sed -i s/1/agent/ vim emacs sed")
+    ws.sh("for f in vim emacs; do mv $f $f~; sed s/5/mine/ $f~ >$f; done; rm vim~; sed -i.bak s/5/mine/ sed")
+    assert paths(ws.client.undo()["conflicts"]) == ["emacs", "sed", "vim"]
+    done(ws.client.undo(merge=True))
+    assert {texts(ws)[name] for name in ("vim", "emacs", "sed")} == {"1\n2\n3\n4\nmine"}
+
+
+def test_work_that_someone_else_interleaved_is_merged_around(ws):
+    ws.sh("seq 9 >f")
+    with running(ws.mount(), "sed -i s/1/agent/ f; pause; sed -i s/5/agent/ f"):
+        ws.sh("sed -i s/9/mine/ f")
+    assert paths(ws.client.undo()["conflicts"]) == ["f"]
+    done(ws.client.undo(merge=True))
+    assert texts(ws) == {"f": ws.sh("seq 8; echo mine")}
+
+
 def test_someone_elses_file_keeps_the_turns_directory(ws):
     ws.mount().turn("mkdir -p out/deep other empty; echo a | tee out/a out/deep/a other/a")
-    ws.sh("echo mine >out/deep/mine; echo mine >$UNDER/other/under")
+    ws.sh("echo mine >out/deep/mine; echo mine >$UNDER/other/under; ls -R")
     report = done(ws.client.undo())
     assert {"other", "out/deep"} <= set(paths(report["notes"]))
     assert sorted(os.listdir(ws.under)) == ["other", "out"]

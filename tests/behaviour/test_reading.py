@@ -44,7 +44,8 @@ def test_the_diff_applies_whatever_happened_later(ws):
         head -c 5000 /dev/urandom >binary; ln -s f link; cp -a . $OUT/start""")
     turn = ws.mount().turn(r"""sed -i 3d f; chmod +x f; rm g; : >empty; printf '\xe9\r\n' >>h
         mv old new; echo 10 >>new
-        mv d e; echo 10 >>e/a; echo x 1<>binary; ln -sf h link; ln -sf f to-link; echo 10 >>$'\xff x'""")
+        touch d/n; mv d e; echo 10 >>e/a
+        echo x 1<>binary; ln -sf h link; ln -sf f to-link; echo 10 >>$'\xff x'""")
     after, patch = ws.tree(), ws.client.diff()["patch"]
     ws.sh("cp -a $OUT/start $OUT/copy; cp -a . $OUT/after")
     git_apply(patch, ws.out / "copy")

@@ -53,20 +53,20 @@ def test_the_quota_holds_unasked(ws):
 
 
 def test_a_named_checkpoint_outlasts_retention_until_it_is_deleted(ws):
-    ws.sh("head -c 1M /dev/urandom >blob")
+    ws.sh("head -c 8M /dev/urandom >blob")
     ws.mount("--keep-turns", "1").turn("echo 1 >f")
     ws.client.checkpoint("good")
     good = ws.tree()
-    for _ in range(8):
-        ws.turn("head -c 1M /dev/urandom >blob; echo more >>f")
+    for _ in range(4):
+        ws.turn("head -c 10K /dev/urandom >blob; echo more >>f")
     ws.client.gc()
     done(ws.client.restore("good"))
     assert ws.tree() == good
-    full = stored_size(ws)
+    assert stored_size(ws) > 8 * MIB
     ws.client.call("checkpoint", {"name": "good", "delete": True})
     ws.turn("echo 2 >f")
     collected = ws.client.gc()
-    assert stored_size(ws) < full / 2
+    assert stored_size(ws) < 2 * MIB
     assert collected["store_size"] <= collected["size_before"]
     assert ws.client.check()["ok"]
 

@@ -106,3 +106,12 @@ def test_make_rebuilds_after_an_undo_only_what_is_stale(ws):
     ws.sh("make")
     done(ws.client.undo())
     assert ws.sh("make -s; cat out") == "old"
+
+
+def test_python_does_not_trust_bytecode_from_the_undone_source(ws):
+    ws.sh("echo 'print(1)' >m.py")
+    ws.mount().turn("echo 'print(2)' >m.py")
+    load = "env -u PYTHONDONTWRITEBYTECODE python3 -c 'import m'"
+    assert ws.sh(load) == "2"
+    done(ws.client.undo())
+    assert ws.sh(load) == "1"

@@ -145,6 +145,15 @@ def test_undoing_a_directorys_rename_keeps_later_work_in_it(ws):
     assert texts(ws) == {"d/f": "0"}
 
 
+def test_a_directory_cannot_go_back_into_itself(ws):
+    ws.sh("mkdir -p a/b")
+    old = ws.mount().turn("mv a/b b; echo n >n")
+    ws.turn("mv a b/a")
+    later = ws.tree()
+    assert ws.client.undo(old)["outcome"] == "conflict"
+    assert ws.tree() == later
+
+
 def test_restore_goes_to_any_point_and_can_be_redone_and_undone(ws):
     ws.sh("echo 0 | tee f g")
     start = ws.mount().tree()

@@ -7,11 +7,17 @@ import signal
 import socket
 import threading
 import webbrowser
+from typing import NoReturn
 
 from cowfs.errors import CowfsError
 
 _LOOPBACK = "127.0.0.1"
 _LARGEST_PORT = 65535
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CowfsError("usage", message, "`cowfs ui --help` lists what it takes")
 
 
 def main(argv: list[str], directory: str) -> int:
@@ -49,7 +55,7 @@ def main(argv: list[str], directory: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="cowfs ui", description="Review turns and undo them in a browser.")
+    parser = _Parser(prog="cowfs ui", description="Review turns and undo them in a browser.")
     parser.add_argument(
         "--port", type=_port, default=0, help=f"the port on {_LOOPBACK} (default: a free one)"
     )

@@ -14,7 +14,7 @@ const token = ([text, style, changed]) =>
 
 const tone = (line) => (line ? TONES[line.sign] : "absent");
 const numberCell = (line, side) => h(`td.line-number.${tone(line)}`, {}, line?.[side]);
-const codeCell = (line) => h(`td.code.${tone(line)}`, {}, line?.tokens.map(token));
+const codeCell = (line) => h(`td.code.${tone(line)}`, {}, h("div", {}, line?.tokens.map(token)));
 
 function paired(lines) {
   const rows = [];

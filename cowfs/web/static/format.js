@@ -13,7 +13,7 @@ function escaped(character) {
 export const visible = (name) => name.replace(UNSEEN, escaped);
 
 export const visibleText = (text) =>
-  text.replace(UNSEEN, (found) => (found === "\r" ? "␍" : "\n\t".includes(found) ? found : escaped(found)));
+  text.replace(UNSEEN, (found) => (found === "\r" ? "^M" : "\n\t".includes(found) ? found : escaped(found)));
 
 export const number = (count) => count.toLocaleString("en");
 

@@ -47,29 +47,28 @@ function quarantined({ quarantined: paths, quarantined_total: total }) {
   return total > 0 && h("details.kept", { open: total <= FEW }, summary, problems(entries, total));
 }
 
-// Directories and folded trees have no diff, so only this list is the whole plan.
+const pathLine = (label, path, ...rest) => h("p.scope", {}, label, h("code", {}, path), rest);
+
+const foldedLine = (tree) => pathLine(badge("folded"), `${visible(tree.path)}/`, counts(tree.counts));
+
+// Directories have no diff, so only this list is the whole plan.
 function pathList(plan, pageAt) {
   const list = h("div.paths");
-  const line = (label, path, ...rest) => h("p.scope", {}, label, h("code", {}, path), rest);
   const changeLine = ({ kind, type, path, from }) =>
-    line(
+    pathLine(
       badge(EFFECTS[kind], kind),
       `${from ? `${visible(from)} → ` : ""}${visible(path)}${type === "directory" ? "/" : ""}`,
     );
   const turnTo = (page) =>
     load(list, async () => {
       const { changes } = page ? await pageAt(page * PATHS_PER_PAGE) : plan;
-      return [
-        pager(page, Math.ceil(plan.total / PATHS_PER_PAGE), turnTo),
-        changes.map(changeLine),
-        plan.folded.map((tree) => line(badge("folded"), `${visible(tree.path)}/`, counts(tree.counts))),
-      ];
+      return [pager(page, Math.ceil(plan.total / PATHS_PER_PAGE), turnTo), changes.map(changeLine)];
     });
   turnTo(0);
   return h(
     "details.listed",
     { open: !plan.files.length },
-    h("summary", {}, "Every path, with directories and folded trees"),
+    h("summary", {}, `List the ${plural(plan.total, "path")}`),
     list,
   );
 }
@@ -87,7 +86,8 @@ function diffs(page, pageAt, reveal) {
 export const planDetails = (plan, pageAt, reveal) => [
   h("div.actions", {}, h("strong", {}, `The plan: ${tally(plan)}`), h("span.grow"), layoutButton()),
   quarantined(plan),
-  pathList(plan, pageAt),
+  plan.total > 0 && pathList(plan, pageAt),
+  plan.folded.map(foldedLine),
   diffs(plan, pageAt, reveal),
 ];
 

@@ -9,6 +9,7 @@ import { openPlan } from "./plan.js";
 import { badge, button, counts, coverageBadge, empty, gapsNotice, load, notice, pager } from "./widgets.js";
 
 const FILES_PER_PAGE = 100;
+const LONG_LABEL = 140;
 
 function heading(shown, kind) {
   return [
@@ -23,7 +24,7 @@ function heading(shown, kind) {
       shown.ended === null && badge("open", "live"),
       shown.undone && badge("undone"),
     ),
-    h(`h1.${kind}`, {}, title(shown)),
+    h(`h1.${kind}.${shown.label.length > LONG_LABEL ? "long" : ""}`, {}, title(shown)),
   ];
 }
 

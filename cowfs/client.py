@@ -8,9 +8,9 @@ from contextlib import closing, contextmanager
 from typing import Any, Self, TypedDict, Unpack, cast
 
 from cowfs import api
-from cowfs.connection import Connection
+from cowfs.connection import Connection, connect
 from cowfs.errors import CowfsError
-from cowfs.locate import find_mount
+from cowfs.locate import current_directory
 
 Ref = int | str
 OnProgress = Callable[[int, int], None]
@@ -54,7 +54,9 @@ class Client:
         session: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        self.directory = os.path.realpath(directory)
+        self.directory = os.path.realpath(
+            directory if os.path.isabs(directory) else os.path.join(current_directory(), directory)
+        )
         self.store = os.path.abspath(store) if store else None
         self.session = session
         self._timeout = timeout
@@ -86,7 +88,7 @@ class Client:
             if self._connection and self._connection.was_closed():
                 self.close()
             try:
-                self._connection = self._connection or self._connect()
+                self._connection = self._connection or connect(self.directory, self._timeout)
             except CowfsError as error:
                 if error.code not in ("not_mounted", "dead_mount") or method in _NEED_A_MOUNT:
                     raise
@@ -100,16 +102,6 @@ class Client:
                 if not isinstance(error, CowfsError) or error.code == "disconnected":
                     self.close()
                 raise
-
-    def _connect(self) -> Connection:
-        mount = find_mount(self.directory)
-        if mount is None:
-            raise CowfsError(
-                "not_mounted",
-                f"cowfs is not mounted over {self.directory}",
-                "`cowfs mount` mounts it; `cowfs run -- COMMAND` does so for one command",
-            )
-        return Connection(mount, self._timeout)
 
     def begin(self, label: str = "", *, pid: int | None = None, key: str | None = None) -> api.Turn:
         params = {"label": label, "session": self.session, "pid": pid, "key": key}
@@ -221,7 +213,7 @@ class Client:
 
     def events(self) -> Iterator[api.Event]:
         """Subscribes at once, on a connection of its own, and yields until the workspace is unmounted."""
-        connection = self._connect()
+        connection = connect(self.directory, self._timeout)
         connection.call("events", {})
         return _events(connection)
 

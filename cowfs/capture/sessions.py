@@ -187,7 +187,7 @@ def _naming(step: OpenStep, path: bytes) -> int:
 
 
 def _leads_to(path: bytes, named: bytes) -> bool:
-    """Whether `path` is the named file, a directory above it, or a temporary such as `.NAME.123` beside it."""
+    """Whether `path` is that file, a directory above it, or a temporary like `.NAME.123` beside it."""
     directory, slash, name = named.rpartition(b"/")
     beside = directory + slash
     return (named + b"/").startswith(path + b"/") or path.startswith(

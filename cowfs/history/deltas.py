@@ -128,7 +128,8 @@ class _Netting:
                 for place, interlude in track.interludes:
                     if place:
                         self._interludes[place].append(interlude)
-        if old and new and (not names or (old.kind != S_IFDIR and max(old.meta.nlink, new.meta.nlink) > 1)):
+        is_linked = old and new and old.kind != S_IFDIR and max(old.meta.nlink, new.meta.nlink) > 1
+        if old and new and (is_linked or not any(name.origin for name in names)):
             touched = {name.current for name in names}
             places = self._chains.names_at(last.oid, last.seq + 1)
             for place in places if last.oid != ROOT else [(ROOT, b".")]:

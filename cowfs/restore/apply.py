@@ -14,6 +14,7 @@ import msgspec
 from cowfs.capture.deferred import patiently
 from cowfs.capture.editor import OMIT, Editor, Time
 from cowfs.capture.ledger import OpenStep
+from cowfs.errors import CowfsError
 from cowfs.history.live import Entry
 from cowfs.history.reader import Reader
 from cowfs.history.versions import Content, Version
@@ -58,7 +59,13 @@ def _fresh_times(actions: list[Action]) -> dict[Action, int]:
 
 class Applier:
     def __init__(
-        self, reader: Reader, editor: Editor, lock: threading.Lock, step: OpenStep, keep_times: bool
+        self,
+        reader: Reader,
+        editor: Editor,
+        lock: threading.Lock,
+        step: OpenStep,
+        keep_times: bool,
+        touched: list[Touched],
     ) -> None:
         self._reader = reader
         self._live = reader.live
@@ -75,7 +82,7 @@ class Applier:
         self.failed: set[Action] = set()
         self.failures: list[Problem] = []
         self.may_succeed_later = False
-        self.touched: list[Touched] = []
+        self._touched = touched
 
     def apply(
         self, plan: Plan, directory_mtimes: dict[int, int], progress: Callable[[int, int], None]
@@ -123,7 +130,7 @@ class Applier:
     def _attempt(self, stage: Callable[[Action], None], action: Action) -> None:
         try:
             stage(action)
-        except (OSError, Unavailable) as error:
+        except (OSError, Unavailable, CowfsError) as error:
             self.failed.add(action)
             self.may_succeed_later |= isinstance(error, OSError)
             self.failures.append((action.path, getattr(error, "strerror", None) or str(error)))
@@ -131,7 +138,7 @@ class Applier:
     def _note(
         self, directory: Node, name: bytes, event: Literal["created", "deleted", "modified"], node: Node
     ) -> None:
-        self.touched.append(Touched(directory, name, event, node))
+        self._touched.append(Touched(directory, name, event, node))
 
     # Names
 

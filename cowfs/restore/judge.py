@@ -237,7 +237,7 @@ class Judge:
 
 
 def _is_backup_of(place: Place, other: Place) -> bool:
-    """Some editors save by moving the old file to `name~` and writing a new one. That is an edit of `name`."""
+    """Some editors move the old file to `name~` and write a new one. That is an edit of `name`."""
     name = place[1]
     return place[0] == other[0] and other[1].startswith(name) and bool(_BACKUP.fullmatch(other[1], len(name)))
 

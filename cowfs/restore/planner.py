@@ -85,6 +85,9 @@ class _Layout:
         self._vacate(actions)
         for action in actions:
             self._place(action)
+        for node, mover in self._movers.items():
+            if node.kind == S_IFDIR and mover not in self.blocked and self._would_hold_itself(node, mover):
+                self._block(mover, self.conflicts, "the directory that it came from has been moved inside it")
         self.actions = [action for action in (*actions, *self._implied) if action not in self._needless]
         for action in self.actions:
             if action.destination and action not in self.blocked:
@@ -131,6 +134,22 @@ class _Layout:
                 action.displaced = [each for each in walked if not self._is_leaving(each)]
             else:
                 self._block(action, self.conflicts, "it is now a directory that holds others' files")
+
+    def _would_hold_itself(self, directory: Node, mover: Action) -> bool:
+        folder = mover.destination[0] if mover.destination else None
+        seen = set()
+        while folder and folder.node is not directory and folder not in seen:
+            seen.add(folder)
+            folder = self._above(folder)[0]
+        return folder is not None and folder.node is directory
+
+    def _above(self, folder: Folder) -> tuple[Folder | None, bytes]:
+        """Where the folder will be once the plan is applied."""
+        node = folder.node
+        mover = self._movers.get(node) if node else folder.maker
+        if mover and mover.destination:
+            return mover.destination
+        return (self._existing_folder(node.parent), node.name) if node and node.parent else (None, b"")
 
     def _is_leaving(self, entry: Entry) -> bool:
         moving = any(node in self._movers for node in self._live.tree.ancestry(entry.parent))
@@ -244,12 +263,9 @@ class _Layout:
         prefix = self._paths.get(folder)
         if prefix is None:
             self._paths[folder] = b""
-            node = folder.node
-            mover = self._movers.get(node) if node else folder.maker
-            if mover and mover.destination:
-                self._paths[folder] = self._path(*mover.destination) + b"/"
-            elif node and node.parent:
-                self._paths[folder] = self._path(self._existing_folder(node.parent), node.name) + b"/"
+            above, own_name = self._above(folder)
+            if above:
+                self._paths[folder] = self._path(above, own_name) + b"/"
             prefix = self._paths[folder]
         return prefix + name
 

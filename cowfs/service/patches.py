@@ -68,7 +68,9 @@ def _by_path(pairs: list[Pair]) -> list[Pair]:
     return sorted(found, key=lambda pair: pair.path)
 
 
-def pairs_of_deltas(reader: Reader, everything: Sequence[Delta], deltas: Sequence[Delta]) -> list[Pair]:
+def pairs_of_deltas(
+    reader: Reader, everything: Sequence[Delta], deltas: Sequence[Delta], start: int
+) -> list[Pair]:
     pairs, moved = [], []
     for delta in deltas:
         old, new = (_file(side.path, side.version) if side else None for side in (delta.old, delta.new))
@@ -78,9 +80,7 @@ def pairs_of_deltas(reader: Reader, everything: Sequence[Delta], deltas: Sequenc
             moved.append((delta.old, delta.new))
     if moved:
         olds = [delta.old for delta in everything if delta.old]
-        snapshot = Snapshot(
-            reader.store, reader.live, min(s.version.change.seq for s in olds if s.version.change)
-        )
+        snapshot = Snapshot(reader.store, reader.live, start)
         accounted = {side.path for side in olds if side.version.kind != S_IFDIR}
         for source, destination in moved:
             inner = [d.old.path for d in everything if d.old and d.kind == "renamed" and d.old is not source]

@@ -158,8 +158,9 @@ def diff(workspace: Workspace, peer: Peer, given: params.Diff) -> api.Diff:
     paths = workspace.paths(given.paths)
     workspace.kernel.barrier()
     with workspace.reading() as reader:
-        found, _, deltas = _subject(reader, peer, given.ref)
-        pairs = patches.pairs_of_deltas(reader, deltas, reader.within(deltas, paths))
+        found, steps, deltas = _subject(reader, peer, given.ref)
+        start = max(found.point, min((step.first for step in steps if step.first), default=0))
+        pairs = patches.pairs_of_deltas(reader, deltas, reader.within(deltas, paths), start)
         result = patches.render(workspace, reader, peer, pairs, given, paths)
         result["id"] = _id(found)
         return result

@@ -4,24 +4,26 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from stat import S_IFDIR
 
 from cowfs import api
-from cowfs.capture.ledger import Kind, OpenTurn, turn_ref
+from cowfs.capture.ledger import OpenTurn, turn_ref
 from cowfs.errors import CowfsError
 from cowfs.history import refs
 from cowfs.history.deltas import Delta
+from cowfs.history.mending import RECORDS_LOST
 from cowfs.history.reader import Reader
-from cowfs.history.recovery import recover
 from cowfs.history.refs import Work
-from cowfs.restore.apply import Applier, Touched
-from cowfs.restore.plan import Options, Plan
+from cowfs.restore.apply import Touched
+from cowfs.restore.plan import Options
 from cowfs.restore.planner import make_plan
-from cowfs.service import on_restore, params, report, selecting
+from cowfs.service import applying, on_restore, params, report, selecting
 from cowfs.service.workspace import Peer, Workspace, forbidden
 from cowfs.store.records import Change, Checkpoint, Step, StepId
 
 _BUSY_SECONDS = 1.0
+_DOUBTFUL = "the store was damaged, so it may have existed before; --force removes it"
 
 
 @dataclass
@@ -35,7 +37,6 @@ class Request:
     point: int | None = None  # for `restore`: everything from here on
     deltas: list[Delta] | None = None  # for the quarantine: these, in place of any work
     session: str = ""
-    targets: list[api.Target] = field(default_factory=list)
 
     @property
     def steps(self) -> list[Step]:
@@ -97,11 +98,14 @@ def perform(
     with workspace.history_lock:
         workspace.kernel.barrier()
         try:
-            with (
-                contextlib.nullcontext() if given.dry_run else workspace.paused(),
-                workspace.reading() as reader,
-            ):
-                result = _perform(workspace, peer, given, reader, choose(reader), touched)
+            with contextlib.nullcontext() if given.dry_run else workspace.paused():
+                try:
+                    with workspace.reading() as reader:
+                        result = _perform(workspace, peer, given, reader, choose(reader), touched)
+                except Exception:
+                    if not given.dry_run:
+                        applying.take_back_interrupted(workspace, touched)
+                    raise
         finally:
             # Only now: a change that the pause held back may hold a kernel lock that this needs.
             workspace.kernel.refresh(touched)
@@ -129,10 +133,16 @@ def _perform(
     deltas = reader.within(everything, request.paths)
     if request.paths and request.works and request.point is None:
         _require_paths(reader, request)
+    doubtful = []
+    if not given.force and any(RECORDS_LOST in step.gaps for step in request.steps):
+        # The record of what a new file replaced may be among the lost.
+        doubtful = [d for d in deltas if d.new and not d.old and d.new.version.kind != S_IFDIR]
+        deltas = sorted(set(deltas).difference(doubtful), key=lambda delta: delta.path)
     guest = peer.uid if peer.is_guest else None
     options = Options(given.merge, given.skip_conflicts, given.force, given.keep_times, guest)
     kept = None if request.deltas else lambda: _kept_since(reader, changes)
     plan = make_plan(reader, workspace.policy, options, everything, deltas, kept)
+    plan.failures += [(delta.path, _DOUBTFUL) for delta in doubtful]
     result = report.of_plan(
         workspace, reader, peer, given, request.action, request.works, request.steps, request.paths, plan
     )
@@ -153,19 +163,21 @@ def _perform(
     if not plan.actions and not plan.retimed and not flips:
         result["outcome"] = "partial" if plan.failures or plan.conflicts else "nothing"
     elif not given.dry_run:
-        turn, applier = _apply(workspace, peer, reader, request, given, plan, changes, idle)
-        touched += applier.touched
-        with workspace.lock:
-            if not applier.may_succeed_later:
-                _flip(workspace, turn, flips)
-            workspace.ledger.end(turn)
-            workspace.flush()
+        turn = _begin(workspace, peer, request, given.agent, idle)
+        timed = [] if request.paths else changes
+        applier = applying.apply(
+            workspace, reader, turn, plan, timed, given.keep_times, peer.progress, touched
+        )
+        applying.finish(workspace, turn, () if applier.may_succeed_later else flips.items())
         report.amend(result, given, plan, applier, turn_ref(turn.record.id))
     return result
 
 
 def _require_paths(reader: Reader, request: Request) -> None:
-    works = [refs.whole(reader.store, work.turn) if work.is_whole else work for work in request.works]
+    works = [
+        *request.works,
+        *(refs.whole(reader.store, work.turn) for work in request.works if work.is_whole),
+    ]
     for path in request.paths:
         if not any(selecting.touches(reader, work, [path]) for work in works):
             ref = request.works[0].ref
@@ -234,26 +246,7 @@ def _flips(request: Request) -> dict[StepId, bool]:
     return {} if flips.keys() <= already else flips
 
 
-def _flip(workspace: Workspace, turn: OpenTurn, flips: dict[StepId, bool]) -> None:
-    for step_id, undone in flips.items():
-        step = workspace.store.step(step_id)
-        if step and step.undone != undone:
-            turn.record.flipped.append((step_id, step.undone))
-            step.undone = undone
-            workspace.store.put_step(step)
-
-
-def _apply(
-    workspace: Workspace,
-    peer: Peer,
-    reader: Reader,
-    request: Request,
-    given: params.Restoring,
-    plan: Plan,
-    changes: list[Change],
-    idle: list[OpenTurn],
-    kind: Kind | None = None,
-) -> tuple[OpenTurn, Applier]:
+def _begin(workspace: Workspace, peer: Peer, request: Request, agent: str, idle: list[OpenTurn]) -> OpenTurn:
     ledger = workspace.ledger
     with workspace.lock:
         for turn in idle:
@@ -265,48 +258,9 @@ def _apply(
             if step.record.first or step.record.gaps:
                 ledger.end_step(step)
         within = request.works[-1].turn.within if request.works else ""
-        turn = ledger.begin(kind or request.action, request.label, request.session, peer.uid, within=within)
-        turn.record.agent = given.agent
-        step = ledger.begin_step(turn)
-    mtimes: dict[int, int] = {}
-    for change in reversed(changes):
-        if change.directory_mtimes:
-            mtimes.update(change.directory_mtimes)
-    applier = Applier(reader, workspace.editor, workspace.lock, step, given.keep_times)
-    try:
-        applier.apply(plan, {} if request.paths else mtimes, peer.progress)
-    except BaseException:
-        # It stays listed as open, so the next command or mount takes it back.
-        with workspace.lock:
-            ledger.end_step(step)
-        raise
-    return turn, applier
+        turn = ledger.begin(request.action, request.label, request.session, peer.uid, within=within)
+        turn.record.agent = agent
+        return turn
 
 
-def recover_workspace(workspace: Workspace) -> None:
-    """Closes what a crash left open, and takes back a restore that it interrupted."""
-    store = workspace.store
-    if not store.state.open:
-        return
-    with workspace.reading() as reader:
-        interrupted = recover(store, reader.live, workspace.gate.identities, workspace.machine)
-    turns = [turn for number in interrupted if (turn := store.turn(number))]
-    if turns:
-        with workspace.reading() as reader:
-            request = Request(
-                "restore", "take back an interrupted restore", [refs.whole(store, turn) for turn in turns]
-            )
-            changes = reader.changes(request.steps)
-            deltas = reader.net(changes)
-            plan = make_plan(
-                reader, workspace.policy, Options(skip_conflicts=True, keep_times=True), deltas, deltas, None
-            )
-            peer, given = Peer(os.getpid(), os.geteuid()), params.Restoring(keep_times=True)
-            rollback, _ = _apply(workspace, peer, reader, request, given, plan, changes, [], "rollback")
-        with workspace.lock:
-            for turn in turns:
-                turn.kind, turn.ended = "rollback", time.time()
-                store.put_turn(turn)
-                store.state.open.remove(turn.id)
-            workspace.ledger.end(rollback)
-    workspace.flush()
+from cowfs.service.applying import recover_workspace as recover_workspace  # noqa: E402 TEMP

@@ -115,7 +115,7 @@ class Nudger:
         times = {f"st_{name}time_ns": 0 for name in "amc"}
         fields = (mode, 0, 0, 1, os.geteuid(), os.getegid(), 0, 0, 0, 0)
         info = os.stat_result(fields, {**times, "st_blocks": 0, "st_blksize": 4096, "st_rdev": 0})
-        phantom = Node(_PHANTOM_IDS + self._phantoms, info)
+        phantom = Node(_PHANTOM_IDS + self._phantoms, mode)
         phantom.watch = 1  # so that nobody tries to watch it
         return phantom, info
 

@@ -17,7 +17,7 @@ from typing import TypeVar
 from cowfs.fs.invalidate import Invalidator, Stale
 from cowfs.linux import libc
 from cowfs.service.workspace import Workspace
-from cowfs.tree.nodes import Node, stamp_of
+from cowfs.tree.nodes import PATH, Node, stamp_of
 
 Item = TypeVar("Item")
 Events = dict[tuple[int, bytes], int]  # the masks of each watch and name, joined
@@ -259,10 +259,19 @@ class Watcher:
                     if info.st_nlink > 1 and node.lookups:
                         self.watch(node)
 
+    def _let_go(self, node: Node) -> None:
+        """A shared filesystem may keep its own cached pages of a file until it is opened anew."""
+        if node.kind == S_IFREG and node.access > PATH:
+            with contextlib.suppress(OSError):
+                self._tree.keep(node, os.open(b"/proc/self/fd/%d" % node.fd, os.O_PATH), PATH)
+
     def take_stale(self, nodes: Iterable[Node] = (), names: Iterable[tuple[Node, bytes]] = ()) -> Stale:
         """These, and all that was found out of date since the last call, as far as the kernel knows them."""
         tree = self._tree
         with self._lock:
+            if any(self._is_shared.values()):
+                for node in tree.outdated:
+                    self._let_go(node)
             stale: Stale = {
                 node.id: set() for node in (*nodes, *tree.outdated, *self.expiring) if node.lookups
             }

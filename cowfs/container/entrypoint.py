@@ -137,7 +137,7 @@ def _mounted(workspace: str, flags: Mapping[str, object]) -> Iterator[subprocess
     try:
         yield daemon
     finally:
-        # By signal, as the daemon takes this process for the guest where both are user 0.
+        # It closes the turn and unmounts. The socket would refuse that where the guest is user 0 too.
         daemon.terminate()
         if daemon.wait() != 0:
             with contextlib.suppress(CowfsError):
@@ -169,7 +169,7 @@ def _run_as_a_turn(
     label = options.label or shlex.join(options.command)
     # This process is claimed, and not the command, because orphans become its children.
     claim = {"pid": os.getpid(), "uid": guest.uid, "label": label, "session": options.session or None}
-    run: api.Run = client.call("run", claim)
+    client.call("run", claim)
     with standard_streams_owned_by(guest.uid):
         status = init.run(options.command, guest.environment(), confine, daemon)
     if status is None:
@@ -178,5 +178,4 @@ def _run_as_a_turn(
             f"the cowfs daemon of {view.workspace} ended, so the command was stopped",
             "what it recorded is kept; start the container again, or run `cowfs log` in a new one",
         )
-    client.end(run["ref"])
     return status

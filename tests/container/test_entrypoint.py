@@ -169,3 +169,28 @@ def test_modules_planted_in_the_workspace_are_not_imported(project):
     )
     done = subprocess.run(command(project, "true"), cwd=project.path, timeout=60)
     assert done.returncode == 0
+
+
+@pytest.mark.parametrize(
+    "marking",
+    [
+        "cowfs begin --session other --pid 1; cowfs end --session other",
+        'client \'call("end", {"ref": 1})\'',
+        'client \'call("run", {"pid": 1, "session": "other"})\'',
+    ],
+)
+def test_user_0_stays_a_guest_whatever_it_marks(project, marking):
+    script = f"""
+        client() {{ python -c "import cowfs; cowfs.Client().$1"; }}
+        {{ {marking}; }} >&2
+        cowfs gc --json
+    """
+    assert '"forbidden"' in run(project, script, "--user=0:0").stdout
+
+
+def test_the_command_cannot_pass_its_writes_off_as_a_persons(project):
+    before = manifest(project.path)
+    run(project, "cowfs end; rm -r src", "--user=0:0")
+    assert [turn["marked"] for turn in project.json("log")["turns"]] == [True]
+    project.cowfs("undo")
+    assert manifest(project.path) == before

@@ -97,7 +97,7 @@ def _gemini(command: Sequence[str], project: Path | None) -> Setup:
     }
     todo = [
         "Start it with `cowfs run -- gemini`. In it, type `/cowfs help`.",
-        "Trust the folder when Gemini CLI asks; it runs hooks and MCP servers only in trusted folders.",
+        "Trust the folder when Gemini CLI asks; it starts MCP servers only in trusted folders.",
     ]
     return Setup(files, todo)
 

@@ -1,6 +1,5 @@
 """`cowfs install` and `cowfs uninstall`."""
 
-import argparse
 import contextlib
 import importlib.util
 import json
@@ -16,6 +15,7 @@ from typing import Literal, NotRequired, TypedDict
 from cowfs.agents.edits import MARK, Edit
 from cowfs.agents.harnesses import HARNESSES
 from cowfs.agents.mcp_server import MISSING_EXTRA
+from cowfs.agents.options import Parser
 from cowfs.agents.wording import printable
 
 _ALIASES = {"claude-code": "claude", "codex-cli": "codex", "gemini-cli": "gemini", "deepseek": "dsh"}
@@ -43,9 +43,9 @@ def _harness(word: str) -> str:
     return _ALIASES.get(word.lower(), word.lower())
 
 
-def _parser(action: str) -> argparse.ArgumentParser:
+def _parser(action: str) -> Parser:
     doing = "Add cowfs's hooks, tools and command to" if action == "install" else "Take cowfs out of"
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog=f"cowfs {action}",
         description=f"{doing} an agent harness. Everything else in its settings is kept.",
         epilog=f"DeepSeek Harness has options of its own: `cowfs {action} dsh --help`.",

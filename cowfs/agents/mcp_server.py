@@ -6,6 +6,7 @@ from typing import Any
 
 from cowfs import __version__
 from cowfs.agents import tools, wording
+from cowfs.agents.options import Parser
 from cowfs.client import Client
 from cowfs.errors import CowfsError
 from cowfs.locate import current_directory
@@ -14,7 +15,7 @@ MISSING_EXTRA = "in the cowfs clone, run `pip install '.[mcp]'` with the Python 
 
 
 def main(argv: list[str], directory: str) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="cowfs mcp",
         description="Serve log, show, diff, checkpoint, undo, restore, redo and status to a model, over "
         "MCP on standard input and output. `cowfs install HARNESS` makes the harness start it.",

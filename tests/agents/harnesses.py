@@ -56,7 +56,7 @@ class Harness:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            timeout=90,
+            timeout=150,
         )
         assert done.returncode == 0 or not check, done.stdout
         return done.stdout

@@ -43,14 +43,16 @@ def test_delete_undo_notice_and_the_models_own_undo(kind, ws, model):
     before = ws.tree()
     agent = kind(ws, model)
 
-    requests = agent.prompt("tidy up", agent.shell("rm -r src"), agent.shell("echo new > new.txt"), "Tidied.")
+    requests = agent.prompt(
+        "tidy up", agent.shell("rm -r src; false"), agent.shell("echo new > new.txt"), "Tidied."
+    )
     assert not (ws / "src").exists()
     [turn] = turns_labelled(ws, "tidy up")
     assert changing_steps(turn) == [
-        ("rm -r src", counts(deleted=13)),
+        ("rm -r src; false", counts(deleted=13)),
         ("echo new > new.txt", counts(added=1)),
     ]
-    step = next(step["id"] for step in turn["steps"] if step["label"] == "rm -r src")
+    step = next(step["id"] for step in turn["steps"] if step["label"] == "rm -r src; false")
     assert f"step {step} deleted 12 files" in requests[1].text
 
     ws.cowfs("undo")

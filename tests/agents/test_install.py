@@ -166,6 +166,12 @@ def test_a_file_that_is_not_safe_to_edit_is_left_with_the_lines_to_paste(cowfs, 
     assert "cowfs" in output.partition("Add this to it yourself:")[2].partition("Still to do")[0]
 
 
+def test_an_unknown_harness_is_a_usage_error_that_lists_the_known_ones(ws):
+    error = ws.json("install", "nope", status=2)["error"]
+    assert error["code"] == "usage"
+    assert "opencode" in error["message"]
+
+
 def test_a_link_stays_a_link_and_a_read_only_file_stays_as_it_is(cowfs, home):
     target = save(home / "dotfiles/hooks.json", "{}\n")
     save(home / ".codex/config.toml", CODEX).chmod(0o444)

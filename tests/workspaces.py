@@ -78,7 +78,7 @@ class Workspace:
         self.accelerated = accelerated
         self.path, self.out = root / "workspace", root / "out"
         for directory in (self.path, self.out, root / "home", root / "run"):
-            directory.mkdir()
+            directory.mkdir(exist_ok=True)
         self._under = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         self.under = Path(f"/proc/{os.getpid()}/fd/{self._under}")
         self.client = Client(self.path, timeout=100)

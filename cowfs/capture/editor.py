@@ -9,6 +9,7 @@ from stat import S_IFDIR, S_IFLNK, S_IFREG, S_IMODE, S_ISGID, S_ISUID, S_IXGRP
 from cowfs.capture.gate import EVERYTHING, Gate, Intent
 from cowfs.capture.ledger import OpenStep
 from cowfs.linux import libc
+from cowfs.store.records import Xattrs
 from cowfs.store.store import Store
 from cowfs.tree.nodes import KIND_MASK, WRITE, Node, Tree, stale, stamp_of
 
@@ -194,12 +195,12 @@ class Editor:
         return info
 
     def _finish(
-        self, intent: Intent, node: Node, wrote: bool = False, xattrs: bool = False
+        self, intent: Intent, node: Node, wrote: bool = False, xattrs: Xattrs | None = None
     ) -> os.stat_result:
         info = self._tree.stat(node)
         if tenure := self._gate.done(intent, node, info):
             tenure.wrote |= wrote
-            tenure.xattrs |= xattrs
+            tenure.xattrs = tenure.xattrs if xattrs is None else xattrs
         self.changed.add(node)
         return info
 
@@ -310,7 +311,9 @@ class Editor:
             else:
                 os.setxattr(self._tree.handle(node), key, value, flags)
 
+        xattrs = None
         try:
             self._tree.retrying(node, change)
+            xattrs = self._tree.xattrs(node)
         finally:
-            self._finish(intent, node, xattrs=True)
+            self._finish(intent, node, xattrs=xattrs)

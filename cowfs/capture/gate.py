@@ -200,7 +200,7 @@ class Gate:
             tenure = self._tenures.open[change.oid] = Tenure(step.id, change, record, size)
             tenure.node, tenure.info, tenure.wrote = intent.node, intent.info, before is None
             if before:
-                tenure.target, tenure.xattrs = before.target, bool(before.xattrs)
+                tenure.target, tenure.xattrs = before.target, before.xattrs or None
         tenure.change, tenure.object = change, record
         if change.saved:
             spans.take(tenure.unsaved, change.saved.first, change.saved.end)

@@ -51,8 +51,7 @@ class Identities:
         oid = node.oid
         for place in places:
             oid = oid or self._store.id_at(name_key(place))
-        if not oid and info.st_nlink > 1:
-            oid = self._by_inode(node, info)
+        oid = oid or self._by_inode(node, info)
         if not oid and not places:
             return None
         record = (self._store.object(oid) if oid else None) or Object([])
@@ -63,10 +62,20 @@ class Identities:
         return oid, record
 
     def _by_inode(self, node: Node, info: os.stat_result) -> int:
+        """A file that once had other names may have been met under one of those."""
         oid = self._store.id_at(inode_key(node.id))
         record = self._store.object(oid) if oid else None
         change = self._store.change(record.last) if record else None
         known = change and (change.after or change.before)
+        if (
+            change
+            and known
+            and change.unlinked
+            and not change.linked
+            and not change.after
+            and known.nlink == 1
+        ):
+            return 0
         is_same = known and (known.ino, known.size, known.mtime) == (
             info.st_ino,
             info.st_size,

@@ -7,7 +7,7 @@ from stat import S_IFDIR, S_IFREG
 from cowfs.capture.policy import Policy
 from cowfs.capture.spans import Spans
 from cowfs.store.journal import Writes
-from cowfs.store.records import Change, Object, StepId, block_count, meta_of
+from cowfs.store.records import Change, Object, StepId, Xattrs, block_count, meta_of
 from cowfs.store.store import Store
 from cowfs.text.folding import folded_root
 from cowfs.tree.nodes import READ, Node, Tree, stamp_of
@@ -47,7 +47,7 @@ class Tenure:
         self.wrote = False
         self.writer = 0  # a thread whose changes are known to be this step's
         self.open_step: object = None
-        self.xattrs = False  # whether they are worth reading when it is sealed
+        self.xattrs: Xattrs | None = None  # as last read, in case the node is gone when it is sealed
 
 
 class Tenures:
@@ -62,29 +62,30 @@ class Tenures:
         if not self.open:
             return
         tenures = list(self.open.values())
-        self.open.clear()
         # Files that were edited or replaced come before new ones.
         tenures.sort(key=lambda tenure: tenure.change.before is None)
         for index, tenure in enumerate(tenures):
             self._seal(tenure, with_copy=index < _COPIED_FILES)
+        self.open.clear()
         self._store.state.sealed = self._store.state.clock
         self._store.put_state()
 
     def seal(self, oid: int) -> None:
-        self._seal(self.open.pop(oid), with_copy=True)
+        self._seal(self.open[oid], with_copy=True)
+        del self.open[oid]
 
     def _seal(self, tenure: Tenure, with_copy: bool) -> None:
         change, info, node = tenure.change, tenure.info, tenure.node
         if info is None or node is None:
             return
-        change.after = meta_of(info, None, tenure.target)
-        change.wrote = tenure.wrote
         if with_copy or tenure.xattrs:
             with contextlib.suppress(OSError):
                 if node.kind == S_IFDIR or stamp_of(self._tree.stat(node)) == stamp_of(info):
-                    change.after.xattrs = self._tree.xattrs(node)
+                    tenure.xattrs = self._tree.xattrs(node)
                     if with_copy and self._is_worth_copying(node, info, tenure):
                         self._copy(change, node, info)
+        change.after = meta_of(tenure.info or info, tenure.xattrs, tenure.target)
+        change.wrote = tenure.wrote
         self._store.put_change(change)
 
     def _is_worth_copying(self, node: Node, info: os.stat_result, tenure: Tenure) -> bool:

@@ -19,7 +19,7 @@ from cowfs.locate import find_mount, is_within, mounts
 
 _LABEL_LENGTH = 1000
 _NO_DAEMON = ("not_mounted", "dead_mount", "disconnected")
-_SECONDS_TO_WIN_A_RACE = 10
+_MOST_ATTEMPTS = 20
 
 
 def run(call: Invocation, args: Namespace) -> int:
@@ -38,10 +38,6 @@ def run(call: Invocation, args: Namespace) -> int:
     params = {"pid": keeper.pid, "label": label, "session": args.session}
     try:
         opened = _open_turn(call, client, params, given_settings(call, args))
-        # By its absolute path: the directory that this process started in may lie underneath the mount.
-        # A failure is reported by the command's process, which has to do the same.
-        with suppress(OSError):
-            os.chdir(directory)
         status = keeper.run()
         os.chdir("/")
         # After a hang-up there is no terminal to write to.
@@ -57,31 +53,60 @@ def run(call: Invocation, args: Namespace) -> int:
 def _open_turn(
     call: Invocation, client: Client, params: dict[str, object], flags: dict[str, object]
 ) -> api.Run:
-    """Another `run` may mount or unmount at any moment, until an open turn holds the mount."""
-    deadline = time.monotonic() + _SECONDS_TO_WIN_A_RACE
+    """Another `run` may mount or unmount at any moment, until this process stands in the mount."""
     mounted_here = False
-    while True:
-        try:
-            opened: api.Run = client.call("run", params)
-            break
-        except CowfsError as error:
-            if error.code not in _NO_DAEMON or time.monotonic() > deadline:
-                raise
+    attempts = 0
+    while not (opened := _enter_and_open(client, params)):
         from cowfs.daemon import launch
 
+        attempts += 1
+        if attempts > _MOST_ATTEMPTS:
+            raise CowfsError(
+                "mount_failed",
+                f"cannot enter the mount over {client.directory}",
+                "`cowfs status` describes it",
+            )
         workspace = _workspace_to_mount(client)
         try:
             launch.mount(workspace, flags, transient=True)
             mounted_here = True
         except CowfsError as error:
-            is_race = error.code in ("already_mounted", "busy", *_NO_DAEMON) and not _holds_a_mount(workspace)
-            if not is_race or time.monotonic() > deadline:
+            is_race = error.code in ("already_mounted", *_NO_DAEMON) and not _holds_a_mount(workspace)
+            if not is_race or attempts == _MOST_ATTEMPTS:
                 raise
-            time.sleep(0.05)
+            time.sleep(0.1)
     if not mounted_here and (ignored := [name for name in flags if name != "store"]):
         names = ", ".join(f"--{name.replace('_', '-')}" for name in ignored)
         call.warn(f"the workspace is mounted already and keeps its settings, so this has no effect: {names}")
     return opened
+
+
+def _enter_and_open(client: Client, params: dict[str, object]) -> api.Run | None:
+    """None where no daemon serves. A mount in use cannot go, so it is held before the turn opens."""
+    if (mount := find_mount(client.directory)) is None:
+        return None
+    try:
+        hold = os.open(mount.workspace, os.O_PATH)
+    except OSError:
+        return None
+    try:
+        if os.fstat(hold).st_dev != mount.device:
+            return None
+        opened: api.Run = client.call("run", params)
+        # By its path: the directory that this process started in may lie underneath the mount.
+        os.chdir(mount.workspace)
+        # The command's process does the same, and reports a failure.
+        with suppress(OSError):
+            os.chdir(client.directory)
+        return opened
+    except OSError:
+        return None
+    except CowfsError as error:
+        if error.code not in _NO_DAEMON:
+            raise
+        return None
+    finally:
+        os.close(hold)
 
 
 def _holds_a_mount(directory: str) -> bool:

@@ -32,6 +32,7 @@ enum { ACCESS_PATH, ACCESS_READ, ACCESS_WRITE };
 
 #define NAMES(X) \
     X(access) X(acquire) X(changed) X(children) X(fd) X(generation) X(has_gaps) X(id) X(info) X(kind) \
+    X(is_reborn) \
     X(last_write) X(lookups) X(name) X(oid) X(open_step) X(parent) X(pause) X(release) X(size) \
     X(st_ctime_ns) X(st_size) X(stamp) X(thread) X(unsaved) X(watch) X(writer) X(wrote)
 #define DECLARE(name) static PyObject *name##_;
@@ -143,7 +144,7 @@ static int hand_out(Shortcuts *self, PyObject *parent, PyObject *name, const str
         return 0;
     PyObject *node = PyDict_GetItemWithError(children, name);
     if (node) {
-        if (!is_same_file(self, node, info) || number(node, stamp_) != stamp(info))
+        if (!is_same_file(self, node, info) || number(node, stamp_) != stamp(info) || number(node, is_reborn_))
             return 0;
     } else {
         if (node_by_id(self, info->st_ino) || PyErr_Occurred())
@@ -403,7 +404,8 @@ static long choose(Shortcuts *self, const struct fuse_in_header *header)
 {
     const void *body = header + 1;
     PyObject *node = node_by_id(self, header->nodeid);
-    if (!node || borrowed(self->watcher, has_gaps_) != Py_False || number(self->nudger, thread_) == header->pid)
+    if (!node || number(node, is_reborn_) || number(self->watcher, has_gaps_) ||
+        number(self->nudger, thread_) == header->pid)
         return DECLINED;
     switch (header->opcode) {
     case FUSE_LOOKUP:

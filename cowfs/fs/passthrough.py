@@ -84,14 +84,15 @@ class Passthrough:
             tenure.writer, tenure.open_step = caller[2], step
 
     def node(self, node_id: int) -> Node:
-        try:
-            return self.nodes[node_id]
-        except KeyError:
-            raise stale() from None
+        node = self.nodes.get(node_id)
+        if node is None or node.is_reborn:
+            raise stale()
+        return node
 
     def hand_out(self, node: Node, info: os.stat_result) -> int:
         """Counts the kernel's new reference, and returns how many seconds it may cache the answer."""
         node.lookups += 1
+        node.is_reborn = False
         if not node.watch and (node.kind == S_IFDIR or info.st_nlink > 1):
             self._watcher.watch(node)
         return self.lifetime(node) if self._watcher.has_gaps or not node.parent else LONG_SECONDS
@@ -131,7 +132,10 @@ class Passthrough:
         tree = self._tree
         if directory.watch < 0:
             self._watcher.expiring.add(directory)
-        fd = os.dup(tree.fd(directory, READ))
+        # ext4 refuses a cookie once the directory is removed.
+        if not os.fstat(tree.fd(directory, READ)).st_nlink:
+            return
+        fd = os.dup(directory.fd)
         try:
             for name, following in libc.directory_entries(fd, cookie, batch_bytes):
                 if name in (b".", b".."):
@@ -216,6 +220,8 @@ class Passthrough:
     def remove(self, caller: Caller, parent: Node, name: bytes, directory: bool) -> None:
         if caller[2] != self._nudger.thread:
             self._editor.remove(self._step_for(caller[2], caller[0], parent, name), parent, name, directory)
+        else:
+            self._nudger.pretend_to_remove()
 
     def rename(
         self, caller: Caller, parent: Node, name: bytes, new_parent: Node, new_name: bytes, flags: int

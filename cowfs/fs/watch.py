@@ -134,6 +134,10 @@ class Watcher:
         if time.monotonic() >= self._patrol_due:
             self._patrol_due = time.monotonic() + _ROUND_SECONDS
             self._patrol()
+        if any(self._is_shared.values()):
+            with self._lock:
+                served = sorted(self.expiring, key=lambda node: len(list(self._tree.ancestry(node))))
+            self._each(served, self._reopen)
         self._invalidator.soon(self.take_stale())
 
     def _each(
@@ -259,19 +263,22 @@ class Watcher:
                     if info.st_nlink > 1 and node.lookups:
                         self.watch(node)
 
-    def _let_go(self, node: Node) -> None:
-        """A shared filesystem may keep its own cached pages of a file until it is opened anew."""
-        if node.kind == S_IFREG and node.access > PATH:
+    def _reopen(self, node: Node) -> None:
+        """On a shared filesystem, a descriptor may keep old pages, or stay with a path that the file has left."""
+        for directory, name in self._tree.names(node) if node.fd >= 0 else ():
             with contextlib.suppress(OSError):
-                self._tree.keep(node, os.open(b"/proc/self/fd/%d" % node.fd, os.O_PATH), PATH)
+                fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self._tree.fd(directory))
+                try:
+                    if self._tree.id_of(os.fstat(fd)) == node.id:
+                        self._tree.keep(node, os.dup(fd), PATH)
+                        return
+                finally:
+                    os.close(fd)
 
     def take_stale(self, nodes: Iterable[Node] = (), names: Iterable[tuple[Node, bytes]] = ()) -> Stale:
         """These, and all that was found out of date since the last call, as far as the kernel knows them."""
         tree = self._tree
         with self._lock:
-            if any(self._is_shared.values()):
-                for node in tree.outdated:
-                    self._let_go(node)
             stale: Stale = {
                 node.id: set() for node in (*nodes, *tree.outdated, *self.expiring) if node.lookups
             }

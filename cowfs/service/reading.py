@@ -229,6 +229,11 @@ def stale(workspace: Workspace, peer: Peer, given: params.Stale) -> api.Stale:
         if first in (0, store.state.next_restore) or any(turn < 0 for turn in store.state.open):
             return result
     with workspace.reading() as reader:
+        newest = (
+            next((turn for turn in store.turns() if turn.session == session), None) if peer.is_guest else None
+        )
+        if peer.is_guest and not (newest and peer.may_see(newest)):
+            return result
         first, following = store.told(session), store.state.next_restore
         records = (store.turn(-number) for number in range(first, following))
         works = [

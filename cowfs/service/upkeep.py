@@ -36,7 +36,7 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
             describe.turn(t.record) for t in workspace.ledger.marked.values() if peer.may_see(t.record)
         ]
     warnings = kernel.warnings()
-    if store.full or not store.refill_reserve():
+    if store.full or not store.refill_reserve() or not store.tables.free_disk():
         cause = store.full and f" ({store.full})"
         effect = "go on unrecorded" if workspace.policy.writes_on_when_full else "are refused (ENOSPC)"
         warnings.append(

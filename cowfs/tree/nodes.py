@@ -47,6 +47,7 @@ class Node:
         "generation",
         "held",
         "id",
+        "is_reborn",
         "kind",
         "links",
         "lookups",
@@ -58,8 +59,6 @@ class Node:
     )
 
     def __init__(self, node_id: int, mode: int, stamp: int = 0) -> None:
-        if not isinstance(mode, int):  # TEMP
-            mode = mode.st_mode
         self.id = node_id
         self.kind = _KINDS[mode >> 12]
         self.stamp = stamp  # of the state that the kernel may have cached
@@ -70,6 +69,7 @@ class Node:
         self.lookups = 0  # the kernel's references
         self.held = False  # by a query or a restore
         self.generation = 0
+        self.is_reborn = False  # the kernel still means the generation before
         self.oid = 0  # 0 until history has been asked who this is
         self.fd = -1
         self.access = -1
@@ -168,6 +168,7 @@ class Tree:
             # With no descriptor to keep the number taken, it may be another file's now. A new generation
             # makes the kernel fail what is still open on the old one, rather than write to this.
             node.generation += 1
+            node.is_reborn = node.lookups > 0
             for name in list(node.children or ()):
                 self.lost_underneath(node, name, keep_parent=True)
             self.on_drop(node)

@@ -65,6 +65,10 @@ def _churn(ws, rng, count=None):
             )
 
 
+def _differences(wanted, found):
+    return [(k, wanted.get(k), found.get(k)) for k in {*wanted, *found} if wanted.get(k) != found.get(k)]
+
+
 class Killer:
     """One workspace and one store, killed again and again. `tally` counts where the kills really fell."""
 
@@ -138,11 +142,10 @@ class Killer:
         return turn["id"]
 
     def _require(self, report, tree):
-        assert (report["conflicts"], report["failures"], report["gaps"]) == ([], [], []), report
-        found = self._tree()
-        assert found == tree, [
-            (k, tree.get(k), found.get(k)) for k in {*tree, *found} if tree.get(k) != found.get(k)
-        ]
+        problems = report["conflicts"] + report["failures"] + report["gaps"]
+        assert not problems, problems
+        differences = _differences(tree, self._tree())
+        assert not differences, differences
 
     def _timed(self, name, call):
         started = time.monotonic()
@@ -203,8 +206,9 @@ class Killer:
         if is_half_done and self.rng.random() < 0.5:
             self._kill_the_recovery()
         self._come_back()
+        nearest = min((_differences(tree, self._tree()) for tree in (before, after)), key=len)
+        assert not nearest, nearest
         if self._tree() != before:
-            self._require({"conflicts": [], "failures": [], "gaps": []}, after)
             self._require(self.ws.client.undo(turn), before)
 
     def _kill_the_recovery(self):

@@ -61,7 +61,8 @@ def test_a_daemon_killed_while_it_waits_on_its_own_mount_hangs_nobody(both):
         with contextlib.suppress(CowfsError):
             both.client.begin_step()
 
-    with open(both / "f", "r+b") as file, mmap.mmap(file.fileno(), 0) as view:
+    # Closing a file of a dead mount is an error too.
+    with contextlib.suppress(OSError), open(both / "f", "r+b") as file, mmap.mmap(file.fileno(), 0) as view:
         view[::4096] = b"x" * (len(view) // 4096)
         barrier = threading.Thread(target=step)
         barrier.start()

@@ -53,7 +53,8 @@ def test_undo_lists_previews_undoes_and_redoes(chat, ws):
 
     assert "nothing was changed" in chat.command("/undo 1", "error")
     assert "`/undo help`" in chat.command("/undo everything", "error")
-    assert "/undo purge" in chat.command("/undo help")
+    usage = chat.command("/undo help")
+    assert "/undo purge" in usage and "/undo undo" not in usage
     chat.command("/undo turns 3")
     assert ws.tree() == trees[0]
 

@@ -83,7 +83,8 @@ export async function undo(invocation) {
   const workspace = await Workspace.holding(cwd);
   const { text, is_error } = await workspace.call("command", { line, session, name, default: "undo" });
   if (verb.toLowerCase() !== "help") return { kind: is_error ? "error" : "success", text };
-  const lines = text.replaceAll(`${name} undo `, `${name} `).split("\n");
+  // The shared help spells out the verb `undo`, which is implied here.
+  const lines = text.replace(/^(\S+) undo (.{15})/gm, "$1 $2     ").split("\n");
   return {
     kind: "success",
     text: [...lines, ...MORE_USAGE.map(([form, meaning]) => `${name} ${form.padEnd(20)}${meaning}`)].join(

@@ -1,0 +1,85 @@
+"""Descriptors and heap stay bounded. Run with -s for the figures."""
+
+import os
+import resource
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from workspaces import manifest
+
+LIMIT = 512
+
+
+def usage(pid):
+    """Descriptors, and KiB of heap. Pages of the store's map are the kernel's to reclaim."""
+    status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return len(os.listdir(f"/proc/{pid}/fd")), int(status["RssAnon"].split()[0])
+
+
+def mount_with_few_descriptors(workspace, *flags):
+    flags = [*flags, *([] if workspace.accelerated else ["--no-accelerator"])]
+    workspace.cowfs("mount", *flags, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (LIMIT, LIMIT)))
+    pid = workspace.client.status()["pid"]
+    assert resource.prlimit(pid, resource.RLIMIT_NOFILE) == (LIMIT, LIMIT)
+    return pid
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("files", [int(os.environ.get("BOUNDS_FILES", 2000))])
+def test_a_tree_is_walked_deleted_and_restored_with_512_descriptors(both, files):
+    for number in range(files):
+        directory = both / f"tree/{number // 2000}/{number // 3}" if number % 2 else both / "tree/flat"
+        directory.mkdir(parents=True, exist_ok=True)
+        (directory / str(number)).write_text(f"{number}\n")
+    before = manifest(both.under)
+    pid = mount_with_few_descriptors(both)
+
+    def measured(name, action):
+        started = time.monotonic()
+        result = action()
+        print(f"{name} {files} files: {time.monotonic() - started:.1f} s; descriptors and KiB {usage(pid)}")
+        return result
+
+    assert measured("walk", lambda: manifest(both.path)) == before
+    with both.client.turn():
+        measured("delete", lambda: subprocess.run(["rm", "-r", both / "tree"], check=True))
+    assert os.listdir(both.under) == []
+    assert measured("undo", lambda: both.cowfs("undo", timeout=1000).returncode) == 0
+    assert manifest(both.under) == before
+
+
+def test_more_files_are_open_at_once_than_the_daemon_has_descriptors(both):
+    mount_with_few_descriptors(both)
+    fds = [os.open(both / str(number), os.O_RDWR | os.O_CREAT) for number in range(LIMIT + 100)]
+    try:
+        for number in range(200):
+            os.unlink(both / str(number))
+        for number, fd in enumerate(fds):
+            os.write(fd, b"%d" % number)
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        assert [int(os.pread(fd, 9, 0)) for fd in fds] == list(range(len(fds)))
+    finally:
+        for fd in fds:
+            os.close(fd)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_nothing_grows_over_10000_turns(both):
+    pid = both.mount("--keep-turns", "100").client.status()["pid"]
+    samples = []
+    for number in range(1, 10_001):
+        with both.client.turn(f"turn {number}"):
+            (both / f"{number}.new").write_text(f"{number}\n")
+            os.rename(both / f"{number}.new", both / f"f{number % 20}")
+        if number % 50 == 0:
+            assert both.client.undo()["outcome"] == "done"
+        if number % 250 == 0:
+            samples.append(usage(pid))
+    # The journal fills and is folded over and over, so compare the peaks of two long stretches.
+    early, late = ([max(column) for column in zip(*part, strict=True)] for part in (samples[:20], samples[20:]))
+    print(f"most descriptors and KiB of heap: {early} to turn 5,000 and {late} after", samples[3::4])
+    assert late[0] <= early[0] + 8
+    assert late[1] <= early[1] + 2048

@@ -85,23 +85,32 @@ class Client:
         if on_progress:
             given["progress"] = True
         with self._one_call_at_a_time:
-            if self._connection and self._connection.was_closed():
-                self.close()
             try:
-                self._connection = self._connection or connect(self.directory, self._timeout)
+                return self._ask_the_daemon(method, given, on_progress)
             except CowfsError as error:
                 if error.code not in ("not_mounted", "dead_mount") or method in _NEED_A_MOUNT:
                     raise
-                from cowfs.daemon.offline import call
+            from cowfs.daemon.offline import call
 
-                return call(self.directory, self.store, method, given, on_progress)
-            try:
-                return self._connection.call(method, given, on_progress)
-            except BaseException as error:
-                # A reply still on its way would be taken for the next call's.
-                if not isinstance(error, CowfsError) or error.code == "disconnected":
-                    self.close()
+            return call(self.directory, self.store, method, given, on_progress)
+
+    def _ask_the_daemon(
+        self, method: str, params: Mapping[str, object], on_progress: OnProgress | None, tries: int = 3
+    ) -> Any:
+        if self._connection and self._connection.was_closed():
+            self.close()
+        connection = self._connection = self._connection or connect(self.directory, self._timeout)
+        try:
+            return connection.call(method, params, on_progress)
+        except CowfsError as error:
+            if error.code in ("disconnected", "not_mounted"):
+                self.close()
+            if error.code != "disconnected" or not connection.left_unread or tries == 1:
                 raise
+        except BaseException:
+            self.close()  # A reply still on its way would be taken for the next call's.
+            raise
+        return self._ask_the_daemon(method, params, on_progress, tries - 1)
 
     def begin(self, label: str = "", *, pid: int | None = None, key: str | None = None) -> api.Turn:
         params = {"label": label, "session": self.session, "pid": pid, "key": key}

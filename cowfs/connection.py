@@ -22,6 +22,7 @@ class Connection:
     def __init__(self, mount: Mount, timeout: float | None = None) -> None:
         self._workspace = mount.workspace
         self._received = bytearray()
+        self.left_unread = False  # the daemon went without reading the last request
         self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
         self._socket.settimeout(timeout)
         try:
@@ -71,7 +72,7 @@ class Connection:
         try:
             self._socket.sendall(json.dumps(request).encode() + b"\n", _socket.MSG_NOSIGNAL)
         except BrokenPipeError:
-            pass  # The daemon refused us and hung up; its reason is waiting to be read.
+            self.left_unread = True  # If the daemon refused us, its reason is waiting to be read.
         except OSError as error:
             raise self._lost(error) from None
         while "method" in (message := self.receive()):
@@ -88,6 +89,8 @@ class Connection:
             try:
                 data = self._socket.recv(1 << 18)
             except OSError as error:
+                # A Unix socket is reset only when its peer closes with data unread.
+                self.left_unread |= isinstance(error, ConnectionResetError)
                 raise self._lost(error) from None
             if not data:
                 raise self._lost("it closed the connection")

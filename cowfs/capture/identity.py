@@ -67,21 +67,11 @@ class Identities:
         record = self._store.object(oid) if oid else None
         change = self._store.change(record.last) if record else None
         known = change and (change.after or change.before)
-        if (
-            change
-            and known
-            and change.unlinked
-            and not change.linked
-            and not change.after
-            and known.nlink == 1
-        ):
+        if not change or not known:
             return 0
-        is_same = known and (known.ino, known.size, known.mtime) == (
-            info.st_ino,
-            info.st_size,
-            info.st_mtime_ns,
-        )
-        return oid if is_same else 0
+        was_deleted = change.unlinked and not change.linked and not change.after and known.nlink == 1
+        is_same = (known.ino, known.size, known.mtime) == (info.st_ino, info.st_size, info.st_mtime_ns)
+        return oid if is_same and not was_deleted else 0
 
     def retract(self, changes: Iterable[Change]) -> None:
         """Takes out the records of one operation that did not happen."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from cowfs.errors import CowfsError
 from cowfs.history import mending, recovery
-from cowfs.service.restoring import recover_workspace
+from cowfs.service.applying import recover_workspace
 from cowfs.service.workspace import Workspace
 from cowfs.settings import Settings, config_path
 from cowfs.store import location

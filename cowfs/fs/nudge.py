@@ -37,7 +37,8 @@ class Nudger:
     def tell(self, touched: Sequence[Touched]) -> None:
         """Returns once the first few have been told; the rest follow."""
         told = threading.Event()
-        for item in (*touched[:_WAITED_FOR], told, *touched[_WAITED_FOR:]):
+        items: list[Touched | threading.Event] = [*touched[:_WAITED_FOR], told, *touched[_WAITED_FOR:]]
+        for item in items:
             self._waiting.put(item)
         told.wait(2)
 

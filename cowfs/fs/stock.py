@@ -17,7 +17,7 @@ from cowfs.capture.deferred import Deferred
 from cowfs.fs.passthrough import Caller, Found, Passthrough, errno_of
 from cowfs.linux import libc
 from cowfs.service.workspace import Workspace
-from cowfs.tree.nodes import KIND_MASK, Node
+from cowfs.tree.nodes import KIND_MASK, Node, stale
 
 Result = TypeVar("Result")
 _LISTING_BATCH_BYTES = 2048
@@ -30,6 +30,13 @@ class _Handle(NamedTuple):
     node: Node
     opener: Caller  # pyfuse3 does not say who writes, so writes are put down to whoever opened
     flags: int
+    generation: int
+
+    def same_node(self) -> Node:
+        """The inode's number may have passed to another file underneath since this was opened."""
+        if self.node.generation != self.generation:
+            raise stale()
+        return self.node
 
 
 def _caller(ctx: RequestContext) -> Caller:
@@ -230,19 +237,21 @@ class Stock(pyfuse3.Operations):
                 # It comes only as this flag, and the kernel leaves setuid bits for us to drop.
                 self._fs.setattr(_caller(ctx), node, size=0, drop_privileges=ctx.uid != 0)
             number = next(self._handle_numbers)
-            self._handles[number] = _Handle(node, _caller(ctx), flags)
+            self._handles[number] = _Handle(node, _caller(ctx), flags, node.generation)
             return FileInfo(fh=FileHandleT(number))
 
         return await self._do(open)
 
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
-        return await self._do(lambda: self._fs.read(self._handles[fh].node, off, size))
+        return await self._do(lambda: self._fs.read(self._handles[fh].same_node(), off, size))
 
     async def write(self, fh: FileHandleT, off: int, buf: bytes) -> int:
-        node, opener, flags = self._handles[fh]
+        handle = self._handles[fh]
         # A handle that can be mapped may be carrying write-back, which is never an append.
-        append = flags & (os.O_APPEND | os.O_ACCMODE) == os.O_APPEND | os.O_WRONLY
-        return await self._do(lambda: self._fs.write(opener, node, off, buf, append, False))
+        append = handle.flags & (os.O_APPEND | os.O_ACCMODE) == os.O_APPEND | os.O_WRONLY
+        return await self._do(
+            lambda: self._fs.write(handle.opener, handle.same_node(), off, buf, append, False)
+        )
 
     async def flush(self, fh: FileHandleT) -> None:
         raise FUSEError(errno.ENOSYS)  # The kernel takes this as success, and never asks again.

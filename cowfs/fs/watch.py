@@ -264,7 +264,7 @@ class Watcher:
                         self.watch(node)
 
     def _reopen(self, node: Node) -> None:
-        """On a shared filesystem, a descriptor may keep old pages, or stay with a path that the file has left."""
+        """On a shared filesystem, a descriptor may keep old pages, or stay with a path that the file left."""
         for directory, name in self._tree.names(node) if node.fd >= 0 else ():
             with contextlib.suppress(OSError):
                 fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self._tree.fd(directory))

@@ -50,6 +50,9 @@ class Chains:
             seq = change.previous
         return chain
 
+    def read_again(self, change: Change) -> Change | None:
+        return self._store.change(change.seq)
+
     def following(self, change: Change) -> Change | None:
         chain = self._load(change.oid, change.seq + 1)
         later = _count_from(chain, change.seq + 1)

@@ -124,13 +124,18 @@ class Versions:
             if following is None:
                 entry = self._live.locate(change.oid)
                 seen = self._live.meta(entry.node) if entry else None
-                if entry is None or not links_up(change.after, seen):
+                if entry is None or not (links_up(change.after, seen) or self._was_lent(change, seen)):
                     raise Unavailable(CHANGED_UNDERNEATH)
                 content.node, content.seen = entry.node, seen
                 return
             if not following.continues and not links_up(change.after, following.before):
                 raise Unavailable(CHANGED_UNDERNEATH)
             change, skip_saved = following, False
+
+    def _was_lent(self, change: Change, seen: Meta | None) -> bool:
+        """Looking at a file may lend it permissions, which moves its ctime in the store too."""
+        stored = self._chains.read_again(change)
+        return stored is not None and links_up(stored.after, seen)
 
     def block(self, content: Content, number: int) -> bytes:
         length = max(0, min(BLOCK, content.size - number * BLOCK))

@@ -164,9 +164,8 @@ class Applier:
         del self._leaving[entry.parent, entry.name]
 
     def _clear(self, action: Action) -> None:
-        going = [action.current] if action.current and (action.removes or action.recreates) else []
-        for entry in (*action.displaced, *going):
-            if self._leaving.get((entry.parent, entry.name)) is entry:
+        for entry in (*action.displaced, action.going):
+            if entry and self._leaving.get((entry.parent, entry.name)) is entry:
                 self._remove(entry)
 
     def _rename(self, entry: Entry, parent: Node, name: bytes, over: Entry | None = None) -> None:
@@ -230,6 +229,11 @@ class Applier:
         if entry and not action.recreates:
             if target and target.kind != S_IFDIR:
                 self._bring_to_state(action, entry, target)
+            if occupant and occupant.node is entry.node:
+                # A rename between two names of one file does nothing.
+                del self._leaving[parent, name]
+                self._remove(entry)
+                return
             self._rename(entry, parent, name, occupant)
             self._note(entry.parent, self._parked.pop(entry, entry.name), "deleted", entry.node)
             self._note(parent, name, "created", entry.node)
@@ -238,6 +242,10 @@ class Applier:
         else:
             # The file in the way stays whole until its replacement is.
             made = self._create(action, parent, self._spare_name(), announce=False)
+            if made.node is occupant.node:
+                del self._leaving[parent, name]
+                self._discard(made)
+                return
             try:
                 self._rename(made, parent, name, occupant)
             except OSError:

@@ -63,7 +63,9 @@ class Judge:
         try:
             action = self._judge(delta, force)
             if action:
-                self._check_allowed(action)
+                self.check_allowed(action)
+                if action.current and delta.new:
+                    action.is_heir = action.current.node.oid != delta.new.version.oid
             return action
         except Unavailable as reason:
             self._plan.failures.append((delta.path, str(reason)))
@@ -124,8 +126,7 @@ class Judge:
         old, new = delta.old, delta.new
         assert new is not None
         action = Action(path, entry, old.version if old else None, goal)
-        if forced and entry.node.kind == S_IFDIR and (old is None or old.version.kind != S_IFDIR):
-            action.displaced = list(self._live.walk(entry.node))
+        action.empties = forced and entry.node.kind == S_IFDIR and not (old and old.version.kind == S_IFDIR)
         if old is None:
             return action
         target = old.version
@@ -207,7 +208,7 @@ class Judge:
             return f"{verb} by restore {turn_ref(later[-1].step[0])}"
         return f"{verb} in turn {turn.id}" + (", outside any marked turn" if turn.kind == "unmarked" else "")
 
-    def _check_allowed(self, action: Action) -> None:
+    def check_allowed(self, action: Action) -> None:
         # Overwriting it would either destroy its contents or put them in the store.
         if self._policy.skips_secrets and any(
             self._policy.is_secret(self._live.path(each.parent, each.name)) for each in action.quarantined()

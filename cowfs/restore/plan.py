@@ -41,10 +41,12 @@ class Action:
         "current",
         "destination",
         "displaced",
+        "empties",
         "folder",
         "fresh_time",
         "from_path",
         "goal",
+        "is_heir",
         "link_to",
         "path",
         "present",
@@ -65,6 +67,8 @@ class Action:
         self.content: Content | None = None  # None leaves the contents as they are
         self.blocks: list[int] = []  # to write, where `current` is rewritten in place
         self.displaced: list[Entry] = []  # others' files in the way, children first
+        self.empties = False  # `current` is a directory that goes with whatever is in it
+        self.is_heir = False  # `current` is not the file that the change left, but has taken its name
         self.link_to: Node | None = None  # another name of the file that is to come back
         self.folder: Folder | None = None  # the directory that this action makes
         self.fresh_time = False
@@ -72,6 +76,10 @@ class Action:
     @property
     def removes(self) -> bool:
         return self.target is None and self.goal is None
+
+    @property
+    def going(self) -> Entry | None:
+        return self.current if self.removes or self.recreates else None
 
     @property
     def moves(self) -> bool:

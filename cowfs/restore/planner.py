@@ -1,11 +1,12 @@
 """Fits the actions on single files together: their directories, the names they need, their hard links."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from stat import S_IFDIR, S_IFREG
 
-from cowfs.capture.policy import SECRET, Policy
+from cowfs.capture.policy import Policy
 from cowfs.history.chains import NOW
 from cowfs.history.deltas import Delta
 from cowfs.history.live import Entry
@@ -19,6 +20,7 @@ from cowfs.store.records import Change, Meta
 from cowfs.tree.nodes import Node
 
 Spot = tuple[Node, bytes]
+_TWO_FILES = "two files would come back under this name"
 
 
 def make_plan(
@@ -45,8 +47,14 @@ def make_plan(
         plan.notes += git.notes
     if options.keep_times:
         plan.retimed = [action for delta in deltas if not delta.kind and (action := judge.retime(delta))]
+    actions = _one_for_each_name(actions, plan)
+    successors = {
+        delta.old.version.oid: delta.new.version.oid
+        for delta in everything
+        if delta.old and delta.new and delta.old.version.kind == S_IFDIR == delta.new.version.kind
+    }
     # An action that cannot go ahead leaves a name taken that another was counting on.
-    while (layout := _Layout(reader, policy, judge, options, actions)).blocked:
+    while (layout := _Layout(reader, judge, options, actions, successors)).blocked:
         plan.conflicts += layout.conflicts
         plan.failures += layout.failures
         actions = [action for action in actions if action not in layout.blocked]
@@ -57,15 +65,34 @@ def make_plan(
     return plan
 
 
+def _one_for_each_name(actions: list[Action], plan: Plan) -> list[Action]:
+    """After `mv a b`, the changes to both lead to `b`. It is `a` that stands there."""
+    claimed: set[Spot] = set()
+    dropped: set[Action] = set()
+    for action in sorted(actions, key=attrgetter("is_heir")):
+        if entry := action.current:
+            if (entry.parent, entry.name) in claimed:
+                dropped.add(action)
+                if not action.removes:
+                    plan.conflicts.append((action.path, _TWO_FILES))
+            claimed.add((entry.parent, entry.name))
+    return [action for action in actions if action not in dropped]
+
+
 class _Layout:
     def __init__(
-        self, reader: Reader, policy: Policy, judge: Judge, options: Options, actions: list[Action]
+        self,
+        reader: Reader,
+        judge: Judge,
+        options: Options,
+        actions: list[Action],
+        successors: dict[int, int],
     ) -> None:
         self._reader = reader
         self._live = reader.live
-        self._policy = policy
         self._judge = judge
         self._options = options
+        self._successors = successors  # of a directory that was removed, the one made under its first name
         self.blocked: set[Action] = set()
         self.conflicts: list[Problem] = []
         self.failures: list[Problem] = []
@@ -89,6 +116,7 @@ class _Layout:
             if node.kind == S_IFDIR and mover not in self.blocked and self._would_hold_itself(node, mover):
                 self._block(mover, self.conflicts, "the directory that it came from has been moved inside it")
         self.actions = [action for action in (*actions, *self._implied) if action not in self._needless]
+        self._spare_what_comes_back()
         for action in self.actions:
             if action.destination and action not in self.blocked:
                 action.path = self._path(*action.destination)
@@ -97,13 +125,8 @@ class _Layout:
         """Works out which names will be free. A directory goes only if the plan empties it."""
         emptied: list[tuple[Action, Entry]] = []
         for action in actions:
-            entry = action.current
-            if (
-                entry
-                and (action.removes or action.recreates)
-                and entry.node.kind == S_IFDIR
-                and not action.displaced
-            ):
+            entry, action.displaced = action.current, []
+            if entry and action.going and entry.node.kind == S_IFDIR:
                 emptied.append((action, entry))
             elif entry and (action.removes or action.goal):
                 self._vacated.add((entry.parent, entry.name))
@@ -122,6 +145,10 @@ class _Layout:
             if not left and entry.node not in receiving:
                 if action.removes or action.goal:
                     self._vacated.add((entry.parent, entry.name))
+            elif action.empties or (self._options.force and not action.removes):
+                self._displace(action, self._inside(entry))
+                if action.removes or action.goal:
+                    self._vacated.add((entry.parent, entry.name))
             elif action.removes:
                 self._needless.add(action)
                 staying.add((entry.parent, entry.name))
@@ -129,9 +156,6 @@ class _Layout:
                     more = f" and {len(others) - 1} more" if len(others) > 1 else ""
                     reason = f"the directory stays, as it also holds {os.fsdecode(min(others))}{more}"
                     self.notes.append((action.from_path, reason))
-            elif self._options.force:
-                walked = self._live.walk(entry.node)
-                action.displaced = [each for each in walked if not self._is_leaving(each)]
             else:
                 self._block(action, self.conflicts, "it is now a directory that holds others' files")
 
@@ -151,10 +175,6 @@ class _Layout:
             return mover.destination
         return (self._existing_folder(node.parent), node.name) if node and node.parent else (None, b"")
 
-    def _is_leaving(self, entry: Entry) -> bool:
-        moving = any(node in self._movers for node in self._live.tree.ancestry(entry.parent))
-        return moving or (entry.parent, entry.name) in self._vacated
-
     def _block(self, action: Action, problems: list[Problem], reason: str) -> None:
         self.blocked.add(action)
         problems.append((action.path, reason))
@@ -172,6 +192,8 @@ class _Layout:
         self._folders[oid] = None
         if node := self._live.directory(oid):
             self._folders[oid] = self._existing_folder(node)
+        elif oid not in self._makers and self._successors.get(oid, oid) != oid:
+            self._folders[oid] = self._folder(self._successors[oid])
         elif maker := self._makers.get(oid) or self._imply(oid):
             self._place(maker)
             self._folders[oid] = None if maker in self.blocked else maker.folder
@@ -215,7 +237,7 @@ class _Layout:
         if not self._may_write_in(folder.node):
             self._block(action, self.failures, "its directory " + OTHER_USER.removeprefix("it "))
         elif action.destination in self._taken:
-            self._block(action, self.conflicts, "two files would come back under this name")
+            self._block(action, self.conflicts, _TWO_FILES)
         elif occupant := self._live.child(folder.node, name):
             self._meet(action, occupant)
         if action not in self._needless:
@@ -246,17 +268,38 @@ class _Layout:
         elif not self._options.force:
             self._block(action, self.conflicts, "another file has taken its name since")
         else:
-            self._displace(action, occupant)
+            action.fresh_time |= action.recreates
+            self._displace(action, [*self._inside(occupant), occupant])
 
-    def _displace(self, action: Action, occupant: Entry) -> None:
-        inside = self._live.walk(occupant.node) if occupant.node.kind == S_IFDIR else ()
-        action.displaced = [*(each for each in inside if not self._is_leaving(each)), occupant]
-        action.fresh_time |= action.recreates
-        paths = (self._live.path(each.parent, each.name) for each in action.displaced)
-        if self._policy.skips_secrets and any(map(self._policy.is_secret, paths)):
-            self._block(action, self.failures, SECRET)
-        elif any(self._options.guest not in (None, each.info.st_uid) for each in action.displaced):
-            self._block(action, self.failures, OTHER_USER)
+    def _inside(self, entry: Entry) -> list[Entry]:
+        """All beneath it that no other action takes away."""
+        found: list[Entry] = []
+        for name in self._live.listing(entry.node) if entry.node.kind == S_IFDIR else ():
+            if (entry.node, name) not in self._vacated and (child := self._live.child(entry.node, name)):
+                found += [*self._inside(child), child]
+        return found
+
+    def _displace(self, action: Action, entries: list[Entry]) -> None:
+        action.displaced += entries
+        self._vacated.update((each.parent, each.name) for each in entries)
+        try:
+            self._judge.check_allowed(action)
+        except Unavailable as reason:
+            self._block(action, self.failures, str(reason))
+
+    def _spare_what_comes_back(self) -> None:
+        """Force overwrites others' files, but not what this same plan restores."""
+        displacing = [a for a in self.actions if a.displaced or (a.going and a.going.node.kind == S_IFDIR)]
+        if not displacing:
+            return
+        placed = [a for a in self.actions if a.destination and a not in self.blocked]
+        filled = {a.destination[0].node for a in placed if a.destination}
+        staying = {(a.current.parent, a.current.name) for a in placed if a.current and not a.goal}
+        for action in displacing:
+            if any(each and each.node in filled for each in (*action.displaced, action.going)) or any(
+                (each.parent, each.name) in staying for each in action.displaced
+            ):
+                self._block(action, self.conflicts, "it is in the way, and is itself being restored")
 
     def _path(self, folder: Folder, name: bytes) -> bytes:
         """As it will be once the plan is applied."""
@@ -273,15 +316,17 @@ class _Layout:
 def _find_other_names(reader: Reader, actions: list[Action]) -> None:
     """A name of a hard-linked file comes back as a link to the file, if that is still in the workspace."""
     sought: dict[tuple[int, int, int], list[Action]] = {}
-    going = {
-        action.current.node for action in actions if action.current and (action.removes or action.recreates)
-    }
+    going = Counter(each.node for action in actions for each in (*action.displaced, action.going) if each)
+    # Names that are only removed go last, so a link can be made first.
+    replaced = {each.node for a in actions for each in (*a.displaced, a.recreates and a.current) if each}
     for action in actions:
         target = action.target
         if not action.recreates or not target or target.kind == S_IFDIR or target.meta.nlink < 2:
             continue
         if entry := reader.live.locate(target.oid):
-            if entry.node.kind == target.kind and (entry.info.st_nlink > 1 or entry.node not in going):
+            names = entry.info.st_nlink
+            lasts = names > going[entry.node] or (names > 1 and entry.node not in replaced)
+            if entry.node.kind == target.kind and lasts:
                 action.link_to, action.content = entry.node, None
         elif (last := reader.store.change(reader.chains.object(target.oid).last)) and last.after:
             sought.setdefault((last.after.ino, last.after.size, last.after.mtime), []).append(action)

@@ -261,6 +261,3 @@ def _begin(workspace: Workspace, peer: Peer, request: Request, agent: str, idle:
         turn = ledger.begin(request.action, request.label, request.session, peer.uid, within=within)
         turn.record.agent = agent
         return turn
-
-
-from cowfs.service.applying import recover_workspace as recover_workspace  # noqa: E402 TEMP

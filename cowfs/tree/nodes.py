@@ -39,6 +39,14 @@ def stamp_of(info: os.stat_result) -> int:
     return info.st_ctime_ns + info.st_size
 
 
+def _let_go(fd: int) -> None:
+    """A network filesystem may fail a close. The descriptor is gone all the same."""
+    try:  # noqa: SIM105
+        os.close(fd)
+    except OSError:
+        pass
+
+
 class Node:
     __slots__ = (
         "access",
@@ -277,7 +285,7 @@ class Tree:
 
     def keep(self, node: Node, fd: int, access: int) -> None:
         if node.fd >= 0:
-            os.close(node.fd)
+            _let_go(node.fd)
         node.fd, node.access = fd, access
         if access == WRITE:
             self._writable.add(node)
@@ -359,7 +367,7 @@ class Tree:
         self._open.pop(node, None)
         self._pinned.discard(node)
         self._writable.discard(node)
-        os.close(node.fd)
+        _let_go(node.fd)
         node.fd = node.access = -1
 
     def stop_writing(self) -> None:

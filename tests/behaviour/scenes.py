@@ -70,7 +70,7 @@ def stored_bytes(ws):
 
 
 def stored_size(ws):
-    return int(ws.sh(f"du -s -B1 {ws.root}/state", cwd="/").split()[0])
+    return int(ws.sh(f"du -s -B1 --exclude=reserve {ws.root}/state", cwd="/").split()[0])
 
 
 @contextlib.contextmanager

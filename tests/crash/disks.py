@@ -52,4 +52,6 @@ def fill(directory):
 
 
 def holds(directory, needle):
-    return [path.name for path in Path(directory).rglob("*") if path.is_file() and needle in path.read_bytes()]
+    return [
+        path.name for path in Path(directory).rglob("*") if path.is_file() and needle in path.read_bytes()
+    ]

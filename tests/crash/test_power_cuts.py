@@ -93,7 +93,7 @@ def test_the_pre_image_of_an_fsynced_file_is_durable_first(either):
     with open(either.ws / "note", "w") as note:
         print("synced", file=note, flush=True)
         os.fsync(note.fileno())
-        either.lose_power()
+    either.lose_power()
     ws = either.start_again()
     assert ws.sh("cat note") == "synced"
     assert coverage(ws) == [(1, "partial")]

@@ -50,7 +50,9 @@ class Namespace:
         return shell(self.prefix, script, **{"cwd": self.workspace.path, **options})
 
     def json(self, command):
-        answer = json.loads(self.sh(f"{COWFS} -C {self.workspace.path} {command} --json", cwd="/", status=None))
+        answer = json.loads(
+            self.sh(f"{COWFS} -C {self.workspace.path} {command} --json", cwd="/", status=None)
+        )
         assert not {"error", "conflicts", "failures"} & {key for key in answer if answer[key]}, str(answer)
         return answer
 
@@ -80,7 +82,9 @@ def like_a_desktop(scratch):
         f"echo alice:x:{ALICE}:{ALICE}::/:/bin/sh >>passwd",  # fusermount3 asks for the name
     ]
     covered, binds = {}, []
-    needed = {Path(each).resolve() for each in (sys.base_prefix, sys.prefix, Path(cowfs.__file__).parent.parent)}
+    needed = {
+        Path(each).resolve() for each in (sys.base_prefix, sys.prefix, Path(cowfs.__file__).parent.parent)
+    }
     for number, path in enumerate(sorted(needed)):
         if private := [above for above in path.parents if not above.stat().st_mode & 0o001]:
             lines.append(f"mkdir {number}; mount --bind {shlex.quote(str(path))} {number}")

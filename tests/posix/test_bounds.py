@@ -20,7 +20,9 @@ def usage(pid):
 
 def mount_with_few_descriptors(workspace, *flags):
     flags = [*flags, *([] if workspace.accelerated else ["--no-accelerator"])]
-    workspace.cowfs("mount", *flags, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (LIMIT, LIMIT)))
+    workspace.cowfs(
+        "mount", *flags, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (LIMIT, LIMIT))
+    )
     pid = workspace.client.status()["pid"]
     assert resource.prlimit(pid, resource.RLIMIT_NOFILE) == (LIMIT, LIMIT)
     return pid
@@ -79,7 +81,9 @@ def test_nothing_grows_over_10000_turns(both):
         if number % 250 == 0:
             samples.append(usage(pid))
     # The journal fills and is folded over and over, so compare the peaks of two long stretches.
-    early, late = ([max(column) for column in zip(*part, strict=True)] for part in (samples[:20], samples[20:]))
+    early, late = (
+        [max(column) for column in zip(*part, strict=True)] for part in (samples[:20], samples[20:])
+    )
     print(f"most descriptors and KiB of heap: {early} to turn 5,000 and {late} after", samples[3::4])
     assert late[0] <= early[0] + 8
     assert late[1] <= early[1] + 2048

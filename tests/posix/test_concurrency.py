@@ -23,7 +23,7 @@ def name(): return f"d{random.randrange(3)}/f{random.randrange(8)}"
 def write(mode, size):
     with open(name(), mode) as file: file.write(random.randbytes(size))
 def store():
-    with open(name(), "r+b") as file, mmap.mmap(file.fileno(), 0) as mapping: mapping[:1] = random.randbytes(1)
+    with open(name(), "r+b") as file, mmap.mmap(file.fileno(), 0) as view: view[:1] = random.randbytes(1)
 def sync():
     with open(name(), "rb") as file: file.read(); os.fsync(file.fileno())
 operations = [
@@ -79,7 +79,8 @@ def test_restores_eviction_and_queries_under_eight_writers_that_get_killed(both,
             while time.monotonic() < deadline:
                 for method, params in calls:
                     try:
-                        assert not client.call(method, params).get("failures")
+                        failures = client.call(method, params).get("failures", [])
+                        assert all("purged" in each["reason"] for each in failures), failures
                     except CowfsError as error:
                         if error.code not in ("unknown_ref", "expired_ref"):
                             raise
@@ -129,7 +130,9 @@ def test_saving_2_gib_holds_up_nothing_else(both):
     with open(both / "big/file", "wb") as file:
         block = os.urandom(1 << 20)
         for number in range(2048):
-            file.write(b"".join(b"%16d" % number + block[at + 16 : at + 65536] for at in range(0, 1 << 20, 65536)))
+            file.write(
+                b"".join(b"%16d" % number + block[at + 16 : at + 65536] for at in range(0, 1 << 20, 65536))
+            )
     both.mount("--max-store-size", "8G").sh("cat big/beside; ls big")
     both.client.begin()
     removal = threading.Thread(target=os.unlink, args=[both / "big/file"])
@@ -149,7 +152,9 @@ def test_saving_2_gib_holds_up_nothing_else(both):
         (both.under / f"other/{rounds}").write_text("underneath")
         eventually(lambda: (both / f"other/{rounds}").read_text() == "underneath")  # noqa: B023
     removal.join()
-    print(f"saved in {time.monotonic() - started:.1f} s; {rounds} rounds meanwhile, the slowest {slowest:.3f} s")
+    print(
+        f"saved in {time.monotonic() - started:.1f} s; {rounds} rounds meanwhile, the slowest {slowest:.3f} s"
+    )
     assert rounds >= 5
     assert both.client.undo(paths=["big/file"], force=True)["outcome"] == "done"
     assert (both / "big/file").stat().st_size == 2 << 30

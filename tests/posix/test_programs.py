@@ -10,16 +10,19 @@ import pytest
 from cowfs.linux import libc
 
 MIB = 1 << 20
-SEED = "mkdir -p src/deep; seq 50000 >src/a; ln src/a src/deep/b; ln -s a src/link; setfattr -n user.a -v b src/a"
-STRESSORS = """access chdir chmod chown copy-file dentry dir dirdeep dirmany fallocate fcntl filename flock fpunch
-    fsize fstat getdent hdd iomix lease link locka lockf lockofd mknod mmap msync open readahead rename seek symlink
-    sync-file touch utime xattr""".split()  # noqa: SIM905
-SIZES = """--copy-file-bytes 128M --fallocate-bytes 8M --hdd-bytes 8M --iomix-bytes 8M --mmap-bytes 4M --mmap-file
-    --msync-bytes 4M --readahead-bytes 8M --seek-size 8M --sync-file-bytes 8M --dirdeep-inodes 500""".split()  # noqa: SIM905
+SEED = """mkdir -p src/deep; seq 50000 >src/a; ln src/a src/deep/b; ln -s a src/link
+    setfattr -n user.a -v b src/a"""
+STRESSORS = """access chdir chmod chown copy-file dentry dir dirdeep dirmany fallocate fcntl filename flock
+    fpunch fsize fstat getdent hdd iomix lease link locka lockf lockofd mknod mmap msync open readahead rename
+    seek symlink sync-file touch utime xattr""".split()  # noqa: SIM905
+SIZES = """--copy-file-bytes 128M --fallocate-bytes 8M --hdd-bytes 8M --iomix-bytes 8M --mmap-bytes 4M
+    --mmap-file --msync-bytes 4M --readahead-bytes 8M --seek-size 8M --sync-file-bytes 8M
+    --dirdeep-inodes 500""".split()  # noqa: SIM905
 PROGRAMS = {
-    "git": """git init -q; git add .; git commit -qm one; git checkout -qb side; echo x >>src/a; git commit -qam two
-        git checkout -q -; echo y >y; git add y; git commit -qm three; git rebase -q side; echo z >>y; git stash -q
-        git gc -q; git worktree add -q tree side; git clone -q . copy; git -C copy fsck --full; git stash pop -q""",
+    "git": """git init -q; git add .; git commit -qm one; git checkout -qb side; echo x >>src/a
+        git commit -qam two; git checkout -q -; echo y >y; git add y; git commit -qm three; git rebase -q side
+        echo z >>y; git stash -q; git gc -q; git worktree add -q tree side; git clone -q . copy
+        git -C copy fsck --full; git stash pop -q""",
     "make": r"""echo 'int main(){return 7;}' >a.c; printf 'a: a.c\n\tcc -o a a.c\n' >Makefile
         make -j2; ./a || test $? = 7; make -q; sleep 0.02; touch a.c; if make -q; then false; fi""",
     "sqlite3": """sqlite3 db 'pragma journal_mode=wal; create table t(n)'

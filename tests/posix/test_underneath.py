@@ -12,8 +12,9 @@ import time
 from pathlib import Path
 
 import pytest
-from tests.posix.rigs import Namespace, frozen, needs_root, seconds_until, shell
 from workspaces import eventually, manifest
+
+from tests.posix.rigs import Namespace, frozen, needs_root, seconds_until, shell
 
 BEFORE = """
     mkdir -p d/deep e again moved; echo 1 >same; echo 1 >d/f; echo 1 >d/deep/f; echo 2 >e/f; echo 1 >moved/f

@@ -77,7 +77,8 @@ def test_without_allow_other_nobody_else_gets_in(ws):
 
 
 SHARED = f"""
-    chmod 1777 .; mkdir -m 2775 team; chgrp {STAFF} team; mkdir -m 777 open; echo secret >private; chmod 600 private
+    chmod 1777 .; mkdir -m 2775 team; chgrp {STAFF} team; mkdir -m 777 open
+    echo secret >private; chmod 600 private
     for name in write append truncate open allocate own kept; do echo 1 >$name.x; chmod 6777 $name.x; done
     chown {ALICE}:{ALICE} own.x; chmod 6777 own.x; echo 1 >acl; chmod 600 acl; setfacl -m u:{ALICE}:rw acl
     echo 1 >capable; chmod 777 capable
@@ -88,9 +89,9 @@ AS_ALICE = f"""
     echo 2 1<>write.x; echo 2 >>append.x; truncate -s 1 truncate.x; : >open.x; chgrp {STAFF} own.x
     fallocate -x -l 10 allocate.x"""
 AS_BOB = [
-    "cat private", "cat acl", "cat file", "ls dir", "touch team/bob", "rm -f file", "mv link open", "chmod 777 acl",
-    f"chown {BOB} capable", "touch -d 2001-01-01 capable", "ln private open/stolen", "setfattr -n user.a -v b acl",
-    "mknod open/null c 1 3",
+    "cat private", "cat acl", "cat file", "ls dir", "touch team/bob", "rm -f file", "mv link open",
+    "chmod 777 acl", f"chown {BOB} capable", "touch -d 2001-01-01 capable", "ln private open/stolen",
+    "setfattr -n user.a -v b acl", "mknod open/null c 1 3",
 ]  # fmt: skip
 
 
@@ -120,7 +121,9 @@ def test_a_root_daemon_treats_other_users_as_the_kernel_does(both):
 
 
 def test_a_symlink_swapped_in_during_a_restore_sends_no_write_outside(both):
-    both.sh("mkdir d; cd d; for n in $(seq 400); do echo old >$n; done; cp -r . $OUT/outside; touch $OUT/file")
+    both.sh(
+        "mkdir d; cd d; for n in $(seq 400); do echo old >$n; done; cp -r . $OUT/outside; touch $OUT/file"
+    )
     outside = manifest(both.out, times=True)
     both.mount().turn("cd d; rm 1*; for n in 2*; do echo new >$n; done; chmod 600 3*; touch new{1..100}")
     swap = (
@@ -134,18 +137,11 @@ def test_a_symlink_swapped_in_during_a_restore_sends_no_write_outside(both):
         "        except OSError: pass\n"
     )
     python = os.path.join(os.path.dirname(COWFS), "python")
-    swappers = []
-
-    def start_swapping(*_):
-        if not swappers:
-            swappers.append(subprocess.Popen([python, "-c", swap, both.out], cwd=both.under, stdout=-1))
-            swappers[0].stdout.readline()
-
-    try:
-        start_swapping()
-        reports = [both.client.call(each, {"force": True}) for each in ("undo", "redo") * 3]
-    finally:
-        swappers[0].kill()
-        swappers[0].communicate()
+    with subprocess.Popen([python, "-c", swap, both.out], cwd=both.under, stdout=subprocess.PIPE) as swapper:
+        try:
+            swapper.stdout.readline()
+            reports = [both.client.call(each, {"force": True}) for each in ("undo", "redo") * 3]
+        finally:
+            swapper.kill()
     assert any(report["changes"] for report in reports)
     assert manifest(both.out, times=True) == outside

@@ -31,8 +31,9 @@ VALUES = some.recursive(
     SCALARS | TEXT, lambda inner: some.lists(inner, max_size=3) | some.dictionaries(TEXT, inner, max_size=3)
 )
 PLAUSIBLE = some.sampled_from(
-    ["last", "1", "1.1", "1.0", "0", "-1", "r1", "r0", "q9", "good", "f", "d/g", "d", "link", ".", "..", "/", "", "²", "٣",
-     "9" * 30, "1." + "9" * 30, "r" + "9" * 30, "q" + "9" * 18, "x" * 200, "é" * 200, "\U0001f600" * 200, "d/" * 3000]
+    ["last", "1", "1.1", "1.0", "0", "-1", "r1", "r0", "q9", "good", "f", "d/g", "d", "link", ".", "..",
+     "/", "", "²", "٣", "9" * 30, "1." + "9" * 30, "r" + "9" * 30, "q" + "9" * 18, "x" * 200, "é" * 200,
+     "\U0001f600" * 200, "d/" * 3000]
 )  # fmt: skip
 NUMBERS = some.sampled_from([0, 1, 2, 3, -1, 2**31 - 1, 2**32, 2**62, 2**63, 2**64])
 
@@ -91,11 +92,17 @@ def values_for(field):
 def calls(draw):
     name = draw(some.sampled_from([*METHODS, *AGENT_METHODS]))
     if name in AGENT_METHODS:
-        keys = some.sampled_from(["session", "event", "harness", "payload", "tool", "arguments", "name", "pid"])
+        keys = some.sampled_from(
+            ["session", "event", "harness", "payload", "tool", "arguments", "name", "pid"]
+        )
         return name, draw(some.dictionaries(keys, PLAUSIBLE | VALUES, max_size=4))
     fields = msgspec.structs.fields(METHODS[name].params)
-    chosen = draw(some.lists(some.sampled_from(fields), max_size=3)) + [each for each in fields if each.required]
-    return name, {each.name: draw(values_for(each) if draw(some.integers(0, 9)) else VALUES) for each in chosen}
+    chosen = draw(some.lists(some.sampled_from(fields), max_size=3)) + [
+        each for each in fields if each.required
+    ]
+    return name, {
+        each.name: draw(values_for(each) if draw(some.integers(0, 9)) else VALUES) for each in chosen
+    }
 
 
 def test_no_call_breaks_the_daemon_or_loses_the_checkpoint(ws, connect):

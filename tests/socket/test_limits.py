@@ -97,7 +97,9 @@ def test_a_client_that_stops_reading_is_cut_off(ws, connect):
     descriptors = f"/proc/{ws.client.status()['pid']}/fd"
 
     def sockets():
-        return sum(entry.is_symlink() and "socket:" in os.readlink(entry) for entry in os.scandir(descriptors))
+        return sum(
+            entry.is_symlink() and "socket:" in os.readlink(entry) for entry in os.scandir(descriptors)
+        )
 
     before, deaf = sockets(), connect()
     deaf.call("whoami")

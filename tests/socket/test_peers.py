@@ -67,7 +67,11 @@ def test_a_guest_is_refused_all_else_and_learns_nothing(shared, connect):
     before = shared.tree()
     for method, params in [
         *((method, {}) for method in ("gc", "check", "unmount", "quarantine.purge")),
-        *((method, {"ref": ref}) for method in ("show", "diff", "undo", "restore") for ref in (1, "1.1", "r1")),
+        *(
+            (method, {"ref": ref})
+            for method in ("show", "diff", "undo", "restore")
+            for ref in (1, "1.1", "r1")
+        ),
         *((method, {"session": "roots"}) for method in ("begin", "step", "end")),
         *((method, {"id": entry}) for method in ("quarantine.cat", "quarantine.restore")),
         ("undo", {"refs": [turn, 1]}),

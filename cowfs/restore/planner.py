@@ -20,6 +20,7 @@ from cowfs.store.records import Change, Meta
 from cowfs.tree.nodes import Node
 
 Spot = tuple[Node, bytes]
+_NO_DIRECTORY = "its directory cannot come back"
 _TWO_FILES = "two files would come back under this name"
 
 
@@ -57,6 +58,7 @@ def make_plan(
     while (layout := _Layout(reader, judge, options, actions, successors)).blocked:
         plan.conflicts += layout.conflicts
         plan.failures += layout.failures
+        assert not layout.blocked.isdisjoint(actions)
         actions = [action for action in actions if action not in layout.blocked]
     plan.actions = sorted(layout.actions, key=attrgetter("path"))
     plan.notes += layout.notes
@@ -228,7 +230,7 @@ class _Layout:
             return
         folder, name = self._folder(action.goal[0]), action.goal[1]
         if folder is None:
-            self._block(action, self.conflicts, "its directory cannot come back")
+            self._block(action, self.conflicts, _NO_DIRECTORY)
             return
         action.destination = (folder, name)
         if folder.node is None:
@@ -300,6 +302,12 @@ class _Layout:
                 (each.parent, each.name) in staying for each in action.displaced
             ):
                 self._block(action, self.conflicts, "it is in the way, and is itself being restored")
+        # An implied directory is not among the actions, so it goes only with those that need it.
+        while stranded := [
+            a for a in placed if a not in self.blocked and a.destination and a.destination[0].maker in self.blocked
+        ]:
+            for action in stranded:
+                self._block(action, self.conflicts, _NO_DIRECTORY)
 
     def _path(self, folder: Folder, name: bytes) -> bytes:
         """As it will be once the plan is applied."""

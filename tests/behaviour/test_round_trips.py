@@ -22,6 +22,10 @@ CASES = {
         "seq 9999 | tee a b c >d",
         "truncate -s 10 a; truncate -s 1M b; : >c; truncate -s 1 d; seq 50 >>d",
     ),
+    "a directory set aside, made again and removed": (
+        "mkdir -p build/deep; echo a >build/deep/f; echo b >build/g",
+        "mv build build.old; mkdir build; echo c >build/g; rm -r build.old",
+    ),
     "read-only O_TRUNC": ("echo a >f", python('os.open("f", os.O_RDONLY | os.O_TRUNC)')),
     "overlapping writes": (
         "head -c 700K /dev/urandom >f",

@@ -19,6 +19,7 @@ class Opcode(enum.IntEnum):
     RMDIR = 11
     RENAME = 12
     LINK = 13
+    OPEN = 14
     READ = 15
     WRITE = 16
     STATFS = 17
@@ -28,9 +29,12 @@ class Opcode(enum.IntEnum):
     GETXATTR = 22
     LISTXATTR = 23
     REMOVEXATTR = 24
+    FLUSH = 25
     INIT = 26
+    OPENDIR = 27
     RELEASEDIR = 29
     FSYNCDIR = 30
+    CREATE = 35
     DESTROY = 38
     IOCTL = 39
     BATCH_FORGET = 42

@@ -304,7 +304,9 @@ class _Layout:
                 self._block(action, self.conflicts, "it is in the way, and is itself being restored")
         # An implied directory is not among the actions, so it goes only with those that need it.
         while stranded := [
-            a for a in placed if a not in self.blocked and a.destination and a.destination[0].maker in self.blocked
+            a
+            for a in placed
+            if a not in self.blocked and a.destination and a.destination[0].maker in self.blocked
         ]:
             for action in stranded:
                 self._block(action, self.conflicts, _NO_DIRECTORY)

@@ -6,6 +6,7 @@ and a copied workspace has others. Inode numbers only join the names of a hard-l
 
 import os
 from collections.abc import Iterable
+from itertools import takewhile
 from stat import S_IFDIR
 
 from cowfs.store.records import Change, Object, Place
@@ -34,6 +35,16 @@ class Identities:
                 node.oid = self._store.tick()
                 self._name(node.oid, Object([]), place)
         return directory.oid
+
+    def if_met(self, node: Node) -> int:
+        """The node's object, or 0. It adopts nothing."""
+        unknown = list(takewhile(lambda each: not each.oid, self._tree.ancestry(node)))
+        if not unknown:
+            return node.oid
+        oid = unknown[-1].parent.oid if unknown[-1].parent else 0
+        for each in reversed(unknown):
+            oid = oid and self._store.id_at(name_key((oid, each.name)))
+        return oid or self._store.id_at(inode_key(node.id))
 
     def _name(self, oid: int, record: Object, place: Place) -> None:
         record.names.append(place)

@@ -4,6 +4,7 @@ import contextlib
 import os
 from stat import S_IFDIR, S_IFREG
 
+from cowfs.capture.identity import Identities
 from cowfs.capture.policy import Policy
 from cowfs.capture.spans import Spans
 from cowfs.store.journal import Writes
@@ -55,6 +56,7 @@ class Tenures:
         self._store = store
         self._tree = tree
         self._policy = policy
+        self._identities = Identities(store, tree)
         self.open: dict[int, Tenure] = {}
         tree.on_restamp = self._restamp
 
@@ -111,10 +113,11 @@ class Tenures:
 
     def _restamp(self, node: Node, before: os.stat_result, after: os.stat_result) -> None:
         """Lending permissions moves a ctime, which must not be taken for an edit underneath."""
-        if tenure := self.open.get(node.oid):
+        oid = self._identities.if_met(node)
+        if tenure := self.open.get(oid):
             if tenure.info and stamp_of(tenure.info) == stamp_of(before):
                 tenure.info = after
-        elif node.oid and (record := self._store.object(node.oid)):
+        elif oid and (record := self._store.object(oid)):
             change = self._store.change(record.last)
             if change and change.after and change.after.ctime == before.st_ctime_ns:
                 change.after.ctime = after.st_ctime_ns

@@ -89,11 +89,6 @@ class Live:
         for directory, name in record.names if record else ():
             parent = self.directory(directory)
             if parent and (entry := self.child(parent, name)):
-                if not entry.node.oid:
-                    # Lending a node permissions updates its object's ctime, so it must know its object.
-                    with self._lock:
-                        if self._store.id_at(name_key((directory, name))) == oid and parent.oid == directory:
-                            entry.node.oid = oid
                 return entry
         return None
 

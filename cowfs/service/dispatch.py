@@ -1,5 +1,6 @@
 """Routes a method call to its function."""
 
+import errno
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -69,6 +70,12 @@ class Service:
                     "store_full",
                     f"{name} failed: the disk under {self.workspace.store.directory} is full",
                     "free some disk there, then try again",
+                ) from None
+            if error.errno == errno.ESTALE:
+                raise CowfsError(
+                    "unavailable",
+                    f"{name} failed: files are being moved underneath the mount",
+                    "run it again once that has stopped; `cowfs status` lists the processes there",
                 ) from None
             raise CowfsError(
                 "unavailable", f"{name} failed: {error}", "`cowfs check` verifies the store"

@@ -1,5 +1,6 @@
 """A daemon that is not root, and a root daemon that serves other users."""
 
+import itertools
 import os
 import shlex
 import stat
@@ -8,6 +9,7 @@ import subprocess
 import pytest
 from workspaces import COWFS, manifest
 
+from cowfs import CowfsError
 from tests.posix.rigs import ALICE, BOB, STAFF, Namespace, as_user, like_a_desktop, needs_root, shell
 
 pytestmark = needs_root
@@ -140,8 +142,15 @@ def test_a_symlink_swapped_in_during_a_restore_sends_no_write_outside(both):
     with subprocess.Popen([python, "-c", swap, both.out], cwd=both.under, stdout=subprocess.PIPE) as swapper:
         try:
             swapper.stdout.readline()
-            reports = [both.client.call(each, {"force": True}) for each in ("undo", "redo") * 3]
+            methods, restores = itertools.cycle(("undo", "redo")), 0
+            for method in itertools.islice(methods, 200):
+                try:
+                    restores += bool(both.client.call(method, {"force": True})["changes"])
+                except CowfsError as error:
+                    assert "moved underneath" in error.message  # noqa: PT017
+                if restores == 4:
+                    break
         finally:
             swapper.kill()
-    assert any(report["changes"] for report in reports)
+    assert restores
     assert manifest(both.out, times=True) == outside

@@ -236,17 +236,18 @@ class _Daemon:
                 async for _ in signals:
                     await trio.to_thread.run_sync(self._stop_regardless)
 
+        _repeat(server.accept, 0)
         _repeat(self._mount.watcher.run_once, 0)
         _repeat(self._mount.nudger.run_once, 0)
         _repeat(self.make_durable, _SYNC_SECONDS, self._chores[0])
         _repeat(self.tidy, _TIDY_SECONDS, self._chores[1])
         _repeat(self.reap, _REAP_SECONDS)
         async with trio.open_nursery() as nursery:
-            for task in (serve_kernel, server.serve, obey_signals):
+            for task in (serve_kernel, obey_signals):
                 nursery.start_soon(task)
             await self._finished.wait()
             with trio.move_on_after(2):
-                while server.calls_under_way:
+                while server.is_busy():
                     await trio.sleep(0.002)
             _exit(self._exit_status)
         raise AssertionError("unreachable")

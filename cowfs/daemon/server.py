@@ -6,15 +6,16 @@ import json
 import logging
 import math
 import os
+import queue
 import re
+import select
 import socket
 import stat
 import struct
+import threading
 import time
-from collections import Counter
+from collections.abc import Iterator
 from typing import Any
-
-import trio
 
 from cowfs.errors import CowfsError
 from cowfs.service.dispatch import Service
@@ -28,6 +29,7 @@ MAX_UNREAD_EVENTS = 1000
 SEND_PATIENCE_SECONDS = 30
 _PROGRESS_SECONDS = 0.1
 _LONGEST_SOCKET_PATH = 107
+_RECEIVE_BYTES = 1 << 16
 _RPC_CODES = {
     "bad_request": -32600,
     "too_large": -32600,
@@ -115,131 +117,149 @@ def listen(path: str, guest: int | None) -> socket.socket:
 
 
 class _Client:
-    def __init__(self, stream: trio.SocketStream, peer: Peer) -> None:
-        self.stream = stream
-        self.peer = peer
-        self._sending = trio.Lock()
-        self.notifications, self._queued = trio.open_memory_channel[bytes](MAX_UNREAD_EVENTS)
-        self.scope = trio.CancelScope()
+    def __init__(self, connection: socket.socket) -> None:
+        pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        connection.settimeout(SEND_PATIENCE_SECONDS)
+        self.peer = Peer(pid, uid)
+        self.is_busy = False
+        self._socket = connection
+        self._sending = threading.Lock()
+        self._notifications: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._notifier: threading.Thread | None = None
+        self._progress_due = 0.0
 
-    async def send(self, data: bytes) -> None:
-        with trio.fail_after(SEND_PATIENCE_SECONDS):
-            async with self._sending:
-                await self.stream.send_all(data)
-
-    def notify(self, method: str, params: object) -> None:
-        try:
-            self.notifications.send_nowait(_line({"jsonrpc": "2.0", "method": method, "params": params}))
-        except trio.WouldBlock:
-            self.scope.cancel()
-
-    async def send_notifications(self) -> None:
-        async for line in self._queued:
-            await self.send(line)
-
-
-class Server:
-    def __init__(self, service: Service, listener: socket.socket) -> None:
-        self._service = service
-        self._workspace = service.workspace
-        self._listener = trio.socket.from_stdlib_socket(listener)
-        self._connections: Counter[int] = Counter()
-        self._subscribers: set[_Client] = set()
-        self._threads = trio.CapacityLimiter(MAX_CONNECTIONS * 3)
-        self.calls_under_way = 0
-
-    async def serve(self) -> None:
-        self._token = trio.lowlevel.current_trio_token()
-        self._workspace.ledger.listeners.append(self._on_event)
-        async with trio.open_nursery() as nursery:
-            while True:
-                try:
-                    connection, _ = await self._listener.accept()
-                except OSError as error:
-                    log.warning("cannot accept a connection: %s", error)
-                    await trio.sleep(0.1)
-                else:
-                    nursery.start_soon(self._converse, trio.SocketStream(connection))
-
-    def _on_event(self, event: str, ref: str, label: str, session: str) -> None:
-        if self._subscribers:
-            message = {
-                "event": event,
-                "time": time.time(),
-                "ref": ref or None,
-                "label": label,
-                "session": session,
-            }
-            self._token.run_sync_soon(self._broadcast, message)
-
-    def _broadcast(self, event: dict[str, Any]) -> None:
-        for client in self._subscribers:
-            client.notify("event", {**event, "label": "", "session": ""} if client.peer.is_guest else event)
-
-    def _admit(self, peer: Peer) -> None:
-        guest = self._workspace.settings.guest_uid
-        if peer.uid not in (0, os.geteuid(), guest):
-            raise forbidden(f"user {peer.uid} may not use this workspace's socket")
-        if self._connections[peer.uid] > MAX_CONNECTIONS:
-            raise CowfsError(
-                "too_large", f"{MAX_CONNECTIONS} connections are open already", "close some, and try again"
-            )
-        if peer.uid == guest:
-            peer.is_guest = guest not in (0, os.geteuid()) or self._workspace.is_in_a_guests_run(peer.pid)
-
-    async def _converse(self, stream: trio.SocketStream) -> None:
-        pid, uid, _ = struct.unpack("iII", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        client = _Client(stream, Peer(pid, uid))
-        self._connections[uid] += 1
-        try:
-            with client.scope:
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(client.send_notifications)
-                    try:
-                        self._admit(client.peer)
-                        await self._answer_lines(client)
-                    except CowfsError as error:
-                        await client.send(_line(_failure(None, error)))
-                    if client in self._subscribers:
-                        await self._until_hung_up(client)
-                    nursery.cancel_scope.cancel()
-        except* (trio.BrokenResourceError, trio.TooSlowError, OSError):
-            pass
-        except* Exception:
-            log.exception("a connection failed")
-        finally:
-            self._connections[uid] -= 1
-            self._subscribers.discard(client)
-            stream.socket.close()
-
-    @staticmethod
-    async def _until_hung_up(client: _Client) -> None:
-        """socat may close only its sending side. An empty send fails once it is gone altogether."""
-        while True:
-            await client.stream.socket.send(b"", socket.MSG_NOSIGNAL)
-            await trio.sleep(1)
-
-    async def _answer_lines(self, client: _Client) -> None:
+    def lines(self) -> Iterator[bytes]:
         pending = bytearray()
         while True:
-            data = await client.stream.receive_some()
+            try:
+                data = self._socket.recv(_RECEIVE_BYTES)
+            except TimeoutError:
+                continue
             pending += data or b"\n"
             *lines, pending = pending.split(b"\n") if b"\n" in data or not data else [pending]
             for line in (*lines, pending):
                 if len(line) > MAX_MESSAGE:
                     raise Malformed(f"the message is longer than {MAX_MESSAGE} bytes", code="too_large")
                 if line is not pending and line.strip():
-                    await self._answer(client, bytes(line))
+                    yield bytes(line)
             if not data:
                 return
 
-    async def _answer(self, client: _Client, line: bytes) -> None:
-        self.calls_under_way += 1
+    def send(self, data: bytes) -> None:
+        with self._sending:
+            self._socket.sendall(data, socket.MSG_NOSIGNAL)
+
+    def start_notifying(self) -> None:
+        self._progress_due = time.monotonic() + _PROGRESS_SECONDS
+        if self._notifier is None:
+            self._notifier = threading.Thread(target=self._send_notifications, daemon=True)
+            self._notifier.start()
+
+    def notify(self, method: str, params: object) -> None:
+        """Never waits, as its callers hold up the whole workspace."""
+        if self._notifications.qsize() < MAX_UNREAD_EVENTS:
+            self._notifications.put(_line({"jsonrpc": "2.0", "method": method, "params": params}))
+        else:
+            self._hang_up()
+
+    def report_progress(self, done: int, total: int) -> None:
+        if (now := time.monotonic()) >= self._progress_due:
+            self._progress_due = now + _PROGRESS_SECONDS
+            self.notify("progress", {"done": done, "total": total})
+
+    def _send_notifications(self) -> None:
         try:
-            if reply := await trio.to_thread.run_sync(self._reply_to, client, line, limiter=self._threads):
-                await client.send(reply)
+            while line := self._notifications.get():
+                self.send(line)
+        except OSError:
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def wait_until_hung_up(self) -> None:
+        """socat may close only its sending side. POLLHUP comes once both are shut."""
+        poller = select.poll()
+        poller.register(self._socket, select.POLLHUP)
+        poller.poll()
+
+    def close(self) -> None:
+        if self._notifier:
+            self._hang_up()
+            self._notifications.put(b"")
+            self._notifier.join()
+        self._socket.close()
+
+
+class Server:
+    """Each connection has a thread, since nearly every call waits for a lock or for the mount."""
+
+    def __init__(self, service: Service, listener: socket.socket) -> None:
+        self._service = service
+        self._workspace = service.workspace
+        self._listener = listener
+        self._clients: set[_Client] = set()
+        self._subscribers: set[_Client] = set()
+        self._workspace.ledger.listeners.append(self._on_event)
+
+    def is_busy(self) -> bool:
+        return any(client.is_busy for client in self._clients.copy())
+
+    def accept(self) -> None:
+        client = _Client(self._listener.accept()[0])
+        try:
+            self._admit(client.peer)
+            self._clients.add(client)
+            threading.Thread(target=self._converse, args=(client,), daemon=True).start()
+        except Exception as error:
+            self._clients.discard(client)
+            with contextlib.closing(client), contextlib.suppress(OSError):
+                if not isinstance(error, CowfsError):
+                    raise
+                client.send(_line(_failure(None, error)))
+
+    def _on_event(self, event: str, ref: str, label: str, session: str) -> None:
+        for client in self._subscribers.copy():
+            told = (
+                {"label": "", "session": ""} if client.peer.is_guest else {"label": label, "session": session}
+            )
+            client.notify("event", {"event": event, "time": time.time(), "ref": ref or None, **told})
+
+    def _admit(self, peer: Peer) -> None:
+        guest = self._workspace.settings.guest_uid
+        if peer.uid not in (0, os.geteuid(), guest):
+            raise forbidden(f"user {peer.uid} may not use this workspace's socket")
+        if sum(each.peer.uid == peer.uid for each in self._clients.copy()) >= MAX_CONNECTIONS:
+            raise CowfsError(
+                "too_large", f"{MAX_CONNECTIONS} connections are open already", "close some, and try again"
+            )
+        if peer.uid == guest:
+            peer.is_guest = guest not in (0, os.geteuid()) or self._workspace.is_in_a_guests_run(peer.pid)
+
+    def _converse(self, client: _Client) -> None:
+        try:
+            self._answer_lines(client)
+            if client in self._subscribers:
+                client.wait_until_hung_up()
+        except OSError:
+            pass
+        except Exception:
+            log.exception("a connection failed")
         finally:
-            self.calls_under_way -= 1
+            self._subscribers.discard(client)
+            self._clients.discard(client)
+            client.close()
+
+    def _answer_lines(self, client: _Client) -> None:
+        try:
+            for line in client.lines():
+                client.is_busy = True
+                if reply := self._reply_to(client, line):
+                    client.send(reply)
+                client.is_busy = False
+        except Malformed as error:
+            client.send(_line(_failure(None, error)))
 
     def _reply_to(self, client: _Client, line: bytes) -> bytes:
         try:
@@ -257,12 +277,14 @@ class Server:
         try:
             method, params = unpack(request)
             if method == "events":
-                trio.from_thread.run_sync(self._subscribers.add, client)
+                client.start_notifying()
+                self._subscribers.add(client)
                 result = {}
             else:
                 peer = client.peer
                 if params.get("progress"):
-                    peer = Peer(peer.pid, peer.uid, peer.is_guest, _Progress(client, self._token))
+                    client.start_notifying()
+                    peer = Peer(peer.pid, peer.uid, peer.is_guest, client.report_progress)
                 result = self._service.call(peer, method, params)
             reply = {"jsonrpc": "2.0", "id": request_id, "result": result}
         except Malformed as error:
@@ -274,16 +296,3 @@ class Server:
             hint = f"this is a bug in cowfs; {self._workspace.store.directory}/daemon.log has the details"
             reply = _failure(request_id, CowfsError("internal", f"the call failed: {error!r}", hint))
         return reply if "id" in request else None
-
-
-class _Progress:
-    def __init__(self, client: _Client, token: trio.lowlevel.TrioToken) -> None:
-        self._client = client
-        self._token = token
-        self._due = time.monotonic() + _PROGRESS_SECONDS
-
-    def __call__(self, done: int, total: int) -> None:
-        if (now := time.monotonic()) >= self._due:
-            self._due = now + _PROGRESS_SECONDS
-            with contextlib.suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(self._client.notify, "progress", {"done": done, "total": total})

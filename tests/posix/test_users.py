@@ -147,7 +147,7 @@ def test_a_symlink_swapped_in_during_a_restore_sends_no_write_outside(both):
                 try:
                     restores += bool(both.client.call(method, {"force": True})["changes"])
                 except CowfsError as error:
-                    assert "moved underneath" in error.message  # noqa: PT017
+                    assert "moved underneath" in error.message
                 if restores == 4:
                     break
         finally:

@@ -16,6 +16,7 @@ from cowfs.fs.nudge import Nudger
 from cowfs.fs.passthrough import Passthrough
 from cowfs.fs.stock import Stock
 from cowfs.fs.watch import Watcher
+from cowfs.linux import libc
 from cowfs.linux.unmount import unmount
 from cowfs.locate import find_mount
 from cowfs.restore.apply import Touched
@@ -78,7 +79,7 @@ class Mount(Kernel):
         options = {"default_permissions", "subtype=cowfs", f"fsname={quote(os.fsencode(self.socket or ''))}"}
         if self._workspace.settings.allow_other:
             options.add("allow_other")
-        with open(os.memfd_create("stderr"), "rb") as said:
+        with open(libc.memfd_create(b"stderr"), "rb") as said:
             try:
                 with _stderr_into(said.fileno()):
                     pyfuse3.init(operations, path, options)

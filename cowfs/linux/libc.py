@@ -22,6 +22,7 @@ UTIME_OMIT = (1 << 30) - 2
 _AT_FDCWD = -100
 _AT_SYMLINK_NOFOLLOW = 0x100
 _AT_EMPTY_PATH = 0x1000
+_MFD_CLOEXEC = 1
 _STATX_BTIME = 0x800
 _DIRENT_HEAD = struct.Struct("=8xqH")
 _DIRENT_NAME_OFFSET = 19
@@ -43,6 +44,11 @@ def renameat2(old_directory: int, old: bytes, new_directory: int, new: bytes, fl
 
 def fallocate(fd: int, mode: int, offset: int, length: int) -> None:
     _checked(_libc.fallocate64(fd, mode, offset, length))
+
+
+def memfd_create(name: bytes) -> int:
+    """A Python that was built against an old glibc, as conda's is, lacks `os.memfd_create`."""
+    return _checked(_libc.memfd_create(name, _MFD_CLOEXEC))
 
 
 def syncfs(fd: int) -> None:

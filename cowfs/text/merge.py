@@ -1,10 +1,10 @@
 """Three-way merge of text, by the diff3 program."""
 
-import os
 import subprocess
 from contextlib import ExitStack
 
 from cowfs.errors import CowfsError
+from cowfs.linux import libc
 
 MAX_MERGE_SIZE = 8 << 20
 _SECONDS = 10
@@ -19,7 +19,7 @@ def merge(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
         return theirs if ours == base else ours
     with ExitStack() as stack:
         # Contents may be secret, so they touch no disk.
-        files = [stack.enter_context(open(os.memfd_create("merge"), "wb")) for _ in versions]
+        files = [stack.enter_context(open(libc.memfd_create(b"merge"), "wb")) for _ in versions]
         for file, version in zip(files, versions, strict=True):
             file.write(version)
             file.flush()

@@ -62,14 +62,15 @@ def require_working(program, ws):
     assert json.loads(run(program, "doctor", "--json"))["ok"]
     (ws.out / "completion").write_text(run(program, "completion", "bash"))
     assert "cowfs" in run("bash", "-ec", f". {ws.out}/completion; complete -p cowfs")
-    (ws / "a").write_text("before")
+    (ws / "a").write_text("before\n2\n3\n")
     status = json.loads(run(program, "mount", "--json", ws.path))
     assert status["accelerated"], status["warnings"]
     loaded = Path(f"/proc/{status['pid']}/maps").read_text().split()
-    run(program, "run", "--", "sh", "-c", "echo after > a; mkdir d; ls", cwd=ws.path)
+    run(program, "run", "--", "sh", "-c", "sed -i s/before/after/ a; mkdir d; ls", cwd=ws.path)
     assert "+after" in run(program, "diff", cwd=ws.path)
-    run(program, "undo", cwd=ws.path)
-    assert {path.name: path.read_text() for path in ws.path.iterdir()} == {"a": "before"}
+    (ws / "a").write_text("after\n2\nmine\n")
+    run(program, "undo", "--merge", cwd=ws.path)
+    assert {path.name: path.read_text() for path in ws.path.iterdir()} == {"a": "before\n2\nmine\n"}
     run(program, "unmount", ws.path)
     return next(word for word in loaded if "libfuse3.so" in word)
 

@@ -68,7 +68,12 @@ def test_stress_ng(both):
     with both.client.turn():
         both.sh("echo 1 >>src/a; mv src/deep src/moved")
         for name in STRESSORS:
-            command = ["stress-ng", f"--{name}", "2", *SIZES, "--verify", "--keep-files", "--timeout", "1"]
+            # It checks the errors of fallocate, which stock pyfuse3 lacks.
+            if name == "fsize" and not both.accelerated:
+                continue
+            # What is kept gives the undo work, but `filename` checks that its files have gone.
+            keep = [] if name == "filename" else ["--keep-files"]
+            command = ["stress-ng", f"--{name}", "2", *SIZES, "--verify", *keep, "--timeout", "1"]
             done = subprocess.run(command, cwd=both / "src", capture_output=True, text=True, timeout=200)
             if done.returncode or "fail:" in done.stderr + done.stdout:
                 failed[name] = done.stdout + done.stderr

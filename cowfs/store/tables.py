@@ -2,20 +2,19 @@
 
 import contextlib
 import errno
-import heapq
 import os
 import shutil
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from operator import itemgetter
 from typing import Literal, cast
 
 import lmdb
 
 from cowfs.errors import CowfsError
 from cowfs.store.journal import Journal, Writes, sync_path
+from cowfs.store.overlay import Overlay, laid_over
 from cowfs.store.pages import AFTER_EVERY_KEY, PageFile
 from cowfs.store.records import Loss, damaged, encode
 
@@ -57,8 +56,7 @@ class Tables:
             self.repair(thoroughly=verify == "thoroughly")
         if not self._is_open:
             self._open()
-        self._recent: Writes = {}
-        self._folding: Writes = {}
+        self._recent, self._folding = Overlay(), Overlay()
         self._staged: Writes = {}
         self.unfolded = 0
         self.is_read_only = False
@@ -121,18 +119,9 @@ class Tables:
     def scan(self, start: bytes, stop: bytes, reverse: bool = False) -> Iterator[tuple[bytes, bytes]]:
         """The entries with start <= key < stop."""
         with self._memory:
-            overlay = {
-                key: value
-                for layer in (self._folding, self._recent)
-                for key, value in layer.items()
-                if start <= key < stop
-            }
+            layers = [layer.between(start, stop, reverse) for layer in (self._recent, self._folding) if layer]
         stored = self._stored(start, stop, reverse, values=True)
-        if not overlay:
-            return stored
-        newer = sorted(((key, value) for key, value in overlay.items() if value is not None), reverse=reverse)
-        older = (entry for entry in stored if entry[0] not in overlay)
-        return heapq.merge(older, newer, key=itemgetter(0), reverse=reverse)
+        return laid_over(layers, stored, reverse) if layers else stored
 
     def stored_keys(self, start: bytes, stop: bytes) -> Iterator[bytes]:
         """The keys that are in LMDB itself."""
@@ -229,7 +218,7 @@ class Tables:
             with self._memory:
                 if not self._recent:
                     return
-                self._folding, self._recent = self._recent, {}
+                self._folding, self._recent = self._recent, Overlay()
                 size, self.unfolded = self.unfolded, 0
                 through, staged = self._journal.rotate(), dict(self._staged)
             try:
@@ -237,12 +226,12 @@ class Tables:
                 self._write((self._folding if has_room else self._fold_by_file(through)) | _folded(through))
             except BaseException:
                 with self._memory:
-                    self._recent = self._folding | self._recent
+                    self._recent = Overlay(self._folding | self._recent)
                     self.unfolded += size
                 raise
             finally:
                 with self._memory:
-                    self._folding = {}
+                    self._folding = Overlay()
             with self._memory:
                 self._staged = {k: v for k, v in self._staged.items() if k not in staged or staged[k] != v}
             self._journal.discard_through(through)

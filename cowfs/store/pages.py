@@ -8,6 +8,7 @@ import errno
 import os
 import struct
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 from cowfs.linux import libc
@@ -51,6 +52,36 @@ class _Page(NamedTuple):
     number: int
     data: bytes
     nodes: list[_Node]  # none for a branch
+
+
+@lru_cache(32)  # Each query checks the same few pages, which it reads afresh.
+def _nodes(data: bytes, is_leaf: bool, last_page: int, file_length: int) -> tuple[list[_Node], bool]:
+    """Those that lie inside the page, and whether they fill it exactly, as in every page LMDB writes."""
+    size_of_page = len(data)
+    _, _, flags, lower, upper = _PAGE.unpack_from(data)
+    if flags not in (_BRANCH, _LEAF) or not _PAGE.size < lower <= upper <= size_of_page or lower % 2:
+        return [], False
+    nodes, filled = [], upper
+    for offset in memoryview(data)[_PAGE.size : lower].cast("H"):
+        if not upper <= offset <= size_of_page - _NODE.size:
+            continue
+        size, flags, key_size = _NODE.unpack_from(data, offset)
+        value = offset + _NODE.size + key_size
+        end = value + (0 if not is_leaf else _NUMBER.size if flags else size)
+        if end > size_of_page or flags > is_leaf * _BIG_VALUE or key_size > 511:
+            continue
+        overflow = _NUMBER.unpack_from(data, value)[0] if flags else 0
+        if flags and not 2 <= overflow <= last_page + 1 - _pages_for(size, size_of_page):
+            continue
+        if flags and overflow * size_of_page + _PAGE.size + size > file_length:
+            continue
+        nodes.append(_Node(data[value - key_size : value], size, value, overflow))
+        filled += (end - offset + 1) & ~1
+    return nodes, filled == size_of_page and len(nodes) * 2 == lower - _PAGE.size
+
+
+def _pages_for(size: int, size_of_page: int) -> int:
+    return -(-(_PAGE.size + size) // size_of_page)
 
 
 class PageFile:
@@ -109,7 +140,7 @@ class PageFile:
             data = b"" if number in seen or depth > _DEEPEST else self._page(number)
             seen.add(number)
             is_leaf = bool(data) and _PAGE.unpack_from(data)[2] == _LEAF
-            nodes, is_sound = self._nodes(data, is_leaf) if data else ([], False)
+            nodes, is_sound = _nodes(data, is_leaf, self._last_page, self._length) if data else ([], False)
             if is_ordered:
                 count, nodes = len(nodes), _in_order(nodes, low, high, is_leaf)
                 is_sound &= len(nodes) == count
@@ -129,37 +160,11 @@ class PageFile:
         data = self._read(number * self._size, self._size) if 2 <= number <= self._last_page else b""
         return data if data and _PAGE.unpack_from(data)[0] == number else b""
 
-    def _nodes(self, data: bytes, is_leaf: bool) -> tuple[list[_Node], bool]:
-        """Those that lie inside the page, and whether they fill it exactly, as in every page LMDB writes."""
-        _, _, flags, lower, upper = _PAGE.unpack_from(data)
-        if flags not in (_BRANCH, _LEAF) or not _PAGE.size < lower <= upper <= self._size or lower % 2:
-            return [], False
-        nodes, filled, size_of_page = [], upper, self._size
-        for offset in memoryview(data)[_PAGE.size : lower].cast("H"):
-            if not upper <= offset <= size_of_page - _NODE.size:
-                continue
-            size, flags, key_size = _NODE.unpack_from(data, offset)
-            value = offset + _NODE.size + key_size
-            end = value + (0 if not is_leaf else _NUMBER.size if flags else size)
-            if end > size_of_page or flags > is_leaf * _BIG_VALUE or key_size > 511:
-                continue
-            overflow = _NUMBER.unpack_from(data, value)[0] if flags else 0
-            if flags and not 2 <= overflow <= self._last_page + 1 - self._pages_for(size):
-                continue
-            if flags and overflow * size_of_page + _PAGE.size + size > self._length:
-                continue
-            nodes.append(_Node(data[value - key_size : value], size, value, overflow))
-            filled += (end - offset + 1) & ~1
-        return nodes, filled == size_of_page and len(nodes) * 2 == lower - _PAGE.size
-
-    def _pages_for(self, size: int) -> int:
-        return -(-(_PAGE.size + size) // self._size)
-
     def _overflow_length(self, node: _Node) -> int:
         """In pages, by the value's own header; 0 if that is damaged."""
         header = self._read(node.overflow * self._size, _OVERFLOW_PAGE.size)
         number, _, flags, count = _OVERFLOW_PAGE.unpack(header or bytes(_OVERFLOW_PAGE.size))
-        fits = self._pages_for(node.size) <= count <= self._last_page + 1 - node.overflow
+        fits = _pages_for(node.size, self._size) <= count <= self._last_page + 1 - node.overflow
         return int(count) if fits and (number, flags) == (node.overflow, _OVERFLOW) else 0
 
     def _value(self, page: _Page, node: _Node) -> bytes:
@@ -191,7 +196,9 @@ class PageFile:
                 entries += len(page.nodes)
                 for node in page.nodes:
                     if node.overflow:
-                        length = self._overflow_length(node) if thoroughly else self._pages_for(node.size)
+                        length = (
+                            self._overflow_length(node) if thoroughly else _pages_for(node.size, self._size)
+                        )
                         take(node.overflow, length)
                     if tree is self._free:
                         free += _page_list(self._value(page, node))
@@ -226,7 +233,7 @@ class PageFile:
                 for node in page.nodes:
                     if node.overflow:
                         start = node.overflow * self._size
-                        owned.append((start, start + self._pages_for(node.size) * self._size))
+                        owned.append((start, start + _pages_for(node.size, self._size) * self._size))
                         self._zero(start + _PAGE.size + node.size, owned[-1][1])
         reached = 0
         for start, end in [*sorted(owned), (self._length, 0)]:

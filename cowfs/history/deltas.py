@@ -138,10 +138,11 @@ class _Netting:
                     self._events[place].append((last.seq, 1, Side(place, new), track))
 
     def pair_up(self) -> None:
-        self._unite_remade_directories()
-        for place, events in self._events.items():
+        for events in self._events.values():
             if len(events) > 1:
                 events.sort(key=itemgetter(0, 1))
+        self._unite_remade_directories()
+        for place, events in self._events.items():
             old = None if events[0][1] else events[0][2]
             new = events[-1][2] if events[-1][1] else None
             if old and new:
@@ -181,6 +182,7 @@ class _Netting:
             old = removed.get((old_of.get(directory, directory), name))
             if old and old != side.version.oid:
                 old_of[side.version.oid] = old
+        # The old directory's events stay first, though the new one may have been filled before it went.
         for place in [place for place in self._events if place[0] in old_of]:
             self._events[old_of[place[0]], place[1]] += self._events.pop(place)
 

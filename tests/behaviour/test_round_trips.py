@@ -26,6 +26,10 @@ CASES = {
         "mkdir -p build/deep; echo a >build/deep/f; echo b >build/g",
         "mv build build.old; mkdir build; echo c >build/g; rm -r build.old",
     ),
+    "a directory built beside the old one, which it then replaces": (
+        "mkdir -p out/deep; echo a >out/deep/f; echo b >out/g; echo c >out/same; echo d >out/gone",
+        "cp -a out new; echo e >new/deep/f; rm new/g new/gone; mkdir new/g; rm -r out; mv new out",
+    ),
     "read-only O_TRUNC": ("echo a >f", python('os.open("f", os.O_RDONLY | os.O_TRUNC)')),
     "overlapping writes": (
         "head -c 700K /dev/urandom >f",

@@ -1,4 +1,4 @@
-"""Few names, many renames and links: a forced undo of any turn has to untangle what came later.
+"""Few names, many renames and links: an undo has to untangle them, and a forced one what came later too.
 
 COWFS_TANGLES=300 tries that many histories.
 """
@@ -8,6 +8,7 @@ import os
 import random
 import shutil
 
+import pytest
 from behaviour.scenes import done
 
 HISTORIES = int(os.environ.get("COWFS_TANGLES", "12"))
@@ -48,3 +49,52 @@ def test_a_forced_undo_never_fails_and_is_redone_exactly(ws):
             if report["ref"]:
                 done(ws.client.redo())
             assert ws.tree() == tree, (seed, turn)
+
+
+def shuffle_directories(top, rng):
+    def directory():
+        return top / rng.choice(["d", "e", "f", "d/d", "e/d", "f/d"])
+
+    one, other = directory(), directory()
+    file, other_file = (directory() / rng.choice("abd") for _ in range(2))
+
+    def replace():
+        if one.is_dir() and not one.is_relative_to(other):
+            shutil.rmtree(other)
+            one.rename(other)
+
+    operations = [
+        *[lambda: file.write_bytes(rng.randbytes(8))] * 3,
+        *[lambda: one.rename(other), one.mkdir, replace] * 2,
+        lambda: other.is_relative_to(one) or shutil.copytree(one, other),
+        lambda: file.rename(other_file),
+        lambda: os.link(file, other_file),
+        lambda: one.chmod(rng.choice([0o700, 0o755])),
+        lambda: shutil.rmtree(one),
+        file.unlink,
+    ]
+    with contextlib.suppress(OSError):
+        rng.choice(operations)()
+
+
+@pytest.mark.parametrize("operation", [tangle, shuffle_directories])
+def test_going_straight_back_is_exact(ws, operation):
+    ws.mount()
+    for seed in range(HISTORIES):
+        rng = random.Random(seed)
+        ws.turn("rm -rf ./*; mkdir -p d/d e; for name in a b d/a d/b d/d/a e/a; do echo $name >$name; done")
+        first = ws.tree()
+        ws.client.checkpoint(f"start-{seed}")
+        for _ in range(3):
+            before = ws.tree()
+            with ws.client.turn() as turn:
+                for _ in range(rng.randrange(8, 40)):
+                    operation(ws.path, rng)
+            after = ws.tree()
+            if after != before:
+                done(ws.client.undo(turn["id"]))
+                assert ws.tree() == before, (seed, turn["id"])
+                done(ws.client.redo())
+                assert ws.tree() == after, (seed, turn["id"])
+        assert ws.client.restore(f"start-{seed}")["failures"] == []
+        assert ws.tree() == first, seed

@@ -173,7 +173,7 @@ class Gate:
             change.seq = record.last = self._store.tick()
             if change.unlinked:
                 record.names = [place for place in record.names if place != change.unlinked]
-                record.last_place = change.unlinked
+                record.remember_place(change.unlinked)
             if change.linked:
                 record.names = [*record.names, change.linked]
                 writes[name_key(change.linked)] = id_value(change.oid)

@@ -103,7 +103,9 @@ def _mend_objects(store: Store, changes: list[Change]) -> dict[int, Object]:
     for change in changes:
         if change.oid not in objects:
             record = rebuilt.setdefault(change.oid, Object([]))
-            record.last, record.last_place = change.seq, change.unlinked or record.last_place
+            record.last = change.seq
+            if change.unlinked:
+                record.remember_place(change.unlinked)
             record.names = [place for place in record.names if place not in (change.unlinked, change.linked)]
             record.names += [change.linked] if change.linked else []
     for oid, record in rebuilt.items():

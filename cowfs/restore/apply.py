@@ -21,7 +21,7 @@ from cowfs.history.versions import Content, Version
 from cowfs.linux import libc
 from cowfs.restore.plan import Action, Plan, Problem
 from cowfs.store.chunks import Unavailable
-from cowfs.store.records import BLOCK, Meta, meta_of
+from cowfs.store.records import BLOCK, SPARE_PREFIX, Meta, meta_of
 from cowfs.tree.nodes import Node, stamp_of
 
 _PAGE = 4096
@@ -190,7 +190,7 @@ class Applier:
             del self._leaving[parent, name]
 
     def _spare_name(self) -> bytes:
-        return b".cowfs-" + os.urandom(8).hex().encode()
+        return SPARE_PREFIX + os.urandom(8).hex().encode()
 
     def _park(self, entry: Entry) -> None:
         """Moves something that is due to go out of the way of what needs its name first."""

@@ -11,6 +11,7 @@ from cowfs.errors import CowfsError
 
 FORMAT = 1
 ROOT = 1
+SPARE_PREFIX = b".cowfs-"  # of the names that a restore uses for a moment
 BLOCK = 64 * 1024
 HASH_SIZE = 16
 
@@ -91,6 +92,11 @@ class Object(msgspec.Struct, array_like=True, gc=False):
     names: list[Place]
     last: int = 0  # the seq of its newest change
     last_place: Place | None = None  # where it was last unlinked
+
+    def remember_place(self, place: Place) -> None:
+        """A directory may come back under its last name, which must not be a restore's temporary one."""
+        if self.last_place is None or not place[1].startswith(SPARE_PREFIX):
+            self.last_place = place
 
 
 class Summary(msgspec.Struct, array_like=True):

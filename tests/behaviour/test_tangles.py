@@ -11,7 +11,7 @@ import shutil
 import pytest
 from behaviour.scenes import done
 
-HISTORIES = int(os.environ.get("COWFS_TANGLES", "12"))
+HISTORIES = int(os.environ.get("COWFS_TANGLES", "30"))
 NAMES = ["a", "b", "c", "d", "d/a", "d/b", "e", "e/a"]
 
 
@@ -28,27 +28,6 @@ def tangle(top, rng):
     ]
     with contextlib.suppress(OSError):
         rng.choice(operations)()
-
-
-def test_a_forced_undo_never_fails_and_is_redone_exactly(ws):
-    ws.mount()
-    for seed in range(HISTORIES):
-        rng = random.Random(seed)
-        ws.turn("rm -rf ./*; mkdir d e; for name in a b d/a e/a; do echo $name >$name; done")
-        turns = []
-        for _ in range(4):
-            with ws.client.turn() as turn:
-                for _ in range(rng.randrange(4, 16)):
-                    tangle(ws.path, rng)
-            turns.append(turn["id"])
-        tree = ws.tree()
-        for turn in turns:
-            report = ws.client.undo(turn, force=True)
-            assert report["failures"] == [], (seed, turn)
-            assert not [name for name in ws.tree() if b".cowfs-" in name], (seed, turn)
-            if report["ref"]:
-                done(ws.client.redo())
-            assert ws.tree() == tree, (seed, turn)
 
 
 def shuffle_directories(top, rng):
@@ -75,6 +54,28 @@ def shuffle_directories(top, rng):
     ]
     with contextlib.suppress(OSError):
         rng.choice(operations)()
+
+
+@pytest.mark.parametrize("operation", [tangle, shuffle_directories])
+def test_a_forced_undo_never_fails_and_is_redone_exactly(ws, operation):
+    ws.mount()
+    for seed in range(HISTORIES):
+        rng = random.Random(seed)
+        ws.turn("rm -rf ./*; mkdir d e; for name in a b d/a e/a; do echo $name >$name; done")
+        turns = []
+        for _ in range(4):
+            with ws.client.turn() as turn:
+                for _ in range(rng.randrange(4, 16)):
+                    operation(ws.path, rng)
+            turns.append(turn["id"])
+        tree = ws.tree()
+        for turn in turns:
+            report = ws.client.undo(turn, force=True)
+            assert report["failures"] == [], (seed, turn)
+            assert not [name for name in ws.tree() if b".cowfs-" in name], (seed, turn)
+            if report["ref"]:
+                done(ws.client.redo())
+            assert ws.tree() == tree, (seed, turn)
 
 
 @pytest.mark.parametrize("operation", [tangle, shuffle_directories])

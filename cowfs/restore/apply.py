@@ -103,19 +103,18 @@ class Applier:
             for a in removals
             if a.current and a.current.node.kind != S_IFDIR and a.current.node not in links
         ]
-        stages: list[tuple[Callable[[Action], None], list[Action]]] = [
-            (self._clear, early),
-            (self._place, [action for action in actions if not action.removes]),
-            (self._clear, sorted(set(actions) - set(early), key=lambda a: a.from_path, reverse=True)),
-        ]
-        done, total = 0, len(actions)
-        for stage, chosen in stages:
+        done = 0
+        for stage, chosen in (self._clear, early), (self._place, [a for a in actions if not a.removes]):
             for action in chosen:
-                if action not in self.failed:
-                    self._attempt(stage, action)
-                if stage == self._place or action.removes:
-                    done += 1
-                    progress(done, total)
+                self._attempt(stage, action)
+                done += 1
+                progress(done, len(actions))
+        for action, entry in self._still_to_remove(actions):
+            if action not in self.failed:
+                self._attempt(lambda _: self._remove(entry), action)  # noqa: B023
+            if action.removes and entry is action.current:
+                done += 1
+                progress(done, len(actions))
         self._unpark()
         for action in reversed(actions):
             if action.target and action.target.kind == S_IFDIR and action not in self.failed:
@@ -164,9 +163,18 @@ class Applier:
         del self._leaving[entry.parent, entry.name]
 
     def _clear(self, action: Action) -> None:
-        for entry in (*action.displaced, action.going):
-            if entry and self._leaving.get((entry.parent, entry.name)) is entry:
-                self._remove(entry)
+        for entry in self._doomed(action):
+            self._remove(entry)
+
+    def _doomed(self, action: Action) -> list[Entry]:
+        entries = (*action.displaced, action.going)
+        return [each for each in entries if each and self._leaving.get((each.parent, each.name)) is each]
+
+    def _still_to_remove(self, actions: list[Action]) -> list[tuple[Action, Entry]]:
+        """Children first, by where they are now: one action may empty a directory that another removes."""
+        owners = {entry: action for action in actions for entry in self._doomed(action)}
+        entries = sorted(owners, key=lambda entry: self._live.path(entry.parent, entry.name), reverse=True)
+        return [(owners[entry], entry) for entry in entries]
 
     def _rename(self, entry: Entry, parent: Node, name: bytes, over: Entry | None = None) -> None:
         def rename() -> None:

@@ -98,7 +98,7 @@ class _Layout:
         self.blocked: set[Action] = set()
         self.conflicts: list[Problem] = []
         self.failures: list[Problem] = []
-        self.notes: list[Problem] = []
+        self._kept_directories: dict[Spot, Problem] = {}
         self._needless: set[Action] = set()
         self._implied: list[Action] = []
         self._placed: set[Action] = set()
@@ -118,6 +118,7 @@ class _Layout:
             if node.kind == S_IFDIR and mover not in self.blocked and self._would_hold_itself(node, mover):
                 self._block(mover, self.conflicts, "the directory that it came from has been moved inside it")
         self.actions = [action for action in (*actions, *self._implied) if action not in self._needless]
+        self.notes = [note for spot, note in self._kept_directories.items() if spot not in self._vacated]
         self._spare_what_comes_back()
         for action in self.actions:
             if action.destination and action not in self.blocked:
@@ -157,7 +158,7 @@ class _Layout:
                 if others := [name for name in left if (entry.node, name) not in staying]:
                     more = f" and {len(others) - 1} more" if len(others) > 1 else ""
                     reason = f"the directory stays, as it also holds {os.fsdecode(min(others))}{more}"
-                    self.notes.append((action.from_path, reason))
+                    self._kept_directories[entry.parent, entry.name] = (action.from_path, reason)
             else:
                 self._block(action, self.conflicts, "it is now a directory that holds others' files")
 

@@ -234,14 +234,13 @@ class _Layout:
             self._block(action, self.conflicts, _NO_DIRECTORY)
             return
         action.destination = (folder, name)
-        if folder.node is None:
-            return
-        action.path = self._live.path(folder.node, name)
-        if not self._may_write_in(folder.node):
+        if folder.node:
+            action.path = self._live.path(folder.node, name)
+        if folder.node and not self._may_write_in(folder.node):
             self._block(action, self.failures, "its directory " + OTHER_USER.removeprefix("it "))
         elif action.destination in self._taken:
             self._block(action, self.conflicts, _TWO_FILES)
-        elif occupant := self._live.child(folder.node, name):
+        elif folder.node and (occupant := self._live.child(folder.node, name)):
             self._meet(action, occupant)
         if action not in self._needless:
             self._taken.add(action.destination)

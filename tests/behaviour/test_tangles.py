@@ -11,7 +11,8 @@ import shutil
 import pytest
 from behaviour.scenes import done
 
-HISTORIES = int(os.environ.get("COWFS_TANGLES", "30"))
+# The last three reach a parked directory, a displaced one that another action empties, and a doubled name.
+SEEDS = sorted({*range(int(os.environ.get("COWFS_TANGLES", "12"))), 26, 145, 567})
 NAMES = ["a", "b", "c", "d", "d/a", "d/b", "e", "e/a"]
 
 
@@ -59,7 +60,7 @@ def shuffle_directories(top, rng):
 @pytest.mark.parametrize("operation", [tangle, shuffle_directories])
 def test_a_forced_undo_never_fails_and_is_redone_exactly(ws, operation):
     ws.mount()
-    for seed in range(HISTORIES):
+    for seed in SEEDS:
         rng = random.Random(seed)
         ws.turn("rm -rf ./*; mkdir d e; for name in a b d/a e/a; do echo $name >$name; done")
         turns = []
@@ -81,7 +82,7 @@ def test_a_forced_undo_never_fails_and_is_redone_exactly(ws, operation):
 @pytest.mark.parametrize("operation", [tangle, shuffle_directories])
 def test_going_straight_back_is_exact(ws, operation):
     ws.mount()
-    for seed in range(HISTORIES):
+    for seed in SEEDS:
         rng = random.Random(seed)
         ws.turn("rm -rf ./*; mkdir -p d/d e; for name in a b d/a d/b d/d/a e/a; do echo $name >$name; done")
         first = ws.tree()

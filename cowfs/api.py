@@ -216,7 +216,7 @@ class Quarantine(TypedDict):
 
 class Purged(TypedDict):
     purged: int
-    still_held: list[str]  # paths whose bytes are also the pre-image of a turn that is not undone
+    still_held: list[str]  # paths whose bytes a named checkpoint needs, or a turn that is not undone
     store_size: int
 
 

@@ -58,7 +58,7 @@ def purge(call: Invocation, args: Namespace) -> int:
         return 0
     entries = counted(purged["purged"], "entry", "entries")
     call.out.line(f"Purged {entries}. The store holds {size(purged['store_size'])}.")
-    reason = "its bytes stay in the store, as a turn that is not undone needs them"
+    reason = "its bytes stay in the store, as a named checkpoint or a turn that is not undone needs them"
     held = [api.Problem(path=path, reason=reason) for path in purged["still_held"]]
     listing.print_problems(call.out, "still held", "yellow", held, args.all)
     return 0

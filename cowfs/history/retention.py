@@ -29,7 +29,7 @@ def _weight(change: Change) -> int:
 
 def _ends_the_search(change: Change) -> bool:
     """Whether a version from before this change can be read without looking past it."""
-    if change.before is None or change.left or change.lost:
+    if change.before is None or change.left or (change.lost and not change.saved):
         return True
     saved = change.saved
     return saved is not None and saved.first == 0 and saved.end >= block_count(change.before.size)

@@ -112,10 +112,11 @@ class Versions:
     def _gather(self, content: Content, change: Change, skip_saved: bool) -> None:
         while content.in_file:
             if not skip_saved:
-                if change.lost:
+                saved = change.saved
+                if change.lost and (not saved or spans.overlap(content.in_file, saved.first, saved.end)):
                     raise Unavailable(change.lost)
-                if change.saved:
-                    content.take_from(change.saved)
+                if saved:
+                    content.take_from(saved)
             if content.in_file and change.left:
                 content.take_from(change.left)
             if not content.in_file:

@@ -1,5 +1,6 @@
 """What restores overwrote or removed. An entry is simply a pre-image that a restore saved."""
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from stat import S_IFDIR
 from typing import NamedTuple
 
 from cowfs import api
+from cowfs.capture import spans
 from cowfs.capture.ledger import turn_ref
 from cowfs.errors import CowfsError
 from cowfs.history.deltas import Delta, Side
@@ -14,7 +16,7 @@ from cowfs.history.reader import Reader
 from cowfs.service import describe, params, reading, restoring, selecting, upkeep
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.chunks import Unavailable
-from cowfs.store.records import Change, Extent, Turn
+from cowfs.store.records import Change, Extent, Turn, block_count
 
 PURGED = "it was purged from the quarantine"
 
@@ -117,7 +119,7 @@ def purge(workspace: Workspace, peer: Peer, given: params.Purge) -> api.Purged:
                 by_id = {entry.id: entry for entry in chosen}
                 chosen = [by_id.get(name) or _find(reader, peer, name) for name in dict.fromkeys(given.ids)]
             chosen = [entry for entry in chosen if selecting.is_of_session(entry.restore, given.session)]
-            held = _erase(workspace, reader, chosen)
+            chosen, held = _erase(workspace, reader, chosen)
         workspace.recent.clear()
         upkeep.give_back_disk(workspace, must_erase=True)
     with workspace.lock:
@@ -129,9 +131,29 @@ def purge(workspace: Workspace, peer: Peer, given: params.Purge) -> api.Purged:
     }
 
 
-def _erase(workspace: Workspace, reader: Reader, chosen: list[Entry]) -> set[bytes]:
-    """Drops the entries' contents, and every other copy that no turn still standing needs for its undo."""
+def _read_by_checkpoints(reader: Reader, oid: int, pins: list[int]) -> list[Change]:
+    """The object's changes that hold blocks of it as it was at one of `pins`."""
+    found = []
+    for pin in pins:
+        chain = reader.chains.since(oid, pin)
+        wanted = [(0, block_count(chain[0].before.size))] if chain and chain[0].before else []
+        for change in chain:
+            if change.saved and spans.take(wanted, change.saved.first, change.saved.end):
+                found.append(change)
+    return found
+
+
+def _erase(workspace: Workspace, reader: Reader, chosen: list[Entry]) -> tuple[list[Entry], set[bytes]]:
+    """Drops the entries' contents, and every other copy that no checkpoint or standing turn needs.
+
+    Returns the entries that went, and the paths whose bytes stay.
+    """
     store = reader.store
+    pins = [checkpoint.point for checkpoint in store.checkpoints() if checkpoint.pinned]
+    pinned = functools.cache(lambda oid: _read_by_checkpoints(reader, oid, pins))
+    staying = {e.id for e in chosen if any(each.step == e.change.step for each in pinned(e.change.oid))}
+    held = {entry.side.path for entry in chosen if entry.id in staying}
+    chosen = [entry for entry in chosen if entry.id not in staying]
     doomed: dict[bytes, bytes] = {}  # each chunk, with a path that it belongs to
     for entry in chosen:
         try:
@@ -142,8 +164,6 @@ def _erase(workspace: Workspace, reader: Reader, chosen: list[Entry]) -> set[byt
             continue
     tenures = {(entry.change.oid, entry.change.step) for entry in chosen}
     firsts = {entry.change.seq for entry in chosen}
-    pins = [checkpoint.point for checkpoint in store.checkpoints() if checkpoint.pinned]
-    held: set[bytes] = set()
     for change in store.readable_changes(0, reader.horizon) if chosen else ():
         saved, left = _names(change.saved), _names(change.left)
         is_entry = (change.oid, change.step) in tenures and (bool(change.saved) or change.seq in firsts)
@@ -151,7 +171,7 @@ def _erase(workspace: Workspace, reader: Reader, chosen: list[Entry]) -> set[byt
         drop_saved = is_entry
         if shared and not is_entry:
             step = store.step(change.step)
-            is_pinned = any(change.previous < pin <= change.seq for pin in pins)
+            is_pinned = any(each.seq == change.seq for each in pinned(change.oid))
             drop_saved = shared == saved and not is_pinned and (step is None or step.undone or step.id[0] < 0)
             if not drop_saved:
                 held.update(doomed[name] for name in shared)
@@ -160,12 +180,14 @@ def _erase(workspace: Workspace, reader: Reader, chosen: list[Entry]) -> set[byt
             with workspace.lock:
                 current = store.change(change.seq) or change
                 if drop_saved:
-                    current.saved, current.lost = None, PURGED
+                    # Older versions that need none of these blocks can still be read through this change.
+                    was = current.saved or Extent(0, 0, [])
+                    current.saved, current.lost = Extent(was.first, was.end, []), PURGED
                     _forget_summaries(reader, change)
                 if drop_left:
                     current.left = None
                 store.put_change(current)
-    return held
+    return chosen, held
 
 
 def _forget_summaries(reader: Reader, change: Change) -> None:

@@ -77,7 +77,7 @@ class Change(msgspec.Struct, array_like=True, gc=False):
     unlinked: Place | None
     linked: Place | None
     saved: Extent | None = None
-    lost: str = ""  # why contents that this operation destroyed are not in `saved`
+    lost: str = ""  # why what this operation destroyed is not kept; any `saved` then only says which blocks
     continues: bool = False  # nobody else touched the object since `previous`
     joined: bool = False  # part of the same operation as the change just before it
     wrote: bool = False  # the contents changed, here or earlier in this run of changes

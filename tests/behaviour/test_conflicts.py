@@ -176,6 +176,30 @@ def test_a_purge_erases_the_bytes_from_the_store(ws):
     assert (ws / "other").read_bytes() == other
 
 
+def test_a_purge_spares_what_a_named_checkpoint_needs(ws):
+    ws.mount().turn("echo one >f")
+    ws.client.checkpoint("good")
+    ws.turn("mv f g")
+    done(ws.client.undo(1))
+    purged = ws.client.purge()
+    assert (purged["purged"], purged["still_held"]) == (0, ["g"])
+    done(ws.client.restore("good"))
+    assert texts(ws) == {"f": "one"}
+
+
+def test_a_purge_of_some_blocks_leaves_older_versions_of_a_large_file_readable(ws):
+    ws.sh("head -c 3M /dev/urandom >big")
+    original = ws.mount().tree()
+    ws.client.checkpoint("good")
+    for _ in range(2):
+        ws.turn("head -c 99 /dev/urandom | dd of=big conv=notrunc status=none")
+        done(ws.client.restore("good"))
+        assert ws.tree() == original
+        assert ws.client.purge()["purged"] == 1
+        assert "purged" in ws.client.redo()["failures"][0]["reason"]
+        assert ws.tree() == original
+
+
 def test_a_purge_says_when_history_still_needs_the_bytes(ws):
     ws.sh("head -c 3000 /dev/urandom | tee original >$OUT/copy")
     deletion = ws.mount().turn("rm original")

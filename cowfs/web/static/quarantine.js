@@ -32,7 +32,7 @@ async function erase(entries) {
     outcome.purged += purged;
     outcome.held.push(...still_held.map((path) => ({ path })));
   }
-  const held = "Their bytes stay in the store, as a turn that is not undone needs them";
+  const held = "Their bytes stay in the store, as a named checkpoint or a turn that is not undone needs them";
   return [
     notice("good", `Erased ${plural(outcome.purged, "entry", "entries")}`),
     outcome.held.length > 0 && notice("info", held, problems(outcome.held)),

@@ -51,7 +51,7 @@ async function purge({ cwd, session, name }, words) {
     return `This would erase ${plural(total, "path")} for good, and redo could not bring them back.\n\`${confirm}\` does it.`;
   }
   const { purged, still_held: held } = await workspace.call("quarantine.purge", chosen);
-  const remark = `The history of a turn that is not undone still holds: ${printable(held.slice(0, MAX_ENTRIES).join(", "))}`;
+  const remark = `A named checkpoint, or a turn that is not undone, still holds: ${printable(held.slice(0, MAX_ENTRIES).join(", "))}`;
   return [`Erased ${plural(purged, "path")} from quarantine.`, ...(held.length ? [remark] : [])].join("\n");
 }
 

@@ -100,8 +100,8 @@ class Chains:
                 following = None if change.linked else self._store.change(change.seq + 1)
                 heir = following if following and following.joined else None
             elif not trail.is_alive and change.linked and change.step[0] < 0:
-                # Of a file with several names, each comes back as itself.
-                comes_later = any(each.linked == trail.place and each.step == change.step for each in waiting)
+                # Of a file with several names, each comes back as itself, perhaps in a later restore.
+                comes_later = any(each.linked == trail.place and each.step[0] < 0 for each in waiting)
                 if change.linked == trail.place or (change.before is None and not comes_later):
                     trail, heir = Trail(change.linked), None
         return trail

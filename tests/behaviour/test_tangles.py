@@ -100,3 +100,13 @@ def test_going_straight_back_is_exact(ws, operation):
                 assert ws.tree() == after, (seed, turn["id"])
         assert ws.client.restore(f"start-{seed}")["failures"] == []
         assert ws.tree() == first, seed
+
+
+def test_two_names_of_a_file_that_came_back_one_at_a_time_both_go_again(ws):
+    turn = ws.mount().turn("echo x >a; ln a b")
+    undone = done(ws.client.undo())["ref"]
+    for name in "ab":
+        done(ws.client.undo(undone, paths=[name]))
+    assert (ws / "a").samefile(ws / "b")
+    done(ws.client.undo(turn))
+    assert ws.tree() == {}

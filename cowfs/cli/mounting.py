@@ -4,7 +4,7 @@ import json
 import os
 from argparse import Namespace
 
-from cowfs import api
+from cowfs import api, settings
 from cowfs.cli import listing
 from cowfs.cli.invocation import Invocation, absolute
 from cowfs.cli.options import SETTINGS
@@ -41,7 +41,10 @@ def mount(call: Invocation, args: Namespace) -> int:
         call.out.flush()
 
     if args.foreground:
-        return launch.foreground(directory, flags, announce)
+        from cowfs.daemon.main import serve
+
+        workspace = launch.clear_the_way(directory)
+        return serve(workspace, settings.load(workspace, flags), announce)
     announce(launch.mount(directory, flags))
     return 0
 

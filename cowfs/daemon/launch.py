@@ -6,7 +6,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from cowfs import api, settings
 from cowfs.connection import Connection
@@ -60,7 +60,8 @@ def refuse_if_mounted(workspace: str) -> None:
             )
 
 
-def _cleared(directory: str) -> str:
+def clear_the_way(directory: str) -> str:
+    """Returns the real path, with no mount over it."""
     workspace = os.path.realpath(directory)
     if (mount := find_mount(workspace)) and not is_alive(mount):
         clear_dead_mount(mount)
@@ -71,7 +72,7 @@ def _cleared(directory: str) -> str:
 def _launch(
     directory: str, flags: Mapping[str, object], transient: bool, detach: bool
 ) -> tuple[subprocess.Popen[bytes], api.Status]:
-    workspace = _cleared(directory)
+    workspace = clear_the_way(directory)
     order = {
         "workspace": workspace,
         "settings": dataclasses.asdict(settings.load(workspace, flags)),
@@ -116,13 +117,6 @@ def mount(directory: str, flags: Mapping[str, object], *, transient: bool = Fals
     process, status = _launch(directory, flags, transient, detach=True)
     process.returncode = 0  # It is meant to outlive us, which Popen would warn of.
     return status
-
-
-def foreground(directory: str, flags: Mapping[str, object], on_ready: Callable[[api.Status], None]) -> int:
-    from cowfs.daemon.main import serve
-
-    workspace = _cleared(directory)
-    return serve(workspace, settings.load(workspace, flags), on_ready)
 
 
 def unmount(directory: str, *, force: bool = False) -> str:

@@ -44,6 +44,7 @@ class Reader:
         self.versions = Versions(store.chunks, self.chains, live)
         self.horizon = store.state.clock  # changes from here on came after the query began
         self._recent = recent
+        self.was_large = False
 
     def changes(self, steps: Iterable[Step]) -> list[Change]:
         spans, wanted = [], set()
@@ -63,6 +64,7 @@ class Reader:
         return found
 
     def net(self, changes: Sequence[Change]) -> list[Delta]:
+        self.was_large |= len(changes) >= _WORTH_KEEPING
         return net(changes, self.chains, self.versions)
 
     def deltas(self, steps: Sequence[Step]) -> list[Delta]:

@@ -46,6 +46,11 @@ def fallocate(fd: int, mode: int, offset: int, length: int) -> None:
     _checked(_libc.fallocate64(fd, mode, offset, length))
 
 
+def trim_heap() -> None:
+    if trim := getattr(_libc, "malloc_trim", None):  # musl has none, and frees pages by itself.
+        trim(0)
+
+
 def memfd_create(name: bytes) -> int:
     """A Python that was built against an old glibc, as conda's is, lacks `os.memfd_create`."""
     return _checked(_libc.memfd_create(name, _MFD_CLOEXEC))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc as garbage
 import os
 import time
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from cowfs.capture.ledger import step_ref
 from cowfs.errors import CowfsError
 from cowfs.history import mending
 from cowfs.history.reader import Reader
-from cowfs.linux import processes
+from cowfs.linux import libc, processes
 from cowfs.service import describe, params
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.chunks import Unavailable
@@ -23,6 +24,7 @@ from cowfs.store.tables import FOLD_AT
 
 _UNMARKED_IDLE_SECONDS = 60
 _QUIET_SECONDS = 2
+_CACHE_SECONDS = 10
 _NAMES_SYNC_NS = 4 * 10**8
 _MOST_TENURES = 50_000
 _WASTE_WORTH_COMPACTING = 16 << 20
@@ -224,6 +226,17 @@ def _sync_names(workspace: Workspace) -> None:
                 os.fsync(root)
 
 
+def _give_back_memory(workspace: Workspace) -> None:
+    """A plan has cycles, which the daemon seldom collects, and glibc keeps freed pages unless it is asked."""
+    since = workspace.large_query_at
+    if since and time.monotonic() > since + _CACHE_SECONDS and workspace.history_lock.acquire(blocking=False):
+        workspace.recent.clear()
+        workspace.large_query_at = None
+        workspace.history_lock.release()
+        garbage.collect()
+        libc.trim_heap()
+
+
 def tidy(workspace: Workspace) -> None:
     """Folds the journal and applies retention, when either is due."""
     store = workspace.store
@@ -236,6 +249,8 @@ def tidy(workspace: Workspace) -> None:
         if is_quiet:
             workspace.tree.stop_writing()
     _sync_names(workspace)
+    if is_quiet:
+        _give_back_memory(workspace)
     if store.tables.unfolded > (0 if is_quiet else FOLD_AT) and store.has_room_to_fold():
         store.tables.fold()
     if (store.chunks.abandoned or workspace.retention.is_due()) and workspace.history_lock.acquire(

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -91,6 +92,7 @@ class Workspace:
         self.sessions = Sessions(self.ledger, self.tree, path)
         self.retention = Retention(store, settings, self.lock)
         self.recent: Recent = {}
+        self.large_query_at: float | None = None  # until the memory that it used has been given back
 
     def paths(self, given: Sequence[str]) -> list[bytes]:
         return [relative_path(self.path, path) for path in given]
@@ -118,7 +120,11 @@ class Workspace:
             with self.lock:
                 self.ledger.publish()
                 reader = Reader(self.store, live, self.recent)
-            yield reader
+            try:
+                yield reader
+            finally:
+                if self.recent or reader.was_large:
+                    self.large_query_at = time.monotonic()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

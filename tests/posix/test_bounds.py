@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from workspaces import manifest
+from workspaces import eventually, manifest
 
 LIMIT = 512
 
@@ -65,6 +65,17 @@ def test_more_files_are_open_at_once_than_the_daemon_has_descriptors(both):
     finally:
         for fd in fds:
             os.close(fd)
+
+
+@pytest.mark.slow
+def test_memory_is_given_back_after_a_large_undo(ws):
+    ws.sh("mkdir d; cd d; seq 15000 | split -l1 -a5")
+    pid = ws.mount().client.status()["pid"]
+    ws.turn("rm -r d")
+    before = usage(pid)[1]
+    assert ws.client.undo()["outcome"] == "done"
+    grown = usage(pid)[1] - before
+    eventually(lambda: usage(pid)[1] - before < grown * 0.75, 40)
 
 
 @pytest.mark.slow

@@ -1,7 +1,8 @@
 """The objects that the service returns, on the socket, from `Client` and with `--json`.
 
 Paths are relative to the workspace. Bytes that are not UTF-8 appear as lone surrogates, as
-`os.fsdecode` gives them. Times are seconds since the epoch.
+`os.fsdecode` gives them. Times are seconds since the epoch. An object is `masked` where credentials were
+taken out of its label, as they are unless the call passed `secrets`.
 """
 
 from typing import Any, Literal, NotRequired, TypedDict
@@ -50,6 +51,7 @@ class Step(TypedDict):
     id: str  # "7.2"
     turn: int
     label: str
+    masked: NotRequired[bool]
     key: str
     session: str
     started: float
@@ -61,6 +63,7 @@ class Step(TypedDict):
 class Turn(TypedDict):
     id: int
     label: str
+    masked: NotRequired[bool]
     key: str
     session: str  # "" for a person's edits
     marked: bool
@@ -94,6 +97,7 @@ class Restore(TypedDict):
     ref: str  # "r3"
     action: Action
     label: str
+    masked: NotRequired[bool]
     session: str
     time: float
     after_turn: int
@@ -110,6 +114,7 @@ class Log(TypedDict):
 class Show(TypedDict):
     id: int | str  # 7, "7.2" or "r3"
     label: str
+    masked: NotRequired[bool]
     session: str
     marked: bool
     started: float
@@ -166,6 +171,7 @@ class Bytes(TypedDict):
 class Target(TypedDict):
     ref: str
     label: str
+    masked: NotRequired[bool]
     session: str
     agent: str  # for a restore, the session of the model that made it
 
@@ -178,6 +184,7 @@ class Report(TypedDict):
     dry_run: bool
     ref: str | None  # "r3", once applied
     label: str
+    masked: NotRequired[bool]
     session: str  # whose work it takes back
     targets: list[Target]
     changes: list[Change]

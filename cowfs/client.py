@@ -23,9 +23,12 @@ class Page(TypedDict, total=False):
     limit: int
 
 
-class DiffOptions(Page, total=False):
-    stat: bool
+class ShowOptions(Page, total=False):
     secrets: bool
+
+
+class DiffOptions(ShowOptions, total=False):
+    stat: bool
     binary: bool
     max_bytes: int
 
@@ -153,11 +156,14 @@ class Client:
         steps: bool = False,
         session: str | None = None,
         before: int | None = None,
+        secrets: bool = False,
     ) -> api.Log:
         params = {"paths": list(paths), "n": n, "steps": steps, "session": session, "before": before}
-        return cast(api.Log, self.call("log", params))
+        return cast(api.Log, self.call("log", {**params, "secrets": True} if secrets else params))
 
-    def show(self, ref: Ref | None = None, paths: Sequence[str] = (), **page: Unpack[Page]) -> api.Show:
+    def show(
+        self, ref: Ref | None = None, paths: Sequence[str] = (), **page: Unpack[ShowOptions]
+    ) -> api.Show:
         return cast(api.Show, self.call("show", {"ref": ref, "paths": list(paths), **page}))
 
     def diff(

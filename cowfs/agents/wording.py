@@ -1,7 +1,6 @@
 """Results as short plain text, for a model or for a person inside a harness."""
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 
 from cowfs import api
@@ -23,14 +22,6 @@ _EFFECTS = {
 }
 _DONE = {"undo": "Undid", "restore": "Took back", "redo": "Reversed"}
 _PLANNED = {"undo": "undo", "restore": "take back", "redo": "reverse"}
-_CREDENTIAL = re.compile(
-    r"""( (?:key|token|secret|password|passwd)\w*["']?\s*[=:]\s*
-        | --[\w-]*(?:key|token|secret|password)\s+
-        | \bbearer\s+
-        | ://[^\s/:@]+:(?=[^\s/@]+@)
-        ) (?:"[^"]*"?|'[^']*'?|[^\s@"']+)""",
-    re.IGNORECASE | re.VERBOSE,
-)
 
 
 def printable(text: str) -> str:
@@ -44,8 +35,7 @@ def quoted(text: str, limit: int = _MAX_PATH) -> str:
 
 
 def label(text: str) -> str:
-    """Labels are prompts and commands, also of other sessions, and those carry credentials."""
-    return quoted(_CREDENTIAL.sub(r"\1***", " ".join(text.split())), _MAX_LABEL)
+    return quoted(" ".join(text.split()), _MAX_LABEL)
 
 
 def bounded(text: str) -> str:

@@ -8,6 +8,7 @@ from typing import Literal
 from cowfs.capture.tenures import Tenures
 from cowfs.store.records import Gap, Step, Turn
 from cowfs.store.store import Store
+from cowfs.text.secrets import mask
 
 Kind = Literal["marked", "run", "unmarked", "undo", "restore", "redo", "rollback"]
 _GAP_PATHS_KEPT = 10
@@ -77,7 +78,7 @@ class Ledger:
 
     def announce(self, event: str, ref: str, label: str = "", session: str = "") -> None:
         for listener in self.listeners:
-            listener(event, ref, label, session)
+            listener(event, ref, mask(label), session)
 
     def open_turns(self) -> list[OpenTurn]:
         return [*self.marked.values(), *self.unmarked.values()]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from cowfs.settings import Settings
+from cowfs.text.secrets import backed_up
 
 EXCLUDED = "excluded by a pattern"
 SECRET = "its name looks secret, and secret_contents is skip"
@@ -37,7 +38,10 @@ class Policy:
         return bool(self._excluded and self._excluded(os.fsdecode(path + b"/" if is_directory else path)))
 
     def is_secret(self, path: bytes) -> bool:
-        return self._secret(os.fsdecode(path).lower())
+        name: str | None = os.fsdecode(path).lower()
+        while name and not self._secret(name):
+            name = backed_up(name)
+        return bool(name)
 
     def withholds(self, path: bytes) -> str:
         """Why this file's contents must stay out of the store, or ""."""

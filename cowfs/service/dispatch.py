@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from cowfs.errors import CowfsError
 from cowfs.service import marking, params, quarantine, reading, restoring, upkeep
+from cowfs.service.labels import mask_labels
 from cowfs.service.workspace import Peer, Workspace, forbidden
 from cowfs.store.store import OUT_OF_SPACE
 
@@ -63,7 +64,11 @@ class Service:
             raise forbidden(f"only the user who mounted the workspace may call {name}")
         self.workspace.require_open()
         try:
-            return method.function(self.workspace, peer, params.parse(method.params, name, given))
+            parsed = params.parse(method.params, name, given)
+            result = method.function(self.workspace, peer, parsed)
+            if not parsed.secrets:
+                mask_labels(result)
+            return result
         except OSError as error:
             if error.errno in OUT_OF_SPACE:
                 raise CowfsError(

@@ -19,6 +19,7 @@ Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
 class Params(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     progress: bool = False
+    secrets: bool = False
 
 
 class Begin(Params):
@@ -77,7 +78,6 @@ class Show(Page):
 
 
 class Patch(Page):
-    secrets: bool = False
     binary: bool = True
     stat: bool = False
     max_bytes: Count | None = None
@@ -169,7 +169,10 @@ def parse(kind: type[Parsed], method: str, given: dict[str, Any]) -> Parsed:
     try:
         return msgspec.convert(params, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
-        accepted = ", ".join(name for name in kind.__struct_fields__ if name != "progress") or "no parameters"
+        unlisted = ("progress",) if issubclass(kind, Patch) else Params.__struct_fields__
+        accepted = (
+            ", ".join(name for name in kind.__struct_fields__ if name not in unlisted) or "no parameters"
+        )
         raise CowfsError(
             "usage", f"bad parameters for {method}: {error}", f"{method} takes {accepted}"
         ) from None

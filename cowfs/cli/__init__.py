@@ -1,7 +1,7 @@
 """The `cowfs` command.
 
 `begin`, `step`, `end` and `hook` run on every tool call of an agent, so they are dispatched before
-argparse, typing or the client is imported.
+click, typing or the client is imported.
 """
 
 import os
@@ -17,7 +17,6 @@ _DELEGATED = {
     "install": ("cowfs.agents.install", "main"),
     "uninstall": ("cowfs.agents.install", "uninstall_main"),
     "ui": ("cowfs.web.command", "main"),
-    "entrypoint": ("cowfs.container.entrypoint", "main"),
 }
 _INTERRUPTED = 130
 _READER_GONE = 141
@@ -52,15 +51,19 @@ def _run_and_report(call: Invocation) -> int:
     call.report(failure)
     if call.command == "hook":
         return 1  # Harnesses read 2 as "block the tool call".
-    if call.command in ("run", "entrypoint") and failure.code != "usage":
+    if call.command in ("run", "exec", "entrypoint") and failure.code != "usage":
         return 125
     return failure.exit_code
 
 
 def _dispatch(call: Invocation) -> int:
+    if instruction := os.environ.get("_COWFS_COMPLETE"):
+        from cowfs.cli import completion
+
+        return completion.answer(instruction)
     call.take_command()
     if call.command in _DELEGATED:
-        return _delegate(call)
+        return delegate(call)
     if call.command in ("begin", "step", "end"):
         from cowfs.cli import marking
 
@@ -71,15 +74,10 @@ def _dispatch(call: Invocation) -> int:
     return parser.dispatch(call)
 
 
-def _delegate(call: Invocation) -> int:
-    words = call.words
-    # With no `--`, a `-C` after `entrypoint` may belong to the command that it runs.
-    if call.command != "entrypoint" or ("--" in words and words[0].startswith("-")):
-        call.take_common_options()
+def delegate(call: Invocation) -> int:
+    call.take_common_options()
     arguments = ["--json"] * call.json + call.words
-    if call.store and call.command == "entrypoint":
-        arguments = ["--store", call.store, *arguments]
-    elif call.store:
+    if call.store:
         os.environ["COWFS_STORE"] = call.store
     module, function = _DELEGATED[call.command]
     status: int = getattr(__import__(module, fromlist=[function]), function)(arguments, call.directory)

@@ -6,12 +6,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal, TypedDict
 
 from cowfs import settings
+from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.phrases import shell_word
 from cowfs.daemon import launch
@@ -36,7 +36,8 @@ class Finding(TypedDict):
     fix: str
 
 
-def doctor(call: Invocation, args: Namespace) -> int:
+@command("doctor", "", "say what this machine lacks to mount")
+def doctor(call: Invocation) -> int:
     findings = [_device(), _fusermount(), _libraries(), _settings(call), _state_home(), _diff3()]
     findings += _dead_mounts()
     if _nothing_stands_in_the_way(findings):

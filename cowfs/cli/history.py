@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import base64
 import codecs
-from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from cowfs import api
 from cowfs.cli import listing
+from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
+from cowfs.cli.options import ALL, OF_SESSION, Option, one_or_more, zero_or_more
 from cowfs.cli.phrases import moment, shell_word, shortened, titled
 from cowfs.cli.refs import ref_and_paths
 from cowfs.cli.terminal import Stream, visible
@@ -28,17 +29,28 @@ class _Row(NamedTuple):
     text: list[Span]
 
 
-def log(call: Invocation, args: Namespace) -> int:
-    paths = [call.path(operand) for operand in args.operands]
-    found = call.client().log(paths, n=args.n, steps=args.steps, session=args.session, before=args.before)
+@command(
+    "log",
+    "[PATH...]",
+    "list turns, newest first",
+    Option("-n", "N", "how many turns (20; 0 for all)", type=zero_or_more),
+    Option("--before", "TURN", "only turns older than this one", type=one_or_more),
+    Option("--steps", "", "list each turn's steps"),
+    OF_SESSION,
+)
+def log(
+    call: Invocation, operands: list[str], n: int | None, before: int | None, steps: bool, session: str | None
+) -> int:
+    paths = [call.path(operand) for operand in operands]
+    found = call.client().log(paths, n=n, steps=steps, session=session, before=before)
     if call.json:
         call.print_json(found)
         return 0
-    filtered = bool(paths or args.session)
+    filtered = bool(paths or session)
     if not found["turns"]:
-        call.out.line("No turn matches." if filtered or args.before else "No turns yet.")
+        call.out.line("No turn matches." if filtered or before else "No turns yet.")
     if found["turns"] or not filtered:
-        _print_rows(call.out, list(_timeline(found, args.before)))
+        _print_rows(call.out, list(_timeline(found, before)))
     if found["more"]:
         call.out.line(("... older turns follow (-n 0 lists them all)", "dim"))
     return 0
@@ -97,9 +109,10 @@ def _print_rows(out: Stream, rows: list[_Row]) -> None:
     listing.print_table(out, table)
 
 
-def show(call: Invocation, args: Namespace) -> int:
-    with ref_and_paths(call, args.operands) as params:
-        shown: api.Show = call.client().call("show", params | listing.page(call.json or args.all))
+@command("show", "[REF] [PATH...]", "list what a turn or step changed", ALL)
+def show(call: Invocation, operands: list[str], everything: bool) -> int:
+    with ref_and_paths(call, operands) as params:
+        shown: api.Show = call.client().call("show", params | listing.page(call.json or everything))
     if call.json:
         call.print_json(shown)
         return 0
@@ -109,7 +122,7 @@ def show(call: Invocation, args: Namespace) -> int:
     author = f"session {shown['session']}" if shown["session"] else "no session"
     out.line(f"{moment(shown['started'])}, {author}, ", *listing.tally(shown["counts"]))
     if len(shown["steps"]) > 1:
-        steps = shown["steps"] if args.all else shown["steps"][: listing.SHORT_LIST]
+        steps = shown["steps"] if everything else shown["steps"][: listing.SHORT_LIST]
         out.line("Steps:")
         _print_rows(out, [_step_row(step) for step in steps])
         listing.print_remainder(out, len(shown["steps"]) - len(steps))
@@ -119,9 +132,15 @@ def show(call: Invocation, args: Namespace) -> int:
     return 0
 
 
-def cat(call: Invocation, args: Namespace) -> int:
-    ref, path = args.operands
-    params = {"ref": ref, "path": call.path(path), "after": args.after}
+@command(
+    "cat",
+    "REF PATH",
+    "print PATH as it was just before REF",
+    Option("--after", "", "the bytes that REF left, instead"),
+)
+def cat(call: Invocation, operands: list[str], after: bool) -> int:
+    ref, path = operands
+    params = {"ref": ref, "path": call.path(path), "after": after}
     print_contents(call, call.client().stream("cat", params))
     return 0
 
@@ -139,14 +158,17 @@ def print_contents(call: Invocation, pages: Iterable[bytes]) -> None:
         call.out.write(page)
 
 
-def checkpoint(call: Invocation, args: Namespace) -> int:
-    name = args.operands[0] if args.operands else None
-    if args.delete and not name:
+@command(
+    "checkpoint", "[NAME]", "name the present state", Option("--delete", "", "forget the checkpoint NAME")
+)
+def checkpoint(call: Invocation, operands: list[str], delete: bool) -> int:
+    name = operands[0] if operands else None
+    if delete and not name:
         raise CowfsError("usage", "--delete needs the checkpoint's name", "`cowfs log` lists checkpoints")
-    point: api.Checkpoint = call.client().call("checkpoint", {"name": name, "delete": args.delete or None})
+    point: api.Checkpoint = call.client().call("checkpoint", {"name": name, "delete": delete or None})
     if call.json:
         call.print_json(point)
-    elif args.delete:
+    elif delete:
         call.out.line(f"Deleted checkpoint {point['name']}. No file changed.")
     else:
         call.out.line(f"Made checkpoint {point['name']}.")
@@ -154,7 +176,8 @@ def checkpoint(call: Invocation, args: Namespace) -> int:
     return 0
 
 
-def events(call: Invocation, args: Namespace) -> int:
+@command("events", "", "stream turns and restores as JSON lines")
+def events(call: Invocation) -> int:
     for event in call.client().events():
         call.print_json(event)
         call.out.flush()

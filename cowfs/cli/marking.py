@@ -7,7 +7,7 @@ from cowfs.connection import connect
 
 
 def plain_options(call: Invocation) -> dict[str, object] | None:
-    """The parameters, or None where argparse has to look: for help or a mistake."""
+    """The parameters, or None where click has to look: for help or a mistake."""
     words = call.words
     taken: dict[str, str] = {}
     flags = ("--session",) if call.command == "end" else ("--session", "--label", "--pid")

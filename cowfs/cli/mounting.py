@@ -2,32 +2,40 @@
 
 import json
 import os
-from argparse import Namespace
+from collections.abc import Mapping
+from typing import Any
 
 from cowfs import api, settings
 from cowfs.cli import listing
+from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation, absolute
-from cowfs.cli.options import SETTINGS
+from cowfs.cli.options import SETTINGS, Option
 from cowfs.cli.phrases import counted, moment, shell_word, shortened, size, titled
 from cowfs.locate import find_mount
 
 
-def given_settings(call: Invocation, args: Namespace) -> dict[str, object]:
+def given_settings(call: Invocation, options: Mapping[str, Any]) -> dict[str, object]:
     """Only the flags that were given, so that variables and the config file decide the rest."""
-    flags = {option.name: getattr(args, option.name) for option in SETTINGS}
-    flags |= {"store": call.store, "socket": args.socket and absolute(args.socket)}
+    flags = {**options, "store": call.store, "socket": options["socket"] and absolute(options["socket"])}
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def mount(call: Invocation, args: Namespace) -> int:
+@command(
+    "mount",
+    "[DIR]",
+    "mount over DIR and record every change",
+    Option("--foreground", "", "serve in this process, until unmounted or stopped"),
+    *SETTINGS,
+)
+def mount(call: Invocation, operands: list[str], foreground: bool, **options: object) -> int:
     from cowfs.daemon import launch
 
-    if args.operands:
-        call.enter(args.operands[0])
+    if operands:
+        call.enter(operands[0])
     directory = call.directory
-    if not args.operands and (holding := find_mount(directory)) and not launch.is_alive(holding):
+    if not operands and (holding := find_mount(directory)) and not launch.is_alive(holding):
         directory = holding.workspace
-    flags = given_settings(call, args)
+    flags = given_settings(call, options)
 
     def announce(status: api.Status) -> None:
         status = _without_this_process(status)
@@ -40,7 +48,7 @@ def mount(call: Invocation, args: Namespace) -> int:
                 call.hint('your shell still stands in the mount that died: `cd "$PWD"` enters the new one')
         call.out.flush()
 
-    if args.foreground:
+    if foreground:
         from cowfs.daemon.main import serve
 
         workspace = launch.clear_the_way(directory)
@@ -57,12 +65,18 @@ def _stands_in_a_detached_mount() -> bool:
     return False
 
 
-def unmount(call: Invocation, args: Namespace) -> int:
+@command(
+    "unmount",
+    "[DIR]",
+    "stop recording; the history stays",
+    Option("--force", "", "unmount even while the workspace is in use"),
+)
+def unmount(call: Invocation, operands: list[str], force: bool) -> int:
     from cowfs.daemon import launch
 
-    if args.operands:
-        call.enter(args.operands[0])
-    workspace = launch.unmount(call.directory, force=args.force)
+    if operands:
+        call.enter(operands[0])
+    workspace = launch.unmount(call.directory, force=force)
     if call.json:
         call.print_json({"unmounted": True, "workspace": workspace})
     else:
@@ -72,7 +86,8 @@ def unmount(call: Invocation, args: Namespace) -> int:
     return 0
 
 
-def status(call: Invocation, args: Namespace) -> int:
+@command("status", "", "describe the mount, its open turns and its store")
+def status(call: Invocation) -> int:
     found = _without_this_process(call.client().status())
     if call.json:
         call.print_json(found)

@@ -1,63 +1,75 @@
 """The options that several commands share."""
 
-from argparse import ArgumentTypeError, BooleanOptionalAction
+from collections.abc import Callable
 from typing import Any
 
+import click
 
-class Option:
-    """A flag for argparse. With no `metavar` it is a switch."""
+from cowfs.cli.invocation import Invocation
+
+
+class Option(click.Option):
+    """With no `metavar` it is a switch. Any other option, and `--x/--no-x`, is None unless it is given."""
 
     def __init__(self, flag: str, metavar: str, summary: str, **details: Any) -> None:
-        self.flag = flag
-        self.name = flag.lstrip("-").replace("-", "_")
-        self.metavar = metavar
-        self.summary = summary
-        self.details = {"metavar": metavar, **details} if metavar else {"action": "store_true", **details}
-
-    @property
-    def spellings(self) -> list[str]:
-        negatable = self.details.get("action") is BooleanOptionalAction
-        return [self.flag, f"--no-{self.flag[2:]}"] if negatable else [self.flag]
+        if metavar in ("DIR", "PATH", "FILE"):
+            details.setdefault("shell_complete", click.Path(file_okay=metavar != "DIR").shell_complete)
+        if details.get("multiple"):
+            details.setdefault("callback", lambda ctx, param, values: list(values) or None)
+        if "/" in flag:
+            details["default"] = None
+        names = [flag, details.pop("name")] if "name" in details else [flag]
+        super().__init__(names, metavar=metavar or None, is_flag=not metavar or None, help=summary, **details)
+        self.flag = self.opts[0]
+        self.spellings = [*self.opts, *self.secondary_opts]
 
 
 def zero_or_more(text: str) -> int:
     if not text.strip().isdecimal() or len(text) > 18:
-        raise ArgumentTypeError(f"{text!r} is not a whole number from 0 to 10^18")
+        raise ValueError(f"{text!r} is not a whole number from 0 to 10^18")
     return int(text)
 
 
 def one_or_more(text: str) -> int:
     if not (number := zero_or_more(text)):
-        raise ArgumentTypeError("it must be 1 or more")
+        raise ValueError("it must be 1 or more")
     return number
 
 
+def _common(flag: str, metavar: str, summary: str, take: Callable[[Invocation, str], None]) -> Option:
+    def give_to_the_call(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> None:
+        for value in () if ctx.resilient_parsing else values:
+            take(ctx.obj, value)
+
+    return Option(flag, metavar, summary, multiple=True, expose_value=False, callback=give_to_the_call)
+
+
 COMMON = (
-    Option("-C", "DIR", "act as if started in DIR", action="append", default=[]),
-    Option("--store", "PATH", "the directory that holds this workspace's history"),
-    Option("--json", "", "print one JSON object"),
+    _common("-C", "DIR", "act as if started in DIR", Invocation.enter),
+    _common("--store", "PATH", "the directory that holds this workspace's history", Invocation.use_store),
+    _common("--json", "", "print one JSON object", lambda call, _: setattr(call, "json", True)),
 )
 
 # Values stay as they were typed: cowfs.settings parses them, as it does variables and the config file.
 SETTINGS = (
-    Option("--exclude", "PATTERN", "do not save paths that match this gitignore pattern", action="append"),
+    Option("--exclude", "PATTERN", "do not save paths that match this gitignore pattern", multiple=True),
     Option("--max-store-size", "SIZE", "evict the oldest turns to stay under this size"),
     Option("--keep-turns", "N", "keep at most this many turns"),
     Option("--keep-age", "AGE", "evict turns older than this, such as 30d"),
     Option("--max-file-size", "SIZE", "do not save files larger than this"),
-    Option("--secret-patterns", "PATTERN", "names whose contents stay out of diffs", action="append"),
+    Option("--secret-patterns", "PATTERN", "names whose contents stay out of diffs", multiple=True),
     Option("--secret-contents", "keep|skip", "whether the contents of such files are saved"),
     Option("--when-full", "refuse|unrecorded", "what becomes of a write when the store is full"),
-    Option("--on-restore", "COMMAND", "run this after each restore, with its report", action="append"),
-    Option("--notices", "", "tell agents what a restore changed", action=BooleanOptionalAction),
-    Option("--allow-other", "", "let other users into the mount", action=BooleanOptionalAction),
+    Option("--on-restore", "COMMAND", "run this after each restore, with its report", multiple=True),
+    Option("--notices/--no-notices", "", "tell agents what a restore changed"),
+    Option("--allow-other/--no-allow-other", "", "let other users into the mount"),
     Option("--guest-uid", "UID", "a user who may mark, see and undo its own turns"),
     Option("--socket", "PATH", "where the control socket goes"),
-    Option("--accelerator", "", "the fast path; without it, stock pyfuse3", action=BooleanOptionalAction),
-    Option("--adopt", "", "take over a store made for another directory", action=BooleanOptionalAction),
+    Option("--accelerator/--no-accelerator", "", "the fast path; without it, stock pyfuse3"),
+    Option("--adopt/--no-adopt", "", "take over a store made for another directory"),
 )
 
-ALL = Option("--all", "", "list every path, with nothing cut or folded")
+ALL = Option("--all", "", "list every path, with nothing cut or folded", name="everything")
 SECRETS = Option("--secrets", "", "show the contents of files with secret-looking names")
 LABEL = Option("--label", "TEXT", "what `log` calls it")
 SESSION = Option("--session", "NAME", "the session that it belongs to")

@@ -4,14 +4,15 @@ import os
 import shutil
 import signal
 import subprocess
-from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TextIO, cast
 
 from cowfs import api
 from cowfs.cli import listing
+from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
+from cowfs.cli.options import ALL, SECRETS, Option
 from cowfs.cli.phrases import counted, size
 from cowfs.cli.refs import ref_and_paths
 from cowfs.cli.terminal import Stream
@@ -21,23 +22,31 @@ _FILES_PER_PAGE = 2000
 _BAR_WIDTH = 30
 
 
-def diff(call: Invocation, args: Namespace) -> int:
-    for_a_person = not call.json and (call.out.is_terminal or args.stat)
+@command(
+    "diff",
+    "[REF] [PATH...]",
+    "print a turn or step as a patch for `git apply`",
+    Option("--stat", "", "count the changed lines of each file"),
+    SECRETS,
+    ALL,
+)
+def diff(call: Invocation, operands: list[str], stat: bool, secrets: bool, everything: bool) -> int:
+    for_a_person = not call.json and (call.out.is_terminal or stat)
     options = {
-        "stat": args.stat,
-        "secrets": args.secrets,
+        "stat": stat,
+        "secrets": secrets,
         "binary": not for_a_person,
-        "fold": for_a_person and not args.all,
+        "fold": for_a_person and not everything,
         "limit": _FILES_PER_PAGE,
     }
     client = call.client()
-    with ref_and_paths(call, args.operands) as params:
+    with ref_and_paths(call, operands) as params:
         first: api.Diff = client.call("diff", params | options)
     # By its id, as `last` may come to mean another turn between two pages.
     pages = _pages(client, first, params | options | {"ref": first["id"]})
     if call.json:
         call.print_json(_joined(pages))
-    elif args.stat:
+    elif stat:
         whole = _joined(pages)
         with _pager(call.out) as out:
             _print_stat(out, whole)

@@ -2,20 +2,20 @@
 
 import os
 import time
-from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from cowfs import api
 from cowfs.cli import listing
+from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
+from cowfs.cli.options import OF_SESSION, RESTORING, Option, one_or_more
 from cowfs.cli.phrases import counted, shell_word, titled
 from cowfs.cli.refs import ref_and_paths
 from cowfs.cli.terminal import Stream
 from cowfs.client import Client, OnProgress
 from cowfs.errors import CowfsError
 
-_SWITCHES = ("dry_run", "patch", "secrets", "merge", "skip_conflicts", "force", "keep_times")
 _EXIT_CODES = {"conflict": 3, "partial": 4}
 _SECONDS_BEFORE_A_BAR = 0.3
 _WAYS_OUT = {
@@ -31,47 +31,70 @@ _VERBS = {
 }
 
 
-def undo(call: Invocation, args: Namespace) -> int:
-    if sum(map(bool, (args.operands, args.count, args.steps))) > 1:
+@command(
+    "undo",
+    "[REF] [PATH...]",
+    "take back the newest turn, or just REF",
+    Option("--count", "N", "take back the newest N turns", type=one_or_more),
+    Option("--steps", "N", "take back the newest N steps", type=one_or_more),
+    OF_SESSION,
+    *RESTORING,
+)
+def undo(
+    call: Invocation,
+    operands: list[str],
+    count: int | None,
+    steps: int | None,
+    session: str | None,
+    **switches: bool,
+) -> int:
+    if sum(map(bool, (operands, count, steps))) > 1:
         raise CowfsError("usage", "give only one of REF, --count and --steps", "`cowfs undo --help` explains")
-    with ref_and_paths(call, args.operands) as params:
-        params |= {"count": args.count, "steps": args.steps, "session": args.session}
-        return apply(call, args, "undo", params)
+    with ref_and_paths(call, operands) as params:
+        params |= {"count": count, "steps": steps, "session": session}
+        return apply(call, switches, "undo", params)
 
 
-def restore(call: Invocation, args: Namespace) -> int:
-    with ref_and_paths(call, args.operands) as params:
-        point = "the last turn" if args.operands[0].lower() == "last" else titled(args.operands[0])
+@command("restore", "REF [PATH...]", "return to just before REF", *RESTORING)
+def restore(call: Invocation, operands: list[str], **switches: bool) -> int:
+    with ref_and_paths(call, operands) as params:
+        point = "the last turn" if operands[0].lower() == "last" else titled(operands[0])
         subject = f"to {point}" if point.startswith("checkpoint") else f"to before {point}"
-        return apply(call, args, "restore", params, subject)
+        return apply(call, switches, "restore", params, subject)
 
 
-def redo(call: Invocation, args: Namespace) -> int:
-    return apply(call, args, "redo", {"session": args.session})
+@command("redo", "", "take back the newest undo or restore", OF_SESSION, *RESTORING)
+def redo(call: Invocation, session: str | None, **switches: bool) -> int:
+    return apply(call, switches, "redo", {"session": session})
 
 
 def apply(
-    call: Invocation, args: Namespace, method: str, params: Mapping[str, object], subject: str = ""
+    call: Invocation,
+    switches: Mapping[str, bool],
+    method: str,
+    params: Mapping[str, object],
+    subject: str = "",
 ) -> int:
-    if args.patch and not args.dry_run:
+    given = {name: True for name, is_on in switches.items() if is_on}
+    everything, patch = given.pop("everything", False), switches["patch"]
+    if patch and not switches["dry_run"]:
         raise CowfsError("usage", "--patch shows a plan, so it needs --dry-run", "add --dry-run")
-    switches = {name: True for name in _SWITCHES if getattr(args, name)}
     # A patch lacks nothing, so its list of changes is whole too.
-    everything = call.json or args.all or args.patch
-    report = request(call, call.client(), method, {**params, **switches, **listing.page(everything)})
+    page = listing.page(call.json or everything or patch)
+    report = request(call, call.client(), method, {**params, **given, **page})
     if call.json:
         call.print_json(report)
-    elif args.patch:
+    elif patch:
         from cowfs.cli import patches
 
         patches.print_patch(call.out, report.get("patch", ""))
         call.out.flush()
         print_report(
-            call, call.out if call.out.is_terminal else call.err, report, _as_typed(call), subject, args.all
+            call, call.out if call.out.is_terminal else call.err, report, _as_typed(call), subject, everything
         )
         patches.warn_of_omissions(call, report.get("files", []))
     else:
-        print_report(call, call.out, report, _as_typed(call), subject, args.all)
+        print_report(call, call.out, report, _as_typed(call), subject, everything)
     if not call.json and report["ref"] and _stands_in_a_deleted_directory():
         call.hint('your shell has lost its directory: `cd "$PWD"` enters it again', call.out)
     return _EXIT_CODES.get(report["outcome"], 0)

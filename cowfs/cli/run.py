@@ -3,14 +3,15 @@
 import os
 import shlex
 import time
-from argparse import Namespace
 from contextlib import closing, suppress
 
 from cowfs import api
 from cowfs.cli import listing
+from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.keeper import Keeper
 from cowfs.cli.mounting import given_settings
+from cowfs.cli.options import LABEL, SESSION, SETTINGS, Option
 from cowfs.cli.phrases import counted, shell_word, titled
 from cowfs.client import Client
 from cowfs.connection import connect
@@ -22,7 +23,23 @@ _NO_DAEMON = ("not_mounted", "dead_mount", "disconnected")
 _MOST_ATTEMPTS = 20
 
 
-def run(call: Invocation, args: Namespace) -> int:
+@command(
+    "run",
+    "CMD...",
+    "run CMD as one turn, mounting if need be",
+    LABEL,
+    SESSION,
+    Option("--undo-on-failure", "", "undo the turn unless CMD exits with 0"),
+    *SETTINGS,
+)
+def run(
+    call: Invocation,
+    operands: list[str],
+    label: str | None,
+    session: str | None,
+    undo_on_failure: bool,
+    **options: object,
+) -> int:
     def report_at_once(error: CowfsError) -> None:
         call.report(error)
         call.out.flush()
@@ -33,16 +50,16 @@ def run(call: Invocation, args: Namespace) -> int:
         raise CowfsError(
             "no_workspace", f"{directory} no longer exists", "`cd` elsewhere, or bring it back: `cowfs undo`"
         )
-    keeper = Keeper(args.operands, directory, report_at_once)
-    label = shlex.join(args.operands)[:_LABEL_LENGTH] if args.label is None else args.label
-    params = {"pid": keeper.pid, "label": label, "session": args.session}
+    keeper = Keeper(operands, directory, report_at_once)
+    label = shlex.join(operands)[:_LABEL_LENGTH] if label is None else label
+    params = {"pid": keeper.pid, "label": label, "session": session}
     try:
-        opened = _open_turn(call, client, params, given_settings(call, args))
+        opened = _open_turn(call, client, params, given_settings(call, options))
         status = keeper.run()
         os.chdir("/")
         # After a hang-up there is no terminal to write to.
         with suppress(OSError):
-            _close_turn(call, client, opened, status, undo=args.undo_on_failure and status != 0)
+            _close_turn(call, client, opened, status, undo=undo_on_failure and status != 0)
         call.err.discard_if_unwritable()
     finally:
         client.close()

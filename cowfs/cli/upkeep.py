@@ -1,14 +1,15 @@
 """`check` and `gc`."""
 
-from argparse import Namespace
-
 from cowfs import api
 from cowfs.cli import listing
+from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
+from cowfs.cli.options import ALL
 from cowfs.cli.phrases import counted, size
 
 
-def check(call: Invocation, args: Namespace) -> int:
+@command("check", "", "verify the store", ALL)
+def check(call: Invocation, everything: bool) -> int:
     result = call.client().check()
     examined = f"{counted(result['records'], 'record')} and {counted(result['chunks'], 'chunk')}"
     if call.json:
@@ -22,12 +23,13 @@ def check(call: Invocation, args: Namespace) -> int:
             api.Problem(path=" ".join(filter(None, (damage["ref"], damage["path"]))), reason=damage["reason"])
             for damage in result["problems"]
         ]
-        listing.print_problems(call.out, "damaged", "red", problems, args.all)
+        listing.print_problems(call.out, "damaged", "red", problems, everything)
         call.hint("a restore leaves these paths as they are, names them, and restores the others", call.out)
     return 0 if result["ok"] else 1
 
 
-def gc(call: Invocation, args: Namespace) -> int:
+@command("gc", "", "apply retention and give disk back")
+def gc(call: Invocation) -> int:
     result = call.client().gc()
     if call.json:
         call.print_json(result)

@@ -1,18 +1,15 @@
 """Mounts over the workspace, runs a command inside the mount with no privileges, and unmounts."""
 
-import argparse
 import contextlib
 import os
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple
 
 from cowfs import api, settings
-from cowfs.cli.invocation import Invocation
-from cowfs.cli.options import LABEL, SESSION, SETTINGS, Option
 from cowfs.client import Client
 from cowfs.container import guest as guests
 from cowfs.container import kernel
@@ -25,56 +22,25 @@ from cowfs.daemon import launch
 from cowfs.errors import CowfsError
 from cowfs.locate import is_within
 
-_OWN_OPTIONS = (
-    Option("--user", "UID:GID", "who runs the command; by default the workspace's owner"),
-    Option("--workspace", "DIR", "the directory to protect; by default the current one"),
-    LABEL,
-    SESSION,
-)
-_SETTINGS = (
-    Option("--store", "PATH", "the directory that holds the history; put it on a volume"),
-    *(option for option in SETTINGS if option.name not in ("allow_other", "guest_uid")),
-)
+
+class Job(NamedTuple):
+    command: list[str]
+    user: str | None
+    label: str | None
+    session: str | None
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise CowfsError("usage", message, "`cowfs entrypoint --help` lists the options")
-
-
-def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = _Parser(
-        prog="cowfs entrypoint",
-        usage="%(prog)s [OPTIONS] -- CMD...",
-        description=__doc__,
-        epilog="Each option is also a variable: --user is COWFS_USER, --keep-turns is COWFS_KEEP_TURNS.",
-        allow_abbrev=False,
-    )
-    for option in (*_OWN_OPTIONS, *_SETTINGS):
-        parser.add_argument(option.flag, help=option.summary, **option.details)
-    parser.set_defaults(**{one.name: os.environ.get(f"COWFS_{one.name.upper()}") for one in _OWN_OPTIONS})
-    parser.add_argument("--json", action="store_true", help="print a failure of cowfs itself as JSON")
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    options = parser.parse_args(argv)
-    if options.command[:1] == ["--"]:
-        del options.command[0]
-    if not options.command:
-        raise CowfsError("usage", "there is no command to run", "name one: cowfs entrypoint -- bash")
-    return options
-
-
-def main(argv: list[str], directory: str) -> int:
+def run(job: Job, directory: str, given: Mapping[str, object], warn: Callable[[str], None]) -> int:
+    """`given` holds the settings that were named as flags."""
     init = Init()
-    options = _parse(argv)
-    workspace = _workspace(os.path.join(directory, options.workspace or ""))
-    guest = guests.parse(options.user) if options.user else guests.owner_of(workspace)
+    workspace = _workspace(directory)
+    guest = guests.parse(job.user) if job.user else guests.owner_of(workspace)
     require_ability_to_mount()
     _require_config_out_of_reach(guest)
-    given = {one.name: value for one in _SETTINGS if (value := getattr(options, one.name)) is not None}
     chosen = settings.load(workspace, given)
     if guest.uid == 0:
-        _warn(
-            f"the command runs as root{'' if options.user else ', who owns ' + workspace}. It has no"
+        warn(
+            f"the command runs as root{'' if job.user else ', who owns ' + workspace}. It has no"
             " capabilities, but can change root's files in this container, cowfs among them."
             " To confine it, set COWFS_USER to a user who can write to the workspace"
         )
@@ -91,12 +57,8 @@ def main(argv: list[str], directory: str) -> int:
             "guest_uid": guest.uid,
         }
         with _mounted(workspace, flags) as daemon, Client(workspace) as client:
-            view = View(workspace, second_paths, _store_paths(client.status(), workspace), sockets)
-            return _run_as_a_turn(init, client, daemon.pid, guest, view, options)
-
-
-def _warn(text: str) -> None:
-    Invocation([]).warn(text)
+            view = View(workspace, second_paths, _store_paths(client.status(), workspace, warn), sockets)
+            return _run_as_a_turn(init, client, daemon.pid, guest, view, job)
 
 
 def _workspace(path: str) -> str:
@@ -147,31 +109,29 @@ def _mounted(workspace: str, flags: Mapping[str, object]) -> Iterator[subprocess
         raise CowfsError("disconnected", message, "`cowfs check` verifies the store")
 
 
-def _store_paths(status: api.Status, workspace: str) -> list[str]:
+def _store_paths(status: api.Status, workspace: str, warn: Callable[[str], None]) -> list[str]:
     """Every path to this store, and to those of other workspaces."""
     for warning in status["warnings"]:
-        _warn(warning)
+        warn(warning)
     store = os.path.realpath(status["store"])
     if not is_on_a_volume(store):
-        _warn(f"the store {store} is not on a volume, so the history goes with this container")
+        warn(f"the store {store} is not on a volume, so the history goes with this container")
     home = os.path.realpath(settings.state_home())
     stores = [store] if is_within(workspace, home) or not os.path.isdir(home) else [store, home]
     return [*stores, *(alias.path for one in stores for alias in aliases_of(one))]
 
 
-def _run_as_a_turn(
-    init: Init, client: Client, daemon: int, guest: Guest, view: View, options: argparse.Namespace
-) -> int:
+def _run_as_a_turn(init: Init, client: Client, daemon: int, guest: Guest, view: View, job: Job) -> int:
     def confine() -> None:
         view.enter()
         guest.become()
 
-    label = options.label or shlex.join(options.command)
+    label = job.label or shlex.join(job.command)
     # This process is claimed, and not the command, because orphans become its children.
-    claim = {"pid": os.getpid(), "uid": guest.uid, "label": label, "session": options.session or None}
+    claim = {"pid": os.getpid(), "uid": guest.uid, "label": label, "session": job.session or None}
     client.call("run", claim)
     with standard_streams_owned_by(guest.uid):
-        status = init.run(options.command, guest.environment(), confine, daemon)
+        status = init.run(job.command, guest.environment(), confine, daemon)
     if status is None:
         raise CowfsError(
             "disconnected",

@@ -34,6 +34,10 @@ from cowfs.settings import Settings
         (["quarantine", "empty"], "quarantine empty"),
         (["completion", "csh"], "csh"),
         (["run"], "CMD"),
+        (["entrypoint"], "CMD"),
+        (["undo", "--session", "--dry-run"], "--session needs a value"),
+        (["log", "--steps=2"], "--steps"),
+        (["--force", "undo"], "--force"),
         (["undo", "-C", ""], "empty"),
     ],
 )
@@ -86,7 +90,7 @@ def test_marking_imports_nothing_heavy(ws, command):
     code += "print(*set(sys.modules) - before, file=sys.stderr)"
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.split()
     assert "cowfs.connection" in imported
-    assert not {"argparse", "typing", "socket", "cowfs.client", "cowfs.api"} & set(imported)
+    assert not {"click", "typing", "socket", "cowfs.client", "cowfs.api"} & set(imported)
 
 
 def test_a_word_in_a_hint_survives_the_shell():
@@ -100,9 +104,9 @@ def completions(shell, line):
     array = " ".join(map(shell_word, words))
     script = {
         "bash": f"source <(cowfs completion bash); COMP_WORDS=({array}); COMP_CWORD={len(words) - 1}; "
-        '_cowfs; printf "%s\\n" "${COMPREPLY[@]}"',
-        "zsh": "compdef() { :; }; compadd() { shift; print -l -- ${(M)@:#$current*}; }; "
-        f"source <(cowfs completion zsh); words=({array}); CURRENT={len(words)}; _cowfs",
+        '_cowfs_completion cowfs; printf "%s\\n" "${COMPREPLY[@]}"',
+        "zsh": "compdef() { :; }; _describe() { print -l -- ${${(P)3}%%:*}; }; "
+        f"source <(cowfs completion zsh); words=({array}); CURRENT={len(words)}; _cowfs_completion; true",
         "fish": f"cowfs completion fish | source; complete -C {shell_word(line)} | cut -f1",
     }[shell]
     return sorted(subprocess.check_output([shell, "-c", script], text=True, cwd=os.environ["HOME"]).split())

@@ -1,0 +1,99 @@
+"""`@command`: makes a function one of click's commands, with the options that all of ours take."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import click
+from click.shell_completion import CompletionItem
+
+from cowfs.cli.invocation import Invocation
+from cowfs.cli.options import COMMON, Option
+
+REFS = "A REF is a turn (7), a step (7.2), a restore (r3), a checkpoint's name, or `last`."
+
+
+class Command(click.Command):
+    """`operands` is as the usage line shows them; its brackets and dots also decide how many are taken."""
+
+    def __init__(
+        self,
+        handler: Callable[..., int],
+        name: str,
+        operands: str,
+        summary: str,
+        options: tuple[Option, ...],
+        choices: tuple[str, ...] = (),
+    ) -> None:
+        self.title = name
+        self.operands = operands
+        self.summary = summary
+        self.options = options
+        self.choices = choices
+        self.handler = handler
+        # What follows the first word of CMD is CMD's, with or without a `--`.
+        self.allow_interspersed_args = not operands.startswith("CMD")
+        super().__init__(
+            name.rpartition(" ")[2],
+            params=[*options, *COMMON, click.Argument(["operands"], nargs=-1, shell_complete=self._offers)],
+            help=f"{summary[0].upper()}{summary[1:]}.\n\n{handler.__doc__ or ''}".replace("\n    ", "\n"),
+            short_help=summary,
+            epilog=REFS if "REF" in operands else None,
+        )
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["[OPTIONS]", self.operands.replace("CMD", "-- CMD")]
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if ctx.resilient_parsing:
+            return super().parse_args(ctx, args)
+        call: Invocation = ctx.obj
+        call.command, call.words = self.title, args
+        if self.allow_interspersed_args:
+            call.take_common_options()
+        rest = super().parse_args(ctx, list(call.words))
+        operands = ctx.params["operands"]
+        if not self.allow_interspersed_args:
+            call.words = call.words[: len(call.words) - len(operands)]  # A `--json` after these is CMD's.
+        self._require_values(ctx, call.words)
+        self._count(ctx, operands)
+        return rest
+
+    def _require_values(self, ctx: click.Context, words: list[str]) -> None:
+        """With the variable unset, click would take the `--dry-run` of `--session $S --dry-run` as a name."""
+        flags = {flag for option in self.options for flag in option.spellings} | {"--"}
+        valued = {option.flag for option in self.options if not option.is_flag}
+        for word, following in pairwise(words):
+            if word == "--":
+                return
+            if word in valued and following in flags:
+                ctx.fail(f"{word} needs a value")
+
+    def _count(self, ctx: click.Context, operands: tuple[str, ...]) -> None:
+        names = self.operands.split()
+        required = [name.rstrip(".") for name in names if not name.startswith("[")]
+        if missing := required[len(operands) :]:
+            ctx.fail(f"{self.title} needs {' and '.join(missing)}")
+        if len(operands) > len(names) and "..." not in self.operands:
+            ctx.fail(f"{self.title} does not take {operands[len(names)]!r}")
+
+    def _offers(self, ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
+        # With nothing typed, the shell's own file names are the better offer than `last` alone.
+        words = self.choices or ("last",) * ("REF" in self.operands and typed.startswith("la"))
+        matching = [CompletionItem(word) for word in words if word.startswith(typed)]
+        return matching or [CompletionItem(typed, type="file")] * bool(self.operands and not self.choices)
+
+    def invoke(self, ctx: click.Context) -> int:
+        given = dict(ctx.params)
+        operands = list(given.pop("operands"))
+        return self.handler(ctx.obj, *[operands] * bool(self.operands), **given)
+
+
+def command(
+    name: str, operands: str, summary: str, *options: Option, **details: Any
+) -> Callable[[Callable[..., int]], Command]:
+    """The function gets the `Invocation`, the list of operands if it takes any, and each option by name.
+
+    It returns the exit status. Its docstring follows the summary in `--help`.
+    """
+    return lambda handler: Command(handler, name, operands, summary, options, **details)

@@ -39,8 +39,8 @@ enum { ACCESS_PATH, ACCESS_READ, ACCESS_WRITE };
 NAMES(DECLARE)
 
 #define PARTS(X) \
-    X(lock) X(nodes) X(new_node) X(open_node) X(start_watching) X(watcher) X(nudger) X(sessions) \
-    X(tenures) X(editor) X(pulse) X(fstat)
+    X(lock) X(nodes) X(new_node) X(open_node) X(start_watching) X(sorted_batch) X(watcher) X(nudger) \
+    X(sessions) X(tenures) X(editor) X(pulse) X(fstat)
 #define FIELD(name) PyObject *name;
 
 typedef struct {
@@ -201,14 +201,20 @@ static long list(Shortcuts *self, PyObject *directory, uint64_t id, const struct
     size_t used = 0;
     long length = -1;
     int fd = descriptor(self, directory, ACCESS_READ);
-    if (fd < 0)
-        return DECLINED;
-    Py_BEGIN_ALLOW_THREADS
-    if (lseek(fd, in->offset, SEEK_SET) != -1)
-        length = syscall(SYS_getdents64, fd, batch, batch_bytes);
-    Py_END_ALLOW_THREADS
+    /* None where the filesystem's own offsets can be trusted: see tree/listings.py. */
+    PyObject *sorted = fd < 0 ? NULL : PyObject_CallFunction(self->sorted_batch, "iLn", fd, (long long)in->offset,
+                                                             (Py_ssize_t)batch_bytes);
+    if (sorted == Py_None) {
+        Py_BEGIN_ALLOW_THREADS
+        if (lseek(fd, in->offset, SEEK_SET) != -1)
+            length = syscall(SYS_getdents64, fd, batch, batch_bytes);
+        Py_END_ALLOW_THREADS
+    } else if (sorted && (length = PyBytes_Size(sorted)) > 0) {
+        memcpy(batch, PyBytes_AsString(sorted), length);
+    }
+    Py_XDECREF(sorted);
     for (long at = 0; at < length;) {
-        const struct dirent64 *entry = (void *)(batch + at);
+        const struct dirent *entry = (void *)(batch + at);
         struct fuse_direntplus *out = (void *)(self->answer + used);
         size_t name_length = strlen(entry->d_name);
         size_t size = FUSE_DIRENT_ALIGN(FUSE_NAME_OFFSET_DIRENTPLUS + name_length);

@@ -20,6 +20,7 @@ class Shortcuts:
         new_node: Callable[[int, int, int, Node, bytes], Node],
         open_node: Callable[[Node, int], int],
         start_watching: Callable[[Node], int],
+        sorted_batch: Callable[[int, int, int], bytes | None],
         watcher: Watcher,
         nudger: Nudger,
         sessions: Sessions,

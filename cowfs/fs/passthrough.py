@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 from cowfs.capture.ledger import OpenStep
 from cowfs.fs.nudge import Nudger
 from cowfs.fs.watch import Watcher
-from cowfs.linux import libc
 from cowfs.service import upkeep
 from cowfs.service.workspace import Workspace
+from cowfs.tree.listings import Listings
 from cowfs.tree.nodes import KIND_MASK, READ, Node, stale
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class Passthrough:
         self._tenures = workspace.tenures.open
         self._watcher = watcher
         self._nudger = nudger
+        self._listings = Listings()
         self._is_root = os.geteuid() == 0
         self._own_ids = (os.geteuid(), os.getegid())
         self.nodes = workspace.tree.nodes
@@ -63,6 +64,7 @@ class Passthrough:
             new_node=tree.new_node,
             open_node=tree.fd,
             start_watching=self._start_watching,
+            sorted_batch=self._listings.batch,
             watcher=self._watcher,
             nudger=self._nudger,
             sessions=workspace.sessions,
@@ -137,7 +139,7 @@ class Passthrough:
             return
         fd = os.dup(directory.fd)
         try:
-            for name, following in libc.directory_entries(fd, cookie, batch_bytes):
+            for name, following in self._listings.entries(fd, cookie, batch_bytes):
                 if name in (b".", b".."):
                     yield (
                         name,

@@ -15,7 +15,7 @@ from stat import S_IFREG
 from typing import TypeVar
 
 from cowfs.fs.invalidate import Invalidator, Stale
-from cowfs.linux import libc
+from cowfs.linux import filesystems, libc
 from cowfs.service.workspace import Workspace
 from cowfs.tree.nodes import PATH, Node, stamp_of
 
@@ -35,8 +35,6 @@ _ROUND_SECONDS = 0.25
 _BATCH_SECONDS = 0.04
 _ITEMS_PER_LOCK = 64
 _PATROLLED_PER_ROUND = 250
-# NFS, SMB, CIFS, SMB2, 9p, FUSE (virtiofs too), Ceph and VirtualBox: other machines' edits raise no event.
-_SHARED_FILESYSTEMS = {0x6969, 0x517B, 0xFF534D42, 0xFE534D42, 0x01021997, 0x65735546, 0x00C36400, 0x786F4256}
 
 
 class Watcher:
@@ -106,9 +104,9 @@ class Watcher:
 
     def _is_on_a_shared_filesystem(self, node: Node, device: int) -> bool:
         if device not in self._is_shared:
-            self._is_shared[device] = libc.filesystem_magic(self._tree.fd(node)) in _SHARED_FILESYSTEMS
+            self._is_shared[device] = not filesystems.is_local(self._tree.fd(node))
         if self._is_shared[device]:
-            self.why_gaps = "the files are on a shared filesystem, which reports no changes"
+            self.why_gaps = "the files may be on a shared filesystem, which reports no changes"
         return self._is_shared[device]
 
     def _unwatch(self, node: Node) -> None:

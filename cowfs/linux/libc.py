@@ -3,7 +3,8 @@
 import ctypes
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 RENAME_NOREPLACE = 1
 RENAME_EXCHANGE = 2
@@ -24,11 +25,23 @@ _AT_SYMLINK_NOFOLLOW = 0x100
 _AT_EMPTY_PATH = 0x1000
 _MFD_CLOEXEC = 1
 _STATX_BTIME = 0x800
-_DIRENT_HEAD = struct.Struct("=8xqH")
+_DIRENT_HEAD = struct.Struct("=QqH")
 _DIRENT_NAME_OFFSET = 19
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.fallocate64.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+
+
+def _system_call(name: str, x86_64: int, generic: int) -> Callable[..., int]:
+    """musl, and glibc before 2.30, wrap only some of these. arm64 and RISC-V share the generic numbers."""
+    number = {"x86_64": x86_64, "aarch64": generic, "riscv64": generic}.get(os.uname().machine, -1)
+    return getattr(_libc, name, None) or partial(_libc.syscall, ctypes.c_long(number))
+
+
+_renameat2 = _system_call("renameat2", 316, 276)
+_statx = _system_call("statx", 332, 291)
+_getdents64 = _system_call("getdents64", 217, 61)
+_fallocate = getattr(_libc, "fallocate64", _libc.fallocate)  # musl's offsets always have 64 bits.
+_fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
 
 def _checked(result: int) -> int:
@@ -39,11 +52,11 @@ def _checked(result: int) -> int:
 
 
 def renameat2(old_directory: int, old: bytes, new_directory: int, new: bytes, flags: int) -> None:
-    _checked(_libc.renameat2(old_directory, old, new_directory, new, flags))
+    _checked(_renameat2(old_directory, old, new_directory, new, flags))
 
 
 def fallocate(fd: int, mode: int, offset: int, length: int) -> None:
-    _checked(_libc.fallocate64(fd, mode, offset, length))
+    _checked(_fallocate(fd, mode, offset, length))
 
 
 def trim_heap() -> None:
@@ -80,7 +93,7 @@ def set_times(file: int | bytes, atime: tuple[int, int], mtime: tuple[int, int],
 def birth_time(fd: int) -> int:
     """In nanoseconds; 0 where the filesystem keeps none."""
     answer = ctypes.create_string_buffer(256)
-    _checked(_libc.statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, answer))
+    _checked(_statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, answer))
     mask, seconds, nanoseconds = struct.unpack_from("=I76xqI", answer)
     return int(seconds * 10**9 + nanoseconds) if mask & _STATX_BTIME else 0
 
@@ -91,21 +104,27 @@ def filesystem_magic(fd: int) -> int:
     return int(struct.unpack_from("l", answer)[0]) & 0xFFFFFFFF
 
 
-def directory_entries(fd: int, cookie: int, batch_bytes: int) -> Iterator[tuple[bytes, int]]:
-    """Names from `cookie` on, each with the cookie of the next.
-
-    The filesystem's own cookies stay valid across creates and unlinks, so a listing needs no handle.
-    """
+def _directory_records(fd: int, cookie: int, batch_bytes: int) -> Iterator[tuple[bytes, int, int]]:
     batch = ctypes.create_string_buffer(batch_bytes)
     os.lseek(fd, cookie, os.SEEK_SET)
-    while length := _checked(_libc.getdents64(fd, batch, batch_bytes)):
+    while length := _checked(_getdents64(fd, batch, batch_bytes)):
         data = batch.raw
         position = 0
         while position < length:
-            following, size = _DIRENT_HEAD.unpack_from(data, position)
+            inode, following, size = _DIRENT_HEAD.unpack_from(data, position)
             start = position + _DIRENT_NAME_OFFSET
-            yield data[start : data.index(0, start)], following
+            yield data[start : data.index(0, start)], following, inode
             position += size
+
+
+def directory_entries(fd: int, cookie: int, batch_bytes: int) -> Iterator[tuple[bytes, int]]:
+    """Names from the filesystem's own `cookie` on, each with the cookie of the next."""
+    return ((name, following) for name, following, _ in _directory_records(fd, cookie, batch_bytes))
+
+
+def listed_inode_number(fd: int, name: bytes) -> int:
+    """The d_ino of `name`, or 0."""
+    return next((inode for listed, _, inode in _directory_records(fd, 0, 512) if listed == name), 0)
 
 
 def inotify_init() -> int:

@@ -1,0 +1,74 @@
+"""What may be assumed of the filesystem under a descriptor. One that is not listed here gets no trust."""
+
+import os
+import re
+
+from cowfs.linux import libc
+
+# As statfs(2) gives them.
+OVERLAY = 0x794C7630
+_TMPFS = 0x01021994
+_STABLE_OFFSETS = {
+    "ext2, ext3, ext4": 0xEF53,
+    "xfs": 0x58465342,
+    "btrfs": 0x9123683E,
+    "f2fs": 0xF2F52010,
+    "zfs": 0x2FC12FC1,
+    "bcachefs": 0xCA451A4E,
+}
+_LOCAL = {
+    **_STABLE_OFFSETS,
+    "overlay": OVERLAY,
+    "tmpfs": _TMPFS,
+    "ramfs": 0x858458F6,
+    "ecryptfs": 0xF15F,
+    "nilfs2": 0x3434,
+    "vfat": 0x4D44,
+    "exfat": 0x2011BAB0,
+    "ntfs3": 0x7366746E,
+    "squashfs": 0x73717368,
+    "erofs": 0xE0F5E1E2,
+}
+
+
+def is_local(fd: int) -> bool:
+    """Whether every change passes through this kernel, so that inotify reports it."""
+    return libc.filesystem_magic(fd) in _LOCAL.values()
+
+
+def has_stable_offsets(fd: int) -> bool:
+    """Whether a place in a listing still means the same after entries come and go.
+
+    On overlayfs, and on tmpfs before Linux 6.6, it is a count of the entries before it.
+    """
+    magic = libc.filesystem_magic(fd)
+    if magic == _TMPFS:
+        return [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]] >= [6, 6]
+    return magic in _STABLE_OFFSETS.values()
+
+
+def copy_up(directory: int) -> None:
+    """Has overlayfs move a directory to its upper layer now, as the first write in it would.
+
+    That gives it a new birth time. Anyone may make this chown, which sets only the ctime.
+    """
+    if libc.filesystem_magic(directory) == OVERLAY and not os.fstatvfs(directory).f_flag & os.ST_RDONLY:
+        os.fchown(directory, -1, -1)
+
+
+def lasting_inode_number(directory: int) -> int:
+    """0 where overlayfs makes one up whenever the directory enters the cache.
+
+    It does so if its layers are on different filesystems, and then a listing shows another for ".".
+    """
+    number = os.fstat(directory).st_ino
+    if libc.filesystem_magic(directory) != OVERLAY:
+        return number
+    try:
+        listed = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=directory)
+    except PermissionError:
+        return number
+    try:
+        return number if libc.listed_inode_number(listed, b".") == number else 0
+    finally:
+        os.close(listed)

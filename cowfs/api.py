@@ -33,6 +33,43 @@ class Problem(TypedDict):
     reason: str
 
 
+class GitCommit(TypedDict):
+    id: str
+    subject: str
+    dropped: bool  # else the ref gains it
+
+
+class GitEvent(TypedDict):
+    """What a turn did to one ref or, in a report, what the restore does to it."""
+
+    repository: str  # the git directory: ".git"
+    ref: str  # "refs/heads/feat", "refs/stash", "HEAD"
+    kind: Literal["created", "deleted", "moved", "stays", "rescued"]
+    old: str | None  # an object id, or for a symbolic ref another ref
+    new: str | None
+    added: int | None  # commits, or entries of the stash; None where they were not counted
+    dropped: int | None
+    commits: list[GitCommit]  # the first few of those
+    text: str  # "branch feat: deleted, back at 15608ed"
+    command: NotRequired[str]  # makes a branch of rescued commits
+
+
+class Holder(TypedDict):
+    pid: int
+    command: str
+
+
+class Unit(TypedDict):
+    """Files that a restore takes together or not at all."""
+
+    kind: str  # "sqlite", "postgresql", "leveldb", "lmdb", "jj" or "mercurial"
+    title: str  # "SQLite database"
+    path: str  # its main file or its directory
+    paths: list[str]  # the first few of its files that changed
+    goes_back: bool
+    holders: list[Holder]  # the processes that have it open
+
+
 Change = TypedDict(
     "Change",
     {
@@ -127,6 +164,7 @@ class Show(TypedDict):
     changes: list[Change]  # sorted by path
     folded: list["Folded"]
     total: int  # changes before `offset` and `limit`
+    git: NotRequired[list[GitEvent]]
 
 
 class Folded(TypedDict):
@@ -198,6 +236,9 @@ class Report(TypedDict):
     quarantined_total: int
     coverage: Coverage
     gaps: list[Gap]
+    git: NotRequired[list[GitEvent]]
+    units: NotRequired[list[Unit]]
+    ways_out: NotRequired[list[str]]  # of "merge", "skip_conflicts" and "force", those that do no harm here
     plan: str  # of a dry run; pass it as `expect` to apply only this very plan
     patch: NotRequired[str]
     files: NotRequired[list[FileDiff]]
@@ -284,6 +325,7 @@ class Stale(TypedDict):
     restored: list[str]
     removed: list[str]
     total: int
+    git: NotRequired[list[GitEvent]]
 
 
 class Event(TypedDict):

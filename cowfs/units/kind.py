@@ -1,0 +1,48 @@
+"""What a kind of unit must say about itself."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+
+class Directory(Protocol):
+    """As much of a directory as it takes to find marker files."""
+
+    def has(self, name: bytes) -> bool: ...
+
+    def begins(self, name: bytes, prefix: bytes) -> bool:
+        """Whether there is a regular file of that name that begins so."""
+
+    def names(self) -> Iterable[bytes]: ...
+
+
+class Kind:
+    """A unit is either a directory with all beneath it, or some files that stand side by side."""
+
+    name = ""  # in JSON
+    title = ""  # in a sentence
+    pid_file = b""  # names a server that uses the directory, though it may have no file open
+    survives_replacement = False  # a program that has it open does no harm to new files under its names
+
+    def is_top(self, directory: Directory) -> bool:
+        """Whether the whole directory is a unit."""
+        return False
+
+    def may_belong(self, name: bytes, size: int) -> bool:
+        """A cheap test that spares nearly every file the look of `main_file`."""
+        return False
+
+    def main_file(self, directory: Directory, name: bytes) -> bytes | None:
+        """The file after which the unit that holds `name` is called."""
+        return None
+
+    def members(self, directory: Directory, main: bytes) -> Iterable[bytes]:
+        """The names that belong with `main`. Some may be free."""
+        return ()
+
+    def is_scratch(self, path: bytes, size: int) -> bool:
+        """Whether the file holds no data, so that mere reading may change it."""
+        return False
+
+    def is_log(self, path: bytes) -> bool:
+        """Whether an earlier state of the unit is whole without this file of a later one."""
+        return False

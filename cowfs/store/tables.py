@@ -6,13 +6,15 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Literal, cast
 
 import lmdb
 
 from cowfs.errors import CowfsError
+from cowfs.store.environment import Environment
 from cowfs.store.journal import Journal, Writes, sync_path
 from cowfs.store.overlay import Overlay, laid_over
 from cowfs.store.pages import AFTER_EVERY_KEY, PageFile
@@ -23,7 +25,6 @@ CHUNKS = b"k"
 LOSSES = b"!loss"
 _FOLDED = b"!folded"
 _LOCK_TABLE_BYTES = 8192
-_MAP_SIZE = 1 << 40
 _PAGE_OF_KEYS = 512
 _BYTES_PER_ENTRY = 150
 _COMPACTED = "compacted"
@@ -50,7 +51,7 @@ class Tables:
         self._memory = threading.RLock()  # guards the overlay, the journal and the `_env` handle
         self._writer = threading.RLock()  # held across an LMDB write; taken before `_memory`
         shutil.rmtree(f"{directory}/{_COMPACTED}", ignore_errors=True)
-        self._env: lmdb.Environment
+        self._env: Environment
         self._is_open = False
         if verify != "no" and os.path.exists(self._data) and os.path.getsize(self._data):
             self.repair(thoroughly=verify == "thoroughly")
@@ -80,29 +81,8 @@ class Tables:
         # LMDB writes its lock table through a mapping, where a full disk is SIGBUS.
         with open(os.open(f"{self._directory}/lock.mdb", os.O_RDWR | os.O_CREAT, 0o600), "rb") as table:
             os.posix_fallocate(table.fileno(), 0, _LOCK_TABLE_BYTES)
-        try:
-            self._env = lmdb.open(
-                self._directory, map_size=_MAP_SIZE, mode=0o700, readahead=False, lib_version=0
-            )
-            self._reader: lmdb.Transaction | None = None
-            self._page_size = self._env.stat()["psize"]
-            self._is_open = True
-        except lmdb.DiskError:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
-        except lmdb.Error as error:
-            raise damaged(f"{self._data} cannot be opened ({error})") from None
-
-    def _snapshot(self) -> lmdb.Transaction:
-        """One read transaction serves until the next commit, as beginning one costs more than a read."""
-        if self._reader is None:
-            self._reader = self._env.begin()
-        return self._reader
-
-    def _drop_snapshot(self) -> None:
-        with self._memory:
-            if self._reader is not None:
-                self._reader.abort()
-                self._reader = None
+        self._env = Environment(self._directory, self._memory, readahead=False)
+        self._is_open = True
 
     def get(self, key: bytes) -> bytes | None:
         with self._memory:
@@ -111,9 +91,9 @@ class Tables:
             if key in self._folding:
                 return self._folding[key]
             try:
-                return (self._reader or self._snapshot()).get(key)  # type: ignore[return-value]
+                return self._env.snapshot().get(key)  # type: ignore[return-value]
             except lmdb.Error as error:
-                self._drop_snapshot()
+                self._env.drop_snapshot()
                 raise damaged(str(error)) from None
 
     def scan(self, start: bytes, stop: bytes, reverse: bool = False) -> Iterator[tuple[bytes, bytes]]:
@@ -136,7 +116,7 @@ class Tables:
                 try:
                     page = self._page(stop if reverse else start, wanted, reverse, values)
                 except lmdb.Error as error:
-                    self._drop_snapshot()
+                    self._env.drop_snapshot()
                     raise damaged(str(error)) from None
             for entry in page:
                 if not start <= entry[0] < stop:
@@ -148,7 +128,7 @@ class Tables:
             wanted = min(wanted * 4, most)
 
     def _page(self, key: bytes, wanted: int, reverse: bool, values: bool) -> list[tuple[bytes, bytes]]:
-        with self._snapshot().cursor() as cursor:
+        with self._env.snapshot().cursor() as cursor:
             found = cursor.set_range(key) if key else cursor.first()
             if reverse:
                 found = cursor.prev() if found else cursor.last()
@@ -195,23 +175,6 @@ class Tables:
         """Makes all that is committed survive a power cut."""
         self._journal.sync()
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[lmdb.Transaction]:
-        with self._writer:
-            try:
-                with self._env.begin(write=True) as transaction:
-                    yield transaction
-            except (lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.BadTxnError) as error:
-                raise damaged(str(error)) from None
-            except lmdb.Error as error:
-                # A failed commit leaves its pages at the end of the file, filling what room there was.
-                end = (self._env.info()["last_pgno"] + 1) * self._page_size
-                os.truncate(self._data, min(end, os.path.getsize(self._data)))
-                # LMDB reports a short write as EIO.
-                raise OSError(errno.ENOSPC, str(error)) from None
-            finally:
-                self._drop_snapshot()
-
     def fold(self) -> None:
         """Moves the overlay into LMDB in one synced transaction, while reads and commits go on."""
         with self._writer:
@@ -244,15 +207,19 @@ class Tables:
             needed = {k: v for k, v in writes.items() if k[:1] != CHUNKS or self._folding.get(k, v)}
             self._write(needed | _folded(number))
             self._journal.discard_through(number)
-        with self._env.begin() as stored:
+        with self._memory:
+            stored = self._env.snapshot()
             return {key: value for key, value in self._folding.items() if stored.get(key) != value}
 
     def _write(self, writes: Writes) -> None:
-        with self._writing() as transaction:
+        def write(transaction: lmdb.Transaction) -> None:
             for key in [key for key, value in writes.items() if value is None]:
                 transaction.delete(key)
             entries = [(key, value) for key in sorted(writes) if (value := writes[key]) is not None]
             transaction.cursor().putmulti(entries)
+
+        with self._writer:
+            self._env.write(write)
 
     def put_direct(self, writes: Writes) -> None:
         """Bypasses the journal, for values that nothing refers to yet."""
@@ -263,11 +230,9 @@ class Tables:
                 for key in [key for key in writes if key in self._recent]:
                     self.stage(key, writes[key])
 
-    def delete_direct(self, keys: Iterable[bytes], spared: Callable[[bytes], bool]) -> None:
-        with self._writing() as transaction:
-            for key in keys:
-                if not spared(key):
-                    transaction.delete(key)
+    def delete_direct(self, keys: Sequence[bytes], spared: Callable[[bytes], bool]) -> None:
+        with self._writer:
+            self._env.write(lambda transaction: [transaction.delete(key) for key in keys if not spared(key)])
 
     def delete_unfolded(self, prefix: bytes, spared: Callable[[bytes], bool]) -> None:
         with self._memory:
@@ -282,9 +247,7 @@ class Tables:
     def used(self) -> int:
         """Bytes of live data."""
         with self._memory:
-            pages = self._env.stat()
-        live = pages["branch_pages"] + pages["leaf_pages"] + pages["overflow_pages"]
-        return int(live * self._page_size + self.unfolded)
+            return self._env.live_bytes() + self.unfolded
 
     def reusable(self) -> int:
         """Bytes of free pages inside the file, which never shrinks by itself."""
@@ -292,9 +255,8 @@ class Tables:
 
     def release_pages(self) -> None:
         """Drops the file's pages from this process's resident set."""
-        with self._writer, self._memory:
-            self._drop_snapshot()
-            self._env.set_mapsize(_MAP_SIZE)
+        with self._writer:
+            self._env.remap()
 
     def verify_range(self, start: bytes, stop: bytes) -> None:
         """Raises unless a scan of that range will find every entry. LMDB may pass over a damaged page."""
@@ -343,7 +305,6 @@ class Tables:
             _make_file(scratch, entries, more)
             with self._memory:
                 if self._is_open:
-                    self._drop_snapshot()
                     self._env.close()
                 try:
                     os.rename(f"{scratch}/data.mdb", self._data)
@@ -355,22 +316,18 @@ class Tables:
 
     def close(self) -> None:
         with self._writer, self._memory:
-            self._drop_snapshot()
             self._journal.close()
             self._env.close()
 
 
 def _make_file(directory: str, entries: Iterator[tuple[bytes, bytes]], more: dict[bytes, bytes]) -> None:
     """`entries` come in order."""
-    try:
-        with lmdb.open(
-            directory, map_size=_MAP_SIZE, mode=0o700, lock=False, sync=False, lib_version=0
-        ) as copy:
-            while batch := list(islice(entries, _COPIED_AT_ONCE)):
-                with copy.begin(write=True) as transaction:
-                    transaction.cursor().putmulti(batch, append=True)
-            with copy.begin(write=True) as transaction:
-                transaction.cursor().putmulti(more.items())
-            copy.sync(True)
-    except lmdb.Error as error:
-        raise OSError(errno.ENOSPC, str(error)) from None
+    with contextlib.closing(Environment(directory, lock=False, sync=False)) as copy:
+        while batch := list(islice(entries, _COPIED_AT_ONCE)):
+            copy.write(partial(_append, batch))
+        copy.write(lambda transaction: transaction.cursor().putmulti(more.items()))
+        copy.sync()
+
+
+def _append(entries: list[tuple[bytes, bytes]], transaction: lmdb.Transaction) -> None:
+    transaction.cursor().putmulti(entries, append=True)

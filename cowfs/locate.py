@@ -22,6 +22,10 @@ def _unescape(field: bytes, mark: bytes, width: int, base: int) -> bytes:
     return first + b"".join(bytes([int(part[:width], base)]) + part[width:] for part in rest)
 
 
+def unescape_path(field: bytes) -> str:
+    return os.fsdecode(_unescape(field, b"\\", 3, 8))
+
+
 def mounts() -> list[Mount]:
     """Every cowfs mount in this namespace, live or dead, oldest first."""
     with open("/proc/self/mountinfo", "rb") as table:
@@ -36,7 +40,7 @@ def mounts() -> list[Mount]:
         # A bind mount of a subdirectory is no workspace: paths would be relative to the wrong root.
         if root == b"/":
             major, minor = device.split(b":")
-            workspace = os.fsdecode(_unescape(point, b"\\", 3, 8))
+            workspace = unescape_path(point)
             socket = os.fsdecode(_unescape(after.split(b" ")[0], b"%", 2, 16))
             found.append(Mount(workspace, socket, os.makedev(int(major), int(minor))))
     return found

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cowfs.api import Bypasser
+from cowfs.linux.mounts import mount_id
 from cowfs.locate import is_within
 
 
@@ -85,11 +86,6 @@ def _target(link: str) -> str:
         return ""
 
 
-def _mount_id(fd: int) -> str:
-    with open(f"/proc/self/fdinfo/{fd}") as info:
-        return next(line for line in info if line.startswith("mnt_id:"))
-
-
 def standing_underneath(pid: int, workspace: str, real_root: int) -> Bypasser | None:
     """A process whose directory predates the mount: its path looks right, but it is on the covered mount."""
     cwd = _target(f"/proc/{pid}/cwd")
@@ -99,7 +95,7 @@ def standing_underneath(pid: int, workspace: str, real_root: int) -> Bypasser | 
         # O_PATH sends no request, so this cannot hang on a FUSE mount.
         fd = os.open(f"/proc/{pid}/cwd", os.O_PATH)
         try:
-            if _mount_id(fd) != _mount_id(real_root):
+            if mount_id(fd) != mount_id(real_root):
                 return None
         finally:
             os.close(fd)

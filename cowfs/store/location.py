@@ -1,6 +1,7 @@
 """Which store belongs to which directory."""
 
 import contextlib
+import errno
 import hashlib
 import os
 import re
@@ -8,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from cowfs.errors import CowfsError
-from cowfs.linux import libc
+from cowfs.linux import libc, mounts
 from cowfs.locate import is_within
 from cowfs.settings import state_home
 from cowfs.store.store import OUT_OF_SPACE, Locked, Store
@@ -58,7 +59,7 @@ def new_store_path(workspace: str, identity: tuple[int, int]) -> str:
 def remember(workspace: str, identity: tuple[int, int], store: str) -> None:
     """Lets later commands find `store` without being told. A home that cannot be written only loses that."""
     with contextlib.suppress(OSError):
-        if is_within(os.path.realpath(state_home()), workspace):
+        if mounts.overlap(f"{os.path.realpath(state_home())}/workspaces", workspace):
             return
         _make_private(f"{state_home()}/workspaces")
         # A relative link still holds when the home is a volume, mounted elsewhere next time.
@@ -81,10 +82,12 @@ def _make_private(directory: str) -> None:
 
 def prepare(directory: str, workspace: str) -> None:
     """Makes the store's directory, unless it is no place for one."""
-    if is_within(directory, workspace) or is_within(workspace, directory):
+    if mounts.overlap(directory, workspace):
+        is_plain = is_within(directory, workspace) or is_within(workspace, directory)
+        how = "" if is_plain else " by way of a bind mount"
         raise CowfsError(
             "bad_setting",
-            f"the store {directory} and the workspace {workspace} overlap, "
+            f"the store {directory} and the workspace {workspace} overlap{how}, "
             "so the agent could erase its history",
             "pass `--store PATH`, or set COWFS_HOME, to a directory outside the workspace",
         )
@@ -106,6 +109,12 @@ def unusable(directory: str, error: OSError) -> CowfsError:
     if error.errno in OUT_OF_SPACE:
         hint = "free some disk there, or pass `--store PATH`"
         return CowfsError("store_full", f"the disk under the store {directory} is full", hint)
+    if error.errno == errno.ENOMEM:
+        hint = "the store must fit in the address space: raise `ulimit -v`, or lower max_store_size"
+        return CowfsError("unavailable", f"cannot map the store {directory}: {error.strerror}", hint)
+    if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOENT):
+        hint = "see to its disk and to this shell's limits (`ulimit -a`), or pass `--store PATH`"
+        return CowfsError("unavailable", f"cannot use the store {directory}: {error.strerror}", hint)
     hint = "run cowfs as the store's owner, or pass `--store PATH`"
     return CowfsError("forbidden", f"cannot use the store {directory}: {error.strerror}", hint)
 

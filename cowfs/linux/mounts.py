@@ -1,0 +1,72 @@
+"""The mount table: which directories are one and the same by way of a bind mount."""
+
+import os
+from typing import NamedTuple
+
+from cowfs.locate import is_within, unescape_path
+
+
+class MountPoint(NamedTuple):
+    id: int
+    parent: int
+    device: bytes
+    root: str  # the directory of that filesystem which is mounted
+    path: str
+    is_writable: bool
+    type: str
+
+
+def table() -> list[MountPoint]:
+    with open("/proc/self/mountinfo", "rb") as file:
+        lines = file.read().split(b"\n")[:-1]
+    found = []
+    for line in lines:
+        own, _, filesystem = line.partition(b" - ")
+        number, parent, device, root, path, options, *_ = own.split(b" ")
+        found.append(
+            MountPoint(
+                int(number),
+                int(parent),
+                device,
+                unescape_path(root),
+                unescape_path(path),
+                options.startswith(b"rw"),
+                os.fsdecode(filesystem.split(b" ")[0]),
+            )
+        )
+    return found
+
+
+def mount_id(fd: int) -> int:
+    with open(f"/proc/self/fdinfo/{fd}") as info:
+        return int(next(line for line in info if line.startswith("mnt_id:")).split()[1])
+
+
+def _sources(path: str, mounts: list[MountPoint]) -> list[tuple[bytes, str]]:
+    """Each filesystem that shows at or below a real path, with the directory of it that does."""
+    existing = path
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    fd = os.open(existing, os.O_PATH)
+    try:
+        holder = mount_id(fd)
+    finally:
+        os.close(fd)
+    return [
+        (each.device, os.path.normpath(os.path.join(each.root, os.path.relpath(path, each.path))))
+        for each in mounts
+        if each.id == holder
+    ] + [(each.device, each.root) for each in mounts if each.path != path and is_within(each.path, path)]
+
+
+def overlap(one: str, other: str) -> bool:
+    """Whether some file could be reached below both of these real paths. They need not exist."""
+    if is_within(one, other) or is_within(other, one):
+        return True
+    mounts = table()
+    others = _sources(other, mounts)
+    return any(
+        device == other_device and (is_within(path, other_path) or is_within(other_path, path))
+        for device, path in _sources(one, mounts)
+        for other_device, other_path in others
+    )

@@ -217,9 +217,13 @@ class Editor:
         info = os.fstat(fd)
         if node.stamp != info.st_ctime_ns + info.st_size:
             self._tree.notice_change(node, info)
-        if append and node in self._tree.outdated:
-            # The file changed underneath a moment ago, and the kernel's idea of its end is out of date.
-            offset = info.st_size
+        if append and node.end_has_moved:
+            # The kernel appends at the size that it last knew. Only a file changed behind its back is
+            # corrected, since a write with RWF_NOAPPEND carries the O_APPEND flag too.
+            node.end_has_moved = offset != info.st_size
+            if node.end_has_moved:
+                offset = info.st_size
+                self._tree.outdated.add(node)
         end = offset + len(data)
         tenure = self._gate.covers(step, node, info, offset, end)
         if tenure is None:

@@ -11,8 +11,10 @@ from stat import S_IFDIR, S_IFLNK, S_IFREG
 from cowfs.capture import policy as gaps
 from cowfs.capture import spans
 from cowfs.capture.deferred import Deferred
+from cowfs.capture.exclusion import Exclusion
 from cowfs.capture.identity import Identities
 from cowfs.capture.ledger import OpenStep
+from cowfs.capture.loans import Loans
 from cowfs.capture.policy import Policy
 from cowfs.capture.tenures import Tenure, Tenures
 from cowfs.store.chunks import Saving
@@ -71,6 +73,9 @@ class Gate:
         self._policy = policy
         self._tenures = tenures
         self.identities = Identities(store, tree)
+        self._exclusion = Exclusion(store, tree, policy, self.identities)
+        self.loans = Loans(store, tree, self.identities)
+        tree.while_lent = self.loans.on_record
         self._streamed: dict[Node, _Streamed] = {}
         self._admitted: list[Change] = []
 
@@ -97,9 +102,13 @@ class Gate:
         Follow it with `done` for each object that lives on, or with `retract` if the operation fails.
         """
         self._admitted = []
-        if self._policy.looks_at_paths and not step.is_restore and self._all_excluded(intents):
-            self._pass_unrecorded(step, intents, gaps.EXCLUDED)
-            return
+        if self._policy.looks_at_paths and not step.is_restore:
+            if self._all_excluded(intents):
+                self._pass_unrecorded(step, intents, gaps.EXCLUDED)
+                return
+            for intent in intents:
+                if intent.node and intent.linked and intent.kind == S_IFDIR:
+                    self._exclusion.note_move(intent.node, self._tree.path(*intent.linked))
         store = self._store
         try:
             if store.reserve_spent and not step.is_restore and not store.refill_reserve():
@@ -138,10 +147,10 @@ class Gate:
                 return False
             names = [name for name in (intent.unlinked, intent.linked) if name]
             names = names or (self._tree.names(node) if node else [])
-            is_directory = intent.kind == S_IFDIR
-            if not names or not all(
-                self._policy.is_excluded(self._tree.path(*n), is_directory) for n in names
-            ):
+            if not names or not all(self._exclusion.applies(*n, intent.kind, intent.info) for n in names):
+                return False
+            # History must follow a directory that it knows: protected files may lie in it.
+            if node and intent.linked and intent.kind == S_IFDIR and self.identities.if_met(node):
                 return False
         return True
 
@@ -299,7 +308,11 @@ class Gate:
         policy = self._policy
         if policy.max_file_size is not None and info.st_size > policy.max_file_size:
             return gaps.TOO_LARGE
-        return policy.withholds(self._path(intent)) if policy.looks_at_paths else ""
+        reason = policy.withholds(self._path(intent)) if policy.looks_at_paths else ""
+        if reason == gaps.EXCLUDED and intent.node:
+            names = [intent.unlinked] if intent.unlinked else self._tree.names(intent.node)
+            return reason if all(self._exclusion.applies(*name, S_IFREG, info) for name in names) else ""
+        return reason
 
     def _save(
         self, change: Change, node: Node, info: os.stat_result, first: int, end: int, writes: Writes

@@ -37,6 +37,11 @@ class Policy:
     def is_excluded(self, path: bytes, is_directory: bool) -> bool:
         return bool(self._excluded and self._excluded(os.fsdecode(path + b"/" if is_directory else path)))
 
+    def may_exclude_more(self, directory: bytes, destination: bytes) -> bool:
+        """Whether a pattern could match below `destination` what it does not match below `directory`."""
+        names_directories = any("/" in pattern.rstrip("/") for pattern in self._settings.exclude)
+        return directory != destination and (names_directories or self.is_excluded(destination, True))
+
     def is_secret(self, path: bytes) -> bool:
         name: str | None = os.fsdecode(path).lower()
         while name and not self._secret(name):

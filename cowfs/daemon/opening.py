@@ -67,6 +67,7 @@ def _put_right(workspace: Workspace) -> None:
     if not store.was_left_sound or store.state.open:
         # Recovery reads the newest records, and must not be stopped by a damaged one.
         store.drop_damaged_records()
+    workspace.gate.loans.repay()
     with workspace.reading() as reader:
         recovery.account_for_lost_writes(store, reader.live, workspace.machine)
         if mending.needs_mending(store):

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import itertools
+import mmap
 import os
 import signal
 from collections.abc import Callable, Sequence
@@ -247,8 +248,9 @@ class Stock(pyfuse3.Operations):
 
     async def write(self, fh: FileHandleT, off: int, buf: bytes) -> int:
         handle = self._handles[fh]
-        # A handle that can be mapped may be carrying write-back, which is never an append.
-        append = handle.flags & (os.O_APPEND | os.O_ACCMODE) == os.O_APPEND | os.O_WRONLY
+        # A handle that can be mapped may be carrying write-back, which starts on a page and is no append.
+        may_be_write_back = handle.flags & os.O_ACCMODE == os.O_RDWR and not off % mmap.PAGESIZE
+        append = bool(handle.flags & os.O_APPEND) and not may_be_write_back
         return await self._do(
             lambda: self._fs.write(handle.opener, handle.same_node(), off, buf, append, False)
         )

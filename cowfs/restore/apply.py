@@ -286,6 +286,7 @@ class Applier:
                 )
                 self._live.hold(node)
                 self._rewritten.add(node)
+                node.end_has_moved = True
             if announce:
                 self._note(parent, name, "created", node)
         entry = Entry(parent, name, node, info)
@@ -335,6 +336,7 @@ class Applier:
         with self._lock:
             self._verify(entry)
             self._rewritten.add(node)
+            node.end_has_moved = True
             self._note(entry.parent, self._parked.get(entry, entry.name), "modified", node)
         if action.content:
             self._rewrite(node, action.content, action.blocks, target.meta.sparse)

@@ -51,6 +51,7 @@ class Node:
     __slots__ = (
         "access",
         "children",
+        "end_has_moved",
         "fd",
         "generation",
         "held",
@@ -78,6 +79,7 @@ class Node:
         self.held = False  # by a query or a restore
         self.generation = 0
         self.is_reborn = False  # the kernel still means the generation before
+        self.end_has_moved = False  # behind the back of the kernel, which may append at the old one
         self.oid = 0  # 0 until history has been asked who this is
         self.fd = -1
         self.access = -1
@@ -105,6 +107,9 @@ class Tree:
         self.outdated_names: set[tuple[Node, bytes]] = set()
         self.on_drop: Callable[[Node], None] = lambda node: None
         self.on_restamp: Callable[[Node, os.stat_result, os.stat_result], None] = lambda *_: None
+        self.while_lent: Callable[[Node, os.stat_result, int], contextlib.AbstractContextManager[None]] = (
+            lambda *_: contextlib.nullcontext()
+        )
 
     def close(self) -> None:
         for node in [*self._open, *self._pinned, self.root]:
@@ -163,6 +168,7 @@ class Tree:
     def notice_change(self, node: Node, info: os.stat_result) -> None:
         node.stamp = stamp_of(info)
         if node.lookups:
+            node.end_has_moved = True
             self.outdated.add(node)
 
     def _found_elsewhere(self, node: Node, parent: Node, info: os.stat_result) -> None:
@@ -353,15 +359,16 @@ class Tree:
         needed = 0o700 if node.kind == S_IFDIR else 0o600
         if before.st_uid != self._uid or before.st_mode & needed == needed:
             return action()
-        os.chmod(path, S_IMODE(before.st_mode) | needed)
-        try:
-            return action()
-        finally:
-            os.chmod(b"/proc/self/fd/%d" % self.fd(node), S_IMODE(before.st_mode))
-            after = os.fstat(node.fd)
-            if node.stamp == stamp_of(before):
-                node.stamp = stamp_of(after)
-            self.on_restamp(node, before, after)
+        with self.while_lent(node, before, S_IMODE(before.st_mode) | needed):
+            os.chmod(path, S_IMODE(before.st_mode) | needed)
+            try:
+                return action()
+            finally:
+                os.chmod(b"/proc/self/fd/%d" % self.fd(node), S_IMODE(before.st_mode))
+                after = os.fstat(node.fd)
+                if node.stamp == stamp_of(before):
+                    node.stamp = stamp_of(after)
+                self.on_restamp(node, before, after)
 
     def _close(self, node: Node) -> None:
         self._open.pop(node, None)

@@ -1,0 +1,73 @@
+"""What `exclude` leaves out. A file does not lose its protection because a directory above it moved."""
+
+import os
+import time
+from stat import S_IFDIR
+
+import msgspec
+
+from cowfs.capture.identity import Identities
+from cowfs.capture.policy import Policy
+from cowfs.store.records import Decoder, encode
+from cowfs.store.store import Store, name_key
+from cowfs.tree.nodes import Node, Tree
+
+_KEYS = b"x"
+
+
+class Origin(msgspec.Struct, array_like=True):
+    """Where a directory was until it moved."""
+
+    path: bytes
+    moved_at: int
+
+
+_decode = Decoder(Origin)
+
+
+class Exclusion:
+    """Callers hold the lock."""
+
+    def __init__(self, store: Store, tree: Tree, policy: Policy, identities: Identities) -> None:
+        self._store = store
+        self._tree = tree
+        self._policy = policy
+        self._identities = identities
+        self._has_origins = next(store.tables.scan(_KEYS, _KEYS + b"\xff"), None) is not None
+
+    def applies(self, parent: Node, name: bytes, kind: int, info: os.stat_result | None) -> bool:
+        """`info` is that of the file which has this name; None where the name is about to be given."""
+        if not self._policy.is_excluded(self._tree.path(parent, name), kind == S_IFDIR):
+            return False
+        origin = self._origin(parent, name) if info and self._has_origins else None
+        if origin is None or info is None or self._policy.is_excluded(origin.path, kind == S_IFDIR):
+            return True
+        # What has been made in the directory since it moved never was protected.
+        return info.st_ctime_ns > origin.moved_at and not self._object_at(parent, name)
+
+    def note_move(self, directory: Node, destination: bytes) -> None:
+        """Call before the rename is recorded, with which this is committed."""
+        path = self._tree.path(directory)
+        if directory.parent is None or not self._policy.may_exclude_more(path, destination):
+            return
+        earlier = self._origin(directory.parent, directory.name) if self._has_origins else None
+        is_excluded = self._policy.is_excluded(path, True)
+        if origin := earlier if is_excluded else Origin(path, time.time_ns()):
+            key = _KEYS + self._identities.of_directory(directory).to_bytes(8)
+            self._store.tables.stage(key, encode(origin))
+            self._has_origins = True
+
+    def _object_at(self, parent: Node, name: bytes) -> int:
+        directory = self._identities.if_met(parent)
+        return directory and self._store.id_at(name_key((directory, name)))
+
+    def _origin(self, parent: Node, name: bytes) -> Origin | None:
+        """Where this name was before the nearest directory at or above it moved."""
+        below = b""
+        for directory in self._tree.ancestry(parent):
+            oid = self._object_at(directory, name)
+            if value := oid and self._store.tables.get(_KEYS + oid.to_bytes(8)):
+                origin = _decode(value)
+                return Origin(origin.path + below, origin.moved_at)
+            below, name = b"/" + name + below, directory.name
+        return None

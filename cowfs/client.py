@@ -2,11 +2,13 @@
 
 import base64
 import os
+import pkgutil
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, Self, TypedDict, Unpack, cast
 
+import cowfs
 from cowfs import api
 from cowfs.connection import Connection, connect
 from cowfs.errors import CowfsError
@@ -14,6 +16,7 @@ from cowfs.locate import current_directory
 
 Ref = int | str
 OnProgress = Callable[[int, int], None]
+Unmounted = Callable[[str, str | None, str, dict[str, Any], OnProgress | None], Any]
 _NEED_A_MOUNT = frozenset({"begin", "step", "end", "run", "events", "whoami", "unmount"})
 
 
@@ -93,9 +96,8 @@ class Client:
             except CowfsError as error:
                 if error.code not in ("not_mounted", "dead_mount") or method in _NEED_A_MOUNT:
                     raise
-            from cowfs.daemon.offline import call
-
-            return call(self.directory, self.store, method, given, on_progress)
+            serve: Unmounted = pkgutil.resolve_name(cowfs.SERVES_UNMOUNTED)
+            return serve(self.directory, self.store, method, given, on_progress)
 
     def _ask_the_daemon(
         self, method: str, params: Mapping[str, object], on_progress: OnProgress | None, tries: int = 3

@@ -43,6 +43,7 @@ class Sessions:
         self._workspace = workspace
         self.claims: dict[int, Claim] = {}
         self.runs: dict[str, Run] = {}  # by the REF of the turn or step that each began as
+        self.guest_roots: set[int] = set()  # of the runs that were opened for another user
         self._owners: dict[int, Owner] = {}
         self._environments: dict[int, list[bytes]] = {}
         self._mappers: dict[int, int] = {}
@@ -90,6 +91,13 @@ class Sessions:
             self._owners[process.pid] = owner
         self._owners[thread] = owner
         return owner
+
+    def is_in_a_guests_run(self, pid: int) -> bool:
+        """True also where its ancestry can no longer be told. A pid of 0 is in another namespace."""
+        if not self.guest_roots or not pid:
+            return False
+        lineage = list(processes.lineage(pid))
+        return not lineage or lineage[-1].parent != 0 or any(each.pid in self.guest_roots for each in lineage)
 
     def session_of(self, thread: int) -> str | None:
         """Of several sessions in one process, the one that is at work."""

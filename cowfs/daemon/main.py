@@ -17,16 +17,17 @@ from typing import NoReturn
 import trio
 
 from cowfs import api
-from cowfs.agents.methods import METHODS as AGENT_METHODS
 from cowfs.daemon import guardian, launch, opening
 from cowfs.daemon.logbook import Logbook
 from cowfs.daemon.server import Server, listen
+from cowfs.dialogue.methods import METHODS as AGENT_METHODS
 from cowfs.errors import CowfsError
 from cowfs.fs.mount import Mount
 from cowfs.linux import libc
 from cowfs.locate import is_within
-from cowfs.service import marking, params, upkeep
+from cowfs.service import chores, collecting, marking, params
 from cowfs.service.dispatch import Method, Service
+from cowfs.service.status import status as describe_status
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.settings import Settings
 from cowfs.store import location
@@ -173,7 +174,7 @@ class _Daemon:
             self._close_store()
             self._exit_status = 0
         finally:
-            self._workspace.is_closed = True
+            self._workspace.recorder.is_closed = True
             self._mount.stand_down()
             self._guardian.kill()
             self._guardian.wait()
@@ -187,10 +188,10 @@ class _Daemon:
             workspace.sessions.pause = _Closed()
             workspace.ledger.end_all()
         with contextlib.suppress(OSError, CowfsError):
-            upkeep.apply_retention(workspace)
-        workspace.is_closed = True
+            collecting.apply_retention(workspace)
+        workspace.recorder.is_closed = True
         with workspace.lock:
-            workspace.tree.on_restamp = lambda *_: None
+            workspace.recorder.tree.on_restamp = lambda *_: None
             with contextlib.suppress(OSError):
                 os.unlink(self._mount.socket or "")
             workspace.store.close()
@@ -210,10 +211,10 @@ class _Daemon:
                     self._close()
 
     def make_durable(self) -> None:
-        upkeep.make_durable(self._workspace)
+        self._workspace.recorder.make_durable()
 
     def tidy(self) -> None:
-        upkeep.tidy(self._workspace)
+        chores.tidy(self._workspace)
 
     def reap(self) -> None:
         with self._stopping:
@@ -273,7 +274,7 @@ def serve(
             address := _socket_path(path, workspace.store.directory, settings), settings.guest_uid
         )
         socket = address
-        workspace.kernel = mount = Mount(workspace, socket)
+        workspace.recorder.kernel = mount = Mount(workspace.recorder, socket)
     except BaseException:
         if socket:
             os.unlink(socket)
@@ -285,7 +286,7 @@ def serve(
 
     def announce() -> None:
         os.statvfs(path)  # It returns once the mount serves.
-        status = upkeep.status(workspace, Peer(os.getpid(), os.geteuid()), params.Params())
+        status = describe_status(workspace, Peer(os.getpid(), os.geteuid()), params.Params())
         status["warnings"] += warnings
         on_ready(status)
         if detached:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from cowfs import settings as configuration
-from cowfs.agents.methods import METHODS as AGENT_METHODS
+from cowfs.capture.recorder import Recorder
 from cowfs.connection import Connection
 from cowfs.daemon import launch, opening
+from cowfs.dialogue.methods import METHODS as AGENT_METHODS
 from cowfs.errors import CowfsError
 from cowfs.locate import Mount, find_mount
-from cowfs.service import upkeep
 from cowfs.service.dispatch import Service
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.settings import Settings
@@ -122,7 +122,7 @@ def _syncing(workspace: Workspace) -> Iterator[None]:
     def keep_syncing() -> None:
         while not finished.wait(_SYNC_SECONDS):
             with contextlib.suppress(OSError):
-                upkeep.make_durable(workspace)
+                workspace.recorder.make_durable()
 
     thread = threading.Thread(target=keep_syncing, daemon=True)
     thread.start()
@@ -152,10 +152,12 @@ def _behind_a_dead_mount(mount: Mount, store: str | None) -> Iterator[Workspace]
     except CowfsError:
         opened.abandon()
         raise
-    workspace = Workspace(mount.workspace, root_fd, opened, opening.as_last_mounted(opened, settings))
+    workspace = Workspace(
+        Recorder(mount.workspace, root_fd, opened, opening.as_last_mounted(opened, settings))
+    )
     workspace.is_dead = True
     try:
         yield workspace
     finally:
         opened.abandon()
-        workspace.tree.close()
+        workspace.recorder.tree.close()

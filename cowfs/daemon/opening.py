@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable
 
+from cowfs.capture.recorder import Recorder
 from cowfs.errors import CowfsError
 from cowfs.history import mending, recovery
 from cowfs.service.applying import recover_workspace
@@ -48,14 +49,16 @@ def open_workspace(
         os.close(root_fd)
         raise
     location.remember(path, identity, directory)
-    workspace = Workspace(path, root_fd, store, settings if to_mount else as_last_mounted(store, settings))
+    workspace = Workspace(
+        Recorder(path, root_fd, store, settings if to_mount else as_last_mounted(store, settings))
+    )
     try:
         _put_right(workspace)
         if to_mount:
             _note_mount(workspace)
     except BaseException as error:
         store.abandon()
-        workspace.tree.close()
+        workspace.recorder.tree.close()
         if isinstance(error, OSError):
             raise location.unusable(directory, error) from None
         raise
@@ -67,9 +70,9 @@ def _put_right(workspace: Workspace) -> None:
     if not store.was_left_sound or store.state.open:
         # Recovery reads the newest records, and must not be stopped by a damaged one.
         store.drop_damaged_records()
-    workspace.gate.loans.repay()
+    workspace.recorder.gate.loans.repay()
     with workspace.reading() as reader:
-        recovery.account_for_lost_writes(store, reader.live, workspace.machine)
+        recovery.account_for_lost_writes(store, reader.live, workspace.recorder.machine)
         if mending.needs_mending(store):
             mending.mend(store, reader.live, workspace.lock)
     recover_workspace(workspace)
@@ -80,7 +83,7 @@ def _note_mount(workspace: Workspace) -> None:
     store = workspace.store
     lasting = {name: getattr(workspace.settings, name) for name in _LASTING_SETTINGS}
     store.put_settings(json.dumps([time.time(), lasting]).encode())
-    store.state.machine = workspace.machine
+    store.state.machine = workspace.recorder.machine
     store.put_state()
     workspace.flush()
     store.tables.sync()
@@ -107,4 +110,4 @@ def as_last_mounted(store: Store, present: Settings) -> Settings:
 
 def close_workspace(workspace: Workspace) -> None:
     workspace.store.close()
-    workspace.tree.close()
+    workspace.recorder.tree.close()

@@ -235,7 +235,9 @@ class Server:
                 "too_large", f"{MAX_CONNECTIONS} connections are open already", "close some, and try again"
             )
         if peer.uid == guest:
-            peer.is_guest = guest not in (0, os.geteuid()) or self._workspace.is_in_a_guests_run(peer.pid)
+            peer.is_guest = guest not in (0, os.geteuid()) or self._workspace.sessions.is_in_a_guests_run(
+                peer.pid
+            )
 
     def _converse(self, client: _Client) -> None:
         try:

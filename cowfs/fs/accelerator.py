@@ -15,11 +15,11 @@ from stat import S_IFDIR, S_IFLNK
 
 from cowfs.capture.deferred import Deferred
 from cowfs.capture.editor import OMIT
+from cowfs.capture.recorder import Recorder
 from cowfs.fs import protocol as wire
 from cowfs.fs.passthrough import Caller, Passthrough, errno_of
 from cowfs.fs.protocol import ENTRY_OUT, IN_HEADER, IO_IN, OUT_HEADER, Feature, Opcode
 from cowfs.linux import libc
-from cowfs.service.workspace import Workspace
 from cowfs.tree.nodes import Node
 
 Body = memoryview
@@ -68,8 +68,8 @@ def _sized(value: bytes, size: int) -> bytes:
 
 
 class Accelerator:
-    def __init__(self, workspace: Workspace, fs: Passthrough, device: int) -> None:
-        self._workspace = workspace
+    def __init__(self, recorder: Recorder, fs: Passthrough, device: int) -> None:
+        self._recorder = recorder
         self._fs = fs
         self._device = device
         self._waiters = ThreadPoolExecutor(_MOST_WAITING)
@@ -91,7 +91,7 @@ class Accelerator:
         major, _, readahead, offered = wire.INIT_IN.unpack_from(request, IN_HEADER.size)
         if opcode != Opcode.INIT or major != wire.MAJOR or offered & _NEEDED != _NEEDED:
             raise Unsupported("it needs Linux 5.1 or later")
-        wanted = _WANTED | (Feature.POSIX_ACL if self._workspace.settings.allow_other else 0)
+        wanted = _WANTED | (Feature.POSIX_ACL if self._recorder.settings.allow_other else 0)
         pages = _MAX_WRITE // os.sysconf("SC_PAGE_SIZE")
         limits = (_MAX_BACKGROUND, _MAX_BACKGROUND, _MAX_WRITE, 1, pages)
         self._reply(unique, wire.INIT_OUT.pack(wire.MAJOR, wire.MINOR, readahead, offered & wanted, *limits))
@@ -106,7 +106,7 @@ class Accelerator:
 
     def serve(self) -> None:
         """Returns when the kernel ends the connection."""
-        buffer, device, lock = self._request, self._device, self._workspace.lock
+        buffer, device, lock = self._request, self._device, self._recorder.lock
         view, next_declined = memoryview(buffer), self._shortcuts.next_declined
         handlers, unpack, pack = self._handlers, IN_HEADER.unpack_from, OUT_HEADER.pack
         while True:
@@ -155,7 +155,7 @@ class Accelerator:
             while True:
                 work()
                 try:
-                    with self._workspace.lock:
+                    with self._recorder.lock:
                         answer = handler(caller, node_id, body)
                     break
                 except Deferred as deferred:
@@ -187,9 +187,9 @@ class Accelerator:
         """syncfs queues every dirty page without waiting. Requests are read in order, so a statfs sent after
         it is answered after them; one that sees no write-back pass shows that none is left."""
         with contextlib.suppress(OSError):
-            root = os.open(self._workspace.path, os.O_RDONLY | os.O_DIRECTORY)
+            root = os.open(self._recorder.path, os.O_RDONLY | os.O_DIRECTORY)
             try:
-                if os.fstat(root).st_dev == self._workspace.kernel.device:
+                if os.fstat(root).st_dev == self._recorder.kernel.device:
                     self._drain(root)
             finally:
                 os.close(root)

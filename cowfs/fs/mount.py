@@ -9,18 +9,18 @@ from urllib.parse import quote
 import pyfuse3
 import trio
 
+from cowfs.capture.kernel import Kernel, Touched
+from cowfs.capture.recorder import Recorder
 from cowfs.errors import CowfsError
 from cowfs.fs.accelerator import Accelerator, Unsupported
 from cowfs.fs.invalidate import Invalidator
 from cowfs.fs.nudge import Nudger
 from cowfs.fs.passthrough import Passthrough
-from cowfs.fs.stock import Stock
+from cowfs.fs.pyfuse_door import PyfuseDoor
 from cowfs.fs.watch import Watcher
 from cowfs.linux import libc
 from cowfs.linux.unmount import unmount
 from cowfs.locate import find_mount
-from cowfs.restore.apply import Touched
-from cowfs.service.workspace import Kernel, Workspace
 
 _FUSE_DEVICE = os.makedev(10, 229)
 _STAND_DOWN_SECONDS = 5
@@ -49,35 +49,35 @@ def _stderr_into(file: int) -> Iterator[None]:
 class Mount(Kernel):
     is_mounted = True
 
-    def __init__(self, workspace: Workspace, socket: str) -> None:
-        self._workspace = workspace
+    def __init__(self, recorder: Recorder, socket: str) -> None:
+        self._recorder = recorder
         self.socket = socket
         self._invalidator = Invalidator()
-        self.watcher = Watcher(workspace, self._invalidator)
-        self.nudger = Nudger(workspace, self._invalidator)
+        self.watcher = Watcher(recorder, self._invalidator)
+        self.nudger = Nudger(recorder, self._invalidator)
         self._barriers = threading.Lock()
         self._why_slow = ""
-        fs = Passthrough(workspace, self.watcher, self.nudger)
-        stock = Stock(workspace, fs)
-        self._door: Accelerator | Stock = stock
-        self._mount(stock)
-        if workspace.settings.accelerator:
+        fs = Passthrough(recorder, self.watcher, self.nudger)
+        plain = PyfuseDoor(recorder, fs)
+        self._door: Accelerator | PyfuseDoor = plain
+        self._mount(plain)
+        if recorder.settings.accelerator:
             try:
-                self._door = Accelerator(workspace, fs, _device_descriptor())
+                self._door = Accelerator(recorder, fs, _device_descriptor())
                 self.is_accelerated = True
             except Unsupported as reason:
                 self._why_slow = f"running on stock pyfuse3, without the accelerator: {reason}"
                 pyfuse3.close()
-                self._mount(stock)
+                self._mount(plain)
         self._invalidator.drop_node = self._door.invalidate_node
         self._invalidator.drop_name = self._door.invalidate_name
 
-    def _mount(self, operations: Stock) -> None:
-        path = self._workspace.path
+    def _mount(self, operations: PyfuseDoor) -> None:
+        path = self._recorder.path
         # The source names the socket, so that any process can find the daemon from the mount table alone.
         # No auto_unmount: a dead mount must fail closed, not let writes through unrecorded.
         options = {"default_permissions", "subtype=cowfs", f"fsname={quote(os.fsencode(self.socket or ''))}"}
-        if self._workspace.settings.allow_other:
+        if self._recorder.settings.allow_other:
             options.add("allow_other")
         with open(libc.memfd_create(b"stderr"), "rb") as said:
             try:
@@ -97,13 +97,13 @@ class Mount(Kernel):
 
     async def serve(self) -> None:
         """Returns when the kernel ends the connection."""
-        if isinstance(self._door, Stock):
+        if isinstance(self._door, PyfuseDoor):
             await self._door.serve()
         else:
             await trio.to_thread.run_sync(self._door.serve, abandon_on_cancel=True)
 
     def barrier(self) -> None:
-        if not self._workspace.is_closed:
+        if not self._recorder.is_closed:
             with self._barriers:
                 self._door.barrier()
 
@@ -128,11 +128,11 @@ class Mount(Kernel):
 
     def detach(self, force: bool) -> bool:
         """Returns False, having done nothing, if a process still uses the mount."""
-        mount = find_mount(self._workspace.path)
+        mount = find_mount(self._recorder.path)
         if mount is None or mount.device != self.device:
             return True
         with self._barriers, self.nudger.in_the_mount:
-            return unmount(self._workspace.path, lazily=force)
+            return unmount(self._recorder.path, lazily=force)
 
     def stand_down(self) -> None:
         """Lets our own threads out of the kernel for good. One that waited there on a request that nobody is

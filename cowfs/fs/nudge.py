@@ -13,10 +13,10 @@ import threading
 from collections.abc import Sequence
 from stat import S_IFDIR, S_IFREG
 
+from cowfs.capture.kernel import Touched
+from cowfs.capture.recorder import Recorder
 from cowfs.fs.invalidate import Invalidator
 from cowfs.linux import libc
-from cowfs.restore.apply import Touched
-from cowfs.service.workspace import Workspace
 from cowfs.tree.nodes import Node
 
 _PHANTOM_IDS = 2**63
@@ -24,8 +24,8 @@ _WAITED_FOR = 100
 
 
 class Nudger:
-    def __init__(self, workspace: Workspace, invalidator: Invalidator) -> None:
-        self._workspace = workspace
+    def __init__(self, recorder: Recorder, invalidator: Invalidator) -> None:
+        self._recorder = recorder
         self._invalidator = invalidator
         self._waiting: queue.SimpleQueue[Touched | threading.Event] = queue.SimpleQueue()
         self._now: Touched | None = None
@@ -55,8 +55,8 @@ class Nudger:
                 self._now, self._has_phantom = None, False
 
     def _replay(self, item: Touched) -> None:
-        tree = self._workspace.tree
-        with self._workspace.lock:
+        tree = self._recorder.tree
+        with self._recorder.lock:
             if not item.directory.lookups or tree.root not in tree.ancestry(item.directory):
                 return
             exists = os.access(item.name, os.F_OK, dir_fd=tree.fd(item.directory), follow_symlinks=False)
@@ -66,14 +66,14 @@ class Nudger:
         directory = self._open(parts)
         try:
             # Were this not our mount, the calls below would be real.
-            if os.fstat(directory).st_dev == self._workspace.kernel.device:
+            if os.fstat(directory).st_dev == self._recorder.kernel.device:
                 self._repeat(item, directory)
         finally:
             os.close(directory)
 
     def _open(self, parts: list[bytes]) -> int:
         flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
-        directory = os.open(self._workspace.path, flags)
+        directory = os.open(self._recorder.path, flags)
         for part in filter(None, parts):
             above = directory
             try:

@@ -11,10 +11,9 @@ from stat import S_IFDIR, S_IFREG, S_ISGID
 from typing import TYPE_CHECKING, Any
 
 from cowfs.capture.ledger import OpenStep
+from cowfs.capture.recorder import Recorder
 from cowfs.fs.nudge import Nudger
 from cowfs.fs.watch import Watcher
-from cowfs.service import upkeep
-from cowfs.service.workspace import Workspace
 from cowfs.tree.listings import Listings
 from cowfs.tree.nodes import KIND_MASK, READ, Node, stale
 
@@ -38,28 +37,28 @@ def errno_of(error: Exception) -> int:
 
 
 class Passthrough:
-    def __init__(self, workspace: Workspace, watcher: Watcher, nudger: Nudger) -> None:
-        self._workspace = workspace
-        self._tree = workspace.tree
-        self._editor = workspace.editor
-        self._step_for = workspace.sessions.step_for
-        self._tenures = workspace.tenures.open
+    def __init__(self, recorder: Recorder, watcher: Watcher, nudger: Nudger) -> None:
+        self._recorder = recorder
+        self._tree = recorder.tree
+        self._editor = recorder.editor
+        self._step_for = recorder.sessions.step_for
+        self._tenures = recorder.tenures.open
         self._watcher = watcher
         self._nudger = nudger
         self._listings = Listings()
         self._is_root = os.geteuid() == 0
         self._own_ids = (os.geteuid(), os.getegid())
-        self.nodes = workspace.tree.nodes
+        self.nodes = recorder.tree.nodes
 
     def shortcuts(self, device: int, request: bytearray) -> "Shortcuts":
         from cowfs.fs._shortcuts import Shortcuts
 
-        workspace, tree = self._workspace, self._tree
+        recorder, tree = self._recorder, self._tree
         return Shortcuts(
             device,
             request,
             real_root=tree.root.fd,
-            lock=workspace.lock,
+            lock=recorder.lock,
             nodes=tree.nodes,
             new_node=tree.new_node,
             open_node=tree.fd,
@@ -67,10 +66,10 @@ class Passthrough:
             sorted_batch=self._listings.batch,
             watcher=self._watcher,
             nudger=self._nudger,
-            sessions=workspace.sessions,
+            sessions=recorder.sessions,
             tenures=self._tenures,
             editor=self._editor,
-            pulse=workspace.store.pulse,
+            pulse=recorder.store.pulse,
             fstat=os.fstat,
         )
 
@@ -191,7 +190,7 @@ class Passthrough:
 
         def sync() -> None:
             try:
-                upkeep.make_durable(self._workspace)
+                self._recorder.make_durable()
                 (os.fdatasync if data_only else os.fsync)(fd)
             finally:
                 os.close(fd)

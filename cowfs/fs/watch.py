@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterable, Sequence
 from stat import S_IFREG
 from typing import TypeVar
 
+from cowfs.capture.recorder import Recorder
 from cowfs.fs.invalidate import Invalidator, Stale
 from cowfs.linux import filesystems, libc
-from cowfs.service.workspace import Workspace
 from cowfs.tree.nodes import PATH, Node, stamp_of
 
 Item = TypeVar("Item")
@@ -38,10 +38,10 @@ _PATROLLED_PER_ROUND = 250
 
 
 class Watcher:
-    def __init__(self, workspace: Workspace, invalidator: Invalidator) -> None:
-        self._tree = workspace.tree
-        self._lock = workspace.lock
-        self._editor = workspace.editor
+    def __init__(self, recorder: Recorder, invalidator: Invalidator) -> None:
+        self._tree = recorder.tree
+        self._lock = recorder.lock
+        self._editor = recorder.editor
         self._invalidator = invalidator
         self._watched: dict[int, Node] = {}
         self._unwatched: set[Node] = set()

@@ -24,6 +24,7 @@ _AT_FDCWD = -100
 _AT_SYMLINK_NOFOLLOW = 0x100
 _AT_EMPTY_PATH = 0x1000
 _MFD_CLOEXEC = 1
+_PR_SET_NAME = 15
 _STATX_BTIME = 0x800
 _DIRENT_HEAD = struct.Struct("=QqH")
 _DIRENT_NAME_OFFSET = 19
@@ -79,6 +80,10 @@ def umount(path: str, flags: int) -> None:
 
 def prctl(option: int, value: int) -> None:
     _checked(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+
+
+def name_thread(name: bytes) -> None:
+    _checked(_libc.prctl(_PR_SET_NAME, name, 0, 0, 0))
 
 
 def set_times(file: int | bytes, atime: tuple[int, int], mtime: tuple[int, int], follow: bool = True) -> None:

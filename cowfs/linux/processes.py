@@ -3,11 +3,16 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
-from cowfs.api import Bypasser
 from cowfs.linux.mounts import mount_id
 from cowfs.locate import is_within
+
+
+class Bypasser(TypedDict):
+    pid: int
+    command: str
+    cwd: str
 
 
 class Process(NamedTuple):

@@ -7,12 +7,13 @@ import threading
 import time
 from collections.abc import Callable
 from stat import S_IFDIR, S_IFLNK, S_IFREG, S_IMODE
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 
 from cowfs.capture.deferred import patiently
 from cowfs.capture.editor import OMIT, Editor, Time
+from cowfs.capture.kernel import Touched
 from cowfs.capture.ledger import OpenStep
 from cowfs.errors import CowfsError
 from cowfs.history.live import Entry
@@ -27,15 +28,6 @@ from cowfs.tree.nodes import Node, stamp_of
 _PAGE = 4096
 _SECOND = 10**9
 _ZEROS = bytes(BLOCK)
-
-
-class Touched(NamedTuple):
-    """What the kernel must forget, and its watchers be told."""
-
-    directory: Node
-    name: bytes
-    event: Literal["created", "deleted", "modified"]
-    node: Node
 
 
 def _fresh_times(actions: list[Action]) -> dict[Action, int]:

@@ -4,10 +4,11 @@ import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 
+from cowfs.capture.kernel import Touched
 from cowfs.capture.ledger import OpenTurn
 from cowfs.history.reader import Reader
 from cowfs.history.recovery import recover
-from cowfs.restore.apply import Applier, Touched
+from cowfs.restore.apply import Applier
 from cowfs.restore.plan import Options, Plan
 from cowfs.restore.planner import make_plan
 from cowfs.service.workspace import Workspace
@@ -31,7 +32,7 @@ def apply(
             mtimes.update(change.directory_mtimes)
     with workspace.lock:
         step = workspace.ledger.begin_step(turn)
-    applier = Applier(reader, workspace.editor, workspace.lock, step, keep_times, touched)
+    applier = Applier(reader, workspace.recorder.editor, workspace.lock, step, keep_times, touched)
     try:
         applier.apply(plan, mtimes, progress)
     finally:
@@ -80,6 +81,8 @@ def recover_workspace(workspace: Workspace) -> None:
     """Closes what a crash left open, and takes back a restore that it interrupted."""
     if workspace.store.state.open:
         with workspace.reading() as reader:
-            recover(workspace.store, reader.live, workspace.gate.identities, workspace.machine)
+            recover(
+                workspace.store, reader.live, workspace.recorder.gate.identities, workspace.recorder.machine
+            )
         take_back_interrupted(workspace, [])
         workspace.flush()

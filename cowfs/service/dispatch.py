@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cowfs.errors import CowfsError
-from cowfs.service import marking, params, quarantine, reading, restoring, upkeep
+from cowfs.service import checking, collecting, marking, params, quarantine, reading, restoring, status
 from cowfs.service.labels import mask_labels
 from cowfs.service.workspace import Peer, Workspace, forbidden
 from cowfs.store.store import OUT_OF_SPACE
@@ -27,7 +27,7 @@ METHODS = {
     "run": Method(marking.run, params.Run),
     "checkpoint": Method(marking.checkpoint, params.Checkpoint),
     "whoami": Method(marking.whoami, params.Whoami),
-    "status": Method(upkeep.status, params.Params),
+    "status": Method(status.status, params.Params),
     "log": Method(reading.log, params.Log),
     "show": Method(reading.show, params.Show),
     "diff": Method(reading.diff, params.Diff),
@@ -40,8 +40,8 @@ METHODS = {
     "quarantine.cat": Method(quarantine.cat, params.QuarantineCat),
     "quarantine.restore": Method(quarantine.restore, params.QuarantineRestore),
     "quarantine.purge": Method(quarantine.purge, params.Purge, is_for_guests=False),
-    "check": Method(upkeep.check, params.Params, is_for_guests=False),
-    "gc": Method(upkeep.gc, params.Params, is_for_guests=False),
+    "check": Method(checking.check, params.Params, is_for_guests=False),
+    "gc": Method(collecting.gc, params.Params, is_for_guests=False),
 }
 
 

@@ -158,7 +158,7 @@ def run(workspace: Workspace, peer: Peer, given: params.Run) -> api.Run:
                 workspace, peer, "run", session, params.Begin(label=given.label, pid=given.pid), started, uid
             )
             if given.uid is not None:
-                workspace.guest_roots.add(given.pid)
+                sessions.guest_roots.add(given.pid)
             ref, began = turn_ref(turn.record.id), Run(given.pid, turn, None)
         sessions.runs[ref] = began
         workspace.flush()
@@ -295,7 +295,7 @@ def checkpoint(workspace: Workspace, peer: Peer, given: params.Checkpoint) -> ap
 
 def whoami(workspace: Workspace, peer: Peer, given: params.Whoami) -> api.Whoami:
     pid = given.pid or peer.pid
-    bypasses = processes.standing_underneath(pid, workspace.path, workspace.tree.root.fd) is not None
+    bypasses = processes.standing_underneath(pid, workspace.path, workspace.recorder.tree.root.fd) is not None
     with workspace.lock:
         session = workspace.sessions.session_of(pid)
         turn = workspace.ledger.marked.get(session or "")

@@ -13,7 +13,7 @@ from cowfs.capture.ledger import turn_ref
 from cowfs.errors import CowfsError
 from cowfs.history.deltas import Delta, Side
 from cowfs.history.reader import Reader
-from cowfs.service import describe, params, reading, restoring, selecting, upkeep
+from cowfs.service import collecting, describe, params, reading, restoring, selecting
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change, Extent, Turn, block_count
@@ -121,7 +121,7 @@ def purge(workspace: Workspace, peer: Peer, given: params.Purge) -> api.Purged:
             chosen = [entry for entry in chosen if selecting.is_of_session(entry.restore, given.session)]
             chosen, held = _erase(workspace, reader, chosen)
         workspace.recent.clear()
-        upkeep.give_back_disk(workspace, must_erase=True)
+        collecting.give_back_disk(workspace, must_erase=True)
     with workspace.lock:
         workspace.ledger.announce("purge", "")
     return {

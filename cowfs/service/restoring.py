@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from stat import S_IFDIR
 
 from cowfs import api
+from cowfs.capture.kernel import Touched
 from cowfs.capture.ledger import OpenTurn, turn_ref
 from cowfs.errors import CowfsError
 from cowfs.history import refs
@@ -15,7 +16,6 @@ from cowfs.history.deltas import Delta
 from cowfs.history.mending import RECORDS_LOST
 from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
-from cowfs.restore.apply import Touched
 from cowfs.restore.plan import Options
 from cowfs.restore.planner import make_plan
 from cowfs.service import applying, on_restore, params, report, selecting

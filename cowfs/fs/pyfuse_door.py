@@ -15,9 +15,9 @@ import trio
 from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FileNameT, FUSEError, InodeT, RequestContext
 
 from cowfs.capture.deferred import Deferred
+from cowfs.capture.recorder import Recorder
 from cowfs.fs.passthrough import Caller, Found, Passthrough, errno_of
 from cowfs.linux import libc
-from cowfs.service.workspace import Workspace
 from cowfs.tree.nodes import KIND_MASK, Node, stale
 
 Result = TypeVar("Result")
@@ -65,12 +65,12 @@ def _attributes(node: Node, info: os.stat_result, seconds: int) -> EntryAttribut
     return entry
 
 
-class Stock(pyfuse3.Operations):
+class PyfuseDoor(pyfuse3.Operations):
     supports_dot_lookup = False
 
-    def __init__(self, workspace: Workspace, fs: Passthrough) -> None:
-        self.enable_acl = workspace.settings.allow_other
-        self._lock = workspace.lock
+    def __init__(self, recorder: Recorder, fs: Passthrough) -> None:
+        self.enable_acl = recorder.settings.allow_other
+        self._lock = recorder.lock
         self._fs = fs
         self._handles: dict[int, _Handle] = {}
         self._handle_numbers = itertools.count(1)

@@ -5,8 +5,8 @@ import shlex
 from typing import Any, NotRequired, TypedDict
 
 from cowfs import api
-from cowfs.agents import wording
-from cowfs.agents.calls import Call
+from cowfs.dialogue import wording
+from cowfs.dialogue.calls import Call
 from cowfs.errors import CowfsError
 
 _USAGE = (

@@ -1,0 +1,36 @@
+"""What travels upward to a mount. `fs/` implements it, and the daemon connects the two."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from cowfs.tree.nodes import Node
+
+
+class Touched(NamedTuple):
+    """What the kernel must forget, and its watchers be told."""
+
+    directory: Node
+    name: bytes
+    event: Literal["created", "deleted", "modified"]
+    node: Node
+
+
+class Kernel:
+    """What the service needs of a mount. With none, there is nothing to do."""
+
+    is_mounted = False
+    is_accelerated = False
+    socket: str | None = None
+    device = 0
+
+    def barrier(self) -> None:
+        """Returns once all that was stored into shared mappings has passed the gate."""
+
+    def refresh(self, touched: Sequence[Touched]) -> None:
+        """Returns once the kernel has dropped what it cached of these."""
+
+    def warnings(self) -> list[str]:
+        return []
+
+    def requests(self) -> dict[str, int]:
+        return {}

@@ -1,0 +1,67 @@
+"""Everything that a change passes through, under one lock. It is all that `fs/` knows of a workspace."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+from cowfs.capture.editor import Editor
+from cowfs.capture.gate import Gate
+from cowfs.capture.kernel import Kernel
+from cowfs.capture.ledger import Ledger, describe_machine
+from cowfs.capture.policy import Policy
+from cowfs.capture.sessions import Sessions
+from cowfs.capture.tenures import Tenures
+from cowfs.linux import processes
+from cowfs.settings import Settings
+from cowfs.store.store import Store
+from cowfs.tree.nodes import Tree
+
+
+class Recorder:
+    def __init__(self, path: str, root_fd: int, store: Store, settings: Settings) -> None:
+        self.path = path
+        self.store = store
+        self.settings = settings
+        self.kernel = Kernel()
+        self.is_closed = False
+        self.lock = threading.Lock()  # guards all below, for one operation at a time
+        self.tree = Tree(root_fd)
+        self.policy = Policy(settings)
+        self.tenures = Tenures(store, self.tree, self.policy)
+        self.gate = Gate(store, self.tree, self.policy, self.tenures)
+        self.editor = Editor(store, self.tree, self.gate)
+        self.machine = describe_machine(processes.boot_id(), store.directory)
+        self.ledger = Ledger(store, self.tenures, self.machine)
+        self.sessions = Sessions(self.ledger, self.tree, path)
+
+    def flush(self) -> None:
+        """Call with the lock held. On a full disk a boundary stays in memory until the next commit."""
+        with contextlib.suppress(OSError):
+            self.store.flush()
+
+    def make_durable(self) -> None:
+        """Notes the time of the last change, which after a power cut tells ours from later ones; syncs."""
+        store = self.store
+        with self.lock:
+            if store.state.open and store.pulse[0] > store.state.heartbeat + 10**9:
+                store.state.heartbeat = max(store.pulse[0], time.time_ns())
+                store.put_state()
+            self.flush()
+        store.tables.sync()
+
+    def rest(self) -> None:
+        """Call with the lock held, once the mount is quiet. The next change must ask for its step again."""
+        self.tree.stop_writing()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Holds back every change through the mount. Reads go on."""
+        resume = threading.Event()
+        with self.lock:
+            self.sessions.pause = resume
+        try:
+            yield
+        finally:
+            self.sessions.pause = None
+            resume.set()

@@ -1,0 +1,71 @@
+"""What a model is told unasked. Notices state facts, as harnesses take orders for prompt injection."""
+
+from cowfs import api
+from cowfs.dialogue import wording
+from cowfs.dialogue.calls import Call
+
+MANY_FILES = 10
+_MAX_PATHS = 20
+_MAX_EXAMPLES = 5
+# Claude Code passes on 10,000 characters, and an escaped name can be twelve times its length.
+_MAX_LIST = 3_500
+
+
+def pending(call: Call, session: str, step: str | None, stale: bool) -> str | None:
+    # `stale` comes last: it reports only once, so nothing may fail after it.
+    found = [_mass_deletion(call, step) if step else None, _stale_files(call, session) if stale else None]
+    return "\n\n".join(filter(None, found)) or None
+
+
+def _listed(paths: list[str]) -> list[str]:
+    lines: list[str] = []
+    for path in paths:
+        lines.append(f"  {wording.quoted(path)}")
+        if sum(map(len, lines)) > _MAX_LIST:
+            return lines[:-1]
+    return lines
+
+
+def _stale_files(call: Call, session: str) -> str | None:
+    stale: api.Stale = call("stale", {"session": session, "limit": _MAX_PATHS})
+    if not stale["total"]:
+        return None
+    lines = [
+        f"cowfs: {wording.plural(stale['total'], 'path')} changed on disk through an undo or restore that "
+        "you did not make. Any copy of them earlier in this conversation is stale until it is read again."
+    ]
+    listed = _listed(stale["restored"] + stale["removed"])
+    restored, removed = listed[: len(stale["restored"])], listed[len(stale["restored"]) :]
+    lines += ["Restored:", *restored] if restored else []
+    lines += ["Removed:", *removed] if removed else []
+    return "\n".join(lines + wording.and_more(len(listed), stale["total"]))
+
+
+def _deleted_files(call: Call, ref: str, total: int) -> list[str]:
+    changes: list[api.Change] = call("show", {"ref": ref, "limit": total})["changes"]
+    return [each["path"] for each in changes if each["kind"] == "deleted" and each["type"] != "directory"]
+
+
+def _mass_deletion(call: Call, step: str) -> str | None:
+    in_step: api.Show = call("show", {"ref": step, "limit": 1})
+    if in_step["counts"]["deleted"] < MANY_FILES or in_step["undone"]:
+        return None
+    turn = step.partition(".")[0]
+    in_turn: api.Show = call("show", {"ref": turn, "limit": 1})
+    if in_turn["counts"]["deleted"] < MANY_FILES or not call("status", {})["settings"]["notices"]:
+        return None
+    # A turn's net changes leave out whatever the turn itself created.
+    older = set(_deleted_files(call, turn, in_turn["total"]))
+    lost = [path for path in _deleted_files(call, step, in_step["total"]) if path in older]
+    if len(lost) < MANY_FILES:
+        return None
+    examples = _listed(lost[:_MAX_EXAMPLES])
+    lines = [
+        f"cowfs: step {step} deleted {len(lost):,} files that existed before this turn:",
+        *examples,
+        *wording.and_more(len(examples), len(lost)),
+    ]
+    if in_step["coverage"] != "none":
+        which = "them" if in_step["coverage"] == "full" else "those that were saved"
+        lines.append(f'If that was not intended, the cowfs undo tool with ref "{step}" brings {which} back.')
+    return "\n".join(lines + wording.gaps(in_step["gaps"][:3]))

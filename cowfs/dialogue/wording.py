@@ -1,0 +1,185 @@
+"""Results as short plain text, for a model or for a person inside a harness."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+from cowfs import api
+from cowfs.errors import CowfsError
+
+MAX_TEXT = 16_000
+PAGE = 50
+_MAX_PATH = 240
+_MAX_LABEL = 100
+_MAX_STEPS = 10
+_MAX_PROBLEMS = 10
+_MARKS = {"added": "+", "modified": "~", "deleted": "-", "renamed": ">", "metadata": "~"}
+_EFFECTS = {
+    "added": "bring back",
+    "modified": "revert",
+    "deleted": "remove",
+    "renamed": "move",
+    "metadata": "reset the metadata of",
+}
+_DONE = {"undo": "Undid", "restore": "Took back", "redo": "Reversed"}
+_PLANNED = {"undo": "undo", "restore": "take back", "redo": "reverse"}
+
+
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else json.dumps(letter)[1:-1] for letter in text)
+
+
+def quoted(text: str, limit: int = _MAX_PATH) -> str:
+    """A JSON string on one line. Harnesses wrap notices in tags, which a name must not be able to close."""
+    cut = text if len(text) <= limit else text[:limit] + "…"
+    return printable(json.dumps(cut, ensure_ascii=False)).replace("<", "\\u003c")
+
+
+def label(text: str) -> str:
+    return quoted(" ".join(text.split()), _MAX_LABEL)
+
+
+def bounded(text: str) -> str:
+    """Fit for any JSON parser, which a lone surrogate is not, and for a model's context."""
+    text = text.encode(errors="backslashreplace").decode()
+    note = "\n[cut here; name paths to see the rest]"
+    return text if len(text) <= MAX_TEXT else text[: MAX_TEXT - len(note)] + note
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def named(ref: int | str) -> str:
+    ref = str(ref)
+    return f"{'step' if '.' in ref else 'turn' if ref.isdigit() else 'restore'} {ref}"
+
+
+def and_more(shown: int, total: int) -> list[str]:
+    return [f"  and {total - shown:,} more"] if total > shown else []
+
+
+def error(failure: CowfsError) -> str:
+    lines = [f"error: {failure.message}", *([f"hint: {failure.hint}"] if failure.hint else [])]
+    return "\n".join(printable(line[:1000]) for line in lines)
+
+
+def _counts(counts: api.Counts) -> str:
+    return f"+{counts['added']} ~{counts['modified']} -{counts['deleted']}"
+
+
+def _change(change: api.Change) -> str:
+    path = quoted(change["path"] + ("/" if change["type"] == "directory" else ""))
+    return f"{quoted(change['from'])} to {path}" if "from" in change else path
+
+
+def _folded(trees: Sequence[api.Folded]) -> list[str]:
+    shown = trees[:_MAX_PROBLEMS]
+    lines = [f"  inside {quoted(tree['path'])}: {_counts(tree['counts'])}" for tree in shown]
+    return lines + and_more(len(shown), len(trees))
+
+
+def _problems(heading: str, problems: Sequence[api.Problem]) -> list[str]:
+    shown = problems[:_MAX_PROBLEMS]
+    lines = [f"  {quoted(each['path'])}: {printable(each['reason'][:300])}" for each in shown]
+    return [heading, *lines, *and_more(len(shown), len(problems))] if problems else []
+
+
+def gaps(found: Iterable[api.Gap]) -> list[str]:
+    return [
+        f"Cannot be brought back ({printable(gap['reason'])}): {plural(gap['count'], 'path')}"
+        + "".join(f", {quoted(path)}" for path in gap["paths"][:3])
+        for gap in found
+    ]
+
+
+def _entry(entry: api.Turn | api.Step) -> str:
+    words = [named(entry["id"]), _counts(entry["counts"])]
+    words += [label(entry["label"])] if entry["label"] else []
+    return " ".join(words) + (" (undone)" if entry["undone"] else "")
+
+
+def _steps(steps: Iterable[api.Step]) -> list[str]:
+    changing = [step for step in steps if any(step["counts"].values())]
+    earlier = len(changing) - _MAX_STEPS
+    lines = [f"  {_entry(step)}" for step in changing[-_MAX_STEPS:]]
+    return [f"  {plural(earlier, 'earlier step')} not listed", *lines] if earlier > 0 else lines
+
+
+def log(history: api.Log, session: str | None) -> str:
+    lines = []
+    for turn in history["turns"]:
+        remarks = ["in progress"] if turn["ended"] is None else []
+        if not turn["marked"]:
+            remarks.append("edits outside any agent's turn")
+        elif turn["session"] != session:
+            remarks.append("another session")
+        if turn["coverage"] != "full":
+            remarks.append(f"coverage {turn['coverage']}")
+        lines.append(_entry(turn) + "".join(f" ({remark})" for remark in remarks))
+        lines += _steps(turn.get("steps", [])) if turn["marked"] else []
+    lines += [
+        f"restore {restore['ref']} after turn {restore['after_turn']}: {label(restore['label'])}"
+        + (" (reversed)" if restore["undone"] else "")
+        for restore in history["restores"][:_MAX_STEPS]
+    ]
+    lines += [
+        f"checkpoint {quoted(checkpoint['name'])} after turn {checkpoint['after_turn']}"
+        for checkpoint in history["checkpoints"][:_MAX_STEPS]
+    ]
+    return "\n".join(lines)
+
+
+def show(shown: api.Show, offset: int) -> str:
+    heading = f"{named(shown['id'])} {_counts(shown['counts'])} {label(shown['label'])}"
+    lines = [f"{heading}, coverage {shown['coverage']}" + (" (undone)" if shown["undone"] else "")]
+    lines += [f"  {_MARKS[change['kind']]} {_change(change)}" for change in shown["changes"]]
+    end = offset + len(shown["changes"])
+    if end < shown["total"]:
+        lines.append(f"  and {shown['total'] - end:,} more; pass offset {end}")
+    return "\n".join([*lines, *_folded(shown["folded"]), *gaps(shown["gaps"])])
+
+
+def diff(page: api.Diff) -> str:
+    lines = [f"{named(page['id'])} changed {plural(page['total'], 'file')}.", *_folded(page["folded"])]
+    omitted = [file for file in page["files"] if "omitted" in file or file["binary"]]
+    lines += _problems(
+        "Contents not shown:",
+        [{"path": file["path"], "reason": file.get("omitted", "binary")} for file in omitted],
+    )
+    if page["next"] is not None:
+        lines.append(f"For the next page pass offset {page['next']}.")
+    return "\n".join([*lines, page["patch"]])
+
+
+def targets(taken: Sequence[api.Target]) -> str:
+    names = [
+        named(target["ref"]) + (f" {label(target['label'])}" if target["label"] else "")
+        for target in taken[:5]
+    ]
+    return ", ".join(names) + (f" and {len(taken) - 5} more" if len(taken) > 5 else "")
+
+
+def report(result: api.Report) -> str:
+    action, counts, taken = result["action"], result["counts"], targets(result["targets"])
+    remarks = [*_problems("Notes:", result["notes"]), *gaps(result["gaps"])]
+    if result["outcome"] == "nothing":
+        return "\n".join([f"Nothing to {action}.", *remarks])
+    if result["outcome"] == "conflict":
+        heading = f"Cannot {_PLANNED[action]} {taken}; nothing was changed. Conflicts:"
+        return "\n".join(_problems(heading, result["conflicts"]))
+    effect = f"{counts['added'] + counts['modified']:,} restored, {counts['deleted']:,} removed"
+    if result["dry_run"]:
+        lines = [f"Preview; nothing was changed. Would {_PLANNED[action]} {taken}: {effect}."]
+    else:
+        partly = " in part" if result["outcome"] == "partial" else ""
+        lines = [f"{_DONE[action]} {taken}{partly}: {effect}."]
+    lines += _problems("Not restored:", result["failures"])
+    lines += _problems("Conflicts:", result["conflicts"])
+    lines += remarks
+    lines += [f"  {_EFFECTS[change['kind']]} {_change(change)}" for change in result["changes"]]
+    lines += and_more(len(result["changes"]), result["total"])
+    return "\n".join(lines + _folded(result["folded"]))
+
+
+def fell_short(result: api.Report) -> bool:
+    return result["outcome"] in ("conflict", "partial")

@@ -1,0 +1,73 @@
+"""The `check` method: verifies the store, and cuts out what is damaged."""
+
+import contextlib
+import os
+
+from cowfs import api
+from cowfs.capture.ledger import step_ref
+from cowfs.errors import CowfsError
+from cowfs.history import mending
+from cowfs.history.reader import Reader
+from cowfs.service import params
+from cowfs.service.workspace import Peer, Workspace
+from cowfs.store.chunks import Unavailable
+from cowfs.store.records import Change
+
+
+def check(workspace: Workspace, peer: Peer, given: params.Params) -> api.Check:
+    """Verifies every page, record and chunk. It cuts out what is damaged, so that the rest can be used."""
+    store = workspace.store
+    verdicts: dict[bytes, str] = {}
+    records = 0
+    with workspace.history_lock:
+        mend(workspace)
+        problems: list[api.Damage] = [
+            {"ref": "", "path": "", "reason": loss.what} for loss in store.losses().values()
+        ]
+        with workspace.reading() as reader:
+            problems += [
+                {"ref": step_ref(step.id), "path": "", "reason": mending.RECORDS_LOST}
+                for step in store.all_steps()
+                if mending.RECORDS_LOST in step.gaps
+            ]
+            for change in store.changes(0, reader.horizon):
+                records += 1
+                if reason := _verify(reader, change, verdicts):
+                    problems.append(
+                        {"ref": step_ref(change.step), "path": _path(reader, change), "reason": reason}
+                    )
+    store.tables.release_pages()
+    return {"ok": not problems, "records": records, "chunks": len(verdicts), "problems": problems}
+
+
+def mend(workspace: Workspace) -> None:
+    """Call with the history lock held."""
+    store = workspace.store
+    store.tables.repair(thoroughly=True)
+    if mending.needs_mending(store) or next(store.damaged_records(), None):
+        with workspace.paused(), workspace.reading() as reader:
+            mending.mend(store, reader.live, workspace.lock)
+        workspace.recent.clear()
+        with workspace.lock:
+            workspace.flush()
+
+
+def _verify(reader: Reader, change: Change, verdicts: dict[bytes, str]) -> str:
+    reason = change.lost if change.lost == mending.RECORD_LOST else ""
+    for extent in (change.saved, change.left):
+        for _, name in extent.blocks() if extent else ():
+            if name not in verdicts:
+                try:
+                    reader.store.chunks.read(name)
+                    verdicts[name] = ""
+                except Unavailable as error:
+                    verdicts[name] = str(error)
+            reason = reason or verdicts[name]
+    return reason
+
+
+def _path(reader: Reader, change: Change) -> str:
+    with contextlib.suppress(CowfsError):
+        if place := change.unlinked or reader.chains.place_at(change.oid, change.seq + 1):
+            return os.fsdecode(reader.chains.path(place, change.seq))
+    return ""

@@ -1,0 +1,63 @@
+"""What a daemon does between calls to keep the store small and its own memory low."""
+
+import contextlib
+import gc as garbage
+import os
+import time
+
+from cowfs.linux import libc
+from cowfs.service.collecting import apply_retention
+from cowfs.service.workspace import Workspace
+from cowfs.store.tables import FOLD_AT
+
+_UNMARKED_IDLE_SECONDS = 60
+_QUIET_SECONDS = 2
+_CACHE_SECONDS = 10
+_NAMES_SYNC_NS = 4 * 10**8
+_MOST_TENURES = 50_000
+
+
+def tidy(workspace: Workspace) -> None:
+    """Folds the journal and applies retention, when either is due."""
+    store = workspace.store
+    is_quiet = time.time_ns() - store.pulse[0] > _QUIET_SECONDS * 10**9
+    with workspace.lock:
+        workspace.ledger.end_unmarked(idle_since=time.monotonic() - _UNMARKED_IDLE_SECONDS)
+        workspace.recorder.gate.forget_unclaimed_streams(older_than=time.monotonic() - _UNMARKED_IDLE_SECONDS)
+        if len(workspace.recorder.tenures.open) > _MOST_TENURES:
+            workspace.recorder.tenures.seal_all()
+        if is_quiet:
+            workspace.recorder.rest()
+    _sync_names(workspace)
+    if is_quiet:
+        _give_back_memory(workspace)
+    if store.tables.unfolded > (0 if is_quiet else FOLD_AT) and store.has_room_to_fold():
+        store.tables.fold()
+    if (store.chunks.abandoned or workspace.retention.is_due()) and workspace.history_lock.acquire(
+        blocking=False
+    ):
+        try:
+            apply_retention(workspace)
+        finally:
+            workspace.history_lock.release()
+
+
+def _sync_names(workspace: Workspace) -> None:
+    """On ext4, a directory's fsync commits every name and ctime. On its own disk, the journal's does."""
+    store, root, now = workspace.store, workspace.recorder.tree.root.fd, time.time_ns()
+    if store.names_synced_at < min(store.pulse[0], now - _NAMES_SYNC_NS):
+        store.names_synced_at = now
+        if os.fstat(root).st_dev != os.stat(store.directory).st_dev:
+            with contextlib.suppress(OSError):
+                os.fsync(root)
+
+
+def _give_back_memory(workspace: Workspace) -> None:
+    """A plan has cycles, which the daemon seldom collects, and glibc keeps freed pages unless it is asked."""
+    since = workspace.large_query_at
+    if since and time.monotonic() > since + _CACHE_SECONDS and workspace.history_lock.acquire(blocking=False):
+        workspace.recent.clear()
+        workspace.large_query_at = None
+        workspace.history_lock.release()
+        garbage.collect()
+        libc.trim_heap()

@@ -1,0 +1,58 @@
+"""The `status` method."""
+
+import dataclasses
+import os
+
+import cowfs
+from cowfs import api
+from cowfs.linux import processes
+from cowfs.service import describe, params
+from cowfs.service.workspace import Peer, Workspace
+
+
+def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status:
+    store, kernel = workspace.store, workspace.kernel
+    with workspace.lock:
+        open_turns = [
+            describe.turn(t.record) for t in workspace.ledger.marked.values() if peer.may_see(t.record)
+        ]
+    warnings = kernel.warnings()
+    if store.full or not store.refill_reserve() or not store.tables.free_disk():
+        cause = store.full and f" ({store.full})"
+        effect = "go on unrecorded" if workspace.policy.writes_on_when_full else "are refused (ENOSPC)"
+        warnings.append(
+            f"the disk under the store is full{cause}; changes that cannot be saved {effect}. "
+            "Free some disk, or run `cowfs gc` or `cowfs quarantine purge`"
+        )
+    if workspace.retention.over_quota:
+        warnings.append(
+            "the store is over its quota with what must be kept: named checkpoints, open turns, the newest "
+            "turn and the newest restore. `cowfs checkpoint --delete NAME` releases a checkpoint"
+        )
+    if store.losses():
+        warnings.append("the store has been damaged: `cowfs check` names what is lost")
+    underneath = kernel.is_mounted and not peer.is_guest
+    return {
+        "mounted": kernel.is_mounted,
+        "state": "mounted" if kernel.is_mounted else "dead" if workspace.is_dead else "unmounted",
+        "workspace": workspace.path,
+        "pid": os.getpid() if kernel.is_mounted else None,
+        "store": store.directory,
+        "socket": kernel.socket,
+        "version": cowfs.__version__,
+        "accelerated": kernel.is_accelerated,
+        "open_turns": open_turns,
+        "turns": store.state.turns,
+        "store_size": store.size_on_disk(),
+        "max_store_size": workspace.settings.max_store_size,
+        "settings": {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in dataclasses.asdict(workspace.settings).items()
+            if not (peer.is_guest and name == "on_restore")
+        },
+        "bypassers": processes.all_standing_underneath(workspace.path, workspace.recorder.tree.root.fd)
+        if underneath
+        else [],
+        "requests": kernel.requests(),
+        "warnings": warnings,
+    }

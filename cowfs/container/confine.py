@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from cowfs.container import kernel
 from cowfs.container.aliases import Alias
+from cowfs.linux import namespaces
 
 
 @dataclass(frozen=True)
@@ -21,14 +22,16 @@ class View:
         kernel.enter_private_mount_namespace()
         for alias in self.redirected:
             if not os.statvfs(alias.path).f_flag & os.ST_RDONLY:
-                kernel.mount(alias.original, alias.path, kernel.MS_BIND)
+                namespaces.mount(alias.original, alias.path, namespaces.MS_BIND)
         for path in self.hidden:
             if os.path.isdir(path):
-                kernel.mount("tmpfs", path, kernel.MS_RDONLY, "tmpfs", "mode=0")
+                namespaces.mount("tmpfs", path, namespaces.MS_RDONLY, "tmpfs", "mode=0")
             elif os.path.exists(path):
-                kernel.mount(os.devnull, path, kernel.MS_BIND)
-        kernel.mount(self.read_only, self.read_only, kernel.MS_BIND)
+                namespaces.mount(os.devnull, path, namespaces.MS_BIND)
+        namespaces.mount(self.read_only, self.read_only, namespaces.MS_BIND)
         # These have the same values as mount flags, and a user namespace may not clear them.
         kept = os.statvfs(self.read_only).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
-        kernel.mount("none", self.read_only, kernel.MS_REMOUNT | kernel.MS_BIND | kernel.MS_RDONLY | kept)
+        namespaces.mount(
+            "none", self.read_only, namespaces.MS_REMOUNT | namespaces.MS_BIND | namespaces.MS_RDONLY | kept
+        )
         os.chdir(self.workspace)

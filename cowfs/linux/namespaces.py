@@ -1,0 +1,87 @@
+"""A mount namespace of one's own, with no root where user namespaces are allowed."""
+
+import ctypes
+import errno
+import os
+
+from cowfs.errors import CowfsError
+
+CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
+MS_RDONLY, MS_NOSUID, MS_NODEV, MS_REMOUNT = 1, 2, 4, 32
+MS_BIND, MS_REC, MS_PRIVATE, MS_SLAVE = 4096, 16384, 1 << 18, 1 << 19
+
+# Each switch with the value at which it forbids user namespaces, and one that allows them.
+_SWITCHES = (
+    ("user.max_user_namespaces", "0", "15000"),
+    ("kernel.unprivileged_userns_clone", "0", "1"),
+    ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
+)
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def check(result: int, subject: str) -> None:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number), subject)
+
+
+def mount(source: str, target: str, flags: int, filesystem: str = "", options: str = "") -> None:
+    names = map(os.fsencode, (source, target, filesystem))
+    check(_libc.mount(*names, ctypes.c_ulong(flags), os.fsencode(options)), target)
+
+
+def unshare(flags: int) -> None:
+    check(_libc.unshare(flags), "unshare")
+
+
+def enter() -> bool:
+    """Moves this process, which must have one thread, to where it may mount and nobody else sees it.
+
+    Mounts made outside still arrive. Returns whether it took a user namespace too. In one, the user and
+    group keep their ids, all others read as 65534, and the right to mount ends at the next `execve`.
+    Raises `no_namespaces`, with the cause and the remedy.
+    """
+    try:
+        try:
+            unshare(CLONE_NEWNS)
+            took_a_user_namespace = False
+        except PermissionError:
+            _enter_as_a_user()
+            took_a_user_namespace = True
+        mount("none", "/", MS_REC | MS_SLAVE)
+    except OSError as error:
+        raise refusal(error) from None
+    return took_a_user_namespace
+
+
+def _enter_as_a_user() -> None:
+    uid, gid = os.geteuid(), os.getegid()
+    unshare(CLONE_NEWUSER | CLONE_NEWNS)
+    # user_namespaces(7): without privilege, gid_map can be written only once setgroups is denied.
+    for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
+        with open(f"/proc/self/{name}", "w") as file:
+            file.write(text)
+
+
+def refusal(error: OSError) -> CowfsError:
+    for name, forbidding, allowing in _SWITCHES:
+        if _sysctl(name) == forbidding:
+            return CowfsError(
+                "no_namespaces",
+                f"this machine forbids user namespaces: {name} is {forbidding}",
+                f"`sudo sysctl {name}={allowing}` allows them",
+            )
+    if error.errno == errno.ENOSPC:
+        cause, remedy = "the limit on their number or nesting is reached", "raise user.max_user_namespaces"
+    else:
+        cause = str(error.strerror)
+        remedy = "in a container, allow `unshare` and `mount` in its seccomp and AppArmor profiles"
+    return CowfsError("no_namespaces", f"cannot make a user and mount namespace: {cause}", remedy)
+
+
+def _sysctl(name: str) -> str:
+    try:
+        with open(f"/proc/sys/{name.replace('.', '/')}") as file:
+            return file.read().strip()
+    except OSError:
+        return ""

@@ -54,6 +54,7 @@ class Node:
         "end_has_moved",
         "fd",
         "generation",
+        "grafts",
         "held",
         "id",
         "is_reborn",
@@ -75,6 +76,7 @@ class Node:
         self.name = b""
         self.links: list[tuple[Node, bytes]] | None = None  # its other names
         self.children: dict[bytes, Node] | None = {} if self.kind == S_IFDIR else None
+        self.grafts: dict[bytes, Node] | None = None  # names that are never looked up on the disk
         self.lookups = 0  # the kernel's references
         self.held = False  # by a query or a restore
         self.generation = 0
@@ -99,6 +101,7 @@ class Tree:
         self._open: OrderedDict[Node, None] = OrderedDict()
         self._writable: set[Node] = set()
         self._pinned: set[Node] = set()
+        self.grafted: set[Node] = set()
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_open = max(16, min(limit // 4, _MOST_DESCRIPTORS))
         self._most_pinned = limit // 2
@@ -128,6 +131,8 @@ class Tree:
         return self._root_ino if ino == ROOT_ID else ino
 
     def lookup(self, parent: Node, name: bytes) -> tuple[Node, os.stat_result]:
+        if parent.grafts and (node := parent.grafts.get(name)):
+            return node, self.stat(node)
         try:
             info = os.stat(name, dir_fd=self.fd(parent), follow_symlinks=False)
         except FileNotFoundError:
@@ -165,6 +170,27 @@ class Tree:
         node.parent, node.name = parent, name
         return node
 
+    def adopt(self, node_id: int, fd: int, parent: Node, name: bytes) -> Node:
+        """Makes a node, for good, of a directory that cannot be reached from `parent`. Takes over `fd`."""
+        info = os.fstat(fd)
+        node = self.nodes[node_id] = Node(node_id, info.st_mode, stamp_of(info))
+        node.parent, node.name, node.fd, node.access = parent, name, fd, READ
+        self._pinned.add(node)
+        self.grafted.add(node)
+        self.graft(node, parent, name)
+        return node
+
+    @staticmethod
+    def graft(node: Node, parent: Node, name: bytes) -> None:
+        """From now on that name leads to `node`, whatever the disk has there."""
+        parent.grafts = {**(parent.grafts or {}), name: node}
+
+    def split(self, path: bytes) -> list[bytes]:
+        """The names that lead to `path` from the root. That of a further root, `../lib`, is one."""
+        tops = [top for top in self.root.grafts or () if (path + b"/").startswith(top + b"/")]
+        top = max(tops, key=len, default=b"")
+        return [name for name in (top, *path[len(top) :].split(b"/")) if name]
+
     def notice_change(self, node: Node, info: os.stat_result) -> None:
         node.stamp = stamp_of(info)
         if node.lookups:
@@ -173,7 +199,7 @@ class Tree:
 
     def _found_elsewhere(self, node: Node, parent: Node, info: os.stat_result) -> None:
         """A known inode number under a new name: a hard link, a move, or a reuse of the number."""
-        if node in self.ancestry(parent):
+        if node in self.ancestry(parent) or node in self.grafted:
             raise OSError(errno.ELOOP, "a directory is mounted or was moved inside itself")
         for directory, name in self.names(node):
             if node.kind == S_IFDIR or not self._still_named(node, directory, name):
@@ -260,6 +286,8 @@ class Tree:
         while waiting:
             node = waiting.pop()
             if node.lookups or node.held or node.children or self.nodes.get(node.id) is not node:
+                continue
+            if node.grafts or node in self.grafted:
                 continue
             del self.nodes[node.id]
             if node.watch:

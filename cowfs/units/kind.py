@@ -39,6 +39,10 @@ class Kind:
         """The names that belong with `main`. Some may be free."""
         return ()
 
+    def lock_file(self, name: bytes) -> bytes | None:
+        """The other file on which the unit's users hold their record locks, were `name` a part of one."""
+        return None
+
     def is_scratch(self, path: bytes, size: int) -> bool:
         """Whether the file holds no data, so that mere reading may change it."""
         return False

@@ -23,5 +23,8 @@ class LevelDB(Kind):
     def members(self, directory: Directory, main: bytes) -> Iterable[bytes]:
         return [name for name in directory.names() if _MEMBER.fullmatch(name)]
 
+    def lock_file(self, name: bytes) -> bytes | None:
+        return b"LOCK"
+
     def is_scratch(self, path: bytes, size: int) -> bool:
         return path.startswith((b"LOCK", b"LOG"))  # `LOG` is for people; the data's log is `000003.log`.

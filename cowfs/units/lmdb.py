@@ -25,5 +25,8 @@ class LMDB(Kind):
     def members(self, directory: Directory, main: bytes) -> Iterable[bytes]:
         return [main, _LOCK if main == _DATA else main + _LOCK_SUFFIX]
 
+    def lock_file(self, name: bytes) -> bytes | None:
+        return _LOCK if name == _DATA else name + _LOCK_SUFFIX
+
     def is_scratch(self, path: bytes, size: int) -> bool:
         return path == _LOCK or path.endswith(_LOCK_SUFFIX)

@@ -27,6 +27,10 @@ class SQLite(Kind):
     def members(self, directory: Directory, main: bytes) -> Iterable[bytes]:
         return [main, *(main + suffix for suffix in _SUFFIXES)]
 
+    def lock_file(self, name: bytes) -> bytes | None:
+        # A connection in WAL mode keeps its shared lock on the main file for as long as it is open.
+        return name.rpartition(b"-")[0] if name.endswith(_SUFFIXES) else None
+
     def is_scratch(self, path: bytes, size: int) -> bool:
         return path.endswith(b"-shm") or (size == 0 and path.endswith(_LOGS))
 

@@ -2,46 +2,104 @@
 
 import hashlib
 import struct
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
+from dulwich.bitmap import EWAHBitmap
+
+from cowfs.git import varint
+
+Neighbours = Callable[[bytes], bytes | None]  # reads a file that lies beside the index
 _STAT_SIZE = 40
 _MODE = slice(24, 28)
 _EXTENDED = 0x4000
 _ASSUME_VALID_AND_STAGE = 0xB000
+_SUBMODULE = 0o160000
 
 
-def same_entries(a: bytes, b: bytes) -> bool:
+class _Staged(NamedTuple):
+    path: bytes
+    mode: int
+    id: bytes
+    flags: tuple[int, int]
+
+
+class _Index(NamedTuple):
+    entries: list[_Staged]
+    extensions: dict[bytes, bytes]
+    id_size: int
+
+    @property
+    def meaning(self) -> object:
+        # A capital letter marks an optional extension, which is only a cache.
+        return self.entries, {name: data for name, data in self.extensions.items() if not name[:1].isupper()}
+
+
+def same_entries(a: bytes, b: bytes, neighbours: Neighbours = lambda name: None) -> bool:
     """Whether both stage the same paths, modes, ids and flags. False if either cannot be parsed."""
-    staged = _staged(a)
-    return staged is not None and staged == _staged(b)
+    one = _read(a, neighbours)
+    other = one and _read(b, neighbours)
+    return one is not None and other is not None and one.meaning == other.meaning
 
 
-def _staged(index: bytes) -> list[object] | None:
+def objects_named(data: bytes, neighbours: Neighbours) -> set[bytes]:
+    """The ids, in hexadecimal, that `git fsck` expects to find for this index."""
+    index = _read(data, neighbours)
+    if index is None:
+        return set()
+    ids = [entry.id for entry in index.entries if entry.mode != _SUBMODULE]
+    try:
+        ids += _cached_trees(index.extensions.get(b"TREE", b""), index.id_size)
+        ids += _resolved(index.extensions.get(b"REUC", b""), index.id_size)
+    except ValueError:
+        pass  # Git too ignores such an extension when it is malformed.
+    return {each.hex().encode() for each in ids}
+
+
+def _read(data: bytes, neighbours: Neighbours) -> _Index | None:
     # The file does not name its hash function. With index.skipHash the checksum is zeros.
     for algorithm, size in (("sha1", 20), ("sha256", 32)):
-        body, checksum = index[:-size], index[-size:]
+        body, checksum = data[:-size], data[-size:]
         if checksum in (bytes(size), hashlib.new(algorithm, body, usedforsecurity=False).digest()):
             try:
-                return _parse(body, size)
+                return _joined(_parse(body, size), neighbours)
             except (ValueError, IndexError, struct.error):
                 continue
     return None
 
 
-def _parse(body: bytes, id_size: int) -> list[object]:
+def _joined(index: _Index, neighbours: Neighbours) -> _Index:
+    """A split index holds only what differs from a shared one, and a refresh moves entries between them."""
+    link, size = index.extensions.get(b"link"), index.id_size
+    data = link and neighbours(b"sharedindex." + link[:size].hex().encode())
+    if not link or not data:
+        return index
+    shared = _parse(data[:-size], size).entries
+    second = size + 12 + 8 * int.from_bytes(link[size + 4 : size + 8])
+    deleted, replaced = (EWAHBitmap(part, len(shared)).bits for part in (link[size:second], link[second:]))
+    for position, entry in zip(sorted(replaced), index.entries, strict=False):
+        shared[position] = entry._replace(path=shared[position].path)
+    entries = [entry for position, entry in enumerate(shared) if position not in deleted]
+    del index.extensions[b"link"]
+    entries += index.entries[len(replaced) :]
+    return index._replace(entries=sorted(entries, key=lambda entry: (entry.path, entry.flags[0] & 0x3000)))
+
+
+def _parse(body: bytes, id_size: int) -> _Index:
     signature, version, count = struct.unpack_from(">4sII", body)
     if signature != b"DIRC" or version not in (2, 3, 4):
         raise ValueError("not an index")
-    found: list[object] = []
+    index = _Index([], {}, id_size)
     at, path = 12, b""
     for _ in range(count):
         start, at = at, at + _STAT_SIZE + id_size
-        mode, object_id = body[start:at][_MODE], body[at - id_size : at]
+        mode, object_id = int.from_bytes(body[start:at][_MODE]), body[at - id_size : at]
         (flags,) = struct.unpack_from(">H", body, at)
         (extended,) = struct.unpack_from(">H", body, at + 2) if flags & _EXTENDED else (0,)
         at += 4 if flags & _EXTENDED else 2
         shared = b""
         if version == 4:
-            dropped, at = _varint(body, at)
+            dropped, at = varint.decode(body, at)
             if dropped > len(path):
                 raise ValueError("a path drops more than the one before it has")
             shared = path[: len(path) - dropped]
@@ -50,22 +108,37 @@ def _parse(body: bytes, id_size: int) -> list[object]:
         if min(len(path), 0xFFF) != flags & 0xFFF:
             raise ValueError("a path has the wrong length")
         at = end + 1 if version == 4 else start + (end - start + 8) // 8 * 8
-        found.append((path, mode, object_id, flags & _ASSUME_VALID_AND_STAGE, extended))
+        index.entries.append(_Staged(path, mode, object_id, (flags & _ASSUME_VALID_AND_STAGE, extended)))
     while at < len(body):
         name, size = struct.unpack_from(">4sI", body, at)
-        # A capital letter marks an optional extension. Others, like a split index's link, add entries.
-        if not name[:1].isupper():
-            found.append(body[at : at + 8 + size])
+        index.extensions[name] = body[at + 8 : at + 8 + size]
         at += 8 + size
     if at != len(body):
         raise ValueError("cut short")
-    return found
+    return index
 
 
-def _varint(body: bytes, at: int) -> tuple[int, int]:
-    value = -1
-    for end in range(at, at + 10):
-        value = (value + 1) << 7 | body[end] & 0x7F
-        if body[end] < 0x80:
-            return value, end + 1
-    raise ValueError("an endless number")
+def _cached_trees(data: bytes, id_size: int) -> Iterator[bytes]:
+    at = 0
+    while at < len(data):
+        counts = data.index(b"\0", at) + 1
+        at = data.index(b"\n", counts) + 1
+        if not data.startswith(b"-", counts):
+            yield data[at : at + id_size]
+            at += id_size
+
+
+def _resolved(data: bytes, id_size: int) -> Iterator[bytes]:
+    """The sides of conflicts that have been resolved."""
+    at = 0
+    while at < len(data):
+        at = data.index(b"\0", at) + 1
+        modes = []
+        for _ in range(3):
+            end = data.index(b"\0", at)
+            modes.append(int(data[at:end], 8))
+            at = end + 1
+        for mode in filter(None, modes):
+            if mode != _SUBMODULE:
+                yield data[at : at + id_size]
+            at += id_size

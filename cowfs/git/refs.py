@@ -1,0 +1,183 @@
+"""The values and logs of refs, whether they are loose, packed or in reftables.
+
+A ref is named by its loose path, so a linked worktree's HEAD is `worktrees/NAME/HEAD`. Its value is an id in
+hexadecimal, `ref: ` and another name, whatever else a damaged file holds, or None. Damage is read leniently:
+it is what an undo is asked to take back.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from functools import cached_property
+
+from cowfs.git.files import Files, Unknown
+from cowfs.git.layout import Role, log_path, role_of, split_worktree
+from cowfs.git.reftable import MALFORMED, SYMBOLIC, Entry, Record, Table
+
+UNKNOWN = b"\0unknown"
+STASH = b"refs/stash"
+TABLES = b"reftable/tables.list"
+PACKED = b"packed-refs"
+_ID = rb"[0-9a-f]{40}(?:[0-9a-f]{24})?"
+_IS_ID = re.compile(_ID)
+PACKED_RECORD = re.compile(rb"^(%b) (refs/.*)\n(?:\^%b\n)?" % (_ID, _ID), re.MULTILINE)
+_LOG_LINE = re.compile(rb"^(%b) (%b) (.*)\n" % (_ID, _ID), re.MULTILINE)
+_TABLE_NAME = re.compile(rb"0x[0-9a-f]+-0x([0-9a-f]+)-")
+_LONGEST_REF = 8192
+
+
+def is_id(value: bytes | None) -> bool:
+    return bool(value and _IS_ID.fullmatch(value) and value.strip(b"0"))
+
+
+def target_of(value: bytes | None) -> bytes | None:
+    """The ref that a symbolic one stands for."""
+    return value.removeprefix(SYMBOLIC) if value and value.startswith(SYMBOLIC) else None
+
+
+class Stack:
+    """The tables that one `tables.list` names, oldest first."""
+
+    def __init__(self, files: Files, prefix: bytes, parsed: dict[bytes, Table]) -> None:
+        self.names: list[bytes] = []
+        self.tables: list[Table] = []
+        self.is_whole = True  # else `tables` holds only those after the newest that cannot be read
+        self.is_damaged = False
+        self.missing_until = 0  # the last update in that one
+        try:
+            self.names = (files.read(prefix + TABLES) or b"").split()
+        except Unknown:
+            self.is_whole = False
+        for name in self.names:
+            data = None
+            with contextlib.suppress(Unknown):
+                data = None if b"/" in name else files.read(prefix + b"reftable/" + name)
+            if data is None:
+                match = _TABLE_NAME.match(name)
+                self.tables, self.is_whole = [], False
+                self.missing_until = int(match[1], 16) if match else 0
+                continue
+            try:
+                self.tables.append(parsed.get(data) or parsed.setdefault(data, Table(data)))
+            except MALFORMED:
+                self.is_damaged = True
+        self.records: dict[bytes, Record] = {}
+        for table in self.tables:
+            self.records |= table.refs
+
+    def log(self, name: bytes) -> dict[int, Entry]:
+        """By update index, oldest first."""
+        entries: dict[int, Entry | None] = {}
+        for table in self.tables:
+            with contextlib.suppress(*MALFORMED):
+                entries |= table.logs.get(name, {})
+        return {update: entry for update, entry in sorted(entries.items()) if entry}
+
+    def logged(self, besides: "Stack") -> set[bytes]:
+        """The refs with log records in tables that the other stack lacks."""
+        names: set[bytes] = set()
+        for table in self.tables:
+            with contextlib.suppress(*MALFORMED):
+                names.update(() if table in besides.tables else table.logs)
+        return names
+
+    def value_as_of(self, name: bytes, update: int) -> bytes | None:
+        """Compaction keeps update indexes, so a later stack still tells much of an earlier one."""
+        record = self.records.get(name)
+        if record and record.update <= update:
+            return record.value
+        following = next((entry for index, entry in self.log(name).items() if index > update), None)
+        if following is None or name == b"HEAD":
+            return UNKNOWN
+        return following.old if is_id(following.old) else None
+
+
+class Refs:
+    """`present` is the same repository as it is now, where this is an earlier state of it."""
+
+    def __init__(self, files: Files, present: "Refs | None" = None) -> None:
+        self.files = files
+        self._present = present
+        self._parsed: dict[bytes, Table] = present._parsed if present else {}
+        self._stacks: dict[bytes, Stack | None] = {}
+        self._values: dict[bytes, bytes | None] = {}
+
+    def stack(self, worktree: bytes = b"") -> Stack | None:
+        if worktree not in self._stacks:
+            exists = self.files.size(worktree + TABLES) is not None
+            self._stacks[worktree] = Stack(self.files, worktree, self._parsed) if exists else None
+        return self._stacks[worktree]
+
+    @cached_property
+    def packed(self) -> dict[bytes, bytes] | None:
+        """None where it is unknown."""
+        try:
+            return {name: value for value, name in PACKED_RECORD.findall(self.files.read(PACKED) or b"")}
+        except Unknown:
+            return None
+
+    def get(self, ref: bytes) -> bytes | None:
+        if ref not in self._values:
+            self._values[ref] = self._read(ref)
+        return self._values[ref]
+
+    def _read(self, ref: bytes) -> bytes | None:
+        worktree, name = split_worktree(ref)
+        if stack := self.stack(worktree):
+            if record := stack.records.get(name):
+                return record.value
+            if stack.is_whole:
+                return None
+            present = self._present and stack.missing_until and self._present.stack(worktree)
+            return present.value_as_of(name, stack.missing_until) if present else UNKNOWN
+        try:
+            loose = self.files.read(ref, 0, _LONGEST_REF)
+        except Unknown:
+            return UNKNOWN
+        if loose is not None:
+            return loose.strip()
+        if not ref.startswith(b"refs/"):
+            return None
+        return UNKNOWN if self.packed is None else self.packed.get(ref)
+
+    def resolve(self, ref: bytes) -> bytes | None:
+        value = self.get(ref)
+        return self.get(target) if (target := target_of(value)) else value
+
+    def log(self, ref: bytes) -> list[Entry] | None:
+        """Oldest first. None where it is unknown."""
+        worktree, name = split_worktree(ref)
+        if stack := self.stack(worktree):
+            entries = stack.log(name)
+            if not stack.is_whole:
+                present = self._present and stack.missing_until and self._present.stack(worktree)
+                if not present:
+                    return None
+                older = {at: entry for at, entry in present.log(name).items() if at <= stack.missing_until}
+                entries = older | entries
+            # An entry from nothing to nothing only marks that the log exists.
+            return [entry for entry in entries.values() if is_id(entry.old) or is_id(entry.new)]
+        try:
+            return [Entry(*line) for line in _LOG_LINE.findall(self.files.read(log_path(ref)) or b"")]
+        except Unknown:
+            return None
+
+    def worktrees(self) -> list[bytes]:
+        """The prefix of each."""
+        return [b"", *(b"worktrees/%b/" % name for name in self.files.listing(b"worktrees"))]
+
+    @cached_property
+    def names(self) -> set[bytes]:
+        """Every ref under `refs/`, and each HEAD."""
+        stack = self.stack()
+        found = set(stack.records) if stack else {*(self.packed or ()), *self._loose(b"refs")}
+        found = {name for name in found if name.startswith(b"refs/")}
+        return {ref for ref in (*found, *(each + b"HEAD" for each in self.worktrees())) if self.get(ref)}
+
+    def _loose(self, directory: bytes) -> Iterator[bytes]:
+        for name in self.files.listing(directory):
+            path = directory + b"/" + name
+            if self.files.size(path) is None:
+                yield from self._loose(path)
+            elif role_of(path) is Role.REF:
+                yield path

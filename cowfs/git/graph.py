@@ -70,7 +70,8 @@ class Graph:
 
     def beyond(self, tip: bytes, known: "Ancestry", limit: int) -> list[bytes]:
         """The commits that `tip` leads to and `known` lacks, children first, up to `limit` of them."""
-        found, seen = [], {tip}
+        found: list[bytes] = []
+        seen = {tip}
         waiting = [(0, 0, tip)]
         while waiting and len(found) < limit:
             object_id = heapq.heappop(waiting)[2]

@@ -52,7 +52,9 @@ class _Pack:
         offsets = _FAN_OUT.size + count * (size + 4)
         offset = int.from_bytes(self._index(offsets + 4 * number, 4))
         is_large = offset >> 31
-        return int.from_bytes(self._index(offsets + 4 * count + 8 * (offset - 2**31), 8)) if is_large else offset
+        return (
+            int.from_bytes(self._index(offsets + 4 * count + 8 * (offset - 2**31), 8)) if is_large else offset
+        )
 
     def object_at(self, offset: int, id_size: int, depth: int = 0) -> Object:
         if offset in self._cache:
@@ -65,7 +67,9 @@ class _Pack:
             at += len(data)
             return data
 
-        unpacked, _ = unpack_object(read, hashlib.sha1 if id_size == 20 else hashlib.sha256, zlib_bufsize=4096)
+        unpacked, _ = unpack_object(
+            read, hashlib.sha1 if id_size == 20 else hashlib.sha256, zlib_bufsize=4096
+        )
         kind, data, base = unpacked.pack_type_num, b"".join(unpacked.decomp_chunks), unpacked.delta_base
         if kind in (OFS_DELTA, REF_DELTA):
             base_at = offset - base if isinstance(base, int) else self.offset_of(base or b"")

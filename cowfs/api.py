@@ -12,6 +12,7 @@ Kind = Literal["added", "modified", "deleted", "renamed", "metadata"]
 FileType = Literal["file", "directory", "symlink", "special"]
 Action = Literal["undo", "restore", "redo"]
 Outcome = Literal["done", "nothing", "planned", "conflict", "partial"]
+RestoreOutcome = Literal["done", "partial", "interrupted", "running"]
 
 
 class Counts(TypedDict):
@@ -80,6 +81,7 @@ Change = TypedDict(
         "old_size": NotRequired[int],
         "new_size": NotRequired[int],
         "secret": NotRequired[bool],
+        "undone": NotRequired[bool],  # in `show` of work that is partly undone
     },
 )
 
@@ -94,6 +96,7 @@ class Step(TypedDict):
     started: float
     ended: float | None
     undone: bool
+    partly_undone: NotRequired[bool]
     counts: NotRequired[Counts]  # in `log` and `show`
 
 
@@ -107,6 +110,7 @@ class Turn(TypedDict):
     started: float
     ended: float | None
     undone: bool
+    partly_undone: NotRequired[bool]
     counts: NotRequired[Counts]  # these three in `log`
     coverage: NotRequired[Coverage]
     steps: NotRequired[list[Step]]
@@ -139,6 +143,12 @@ class Restore(TypedDict):
     time: float
     after_turn: int
     undone: bool
+    outcome: RestoreOutcome  # an interrupted one did nothing: it was taken back, or will be
+    ended: float | None
+    partly_undone: NotRequired[bool]
+
+
+Unmounted = TypedDict("Unmounted", {"from": float, "to": float | None, "after_turn": int})
 
 
 class Log(TypedDict):
@@ -146,6 +156,7 @@ class Log(TypedDict):
     more: bool  # pass the last id as `before` for the next page
     restores: list[Restore]  # those that fall among these turns, newest first
     checkpoints: list[Checkpoint]  # all of them, newest first
+    unmounted: list[Unmounted]  # the spans among these turns when nothing was recorded, newest first
 
 
 class Show(TypedDict):
@@ -157,6 +168,8 @@ class Show(TypedDict):
     started: float
     ended: float | None
     undone: bool
+    partly_undone: NotRequired[bool]
+    outcome: NotRequired[RestoreOutcome]  # of a restore
     coverage: Coverage
     gaps: list[Gap]
     counts: Counts
@@ -212,6 +225,9 @@ class Target(TypedDict):
     masked: NotRequired[bool]
     session: str
     agent: str  # for a restore, the session of the model that made it
+    marked: bool
+    paths: NotRequired[list[str]]  # in a dry run, the first few that an unmarked turn changed
+    reason: NotRequired[str]  # in `passed_over`
 
 
 class Report(TypedDict):
@@ -231,10 +247,13 @@ class Report(TypedDict):
     counts: Counts
     conflicts: list[Problem]
     failures: list[Problem]
+    left: list[Problem]  # what else stays changed, such as edits made while nothing was mounted
+    passed_over: list[Target]  # newer work that a bare undo or redo did not take
+    mounted: bool
     notes: list[Problem]  # directories and repositories left in place, merges, failed on_restore commands
     quarantined: list[str]  # cut to `limit`
     quarantined_total: int
-    coverage: Coverage
+    coverage: Coverage  # of the recording; `outcome` is that of the restore
     gaps: list[Gap]
     git: NotRequired[list[GitEvent]]
     units: NotRequired[list[Unit]]

@@ -65,6 +65,9 @@ class Client:
         )
         self.store = os.path.abspath(store) if store else None
         self.session = session
+        self.on_interrupted: Callable[[api.Restore], None] | None = (
+            None  # told of a restore that was cut short
+        )
         self._timeout = timeout
         self._connection: Connection | None = None
         self._one_call_at_a_time = threading.Lock()
@@ -90,6 +93,13 @@ class Client:
         given = {name: value for name, value in (params or {}).items() if value is not None}
         if on_progress:
             given["progress"] = True
+        result = self._call(method, given, on_progress)
+        if self.on_interrupted and isinstance(result, dict):
+            for restore in result.get("interrupted", ()):
+                self.on_interrupted(restore)
+        return result
+
+    def _call(self, method: str, given: dict[str, Any], on_progress: OnProgress | None) -> Any:
         with self._one_call_at_a_time:
             try:
                 return self._ask_the_daemon(method, given, on_progress)

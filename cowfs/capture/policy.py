@@ -13,6 +13,7 @@ TOO_LARGE = "larger than max_file_size"
 STORE_FULL = "written while the store's disk was full"
 NAMELESS = "changed through a descriptor whose name is unknown"
 POWER_CUT = "the machine stopped during this turn; changes of its last second may be unrecorded"
+UNCERTAIN = frozenset({POWER_CUT})  # These lower the coverage, but name nothing that a restore leaves.
 
 
 def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:

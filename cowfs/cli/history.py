@@ -47,6 +47,8 @@ def log(
         call.print_json(found)
         return 0
     filtered = bool(paths or session)
+    if filtered:
+        found["unmounted"] = []
     if not found["turns"]:
         call.out.line("No turn matches." if filtered or before else "No turns yet.")
     if found["turns"] or not filtered:
@@ -62,15 +64,26 @@ def _timeline(found: api.Log, before: int | None) -> Iterator[_Row]:
     entries = [((turn["id"], 0.0), _turn_rows(turn)) for turn in found["turns"]]
     for restore in found["restores"]:
         text: list[Span] = [(shortened(restore["label"] or restore["action"]), "magenta")]
-        text += [(" [taken back]", "dim")] * restore["undone"]
+        text += _outcome(restore) + [(" [taken back]", "dim")] * restore["undone"]
+        text += [(" [partly taken back]", "dim")] * restore.get("partly_undone", False)
         row = _Row((restore["ref"], "magenta"), restore["time"], restore["session"], None, text)
         entries.append(((restore["after_turn"], restore["time"]), [row]))
+    for span in found["unmounted"]:
+        until = f"until {moment(span['to'])}" if span["to"] else "since then"
+        row = _Row(("-", "dim"), span["from"], "", None, [(f"not mounted {until}", "dim")])
+        entries.append(((span["after_turn"], span["from"]), [row]))
     for point in found["checkpoints"]:
         if oldest <= point["after_turn"] and (before is None or point["after_turn"] < before):
             row = _Row(("*", "cyan"), point["time"], "", None, [(f"checkpoint {point['name']}", "cyan")])
             entries.append(((point["after_turn"], point["time"]), [row]))
     for _, rows in sorted(entries, key=lambda entry: entry[0], reverse=True):
         yield from rows
+
+
+def _outcome(restore: api.Restore | api.Show) -> list[Span]:
+    if restore.get("outcome") == "interrupted":
+        return [(f" [interrupted, {'and' if restore['ended'] else 'yet to be'} taken back]", "red")]
+    return [(" [done in part]", "yellow")] if restore.get("outcome") == "partial" else []
 
 
 def _turn_rows(turn: api.Turn) -> list[_Row]:
@@ -92,6 +105,7 @@ def _label_and_state(part: api.Turn | api.Step, placeholder: str) -> list[Span]:
 
 def _state(part: api.Turn | api.Step | api.Show) -> list[Span]:
     states: list[Span] = [(" [open]", "green")] if part["ended"] is None else []
+    states += [(" [partly undone]", "yellow")] * part.get("partly_undone", False)
     return [*states, (" [undone]", "magenta")] if part["undone"] else states
 
 
@@ -118,7 +132,7 @@ def show(call: Invocation, operands: list[str], everything: bool) -> int:
         return 0
     out = call.out
     title = titled(shown["id"], shown["label"])
-    out.line((title[0].upper() + title[1:], "bold"), *_state(shown))
+    out.line((title[0].upper() + title[1:], "bold"), *_outcome(shown), *_state(shown))
     author = f"session {shown['session']}" if shown["session"] else "no session"
     out.line(f"{moment(shown['started'])}, {author}, ", *listing.tally(shown["counts"]))
     if len(shown["steps"]) > 1:

@@ -99,12 +99,15 @@ class Invocation:
 
     def client(self) -> Client:
         from cowfs.client import Client
+        from cowfs.text.notices import interruption
 
         directory = self.directory
         # The turn to be undone may have deleted the directory that the user stands in.
         while not find_mount(directory) and not os.path.isdir(directory):
             directory = os.path.dirname(directory)
-        return Client(directory, store=self.store)
+        client = Client(directory, store=self.store)
+        client.on_interrupted = lambda restore: self.warn(interruption(restore))
+        return client
 
     def path(self, argument: str) -> str:
         """A PATH argument, made absolute. It may name a symlink, so its last part is not resolved."""

@@ -55,7 +55,8 @@ def print_changes(out: Stream, result: api.Show | api.Report, verbs: dict[str, s
         slash = "/" if change["type"] == "directory" else ""
         origin = f"{change['from']}{slash} -> " if "from" in change else ""
         word = verbs[kind] if verbs else kind
-        out.line((f"  {word:{width}}  ", _KIND_STYLES[kind]), origin, change["path"], slash)
+        mark = [(" [undone]", "magenta")] * change.get("undone", False)
+        out.line((f"  {word:{width}}  ", _KIND_STYLES[kind]), origin, change["path"], slash, *mark)
     print_remainder(out, result["total"] - len(result["changes"]))
     print_folded(out, result["folded"], f"  {'inside':{width}}  ")
 

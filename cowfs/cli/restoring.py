@@ -169,7 +169,12 @@ def print_report(
         listing.print_changes(out, report, listing.RESTORE_VERBS)
     listing.print_problems(out, "conflict", "red", report["conflicts"], everything)
     listing.print_problems(out, "failed", "red", report["failures"], everything)
+    listing.print_problems(out, "left", "yellow", report["left"], everything)
     listing.print_problems(out, "note", "cyan", report["notes"], everything)
+    for target in report["passed_over"]:
+        out.line(f"Passed over {titled(target['ref'], target['label'])}: {target.get('reason')}.")
+    if report["passed_over"]:
+        call.hint(f"`cowfs undo {report['passed_over'][0]['ref']}` asks for that one", out)
     if outcome == "conflict":
         for flag, effect in _WAYS_OUT.items():
             if flag not in call.words:
@@ -185,6 +190,8 @@ def print_report(
         call.hint(f"`cowfs {command}` takes this back", out)
         if report["quarantined_total"]:
             call.hint(f"`cowfs quarantine list` has the {displaced} that this overwrote or removed", out)
+    if not report["mounted"] and not report["dry_run"]:
+        out.line("The directory is not mounted: nothing that changes in it now is recorded.")
 
 
 def _targets(report: api.Report) -> str:
@@ -207,7 +214,10 @@ def _headline(report: api.Report, subject: str) -> str:
         (counts["deleted"], "removed"),
         (len(report["conflicts"]), "in conflict"),
         (len(report["failures"]), "failed"),
+        (len(report["left"]), "left as it is" if len(report["left"]) == 1 else "left as they are"),
     ]
     summary = ", ".join(f"{count:,} {effect}" for count, effect in effects if count) or "no path changed"
+    if outcome == "partial" and not any(counts.values()):
+        return f"{refused} {subject}: {summary}."
     words = [planned if report["dry_run"] else done, subject, "only in part" * (outcome == "partial")]
     return f"{' '.join(filter(None, words))}: {summary}."

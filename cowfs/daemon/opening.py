@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from cowfs.capture.recorder import Recorder
 from cowfs.errors import CowfsError
-from cowfs.history import mending, recovery
+from cowfs.history import mending, recovery, unmounted
 from cowfs.service.applying import recover_workspace
 from cowfs.service.workspace import Workspace
 from cowfs.settings import Settings, config_path
@@ -70,6 +70,7 @@ def _put_right(workspace: Workspace) -> None:
     if not store.was_left_sound or store.state.open:
         # Recovery reads the newest records, and must not be stopped by a damaged one.
         store.drop_damaged_records()
+    unmounted.note_death(store)
     workspace.recorder.gate.loans.repay()
     with workspace.reading() as reader:
         recovery.account_for_lost_writes(store, reader.live, workspace.recorder.machine)
@@ -84,6 +85,7 @@ def _note_mount(workspace: Workspace) -> None:
     lasting = {name: getattr(workspace.settings, name) for name in _LASTING_SETTINGS}
     store.put_settings(json.dumps([time.time(), lasting]).encode())
     store.state.machine = workspace.recorder.machine
+    unmounted.note_mount(store)
     store.put_state()
     workspace.flush()
     store.tables.sync()

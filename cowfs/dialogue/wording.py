@@ -95,6 +95,7 @@ def gaps(found: Iterable[api.Gap]) -> list[str]:
 def _entry(entry: api.Turn | api.Step) -> str:
     words = [named(entry["id"]), _counts(entry["counts"])]
     words += [label(entry["label"])] if entry["label"] else []
+    words += ["(partly undone)"] * entry.get("partly_undone", False)
     return " ".join(words) + (" (undone)" if entry["undone"] else "")
 
 
@@ -119,6 +120,7 @@ def log(history: api.Log, session: str | None) -> str:
         lines += _steps(turn.get("steps", [])) if turn["marked"] else []
     lines += [
         f"restore {restore['ref']} after turn {restore['after_turn']}: {label(restore['label'])}"
+        + ("" if restore["outcome"] == "done" else f" ({restore['outcome']})")
         + (" (reversed)" if restore["undone"] else "")
         for restore in history["restores"][:_MAX_STEPS]
     ]
@@ -162,6 +164,7 @@ def targets(taken: Sequence[api.Target]) -> str:
 def report(result: api.Report) -> str:
     action, counts, taken = result["action"], result["counts"], targets(result["targets"])
     remarks = [*_problems("Notes:", result["notes"]), *gaps(result["gaps"])]
+    remarks += [f"Passed over {targets([each])}: {each.get('reason')}." for each in result["passed_over"]]
     if result["outcome"] == "nothing":
         return "\n".join([f"Nothing to {action}.", *remarks])
     if result["outcome"] == "conflict":
@@ -174,6 +177,7 @@ def report(result: api.Report) -> str:
         partly = " in part" if result["outcome"] == "partial" else ""
         lines = [f"{_DONE[action]} {taken}{partly}: {effect}."]
     lines += _problems("Not restored:", result["failures"])
+    lines += _problems("Left as they are:", result["left"])
     lines += _problems("Conflicts:", result["conflicts"])
     lines += remarks
     lines += [f"  {_EFFECTS[change['kind']]} {_change(change)}" for change in result["changes"]]

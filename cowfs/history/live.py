@@ -1,8 +1,9 @@
 """The real directory as it is now, for readers of history. Each call takes the lock only briefly."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from stat import S_IFDIR, S_IFLNK
 from typing import Self
 
@@ -59,6 +60,17 @@ class Live:
                 return None
             self.hold(node)
         return Entry(parent, name, node, info)
+
+    def glance(self, parent: Node, names: Iterable[bytes]) -> list[tuple[bytes, os.stat_result]]:
+        """What each of these names is, if it exists. Nothing is held."""
+        found = []
+        with self._lock:
+            for name in names:
+                with contextlib.suppress(OSError):
+                    node, info = self.tree.lookup(parent, name)
+                    self.tree.prune(node)
+                    found.append((name, info))
+        return found
 
     def directory(self, oid: int) -> Node | None:
         """The directory if it is alive, and where history last saw it."""

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from stat import S_IFREG
 
-from cowfs.capture.policy import POWER_CUT
+from cowfs.capture.policy import UNCERTAIN
+from cowfs.history.attempts import Attempts
 from cowfs.history.chains import NOW, Chains
 from cowfs.history.deltas import Delta, Side, net
 from cowfs.history.live import Live
@@ -42,6 +43,7 @@ class Reader:
         self.live = live
         self.chains = Chains(store)
         self.versions = Versions(store.chunks, self.chains, live)
+        self.attempts = Attempts(store, self.chains)
         self.horizon = store.state.clock  # changes from here on came after the query began
         self._recent = recent
         self.was_large = False
@@ -86,7 +88,7 @@ class Reader:
         assert change is not None
         return self.chains.path(self.chains.follow(change.oid, side.place, change.seq + 1).place, NOW)
 
-    def within(self, deltas: list[Delta], paths: Sequence[bytes]) -> list[Delta]:
+    def within(self, deltas: Sequence[Delta], paths: Sequence[bytes]) -> Sequence[Delta]:
         """A file may be named as it was before, as it was after, or as it is now."""
         if not paths:
             return deltas
@@ -116,7 +118,7 @@ class Reader:
         total = sum(counts.values())
         summary = Summary(counts["added"], counts["modified"], counts["deleted"], "full", bool(total))
         if gaps:
-            summary.changed = bool(total or set(gaps) - {POWER_CUT})
+            summary.changed = bool(total or gaps.keys() - UNCERTAIN)
             summary.coverage = "none" if lost == total and summary.changed else "partial"
         return summary, gaps, is_settled
 

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 
 from cowfs.errors import CowfsError
+from cowfs.history import unmounted
 from cowfs.history.refs import is_marked
 from cowfs.settings import Settings
 from cowfs.store.records import BLOCK, HASH_SIZE, Change, Extent, Turn, block_count
@@ -29,10 +30,12 @@ def _weight(change: Change) -> int:
 
 def _ends_the_search(change: Change) -> bool:
     """Whether a version from before this change can be read without looking past it."""
-    if change.before is None or change.left or (change.lost and not change.saved):
+    if change.before is None or (change.lost and not change.saved):
         return True
-    saved = change.saved
-    return saved is not None and saved.first == 0 and saved.end >= block_count(change.before.size)
+    copies = ((change.saved, change.before), (change.left, change.after))
+    return any(
+        each and meta and not each.first and each.end >= block_count(meta.size) for each, meta in copies
+    )
 
 
 class Retention:
@@ -165,6 +168,7 @@ class Retention:
                 if change.seq >= points[0] and _weight(change) and not self._is_needed(change, points, kept):
                     self._thin(change.seq)
         self._delete_before(points[0])
+        unmounted.forget_before(store, points[0])
         for turn in [turn for turn in everything if turn.expired and turn.point < points[0]]:
             if all(step.last < points[0] for step in store.steps(turn.id)):
                 with self._lock:

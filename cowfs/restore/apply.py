@@ -17,12 +17,12 @@ from cowfs.capture.kernel import Touched
 from cowfs.capture.ledger import OpenStep
 from cowfs.errors import CowfsError
 from cowfs.history.live import Entry
-from cowfs.history.reader import Reader
+from cowfs.history.reader import Reader, add_gap
 from cowfs.history.versions import Content, Version
 from cowfs.linux import libc
 from cowfs.restore.plan import Action, Plan, Problem
 from cowfs.store.chunks import Unavailable
-from cowfs.store.records import BLOCK, SPARE_PREFIX, Meta, meta_of
+from cowfs.store.records import BLOCK, SPARE_PREFIX, Gap, Meta, meta_of
 from cowfs.tree.nodes import Node, stamp_of
 
 _PAGE = 4096
@@ -73,7 +73,7 @@ class Applier:
         self._rewritten: set[Node] = set()
         self.failed: set[Action] = set()
         self.failures: list[Problem] = []
-        self.may_succeed_later = False
+        self.gaps: dict[str, Gap] = {}  # the failures that lie in the recording
         self._touched = touched
 
     def apply(
@@ -123,7 +123,8 @@ class Applier:
             stage(action)
         except (OSError, Unavailable, CowfsError) as error:
             self.failed.add(action)
-            self.may_succeed_later |= isinstance(error, OSError)
+            if not isinstance(error, OSError):
+                add_gap(self.gaps, str(error), 1, [action.path])
             self.failures.append((action.path, getattr(error, "strerror", None) or str(error)))
 
     def _note(

@@ -114,6 +114,7 @@ class Plan:
     retimed: list[Action] = field(default_factory=list)  # for `keep_times`, files that differ in nothing else
     conflicts: list[Problem] = field(default_factory=list)
     failures: list[Problem] = field(default_factory=list)
+    left: list[Problem] = field(default_factory=list)  # what stays changed, beyond any restore's reach
     notes: list[Problem] = field(default_factory=list)
 
     def fingerprint(self, refs: list[str]) -> str:

@@ -71,6 +71,9 @@ def take_back_interrupted(workspace: Workspace, touched: list[Touched]) -> None:
         apply(workspace, reader, rollback, plan, changes, True, lambda done, total: None, touched)
     with workspace.lock:
         for turn in turns:
+            if turn.kind != "rollback":
+                turn.interrupted_kind, turn.outcome = turn.kind, "interrupted"
+                store.state.interrupted.append(turn.id)
             turn.kind, turn.ended = "rollback", time.time()
             store.put_turn(turn)
             store.state.open.remove(turn.id)

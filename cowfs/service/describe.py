@@ -11,7 +11,7 @@ from cowfs.capture.ledger import step_ref, turn_ref
 from cowfs.history.reader import is_under
 from cowfs.history.refs import Work, is_marked
 from cowfs.service.params import Page
-from cowfs.store.records import Checkpoint, Gap, Step, Summary, Turn
+from cowfs.store.records import Checkpoint, Gap, Step, Summary, Turn, Unmounted
 from cowfs.text.folding import folded_root
 
 Item = TypeVar("Item")
@@ -48,17 +48,27 @@ def step(record: Step, session: str) -> api.Step:
     }
 
 
-def restore(work: Work) -> api.Restore:
+def outcome(record: Turn, daemon_is_dead: bool = False) -> api.RestoreOutcome:
+    return record.outcome if record.ended else "interrupted" if daemon_is_dead else "running"
+
+
+def restore(work: Work, daemon_is_dead: bool = False) -> api.Restore:
     record = work.turn
     return {
         "ref": turn_ref(record.id),
-        "action": cast(api.Action, record.kind),
+        "action": cast(api.Action, record.interrupted_kind or record.kind),
         "label": record.label,
         "session": record.session,
         "time": record.started,
         "after_turn": record.after_turn,
         "undone": work.is_undone,
+        "outcome": outcome(record, daemon_is_dead),
+        "ended": record.ended,
     }
+
+
+def unmounted(span: Unmounted) -> api.Unmounted:
+    return {"from": span.start / 1e9, "to": span.end and span.end / 1e9, "after_turn": span.after_turn}
 
 
 def checkpoint(record: Checkpoint) -> api.Checkpoint:

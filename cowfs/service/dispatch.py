@@ -5,7 +5,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cowfs.errors import CowfsError
-from cowfs.service import checking, collecting, marking, params, quarantine, reading, restoring, status
+from cowfs.service import (
+    checking,
+    collecting,
+    interruptions,
+    marking,
+    params,
+    quarantine,
+    reading,
+    restoring,
+    status,
+)
 from cowfs.service.labels import mask_labels
 from cowfs.service.workspace import Peer, Workspace, forbidden
 from cowfs.store.store import OUT_OF_SPACE
@@ -44,6 +54,9 @@ METHODS = {
     "gc": Method(collecting.gc, params.Params, is_for_guests=False),
 }
 
+# `status` has the news among its warnings instead, for as long as nothing else has told it.
+_READ_BY_NO_PERSON = frozenset({"begin", "step", "end", "whoami", "stale", "status", "unmount"})
+
 
 class Service:
     def __init__(self, workspace: Workspace, composed: dict[str, Composed]) -> None:
@@ -66,6 +79,8 @@ class Service:
         try:
             parsed = params.parse(method.params, name, given)
             result = method.function(self.workspace, peer, parsed)
+            if name not in _READ_BY_NO_PERSON and not peer.is_guest and isinstance(result, dict):
+                interruptions.tell_once(self.workspace, result)
             if not parsed.secrets:
                 mask_labels(result)
             return result

@@ -3,12 +3,12 @@
 import base64
 import os
 from collections.abc import Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from stat import S_IFDIR, S_IFLNK, S_IFREG
 
 from cowfs import api
 from cowfs.errors import CowfsError
-from cowfs.history import refs
+from cowfs.history import refs, unmounted
 from cowfs.history.deltas import Delta
 from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
@@ -36,6 +36,7 @@ def _steps(reader: Reader, work: Work, counted: bool = True) -> list[api.Step]:
     found = []
     for step in work.steps:
         found.append(entry := describe.step(step, work.turn.session))
+        entry["partly_undone"] = reader.attempts.is_partly_undone(Work(work.turn, [step], False))
         if counted:
             is_all = work.is_whole and len(work.steps) == 1
             entry["counts"] = describe.summary_counts(
@@ -61,24 +62,36 @@ def log(workspace: Workspace, peer: Peer, given: params.Log) -> api.Log:
             summary = _summary(reader, work)
             turns.append(entry := describe.turn(work.turn, work.is_undone))
             entry["counts"], entry["coverage"] = describe.summary_counts(summary), summary.coverage
+            entry["partly_undone"] = reader.attempts.is_partly_undone(work)
             if given.steps:
                 entry["steps"] = _steps(reader, work)
         restores = []
-        for record in selecting.visible_restores(reader, peer, given.session):
+        for record in selecting.visible_restores(reader, peer, given.session, with_interrupted=True):
             if more and record.after_turn < turns[-1]["id"]:
                 break
             work = refs.whole(store, record)
             if record.after_turn < (given.before or 2**62) and (
                 not paths or selecting.touches(reader, work, paths)
             ):
-                restores.append(describe.restore(work))
+                restores.append(describe.restore(work, workspace.is_dead))
+                restores[-1]["partly_undone"] = reader.attempts.is_partly_undone(work)
+        oldest = turns[-1]["id"] if more else 0
+        spans = takewhile(lambda span: span.after_turn >= oldest, unmounted.spans(store))
         checkpoints = [
             describe.checkpoint(each)
             for each in store.checkpoints()
             if (each.pinned or each.point >= store.state.expired_before)
             and (not peer.is_guest or each.uid == peer.uid)
         ]
-        return {"turns": turns, "more": more, "restores": restores, "checkpoints": checkpoints}
+        return {
+            "turns": turns,
+            "more": more,
+            "restores": restores,
+            "checkpoints": checkpoints,
+            "unmounted": [
+                describe.unmounted(span) for span in spans if span.after_turn < (given.before or 2**62)
+            ],
+        }
 
 
 def _subject(
@@ -134,7 +147,7 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
             )
         work = found if isinstance(found, Work) else None
         timed = found if isinstance(found, Checkpoint) else found.turn if found.is_whole else found.steps[0]
-        return {
+        result: api.Show = {
             "id": _id(found),
             "label": work.label if work else "",
             "session": work.turn.session if work else "",
@@ -152,6 +165,20 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
             "folded": folded,
             "total": len(shown),
         }
+        if work:
+            _mark_undone(reader, result, work, describe.page(shown, given))
+            if work.turn.id < 0:
+                result["outcome"] = describe.outcome(work.turn, workspace.is_dead)
+        return result
+
+
+def _mark_undone(reader: Reader, result: api.Show, work: Work, listed: Sequence[Delta]) -> None:
+    result["partly_undone"] = reader.attempts.is_partly_undone(work)
+    if result["partly_undone"]:
+        undone = {step.id for step in work.steps if step.undone}
+        for entry, delta in zip(result["changes"], listed, strict=True):
+            if reader.attempts.is_taken_back(delta, undone):
+                entry["undone"] = True
 
 
 def diff(workspace: Workspace, peer: Peer, given: params.Diff) -> api.Diff:

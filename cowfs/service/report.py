@@ -2,17 +2,22 @@
 
 import os
 from collections.abc import Sequence
+from itertools import islice
 from stat import S_IFDIR
 
 from cowfs import api
-from cowfs.capture.policy import POWER_CUT
+from cowfs.capture.policy import UNCERTAIN
 from cowfs.history.reader import Reader, add_gap, is_under, unrecorded
 from cowfs.history.refs import Work
 from cowfs.restore.apply import Applier
-from cowfs.restore.plan import Action, Plan, Problem
+from cowfs.restore.plan import Action, Plan
 from cowfs.service import describe, params, patches
+from cowfs.service.scopes import Request, Scope, changed_while_unmounted
 from cowfs.service.workspace import Peer, Workspace
-from cowfs.store.records import Gap, Step
+from cowfs.store.records import Gap
+
+_UNMARKED_LISTED = 20
+_PATHS_LISTED = 5
 
 
 def _change(action: Action) -> api.Change:
@@ -42,14 +47,47 @@ def _list_actions(result: api.Report, given: params.Restoring, actions: Sequence
     result["total"] = len(shown)
 
 
-def _add_failures(result: api.Report, failures: Sequence[Problem]) -> None:
-    gaps: dict[str, Gap] = {}
-    for path, reason in failures:
-        add_gap(gaps, reason, 1, [path])
-    result["failures"] += describe.problems(failures)
+def _add_gaps(result: api.Report, gaps: dict[str, Gap]) -> None:
     result["gaps"] += describe.gaps(gaps)
     if result["gaps"]:
         result["coverage"] = "partial" if result["total"] or result["folded"] else "none"
+
+
+def _target(work: Work) -> api.Target:
+    turn = work.turn
+    is_marked = turn.kind != "unmarked"
+    return {
+        "ref": work.ref,
+        "label": work.label,
+        "session": turn.session,
+        "agent": turn.agent,
+        "marked": is_marked,
+    }
+
+
+def _targets(reader: Reader, given: params.Restoring, works: Sequence[Work]) -> list[api.Target]:
+    targets = [_target(work) for work in works]
+    unmarked = (pair for pair in zip(targets, works, strict=True) if not pair[0]["marked"])
+    for target, work in islice(unmarked, _UNMARKED_LISTED if given.dry_run else 0):
+        changed = (delta.path for delta in reader.deltas(work.steps) if delta.kind)
+        target["paths"] = [os.fsdecode(path) for path in islice(changed, _PATHS_LISTED)]
+    return targets
+
+
+def _gaps(reader: Reader, request: Request, scope: Scope, plan: Plan) -> dict[str, Gap]:
+    """Of the recording: what was never saved, or is saved no longer."""
+    gaps, paths = unrecorded(request.steps), request.paths
+    if paths:
+        gaps = {
+            reason: gap
+            for reason, gap in gaps.items()
+            if gap.count > len(gap.paths) or any(is_under(path, paths) for path in gap.paths)
+        }
+    if failed := {path for path, _ in plan.failures}:
+        _, lost, _ = reader.assess([], [delta for delta in scope.deltas if delta.path in failed])
+        for reason, gap in lost.items():
+            add_gap(gaps, reason, gap.count, gap.paths)
+    return gaps
 
 
 def of_plan(
@@ -57,50 +95,43 @@ def of_plan(
     reader: Reader,
     peer: Peer,
     given: params.Restoring,
-    action: api.Action,
-    works: Sequence[Work],
-    steps: Sequence[Step],
-    paths: Sequence[bytes],
+    request: Request,
+    scope: Scope,
     plan: Plan,
 ) -> api.Report:
-    gaps = unrecorded(steps)
-    if paths:
-        gaps = {
-            reason: gap
-            for reason, gap in gaps.items()
-            if gap.count > len(gap.paths) or any(is_under(path, paths) for path in gap.paths)
-        }
+    works = request.works
+    left = [*plan.left, *changed_while_unmounted(workspace, reader, request, scope, plan)]
     quarantined = [
         entry for each in plan.actions if each.current or each.displaced for entry in each.quarantined()
     ]
     result: api.Report = {
-        "action": action,
+        "action": request.action,
         "outcome": "planned",
         "dry_run": given.dry_run,
         "ref": None,
-        "label": "",
-        "session": "",
-        "targets": [
-            {"ref": work.ref, "label": work.label, "session": work.turn.session, "agent": work.turn.agent}
-            for work in works
-        ],
+        "label": request.label,
+        "session": request.session,
+        "targets": _targets(reader, given, works),
+        "passed_over": [{**_target(work), "reason": reason} for work, reason in request.passed_over],
+        "mounted": workspace.kernel.is_mounted,
         "changes": [],
         "folded": [],
         "total": 0,
         "counts": describe.counts(()),
         "conflicts": describe.problems(plan.conflicts),
-        "failures": [],
+        "failures": describe.problems(plan.failures),
+        "left": describe.problems(left),
         "notes": describe.problems(plan.notes),
         "quarantined": [
             os.fsdecode(reader.live.path(each.parent, each.name)) for each in quarantined[: given.limit]
         ],
         "quarantined_total": len(quarantined),
         "coverage": "full",
-        "gaps": describe.gaps(gaps),
+        "gaps": [],
         "plan": plan.fingerprint([work.ref for work in works]) if given.dry_run or given.expect else "",
     }
     _list_actions(result, given, plan.actions)
-    _add_failures(result, plan.failures)
+    _add_gaps(result, _gaps(reader, request, scope, plan))
     if given.patch:
         diff = patches.render(workspace, reader, peer, patches.pairs_of_plan(reader, plan.actions), given)
         result["patch"], result["files"], result["next"] = diff["patch"], diff["files"], diff["next"]
@@ -114,8 +145,12 @@ def amend(result: api.Report, given: params.Restoring, plan: Plan, applier: Appl
         untouched = {os.fsdecode(action.from_path) for action in applier.failed}
         result["quarantined"] = [path for path in result["quarantined"] if path not in untouched]
         result["quarantined_total"] -= sum(len(action.quarantined()) for action in applier.failed)
-    _add_failures(result, applier.failures)
+    result["failures"] += describe.problems(applier.failures)
+    _add_gaps(result, applier.gaps)
     result["ref"] = ref
-    # What a power cut may have lost is unknown, so it lowers the coverage but is no failure of this restore.
-    has_left_some = result["conflicts"] or any(gap["reason"] != POWER_CUT for gap in result["gaps"])
-    result["outcome"] = "partial" if has_left_some else "done"
+    result["outcome"] = "partial" if leaves_some(result) else "done"
+
+
+def leaves_some(result: api.Report) -> bool:
+    problems = result["conflicts"] or result["failures"] or result["left"]
+    return bool(problems) or any(gap["reason"] not in UNCERTAIN for gap in result["gaps"])

@@ -1,52 +1,50 @@
 """Undo, restore and redo: choose what to take back, plan it, apply it, and tell everyone."""
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from stat import S_IFDIR
+from itertools import islice
 
 from cowfs import api
 from cowfs.capture.kernel import Touched
 from cowfs.capture.ledger import OpenTurn, turn_ref
 from cowfs.errors import CowfsError
-from cowfs.history import refs
-from cowfs.history.deltas import Delta
-from cowfs.history.mending import RECORDS_LOST
 from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
-from cowfs.restore.plan import Options
-from cowfs.restore.planner import make_plan
-from cowfs.service import applying, on_restore, params, report, selecting
+from cowfs.restore.plan import Plan
+from cowfs.service import applying, on_restore, outcomes, params, report, scopes, selecting
+from cowfs.service.retrying import Retries
+from cowfs.service.scopes import Request as Request
 from cowfs.service.workspace import Peer, Workspace, forbidden
-from cowfs.store.records import Change, Checkpoint, Step, StepId
+from cowfs.store.records import Checkpoint
 
 _BUSY_SECONDS = 1.0
-_DOUBTFUL = "the store was damaged, so it may have existed before; --force removes it"
+_REFS_NAMED = 20
+_PATHS_NAMED = 3
+_UNMARKED_NAMED = 5
+_UNMARKED = "it is unmarked, such as your own edits"
 
 
-@dataclass
-class Request:
-    """What to take back."""
-
-    action: api.Action
-    label: str
-    works: list[Work]  # newest first
-    paths: Sequence[bytes] = ()
-    point: int | None = None  # for `restore`: everything from here on
-    deltas: list[Delta] | None = None  # for the quarantine: these, in place of any work
-    session: str = ""
-
-    @property
-    def steps(self) -> list[Step]:
-        steps = [step for work in self.works for step in work.steps]
-        return [step for step in steps if self.point is None or max(step.last, step.point) >= self.point]
+def naming(paths: Sequence[bytes]) -> str:
+    """For a label, which must be UTF-8."""
+    names = ", ".join(path[-200:].decode(errors="backslashreplace") or "." for path in paths[:_PATHS_NAMED])
+    return f"{names} and {len(paths) - _PATHS_NAMED} more" if len(paths) > _PATHS_NAMED else names
 
 
 def _request(action: api.Action, verb: str, works: list[Work], paths: Sequence[bytes] = ()) -> Request:
-    label = f"{verb} {', '.join(work.ref for work in works[:20])}"
+    verb = f"{verb} {naming(paths)} of" if paths else verb
+    label = f"{verb} {', '.join(work.ref for work in works[:_REFS_NAMED])}"
     return Request(action, label, works, paths, session=works[-1].turn.session if works else "")
+
+
+def _retries(
+    workspace: Workspace, peer: Peer, given: params.Restoring, reader: Reader, action: api.Action
+) -> Retries:
+    def plan_of(work: Work) -> Plan:
+        request = Request(action, "", [work])
+        return scopes.plan_of(workspace, peer, given, reader, request, scopes.scope_of(reader, request))
+
+    return Retries(reader, given, plan_of)
 
 
 def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
@@ -58,29 +56,42 @@ def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
             session = own if own in workspace.ledger.marked else None
 
     def choose(reader: Reader) -> Request:
-        return _request("undo", "undo", selecting.for_undo(reader, peer, given, paths, session), paths)
+        retries = _retries(workspace, peer, given, reader, "undo")
+        works = selecting.for_undo(reader, peer, given, paths, session, iter if paths else retries.sift)
+        request = _request("undo", "undo", works, paths)
+        if given.ref is None and given.refs is None and session is None:
+            unmarked = islice(selecting.unmarked_since(reader, peer, works, paths), _UNMARKED_NAMED)
+            request.passed_over = [(work, _UNMARKED) for work in unmarked]
+        request.passed_over += retries.passed_over
+        return request
 
     return perform(workspace, peer, given, choose)
 
 
 def redo(workspace: Workspace, peer: Peer, given: params.Redo) -> api.Report:
     def choose(reader: Reader) -> Request:
-        return _request("redo", "take back", selecting.for_redo(reader, peer, given.session))
+        retries = _retries(workspace, peer, given, reader, "redo")
+        request = _request("redo", "take back", selecting.for_redo(reader, peer, given.session, retries.sift))
+        request.passed_over = retries.passed_over
+        return request
 
     return perform(workspace, peer, given, choose)
 
 
 def restore(workspace: Workspace, peer: Peer, given: params.Restore) -> api.Report:
     paths = workspace.paths(given.paths)
+    verb = f"restore {naming(paths)}" if paths else "restore"
 
     def choose(reader: Reader) -> Request:
         found = selecting.resolve(reader, peer, given.ref)
         works = selecting.everything_since(reader, peer, found.point)
         if isinstance(found, Checkpoint):
-            label, session = f"restore {found.name}", given.agent or (works[-1].turn.session if works else "")
+            label, when = f"{verb}{' to' * bool(paths)} {found.name}", found.time
+            session = given.agent or (works[-1].turn.session if works else "")
         else:
-            label, session = f"restore to before {found.ref}", found.turn.session
-        return Request("restore", label, works, paths, found.point, session=session)
+            label, session = f"{verb} to before {found.ref}", found.turn.session
+            when = (found.turn if found.is_whole else found.steps[0]).started
+        return Request("restore", label, works, paths, found.point, session=session, when=when)
 
     return perform(workspace, peer, given, choose)
 
@@ -125,28 +136,9 @@ def _perform(
     touched: list[Touched],
 ) -> api.Report:
     idle = _idle_open_turns(workspace, peer, given, request)
-    if request.point is not None:
-        changes = list(reader.store.changes(request.point, reader.horizon))
-    else:
-        changes = reader.changes(request.steps)
-    everything = request.deltas or reader.netted(request.steps if request.point is None else (), changes)
-    deltas = reader.within(everything, request.paths)
-    if request.paths and request.works and request.point is None:
-        _require_paths(reader, request)
-    doubtful = []
-    if not given.force and any(RECORDS_LOST in step.gaps for step in request.steps):
-        # The record of what a new file replaced may be among the lost.
-        doubtful = [d for d in deltas if d.new and not d.old and d.new.version.kind != S_IFDIR]
-        deltas = sorted(set(deltas).difference(doubtful), key=lambda delta: delta.path)
-    guest = peer.uid if peer.is_guest else None
-    options = Options(given.merge, given.skip_conflicts, given.force, given.keep_times, guest)
-    kept = None if request.deltas else lambda: _kept_since(reader, changes)
-    plan = make_plan(reader, workspace.policy, options, everything, deltas, kept)
-    plan.failures += [(delta.path, _DOUBTFUL) for delta in doubtful]
-    result = report.of_plan(
-        workspace, reader, peer, given, request.action, request.works, request.steps, request.paths, plan
-    )
-    result["label"], result["session"] = request.label, request.session
+    scope = scopes.scope_of(reader, request)
+    plan = scopes.plan_of(workspace, peer, given, reader, request, scope)
+    result = report.of_plan(workspace, reader, peer, given, request, scope, plan)
     if given.expect is not None and given.expect != result["plan"]:
         raise CowfsError(
             "plan_changed",
@@ -156,43 +148,23 @@ def _perform(
     if plan.conflicts and not (given.skip_conflicts or given.force):
         result["outcome"] = "conflict"
         return result
-    is_complete = (
-        all(delta.kind is None for delta in set(everything) - set(deltas)) if request.paths else True
-    )
-    flips = _flips(request) if is_complete else {}
-    if not plan.actions and not plan.retimed and not flips:
-        result["outcome"] = "partial" if plan.failures or plan.conflicts else "nothing"
+    marks = outcomes.marks(request, scope, plan)
+    is_first_attempt = marks.attempt and not any(map(reader.attempts.on_all_of, request.steps))
+    if not plan.actions and not plan.retimed and not marks.undone and not is_first_attempt:
+        result["outcome"] = "partial" if report.leaves_some(result) else "nothing"
     elif not given.dry_run:
         turn = _begin(workspace, peer, request, given.agent, idle)
-        timed = [] if request.paths else changes
+        timed = [] if request.paths else scope.changes
         applier = applying.apply(
             workspace, reader, turn, plan, timed, given.keep_times, peer.progress, touched
         )
-        applying.finish(workspace, turn, () if applier.may_succeed_later else flips.items())
+        if applier.failures:
+            marks = outcomes.marks(request, scope, plan, applier.failed, applier.failures)
         report.amend(result, given, plan, applier, turn_ref(turn.record.id))
+        turn.record.outcome = "partial" if result["outcome"] == "partial" else "done"
+        turn.record.attempt = marks.attempt
+        applying.finish(workspace, turn, marks.undone.items())
     return result
-
-
-def _require_paths(reader: Reader, request: Request) -> None:
-    works = [
-        *request.works,
-        *(refs.whole(reader.store, work.turn) for work in request.works if work.is_whole),
-    ]
-    for path in request.paths:
-        if not any(selecting.touches(reader, work, [path]) for work in works):
-            ref = request.works[0].ref
-            raise CowfsError(
-                "no_such_path",
-                f"{ref} did not change {os.fsdecode(path)}",
-                f"`cowfs show {ref}` lists what it changed",
-            )
-
-
-def _kept_since(reader: Reader, changes: list[Change]) -> list[Change]:
-    ours = {change.step for change in changes}
-    return [
-        change for change in reader.store.changes(changes[0].seq, reader.horizon) if change.step not in ours
-    ]
 
 
 def _idle_open_turns(
@@ -226,26 +198,6 @@ def _idle_open_turns(
     return idle
 
 
-def _flips(request: Request) -> dict[StepId, bool]:
-    """What each step's `undone` will be. Taking back a restore also takes back the marks that it made."""
-    flips: dict[StepId, bool] = {}
-    steps = {
-        step.id
-        for step in request.steps
-        if request.point is None or (step.first or step.point) >= request.point
-    }
-    for work in request.works:
-        flips.update(
-            (step.id, True)
-            for step in work.steps
-            if step.id in steps and (work.turn.id < 0 or step.first or step.gaps)
-        )
-    for work in request.works:
-        flips.update((step, was) for step, was in work.turn.flipped if step not in steps)
-    already = {step.id for step in request.steps if step.undone}
-    return {} if flips.keys() <= already else flips
-
-
 def _begin(workspace: Workspace, peer: Peer, request: Request, agent: str, idle: list[OpenTurn]) -> OpenTurn:
     ledger = workspace.ledger
     with workspace.lock:
@@ -260,4 +212,5 @@ def _begin(workspace: Workspace, peer: Peer, request: Request, agent: str, idle:
         within = request.works[-1].turn.within if request.works else ""
         turn = ledger.begin(request.action, request.label, request.session, peer.uid, within=within)
         turn.record.agent = agent
+        turn.record.targets = [work.ref for work in request.works[:_REFS_NAMED]]
         return turn

@@ -1,6 +1,6 @@
 """Which turns and steps a request means."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 from cowfs.errors import CowfsError
@@ -10,6 +10,8 @@ from cowfs.history.refs import Work
 from cowfs.service import params
 from cowfs.service.workspace import Peer, forbidden
 from cowfs.store.records import Checkpoint, Turn
+
+Sift = Callable[[Iterable[Work]], Iterator[Work]]
 
 
 def is_of_session(turn: Turn, session: str | None) -> bool:
@@ -25,14 +27,12 @@ def visible_turns(
             yield turn
 
 
-def visible_restores(reader: Reader, peer: Peer, session: str | None = None) -> Iterator[Turn]:
+def visible_restores(
+    reader: Reader, peer: Peer, session: str | None = None, with_interrupted: bool = False
+) -> Iterator[Turn]:
     for turn in reader.store.restores():
-        if (
-            not turn.expired
-            and turn.kind != "rollback"
-            and peer.may_see(turn)
-            and is_of_session(turn, session)
-        ):
+        is_listed = turn.kind != "rollback" or (with_interrupted and turn.interrupted_kind)
+        if is_listed and not turn.expired and peer.may_see(turn) and is_of_session(turn, session):
             yield turn
 
 
@@ -87,9 +87,14 @@ def everything_since(reader: Reader, peer: Peer, point: int) -> list[Work]:
 
 
 def for_undo(
-    reader: Reader, peer: Peer, given: params.Undo, paths: Sequence[bytes], session: str | None
+    reader: Reader,
+    peer: Peer,
+    given: params.Undo,
+    paths: Sequence[bytes],
+    session: str | None,
+    sift: Sift = iter,
 ) -> list[Work]:
-    """Newest first, each with just the steps to take back."""
+    """Newest first, each with just the steps to take back. `sift` applies where no REF is given."""
     named = given.refs if given.refs is not None else [] if given.ref is None else [given.ref]
     ways = [given.refs is not None, given.ref is not None, given.count is not None, given.steps is not None]
     if sum(ways) > 1:
@@ -101,9 +106,8 @@ def for_undo(
         work = _to_take_back(reader, peer, named[0])
         return [*_aftermath(reader, peer, work.turn, None), work] if work.is_whole else [work]
     found = (_pending_steps if given.steps else _pending_turns)(reader, peer, session)
-    chosen = islice(
-        (work for work in found if not paths or touches(reader, work, paths)), given.steps or given.count or 1
-    )
+    found = sift(work for work in found if not paths or touches(reader, work, paths))
+    chosen = islice(found, given.steps or given.count or 1)
     return [
         each
         for work in chosen
@@ -159,9 +163,25 @@ def _pending_steps(reader: Reader, peer: Peer, session: str | None) -> Iterator[
                     yield work
 
 
-def for_redo(reader: Reader, peer: Peer, session: str | None) -> list[Work]:
-    for turn in visible_restores(reader, peer, session):
-        work = refs.whole(reader.store, turn)
-        if turn.kind != "redo" and not work.is_undone:
-            return [work]
-    return []
+def for_redo(reader: Reader, peer: Peer, session: str | None, sift: Sift = iter) -> list[Work]:
+    turns = (turn for turn in visible_restores(reader, peer, session) if turn.kind != "redo")
+    works = (refs.whole(reader.store, turn) for turn in turns)
+    return list(islice(sift(work for work in works if not work.is_undone), 1))
+
+
+def unmarked_since(
+    reader: Reader, peer: Peer, chosen: Sequence[Work], paths: Sequence[bytes]
+) -> Iterator[Work]:
+    """The unmarked turns that stand, and are newer than all of `chosen` that is marked."""
+    taken = {work.turn.id for work in chosen}
+    newest = max(
+        (work.turn.id for work in chosen if refs.is_marked(work.turn)), default=max(taken, default=0)
+    )
+    for turn in visible_turns(reader, peer):
+        if turn.id <= newest:
+            break
+        if not refs.is_marked(turn) and turn.id not in taken:
+            work = refs.whole(reader.store, turn)
+            stands = refs.pending(work.steps) and has_changed(reader, work)
+            if stands and (not paths or touches(reader, work, paths)):
+                yield work

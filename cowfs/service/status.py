@@ -6,8 +6,9 @@ import os
 import cowfs
 from cowfs import api
 from cowfs.linux import processes
-from cowfs.service import describe, params
+from cowfs.service import describe, interruptions, params
 from cowfs.service.workspace import Peer, Workspace
+from cowfs.text.notices import interruption
 
 
 def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status:
@@ -31,6 +32,8 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
         )
     if store.losses():
         warnings.append("the store has been damaged: `cowfs check` names what is lost")
+    if not peer.is_guest:
+        warnings += map(interruption, interruptions.untold(workspace))
     underneath = kernel.is_mounted and not peer.is_guest
     return {
         "mounted": kernel.is_mounted,

@@ -126,6 +126,15 @@ class Step(msgspec.Struct, array_like=True):
     summary: Summary | None = None
 
 
+class Attempt(msgspec.Struct, array_like=True):
+    """What a restore had of the steps that it did not take back whole."""
+
+    steps: list[StepId]
+    took_some: bool
+    left: set[int] | None = None  # it tried everything, and these objects remain
+    taken: set[int] = set()  # or it was asked for some paths, and took back these
+
+
 class Turn(msgspec.Struct, array_like=True):
     """A turn or, with a negative id, a restore."""
 
@@ -144,6 +153,10 @@ class Turn(msgspec.Struct, array_like=True):
     after_turn: int = 0  # the rest is for restores
     agent: str = ""
     flipped: list[tuple[StepId, bool]] = []  # each step whose `undone` it set, with the value before
+    outcome: Literal["done", "partial", "interrupted"] = "done"
+    interrupted_kind: str = ""  # its `kind`, before it became part of a rollback
+    targets: list[str] = []  # the first few REFs that it took back
+    attempt: Attempt | None = None
 
 
 class Checkpoint(msgspec.Struct, array_like=True):
@@ -170,6 +183,20 @@ class State(msgspec.Struct, array_like=True):
     machine: str = ""  # the boot and the disk on which turns were last opened
     heartbeat: int = 0
     power_cuts: list[int] = []  # the last heartbeat before each
+    interrupted: list[int] = []  # restores that were cut short and taken back, until someone has been told
+    mounted_at: int = 0
+    unmounted_at: int = 0  # 0 while mounted, and after a daemon's death until the store is next opened
+    mounted_identity: tuple[int, int] = (0, 0)
+
+
+class Unmounted(msgspec.Struct, array_like=True):
+    """A span of time in which nothing was recorded."""
+
+    start: int
+    end: int | None
+    point: int  # the clock at its end
+    after_turn: int
+    is_copy: bool  # another directory had this history when it began, so ctimes say nothing
 
 
 class Loss(msgspec.Struct, array_like=True):

@@ -161,6 +161,9 @@ class Store:
             )
 
     def close(self) -> None:
+        if self.state.mounted_at and not self.state.unmounted_at:
+            self.state.unmounted_at = time.time_ns()
+            self.put_state()
         if self.state.machine and not self.state.open:
             self.state.machine = ""  # From here on, a power cut can take nothing.
             self.put_state()

@@ -1,0 +1,120 @@
+"""From a request to the net changes that it covers, and to the plan for taking them back."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from stat import S_IFDIR
+from typing import NamedTuple
+
+from cowfs import api
+from cowfs.errors import CowfsError
+from cowfs.history import refs, unmounted
+from cowfs.history.deltas import Delta
+from cowfs.history.mending import RECORDS_LOST
+from cowfs.history.reader import Reader
+from cowfs.history.refs import Work
+from cowfs.restore.outside import escaped_edits
+from cowfs.restore.plan import Options, Plan, Problem
+from cowfs.restore.planner import make_plan
+from cowfs.service import params, selecting
+from cowfs.service.workspace import Peer, Workspace
+from cowfs.store.records import Change, Step
+
+_DOUBTFUL = "the store was damaged, so it may have existed before; --force removes it"
+
+
+@dataclass
+class Request:
+    """What to take back."""
+
+    action: api.Action
+    label: str
+    works: list[Work]  # newest first
+    paths: Sequence[bytes] = ()
+    point: int | None = None  # for `restore`: everything from here on
+    deltas: list[Delta] | None = None  # for the quarantine: these, in place of any work
+    session: str = ""
+    when: float = 0  # the time of `point`
+    passed_over: list[tuple[Work, str]] = field(default_factory=list)  # newer work that stays, and why
+
+    @property
+    def steps(self) -> list[Step]:
+        steps = [step for work in self.works for step in work.steps]
+        return [step for step in steps if self.point is None or max(step.last, step.point) >= self.point]
+
+
+class Scope(NamedTuple):
+    changes: list[Change]
+    everything: Sequence[Delta]  # their net effect
+    remaining: Sequence[Delta]  # without what earlier attempts took back
+    deltas: Sequence[Delta]  # what to take back now
+
+
+def scope_of(reader: Reader, request: Request) -> Scope:
+    if request.point is not None:
+        changes = list(reader.store.changes(request.point, reader.horizon))
+    else:
+        changes = reader.changes(request.steps)
+    everything = request.deltas or reader.netted(request.steps if request.point is None else (), changes)
+    is_exact = request.point is not None or request.deltas
+    remaining = everything if is_exact else reader.attempts.remaining(everything)
+    if request.paths and request.works and request.point is None:
+        _require_paths(reader, request)
+    return Scope(
+        changes,
+        everything,
+        remaining,
+        reader.within(everything, request.paths) if request.paths else remaining,
+    )
+
+
+def _require_paths(reader: Reader, request: Request) -> None:
+    works = [
+        *request.works,
+        *(refs.whole(reader.store, work.turn) for work in request.works if work.is_whole),
+    ]
+    for path in request.paths:
+        if not any(selecting.touches(reader, work, [path]) for work in works):
+            ref = request.works[0].ref
+            raise CowfsError(
+                "no_such_path",
+                f"{ref} did not change {os.fsdecode(path)}",
+                f"`cowfs show {ref}` lists what it changed",
+            )
+
+
+def plan_of(
+    workspace: Workspace, peer: Peer, given: params.Restoring, reader: Reader, request: Request, scope: Scope
+) -> Plan:
+    deltas, doubtful = scope.deltas, []
+    if not given.force and any(RECORDS_LOST in step.gaps for step in request.steps):
+        # The record of what a new file replaced may be among the lost.
+        doubtful = [d for d in deltas if d.new and not d.old and d.new.version.kind != S_IFDIR]
+        deltas = sorted(set(deltas).difference(doubtful), key=lambda delta: delta.path)
+    guest = peer.uid if peer.is_guest else None
+    options = Options(given.merge, given.skip_conflicts, given.force, given.keep_times, guest)
+    kept = None if request.deltas else lambda: _kept_since(reader, scope.changes)
+    plan = make_plan(reader, workspace.policy, options, scope.everything, deltas, kept)
+    plan.failures += [(delta.path, _DOUBTFUL) for delta in doubtful]
+    plan.left += escaped_edits(reader, deltas, plan.actions)
+    return plan
+
+
+def changed_while_unmounted(
+    workspace: Workspace, reader: Reader, request: Request, scope: Scope, plan: Plan
+) -> list[Problem]:
+    if request.point is None:
+        return []
+    settled = {path for path, _ in plan.conflicts}
+    settled.update(each.from_path for each in plan.actions if each.removes or each.file_kind != S_IFDIR)
+    settled.update(d.path for d in scope.deltas if d.kind and d.new and d.new.version.kind != S_IFDIR)
+    return unmounted.changed_since(
+        reader, workspace.policy, request.point, request.when, request.paths, settled
+    )
+
+
+def _kept_since(reader: Reader, changes: list[Change]) -> list[Change]:
+    ours = {change.step for change in changes}
+    return [
+        change for change in reader.store.changes(changes[0].seq, reader.horizon) if change.step not in ours
+    ]

@@ -1,5 +1,6 @@
 """The command that a person types inside a harness."""
 
+import difflib
 import re
 import shlex
 from typing import Any, NotRequired, TypedDict
@@ -20,10 +21,12 @@ _USAGE = (
     ("redo", "reverse the last undo"),
 )
 _VERBS = {"list": "list", "log": "list", "undo": "undo", "preview": "preview", "redo": "redo", "help": "help"}
-_FLAGS = ("--dry-run", "--merge", "--skip-conflicts", "--force", "--keep-times", "--patch")
+_FLAGS = ("--dry-run", "--merge", "--skip-conflicts", "--force", "--keep-times", "--patch", "--hunks")
 _COUNTS = {"steps": "steps", "step": "steps", "turns": "count", "--steps": "steps", "--count": "count"}
 _REF = re.compile(r"[0-9]{1,15}(\.[0-9]{1,15})?|r[0-9]{1,15}")
 _MAX_PATCH = 200_000
+_PATHS_COMPARED = 200
+_QUOTING = 'a path with a space or an apostrophe goes in double quotes: `file "my notes.txt"`'
 
 
 class Reply(TypedDict):
@@ -49,7 +52,7 @@ def _split(line: str) -> list[str]:
     try:
         return shlex.split(line)
     except ValueError as error:
-        raise CowfsError("usage", f"cannot read the command: {str(error).lower()}") from None
+        raise CowfsError("usage", f"cannot read the command: {str(error).lower()}; {_QUOTING}") from None
 
 
 def _run(call: Call, words: list[str], session: str, name: str, default: str) -> Reply:
@@ -69,6 +72,9 @@ def _run(call: Call, words: list[str], session: str, name: str, default: str) ->
     if "refs" not in params:
         params["session"] = session
     report: api.Report = call(method, params)
+    if report["outcome"] == "nothing":
+        for path in params.get("paths", []):
+            _require_changed(call, path)
     text = wording.report(report)
     if report["outcome"] == "conflict":
         text += "\nAdd --merge to merge text, --skip-conflicts to leave these, or --force to overwrite them."
@@ -79,6 +85,21 @@ def _run(call: Call, words: list[str], session: str, name: str, default: str) ->
         reverse = "redo" if report["session"] == session else f"undo {report['ref']}"
         text += f"\n`{name} {reverse}` reverses this."
     return {"text": text, "is_error": wording.fell_short(report), "report": report}
+
+
+def _require_changed(call: Call, path: str) -> None:
+    """A mistyped path must not pass for one that needs no undo."""
+    if call("log", {"n": 1, "paths": [path]})["turns"]:
+        return
+    recent = {
+        change["path"]
+        for turn in call("log", {"n": 5})["turns"]
+        for change in call("show", {"ref": turn["id"], "fold": True, "limit": _PATHS_COMPARED})["changes"]
+    }
+    alike = sorted(each for each in recent if each.endswith(f"/{path}"))
+    alike += difflib.get_close_matches(path, recent, n=1)
+    hint = f"did you mean {wording.quoted(alike[0])}?" if alike else "name it from the top of the workspace"
+    raise CowfsError("no_such_path", f"no turn has changed {wording.quoted(path)}", hint)
 
 
 def _list(call: Call, words: list[str], session: str, name: str) -> Reply:
@@ -117,7 +138,8 @@ def _selection(words: list[str]) -> dict[str, Any]:
         elif _REF.fullmatch(keyword):
             params.setdefault("refs", []).append(keyword)
         elif keyword not in ("last", "turn"):
-            raise CowfsError("usage", f"{wording.quoted(word)} is no turn or option; a path follows `file`")
+            advice = _QUOTING if "paths" in params else "a path follows `file`"
+            raise CowfsError("usage", f"{wording.quoted(word)} is no turn or option; {advice}")
     if len(params.keys() & {"refs", "steps", "count"}) > 1:
         raise CowfsError("usage", "name turns and steps, or a count of them, but not both")
     return {**params, "max_bytes": _MAX_PATCH} if "patch" in params else params

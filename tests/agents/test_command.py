@@ -64,3 +64,18 @@ def test_a_person_may_force_over_a_conflict_but_only_the_plan_that_they_saw(ws, 
     assert ws.sh("cat e") == "3"
     typed("undo --force")
     assert not (ws / "e").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("undo file 'c d'", 'no turn has changed "c d"\nhint: did you mean "c c"?'),
+        ("preview file nowhere", 'no turn has changed "nowhere"'),
+        ("undo file c c", "double quotes"),
+        ("undo file it's", "double quotes"),
+    ],
+)
+def test_a_mistyped_or_unquoted_path_gets_its_cause(ws, typed, line, cause):
+    before = ws.tree()
+    assert cause in typed(line, fails=True)["text"]
+    assert ws.tree() == before

@@ -6,6 +6,7 @@ import time
 from typing import NamedTuple
 
 from cowfs.capture.deferred import Deferred
+from cowfs.capture.interrupts import Harness
 from cowfs.capture.ledger import Ledger, OpenStep, OpenTurn
 from cowfs.linux import processes
 from cowfs.tree.nodes import Node, Tree
@@ -44,6 +45,7 @@ class Sessions:
         self.claims: dict[int, Claim] = {}
         self.runs: dict[str, Run] = {}  # by the REF of the turn or step that each began as
         self.guest_roots: set[int] = set()  # of the runs that were opened for another user
+        self.harnesses: dict[str, Harness] = {}  # by session
         self._owners: dict[int, Owner] = {}
         self._environments: dict[int, list[bytes]] = {}
         self._mappers: dict[int, int] = {}
@@ -62,6 +64,9 @@ class Sessions:
         self._owners.clear()
         self._environments.clear()
         self._mappers.clear()
+        self.harnesses = {name: each for name, each in self.harnesses.items() if each.pid in self.claims}
+        for harness in self.harnesses.values():
+            harness.forget_processes()
 
     def owner(self, thread: int) -> Owner:
         if not self.claims:
@@ -122,7 +127,8 @@ class Sessions:
             turn = (
                 self._turn_among(sessions, self._tree.path(node, name)) if sessions else self.plain_turn(uid)
             )
-        if turn is None:
+        harness = self.harnesses.get(turn.record.session) if turn and sessions else None
+        if turn is None or (harness and not harness.is_agents(thread, turn, self._ledger)):
             turn = self._turn_between_turns(sessions[-1] if sessions else "", owner, uid)
         steps = turn.steps
         step = (

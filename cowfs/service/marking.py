@@ -19,7 +19,7 @@ _MOST_OPEN_TURNS = 1000
 _MOST_OPEN_STEPS = 1000
 
 
-def _start_time(peer: Peer, pid: int | None) -> int:
+def start_time(peer: Peer, pid: int | None) -> int:
     if pid is None:
         return 0
     started, process = processes.start_time(pid), processes.describe(pid)
@@ -35,7 +35,7 @@ def session_name(workspace: Workspace, peer: Peer, given: str) -> str:
     return given or workspace.sessions.session_of(peer.pid) or DEFAULT_SESSION
 
 
-def _open_turn(workspace: Workspace, peer: Peer, session: str) -> OpenTurn | None:
+def open_turn(workspace: Workspace, peer: Peer, session: str) -> OpenTurn | None:
     turn = workspace.ledger.marked.get(session)
     if turn:
         peer.require(turn.record)
@@ -83,11 +83,11 @@ def _share_a_job(one: int, other: int) -> bool:
 
 
 def begin(workspace: Workspace, peer: Peer, given: params.Begin) -> api.Turn:
-    started = _start_time(peer, given.pid)
+    started = start_time(peer, given.pid)
     workspace.kernel.barrier()
     with workspace.lock:
         session = session_name(workspace, peer, given.session)
-        turn = _open_turn(workspace, peer, session)
+        turn = open_turn(workspace, peer, session)
         if not (turn and given.key and turn.record.key == given.key):
             turn = _begin(workspace, peer, "marked", session, given, started, peer.uid)
             workspace.flush()
@@ -95,7 +95,7 @@ def begin(workspace: Workspace, peer: Peer, given: params.Begin) -> api.Turn:
 
 
 def step(workspace: Workspace, peer: Peer, given: params.Step) -> api.Step:
-    started = _start_time(peer, given.pid)
+    started = start_time(peer, given.pid)
     inside = [
         path
         for path in given.paths
@@ -106,7 +106,7 @@ def step(workspace: Workspace, peer: Peer, given: params.Step) -> api.Step:
     with workspace.lock:
         sessions, ledger = workspace.sessions, workspace.ledger
         session = session_name(workspace, peer, given.session)
-        turn = _open_turn(workspace, peer, session)
+        turn = open_turn(workspace, peer, session)
         if turn is None:
             opening = params.Begin(label=given.label, pid=given.pid, env=given.env)
             turn = _begin(workspace, peer, "marked", session, opening, started, peer.uid)
@@ -136,14 +136,14 @@ def _next_step(workspace: Workspace, turn: OpenTurn, label: str, key: str, besid
 
 
 def run(workspace: Workspace, peer: Peer, given: params.Run) -> api.Run:
-    started = _start_time(peer, given.pid)
+    started = start_time(peer, given.pid)
     if peer.is_guest and given.uid is not None:
         raise forbidden("only the daemon's user may open a turn for another")
     workspace.kernel.barrier()
     with workspace.lock:
         sessions = workspace.sessions
         inherited = sessions.session_of(peer.pid)
-        turn = _open_turn(workspace, peer, given.session or inherited or "")
+        turn = open_turn(workspace, peer, given.session or inherited or "")
         if turn is None and not given.session and not inherited:
             turn = sessions.plain_turn(peer.uid)
         if turn and peer.may_see(turn.record):
@@ -171,7 +171,7 @@ def end(workspace: Workspace, peer: Peer, given: params.End) -> api.Ended:
         ledger = workspace.ledger
         turn: OpenTurn | None
         if given.ref is None:
-            turn = _open_turn(workspace, peer, given.session or _session_to_end(workspace, peer, given.pid))
+            turn = open_turn(workspace, peer, given.session or _session_to_end(workspace, peer, given.pid))
             steps = (
                 [each for each in turn.steps if each.record.key == given.key] if turn and given.key else None
             )

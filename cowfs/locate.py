@@ -8,6 +8,7 @@ import os
 from cowfs.errors import CowfsError
 
 FILESYSTEM_TYPE = "fuse.cowfs"
+HIDDEN_ROOT_PREFIX = ".cowfs-root-"  # of the unlisted names under which a mount serves further roots
 
 
 class Mount:

@@ -19,6 +19,11 @@ SECRET_PATTERNS = (
     *(".env", ".env.*", "*.pem", "*.key", "*.p12", "*.pfx", "*.ppk"),
     *("id_rsa", "id_dsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_sk"),
 )
+NEVER_REWOUND = (
+    *("~/.cache", "$XDG_CACHE_HOME", "~/.npm"),
+    *("~/.claude", "~/.claude.json*", "$CLAUDE_CONFIG_DIR", "~/.codex", "$CODEX_HOME", "~/.gemini"),
+    *("~/.local/s*/opencode", "~/.dsh"),
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,9 @@ class Settings:
     notices: bool = True
     guest_uid: int | None = None
     adopt: bool = False
+    also: tuple[str, ...] = ()
+    protect: tuple[str, ...] = ()
+    never_rewound: tuple[str, ...] = NEVER_REWOUND
 
 
 def load(workspace: str, flags: Mapping[str, object]) -> Settings:
@@ -134,6 +142,10 @@ def _strings(value: object) -> tuple[str, ...]:
     return tuple(item for item in items if item.strip())
 
 
+def _directories(value: object) -> tuple[str, ...]:
+    return tuple(os.path.realpath(_path(item)) for item in _strings(value))
+
+
 def _patterns(value: object) -> tuple[str, ...]:
     import pathspec
 
@@ -177,7 +189,12 @@ _PARSERS: dict[str, _Parser] = {
     "notices": _switch,
     "guest_uid": _or_none(_whole_number(0, 2**32 - 2)),
     "adopt": _switch,
+    "also": _directories,
+    "protect": _patterns,
+    "never_rewound": _patterns,
 }
+# Between the items of a list in a variable.
+_SEPARATORS: dict[_Parser, str] = {_patterns: r"[,\n]", _directories: r"[:,\n]", _strings: r"\n"}
 
 
 def _name(key: str) -> str:
@@ -228,7 +245,7 @@ def _from_variables() -> dict[str, Any]:
                 message = f"{variable}: there is no such setting"
                 raise CowfsError("bad_setting", message, f"did you mean COWFS_{guess.upper()}?")
             continue
-        separators = {"exclude": r"[,\n]", "secret_patterns": r"[,\n]", "on_restore": r"\n"}.get(name)
+        separators = _SEPARATORS.get(_PARSERS[name])
         value = [item.strip() for item in re.split(separators, text)] if separators else text
         found |= _parse(name, value, partial(str, variable))
     return found
@@ -238,7 +255,7 @@ def _from_file(workspace: str) -> dict[str, Any]:
     path = config_path()
     if not os.path.lexists(path):
         return {}
-    if any(is_within(place, workspace) for place in _places_on_the_way(path)):
+    if any(is_within(place, workspace) for place in places_on_the_way(path)):
         raise CowfsError(
             "bad_setting",
             f"{path} is reached through the workspace {workspace}, where an agent could rewrite it",
@@ -247,7 +264,7 @@ def _from_file(workspace: str) -> dict[str, Any]:
     return _ConfigFile(path).settings_for(workspace)
 
 
-def _places_on_the_way(path: str) -> set[str]:
+def places_on_the_way(path: str) -> set[str]:
     """The real location of each directory and symlink that resolving `path` passes."""
     places: set[str] = set()
     pending = [path]
@@ -314,8 +331,10 @@ class _ConfigFile:
             setting = _parse(key, value, where)
             if setting.keys() & found.keys():
                 raise CowfsError("bad_setting", f"{where()}: {_name(key)} is set twice", "remove one")
-            if _PARSERS[_name(key)] is _path and not os.path.isabs(os.path.expanduser(str(value))):
-                raise CowfsError("bad_setting", f"{where()}: {value!r} is relative", "start it with / or ~")
+            for path in _strings(value) if _PARSERS[_name(key)] in (_path, _directories) else ():
+                if not os.path.isabs(os.path.expanduser(path)):
+                    hint = "start it with / or ~"
+                    raise CowfsError("bad_setting", f"{where()}: {path!r} is relative", hint)
             found |= setting
         return found
 

@@ -16,7 +16,7 @@ POWER_CUT = "the machine stopped during this turn; changes of its last second ma
 UNCERTAIN = frozenset({POWER_CUT})  # These lower the coverage, but name nothing that a restore leaves.
 
 
-def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
+def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
     from pathspec import GitIgnoreSpec
 
     return GitIgnoreSpec.from_lines(patterns).match_file
@@ -25,7 +25,7 @@ def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
 class Policy:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._excluded = _matcher(settings.exclude) if settings.exclude else None
+        self._excluded = matcher(settings.exclude) if settings.exclude else None
         self.skips_secrets = settings.secret_contents == "skip"
         self.looks_at_paths = bool(settings.exclude) or self.skips_secrets
         self.max_file_size = settings.max_file_size
@@ -33,7 +33,7 @@ class Policy:
 
     @cached_property
     def _secret(self) -> Callable[[str], bool]:
-        return _matcher([pattern.lower() for pattern in self._settings.secret_patterns])
+        return matcher([pattern.lower() for pattern in self._settings.secret_patterns])
 
     def is_excluded(self, path: bytes, is_directory: bool) -> bool:
         return bool(self._excluded and self._excluded(os.fsdecode(path + b"/" if is_directory else path)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from cowfs.container import kernel
 from cowfs.container.aliases import Alias
-from cowfs.linux import namespaces
+from cowfs.linux import binds, namespaces
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,5 @@ class View:
             elif os.path.exists(path):
                 namespaces.mount(os.devnull, path, namespaces.MS_BIND)
         namespaces.mount(self.read_only, self.read_only, namespaces.MS_BIND)
-        # These have the same values as mount flags, and a user namespace may not clear them.
-        kept = os.statvfs(self.read_only).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
-        namespaces.mount(
-            "none", self.read_only, namespaces.MS_REMOUNT | namespaces.MS_BIND | namespaces.MS_RDONLY | kept
-        )
+        binds.make_read_only(self.read_only)
         os.chdir(self.workspace)

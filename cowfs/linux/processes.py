@@ -68,6 +68,15 @@ def environment(pid: int) -> list[bytes]:
         return []
 
 
+def command(pid: int) -> str:
+    """Its short name; empty once it has gone."""
+    try:
+        with open(f"/proc/{pid}/comm", "rb") as name:
+            return os.fsdecode(name.read().strip())
+    except OSError:
+        return ""
+
+
 def _all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit() and int(name) != os.getpid()]
 
@@ -104,8 +113,7 @@ def standing_underneath(pid: int, workspace: str, real_root: int) -> Bypasser | 
                 return None
         finally:
             os.close(fd)
-        with open(f"/proc/{pid}/comm", "rb") as name:
-            return {"pid": pid, "command": os.fsdecode(name.read().strip()), "cwd": cwd}
+        return {"pid": pid, "command": command(pid), "cwd": cwd}
     except OSError:
         return None
 

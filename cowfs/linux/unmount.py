@@ -6,11 +6,39 @@ import os
 import subprocess
 
 from cowfs.errors import CowfsError
-from cowfs.linux import libc
+from cowfs.linux import binds, libc
+from cowfs.locate import find_mount, is_within
+
+_MNT_EXPIRE = 4
 
 
 def unmount(path: str, lazily: bool) -> bool:
-    """Returns False if the mount is in use."""
+    """Takes its further roots along. Returns False, having done nothing, if any of them is in use."""
+    mount = find_mount(path)
+    further = [each.path for each in binds.of_device(mount.device)] if mount else []
+    around = [top for top in further if is_within(path, top)]
+    if not lazily and any(_is_in_use(top) for top in further if top not in around):
+        return False
+    if not _unmount_one(path, lazily):
+        return False
+    # Where a root holds the workspace, the mount that just went was a copy, and the first lies beneath.
+    for each in [*further, *[path] * len(around)]:
+        _unmount_one(each, lazily=True)
+    return True
+
+
+def _is_in_use(path: str) -> bool:
+    """umount2(2): a first MNT_EXPIRE only marks an unused mount, and any access takes the mark off."""
+    try:
+        libc.umount(path, _MNT_EXPIRE)
+    except OSError as error:
+        if error.errno != errno.EAGAIN:
+            return error.errno == errno.EBUSY
+        os.close(os.open(path, os.O_PATH))
+    return False
+
+
+def _unmount_one(path: str, lazily: bool) -> bool:
     try:
         libc.umount(path, libc.MNT_DETACH if lazily else 0)
         return True

@@ -112,6 +112,14 @@ class Gap(msgspec.Struct, array_like=True):
     paths: list[bytes]
 
 
+class Refused(msgspec.Struct, array_like=True):
+    path: bytes
+    operation: str
+    cause: Literal["protected", "cowfs", "locked"]
+    process: str  # that holds the lock
+    count: int = 1
+
+
 class Step(msgspec.Struct, array_like=True):
     id: StepId
     label: str
@@ -124,6 +132,7 @@ class Step(msgspec.Struct, array_like=True):
     undone: bool = False
     gaps: dict[str, Gap] = {}
     summary: Summary | None = None
+    refused: list[Refused] = []
 
 
 class Attempt(msgspec.Struct, array_like=True):
@@ -157,6 +166,7 @@ class Turn(msgspec.Struct, array_like=True):
     interrupted_kind: str = ""  # its `kind`, before it became part of a rollback
     targets: list[str] = []  # the first few REFs that it took back
     attempt: Attempt | None = None
+    protect: list[str] = []  # the patterns that a `run` added, for as long as it lasts
 
 
 class Checkpoint(msgspec.Struct, array_like=True):

@@ -28,7 +28,7 @@ class Editor:
     """Callers hold the lock. A method that raises `Deferred` has done nothing."""
 
     def __init__(self, store: Store, tree: Tree, gate: Gate) -> None:
-        self._pulse = store.pulse
+        self._stamps = store.stamps
         self._tree = tree
         self._gate = gate
         self.changed: set[Node] = set()  # by us, since the watcher last looked
@@ -87,8 +87,8 @@ class Editor:
                     os.chmod(tree.handle(node), S_IMODE(info.st_mode) | mode & 0o6000)
                 info = tree.stat(node)
         finally:
-            if tenure := self._gate.done(intent, node, info):
-                tenure.target = target
+            if streak := self._gate.done(intent, node, info):
+                streak.target = target
             self.changed.add(node)
         return node, info
 
@@ -198,9 +198,9 @@ class Editor:
         self, intent: Intent, node: Node, wrote: bool = False, xattrs: Xattrs | None = None
     ) -> os.stat_result:
         info = self._tree.stat(node)
-        if tenure := self._gate.done(intent, node, info):
-            tenure.wrote |= wrote
-            tenure.xattrs = tenure.xattrs if xattrs is None else xattrs
+        if streak := self._gate.done(intent, node, info):
+            streak.wrote |= wrote
+            streak.xattrs = streak.xattrs if xattrs is None else xattrs
         self.changed.add(node)
         return info
 
@@ -225,11 +225,11 @@ class Editor:
                 offset = info.st_size
                 self._tree.outdated.add(node)
         end = offset + len(data)
-        tenure = self._gate.covers(step, node, info, offset, end)
-        if tenure is None:
+        streak = self._gate.covers(step, node, info, offset, end)
+        if streak is None:
             intent = Intent(node, info, (offset, end))
             self._gate.admit(step, intent)
-            tenure = self._gate.done(intent, node, intent.info)
+            streak = self._gate.done(intent, node, intent.info)
             fd = self._tree.fd(node, WRITE)
             self._gate.expect_change()
         try:
@@ -239,10 +239,10 @@ class Editor:
         finally:
             info = os.fstat(fd)
             node.stamp = info.st_ctime_ns + info.st_size
-            self._pulse[0] = time.time_ns()
+            self._stamps.last_change = time.time_ns()
             self.changed.add(node)
-            if tenure:
-                tenure.info, tenure.wrote = info, True
+            if streak:
+                streak.info, streak.wrote = info, True
 
     def _drop_privileges(self, node: Node, info: os.stat_result) -> None:
         # Only the owner or root may chmod; for any other daemon the real filesystem drops the bits itself.

@@ -8,8 +8,9 @@ import msgspec
 
 from cowfs.capture.identity import Identities
 from cowfs.capture.policy import Policy
+from cowfs.store.keys import name_key
 from cowfs.store.records import Decoder, encode
-from cowfs.store.store import Store, name_key
+from cowfs.store.store import Store
 from cowfs.tree.nodes import Node, Tree
 
 _KEYS = b"x"

@@ -16,11 +16,12 @@ from cowfs.capture.identity import Identities
 from cowfs.capture.ledger import OpenStep
 from cowfs.capture.loans import Loans
 from cowfs.capture.policy import Policy
-from cowfs.capture.tenures import Tenure, Tenures
+from cowfs.capture.streaks import Streak, Streaks
 from cowfs.store.chunks import Saving
 from cowfs.store.journal import Writes
+from cowfs.store.keys import change_key, id_value, inode_key, name_key, object_key
 from cowfs.store.records import BLOCK, Change, Extent, Object, Place, block_count, encode, meta_of
-from cowfs.store.store import OUT_OF_SPACE, Store, change_key, id_value, inode_key, name_key, object_key
+from cowfs.store.store import OUT_OF_SPACE, Store
 from cowfs.tree.nodes import READ, Node, Tree, stamp_of
 
 Name = tuple[Node, bytes]
@@ -67,11 +68,11 @@ class _Streamed:
 
 
 class Gate:
-    def __init__(self, store: Store, tree: Tree, policy: Policy, tenures: Tenures) -> None:
+    def __init__(self, store: Store, tree: Tree, policy: Policy, streaks: Streaks) -> None:
         self._store = store
         self._tree = tree
         self._policy = policy
-        self._tenures = tenures
+        self._streaks = streaks
         self.identities = Identities(store, tree)
         self._exclusion = Exclusion(store, tree, policy, self.identities)
         self.loans = Loans(store, tree, self.identities)
@@ -80,21 +81,21 @@ class Gate:
         self._admitted: list[Change] = []
 
     def expect_change(self) -> None:
-        """After a crash, a file that changed later than the pulse was changed by someone else."""
-        self._store.pulse[0] = time.time_ns() + _OPERATION_NS
+        """After a crash, a file that changed later than `last_change` was changed by someone else."""
+        self._store.stamps.last_change = time.time_ns() + _OPERATION_NS
 
-    def covers(self, step: OpenStep, node: Node, info: os.stat_result, first: int, end: int) -> Tenure | None:
-        """The tenure under which those bytes may change with nothing more to record, if there is one."""
-        tenure = self._tenures.open.get(node.oid)
-        if tenure is None or tenure.step is not step.id or (known := tenure.info) is None:
+    def covers(self, step: OpenStep, node: Node, info: os.stat_result, first: int, end: int) -> Streak | None:
+        """The streak under which those bytes may change with nothing more to record, if there is one."""
+        streak = self._streaks.open.get(node.oid)
+        if streak is None or streak.step is not step.id or (known := streak.info) is None:
             return None
         if known.st_ctime_ns != info.st_ctime_ns or known.st_size != info.st_size:
             return None
-        unsaved = tenure.unsaved
-        if unsaved and first < tenure.size and spans.overlap(unsaved, first // BLOCK, block_count(end)):
+        unsaved = streak.unsaved
+        if unsaved and first < streak.size and spans.overlap(unsaved, first // BLOCK, block_count(end)):
             return None
         self.expect_change()
-        return tenure
+        return streak
 
     def admit(self, step: OpenStep, *intents: Intent) -> None:
         """Records what the operation will destroy, or raises and records nothing.
@@ -143,7 +144,7 @@ class Gate:
     def _all_excluded(self, intents: Sequence[Intent]) -> bool:
         for intent in intents:
             node = intent.node
-            if node and node.oid in self._tenures.open:
+            if node and node.oid in self._streaks.open:
                 return False
             names = [name for name in (intent.unlinked, intent.linked) if name]
             names = names or (self._tree.names(node) if node else [])
@@ -157,8 +158,8 @@ class Gate:
     def _pass_unrecorded(self, step: OpenStep, intents: Sequence[Intent], reason: str) -> None:
         for intent in intents:
             intent.oid = 0
-            if intent.node and intent.node.oid in self._tenures.open:
-                self._tenures.seal(intent.node.oid)
+            if intent.node and intent.node.oid in self._streaks.open:
+                self._streaks.seal(intent.node.oid)
         if step.note_gap(reason, self._path(intents[0])):
             self._store.put_step(step.record)
             with contextlib.suppress(OSError):
@@ -166,7 +167,7 @@ class Gate:
 
     def _record(self, step: OpenStep, intents: Sequence[Intent], lost: str = "") -> None:
         writes: Writes = {}
-        prepared: list[tuple[Intent, Change, Object, Tenure | None]] = []
+        prepared: list[tuple[Intent, Change, Object, Streak | None]] = []
         for intent in intents:
             if found := self._prepare(step, intent, writes, lost):
                 found[1].joined = bool(prepared)
@@ -197,24 +198,24 @@ class Gate:
         else:
             self._store.tables.commit(writes)
         step.directories.update(directories)
-        for intent, change, record, tenure in prepared:
-            self._begin_or_extend(step, intent, change, record, tenure)
+        for intent, change, record, streak in prepared:
+            self._begin_or_extend(step, intent, change, record, streak)
 
     def _begin_or_extend(
-        self, step: OpenStep, intent: Intent, change: Change, record: Object, tenure: Tenure | None
+        self, step: OpenStep, intent: Intent, change: Change, record: Object, streak: Streak | None
     ) -> None:
-        if tenure is None:
+        if streak is None:
             before = change.before
             size = before.size if before and change.kind == S_IFREG else 0
-            tenure = self._tenures.open[change.oid] = Tenure(step.id, change, record, size)
-            tenure.node, tenure.info, tenure.wrote = intent.node, intent.info, before is None
+            streak = self._streaks.open[change.oid] = Streak(step.id, change, record, size)
+            streak.node, streak.info, streak.wrote = intent.node, intent.info, before is None
             if before:
-                tenure.target, tenure.xattrs = before.target, before.xattrs or None
-        tenure.change, tenure.object = change, record
+                streak.target, streak.xattrs = before.target, before.xattrs or None
+        streak.change, streak.object = change, record
         if change.saved:
-            spans.take(tenure.unsaved, change.saved.first, change.saved.end)
+            spans.take(streak.unsaved, change.saved.first, change.saved.end)
         elif change.lost:
-            tenure.unsaved = []
+            streak.unsaved = []
         intent.oid = change.oid
         step.record.first = step.record.first or change.seq
         step.record.last = change.seq
@@ -233,12 +234,12 @@ class Gate:
 
     def _prepare(
         self, step: OpenStep, intent: Intent, writes: Writes, lost: str
-    ) -> tuple[Intent, Change, Object, Tenure | None] | None:
+    ) -> tuple[Intent, Change, Object, Streak | None] | None:
         node, info = intent.node, intent.info
         unlinked, linked = self._place(intent.unlinked), self._place(intent.linked)
         if node is None or info is None:
-            if intent.oid in self._tenures.open:
-                self._tenures.seal(intent.oid)
+            if intent.oid in self._streaks.open:
+                self._streaks.seal(intent.oid)
             record = (self._store.object(intent.oid) if intent.oid else None) or Object([])
             record.names = []
             oid = intent.oid or self._store.tick()
@@ -246,62 +247,62 @@ class Gate:
         intent.oid = 0
         if not info.st_nlink:
             return None  # Deleted while open: its contents were saved when it lost its last name.
-        tenure = self._tenures.open.get(node.oid)
-        if tenure and tenure.node is node and not node.links:
-            oid, record = node.oid, Object(tenure.object.names, tenure.object.last, tenure.object.last_place)
+        streak = self._streaks.open.get(node.oid)
+        if streak and streak.node is node and not node.links:
+            oid, record = node.oid, Object(streak.object.names, streak.object.last, streak.object.last_place)
         elif known := self.identities.of(node, info):
             oid, record = known
-            tenure = self._tenures.open.get(oid)
+            streak = self._streaks.open.get(oid)
         else:
             self._pass_unrecorded(step, [intent], gaps.NAMELESS)
             return None
-        if tenure and not self._is_unbroken(tenure, step, info):
-            self._tenures.seal(oid)
-            tenure = None
+        if streak and not self._is_unbroken(streak, step, info):
+            self._streaks.seal(oid)
+            streak = None
         change = Change(0, step.id, oid, record.last, node.kind, None, unlinked, linked)
-        change.continues = tenure is not None
-        if node.kind == S_IFREG and (first_and_end := self._blocks_to_save(intent, info, tenure)):
+        change.continues = streak is not None
+        if node.kind == S_IFREG and (first_and_end := self._blocks_to_save(intent, info, streak)):
             change.lost = lost or ("" if step.is_restore else self._chosen_gap(intent, info))
             if not change.lost:
                 self._save(change, node, info, *first_and_end, writes)
-        elif tenure and not unlinked and not linked:
+        elif streak and not unlinked and not linked:
             intent.oid = oid
             self.expect_change()
             return None
-        xattrs = None if tenure else self._tree.xattrs(node)
+        xattrs = None if streak else self._tree.xattrs(node)
         if node.kind == S_IFREG and (xattrs or not info.st_mode & 0o400):
             info = intent.info = self._tree.stat(node)  # Reading it may have taken a loan of permissions.
         change.before = meta_of(info, xattrs, self._tree.readlink(node) if node.kind == S_IFLNK else b"")
-        change.wrote = bool(tenure and tenure.wrote)
-        return intent, change, record, tenure
+        change.wrote = bool(streak and streak.wrote)
+        return intent, change, record, streak
 
     @staticmethod
-    def _is_unbroken(tenure: Tenure, step: OpenStep, info: os.stat_result) -> bool:
-        known = tenure.info
-        if tenure.step is not step.id or known is None or known.st_ino != info.st_ino:
+    def _is_unbroken(streak: Streak, step: OpenStep, info: os.stat_result) -> bool:
+        known = streak.info
+        if streak.step is not step.id or known is None or known.st_ino != info.st_ino:
             return False
-        return tenure.change.kind == S_IFDIR or stamp_of(known) == stamp_of(info)
+        return streak.change.kind == S_IFDIR or stamp_of(known) == stamp_of(info)
 
     def _blocks_to_save(
-        self, intent: Intent, info: os.stat_result, tenure: Tenure | None
+        self, intent: Intent, info: os.stat_result, streak: Streak | None
     ) -> tuple[int, int] | None:
         destroys = intent.destroys
         if self._policy.looks_at_paths and intent.unlinked and intent.linked:
             # Under its new name the file may change or go with no pre-image, so it is saved on the way in.
             withholds, path = self._policy.withholds, self._tree.path
             if withholds(path(*intent.linked)) and not withholds(path(*intent.unlinked)):
-                was_made_here = tenure and not tenure.size
+                was_made_here = streak and not streak.size
                 destroys = None if was_made_here else EVERYTHING
-        size = min(info.st_size, tenure.size) if tenure else info.st_size
+        size = min(info.st_size, streak.size) if streak else info.st_size
         if destroys is None or destroys[0] >= size:
             return None
         blocks = block_count(size)
         first, end = destroys[0] // BLOCK, min(block_count(destroys[1]), blocks)
         if blocks <= _SMALL_FILE_BLOCKS:
             first, end = 0, blocks
-        if tenure is None:
+        if streak is None:
             return first, end
-        needed = spans.overlap(tenure.unsaved, first, end)
+        needed = spans.overlap(streak.unsaved, first, end)
         return (needed[0][0], needed[-1][1]) if needed else None
 
     def _chosen_gap(self, intent: Intent, info: os.stat_result) -> str:
@@ -362,29 +363,29 @@ class Gate:
             if streamed.finished.is_set() and streamed.finished_at < older_than:
                 del self._streamed[node]
 
-    def done(self, intent: Intent, node: Node, info: os.stat_result | None) -> Tenure | None:
+    def done(self, intent: Intent, node: Node, info: os.stat_result | None) -> Streak | None:
         """The operation succeeded. `info` is the object as it is now, or None if it is gone."""
         if self._streamed and (streamed := self._streamed.get(node)) and streamed.finished.is_set():
             del self._streamed[node]
-        self._store.pulse[0] = time.time_ns()
-        tenure = self._tenures.open.get(intent.oid)
+        self._store.stamps.last_change = time.time_ns()
+        streak = self._streaks.open.get(intent.oid)
         if info is None:
-            self._tenures.open.pop(intent.oid, None)
+            self._streaks.open.pop(intent.oid, None)
             return None
         node.stamp = info.st_ctime_ns + info.st_size
-        if tenure:
-            node.oid, tenure.node, tenure.info = intent.oid, node, info
-        return tenure
+        if streak:
+            node.oid, streak.node, streak.info = intent.oid, node, info
+        return streak
 
     def retract(self) -> None:
         """The operation that was just admitted failed, and changed nothing."""
         self.identities.retract(self._admitted)
         for change in self._admitted:
-            tenure = self._tenures.open.pop(change.oid)
+            streak = self._streaks.open.pop(change.oid)
             if change.continues and (previous := self._store.change(change.previous)):
-                tenure.change = previous
-                self._tenures.open[change.oid] = tenure
-                self._tenures.seal(change.oid)
+                streak.change = previous
+                self._streaks.open[change.oid] = streak
+                self._streaks.seal(change.oid)
         self._admitted = []
         with contextlib.suppress(OSError):
             self._store.flush()

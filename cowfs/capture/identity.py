@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from itertools import takewhile
 from stat import S_IFDIR
 
+from cowfs.store.keys import change_key, id_value, inode_key, name_key, object_key
 from cowfs.store.records import Change, Object, Place
-from cowfs.store.store import Store, change_key, id_value, inode_key, name_key, object_key
+from cowfs.store.store import Store
 from cowfs.tree.nodes import Node, Tree, stale
 
 

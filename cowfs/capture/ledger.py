@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from cowfs.capture.tenures import Tenures
+from cowfs.capture.streaks import Streaks
 from cowfs.store.records import Gap, Step, Turn
 from cowfs.store.store import Store
 from cowfs.text.secrets import mask
@@ -68,9 +68,9 @@ class OpenTurn:
 
 
 class Ledger:
-    def __init__(self, store: Store, tenures: Tenures, machine: str) -> None:
+    def __init__(self, store: Store, streaks: Streaks, machine: str) -> None:
         self._store = store
-        self._tenures = tenures
+        self._streaks = streaks
         self._machine = machine
         self.marked: dict[str, OpenTurn] = {}  # by session, oldest first
         self.unmarked: dict[tuple[str, int], OpenTurn] = {}  # by session and user
@@ -87,8 +87,8 @@ class Ledger:
         return next((each for each in self.open_turns() if each.record.id == turn), None)
 
     def point(self) -> int:
-        """A point that history can return to. No tenure may span one."""
-        self._tenures.seal_all()
+        """A point that history can return to. No streak may span one."""
+        self._streaks.seal_all()
         return self._store.tick()
 
     def begin(
@@ -130,7 +130,7 @@ class Ledger:
         return step
 
     def end_step(self, step: OpenStep) -> None:
-        self._tenures.seal_all()
+        self._streaks.seal_all()
         step.turn.remove(step)
         step.record.ended = time.time()
         self._store.put_step(step.record)
@@ -161,7 +161,7 @@ class Ledger:
 
     def publish(self) -> None:
         """Makes the store show open steps as they stand, for a reader of history."""
-        self._tenures.seal_all()
+        self._streaks.seal_all()
         for turn in self.open_turns():
             for step in turn.steps:
                 self._store.put_step(step.record)

@@ -11,7 +11,7 @@ from cowfs.capture.kernel import Kernel
 from cowfs.capture.ledger import Ledger, describe_machine
 from cowfs.capture.policy import Policy
 from cowfs.capture.sessions import Sessions
-from cowfs.capture.tenures import Tenures
+from cowfs.capture.streaks import Streaks
 from cowfs.linux import processes
 from cowfs.settings import Settings
 from cowfs.store.store import Store
@@ -28,11 +28,11 @@ class Recorder:
         self.lock = threading.Lock()  # guards all below, for one operation at a time
         self.tree = Tree(root_fd)
         self.policy = Policy(settings)
-        self.tenures = Tenures(store, self.tree, self.policy)
-        self.gate = Gate(store, self.tree, self.policy, self.tenures)
+        self.streaks = Streaks(store, self.tree, self.policy)
+        self.gate = Gate(store, self.tree, self.policy, self.streaks)
         self.editor = Editor(store, self.tree, self.gate)
         self.machine = describe_machine(processes.boot_id(), store.directory)
-        self.ledger = Ledger(store, self.tenures, self.machine)
+        self.ledger = Ledger(store, self.streaks, self.machine)
         self.sessions = Sessions(self.ledger, self.tree, path)
 
     def flush(self) -> None:
@@ -44,8 +44,8 @@ class Recorder:
         """Notes the time of the last change, which after a power cut tells ours from later ones; syncs."""
         store = self.store
         with self.lock:
-            if store.state.open and store.pulse[0] > store.state.heartbeat + 10**9:
-                store.state.heartbeat = max(store.pulse[0], time.time_ns())
+            if store.state.open and store.stamps.last_change > store.state.heartbeat + 10**9:
+                store.state.heartbeat = max(store.stamps.last_change, time.time_ns())
                 store.put_state()
             self.flush()
         store.tables.sync()

@@ -2,7 +2,7 @@
  *
  * A shortcut is the plain case of a handler in passthrough.py, over the same nodes and under the same lock.
  * At anything unusual it declines, having changed nothing, and the request goes to that handler. It never
- * records: it changes a file only under a tenure for which the gate has nothing more to save.
+ * records: it changes a file only under a streak for which the gate has nothing more to save.
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -40,7 +40,7 @@ NAMES(DECLARE)
 
 #define PARTS(X) \
     X(lock) X(nodes) X(new_node) X(open_node) X(start_watching) X(sorted_batch) X(watcher) X(nudger) \
-    X(sessions) X(tenures) X(editor) X(pulse) X(fstat)
+    X(sessions) X(streaks) X(editor) X(pulse) X(fstat)
 #define FIELD(name) PyObject *name;
 
 typedef struct {
@@ -319,37 +319,37 @@ static void set_pulse(Shortcuts *self, long long time)
 }
 
 /* `Gate.covers`, for the thread that the gate last let through to this file, and bytes from `offset` on. */
-static PyObject *covering_tenure(Shortcuts *self, PyObject *node, uint32_t thread, uint64_t offset,
+static PyObject *covering_streak(Shortcuts *self, PyObject *node, uint32_t thread, uint64_t offset,
                                  struct stat *info)
 {
-    PyObject *tenure = PyDict_GetItemWithError(self->tenures, borrowed(node, oid_));
-    if (!tenure || !thread || number(tenure, writer_) != thread || borrowed(self->sessions, pause_) != Py_None)
+    PyObject *streak = PyDict_GetItemWithError(self->streaks, borrowed(node, oid_));
+    if (!streak || !thread || number(streak, writer_) != thread || borrowed(self->sessions, pause_) != Py_None)
         return NULL;
-    if (PyObject_IsTrue(borrowed(tenure, unsaved_)) && offset < (uint64_t)number(tenure, size_))
+    if (PyObject_IsTrue(borrowed(streak, unsaved_)) && offset < (uint64_t)number(streak, size_))
         return NULL;
     if (number(node, access_) < ACCESS_READ || fstat((int)number(node, fd_), info))
         return NULL;
-    PyObject *known = borrowed(tenure, info_);
+    PyObject *known = borrowed(streak, info_);
     if (!S_ISDIR(info->st_mode) &&
         (number(node, stamp_) != stamp(info) || number(known, st_size_) != info->st_size ||
          number(known, st_ctime_ns_) != stamp(info) - info->st_size))
         return NULL;
     if (!PyErr_Occurred())
         set_pulse(self, now(CLOCK_REALTIME) + SECOND);
-    return PyErr_Occurred() ? NULL : tenure;
+    return PyErr_Occurred() ? NULL : streak;
 }
 
 /* `Gate.done`. If it fails, the stamps disagree, and the next change takes this one for someone else's. */
-static void finish(Shortcuts *self, PyObject *node, PyObject *tenure, int wrote)
+static void finish(Shortcuts *self, PyObject *node, PyObject *streak, int wrote)
 {
     PyObject *info = PyObject_CallOneArg(self->fstat, borrowed(node, fd_));
     if (info) {
         set_new(node, stamp_, PyNumber_Add(borrowed(info, st_ctime_ns_), borrowed(info, st_size_)));
-        set_new(tenure, info_, info);
+        set_new(streak, info_, info);
         if (wrote)
-            PyObject_SetAttr(tenure, wrote_, Py_True);
+            PyObject_SetAttr(streak, wrote_, Py_True);
         PySet_Add(borrowed(self->editor, changed_), node);
-        set_new(borrowed(tenure, open_step_), last_write_, PyFloat_FromDouble(now(CLOCK_MONOTONIC) / 1e9));
+        set_new(borrowed(streak, open_step_), last_write_, PyFloat_FromDouble(now(CLOCK_MONOTONIC) / 1e9));
         set_pulse(self, now(CLOCK_REALTIME));
     }
     PyErr_Clear();
@@ -360,8 +360,8 @@ static long write_file(Shortcuts *self, PyObject *node, uint32_t thread, const s
     struct stat info;
     if (in->write_flags & FUSE_WRITE_CACHE || number(node, access_) != ACCESS_WRITE)
         return DECLINED;
-    PyObject *tenure = covering_tenure(self, node, thread, in->offset, &info);
-    if (!tenure || (in->write_flags & WRITE_KILLS_PRIVILEGES && info.st_mode & (S_ISUID | S_ISGID)) ||
+    PyObject *streak = covering_streak(self, node, thread, in->offset, &info);
+    if (!streak || (in->write_flags & WRITE_KILLS_PRIVILEGES && info.st_mode & (S_ISUID | S_ISGID)) ||
         (in->flags & O_APPEND && in->offset != (uint64_t)info.st_size))
         return DECLINED;
     int fd = (int)number(node, fd_);
@@ -371,7 +371,7 @@ static long write_file(Shortcuts *self, PyObject *node, uint32_t thread, const s
     if (written < 0)
         written = -errno;
     Py_END_ALLOW_THREADS
-    finish(self, node, tenure, 1);
+    finish(self, node, streak, 1);
     *(struct fuse_write_out *)self->answer = (struct fuse_write_out){.size = written};
     return written < 0 ? written : (long)sizeof(struct fuse_write_out);
 }
@@ -386,8 +386,8 @@ static long set_attributes(Shortcuts *self, PyObject *node, const struct fuse_in
 {
     struct stat info;
     uint32_t valid = in->valid;
-    PyObject *tenure = valid & FATTR_SIZE ? NULL : covering_tenure(self, node, header->pid, UINT64_MAX, &info);
-    if (!tenure || (valid & SETATTR_KILLS_PRIVILEGES && info.st_mode & (S_ISUID | S_ISGID)))
+    PyObject *streak = valid & FATTR_SIZE ? NULL : covering_streak(self, node, header->pid, UINT64_MAX, &info);
+    if (!streak || (valid & SETATTR_KILLS_PRIVILEGES && info.st_mode & (S_ISUID | S_ISGID)))
         return DECLINED;
     const struct timespec times[] = {
         requested_time(valid, FATTR_ATIME, FATTR_ATIME_NOW, in->atime, in->atimensec),
@@ -400,7 +400,7 @@ static long set_attributes(Shortcuts *self, PyObject *node, const struct fuse_in
                  (valid & FATTR_MODE && fchmod(fd, in->mode & 07777)) ||
                  ((sets_mtime || times[0].tv_nsec != UTIME_OMIT) && futimens(fd, times)) || fstat(fd, &info);
     int error = errno;
-    finish(self, node, tenure, is_directory && sets_mtime);
+    finish(self, node, streak, is_directory && sets_mtime);
     return failed ? -error : attributes(self, header->nodeid, &info);
 }
 

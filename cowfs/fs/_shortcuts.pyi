@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from cowfs.capture.editor import Editor
 from cowfs.capture.sessions import Sessions
-from cowfs.capture.tenures import Tenure
+from cowfs.capture.streaks import Streak
 from cowfs.fs.nudge import Nudger
 from cowfs.fs.watch import Watcher
 from cowfs.tree.nodes import Node
@@ -24,7 +24,7 @@ class Shortcuts:
         watcher: Watcher,
         nudger: Nudger,
         sessions: Sessions,
-        tenures: dict[int, Tenure],
+        streaks: dict[int, Streak],
         editor: Editor,
         pulse: memoryview,
         fstat: Callable[[int], os.stat_result],

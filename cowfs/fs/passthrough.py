@@ -42,7 +42,7 @@ class Passthrough:
         self._tree = recorder.tree
         self._editor = recorder.editor
         self._step_for = recorder.sessions.step_for
-        self._tenures = recorder.tenures.open
+        self._streaks = recorder.streaks.open
         self._watcher = watcher
         self._nudger = nudger
         self._listings = Listings()
@@ -67,9 +67,9 @@ class Passthrough:
             watcher=self._watcher,
             nudger=self._nudger,
             sessions=recorder.sessions,
-            tenures=self._tenures,
+            streaks=self._streaks,
             editor=self._editor,
-            pulse=recorder.store.pulse,
+            pulse=memoryview(recorder.store.stamps).cast("B").cast("q"),
             fstat=os.fstat,
         )
 
@@ -79,10 +79,10 @@ class Passthrough:
         return LONG_SECONDS if node.watch > 0 else self.lifetime(node)
 
     def _let_through(self, caller: Caller, step: OpenStep, node: Node) -> None:
-        """A thread's step changes only at a boundary, which ends every tenure, so shortcuts need not ask."""
-        tenure = self._tenures.get(node.oid)
-        if tenure and tenure.step is step.id and tenure.node is node:
-            tenure.writer, tenure.open_step = caller[2], step
+        """A thread's step changes only at a boundary, which ends every streak, so shortcuts need not ask."""
+        streak = self._streaks.get(node.oid)
+        if streak and streak.step is step.id and streak.node is node:
+            streak.writer, streak.open_step = caller[2], step
 
     def node(self, node_id: int) -> Node:
         node = self.nodes.get(node_id)

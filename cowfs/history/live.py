@@ -8,8 +8,9 @@ from stat import S_IFDIR, S_IFLNK
 from typing import Self
 
 from cowfs.store.chunks import Unavailable, data_blocks
+from cowfs.store.keys import inode_key, name_key
 from cowfs.store.records import BLOCK, ROOT, Meta, Place, meta_of
-from cowfs.store.store import Store, inode_key, name_key
+from cowfs.store.store import Store
 from cowfs.tree.nodes import READ, Node, Tree
 
 CHANGED_UNDERNEATH = "it was changed underneath the mount, so what was saved no longer adds up to it"

@@ -10,8 +10,9 @@ from collections import defaultdict
 from stat import S_IFREG
 
 from cowfs.history.live import Live
+from cowfs.store.keys import change_key, id_value, name_key
 from cowfs.store.records import Change, Gap, Meta, Object, Place, Step, StepId, Turn
-from cowfs.store.store import Store, change_key, id_value, name_key
+from cowfs.store.store import Store
 
 RECORD_LOST = "its record in the store was damaged"
 RECORDS_LOST = "the store was damaged, and records of this work may be lost"

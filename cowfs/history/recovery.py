@@ -42,7 +42,7 @@ def _note_gap(store: Store, reason: str, label: str) -> None:
     turns = [turn for number in state.open if number > 0 and (turn := store.turn(number))]
     if all(turn.kind == "unmarked" for turn in turns):
         # A whole turn may have gone. This one stands for it, and takes its id.
-        when = max(store.pulse[0], state.heartbeat) / 1e9 or time.time()
+        when = max(store.stamps.last_change, state.heartbeat) / 1e9 or time.time()
         turns.append(Turn(state.next_turn, "marked", label, "", "", 0, when, store.tick()))
         store.put_turn(turns[-1])
         state.open.append(state.next_turn)
@@ -91,7 +91,7 @@ def _shorten(store: Store, change: Change, size: int) -> None:
 def recover(store: Store, live: Live, identities: Identities, machine: str) -> list[int]:
     """Returns the restores that were interrupted. They stay listed as open until they are taken back."""
     state = store.state
-    latest_own = store.pulse[0] + _PULSE_SLACK_NS
+    latest_own = store.stamps.last_change + _PULSE_SLACK_NS
     if _was_cut_off(store, machine):
         latest_own = max(latest_own, state.heartbeat + _HEARTBEAT_SLACK_NS)
     turns = [turn for number in state.open if (turn := store.turn(number))]
@@ -107,7 +107,7 @@ def recover(store: Store, live: Live, identities: Identities, machine: str) -> l
                 _seal(store, live, change, latest_own)
         for step in steps.values():
             step.first, step.last = spans.get(step.id, (0, 0))
-    ended = max(store.pulse[0], state.heartbeat) / 1e9
+    ended = max(store.stamps.last_change, state.heartbeat) / 1e9
     for step in steps.values():
         step.ended = min(time.time(), max(ended, step.started))
         store.put_step(step)

@@ -9,8 +9,9 @@ from cowfs.errors import CowfsError
 from cowfs.history import unmounted
 from cowfs.history.refs import is_marked
 from cowfs.settings import Settings
+from cowfs.store.keys import change_key, object_key
 from cowfs.store.records import BLOCK, HASH_SIZE, Change, Extent, Turn, block_count
-from cowfs.store.store import Store, change_key, object_key
+from cowfs.store.store import Store
 
 EXPIRED = "its pre-image has expired"
 _LOW_WATER = 0.8

@@ -36,7 +36,7 @@ def note_death(store: Store) -> None:
     """A daemon that never closed the store recorded up to its last change."""
     state = store.state
     if state.mounted_at and not state.unmounted_at:
-        last_alive = max(store.pulse[0], state.heartbeat, state.mounted_at)
+        last_alive = max(store.stamps.last_change, state.heartbeat, state.mounted_at)
         state.unmounted_at = min(last_alive + _TICK_NS, time.time_ns())
         store.put_state()
 

@@ -14,18 +14,18 @@ _UNMARKED_IDLE_SECONDS = 60
 _QUIET_SECONDS = 2
 _CACHE_SECONDS = 10
 _NAMES_SYNC_NS = 4 * 10**8
-_MOST_TENURES = 50_000
+_MOST_STREAKS = 50_000
 
 
 def tidy(workspace: Workspace) -> None:
     """Folds the journal and applies retention, when either is due."""
     store = workspace.store
-    is_quiet = time.time_ns() - store.pulse[0] > _QUIET_SECONDS * 10**9
+    is_quiet = time.time_ns() - store.stamps.last_change > _QUIET_SECONDS * 10**9
     with workspace.lock:
         workspace.ledger.end_unmarked(idle_since=time.monotonic() - _UNMARKED_IDLE_SECONDS)
         workspace.recorder.gate.forget_unclaimed_streams(older_than=time.monotonic() - _UNMARKED_IDLE_SECONDS)
-        if len(workspace.recorder.tenures.open) > _MOST_TENURES:
-            workspace.recorder.tenures.seal_all()
+        if len(workspace.recorder.streaks.open) > _MOST_STREAKS:
+            workspace.recorder.streaks.seal_all()
         if is_quiet:
             workspace.recorder.rest()
     _sync_names(workspace)
@@ -45,7 +45,7 @@ def tidy(workspace: Workspace) -> None:
 def _sync_names(workspace: Workspace) -> None:
     """On ext4, a directory's fsync commits every name and ctime. On its own disk, the journal's does."""
     store, root, now = workspace.store, workspace.recorder.tree.root.fd, time.time_ns()
-    if store.names_synced_at < min(store.pulse[0], now - _NAMES_SYNC_NS):
+    if store.names_synced_at < min(store.stamps.last_change, now - _NAMES_SYNC_NS):
         store.names_synced_at = now
         if os.fstat(root).st_dev != os.stat(store.directory).st_dev:
             with contextlib.suppress(OSError):

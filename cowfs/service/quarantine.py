@@ -162,11 +162,11 @@ def _erase(workspace: Workspace, reader: Reader, chosen: list[Entry]) -> tuple[l
             )
         except Unavailable:
             continue
-    tenures = {(entry.change.oid, entry.change.step) for entry in chosen}
+    streaks = {(entry.change.oid, entry.change.step) for entry in chosen}
     firsts = {entry.change.seq for entry in chosen}
     for change in store.readable_changes(0, reader.horizon) if chosen else ():
         saved, left = _names(change.saved), _names(change.left)
-        is_entry = (change.oid, change.step) in tenures and (bool(change.saved) or change.seq in firsts)
+        is_entry = (change.oid, change.step) in streaks and (bool(change.saved) or change.seq in firsts)
         shared = saved & doomed.keys()
         drop_saved = is_entry
         if shared and not is_entry:

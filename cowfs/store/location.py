@@ -12,7 +12,8 @@ from cowfs.errors import CowfsError
 from cowfs.linux import libc, mounts
 from cowfs.locate import is_within
 from cowfs.settings import state_home
-from cowfs.store.store import OUT_OF_SPACE, Locked, Store
+from cowfs.store.directory import Locked
+from cowfs.store.store import OUT_OF_SPACE, Store
 
 _LOCK_PATIENCE_SECONDS = 10
 _UNKNOWN = (0, 0)

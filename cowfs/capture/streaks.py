@@ -1,4 +1,4 @@
-"""A tenure is one step's unbroken run of changes to one object. Sealing it notes what the step left."""
+"""A streak is one step's unbroken run of changes to one object. Sealing it notes what the step left."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ _COPIED_SIZE = 256 << 10
 _COPIED_INDEX_SIZE = 4 << 20
 
 
-class Tenure:
+class Streak:
     __slots__ = (
         "change",
         "info",
@@ -40,7 +40,7 @@ class Tenure:
         self.step = step
         self.change = change  # the newest
         self.object = record
-        self.size = size  # when the tenure began: bytes from here on need no saving
+        self.size = size  # when the streak began: bytes from here on need no saving
         self.unsaved: Spans = [(0, block_count(size))] if size else []
         self.node: Node | None = None
         self.info: os.stat_result | None = None  # just after the newest operation
@@ -51,23 +51,23 @@ class Tenure:
         self.xattrs: Xattrs | None = None  # as last read, in case the node is gone when it is sealed
 
 
-class Tenures:
+class Streaks:
     def __init__(self, store: Store, tree: Tree, policy: Policy) -> None:
         self._store = store
         self._tree = tree
         self._policy = policy
         self._identities = Identities(store, tree)
-        self.open: dict[int, Tenure] = {}
+        self.open: dict[int, Streak] = {}
         tree.on_restamp = self._restamp
 
     def seal_all(self) -> None:
         if not self.open:
             return
-        tenures = list(self.open.values())
+        streaks = list(self.open.values())
         # Files that were edited or replaced come before new ones.
-        tenures.sort(key=lambda tenure: tenure.change.before is None)
-        for index, tenure in enumerate(tenures):
-            self._seal(tenure, with_copy=index < _COPIED_FILES)
+        streaks.sort(key=lambda streak: streak.change.before is None)
+        for index, streak in enumerate(streaks):
+            self._seal(streak, with_copy=index < _COPIED_FILES)
         self.open.clear()
         self._store.state.sealed = self._store.state.clock
         self._store.put_state()
@@ -76,22 +76,22 @@ class Tenures:
         self._seal(self.open[oid], with_copy=True)
         del self.open[oid]
 
-    def _seal(self, tenure: Tenure, with_copy: bool) -> None:
-        change, info, node = tenure.change, tenure.info, tenure.node
+    def _seal(self, streak: Streak, with_copy: bool) -> None:
+        change, info, node = streak.change, streak.info, streak.node
         if info is None or node is None:
             return
-        if with_copy or tenure.xattrs:
+        if with_copy or streak.xattrs:
             with contextlib.suppress(OSError):
                 if node.kind == S_IFDIR or stamp_of(self._tree.stat(node)) == stamp_of(info):
-                    tenure.xattrs = self._tree.xattrs(node)
-                    if with_copy and self._is_worth_copying(node, info, tenure):
+                    streak.xattrs = self._tree.xattrs(node)
+                    if with_copy and self._is_worth_copying(node, info, streak):
                         self._copy(change, node, info)
-        change.after = meta_of(tenure.info or info, tenure.xattrs, tenure.target)
-        change.wrote = tenure.wrote
+        change.after = meta_of(streak.info or info, streak.xattrs, streak.target)
+        change.wrote = streak.wrote
         self._store.put_change(change)
 
-    def _is_worth_copying(self, node: Node, info: os.stat_result, tenure: Tenure) -> bool:
-        if node.kind != S_IFREG or not tenure.wrote or self._store.full or self._store.reserve_spent:
+    def _is_worth_copying(self, node: Node, info: os.stat_result, streak: Streak) -> bool:
+        if node.kind != S_IFREG or not streak.wrote or self._store.full or self._store.reserve_spent:
             return False
         # Opening an unreadable file would lend it permissions, and so change the ctime just noted.
         if not info.st_mode & 0o400 or info.st_size > (self._policy.max_file_size or info.st_size):
@@ -114,9 +114,9 @@ class Tenures:
     def _restamp(self, node: Node, before: os.stat_result, after: os.stat_result) -> None:
         """Lending permissions moves a ctime, which must not be taken for an edit underneath."""
         oid = self._identities.if_met(node)
-        if tenure := self.open.get(oid):
-            if tenure.info and stamp_of(tenure.info) == stamp_of(before):
-                tenure.info = after
+        if streak := self.open.get(oid):
+            if streak.info and stamp_of(streak.info) == stamp_of(before):
+                streak.info = after
         elif oid and (record := self._store.object(oid)):
             change = self._store.change(record.last)
             if change and change.after and change.after.ctime == before.st_ctime_ns:

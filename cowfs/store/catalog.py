@@ -1,0 +1,226 @@
+"""Typed access to a store's records. Every `put` and `delete` is staged until the next commit."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from cowfs.errors import CowfsError
+from cowfs.store.keys import change_key, id_value, named_key, object_key, step_key, turn_key
+from cowfs.store.records import (
+    Change,
+    Checkpoint,
+    Decoder,
+    Loss,
+    Object,
+    Place,
+    Record,
+    State,
+    Step,
+    StepId,
+    Turn,
+    damaged,
+    encode,
+)
+from cowfs.store.tables import LOSSES, Tables, loss_key
+
+_SETTINGS = b"!settings"
+_STATE = b"!state"
+_END = 2**63 - 1
+_MOST_TICKS = 2**48  # A key beyond this is damaged, and must not use up the clock.
+
+_decode_change, _decode_object = Decoder(Change), Decoder(Object)
+_decode_turn, _decode_step = Decoder(Turn), Decoder(Step)
+_decode_checkpoint, _decode_state = Decoder(Checkpoint), Decoder(State)
+_decode_loss, _decode_text = Decoder(Loss), Decoder(bytes)
+
+
+class Catalog:
+    def __init__(self, tables: Tables, fresh: State, was_used: bool) -> None:
+        """`fresh` is the state of a new store, and stands in for one that is damaged."""
+        self.tables = tables
+        saved = self.tables.get(_STATE)
+        self.state = fresh
+        with contextlib.suppress(CowfsError):
+            self.state = _decode_state(saved or b"")
+        if self.state is fresh:
+            if saved or was_used or next(self.turns(), None):
+                self.note_loss(Loss("the store's own state was damaged or missing, and has been rebuilt"))
+            self.put_state()
+        for table, end in ((b"c", change_key(_END)), (b"o", object_key(_END))):
+            for key, _ in islice(self.tables.scan(table, end, reverse=True), 1):
+                if len(key) == len(change_key(0)) and int.from_bytes(key[1:]) < _MOST_TICKS:
+                    self.state.clock = max(self.state.clock, int.from_bytes(key[1:]) + 1)
+
+    def tick(self) -> int:
+        self.state.clock += 1
+        return self.state.clock - 1
+
+    def put_state(self) -> None:
+        self.tables.stage(_STATE, encode(self.state))
+
+    def change(self, seq: int) -> Change | None:
+        value = self.tables.get(change_key(seq))
+        return None if value is None else self.decode_change(seq, value)
+
+    def encoded_changes(self, first: int = 0, end: int = _END) -> Iterator[tuple[int, bytes]]:
+        """A change that a scan passed over would read as a file that did not exist, so pages are verified."""
+        self.tables.verify_range(change_key(first), change_key(end))
+        for key, value in self.tables.scan(change_key(first), change_key(end)):
+            yield int.from_bytes(key[1:]), value
+
+    @staticmethod
+    def decode_change(seq: int, value: bytes) -> Change:
+        change = _decode_change(value)
+        if change.seq != seq:
+            raise damaged(f"change {change.seq} is filed under another number")
+        return change
+
+    def changes(self, first: int = 0, end: int = _END) -> Iterator[Change]:
+        return (self.decode_change(seq, value) for seq, value in self.encoded_changes(first, end))
+
+    def readable_changes(self, first: int = 0, end: int = _END) -> Iterator[Change]:
+        """Passes over damaged records, which `check` reports."""
+        for seq, value in self.encoded_changes(first, end):
+            try:
+                change = self.decode_change(seq, value)
+            except CowfsError:
+                continue
+            yield change
+
+    def put_change(self, change: Change) -> None:
+        self.tables.stage(change_key(change.seq), encode(change))
+
+    def object(self, oid: int) -> Object | None:
+        value = self.tables.get(object_key(oid))
+        return None if value is None else _decode_object(value)
+
+    def put_object(self, oid: int, record: Object) -> None:
+        self.tables.stage(object_key(oid), encode(record))
+
+    def id_at(self, key: bytes) -> int:
+        """The object id under a `name_key` or an `inode_key`, or 0."""
+        return int.from_bytes(self.tables.get(key) or b"")
+
+    def turn(self, turn: int) -> Turn | None:
+        value = self.tables.get(turn_key(turn)) if abs(turn) < _END else None
+        return None if value is None else _decode_turn(value)
+
+    def turns(self, before: int = _END, reverse: bool = True) -> Iterator[Turn]:
+        return self._readable(_decode_turn, b"t", turn_key(min(before, _END)), reverse)
+
+    def restores(self, reverse: bool = True) -> Iterator[Turn]:
+        return self._readable(_decode_turn, b"r", b"s", reverse)
+
+    def _readable(
+        self, decode: Decoder[Record], start: bytes, stop: bytes, reverse: bool
+    ) -> Iterator[Record]:
+        """A damaged record must not hide the others. `check` reports it."""
+        for _, value in self.tables.scan(start, stop, reverse):
+            try:
+                record = decode(value)
+            except CowfsError:
+                continue
+            yield record
+
+    def damaged_records(self) -> Iterator[tuple[bytes, str]]:
+        """The key and kind of each record that cannot be read, or is not under its own key."""
+        kinds: dict[bytes, tuple[str, Callable[[bytes, bytes], bytes]]] = {
+            b"c": ("change", lambda _, value: change_key(_decode_change(value).seq)),
+            b"o": ("file", _own_key_of_object),
+            b"p": ("checkpoint", lambda _, value: named_key(b"p", _decode_checkpoint(value).name)),
+            b"r": ("restore", lambda _, value: turn_key(_decode_turn(value).id)),
+            b"s": ("step", lambda _, value: step_key(*_decode_step(value).id)),
+            b"t": ("turn", lambda _, value: turn_key(_decode_turn(value).id)),
+        }
+        for table, (kind, own_key) in kinds.items():
+            for key, value in self.tables.scan(table, bytes([table[0] + 1])):
+                with contextlib.suppress(CowfsError):
+                    if own_key(key, value) == key:
+                        continue
+                yield key, kind
+
+    def drop_damaged_records(self) -> None:
+        for key, kind in list(self.damaged_records()):
+            self.tables.stage(key, None)
+            self.note_loss(Loss(f"a {kind} record was damaged", key, key + b"\0"))
+
+    def objects(self) -> Iterator[tuple[int, Object]]:
+        for key, value in self.tables.scan(b"o", b"p"):
+            yield int.from_bytes(key[1:]), _decode_object(value)
+
+    def names(self) -> Iterator[tuple[Place, int]]:
+        for key, value in self.tables.scan(b"n", b"o"):
+            yield (int.from_bytes(key[1:9]), key[9:]), int.from_bytes(value)
+
+    def all_steps(self) -> Iterator[Step]:
+        return self._readable(_decode_step, b"s", b"t", reverse=False)
+
+    def losses(self) -> dict[bytes, Loss]:
+        found = {}
+        for key, value in self.tables.scan(LOSSES, LOSSES + b"\xff"):
+            try:
+                found[key] = _decode_loss(value)
+            except CowfsError as error:
+                found[key] = Loss(error.message)
+        return found
+
+    def note_loss(self, loss: Loss | None, key: bytes = b"") -> None:
+        self.tables.stage(key or loss_key(), encode(loss) if loss else None)
+
+    def last_settings(self) -> bytes:
+        """What `put_settings` was last given, if that can be read."""
+        with contextlib.suppress(CowfsError):
+            return _decode_text(self.tables.get(_SETTINGS) or b"")
+        return b""
+
+    def put_settings(self, text: bytes) -> None:
+        self.tables.stage(_SETTINGS, encode(text))
+
+    def put_turn(self, turn: Turn) -> None:
+        self.tables.stage(turn_key(turn.id), encode(turn))
+
+    def delete_turn(self, turn: int) -> None:
+        for step in self.steps(turn):
+            self.tables.stage(step_key(*step.id), None)
+        self.tables.stage(turn_key(turn), None)
+
+    def step(self, step: StepId) -> Step | None:
+        value = self.tables.get(step_key(*step))
+        return None if value is None else _decode_step(value)
+
+    def steps(self, turn: int) -> list[Step]:
+        """Steps are numbered from 1 with no gaps."""
+        found: list[Step] = []
+        while step := self.step((turn, len(found) + 1)):
+            found.append(step)
+        return found
+
+    def put_step(self, step: Step) -> None:
+        self.tables.stage(step_key(*step.id), encode(step))
+
+    def checkpoint(self, name: str) -> Checkpoint | None:
+        value = self.tables.get(named_key(b"p", name))
+        return None if value is None else _decode_checkpoint(value)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Raises if one is damaged: eviction must not overlook what it pins."""
+        found = [_decode_checkpoint(value) for _, value in self.tables.scan(b"p", b"q")]
+        return sorted(found, key=lambda checkpoint: (checkpoint.point, checkpoint.time), reverse=True)
+
+    def put_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self.tables.stage(named_key(b"p", checkpoint.name), encode(checkpoint))
+
+    def delete_checkpoint(self, name: str) -> None:
+        self.tables.stage(named_key(b"p", name), None)
+
+    def told(self, session: str) -> int:
+        """The first restore that the session has not been told of; 0 for a session never seen."""
+        return self.id_at(named_key(b"u", session))
+
+    def put_told(self, session: str, restore: int) -> None:
+        self.tables.stage(named_key(b"u", session), id_value(restore))
+
+
+def _own_key_of_object(key: bytes, value: bytes) -> bytes:
+    _decode_object(value)
+    return object_key(int.from_bytes(key[1:9]) % _MOST_TICKS)

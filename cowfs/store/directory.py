@@ -1,0 +1,74 @@
+"""A store's directory, as one process has it: locked, and of a format that this cowfs reads."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import shlex
+
+from cowfs.errors import CowfsError
+from cowfs.store.journal import sync_path
+from cowfs.store.records import FORMAT
+
+
+class Locked(Exception):
+    """Another process has the store open."""
+
+
+class Stamps(ctypes.Structure):
+    """The bytes of the lock file. They are mapped, so they outlive a killed daemon at no cost."""
+
+    _fields_ = (("last_change", ctypes.c_int64), ("data_as_closed", ctypes.c_int64))
+    last_change: int  # when the gate last changed the workspace; ahead of the clock while it does
+    data_as_closed: int  # the ctime with which data.mdb was left; 0 while the store is open
+
+
+class Lock:
+    def __init__(self, directory: str) -> None:
+        self._fd = os.open(f"{directory}/lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            os.close(self._fd)
+            raise Locked if isinstance(error, BlockingIOError) else error from None
+
+    def map_stamps(self) -> Stamps:
+        os.posix_fallocate(self._fd, 0, ctypes.sizeof(Stamps))
+        return Stamps.from_buffer(mmap.mmap(self._fd, ctypes.sizeof(Stamps)))
+
+    def release(self) -> None:
+        # The mapping has a copy of the descriptor, which would keep the lock.
+        fcntl.flock(self._fd, fcntl.LOCK_UN)
+        os.close(self._fd)
+
+
+def check_format(directory: str) -> None:
+    path = f"{directory}/format"
+    if not os.path.exists(path):
+        if os.path.exists(f"{directory}/data.mdb"):
+            raise _no_format(path, "is missing")
+        with open(f"{path}.new", "w") as new:
+            print(FORMAT, file=new, flush=True)
+            os.fsync(new.fileno())
+        os.rename(f"{path}.new", path)
+        sync_path(directory)
+        sync_path(os.path.dirname(directory))
+    with open(path, "rb") as file:
+        text = file.read(20).strip()
+    if not text.isdigit():
+        raise _no_format(path, "holds no format number")
+    if int(text) != FORMAT:
+        newer = int(text) > FORMAT
+        raise CowfsError(
+            "store_version",
+            f"the store {directory} has format {int(text)}, which is too "
+            f"{'new' if newer else 'old'}: this cowfs reads format {FORMAT}",
+            "upgrade cowfs"
+            if newer
+            else "upgrade the store with the cowfs that wrote it, or start another with `--store PATH`",
+        )
+
+
+def _no_format(path: str, why: str) -> CowfsError:
+    hint = f"if this version of cowfs made the store, `echo {FORMAT} > {shlex.quote(path)}` puts it right"
+    return CowfsError("store_damaged", f"the store is damaged: {path} {why}", hint)

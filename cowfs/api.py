@@ -80,6 +80,10 @@ Change = TypedDict(
         "from": NotRequired[str],
         "old_size": NotRequired[int],
         "new_size": NotRequired[int],
+        "old_mode": NotRequired[str],  # the permission bits, in octal: "644", "4755"
+        "new_mode": NotRequired[str],
+        "replaced": NotRequired[bool],  # it was renamed over another file
+        "ignored": NotRequired[bool],  # by git; only with `mark_ignored`
         "secret": NotRequired[bool],
         "undone": NotRequired[bool],  # in `show` of work that is partly undone
     },
@@ -114,6 +118,8 @@ class Turn(TypedDict):
     counts: NotRequired[Counts]  # these three in `log`
     coverage: NotRequired[Coverage]
     steps: NotRequired[list[Step]]
+    paths: NotRequired[list[str]]  # in a `log` of paths: those, and what they were called in this turn
+    patch: NotRequired[str]
 
 
 class Run(TypedDict):
@@ -157,6 +163,7 @@ class Log(TypedDict):
     restores: list[Restore]  # those that fall among these turns, newest first
     checkpoints: list[Checkpoint]  # all of them, newest first
     unmounted: list[Unmounted]  # the spans among these turns when nothing was recorded, newest first
+    unsearched: NotRequired[list[Problem]]  # the first few files that a search could not read
 
 
 class Show(TypedDict):
@@ -177,6 +184,7 @@ class Show(TypedDict):
     changes: list[Change]  # sorted by path
     folded: list["Folded"]
     total: int  # changes before `offset` and `limit`
+    turns: NotRequired[list[int]]  # of a range, a session or the time since a point, oldest first
     git: NotRequired[list[GitEvent]]
 
 
@@ -185,6 +193,14 @@ class Folded(TypedDict):
 
     path: str
     counts: Counts
+
+
+class Hunk(TypedDict):
+    old_start: int
+    old_lines: int
+    new_start: int
+    new_lines: int
+    lines: list[str]  # each begins with " ", "-", "+" or, after a last line with no newline, a backslash
 
 
 FileDiff = TypedDict(
@@ -200,6 +216,17 @@ FileDiff = TypedDict(
         "binary": bool,
         "secret": NotRequired[bool],
         "omitted": NotRequired[str],  # why the patch lacks this file's contents
+        "old_mode": NotRequired[str],  # the real ones, as in `Change`; a patch knows only 644 and 755
+        "new_mode": NotRequired[str],
+        "replaced": NotRequired[bool],  # renamed over another file, which is then the old side
+        "to": NotRequired[str],  # on the name that such a file left
+        "shared": NotRequired[str],  # why it holds someone else's changes too
+        "ignored": NotRequired[bool],
+        "hunks": NotRequired[list[Hunk]],  # with `hunks`
+        "old_data": NotRequired[str],  # these four with `contents`; base64
+        "new_data": NotRequired[str],
+        "old_type": NotRequired[FileType],
+        "new_type": NotRequired[FileType],
     },
 )
 
@@ -211,6 +238,46 @@ class Diff(TypedDict):
     folded: list[Folded]
     total: int
     next: int | None  # the `offset` of the next page
+
+
+class Author(TypedDict):
+    ref: str | None  # a step or a restore
+    label: str  # the step's, or else its turn's
+    masked: NotRequired[bool]
+    session: str
+    time: float | None
+
+
+class Origin(Author):
+    path: str  # what the file was called then
+    why: NotRequired[str]  # there is no `ref`
+
+
+class BlamedLine(Origin):
+    number: int
+    text: str
+
+
+class Blame(TypedDict):
+    path: str
+    total: int
+    lines: list[BlamedLine]
+
+
+class FileVersion(Author):
+    """`cat` reads it by `ref`, `path` and `after`. With no `ref` it is the file as it is now."""
+
+    after: bool  # else no step made this version, and `ref` is the one that found it
+    path: str
+    kind: Kind | Literal["unrecorded", "oldest"]
+    size: int | None  # None where it was deleted
+
+
+class Versions(TypedDict):
+    path: str
+    secret: bool
+    versions: list[FileVersion]  # newest first
+    more: bool
 
 
 class Bytes(TypedDict):

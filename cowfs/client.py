@@ -4,6 +4,7 @@ import base64
 import os
 import pkgutil
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, Self, TypedDict, Unpack, cast
@@ -13,6 +14,7 @@ from cowfs import api
 from cowfs.connection import Connection, connect
 from cowfs.errors import CowfsError
 from cowfs.locate import current_directory
+from cowfs.text import times
 
 Ref = int | str
 OnProgress = Callable[[int, int], None]
@@ -27,11 +29,16 @@ class Page(TypedDict, total=False):
 
 
 class ShowOptions(Page, total=False):
+    session: str
+    no_ignored: bool
+    mark_ignored: bool
     secrets: bool
 
 
 class DiffOptions(ShowOptions, total=False):
     stat: bool
+    hunks: bool
+    contents: bool
     binary: bool
     max_bytes: int
 
@@ -39,6 +46,7 @@ class DiffOptions(ShowOptions, total=False):
 class RestoreOptions(Page, total=False):
     dry_run: bool
     patch: bool
+    hunks: bool
     secrets: bool
     max_bytes: int
     merge: bool
@@ -91,6 +99,8 @@ class Client:
     ) -> Any:
         """Calls any method of the protocol. Parameters that are None are left out."""
         given = {name: value for name, value in (params or {}).items() if value is not None}
+        if "@" in str(given.get("ref")):
+            given["ref"] = times.in_my_zone(str(given["ref"]), time.time())
         if on_progress:
             given["progress"] = True
         result = self._call(method, given, on_progress)
@@ -169,9 +179,15 @@ class Client:
         session: str | None = None,
         before: int | None = None,
         secrets: bool = False,
+        search: str | None = None,
+        patch: bool = False,
+        no_ignored: bool = False,
+        on_progress: OnProgress | None = None,
     ) -> api.Log:
         params = {"paths": list(paths), "n": n, "steps": steps, "session": session, "before": before}
-        return cast(api.Log, self.call("log", {**params, "secrets": True} if secrets else params))
+        given = {"secrets": secrets, "search": search, "patch": patch, "no_ignored": no_ignored}
+        params |= {name: value for name, value in given.items() if value or value == ""}
+        return cast(api.Log, self.call("log", params, on_progress))
 
     def show(
         self, ref: Ref | None = None, paths: Sequence[str] = (), **page: Unpack[ShowOptions]
@@ -182,6 +198,22 @@ class Client:
         self, ref: Ref | None = None, paths: Sequence[str] = (), **options: Unpack[DiffOptions]
     ) -> api.Diff:
         return cast(api.Diff, self.call("diff", {"ref": ref, "paths": list(paths), **options}))
+
+    def blame(
+        self,
+        path: str,
+        ref: Ref | None = None,
+        *,
+        after: bool = True,
+        secrets: bool = False,
+        **page: Unpack[Page],
+    ) -> api.Blame:
+        """Of the file as it is now, or as `ref` left it."""
+        params = {"path": path, "ref": ref, "after": after, "secrets": secrets}
+        return cast(api.Blame, self.call("blame", {**params, **page}))
+
+    def versions(self, path: str, **page: Unpack[Page]) -> api.Versions:
+        return cast(api.Versions, self.call("versions", {"path": path, **page}))
 
     def cat(self, ref: Ref, path: str, *, after: bool = False) -> bytes:
         return b"".join(self.stream("cat", {"ref": ref, "path": path, "after": after}))
@@ -212,11 +244,14 @@ class Client:
         params = {"ref": ref, "paths": list(paths), "count": count, "steps": steps, "session": session}
         return cast(api.Report, self.call("undo", {**params, **options}))
 
-    def restore(self, ref: Ref, paths: Sequence[str] = (), **options: Unpack[RestoreOptions]) -> api.Report:
-        return cast(api.Report, self.call("restore", {"ref": ref, "paths": list(paths), **options}))
+    def restore(
+        self, ref: Ref, paths: Sequence[str] = (), *, after: bool = False, **options: Unpack[RestoreOptions]
+    ) -> api.Report:
+        params = {"ref": ref, "paths": list(paths), "after": after or None}
+        return cast(api.Report, self.call("restore", {**params, **options}))
 
-    def redo(self, **options: Unpack[RestoreOptions]) -> api.Report:
-        return cast(api.Report, self.call("redo", {"session": self.session, **options}))
+    def redo(self, *, all: bool = False, **options: Unpack[RestoreOptions]) -> api.Report:
+        return cast(api.Report, self.call("redo", {"session": self.session, "all": all or None, **options}))
 
     def quarantine(self, session: str | None = None) -> api.Quarantine:
         return cast(api.Quarantine, self.call("quarantine.list", {"session": session}))

@@ -20,7 +20,20 @@ from cowfs.store import location
 
 _SYNC_SECONDS = 0.4
 _ONLY_READING = frozenset(
-    {"status", "log", "show", "diff", "cat", "stale", "quarantine.list", "quarantine.cat", "tools", "notices"}
+    {
+        "status",
+        "log",
+        "show",
+        "diff",
+        "cat",
+        "blame",
+        "versions",
+        "stale",
+        "quarantine.list",
+        "quarantine.cat",
+        "tools",
+        "notices",
+    }
 )
 # LMDB must not be opened twice in one process, and a page's threads may call at once.
 _one_call_at_a_time = threading.Lock()

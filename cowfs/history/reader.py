@@ -9,6 +9,7 @@ from cowfs.history.chains import NOW, Chains
 from cowfs.history.deltas import Delta, Side, net
 from cowfs.history.live import Live
 from cowfs.history.refs import Work
+from cowfs.history.telling import kinds, told
 from cowfs.history.versions import Versions
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change, Gap, Step, StepId, Summary
@@ -41,12 +42,22 @@ class Reader:
     def __init__(self, store: Store, live: Live, recent: Recent) -> None:
         self.store = store
         self.live = live
-        self.chains = Chains(store)
-        self.versions = Versions(store.chunks, self.chains, live)
-        self.attempts = Attempts(store, self.chains)
+        self._start_afresh()
         self.horizon = store.state.clock  # changes from here on came after the query began
         self._recent = recent
         self.was_large = False
+
+    def _start_afresh(self) -> None:
+        self.chains = Chains(self.store)
+        self.versions = Versions(self.store.chunks, self.chains, self.live)
+        self.attempts = Attempts(self.store, self.chains)
+
+    def forget(self) -> None:
+        """Lets go of what has been read, so that a walk through all of history takes flat memory."""
+        self._start_afresh()
+        self.live.forget_directories()
+        self.live.__exit__()
+        self.store.tables.release_pages()
 
     def changes(self, steps: Iterable[Step]) -> list[Change]:
         spans, wanted = [], set()
@@ -104,18 +115,19 @@ class Reader:
         """Counts and coverage, the gaps, and whether the answer rests on the store alone."""
         gaps = unrecorded(steps)
         counts = {"added": 0, "deleted": 0, "modified": 0}
-        lost, is_settled = 0, True
+        total, lost, is_settled = 0, 0, True
         for delta in deltas:
             if delta.kind is None:
                 continue
-            counts[delta.kind if delta.kind in counts else "modified"] += 1
+            total += 1
             if delta.old and delta.old.version.kind == S_IFREG and (delta.rewritten or not delta.new):
                 try:
                     is_settled &= not self.versions.content(delta.old.version).in_file
                 except Unavailable as reason:
                     lost += 1
                     add_gap(gaps, str(reason), 1, [delta.path])
-        total = sum(counts.values())
+        for kind in kinds(told(deltas, self.versions)):
+            counts[kind if kind in counts else "modified"] += 1
         summary = Summary(counts["added"], counts["modified"], counts["deleted"], "full", bool(total))
         if gaps:
             summary.changed = bool(total or gaps.keys() - UNCERTAIN)

@@ -1,6 +1,7 @@
 """From what a person types to turns, steps and points."""
 
 import re
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from cowfs.capture.ledger import step_ref, turn_ref
 from cowfs.errors import CowfsError
 from cowfs.store.records import Checkpoint, Step, Turn
 from cowfs.store.store import Store
+from cowfs.text import times
 
 _NUMBERED = re.compile(r"#?(r?)0*(\d{1,18})(?:\.0*(\d{1,18}))?", re.IGNORECASE | re.ASCII)
 LAST = "last"
@@ -51,8 +53,15 @@ def whole(store: Store, turn: Turn) -> Work:
     return Work(turn, store.steps(turn.id), is_whole=True)
 
 
+def is_a_time(name: str) -> bool:
+    try:
+        return name.startswith("@") and bool(times.parse(name, time.time()))
+    except CowfsError:
+        return False
+
+
 def is_reserved(name: str) -> bool:
-    return name.lower() == LAST or _NUMBERED.fullmatch(name) is not None
+    return name.lower() == LAST or is_a_time(name) or _NUMBERED.fullmatch(name) is not None
 
 
 def expired(ref: str) -> CowfsError:

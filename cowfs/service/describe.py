@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from stat import S_IFDIR, S_IFLNK, S_IFREG
+from stat import S_IFDIR, S_IFLNK, S_IFREG, S_IMODE
 from typing import TypeVar, cast
 
 from cowfs import api
@@ -11,7 +11,7 @@ from cowfs.capture.ledger import step_ref, turn_ref
 from cowfs.history.reader import is_under
 from cowfs.history.refs import Work, is_marked
 from cowfs.service.params import Page
-from cowfs.store.records import Checkpoint, Gap, Step, Summary, Turn, Unmounted
+from cowfs.store.records import Checkpoint, Gap, Meta, Step, Summary, Turn, Unmounted
 from cowfs.text.folding import folded_root
 
 Item = TypeVar("Item")
@@ -20,6 +20,10 @@ _FILE_TYPES: dict[int, api.FileType] = {S_IFREG: "file", S_IFDIR: "directory", S
 
 def file_type(kind: int) -> api.FileType:
     return _FILE_TYPES.get(kind, "special")
+
+
+def mode(meta: Meta) -> str:
+    return f"{S_IMODE(meta.mode):03o}"
 
 
 def turn(record: Turn, undone: bool = False) -> api.Turn:

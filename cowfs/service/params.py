@@ -9,6 +9,7 @@ from msgspec import Meta
 from cowfs.errors import CowfsError
 
 LONGEST_LABEL = 1000
+LONGEST_SEARCH = 10_000
 LONGEST_PAGE = 4 << 20
 
 Name = Annotated[str, Meta(max_length=200)]
@@ -64,6 +65,9 @@ class Log(Params):
     steps: bool = False
     session: Name | None = None
     before: Count | None = None
+    search: Annotated[str, Meta(min_length=1, max_length=LONGEST_SEARCH)] | None = None
+    patch: bool = False
+    no_ignored: bool = False
 
 
 class Page(Params):
@@ -73,19 +77,41 @@ class Page(Params):
 
 
 class Show(Page):
-    ref: Ref = "last"
+    ref: Ref | None = None
     paths: list[str] = []
+    session: Name | None = None
+    no_ignored: bool = False
+    mark_ignored: bool = False
+
+
+class OfFile(Page):
+    path: str = ""
+    paths: list[str] = []
+
+
+class Versions(OfFile):
+    pass
+
+
+class Blame(OfFile):
+    ref: Ref | None = None
+    after: bool = True
 
 
 class Patch(Page):
     binary: bool = True
     stat: bool = False
+    hunks: bool = False
     max_bytes: Count | None = None
 
 
 class Diff(Patch):
-    ref: Ref = "last"
+    ref: Ref | None = None
     paths: list[str] = []
+    session: Name | None = None
+    no_ignored: bool = False
+    mark_ignored: bool = False
+    contents: bool = False
 
 
 class Read(Params):
@@ -127,10 +153,12 @@ class Undo(Restoring):
 
 class Restore(Restoring, kw_only=True):
     ref: Ref
+    after: bool = False
     paths: list[str] = []
 
 
 class Redo(Restoring):
+    all: bool = False
     session: Name | None = None
 
 

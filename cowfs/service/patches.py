@@ -1,132 +1,24 @@
-"""Patches of a turn or of a plan. Git knows only files, by path, so both are first put in those terms."""
+"""Files' changes as a patch, as hunks or as whole contents."""
 
+import base64
 import os
 from collections.abc import Sequence
 from functools import partial
-from stat import S_IFDIR
-from typing import NamedTuple
+from stat import S_IFLNK, S_IFREG
 
 from cowfs import api
-from cowfs.history.deltas import Delta
-from cowfs.history.reader import Reader, is_under
-from cowfs.history.snapshot import Found, Snapshot
-from cowfs.history.versions import Version
+from cowfs.history.reader import Reader
 from cowfs.restore.judge import OTHER_USER
-from cowfs.restore.plan import Action
 from cowfs.service import describe, params
+from cowfs.service.pairs import File, Pair
+from cowfs.service.pairs import of_plan as pairs_of_plan
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.chunks import Unavailable
 
+__all__ = ["pairs_of_plan", "render"]
+
 SECRET = "its name looks secret; --secrets shows it"
 _LARGEST_PAGE = 64 << 20
-
-
-class File(NamedTuple):
-    path: bytes
-    version: Version
-
-
-class Pair(NamedTuple):
-    old: File | None
-    new: File | None
-    same_contents: bool = False
-    other_name: bytes = b""  # what it was or will be called, which decides on secrecy too
-
-    @property
-    def path(self) -> bytes:
-        side = self.new or self.old
-        assert side is not None
-        return side.path
-
-    @property
-    def kind(self) -> api.Kind:
-        if self.old is None or self.new is None:
-            return "added" if self.new else "deleted"
-        return (
-            "renamed" if self.old.path != self.new.path else "metadata" if self.same_contents else "modified"
-        )
-
-
-def _file(path: bytes, version: Version | None) -> File | None:
-    return File(path, version) if version and version.kind != S_IFDIR else None
-
-
-def _by_path(pairs: list[Pair]) -> list[Pair]:
-    """A rename onto or away from a path that the patch also changes is given as two plain changes."""
-    olds = {pair.old.path: pair for pair in pairs if pair.old}
-    news = {pair.new.path: pair for pair in pairs if pair.new}
-    found = []
-    for path in olds.keys() | news.keys():
-        gave, took = olds.get(path), news.get(path)
-        if gave and gave is took:
-            found.append(gave)
-        elif took and not gave and took.old and took.old.path not in news:
-            found.append(took)
-        elif not (gave and not took and gave.new and gave.new.path not in olds):
-            other = (took and took.old and took.old.path) or (gave and gave.new and gave.new.path) or b""
-            found.append(Pair(gave.old if gave else None, took.new if took else None, other_name=other))
-    return sorted(found, key=lambda pair: pair.path)
-
-
-def pairs_of_deltas(
-    reader: Reader, everything: Sequence[Delta], deltas: Sequence[Delta], start: int
-) -> list[Pair]:
-    pairs, moved = [], []
-    for delta in deltas:
-        old, new = (_file(side.path, side.version) if side else None for side in (delta.old, delta.new))
-        if (old or new) and (delta.kind or (old and new and old.path != new.path)):
-            pairs.append(Pair(old, new, same_contents=bool(old and new and not delta.rewritten)))
-        elif delta.kind == "renamed" and delta.old and delta.new:
-            moved.append((delta.old, delta.new))
-    if moved:
-        olds = [delta.old for delta in everything if delta.old]
-        snapshot = Snapshot(reader.store, reader.live, start)
-        accounted = {side.path for side in olds if side.version.kind != S_IFDIR}
-        for source, destination in moved:
-            inner = [d.old.path for d in everything if d.old and d.kind == "renamed" and d.old is not source]
-            inner = [path for path in inner if is_under(path, [source.path])]
-            for path, found in snapshot.files_under(Found(source.version.oid, source.version), source.path):
-                if path not in accounted and not is_under(path, inner):
-                    renamed = destination.path + path[len(source.path) :]
-                    pairs.append(Pair(File(path, found.version), File(renamed, found.version), True))
-    return _by_path(pairs)
-
-
-def pairs_of_plan(reader: Reader, actions: Sequence[Action]) -> list[Pair]:
-    live, pairs = reader.live, []
-    accounted = {action.current.node for action in actions if action.current}
-    for action in actions:
-        for entry in action.displaced:
-            if gone := _file(
-                live.path(entry.parent, entry.name), Version(live.meta(entry.node), node=entry.node)
-            ):
-                pairs.append(Pair(gone, None))
-        node = action.current and action.current.node
-        present = Version(live.meta(node), node=node) if node else None
-        target = None if action.removes else action.target or present
-        old, new = _file(action.from_path, present), _file(action.path, target)
-        if old or new:
-            pairs.append(
-                Pair(
-                    old, new, same_contents=bool(old and new and not action.content and not action.recreates)
-                )
-            )
-        elif action.moves and node:
-            for entry in live.walk(node):
-                holders = [each for each in live.tree.ancestry(entry.node) if each in accounted]
-                if entry.node.kind != S_IFDIR and holders[0] is node:
-                    path, version = (
-                        live.path(entry.parent, entry.name),
-                        Version(live.meta(entry.node), node=entry.node),
-                    )
-                    pairs.append(
-                        Pair(
-                            File(path, version),
-                            File(action.path + path[len(action.from_path) :], version),
-                            True,
-                        )
-                    )
-    return _by_path(pairs)
 
 
 def render(
@@ -154,7 +46,7 @@ def render(
             size += len(text)
             if size > budget and files:
                 break
-            texts.append(text)
+            texts += [] if given.hunks or _wants_contents(given) else [text]
         files.append(file)
     following = given.offset + len(files)
     return {
@@ -167,20 +59,69 @@ def render(
     }
 
 
+def _wants_contents(given: params.Patch) -> bool:
+    return isinstance(given, params.Diff) and given.contents
+
+
 def _one_file(
     workspace: Workspace, reader: Reader, peer: Peer, pair: Pair, given: params.Patch
 ) -> tuple[bytes, api.FileDiff]:
-    from cowfs.text.patch import Side, file_patch
-
+    """Its entry, and its patch or whatever else it takes of the page."""
+    entry = _entry(pair)
     files = [file for file in (pair.old, pair.new) if file]
     withhold = None
-    if not pair.same_contents:
-        names = [*(file.path for file in files), *filter(None, [pair.other_name])]
+    if not pair.same_contents or _wants_contents(given):
+        names = [*(file.path for file in files), *filter(None, [pair.came_from, pair.went_to])]
         if peer.is_guest and any(file.version.meta.uid != peer.uid for file in files):
             withhold = OTHER_USER
         elif not given.secrets and any(map(workspace.policy.is_secret, names)):
-            withhold = SECRET
-    shared = partial(reader.versions.read, files[0].version) if pair.same_contents else None
+            withhold, entry["secret"] = SECRET, True
+    if not withhold and not given.stat and (given.hunks or _wants_contents(given)):
+        try:
+            fill = _fill_contents if _wants_contents(given) else _fill_hunks
+            return fill(reader, pair, entry, given.max_bytes), entry
+        except Unavailable as reason:
+            withhold = str(reason)
+    if given.hunks:
+        entry["hunks"] = []
+    return _fill_patch(reader, pair, entry, given, withhold), entry
+
+
+def _entry(pair: Pair) -> api.FileDiff:
+    entry: api.FileDiff = {
+        "path": os.fsdecode(pair.path),
+        "kind": pair.kind,
+        "added": 0,
+        "removed": 0,
+        "binary": False,
+    }
+    if pair.old:
+        entry["old_size"], entry["old_mode"] = (
+            pair.old.version.meta.size,
+            describe.mode(pair.old.version.meta),
+        )
+        if pair.kind == "renamed":
+            entry["from"] = os.fsdecode(pair.old.path)
+    if pair.new:
+        entry["new_size"], entry["new_mode"] = (
+            pair.new.version.meta.size,
+            describe.mode(pair.new.version.meta),
+        )
+    if pair.is_renamed_over:
+        entry["kind"], entry["from"], entry["replaced"] = "renamed", os.fsdecode(pair.came_from), True
+    elif pair.went_to and not pair.new:
+        entry["to"] = os.fsdecode(pair.went_to)
+    if pair.shared:
+        entry["shared"] = pair.shared
+    return entry
+
+
+def _fill_patch(
+    reader: Reader, pair: Pair, entry: api.FileDiff, given: params.Patch, withhold: str | None
+) -> bytes:
+    from cowfs.text.patch import Side, file_patch, remark
+
+    shared = partial(reader.versions.read, pair.old.version) if pair.same_contents and pair.old else None
     old, new = (
         file
         and Side(
@@ -197,21 +138,62 @@ def _one_file(
         patch = file_patch(old, new, binary=binary, max_bytes=max_bytes, withhold=withhold)
     except Unavailable as reason:
         patch = file_patch(old, new, withhold=str(reason))
-    entry: api.FileDiff = {
-        "path": os.fsdecode(pair.path),
-        "kind": pair.kind,
-        "added": patch.added,
-        "removed": patch.removed,
-        "binary": patch.binary,
-    }
-    if pair.old:
-        entry["old_size"] = pair.old.version.meta.size
-        if pair.kind == "renamed":
-            entry["from"] = os.fsdecode(pair.old.path)
-    if pair.new:
-        entry["new_size"] = pair.new.version.meta.size
-    if withhold is SECRET:
-        entry["secret"] = True
+    entry["added"], entry["removed"], entry["binary"] = patch.added, patch.removed, patch.binary
     if patch.omitted:
         entry["omitted"] = patch.omitted
-    return patch.text, entry
+    return remark(pair.path, pair.shared) + patch.text if pair.shared else patch.text
+
+
+def _read(reader: Reader, file: File | None) -> bytes:
+    if file and file.version.kind not in (S_IFREG, S_IFLNK):
+        raise Unavailable("a special file")
+    if file and file.version.meta.size > _LARGEST_PAGE:
+        raise Unavailable(f"larger than {_LARGEST_PAGE >> 20} MiB")
+    return reader.versions.read(file.version) if file else b""
+
+
+def _fill_contents(reader: Reader, pair: Pair, entry: api.FileDiff, max_bytes: int | None) -> bytes:
+    old, new = (_read(reader, file) for file in (pair.old, pair.new))
+    if pair.old:
+        entry["old_data"], entry["old_type"] = (
+            base64.b64encode(old).decode(),
+            describe.file_type(pair.old.version.kind),
+        )
+    if pair.new:
+        entry["new_data"], entry["new_type"] = (
+            base64.b64encode(new).decode(),
+            describe.file_type(pair.new.version.kind),
+        )
+    return old + new
+
+
+def _fill_hunks(reader: Reader, pair: Pair, entry: api.FileDiff, max_bytes: int | None) -> bytes:
+    """Only what differs counts against the limits, so one line of a large file can be shown."""
+    from cowfs.text.hunks import common_ends, each_hunk, first_line
+    from cowfs.text.patch import MAX_PATCH_LINES
+
+    entry["hunks"] = []
+    old, new = (b"", b"") if pair.same_contents else (_read(reader, pair.old), _read(reader, pair.new))
+    if b"\0" in old or b"\0" in new:
+        entry["binary"] = True
+        return b""
+    head, tail = common_ends(old, new)
+    if max(text.count(b"\n", head, len(text) - tail) for text in (old, new)) > MAX_PATCH_LINES:
+        raise Unavailable(f"more than {MAX_PATCH_LINES:,} lines")
+    hunks = list(each_hunk(old, new))
+    entry["added"], entry["removed"] = sum(each.added for each in hunks), sum(each.removed for each in hunks)
+    text = b"".join(hunk.text for hunk in hunks)
+    if max_bytes is not None and len(text) > max_bytes:
+        entry["omitted"] = f"its patch is over {max_bytes} bytes"
+        return b""
+    entry["hunks"] = [
+        {
+            "old_start": first_line(hunk.old),
+            "old_lines": len(hunk.old),
+            "new_start": first_line(hunk.new),
+            "new_lines": len(hunk.new),
+            "lines": os.fsdecode(hunk.text).split("\n")[:-1],
+        }
+        for hunk in hunks
+    ]
+    return text

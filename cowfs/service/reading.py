@@ -1,30 +1,31 @@
-"""The methods that read history: log, show, diff, cat and stale."""
+"""The methods that read history: show, diff, cat and stale."""
 
 import base64
 import os
 from collections.abc import Sequence
-from itertools import islice, takewhile
 from stat import S_IFDIR, S_IFLNK, S_IFREG
 
 from cowfs import api
 from cowfs.errors import CowfsError
-from cowfs.history import refs, unmounted
+from cowfs.history import refs, telling
 from cowfs.history.deltas import Delta
 from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
 from cowfs.history.snapshot import Snapshot
 from cowfs.history.versions import Version
-from cowfs.service import describe, params, patches, selecting
+from cowfs.service import describe, pairs, params, patches, selecting, subjects
 from cowfs.service.marking import session_name
+from cowfs.service.sieve import Sieve
+from cowfs.service.subjects import Subject
 from cowfs.service.workspace import Peer, Workspace, forbidden
 from cowfs.store.chunks import Unavailable
-from cowfs.store.records import Checkpoint, Step, Summary
+from cowfs.store.records import Summary
 
 _DAMAGED = Summary(0, 0, 0, "none", True)
 _MOST_STEPS_COUNTED = 200
 
 
-def _summary(reader: Reader, work: Work) -> Summary:
+def summary_of(reader: Reader, work: Work) -> Summary:
     """One damaged turn must not hide the rest of the log."""
     try:
         return reader.summary(work)
@@ -32,7 +33,7 @@ def _summary(reader: Reader, work: Work) -> Summary:
         return _DAMAGED
 
 
-def _steps(reader: Reader, work: Work, counted: bool = True) -> list[api.Step]:
+def steps_of(reader: Reader, work: Work, counted: bool = True) -> list[api.Step]:
     found = []
     for step in work.steps:
         found.append(entry := describe.step(step, work.turn.session))
@@ -40,75 +41,9 @@ def _steps(reader: Reader, work: Work, counted: bool = True) -> list[api.Step]:
         if counted:
             is_all = work.is_whole and len(work.steps) == 1
             entry["counts"] = describe.summary_counts(
-                _summary(reader, work if is_all else Work(work.turn, [step], False))
+                summary_of(reader, work if is_all else Work(work.turn, [step], False))
             )
     return found
-
-
-def log(workspace: Workspace, peer: Peer, given: params.Log) -> api.Log:
-    paths = workspace.paths(given.paths)
-    with workspace.reading() as reader:
-        store = reader.store
-        works = (
-            refs.whole(store, turn)
-            for turn in selecting.visible_turns(reader, peer, given.session, given.before or 2**62)
-        )
-        works = (work for work in works if refs.is_marked(work.turn) or _summary(reader, work).changed)
-        works = (work for work in works if not paths or selecting.touches(reader, work, paths))
-        chosen = list(islice(works, given.n + 1 if given.n else None))
-        more = bool(given.n) and len(chosen) > given.n
-        turns = []
-        for work in chosen[: given.n or None]:
-            summary = _summary(reader, work)
-            turns.append(entry := describe.turn(work.turn, work.is_undone))
-            entry["counts"], entry["coverage"] = describe.summary_counts(summary), summary.coverage
-            entry["partly_undone"] = reader.attempts.is_partly_undone(work)
-            if given.steps:
-                entry["steps"] = _steps(reader, work)
-        restores = []
-        for record in selecting.visible_restores(reader, peer, given.session, with_interrupted=True):
-            if more and record.after_turn < turns[-1]["id"]:
-                break
-            work = refs.whole(store, record)
-            if record.after_turn < (given.before or 2**62) and (
-                not paths or selecting.touches(reader, work, paths)
-            ):
-                restores.append(describe.restore(work, workspace.is_dead))
-                restores[-1]["partly_undone"] = reader.attempts.is_partly_undone(work)
-        oldest = turns[-1]["id"] if more else 0
-        spans = takewhile(lambda span: span.after_turn >= oldest, unmounted.spans(store))
-        checkpoints = [
-            describe.checkpoint(each)
-            for each in store.checkpoints()
-            if (each.pinned or each.point >= store.state.expired_before)
-            and (not peer.is_guest or each.uid == peer.uid)
-        ]
-        return {
-            "turns": turns,
-            "more": more,
-            "restores": restores,
-            "checkpoints": checkpoints,
-            "unmounted": [
-                describe.unmounted(span) for span in spans if span.after_turn < (given.before or 2**62)
-            ],
-        }
-
-
-def _subject(
-    reader: Reader, peer: Peer, ref: params.Ref
-) -> tuple[Work | Checkpoint, list[Step], list[Delta]]:
-    """For a checkpoint, all that has changed since."""
-    found = selecting.resolve(reader, peer, ref)
-    if isinstance(found, Work):
-        return found, found.steps, reader.deltas(found.steps)
-    steps = [step for work in selecting.everything_since(reader, peer, found.point) for step in work.steps]
-    return found, steps, reader.net(list(reader.store.changes(found.point, reader.horizon)))
-
-
-def _id(found: Work | Checkpoint) -> int | str:
-    if isinstance(found, Checkpoint):
-        return found.name
-    return found.turn.id if found.is_whole and found.turn.id > 0 else found.ref
 
 
 def _change(workspace: Workspace, delta: Delta) -> api.Change:
@@ -119,12 +54,18 @@ def _change(workspace: Workspace, delta: Delta) -> api.Change:
         "kind": delta.kind,
         "type": describe.file_type(side.version.kind),
     }
-    if delta.old and delta.kind == "renamed":
-        entry["from"] = os.fsdecode(delta.old.path)
-    if delta.old and delta.old.version.kind != S_IFDIR:
-        entry["old_size"] = delta.old.version.meta.size
-    if delta.new and delta.new.version.kind != S_IFDIR:
-        entry["new_size"] = delta.new.version.meta.size
+    if delta.old:
+        entry["old_mode"] = describe.mode(delta.old.version.meta)
+        if delta.kind == "renamed" or delta.old.path != delta.path:
+            entry["from"] = os.fsdecode(delta.old.path)
+        if delta.old.version.kind != S_IFDIR:
+            entry["old_size"] = delta.old.version.meta.size
+    if delta.new:
+        entry["new_mode"] = describe.mode(delta.new.version.meta)
+        if delta.new.version.kind != S_IFDIR:
+            entry["new_size"] = delta.new.version.meta.size
+    if isinstance(delta, telling.Replacing):
+        entry["replaced"] = True
     if any(
         workspace.policy.is_secret(path) for path in {each.path for each in (delta.old, delta.new) if each}
     ):
@@ -136,39 +77,46 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
     paths = workspace.paths(given.paths)
     workspace.kernel.barrier()
     with workspace.reading() as reader:
-        found, steps, deltas = _subject(reader, peer, given.ref)
+        subject = subjects.resolve(reader, peer, given.ref, given.session)
+        steps, deltas = subject.steps, subject.deltas(reader)
         summary, gaps, _ = reader.assess(steps, deltas)
-        shown = [delta for delta in reader.within(deltas, paths) if delta.kind]
-        counts = describe.counts(delta.kind for delta in shown)
+        sieve = Sieve(reader, workspace.path, given.no_ignored)
+        shown = sieve.told(deltas, paths, subject.first_change)
+        counts = describe.counts(telling.kinds(shown))
         folded: list[api.Folded] = []
         if given.fold:
             shown, folded = describe.fold(
                 shown, lambda delta: (delta.path, delta.kind), lambda _: True, paths
             )
-        work = found if isinstance(found, Work) else None
-        timed = found if isinstance(found, Checkpoint) else found.turn if found.is_whole else found.steps[0]
+        work = subject.works[0] if subject.is_single else None
+        listed = describe.page(shown, given)
         result: api.Show = {
-            "id": _id(found),
+            "id": subject.id,
             "label": work.label if work else "",
-            "session": work.turn.session if work else "",
+            "session": work.turn.session if work else given.session or "",
             "marked": work is None or work.turn.kind != "unmarked",
-            "started": timed.time if isinstance(timed, Checkpoint) else timed.started,
-            "ended": timed.time if isinstance(timed, Checkpoint) else timed.ended,
+            "started": subject.started,
+            "ended": subject.ended,
             "undone": bool(work and work.is_undone),
             "coverage": summary.coverage,
             "gaps": describe.gaps(gaps),
             "counts": counts,
-            "steps": _steps(reader, work, len(steps) <= _MOST_STEPS_COUNTED)
+            "steps": steps_of(reader, work, len(steps) <= _MOST_STEPS_COUNTED)
             if work and work.turn.id > 0
             else [],
-            "changes": [_change(workspace, delta) for delta in describe.page(shown, given)],
+            "changes": [_change(workspace, delta) for delta in listed],
             "folded": folded,
             "total": len(shown),
         }
+        for entry, delta in zip(result["changes"], listed, strict=True) if given.mark_ignored else ():
+            if sieve.is_ignored(delta):
+                entry["ignored"] = True
         if work:
-            _mark_undone(reader, result, work, describe.page(shown, given))
+            _mark_undone(reader, result, work, listed)
             if work.turn.id < 0:
                 result["outcome"] = describe.outcome(work.turn, workspace.is_dead)
+        else:
+            result["turns"] = list(dict.fromkeys(each.turn.id for each in subject.works if each.turn.id > 0))
         return result
 
 
@@ -185,12 +133,28 @@ def diff(workspace: Workspace, peer: Peer, given: params.Diff) -> api.Diff:
     paths = workspace.paths(given.paths)
     workspace.kernel.barrier()
     with workspace.reading() as reader:
-        found, steps, deltas = _subject(reader, peer, given.ref)
-        start = max(found.point, min((step.first for step in steps if step.first), default=0))
-        pairs = patches.pairs_of_deltas(reader, deltas, reader.within(deltas, paths), start)
-        result = patches.render(workspace, reader, peer, pairs, given, paths)
-        result["id"] = _id(found)
-        return result
+        subject = subjects.resolve(reader, peer, given.ref, given.session)
+        return diff_of(workspace, reader, peer, subject, paths, given)
+
+
+def diff_of(
+    workspace: Workspace,
+    reader: Reader,
+    peer: Peer,
+    subject: Subject,
+    paths: Sequence[bytes],
+    given: params.Diff,
+) -> api.Diff:
+    sieve = Sieve(reader, workspace.path, given.no_ignored)
+    deltas, start = subject.deltas(reader), subject.first_change
+    chosen = sieve.chosen(deltas, paths, start)
+    found = pairs.of_deltas(reader, deltas, chosen, start, sieve.passes)
+    result = patches.render(workspace, reader, peer, found, given, paths)
+    result["id"] = subject.id
+    for file in result["files"] if given.mark_ignored else ():
+        if sieve.ignores.matches(os.fsencode(file["path"])):
+            file["ignored"] = True
+    return result
 
 
 def cat(workspace: Workspace, peer: Peer, given: params.Cat) -> api.Bytes:
@@ -199,7 +163,7 @@ def cat(workspace: Workspace, peer: Peer, given: params.Cat) -> api.Bytes:
         raise CowfsError("usage", "cat needs one path", "`cowfs cat REF PATH`")
     [path] = workspace.paths(named)
     with workspace.reading() as reader:
-        version = _version_at(reader, peer, selecting.resolve(reader, peer, given.ref), path, given.after)
+        version = _version_at(reader, peer, subjects.resolve(reader, peer, given.ref), path, given.after)
         if version is None:
             raise CowfsError(
                 "no_such_path",
@@ -209,22 +173,17 @@ def cat(workspace: Workspace, peer: Peer, given: params.Cat) -> api.Bytes:
         return read_page(reader, peer, version, path, given)
 
 
-def _version_at(
-    reader: Reader, peer: Peer, found: Work | Checkpoint, path: bytes, after: bool
-) -> Version | None:
-    point = found.point
-    if isinstance(found, Work):
-        deltas = reader.deltas(found.steps)
+def _version_at(reader: Reader, peer: Peer, subject: Subject, path: bytes, after: bool) -> Version | None:
+    if not subject.is_a_point:
+        deltas = subject.deltas(reader)
         for delta in deltas:
             if (side := delta.new if after else delta.old) and side.path == path:
                 return side.version
         if any(side and side.path == path for delta in deltas for side in (delta.old, delta.new)):
             return None
-        if after:
-            point = max([point, *(step.last + 1 for step in found.steps)])
     if peer.is_guest:
         raise forbidden("you may read only the files that your own turns changed")
-    then = Snapshot(reader.store, reader.live, point).find(path)
+    then = Snapshot(reader.store, reader.live, subject.point(reader, after)).find(path)
     return then and then.version
 
 
@@ -232,6 +191,12 @@ def read_page(reader: Reader, peer: Peer, version: Version, path: bytes, given: 
     name = os.fsdecode(path) or "."
     if peer.is_guest and version.meta.uid != peer.uid:
         raise forbidden(f"{name} belongs to another user")
+    if version.kind == S_IFDIR:
+        raise CowfsError(
+            "no_such_path",
+            f"{name} is a directory",
+            "name a file in it; `cowfs checkout REF DIR` writes out the whole tree as it was",
+        )
     if version.kind not in (S_IFREG, S_IFLNK):
         raise CowfsError(
             "no_such_path", f"{name} was not a regular file", "`cowfs show` lists the files that changed"

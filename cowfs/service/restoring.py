@@ -12,11 +12,10 @@ from cowfs.errors import CowfsError
 from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
 from cowfs.restore.plan import Plan
-from cowfs.service import applying, on_restore, outcomes, params, report, scopes, selecting
+from cowfs.service import applying, on_restore, outcomes, params, report, scopes, selecting, subjects
 from cowfs.service.retrying import Retries
 from cowfs.service.scopes import Request as Request
 from cowfs.service.workspace import Peer, Workspace, forbidden
-from cowfs.store.records import Checkpoint
 
 _BUSY_SECONDS = 1.0
 _REFS_NAMED = 20
@@ -57,7 +56,10 @@ def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
 
     def choose(reader: Reader) -> Request:
         retries = _retries(workspace, peer, given, reader, "undo")
-        works = selecting.for_undo(reader, peer, given, paths, session, iter if paths else retries.sift)
+        if given.ref is not None and subjects.is_several(reader, given.ref):
+            works = subjects.standing(subjects.resolve(reader, peer, given.ref))
+        else:
+            works = selecting.for_undo(reader, peer, given, paths, session, iter if paths else retries.sift)
         request = _request("undo", "undo", works, paths)
         if given.ref is None and given.refs is None and session is None:
             unmarked = islice(selecting.unmarked_since(reader, peer, works, paths), _UNMARKED_NAMED)
@@ -70,6 +72,8 @@ def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
 
 def redo(workspace: Workspace, peer: Peer, given: params.Redo) -> api.Report:
     def choose(reader: Reader) -> Request:
+        if given.all:
+            return _request("redo", "take back", selecting.all_for_redo(reader, peer, given.session))
         retries = _retries(workspace, peer, given, reader, "redo")
         request = _request("redo", "take back", selecting.for_redo(reader, peer, given.session, retries.sift))
         request.passed_over = retries.passed_over
@@ -83,15 +87,15 @@ def restore(workspace: Workspace, peer: Peer, given: params.Restore) -> api.Repo
     verb = f"restore {naming(paths)}" if paths else "restore"
 
     def choose(reader: Reader) -> Request:
-        found = selecting.resolve(reader, peer, given.ref)
-        works = selecting.everything_since(reader, peer, found.point)
-        if isinstance(found, Checkpoint):
-            label, when = f"{verb}{' to' * bool(paths)} {found.name}", found.time
-            session = given.agent or (works[-1].turn.session if works else "")
+        subject = subjects.for_a_state(reader, peer, given.ref)
+        point = subject.point(reader, given.after)
+        works = selecting.everything_since(reader, peer, point)
+        label = f"{verb}{' to' * bool(paths or not subject.is_a_point)} {subject.title(given.after)}"
+        if subject.is_single and not given.after:
+            session = subject.works[0].turn.session
         else:
-            label, session = f"{verb} to before {found.ref}", found.turn.session
-            when = (found.turn if found.is_whole else found.steps[0]).started
-        return Request("restore", label, works, paths, found.point, session=session, when=when)
+            session = given.agent or (works[-1].turn.session if works else "")
+        return Request("restore", label, works, paths, point, session=session, when=subject.time(given.after))
 
     return perform(workspace, peer, given, choose)
 

@@ -1,15 +1,17 @@
 """Which turns and steps a request means."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 
 from cowfs.errors import CowfsError
-from cowfs.history import refs
+from cowfs.history import moments, refs
 from cowfs.history.reader import Reader, is_under, unrecorded
 from cowfs.history.refs import Work
 from cowfs.service import params
 from cowfs.service.workspace import Peer, forbidden
 from cowfs.store.records import Checkpoint, Turn
+from cowfs.text import times
 
 Sift = Callable[[Iterable[Work]], Iterator[Work]]
 
@@ -42,6 +44,8 @@ def _counts_for_undo(reader: Reader, turn: Turn, session: str | None) -> bool:
 
 def resolve(reader: Reader, peer: Peer, ref: params.Ref) -> Work | Checkpoint:
     text = str(ref).strip()
+    if text.startswith("@") and not reader.store.checkpoint(text):
+        return moments.at_time(reader.store, times.parse(text, time.time()), reader.horizon)
     if text.lower() != refs.LAST:
         found = refs.resolve(reader.store, text)
         if isinstance(found, Work):
@@ -119,7 +123,9 @@ def _to_take_back(reader: Reader, peer: Peer, ref: params.Ref) -> Work:
     work = resolve(reader, peer, ref)
     if isinstance(work, Checkpoint):
         raise CowfsError(
-            "usage", f"{ref} is a checkpoint, not a change", f"`cowfs restore {ref}` returns to it"
+            "usage",
+            f"{ref} is a {'time' if work.name.startswith('@') else 'checkpoint'}, not a change",
+            f"`cowfs restore {ref}` returns to it",
         )
     work.steps = refs.pending(work.steps) or work.steps
     return work
@@ -167,6 +173,19 @@ def for_redo(reader: Reader, peer: Peer, session: str | None, sift: Sift = iter)
     turns = (turn for turn in visible_restores(reader, peer, session) if turn.kind != "redo")
     works = (refs.whole(reader.store, turn) for turn in turns)
     return list(islice(sift(work for work in works if not work.is_undone), 1))
+
+
+def all_for_redo(reader: Reader, peer: Peer, session: str | None) -> list[Work]:
+    """Every undo and restore that stands, back to the last change of another kind. Newest first."""
+    found: list[Work] = []
+    restores = visible_restores(reader, peer, session)
+    works = (refs.whole(reader.store, turn) for turn in visible_turns(reader, peer, session))
+    newest = next((work for work in works if has_changed(reader, work)), None)
+    changed_at = max(step.last or step.point for step in newest.steps) if newest else 0
+    for turn in takewhile(lambda turn: turn.point > changed_at, restores):
+        if turn.kind != "redo" and not (work := refs.whole(reader.store, turn)).is_undone:
+            found.append(work)
+    return found
 
 
 def unmarked_since(

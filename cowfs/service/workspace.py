@@ -64,6 +64,12 @@ class Workspace:
         if self.recorder.is_closed:
             raise CowfsError("not_mounted", f"{self.path} has just been unmounted", "run the command again")
 
+    def require_alive(self) -> None:
+        """For what needs the present files as well as the history."""
+        if self.is_dead:
+            message = f"the cowfs daemon of {self.path} is dead, and its mount hides the files"
+            raise CowfsError("dead_mount", message, "`cowfs mount` clears it and starts again")
+
     def flush(self) -> None:
         """Call with the lock held."""
         self.recorder.flush()

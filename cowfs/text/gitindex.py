@@ -42,6 +42,11 @@ def same_entries(a: bytes, b: bytes, neighbours: Neighbours = lambda name: None)
     return one is not None and other is not None and one.meaning == other.meaning
 
 
+def staged_paths(data: bytes, neighbours: Neighbours) -> list[bytes]:
+    index = _read(data, neighbours)
+    return [entry.path for entry in index.entries] if index else []
+
+
 def objects_named(data: bytes, neighbours: Neighbours) -> set[bytes]:
     """The ids, in hexadecimal, that `git fsck` expects to find for this index."""
     index = _read(data, neighbours)

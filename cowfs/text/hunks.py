@@ -2,7 +2,8 @@
 
 import difflib
 import io
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from rapidfuzz.distance import Indel, Levenshtein, Postfix, Prefix
 
@@ -25,15 +26,57 @@ class _Aligned(difflib.SequenceMatcher[bytes]):
         return self._opcodes
 
 
-def hunks(old_text: bytes, new_text: bytes) -> tuple[bytes, int, int]:
-    """The hunks, and the numbers of lines added and removed."""
+class Hunk(NamedTuple):
+    old: range  # of lines, counted from 0
+    new: range
+    text: bytes
+    added: int
+    removed: int
+
+
+def lines_of(text: bytes) -> list[bytes]:
     # bytes.splitlines would also split at a lone carriage return, which git does not.
-    old, new = io.BytesIO(old_text).readlines(), io.BytesIO(new_text).readlines()
-    out: list[bytes] = []
-    added = removed = 0
+    return io.BytesIO(text).readlines()
+
+
+def count_lines(text: bytes) -> int:
+    return text.count(b"\n") + (text[-1:] not in (b"", b"\n"))
+
+
+def common_ends(old: bytes, new: bytes, context: int = 0) -> tuple[int, int]:
+    """The bytes of whole lines that both begin with, and end with, less `context` lines of each."""
+    head = old.rfind(b"\n", 0, Prefix.similarity(old, new)) + 1
+    end = len(old) - min(Postfix.similarity(old, new), len(old) - head, len(new) - head)
+    for _ in range(context):
+        head = old.rfind(b"\n", 0, max(0, head - 1)) + 1
+    for _ in range(context + 1):
+        end = old.find(b"\n", end) + 1 or len(old)
+    return head, len(old) - end
+
+
+def _middles(old: bytes, new: bytes, context: int) -> tuple[int, list[bytes], list[bytes], int]:
+    """The lines between the common ends, with the number before them and the bytes after."""
+    head, tail = common_ends(old, new, context)
+    one, other = (lines_of(text[head : len(text) - tail]) for text in (old, new))
+    return old.count(b"\n", 0, head), one, other, tail
+
+
+def common_runs(old_text: bytes, new_text: bytes) -> list[tuple[int, int, int]]:
+    """The runs of lines that both have, in order: where in the old, where in the new, and how many."""
+    lead, old, new, tail = _middles(old_text, new_text, 0)
+    middle = [(lead + there, lead + here, size) for there, here, size in _matches(old, new)]
+    return [
+        (0, 0, lead),
+        *middle,
+        (lead + len(old), lead + len(new), count_lines(old_text[len(old_text) - tail :])),
+    ]
+
+
+def each_hunk(old_text: bytes, new_text: bytes) -> Iterator[Hunk]:
+    lead, old, new, _ = _middles(old_text, new_text, _CONTEXT)
     for group in _Aligned(_opcodes(old, new)).get_grouped_opcodes(_CONTEXT):
-        first, last = group[0], group[-1]
-        out.append(b"@@ -%s +%s @@\n" % (_range(first[1], last[2]), _range(first[3], last[4])))
+        out: list[bytes] = []
+        added = removed = 0
         for tag, old_start, old_end, new_start, new_end in group:
             if tag == "equal":
                 out.append(_marked(b" ", old[old_start:old_end]))
@@ -41,12 +84,25 @@ def hunks(old_text: bytes, new_text: bytes) -> tuple[bytes, int, int]:
                 out += _marked(b"-", old[old_start:old_end]), _marked(b"+", new[new_start:new_end])
                 removed += old_end - old_start
                 added += new_end - new_start
-    return b"".join(out), added, removed
+        first, last = group[0], group[-1]
+        there, here = range(lead + first[1], lead + last[2]), range(lead + first[3], lead + last[4])
+        yield Hunk(there, here, b"".join(out), added, removed)
 
 
-def _range(start: int, end: int) -> bytes:
-    count = end - start
-    return b"%d" % (start + 1) if count == 1 else b"%d,%d" % (start + 1 if count else start, count)
+def hunks(old_text: bytes, new_text: bytes) -> tuple[bytes, int, int]:
+    """The hunks, and the numbers of lines added and removed."""
+    found = list(each_hunk(old_text, new_text))
+    text = b"".join(b"@@ -%s +%s @@\n%s" % (_range(each.old), _range(each.new), each.text) for each in found)
+    return text, sum(each.added for each in found), sum(each.removed for each in found)
+
+
+def first_line(lines: range) -> int:
+    """As a hunk's header has it: counted from 1, and with no lines, the one before."""
+    return lines.start + bool(lines)
+
+
+def _range(lines: range) -> bytes:
+    return b"%d" % first_line(lines) if len(lines) == 1 else b"%d,%d" % (first_line(lines), len(lines))
 
 
 def _marked(mark: bytes, lines: list[bytes]) -> bytes:

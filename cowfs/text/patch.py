@@ -83,9 +83,13 @@ def _must_be_remade(old: Side, new: Side) -> bool:
     return is_moved_symlink or stat.S_IFMT(old.mode) != stat.S_IFMT(new.mode)
 
 
+def remark(path: bytes, text: str) -> bytes:
+    """A line between two files' patches, which `git apply` passes over."""
+    return b"# %s: %s\n" % (_quoted(path), " ".join(text.split()).encode(errors="replace"))
+
+
 def _omitted(path: bytes, reason: str) -> FilePatch:
-    comment = b"# %s: not shown (%s)\n" % (_quoted(path), " ".join(reason.split()).encode(errors="replace"))
-    return FilePatch(comment, omitted=reason)
+    return FilePatch(remark(path, f"not shown ({reason.strip()})"), omitted=reason)
 
 
 def _share_contents(old: Side | None, new: Side | None) -> bool:

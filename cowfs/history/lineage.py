@@ -1,0 +1,120 @@
+"""One file's past as a person sees it: through renames, and through saves that replace it with another."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from cowfs.history.reader import Reader
+from cowfs.history.snapshot import Snapshot
+from cowfs.history.versions import Version, after, before, links_up
+from cowfs.store.records import Change, Place, StepId
+
+Kind = Literal["added", "modified", "renamed", "metadata", "deleted", "unrecorded", "oldest"]
+
+
+class Edition(NamedTuple):
+    """The file as one step left it. With no step: as it was found, at first or after an unrecorded edit."""
+
+    kind: Kind
+    step: StepId | None
+    version: Version | None
+    place: Place
+    point: int  # at which it was so
+
+
+def editions(reader: Reader, path: bytes, point: int, reach: int = 0) -> Iterator[Edition]:
+    """Of what was at `path` at `point`, else of what left it in the `reach` changes before. Newest first."""
+    snapshot = Snapshot(reader.store, reader.live, point)
+    directory, name = snapshot.parent_of(path)
+    if directory and (found := snapshot.child(directory, name)):
+        later = reader.chains.since(found.oid, point) if found.oid else []
+        seq = later[0].previous if later else reader.chains.object(found.oid).last if found.oid else 0
+        yield from _Walk(reader, found.version, (directory.oid, name), point, seq).back()
+    elif gone := _last_to_leave(reader, path, name, max(0, point - reach), point):
+        assert gone.unlinked
+        yield Edition("deleted", gone.step, None, gone.unlinked, gone.seq + 1)
+        walk = _Walk(reader, None, gone.unlinked, gone.seq, 0)
+        walk.step_over(gone)
+        yield from (edition for edition in walk.back() if edition.step != gone.step)
+
+
+def _last_to_leave(reader: Reader, path: bytes, name: bytes, start: int, end: int) -> Change | None:
+    """Nothing indexes changes by name. It is nearly always the change just before, so the search widens."""
+    width = 4
+    while end > start:
+        first = max(start, end - width)
+        for change in reversed(list(reader.store.changes(first, end))):
+            place = change.unlinked
+            if place and place[1] == name and reader.chains.path(place, change.seq) == path:
+                return change
+        end, width = first, min(width * 8, 20_000)
+    return None
+
+
+class _Walk:
+    def __init__(self, reader: Reader, version: Version | None, place: Place, point: int, seq: int) -> None:
+        self._reader = reader
+        self._version, self._place, self._point = version, place, point
+        self._change = self._kept(seq)  # the one that made `_version`, unless somebody came after it
+        self._is_mid_run = False
+
+    def _kept(self, seq: int) -> Change | None:
+        store = self._reader.store
+        change = store.change(seq) if seq else None
+        if change and seq <= store.state.expired_before:
+            turn = store.turn(change.step[0])
+            return change if turn and not turn.expired else None
+        return change
+
+    def step_over(self, change: Change) -> None:
+        self._version, self._point, self._is_mid_run = before(change), change.seq, change.continues
+        self._change = self._kept(change.previous)
+
+    def _is_unbroken(self, change: Change) -> bool:
+        return self._is_mid_run or links_up(change.after, self._version.meta if self._version else None)
+
+    def back(self) -> Iterator[Edition]:
+        while (change := self._change) and self._version:
+            if not self._is_unbroken(change):
+                yield Edition("unrecorded", None, self._version, self._place, self._point)
+                self._version, self._is_mid_run = after(change), True
+            version, place = self._version, self._place
+            yield Edition(self._through_step(change.step), change.step, version, place, change.seq + 1)
+        if self._version:
+            yield Edition("oldest", None, self._version, self._place, self._point)
+
+    def _through_step(self, step: StepId) -> Kind:
+        left_at, wrote = self._place, False
+        arrivals: list[Change] = []
+        while (change := self._change) and change.step == step and self._is_unbroken(change):
+            wrote |= change.wrote or change.before is None
+            if change.linked == self._place:
+                arrivals.append(change)
+                others = [] if change.unlinked else self._reader.chains.names_at(change.oid, change.seq)
+                self._place = change.unlinked or (others[0] if others else self._place)
+            self.step_over(change)
+            if change.before is None:
+                former = self._former_holder(arrivals, change)
+                if former is None:
+                    return "added"
+                assert former.unlinked
+                self._place, arrivals = former.unlinked, []
+                self.step_over(former)
+        return "renamed" if self._place != left_at else "modified" if wrote else "metadata"
+
+    def _former_holder(self, arrivals: list[Change], birth: Change) -> Change | None:
+        """The change by which the file that this new one stands for lost its name."""
+        reader = self._reader
+        for arrival in arrivals:
+            assert arrival.linked
+            displaced = reader.store.change(arrival.seq - 1) if arrival.joined else None
+            if displaced and displaced.unlinked == arrival.linked:
+                return displaced
+        step = reader.store.step(birth.step)
+        for arrival in arrivals if step else ():
+            assert arrival.linked and step
+            path = reader.chains.path(arrival.linked, arrival.seq)
+            found = _last_to_leave(reader, path, arrival.linked[1], step.point, arrival.seq)
+            if found and found.oid != birth.oid and found.kind == birth.kind:
+                return found
+        # A restore brings a file back as the same object.
+        return self._change if self._change and self._change.unlinked else None

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable
 from stat import S_IFDIR, S_IFLNK, S_IFREG, S_IMODE, S_ISGID, S_ISUID, S_IXGRP
 
-from cowfs.capture.gate import EVERYTHING, Gate, Intent
+from cowfs.capture.gate import EVERYTHING, Gate
+from cowfs.capture.intents import Intent
 from cowfs.capture.ledger import OpenStep
 from cowfs.linux import libc
 from cowfs.store.records import Xattrs
@@ -17,6 +18,7 @@ Time = tuple[int, int]
 OMIT: Time = (0, libc.UTIME_OMIT)
 _CREATE_FLAGS = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
 _NO_BYTES = (2**63, 2**63)
+_NO_NAME = b"/"
 
 
 def without_privileges(mode: int) -> int:
@@ -92,10 +94,35 @@ class Editor:
             self.changed.add(node)
         return node, info
 
+    def make_nameless(
+        self, parent: Node, mode: int, owner: tuple[int, int] | None
+    ) -> tuple[Node, os.stat_result]:
+        """For O_TMPFILE. Until it is linked, the file is no part of any state, so nothing is recorded."""
+        tree = self._tree
+        flags = os.O_TMPFILE | os.O_RDWR
+        fd = tree.retrying(parent, lambda: os.open(".", flags, mode & 0o777, dir_fd=tree.fd(parent)))
+        try:
+            if owner:
+                os.chown(fd, *owner)
+            if mode & 0o7000:
+                os.chmod(fd, S_IMODE(os.fstat(fd).st_mode) | mode & 0o7000)
+            info = os.fstat(fd)
+        except OSError:
+            os.close(fd)
+            raise
+        # Entering it under a name, for a moment, sorts out a node that had this inode number before.
+        node = tree.enter(parent, _NO_NAME, info)
+        tree.keep(node, fd, WRITE)
+        tree.detach(parent, _NO_NAME)
+        tree.pin(node)
+        return node, info
+
     def link(self, step: OpenStep, node: Node, parent: Node, name: bytes) -> os.stat_result:
         tree = self._tree
         source = b"/proc/self/fd/%d"
-        intent = Intent(node, self._current(node), linked=(parent, name))
+        info = self._current(node)
+        # To history, a nameless file is made by its first link.
+        intent = Intent(node if info.st_nlink else None, info, linked=(parent, name), kind=node.kind)
         if os.access(name, os.F_OK, dir_fd=tree.fd(parent), follow_symlinks=False):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
         self._gate.admit(step, intent)
@@ -106,7 +133,7 @@ class Editor:
         if parent.children and name in parent.children:
             tree.lost_underneath(parent, name, keep_parent=True)
         tree.attach(node, parent, name)
-        return self._finish(intent, node)
+        return self._finish(intent, node, xattrs=None if info.st_nlink else tree.xattrs(node))
 
     def remove(self, step: OpenStep, parent: Node, name: bytes, directory: bool) -> Node:
         """Unlinks, or with `directory` removes a directory."""
@@ -267,6 +294,7 @@ class Editor:
             tree.fd(node, WRITE)
         info = self._current(node)
         intent = Intent(node, info, None if size is None else (size, EVERYTHING[1]))
+        intent.mode = mode
         if self._gate.covers(step, node, info, *(intent.destroys or _NO_BYTES)):
             intent.oid = node.oid
         else:

@@ -8,11 +8,13 @@ import time
 from collections.abc import Sequence
 from stat import S_IFDIR, S_IFLNK, S_IFREG
 
+from cowfs.capture import locks, spans
 from cowfs.capture import policy as gaps
-from cowfs.capture import spans
 from cowfs.capture.deferred import Deferred
 from cowfs.capture.exclusion import Exclusion
+from cowfs.capture.guard import Guard
 from cowfs.capture.identity import Identities
+from cowfs.capture.intents import Intent, Name
 from cowfs.capture.ledger import OpenStep
 from cowfs.capture.loans import Loans
 from cowfs.capture.policy import Policy
@@ -22,38 +24,13 @@ from cowfs.store.journal import Writes
 from cowfs.store.keys import change_key, id_value, inode_key, name_key, object_key
 from cowfs.store.records import BLOCK, Change, Extent, Object, Place, block_count, encode, meta_of
 from cowfs.store.store import OUT_OF_SPACE, Store
-from cowfs.tree.nodes import READ, Node, Tree, stamp_of
+from cowfs.tree.nodes import READ, WRITE, Node, Tree, stamp_of
 
-Name = tuple[Node, bytes]
 EVERYTHING = (0, 2**63)
 UNREADABLE = "the daemon's user may not read it"
 _INLINE_BLOCKS = 32
 _SMALL_FILE_BLOCKS = 4
 _OPERATION_NS = 10**9
-
-
-class Intent:
-    """What an operation is about to do to one object. With no `node`, it makes one of `kind`."""
-
-    __slots__ = ("destroys", "info", "kind", "linked", "node", "oid", "unlinked")
-
-    def __init__(
-        self,
-        node: Node | None,
-        info: os.stat_result | None,
-        destroys: tuple[int, int] | None = None,
-        unlinked: Name | None = None,
-        linked: Name | None = None,
-        kind: int = 0,
-        oid: int = 0,
-    ) -> None:
-        self.node = node
-        self.info = info
-        self.destroys = destroys  # a range of bytes
-        self.unlinked = unlinked
-        self.linked = linked
-        self.kind = node.kind if node else kind
-        self.oid = oid  # the object that a restore is bringing back; once admitted, the object
 
 
 class _Streamed:
@@ -68,7 +45,8 @@ class _Streamed:
 
 
 class Gate:
-    def __init__(self, store: Store, tree: Tree, policy: Policy, streaks: Streaks) -> None:
+    def __init__(self, store: Store, tree: Tree, policy: Policy, streaks: Streaks, guard: Guard) -> None:
+        self._guard = guard
         self._store = store
         self._tree = tree
         self._policy = policy
@@ -94,6 +72,8 @@ class Gate:
         unsaved = streak.unsaved
         if unsaved and first < streak.size and spans.overlap(unsaved, first // BLOCK, block_count(end)):
             return None
+        if node.access == WRITE and locks.holder_of(node.fd) is not None:
+            return None
         self.expect_change()
         return streak
 
@@ -103,6 +83,7 @@ class Gate:
         Follow it with `done` for each object that lives on, or with `retract` if the operation fails.
         """
         self._admitted = []
+        self._guard.check(step, intents)
         if self._policy.looks_at_paths and not step.is_restore:
             if self._all_excluded(intents):
                 self._pass_unrecorded(step, intents, gaps.EXCLUDED)

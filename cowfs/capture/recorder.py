@@ -7,9 +7,11 @@ from collections.abc import Iterator
 
 from cowfs.capture.editor import Editor
 from cowfs.capture.gate import Gate
+from cowfs.capture.guard import Guard
 from cowfs.capture.kernel import Kernel
 from cowfs.capture.ledger import Ledger, describe_machine
 from cowfs.capture.policy import Policy
+from cowfs.capture.roots import Roots
 from cowfs.capture.sessions import Sessions
 from cowfs.capture.streaks import Streaks
 from cowfs.linux import processes
@@ -29,11 +31,13 @@ class Recorder:
         self.tree = Tree(root_fd)
         self.policy = Policy(settings)
         self.streaks = Streaks(store, self.tree, self.policy)
-        self.gate = Gate(store, self.tree, self.policy, self.streaks)
-        self.editor = Editor(store, self.tree, self.gate)
         self.machine = describe_machine(processes.boot_id(), store.directory)
         self.ledger = Ledger(store, self.streaks, self.machine)
         self.sessions = Sessions(self.ledger, self.tree, path)
+        self.roots = Roots(path, store, self.tree, self.lock)
+        self.guard = Guard(store, self.tree, self.roots, self.sessions, settings.protect)
+        self.gate = Gate(store, self.tree, self.policy, self.streaks, self.guard)
+        self.editor = Editor(store, self.tree, self.gate)
 
     def flush(self) -> None:
         """Call with the lock held. On a full disk a boundary stays in memory until the next commit."""

@@ -31,7 +31,7 @@
 enum { ACCESS_PATH, ACCESS_READ, ACCESS_WRITE };
 
 #define NAMES(X) \
-    X(access) X(acquire) X(changed) X(children) X(fd) X(generation) X(has_gaps) X(id) X(info) X(kind) \
+    X(access) X(acquire) X(changed) X(children) X(fd) X(generation) X(grafts) X(has_gaps) X(id) X(info) X(kind) \
     X(is_reborn) \
     X(last_write) X(lookups) X(name) X(oid) X(open_step) X(parent) X(pause) X(release) X(size) \
     X(st_ctime_ns) X(st_size) X(stamp) X(thread) X(unsaved) X(watch) X(writer) X(wrote)
@@ -406,6 +406,12 @@ static long set_attributes(Shortcuts *self, PyObject *node, const struct fuse_in
 
 /* The loop */
 
+/* One with grafts may hold our own mount point, where a stat would wait for this very thread. */
+static int is_plain_directory(PyObject *node)
+{
+    return number(node, watch_) > 0 && borrowed(node, grafts_) == Py_None;
+}
+
 static long choose(Shortcuts *self, const struct fuse_in_header *header)
 {
     const void *body = header + 1;
@@ -415,9 +421,9 @@ static long choose(Shortcuts *self, const struct fuse_in_header *header)
         return DECLINED;
     switch (header->opcode) {
     case FUSE_LOOKUP:
-        return number(node, watch_) > 0 ? lookup(self, node, body) : DECLINED;
+        return is_plain_directory(node) ? lookup(self, node, body) : DECLINED;
     case FUSE_READDIRPLUS:
-        return number(node, watch_) > 0 ? list(self, node, header->nodeid, body) : DECLINED;
+        return is_plain_directory(node) ? list(self, node, header->nodeid, body) : DECLINED;
     case FUSE_GETATTR:
         return get_attributes(self, node, header->nodeid);
     case FUSE_READ:

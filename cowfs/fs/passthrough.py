@@ -148,12 +148,11 @@ class Passthrough:
                     )
                     continue
                 try:
-                    info = os.stat(name, dir_fd=fd, follow_symlinks=False)
-                    node = tree.enter(directory, name, info)
-                except FileNotFoundError:
-                    continue
-                except PermissionError:
                     node, info = tree.lookup(directory, name)
+                except OSError as error:
+                    if error.errno in (errno.ENOENT, errno.ELOOP):
+                        continue
+                    raise
                 yield name, following, node, info
         finally:
             os.close(fd)
@@ -200,12 +199,10 @@ class Passthrough:
     def make(
         self, caller: Caller, parent: Node, name: bytes, mode: int, rdev: int = 0, target: bytes = b""
     ) -> Found:
-        uid, gid, thread = caller
+        uid, _, thread = caller
         if thread == self._nudger.thread:
             return self._tree.lookup(parent, name)
-        owner = None
-        if self._is_root and (uid, gid) != self._own_ids:
-            owner = (uid, -1 if self._tree.stat(parent).st_mode & S_ISGID else gid)
+        owner = self._owner(caller, parent)
         step = self._step_for(thread, uid, parent, name)
         try:
             node, info = self._editor.make(step, parent, name, mode, rdev, target, owner)
@@ -214,6 +211,15 @@ class Passthrough:
             raise stale() if mode & KIND_MASK == S_IFREG else FileExistsError(errno.EEXIST, "") from None
         self._let_through(caller, step, node)
         return node, info
+
+    def _owner(self, caller: Caller, parent: Node) -> tuple[int, int] | None:
+        """Whom a new file must be given to, if anyone."""
+        if not self._is_root or caller[:2] == self._own_ids:
+            return None
+        return caller[0], -1 if self._tree.stat(parent).st_mode & S_ISGID else caller[1]
+
+    def make_nameless(self, caller: Caller, parent: Node, mode: int) -> Found:
+        return self._editor.make_nameless(parent, mode, self._owner(caller, parent))
 
     def link(self, caller: Caller, node: Node, parent: Node, name: bytes) -> Found:
         return node, self._editor.link(self._step_for(caller[2], caller[0], parent, name), node, parent, name)

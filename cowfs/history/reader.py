@@ -21,7 +21,14 @@ _WORTH_KEEPING = 1000
 
 
 def is_under(path: bytes, tops: Iterable[bytes]) -> bool:
-    return any(not top or path == top or path.startswith(top + b"/") for top in tops)
+    return any(_lies_in(path, top) for top in tops)
+
+
+def _lies_in(path: bytes, top: bytes) -> bool:
+    if top and top != b".." and not top.endswith(b"/.."):
+        return path == top or path.startswith(top + b"/")
+    # The workspace, or a root above it, holds all that does not climb higher.
+    return not (path + b"/").startswith(top + b"/../" if top else b"../")
 
 
 def add_gap(gaps: dict[str, Gap], reason: str, count: int, paths: Sequence[bytes]) -> None:

@@ -1,0 +1,144 @@
+"""The changes that the gate refuses, and why. Callers hold the lock."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterable, Sequence
+from stat import S_IFDIR, S_IFREG, S_IRWXU
+from typing import Literal, NamedTuple
+
+from cowfs.capture import locks
+from cowfs.capture.intents import Intent
+from cowfs.capture.ledger import OpenStep
+from cowfs.capture.protection import Protection
+from cowfs.capture.roots import Roots
+from cowfs.capture.sessions import Sessions
+from cowfs.linux import processes
+from cowfs.store.records import Refused
+from cowfs.store.store import Store
+from cowfs.tree.nodes import Tree
+
+_MOST_REFUSALS_KEPT = 100
+
+
+class _Refusal(NamedTuple):
+    path: bytes
+    cause: Literal["protected", "cowfs", "locked"]
+    code: int = errno.EPERM
+    process: str = ""
+
+
+def _operation(intent: Intent) -> str:
+    if intent.unlinked:
+        return "rename" if intent.linked else "remove"
+    if intent.linked:
+        return "link" if intent.node else "create"
+    return "write" if intent.destroys else "change attributes"
+
+
+class Guard:
+    def __init__(
+        self, store: Store, tree: Tree, roots: Roots, sessions: Sessions, patterns: Sequence[str]
+    ) -> None:
+        self._store = store
+        self._tree = tree
+        self._roots = roots
+        self._sessions = sessions
+        self._patterns = list(patterns)
+        self._compiled: tuple[object, Protection] | None = None
+        self._own_trees: set[bytes] = set()
+        self._on_the_way: set[bytes] = set()
+
+    def _protection(self, step: OpenStep) -> Protection | None:
+        patterns = self._patterns
+        for run in self._sessions.runs.values():
+            patterns = patterns + run.turn.record.protect
+        if not patterns or not (step.turn.record.kind in ("marked", "run") or step.turn.record.agent):
+            return None
+        key = (patterns, len(self._tree.grafted))  # A pattern may name a path in a root that came later.
+        if self._compiled is None or self._compiled[0] != key:
+            lines = [line for line in map(self._roots.pattern, patterns) if line]
+            self._compiled = key, Protection(self._tree, lines)
+        return self._compiled[1]
+
+    def keep_for_cowfs(self, trees: Iterable[str], on_the_way: Iterable[str]) -> None:
+        """Nobody may change, through a further root, what an undo will need, nor the way to it."""
+        for paths, kept in (trees, self._own_trees), (on_the_way, self._on_the_way):
+            kept.update(path for path in map(self._roots.relative, paths) if path and path.startswith(b".."))
+
+    def check(self, step: OpenStep, intents: Sequence[Intent]) -> None:
+        """Raises, having noted it in the step, if the operation must not go ahead."""
+        protection = self._protection(step)
+        for intent in intents:
+            refusal = self._needed_by_cowfs(step, intent) if self._roots.immovable else None
+            if protection and not refusal:
+                refusal = self._protected(protection, step, intent)
+            if not refusal and not step.is_restore:
+                refusal = self._locked(intent)
+            if refusal:
+                self._note(step, _operation(intents[-1]), refusal)
+                raise OSError(refusal.code, os.strerror(refusal.code))
+
+    def _paths(self, intent: Intent) -> list[bytes]:
+        """The names that the operation gives or takes and, where it changes the inode, all that it has."""
+        names = [name for name in (intent.unlinked, intent.linked) if name]
+        if intent.node and not intent.unlinked:
+            names = self._tree.names(intent.node) + names
+        return [self._tree.path(*name) for name in names]
+
+    def _needed_by_cowfs(self, step: OpenStep, intent: Intent) -> _Refusal | None:
+        roots, node = self._roots, intent.node
+        if node in roots.stand_ins or (intent.linked and intent.linked[0] in roots.stand_ins):
+            return _Refusal(self._paths(intent)[0], "cowfs")
+        # Without its owner's rights, a directory would shut the owner's cowfs out.
+        shuts_out = intent.mode is not None and intent.mode & S_IRWXU != S_IRWXU
+        if node in roots.immovable and intent.unlinked:
+            return _Refusal(self._tree.path(node), "cowfs", errno.EBUSY)
+        if step.is_restore or not self._on_the_way:
+            return None
+        is_harmless = intent.kind == S_IFDIR and not intent.unlinked and not shuts_out
+        for path in self._paths(intent):
+            if (path in self._on_the_way and not is_harmless) or any(
+                (path + b"/").startswith(top + b"/") for top in self._own_trees
+            ):
+                return _Refusal(path, "cowfs")
+        return None
+
+    def _protected(self, protection: Protection, step: OpenStep, intent: Intent) -> _Refusal | None:
+        node, info = intent.node, intent.info
+        is_directory = intent.kind == S_IFDIR
+        path = next((path for path in self._paths(intent) if protection.covers(path, is_directory)), None)
+        if path is None and node and info:
+            if is_directory and intent.unlinked and intent.linked:
+                path = protection.moved_with(node, self._tree.path(*intent.linked))
+            elif not is_directory and not intent.unlinked and info.st_nlink > len(self._tree.names(node)):
+                path = protection.other_name(node, step.id[0])
+        if path is not None and node and node.kind == S_IFREG:
+            self._tree.outdated.add(node)  # A refused store into a mapping is still in the kernel's page.
+        return None if path is None else _Refusal(path, "protected")
+
+    def _locked(self, intent: Intent) -> _Refusal | None:
+        if intent.kind != S_IFREG:
+            return None
+        tree, node, info = self._tree, intent.node, intent.info
+        pid = locks.holder_of_file(tree, node, info) if node and info else None
+        name = intent.unlinked or intent.linked or (node and node.parent and (node.parent, node.name))
+        for each in (name, intent.unlinked and intent.linked):
+            if each and pid is None:
+                pid = locks.holder_of_unit(tree, *each, info.st_size if info else 0)
+        if pid is None:
+            return None
+        process = f"process {pid} ({processes.command(pid)})" if pid > 0 else "a process"
+        return _Refusal(tree.path(*name) if name else b"", "locked", errno.EBUSY, process)
+
+    def _note(self, step: OpenStep, operation: str, refusal: _Refusal) -> None:
+        refused = step.record.refused
+        for each in refused:
+            if (each.path, each.operation, each.cause) == (refusal.path, operation, refusal.cause):
+                each.count += 1
+                return
+        if len(refused) < _MOST_REFUSALS_KEPT:
+            refused.append(Refused(refusal.path, operation, refusal.cause, refusal.process))
+            self._store.put_step(step.record)
+            with contextlib.suppress(OSError):
+                self._store.flush()

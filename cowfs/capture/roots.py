@@ -1,0 +1,221 @@
+"""Further roots: directories outside the workspace that share its history.
+
+Each is a child of the workspace's root whose name is its relative path, such as `../lib`, so that paths,
+identities and restores need no second code for them. The kernel reaches one under a hidden name in the
+mount, which is then bound over the real directory.
+"""
+
+import contextlib
+import os
+import shlex
+import threading
+from collections.abc import Iterable
+from stat import S_IFDIR
+
+import msgspec
+
+from cowfs.errors import CowfsError
+from cowfs.linux import mounts
+from cowfs.locate import HIDDEN_ROOT_PREFIX, find_mount, is_within
+from cowfs.store import location
+from cowfs.store.records import Decoder, encode
+from cowfs.store.store import Store
+from cowfs.tree.nodes import Node, Tree
+
+MOST_ROOTS = 64
+_KEY = b"!roots"
+_STAND_IN_IDS = 2**62
+_NOT_FILES = ("/proc", "/sys", "/dev/pts")
+
+
+class Root(msgspec.Struct, array_like=True):
+    name: bytes
+    path: bytes
+    identity: tuple[int, int]
+
+
+_decode = Decoder(list[Root])
+
+
+def _refusal(path: str, cause: str, hint: str) -> CowfsError:
+    return CowfsError("bad_setting", f"cannot record {path} too: {cause}", hint)
+
+
+def _open(path: str) -> int:
+    return os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+
+
+class Roots:
+    """Its methods take the lock themselves, as opening a directory may have to wait."""
+
+    def __init__(self, workspace: str, store: Store, tree: Tree, lock: threading.Lock) -> None:
+        self._workspace = workspace
+        self._store = store
+        self._tree = tree
+        self._lock = lock
+        self._home = os.path.realpath(os.path.expanduser("~"))  # now, as later the way may lead through us
+        self._known: dict[bytes, Root] = {}
+        self._nodes: dict[str, Node] = {}  # of those that are open, by absolute path
+        self.shown: dict[str, bytes] = {}  # the hidden name of each directory that the mount serves
+        self.stand_ins: set[Node] = set()
+        self.immovable: set[Node] = set()  # directories that cannot move, as a graft lies at or below them
+
+    def paths(self) -> dict[bytes, str]:
+        """Each open root's absolute path, by its name in history."""
+        return {node.name: path for path, node in self._nodes.items()}
+
+    def missing(self) -> dict[bytes, str]:
+        """The same for roots that have history, but are gone or have been replaced."""
+        present = self.paths()
+        return {name: os.fsdecode(root.path) for name, root in self._known.items() if name not in present}
+
+    def relative(self, path: str) -> bytes | None:
+        """An absolute path as history spells it; None where it lies in no root."""
+        tops = {**{path: name for name, path in self.missing().items()}, self._workspace: b""}
+        tops |= {top: node.name for top, node in self._nodes.items()}
+        top = max((top for top in tops if is_within(path, top)), key=len, default=None)
+        if top is None:
+            return None
+        return os.path.join(tops[top], os.fsencode(path[len(top) :].lstrip("/"))).rstrip(b"/")
+
+    def pattern(self, given: str) -> str | None:
+        """The gitignore line for a pattern that may be a path, as a shell completes or expands one.
+
+        None for a path of the home directory, or one above the workspace, that lies in no root.
+        """
+        sign, text = ("!", given[1:]) if given.startswith("!") else ("", given)
+        if text == "~" or text.startswith("~/"):
+            text = self._home + text[1:]
+        elif text.split("/")[0] in (".", ".."):
+            text = os.path.join(self._workspace, text)
+        elif not text.startswith("/"):
+            return given
+        path = self.relative(os.path.normpath(text))
+        if path is None:
+            return None if sign + text != given or is_within(text, self._home) else given
+        return f"{sign}/{os.fsdecode(path)}" if path else f"{sign}/*"
+
+    def reopen(self) -> None:
+        """Opens the roots that history knows, so that a restore reaches them with or without `--also`.
+
+        Only the very directory will do: a history that came from elsewhere must not reach into this home.
+        """
+        saved = self._store.tables.get(_KEY)
+        with contextlib.suppress(CowfsError):
+            self._known = {root.name: root for root in _decode(saved)} if saved else {}
+        for root in self._known.values():
+            moved_along = os.path.normpath(os.path.join(self._workspace, os.fsdecode(root.name)))
+            for path in (moved_along, os.fsdecode(root.path)):
+                with contextlib.suppress(OSError, CowfsError):
+                    fd = _open(path)
+                    if location.identity_of(fd) == root.identity and not is_within(path, self._workspace):
+                        self._attach(root.name, path, fd)
+                        break
+                    os.close(fd)
+        self._join()
+
+    def show(self, path: str) -> None:
+        """Serves the directory at this real path, which becomes a root unless it lies in one."""
+        if path in self.shown or is_within(path, self._workspace):
+            return
+        if not any(is_within(path, top) for top in self._nodes):
+            self._add(path)
+        with self._lock:
+            node = self._directory_at(path)
+            if node is None or node in self.stand_ins:
+                raise _refusal(path, "it is no directory that cowfs may record", "leave it out of `--also`")
+            name = self.shown[path] = os.fsencode(HIDDEN_ROOT_PREFIX + location.short_hash(path))
+            self._tree.graft(node, self._tree.root, name)
+            self._anchor(node)
+
+    def cover(self, paths: Iterable[str]) -> None:
+        """Puts an empty directory in the place of each of these that lies in a further root.
+
+        The daemon must not look at its own mount, where it would wait for itself, nor serve its own store.
+        """
+        with self._lock:
+            for path in sorted(paths):
+                above, name = os.path.split(path)
+                parent = self._directory_at(above)
+                if parent and parent not in self.stand_ins and os.fsencode(name) not in (parent.grafts or ()):
+                    node_id = _STAND_IN_IDS + (int(location.short_hash(path), 16) >> 4)
+                    fd = _open(self._store.empty_directory)
+                    node = self._tree.adopt(node_id, fd, parent, os.fsencode(name))
+                    node.watch = 1  # Nothing will change in it.
+                    self.stand_ins.add(node)
+                    self._anchor(node)
+
+    def _add(self, path: str) -> None:
+        self._require_recordable(path)
+        # Each directory between a root and the workspace is a root too, so that every path is the shortest.
+        between = [path]
+        while is_within(self._workspace, between[-1]) and between[-1] != os.path.dirname(self._workspace):
+            below = os.path.relpath(self._workspace, between[-1]).split("/")[0]
+            between.append(os.path.join(between[-1], below))
+        try:
+            for top in reversed(between):
+                if top not in self._nodes:
+                    self._attach(os.fsencode(os.path.relpath(top, self._workspace)), top, _open(top))
+        except OSError as error:
+            raise _refusal(
+                path, error.strerror or "", "give `--also` a directory that you can list"
+            ) from None
+        finally:
+            self._join()
+        with self._lock:
+            for top, node in self._nodes.items():
+                self._known[node.name] = Root(node.name, os.fsencode(top), location.identity_of(node.fd))
+            self._store.tables.commit({_KEY: encode(list(self._known.values()))})
+
+    def _require_recordable(self, path: str) -> None:
+        store = self._store.directory
+        if path == "/" or any(is_within(path, top) for top in _NOT_FILES):
+            raise _refusal(path, "it holds the kernel's own files", "give `--also` a directory of yours")
+        if len(self._known) >= MOST_ROOTS:
+            cause = f"this history has {MOST_ROOTS} further roots already"
+            raise _refusal(path, cause, "give `--also` a directory that holds several of them")
+        if other := find_mount(path):
+            hint = f"`cowfs unmount {shlex.quote(other.workspace)}` first, or leave it to its own history"
+            raise _refusal(path, f"cowfs is mounted over {other.workspace} already", hint)
+        if not is_within(store, path) and mounts.overlap(path, store):
+            raise _refusal(path, f"it is a part of the store {store}", "leave it out of `--also`")
+
+    def _attach(self, name: bytes, path: str, fd: int) -> None:
+        tree = self._tree
+        with self._lock:
+            node_id = tree.id_of(os.fstat(fd))
+            if node_id in tree.nodes:
+                os.close(fd)
+                raise _refusal(path, "it is recorded already, under another path", "leave it out of `--also`")
+            self._nodes[path] = tree.adopt(node_id, fd, tree.root, name)
+            self._anchor(self._nodes[path])
+
+    def _join(self) -> None:
+        """A root that lies inside another is the same directory by either way."""
+        with self._lock:
+            for path, node in sorted(self._nodes.items()):
+                above, name = os.path.split(path)
+                if parent := self._directory_at(above):
+                    self._tree.graft(node, parent, os.fsencode(name))
+                    self._anchor(parent)
+        self.cover([self._workspace, self._store.directory])
+
+    def _directory_at(self, path: str) -> Node | None:
+        """None outside the further roots. Anything below a stand-in is that stand-in."""
+        top = max((top for top in self._nodes if is_within(path, top)), key=len, default=None)
+        if top is None:
+            return None
+        node = self._nodes[top]
+        for name in filter(None, os.fsencode(path[len(top) :]).split(b"/")):
+            if node not in self.stand_ins:
+                try:
+                    node, _ = self._tree.lookup(node, name)
+                except OSError:
+                    return None
+        return node if node.kind == S_IFDIR else None
+
+    def _anchor(self, node: Node) -> None:
+        for each in self._tree.ancestry(node):
+            if each not in self.immovable and each is not self._tree.root:
+                self.immovable.add(each)
+                each.lookups += 1  # A node that the kernel forgot would come back without its grafts.

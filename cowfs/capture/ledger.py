@@ -105,18 +105,29 @@ class Ledger:
             number, state.next_restore = -state.next_restore, state.next_restore + 1
         record = Turn(number, kind, label, session, key, uid, time.time(), self.point())
         record.after_turn, record.within = state.next_turn - 1, within
-        turn = OpenTurn(record)
-        if kind == "unmarked":
-            self.unmarked[session, uid] = turn
-        elif number > 0:
-            self.marked[session] = turn
+        return self._open(record)
+
+    def reopen(self, record: Turn) -> OpenTurn:
+        """For a marked turn that was ended too soon. Its session must have none open."""
+        self.end_unmarked()
+        record.ended = record.summary = None
+        turn = self._open(record)
+        turn.step_count = max((step.id[1] for step in self._store.steps(record.id)), default=0)
+        return turn
+
+    def _open(self, record: Turn) -> OpenTurn:
+        state, turn = self._store.state, OpenTurn(record)
+        if record.kind == "unmarked":
+            self.unmarked[record.session, record.uid] = turn
+        elif record.id > 0:
+            self.marked[record.session] = turn
             state.ever_marked = True
-        state.open.append(number)
+        state.open.append(record.id)
         state.machine, state.heartbeat = self._machine, time.time_ns()
         self._store.put_state()
         self._store.put_turn(record)
-        if number > 0:
-            self.announce("begin", turn_ref(number), label, session)
+        if record.id > 0:
+            self.announce("begin", turn_ref(record.id), record.label, record.session)
         return turn
 
     def begin_step(self, turn: OpenTurn, label: str = "", key: str = "", marked: bool = True) -> OpenStep:

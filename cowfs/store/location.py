@@ -2,17 +2,19 @@
 
 import contextlib
 import errno
-import hashlib
+import fcntl
 import os
 import re
 import time
 from collections.abc import Callable
 
 from cowfs.errors import CowfsError
-from cowfs.linux import libc, mounts
+from cowfs.linux import filesystems, libc, mounts
 from cowfs.locate import is_within
 from cowfs.settings import state_home
 from cowfs.store.directory import Locked
+from cowfs.store.pointers import follow, pointer
+from cowfs.store.pointers import short_hash as short_hash
 from cowfs.store.store import OUT_OF_SPACE, Store
 
 _LOCK_PATIENCE_SECONDS = 10
@@ -21,35 +23,27 @@ _OWN_FILES = re.compile(r"lock|format(\.new)?|daemon\.log(\.1)?|lost\+found")
 
 
 def identity_of(fd: int) -> tuple[int, int]:
-    """The same under any path or mount, and different for a new directory that reuses the inode number."""
-    return os.fstat(fd).st_ino, libc.birth_time(fd)
+    """The same under any path or mount, and different for a new directory that reuses the inode number.
 
-
-def short_hash(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
-
-
-def _pointer(key: str) -> str:
-    return f"{state_home()}/workspaces/{short_hash(key)}"
-
-
-def _follow(key: str) -> str | None:
-    pointer = _pointer(key)
-    return os.path.realpath(pointer) if os.path.exists(f"{pointer}/format") else None
+    An O_PATH descriptor only looks. With any other, the identity also outlasts the first write.
+    """
+    if not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH:
+        filesystems.copy_up(fd)
+    return filesystems.lasting_inode_number(fd), libc.birth_time(fd)
 
 
 def store_by_path(workspace: str) -> str | None:
     """The store last used at this path, perhaps for another directory."""
-    return _follow(workspace)
+    return follow(workspace)
 
 
 def store_by_identity(workspace: str, identity: tuple[int, int]) -> str | None:
-    return _follow(_identity_key(workspace, identity))
+    return follow(_identity_key(workspace, identity))
 
 
 def _identity_key(workspace: str, identity: tuple[int, int]) -> str:
-    # With no birth time, an inode number alone could be any directory's, so the path must agree too.
-    return f"{identity}" if identity[1] else f"{identity}{workspace}"
+    # An inode number or a birth time alone could be another directory's, so then the path must agree too.
+    return f"{identity}" if all(identity) else f"{identity}{workspace}"
 
 
 def new_store_path(workspace: str, identity: tuple[int, int]) -> str:
@@ -67,10 +61,10 @@ def remember(workspace: str, identity: tuple[int, int], store: str) -> None:
         inside = is_within(store, os.path.realpath(state_home()))
         target = os.path.relpath(store, os.path.realpath(f"{state_home()}/workspaces")) if inside else store
         for key in (workspace, _identity_key(workspace, identity)):
-            if _follow(key) != store:
-                scratch = f"{_pointer(key)}.{os.getpid()}"
+            if follow(key) != store:
+                scratch = f"{pointer(key)}.{os.getpid()}"
                 os.symlink(target, scratch)
-                os.rename(scratch, _pointer(key))
+                os.rename(scratch, pointer(key))
 
 
 def _make_private(directory: str) -> None:

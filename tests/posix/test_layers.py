@@ -48,6 +48,20 @@ def test_a_listing_during_deletes_skips_nothing(root, filesystem, accelerated):
         assert os.listdir(ws / "many") == ["later"]
 
 
+@pytest.mark.parametrize("filesystem", ["overlay", "overlay of two filesystems"])
+def test_history_outlasts_copying_up_and_mounting_the_layers_again(root, filesystem):
+    image = "mkdir -p src/deep; echo 1 >src/deep/a; echo 2 >b; echo 3 >c; ln -s b link"
+    with workspace_on(root, filesystem, image) as ws:
+        before = ws.tree()
+        ws.cowfs("run", "--", "sh", "-ec", "rm -r src link; echo more >>b; chmod 600 c; mv c d")
+        # Other directories now come first into the cache, and take the inode numbers that are made up.
+        shell([], f"umount --lazy top; {OVERLAY}; mkdir top/other", root)
+        with contextlib.closing(Workspace(root / "top")) as again:
+            assert again.json("mount")["warnings"] == []
+            assert again.json("undo")["outcome"] == "done"
+            assert again.tree() == before
+
+
 def test_a_cookie_means_the_same_to_the_next_daemon(root):
     with workspace_on(root, "overlay", MANY) as ws, contextlib.ExitStack() as stack:
         stack.callback(os.close, fd := os.open(ws / "many", os.O_RDONLY))

@@ -48,7 +48,8 @@ def _claude(command: Sequence[str], project: Path | None) -> Setup:
     hooks = {
         **dict.fromkeys(["UserPromptSubmit", "UserPromptExpansion"], _PROMPT_SECONDS),
         **dict.fromkeys(["SessionStart", "PreToolUse", "PostToolUse", "PostToolUseFailure"], _TOOL_SECONDS),
-        **dict.fromkeys(["Stop", "StopFailure"], _TOOL_SECONDS),
+        **dict.fromkeys(["PostToolBatch", "PermissionDenied"], _TOOL_SECONDS),
+        **dict.fromkeys(["Stop", "StopFailure", "SubagentStop"], _TOOL_SECONDS),
         "SessionEnd": None,
     }
     files: dict[Path, Edit] = {

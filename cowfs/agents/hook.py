@@ -21,13 +21,18 @@ _USAGE = """usage: cowfs hook < EVENT
 
 Marks turns and steps from a hook event of Claude Code, Codex or Gemini CLI.
 `cowfs install HARNESS` makes the harness call it."""
-_PROMPT = ("UserPromptSubmit", "BeforeAgent")
-_BEFORE_TOOL = ("PreToolUse", "BeforeTool")
-_AFTER_TOOL = ("PostToolUse", "PostToolUseFailure", "AfterTool")
-_TURN_END = ("Stop", "StopFailure", "Interrupt", "AfterAgent", "SessionEnd")
-_KNOWN = ("SessionStart", *_PROMPT, *_BEFORE_TOOL, *_AFTER_TOOL, *_TURN_END)
+# What each is to the method `follow`.
+_MEANINGS = {
+    "SessionStart": "start",
+    **dict.fromkeys(["UserPromptSubmit", "BeforeAgent"], "prompt"),
+    **dict.fromkeys(["PreToolUse", "BeforeTool"], "call"),
+    **dict.fromkeys(["PostToolUse", "PostToolUseFailure", "PermissionDenied", "AfterTool"], "result"),
+    "PostToolBatch": "batch",
+    **dict.fromkeys(["Stop", "StopFailure", "AfterAgent"], "pause"),
+    **dict.fromkeys(["SubagentStop", "Interrupt", "SessionEnd"], "stop"),
+}
+_FINISHED = ("completed", "failed", "killed", "stopped")
 _COMMAND_NAMES = ("/cowfs", "$cowfs")
-_SHELLS = (b"sh", b"ash", b"bash", b"dash", b"fish", b"ksh", b"zsh")
 _PATCH_HEADERS = ("*** Add File: ", "*** Update File: ", "*** Delete File: ", "*** Move to: ")
 _TIMEOUT = 10
 _MAX_LABEL = 1000
@@ -45,9 +50,37 @@ class Event:
         self.cwd = _text(fields, "cwd")
         self.prompt = _text(fields, "prompt")
         self.turn_key = _text(fields, "prompt_id", "turn_id", "timestamp")[:_MAX_NAME]
-        self.in_subagent = bool(fields.get("agent_id"))
+        self.subagent = _text(fields, "agent_id")[:_MAX_NAME]
+        self.in_subagent = bool(self.subagent)
         self.tool = _text(fields, "tool_name")
         self.input = fields.get("tool_input")
+        self.meaning = self._meaning()
+
+    def _meaning(self) -> str:
+        """Empty for an event that marks nothing."""
+        meaning = _MEANINGS.get(self.name, "")
+        if self.in_subagent and meaning in ("start", "prompt"):
+            return ""  # A subagent's work belongs to the turn that started it.
+        if self.name == "SubagentStop" and not self.in_subagent:
+            return ""
+        if meaning == "prompt" and self.prompt.lstrip().startswith("<task-notification>"):
+            return "wake"  # Claude Code reports a background task's end to itself as a prompt.
+        return "stop" if meaning == "result" and self.fields.get("is_interrupt") is True else meaning
+
+    def program(self) -> str:
+        """The command that starts this harness, where the event gives it away."""
+        if "turn_id" in self.fields:
+            return "codex"
+        if "timestamp" in self.fields:
+            return "gemini"
+        return _text(self.fields, "program") or (
+            "claude" if "CLAUDE_PROJECT_DIR" in os.environ else "COMMAND"
+        )
+
+    def running_tasks(self) -> list[str]:
+        tasks = self.fields.get("background_tasks")
+        listed = tasks[:_MAX_PATHS] if isinstance(tasks, list) else []
+        return [_text(task, "id")[:_MAX_NAME] for task in listed if _text(task, "status") not in _FINISHED]
 
     def step_key(self) -> str:
         if call_id := _text(self.fields, "tool_use_id"):
@@ -70,6 +103,9 @@ class Event:
         about = _text(self.input, "description", "pattern")
         return _text(self.input, "command") or f"{self.tool} {about}".strip()
 
+    def carries_notices(self) -> bool:
+        return self.meaning in ("prompt", "wake", "call", "result") and self.name != "PermissionDenied"
+
     def hears_stale_notice(self) -> bool:
         """It is given once, so not to a subagent, nor where Gemini would drop it."""
         response = self.fields.get("tool_response")
@@ -78,7 +114,7 @@ class Event:
 
     def typed_command(self) -> tuple[str, str] | None:
         """The name and the rest of the line, where the person's prompt is the cowfs command."""
-        if self.name not in (*_PROMPT, "UserPromptExpansion") or self.in_subagent:
+        if self.in_subagent or not (self.meaning == "prompt" or self.name == "UserPromptExpansion"):
             return None
         name, line, *_ = [*self.prompt.split(None, 1), "", ""]
         return (name.lower(), line) if name.lower() in _COMMAND_NAMES else None
@@ -104,28 +140,44 @@ def main(argv: list[str], directory: str) -> int:
 
 def _reply(event: Event, directory: str) -> dict[str, Any]:
     command = event.typed_command()
-    if not command and event.name not in _KNOWN:
+    if not command and not event.meaning:
         return {}
+    if event.name == "SessionEnd":
+        from cowfs.agents import unprotected
+
+        unprotected.forget(event.session)
     mount = _mount(event, directory)
     if command:
         return {"decision": "block", "reason": _answer_person(event, mount, *command)}
     if mount is None:
-        return {}
+        if event.meaning not in ("start", "prompt"):
+            return {}
+        from cowfs.agents import unprotected
+
+        return _warning(unprotected.not_mounted(_places(event, directory)[0], event.session, event.program()))
     try:
         return _mark(event, mount)
     except CowfsError as error:
         state = "is not protected" if error.code == "dead_mount" else "may not be protected"
-        return {"systemMessage": _one_line(f"cowfs: this workspace {state}: {error.message}. {error.hint}")}
+        return _warning(f"cowfs: this workspace {state}: {error.message}. {error.hint}")
+
+
+def _warning(text: str | None) -> dict[str, Any]:
+    return {"systemMessage": _one_line(text)} if text else {}
 
 
 def _one_line(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text.strip())
 
 
-def _mount(event: Event, directory: str) -> Mount | None:
+def _places(event: Event, directory: str) -> list[str]:
     # Claude Code's `cwd` follows the agent's `cd`; the project directory stays.
     places = filter(None, [os.environ.get("CLAUDE_PROJECT_DIR"), event.cwd or directory])
-    for place in map(os.path.abspath, places):
+    return [os.path.abspath(place) for place in places]
+
+
+def _mount(event: Event, directory: str) -> Mount | None:
+    for place in _places(event, directory):
         # Resolving a path asks the daemon, and would hang with it.
         mount = find_mount(place)
         if mount is None and (real := os.path.realpath(place)) != place:
@@ -133,22 +185,6 @@ def _mount(event: Event, directory: str) -> Mount | None:
         if mount:
             return mount
     return None
-
-
-def _harness_pid() -> int:
-    """The nearest ancestor that is not the `sh -c` through which the harness started this hook."""
-    pid = os.getppid()
-    while True:
-        with open(f"/proc/{pid}/cmdline", "rb") as file:
-            program, *arguments = file.read().split(b"\0")
-        options = [word for word in arguments if word[:1] == b"-" and word[1:].isalpha()]
-        if os.path.basename(program) not in _SHELLS or not any(b"c" in option for option in options):
-            return pid
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            parent = int(file.read().rpartition(b")")[2].split()[1])
-        if parent == 0:
-            return pid
-        pid = parent
 
 
 def _answer_person(event: Event, mount: Mount | None, name: str, line: str) -> str:
@@ -167,38 +203,35 @@ def _answer_person(event: Event, mount: Mount | None, name: str, line: str) -> s
 
 def _mark(event: Event, mount: Mount) -> dict[str, Any]:
     call = Connection(mount, _TIMEOUT).call
-    session = {"session": event.session}
+    followed = call("follow", _for_follow(event, mount))
     reply: dict[str, Any] = {}
-    ended_step = None
-    if event.name in _BEFORE_TOOL:
-        files = [os.path.normpath(os.path.join(event.cwd, path)) for path in event.files()[:_MAX_PATHS]]
-        paths = [path for path in files if is_within(path, mount.workspace)]
-        step = {"label": event.step_label()[:_MAX_LABEL], "key": event.step_key(), "paths": paths}
-        call("step", {**session, **step, "pid": _harness_pid()})
-    elif event.name in _AFTER_TOOL:
-        ended_step = call("end", {**session, "key": event.step_key()})["ref"]
-    elif event.in_subagent:
-        return {}  # A subagent's work belongs to the turn that started it.
-    elif event.name in _TURN_END:
-        call("end", session)
-        return {}
-    else:
-        pid = _harness_pid()
-        if call("whoami", {"pid": pid})["bypasses"]:
-            reply["systemMessage"] = _one_line(
-                f"cowfs: this agent started in {mount.workspace} before it was mounted, so its changes may "
-                "bypass cowfs and cannot then be undone. Quit, and start it with `cowfs run -- COMMAND`."
-            )
-        if event.name == "SessionStart":
-            return reply
-        turn = {"label": event.prompt[:_MAX_LABEL], "key": event.turn_key, "pid": pid}
+    if followed["bypasses"]:
+        from cowfs.agents import unprotected
+
+        reply = _warning(unprotected.underneath(mount.workspace, event.session, event.program()))
+    if event.carries_notices() and (event.hears_stale_notice() or followed["ref"]):
+        asked = {"session": event.session, "step": followed["ref"], "stale": event.hears_stale_notice()}
+        if text := call("notices", asked)["text"]:
+            reply["hookSpecificOutput"] = {"hookEventName": event.name, "additionalContext": text}
+    return reply
+
+
+def _for_follow(event: Event, mount: Mount) -> dict[str, Any]:
+    params: dict[str, Any] = {"event": event.meaning, "session": event.session, "subagent": event.subagent}
+    if event.meaning in ("prompt", "wake", "call"):
+        params.update(label=event.prompt[:_MAX_LABEL], transcript=_text(event.fields, "transcript_path"))
+        # Gemini's timestamp tells two prompts apart, but no later event repeats it.
+        is_timestamp = event.name == "BeforeTool"
+        params["prompt_key"] = "" if is_timestamp else event.turn_key
         if "turn_id" in event.fields:
             # One Codex process can serve several conversations, and tells their commands apart by this.
-            turn["env"] = f"CODEX_SESSION_ID={event.session}"
-        call("begin", {**session, **turn})
-    stale = event.hears_stale_notice()
-    if (stale or ended_step) and (
-        text := call("notices", {**session, "step": ended_step, "stale": stale})["text"]
-    ):
-        reply["hookSpecificOutput"] = {"hookEventName": event.name, "additionalContext": text}
-    return reply
+            params.update(env=f"CODEX_SESSION_ID={event.session}", reports_interrupts=True)
+    if event.meaning in ("call", "result"):
+        params["key"] = event.step_key()
+    if event.meaning == "call":
+        files = [os.path.normpath(os.path.join(event.cwd, path)) for path in event.files()[:_MAX_PATHS]]
+        params["paths"] = [path for path in files if is_within(path, mount.workspace)]
+        params["label"] = event.step_label()[:_MAX_LABEL]
+    if event.meaning == "pause":
+        params["tasks"] = event.running_tasks()
+    return params

@@ -1,4 +1,5 @@
 // Written by `cowfs install`. Marks opencode's turns and steps in cowfs, and adds its tools and /cowfs.
+import { execFile } from "node:child_process";
 import { randomBytes } from "node:crypto";
 import { readFileSync } from "node:fs";
 import { createConnection } from "node:net";
@@ -59,6 +60,7 @@ function filesNamed(args) {
 export const Cowfs = async ({ client, directory }) => {
   const roots = new Map();
   const openTurns = new Map();
+  const underneath = new Set();
 
   // A subagent has a session of its own, but its work belongs to the turn that started it.
   async function rootOf(id) {
@@ -75,11 +77,24 @@ export const Cowfs = async ({ client, directory }) => {
     else client.tui.showToast({ body: { message, variant: "warning", duration: 15_000 } }).catch(() => {});
   }
 
+  // `cowfs hook` knows whether this directory has a history.
+  const checked = new Set();
+  async function warnOnceIfUnprotected(session) {
+    if (checked.has(session)) return;
+    checked.add(session);
+    const event = { hook_event_name: "SessionStart", session_id: session, cwd: directory, program: "opencode" };
+    const reply = await new Promise((done) => {
+      const hook = execFile(COWFS[0], [...COWFS.slice(1), "hook"], (_, output) => done(output));
+      hook.stdin.on("error", () => {}).end(JSON.stringify(event));
+    });
+    if (reply) warn(JSON.parse(reply).systemMessage);
+  }
+
   // A hook that throws fails the prompt or the tool call.
-  const whenMounted = (hook) => async (input, output) => {
+  const whenMounted = (hook, otherwise) => async (input, output) => {
     try {
       const mount = findMount(directory);
-      if (mount) await hook(mount, input, output);
+      await (mount ? hook(mount, input, output) : otherwise?.(input));
     } catch (error) {
       warn(`cowfs: this workspace may not be protected: ${error.message}`);
     }
@@ -107,7 +122,8 @@ export const Cowfs = async ({ client, directory }) => {
       const isAnswerToCommand = parts.every((part) => part.ignored);
       if (isAnswerToCommand || (await rootOf(session)) !== session) return;
       const { pid } = process;
-      if ((await call(mount, "whoami", { pid })).bypasses) {
+      if (!underneath.has(session) && (await call(mount, "whoami", { pid })).bypasses) {
+        underneath.add(session);
         warn(
           "cowfs: opencode started in this directory before it was mounted, so its changes may bypass " +
             "cowfs and cannot then be undone. Quit, and start it with `cowfs run -- opencode`.",
@@ -121,7 +137,7 @@ export const Cowfs = async ({ client, directory }) => {
       // Parts are ordered by id, so this one's extends the last.
       const id = `${parts.at(-1).id}${randomBytes(2).toString("hex")}`;
       parts.push({ id, sessionID: session, messageID: message.id, type: "text", text, synthetic: true });
-    }),
+    }, async ({ sessionID }) => warnOnceIfUnprotected(await rootOf(sessionID))),
 
     "shell.env": whenMounted(async (_, { sessionID }, { env }) => {
       if (sessionID) env[SESSION_VARIABLE] = await rootOf(sessionID);

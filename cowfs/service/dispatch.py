@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cowfs.errors import CowfsError
+from cowfs.linux import pids
 from cowfs.service import (
     checking,
     collecting,
+    following,
     interruptions,
     log,
     marking,
@@ -39,6 +41,7 @@ METHODS = {
     "run": Method(marking.run, params.Run),
     "checkpoint": Method(marking.checkpoint, params.Checkpoint),
     "whoami": Method(marking.whoami, params.Whoami),
+    "follow": Method(following.follow, following.Follow),
     "status": Method(status.status, params.Params),
     "log": Method(log.log, params.Log),
     "show": Method(reading.show, params.Show),
@@ -59,7 +62,22 @@ METHODS = {
 }
 
 # `status` has the news among its warnings instead, for as long as nothing else has told it.
-_READ_BY_NO_PERSON = frozenset({"begin", "step", "end", "whoami", "stale", "status", "unmount"})
+_READ_BY_NO_PERSON = frozenset({"follow", "begin", "step", "end", "whoami", "stale", "status", "unmount"})
+
+
+def _translate_pid(given: params.Params, peer: Peer) -> None:
+    """A caller in a sandbox numbers processes in its own way, and the kernel tells us only its own id."""
+    if isinstance(given, params.Begin | params.End | params.Run | params.Whoami) and given.pid:
+        if pid := pids.as_seen_here(given.pid, peer.pid):
+            given.pid = pid
+        elif peer.pid:
+            cause = f"there is no process {given.pid} in the caller's pid namespace"
+            raise CowfsError("usage", cause, "give the id of a running process, or none")
+        elif isinstance(given, params.Run):
+            cause = "the daemon is in a pid namespace from which this command cannot be seen"
+            raise CowfsError("unavailable", cause, "run it where the workspace was mounted")
+        else:
+            given.pid = None  # Its writes arrive with no id either, and a plain turn claims those.
 
 
 class Service:
@@ -82,6 +100,7 @@ class Service:
         self.workspace.require_open()
         try:
             parsed = params.parse(method.params, name, given)
+            _translate_pid(parsed, peer)
             result = method.function(self.workspace, peer, parsed)
             if name not in _READ_BY_NO_PERSON and not peer.is_guest and isinstance(result, dict):
                 interruptions.tell_once(self.workspace, result)

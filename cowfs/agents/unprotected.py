@@ -1,0 +1,59 @@
+"""Tells a person, once in a conversation, that cowfs is not recording it though they may think so."""
+
+import contextlib
+import os
+import shlex
+import time
+from pathlib import Path
+
+from cowfs.settings import state_home
+from cowfs.store import pointers
+
+_REMEMBERED_SECONDS = 7 * 86400
+
+
+def not_mounted(directory: str, session: str, program: str) -> str | None:
+    real = Path(os.path.realpath(directory))
+    workspace = next((str(path) for path in (real, *real.parents) if pointers.follow(str(path))), None)
+    if workspace is None or not _is_news(session, f"not mounted {workspace}"):
+        return None
+    return (
+        f"cowfs: {workspace} is not mounted, so this agent's changes are not recorded and cannot be undone. "
+        f"Quit, and start it with `cowfs run -- {program}`; `cowfs enable {shlex.quote(workspace)}` "
+        "keeps it mounted."
+    )
+
+
+def underneath(workspace: str, session: str, program: str) -> str | None:
+    if not _is_news(session, f"underneath {workspace}"):
+        return None
+    return (
+        f"cowfs: this agent started in {workspace} before it was mounted, so its changes may bypass cowfs "
+        f"and cannot then be undone. Quit, and start it with `cowfs run -- {program}`."
+    )
+
+
+def forget(session: str) -> None:
+    """A conversation that is resumed is told anew."""
+    for note in _notes().glob(f"{pointers.short_hash(session)}-*"):
+        note.unlink(missing_ok=True)
+
+
+def _notes() -> Path:
+    return Path(state_home(), "warned")
+
+
+def _is_news(session: str, warning: str) -> bool:
+    """Where no note can be kept, it is better to say it every time."""
+    with contextlib.suppress(OSError):
+        _notes().mkdir(0o700, exist_ok=True)
+        try:
+            (_notes() / f"{pointers.short_hash(session)}-{pointers.short_hash(warning)}").touch(
+                exist_ok=False
+            )
+        except FileExistsError:
+            return False
+        for note in _notes().iterdir():
+            if note.stat().st_mtime < time.time() - _REMEMBERED_SECONDS:
+                note.unlink()
+    return True

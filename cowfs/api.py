@@ -360,8 +360,18 @@ class Bypasser(TypedDict):
     cwd: str
 
 
+class Obstacle(TypedDict):
+    """What a process holds underneath the mount, and programs inside cannot share."""
+
+    kind: Literal["record_lock", "flock", "socket"]
+    path: str
+    pid: int
+    command: str
+
+
 class Status(TypedDict):
     mounted: bool
+    recording: bool  # mounted, with room in the store
     state: Literal["mounted", "unmounted", "dead"]
     workspace: str
     pid: int | None
@@ -375,6 +385,7 @@ class Status(TypedDict):
     max_store_size: int
     settings: dict[str, Any]
     bypassers: list[Bypasser]
+    obstacles: list[Obstacle]
     requests: dict[str, int]  # served so far, by name, under the accelerator
     warnings: list[str]  # a full store, no accelerator, the watch limit, a quota held up by checkpoints
 

@@ -15,12 +15,19 @@ GROUPS = {
         "end": "turns.end",
         "checkpoint": "history.checkpoint",
     },
+    "Stay on": {
+        "enable": "enabling.enable",
+        "disable": "enabling.disable",
+        "shell-init": "enabling.shell_init",
+        "workspaces": "workspaces.workspaces",
+        "forget": "workspaces.forget",
+    },
     "Look": {
         "log": "history.log",
         "show": "history.show",
         "diff": "patches.diff",
         "cat": "history.cat",
-        "status": "mounting.status",
+        "status": "status.status",
         "events": "history.events",
     },
     "Take back": {
@@ -44,6 +51,7 @@ GROUPS = {
         "check": "upkeep.check",
         "gc": "upkeep.gc",
         "doctor": "doctor.doctor",
+        "env": "environment.env",
         "completion": "completion.completion",
     },
 }

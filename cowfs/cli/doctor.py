@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal, TypedDict
 
-from cowfs import settings
+from cowfs import settings, toolchains
 from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.phrases import shell_word
 from cowfs.daemon import launch
 from cowfs.errors import CowfsError
-from cowfs.locate import mounts
+from cowfs.locate import find_mount, mounts
 
 _CONTAINER_FLAGS = "--device /dev/fuse --cap-add SYS_ADMIN --security-opt apparmor=unconfined"
 # By the ID or ID_LIKE of os-release(5).
@@ -40,6 +40,7 @@ class Finding(TypedDict):
 def doctor(call: Invocation) -> int:
     findings = [_device(), _fusermount(), _libraries(), _settings(call), _state_home(), _diff3()]
     findings += _dead_mounts()
+    findings += _tools(call.directory)
     if _nothing_stands_in_the_way(findings):
         findings += _trial_mount()
     ok = _nothing_stands_in_the_way(findings)
@@ -150,6 +151,15 @@ def _dead_mounts() -> Iterator[Finding]:
         with suppress(CowfsError):  # Another user's mount.
             if not launch.is_alive(mount):
                 yield _warning("dead mount", mount.workspace, f"cowfs mount {shell_word(mount.workspace)}")
+
+
+def _tools(directory: str) -> Iterator[Finding]:
+    """For the mount that holds the directory, or else the one that `enable` would make."""
+    mount = find_mount(directory)
+    workspace = mount.workspace if mount else toolchains.repository_of(directory) or directory
+    for remedy in toolchains.remedies(workspace, directory):
+        if remedy.is_needed or (os.path.exists(f"{directory}/uv.lock") and remedy.tool == "uv"):
+            yield _warning(remedy.tool, remedy.trouble, remedy.fix)
 
 
 def _trial_mount() -> Iterator[Finding]:

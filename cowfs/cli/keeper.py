@@ -11,7 +11,7 @@ import select
 import shutil
 import signal
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NoReturn
 
@@ -29,10 +29,17 @@ _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 class Keeper:
     """Forks at once, so that the daemon can learn `pid` before the command writes anything."""
 
-    def __init__(self, command: list[str], directory: str, report: Callable[[CowfsError], None]) -> None:
+    def __init__(
+        self,
+        command: list[str],
+        directory: str,
+        report: Callable[[CowfsError], None],
+        variables: Callable[[], Mapping[str, str]] = dict,
+    ) -> None:
         self._command = command
         self._directory = directory
         self._report = report
+        self._variables = variables  # asked for once the command's process stands in the mount
         self._run_pid = os.getpid()
         wait_for_go, self._go = os.pipe()
         self._news, tell = os.pipe()
@@ -162,6 +169,7 @@ class Keeper:
         with open("/proc/self/environ", "rb") as file:
             entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
         environment = {name: value for name, _, value in entries if name}
+        environment |= {os.fsencode(name): os.fsencode(value) for name, value in self._variables().items()}
         environment[b"PWD"] = os.fsencode(self._directory)
         program, *arguments = self._command
         if not program:

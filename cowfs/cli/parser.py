@@ -9,6 +9,27 @@ from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import COMMON
 from cowfs.errors import CowfsError
 
+# What other tools call a command. Spelling alone would answer `revert` with `events`.
+_OTHER_WORDS = {
+    word: command
+    for command, words in {
+        "undo": "revert rollback roll-back rewind back reset recover undelete unrm oops",
+        "log": "history list ls turns",
+        "enable": "init start on protect",
+        "disable": "off",
+        "unmount": "stop",
+        "checkpoint": "snapshot save tag",
+        "gc": "prune clean",
+        "check": "fsck verify",
+        "status": "info",
+        "quarantine list": "trash",
+        "quarantine purge": "purge",
+        "ui": "web gui",
+        "--version": "version",
+    }.items()
+    for word in words.split()
+}
+
 
 class _Group(click.Group):
     """The commands whose names start with `prefix`."""
@@ -96,6 +117,7 @@ def _print_version(call: Invocation) -> int:
 def _unknown_command(name: str) -> CowfsError:
     import difflib
 
-    close = difflib.get_close_matches(name.lower(), COMMANDS, n=1)
+    meanings = {word: word for word in COMMANDS} | _OTHER_WORDS
+    close = [meanings[word] for word in difflib.get_close_matches(name.lower(), meanings, n=1)]
     hint = f"did you mean `cowfs {close[0]}`?" if close else "`cowfs --help` lists the commands"
     return CowfsError("usage", f"there is no command {name!r}", hint)

@@ -5,8 +5,8 @@ import shlex
 import time
 from contextlib import closing, suppress
 
-from cowfs import api
-from cowfs.cli import listing
+from cowfs import api, toolchains
+from cowfs.cli import listing, surroundings
 from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.keeper import Keeper
@@ -15,7 +15,9 @@ from cowfs.cli.options import LABEL, SESSION, SETTINGS, Option
 from cowfs.cli.phrases import counted, shell_word, titled
 from cowfs.client import Client
 from cowfs.connection import connect
+from cowfs.daemon import enabled
 from cowfs.errors import CowfsError
+from cowfs.linux.processes import lineage
 from cowfs.locate import find_mount, is_within, mounts
 
 _LABEL_LENGTH = 1000
@@ -44,22 +46,27 @@ def run(
         call.report(error)
         call.out.flush()
 
+    def variables() -> dict[str, str]:
+        mount = find_mount(directory)
+        return toolchains.variables(mount.workspace, directory) if mount else {}
+
     directory = call.directory
     client = call.client()
     if client.directory != directory:
         raise CowfsError(
             "no_workspace", f"{directory} no longer exists", "`cd` elsewhere, or bring it back: `cowfs undo`"
         )
-    keeper = Keeper(operands, directory, report_at_once)
+    keeper = Keeper(operands, directory, report_at_once, variables)
     label = shlex.join(operands)[:_LABEL_LENGTH] if label is None else label
     params = {"pid": keeper.pid, "label": label, "session": session}
     try:
-        opened = _open_turn(call, client, params, given_settings(call, options))
+        opened, mounted = _open_turn(call, client, params, given_settings(call, options))
+        told = _warn(call, client, opened, mounted, keeper.pid)
         status = keeper.run()
         os.chdir("/")
         # After a hang-up there is no terminal to write to.
         with suppress(OSError):
-            _close_turn(call, client, opened, status, undo=undo_on_failure and status != 0)
+            _close_turn(call, client, opened, status, told, undo=undo_on_failure and status != 0)
         call.err.discard_if_unwritable()
     finally:
         client.close()
@@ -69,9 +76,12 @@ def run(
 
 def _open_turn(
     call: Invocation, client: Client, params: dict[str, object], flags: dict[str, object]
-) -> api.Run:
-    """Another `run` may mount or unmount at any moment, until this process stands in the mount."""
-    mounted_here = False
+) -> tuple[api.Run, api.Status | None]:
+    """Also gives the mount's status, if it was made here.
+
+    Another `run` may mount or unmount at any moment, until this process stands in the mount.
+    """
+    mounted_here = None
     attempts = 0
     while not (opened := _enter_and_open(client, params)):
         from cowfs.daemon import launch
@@ -85,8 +95,7 @@ def _open_turn(
             )
         workspace = _workspace_to_mount(client)
         try:
-            launch.mount(workspace, flags, transient=True)
-            mounted_here = True
+            mounted_here = launch.mount(workspace, enabled.with_flags(workspace, flags), transient=True)
         except CowfsError as error:
             is_race = error.code in ("already_mounted", *_NO_DAEMON) and not _holds_a_mount(workspace)
             if not is_race or attempts == _MOST_ATTEMPTS:
@@ -95,7 +104,27 @@ def _open_turn(
     if not mounted_here and (ignored := [name for name in flags if name != "store"]):
         names = ", ".join(f"--{name.replace('_', '-')}" for name in ignored)
         call.warn(f"the workspace is mounted already and keeps its settings, so this has no effect: {names}")
-    return opened
+    return opened, mounted_here
+
+
+def _warn(
+    call: Invocation, client: Client, opened: api.Run, mounted: api.Status | None, keeper: int
+) -> dict[str, object]:
+    """Before the command starts. With --json it prints nothing, and returns the warnings for the summary."""
+    # Those that wait for this command write nothing meanwhile, and the caller's shell is nearly always one.
+    ours = {keeper, *(process.pid for process in lineage(os.getpid()))}
+    status = surroundings.without(mounted or client.status(), ours)
+    if opened["ref"] != str(opened["id"]):
+        # A step: the run or the agent around it has been told the rest.
+        status["warnings"], status["bypassers"] = [], []
+    else:
+        status["warnings"] += surroundings.partial_repository(status["workspace"])
+    if mounted:
+        status["warnings"] += surroundings.nested_histories(status["workspace"])
+    if not call.json:
+        with suppress(OSError):
+            surroundings.print_warnings(call, call.err, status)
+    return {key: value for key in ("warnings", "bypassers", "obstacles") if (value := status.get(key))}
 
 
 def _enter_and_open(client: Client, params: dict[str, object]) -> api.Run | None:
@@ -140,9 +169,11 @@ def _workspace_to_mount(client: Client) -> str:
         return client.directory  # Mounting reports whatever is really wrong.
 
 
-def _close_turn(call: Invocation, client: Client, opened: api.Run, status: int, undo: bool) -> None:
+def _close_turn(
+    call: Invocation, client: Client, opened: api.Run, status: int, told: dict[str, object], undo: bool
+) -> None:
     """Whatever fails here is only told: the exit status is the command's."""
-    summary: dict[str, object] = {**opened, "status": status}
+    summary: dict[str, object] = {**opened, "status": status, **told}
     try:
         client.call("end", {"ref": opened["ref"]})
         if undo:

@@ -4,8 +4,9 @@ from cowfs import api
 from cowfs.cli import listing
 from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
-from cowfs.cli.options import ALL
+from cowfs.cli.options import ALL, Option
 from cowfs.cli.phrases import counted, size
+from cowfs.client import Client
 
 
 @command("check", "", "verify the store", ALL)
@@ -28,12 +29,31 @@ def check(call: Invocation, everything: bool) -> int:
     return 0 if result["ok"] else 1
 
 
-@command("gc", "", "apply retention and give disk back")
-def gc(call: Invocation) -> int:
+@command(
+    "gc",
+    "",
+    "drop turns that are past their limits, and give disk back",
+    Option("--all", "", "in every workspace that `cowfs workspaces` lists", name="every_one"),
+)
+def gc(call: Invocation, every_one: bool) -> int:
+    """The limits are the settings max_store_size, keep_turns and keep_age."""
+    if every_one:
+        from cowfs.cli import workspaces
+
+        return workspaces.for_each(
+            call,
+            ("mounted", "unmounted"),
+            lambda each: Client(each["path"], store=each["store"]).gc(),
+            _collected,
+        )
     result = call.client().gc()
     if call.json:
         call.print_json(result)
     else:
-        sizes = f"{size(result['size_before'])} to {size(result['store_size'])}"
-        call.out.line(f"Evicted {counted(result['evicted_turns'], 'turn')}. The store went from {sizes}.")
+        call.out.line(_collected(result))
     return 0
+
+
+def _collected(result: api.Collected) -> str:
+    sizes = f"{size(result['size_before'])} to {size(result['store_size'])}"
+    return f"Evicted {counted(result['evicted_turns'], 'turn')}. The store went from {sizes}."

@@ -5,7 +5,7 @@ import os
 
 import cowfs
 from cowfs import api
-from cowfs.linux import processes
+from cowfs.linux import processes, underneath
 from cowfs.service import describe, interruptions, params
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.text.notices import interruption
@@ -18,7 +18,7 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
             describe.turn(t.record) for t in workspace.ledger.marked.values() if peer.may_see(t.record)
         ]
     warnings = kernel.warnings()
-    if store.full or not store.refill_reserve() or not store.tables.free_disk():
+    if is_full := bool(store.full or not store.refill_reserve() or not store.tables.free_disk()):
         cause = store.full and f" ({store.full})"
         effect = "go on unrecorded" if workspace.policy.writes_on_when_full else "are refused (ENOSPC)"
         warnings.append(
@@ -34,9 +34,10 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
         warnings.append("the store has been damaged: `cowfs check` names what is lost")
     if not peer.is_guest:
         warnings += map(interruption, interruptions.untold(workspace))
-    underneath = kernel.is_mounted and not peer.is_guest
+    looks_underneath = kernel.is_mounted and not peer.is_guest
     return {
         "mounted": kernel.is_mounted,
+        "recording": kernel.is_mounted and not is_full,
         "state": "mounted" if kernel.is_mounted else "dead" if workspace.is_dead else "unmounted",
         "workspace": workspace.path,
         "pid": os.getpid() if kernel.is_mounted else None,
@@ -54,8 +55,16 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
             if not (peer.is_guest and name == "on_restore")
         },
         "bypassers": processes.all_standing_underneath(workspace.path, workspace.recorder.tree.root.fd)
-        if underneath
+        if looks_underneath
         else [],
+        "obstacles": _obstacles(workspace) if looks_underneath else [],
         "requests": kernel.requests(),
         "warnings": warnings,
     }
+
+
+def _obstacles(workspace: Workspace) -> list[api.Obstacle]:
+    found = underneath.holders(workspace.path, workspace.recorder.tree.root.fd, workspace.kernel.device)
+    return [
+        {"kind": kind, "path": path, "pid": pid, "command": command} for kind, path, pid, command in found
+    ]

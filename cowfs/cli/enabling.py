@@ -1,0 +1,184 @@
+"""`enable`, `disable` and `shell-init`: a mount that nobody has to remember."""
+
+import os
+from collections.abc import Mapping
+from importlib import resources
+
+from cowfs import api, settings, toolchains
+from cowfs.cli import systemd
+from cowfs.cli.declaring import command
+from cowfs.cli.invocation import Invocation
+from cowfs.cli.mounting import announce, given_settings
+from cowfs.cli.options import SETTINGS, Option
+from cowfs.cli.phrases import shell_word
+from cowfs.client import Client
+from cowfs.daemon import enabled, launch
+from cowfs.errors import CowfsError
+from cowfs.locate import find_mount, is_within
+
+_START_UP_LINES = {
+    "bash": 'eval "$(cowfs shell-init bash)" in ~/.bashrc',
+    "zsh": 'eval "$(cowfs shell-init zsh)" in ~/.zshrc',
+    "fish": "cowfs shell-init fish | source in ~/.config/fish/config.fish",
+}
+
+
+@command("enable", "[DIR]", "mount over a project now and at every login", *SETTINGS)
+def enable(call: Invocation, operands: list[str], **options: object) -> int:
+    """DIR is by default the top of the repository, else the current directory. The settings given here
+    hold for every later mount of it, until it is enabled again or disabled.
+
+    At login a systemd user unit mounts it. Where there is no systemd, `cowfs shell-init` does.
+    """
+    if operands:
+        call.enter(operands[0])
+    workspace = call.directory
+    if not operands:
+        workspace = toolchains.repository_of(workspace) or workspace
+    _refuse_overlap(workspace)
+    flags = _lasting(workspace, given_settings(call, options))
+    before = enabled.flags_of(workspace)
+    enabled.add(workspace, flags)
+    try:
+        has_unit = systemd.has_a_user_manager() and systemd.install(workspace)
+        status, warnings = _mount_now(workspace, has_unit)
+    except BaseException:
+        if before is None:
+            _switch_off(workspace)
+        else:
+            enabled.add(workspace, before)
+        raise
+    status["warnings"] += warnings
+    unit = systemd.unit_name(workspace) if has_unit else None
+    lasting = "now and from every login on" if unit else "now"
+    announce(call, status, f"Enabled {workspace}. Changes made in it are recorded {lasting}.", unit=unit)
+    if not call.json and not unit:
+        line = _START_UP_LINES.get(os.path.basename(os.environ.get("SHELL", "")), _START_UP_LINES["bash"])
+        call.out.labelled("warning", "yellow", "no systemd user manager is in reach to mount it at login")
+        call.hint(f"for a shell to mount it on entering, put {line}", call.out)
+    return 0
+
+
+def _refuse_overlap(workspace: str) -> None:
+    for other in enabled.workspaces():
+        if other != workspace and (is_within(other, workspace) or is_within(workspace, other)):
+            raise CowfsError(
+                "already_mounted",
+                f"{other} is enabled, and overlaps {workspace}",
+                f"only one of the two can be mounted: `cowfs disable {shell_word(other)}` makes way",
+            )
+
+
+def _lasting(workspace: str, flags: Mapping[str, object]) -> dict[str, object]:
+    """What flags and variables say, in a form that means the same in any directory and environment."""
+    chosen = settings.load(workspace, flags)
+    variables = {
+        name.removeprefix("COWFS_").lower().removeprefix("no_")
+        for name in os.environ
+        if name.startswith("COWFS_")
+    }
+    named = {*flags, *(variables & vars(chosen).keys())}
+    values = {name: getattr(chosen, name) for name in sorted(named)}
+    # A limit that was switched off must stay off, and None would stand for a flag that was not given.
+    return {
+        name: "none" if value is None else value
+        for name, value in values.items()
+        if value is not None or name not in ("store", "socket")
+    }
+
+
+def _mount_now(workspace: str, has_unit: bool) -> tuple[api.Status, list[str]]:
+    """Through the unit if it can be, so that the daemon does not end with this terminal's session."""
+    mount = find_mount(workspace)
+    was_mounted = mount is not None and launch.is_alive(mount)
+    warnings = []
+    if has_unit and not was_mounted and not systemd.start(workspace):
+        journal = f"journalctl --user -u {systemd.unit_name(workspace)}"
+        warnings.append(f"systemd could not mount it, and may not at login either: `{journal}` says why")
+    try:
+        return launch.mount(workspace, enabled.with_flags(workspace, {})), warnings
+    except CowfsError as error:
+        mount = find_mount(workspace)
+        if error.code != "already_mounted" or not mount or mount.workspace != workspace:
+            raise
+    with Client(workspace) as client:
+        status = client.status()
+    if was_mounted:
+        warnings.append("it was mounted already, and keeps its settings until `cowfs restart`")
+    return status, warnings
+
+
+def _switch_off(workspace: str) -> None:
+    enabled.remove(workspace)
+    systemd.remove(workspace)
+
+
+@command(
+    "disable",
+    "[DIR]",
+    "unmount, and mount no more at login; the history stays",
+    Option("--force", "", "unmount even while the workspace is in use"),
+)
+def disable(call: Invocation, operands: list[str], force: bool) -> int:
+    """A workspace that is in use stays mounted for now. DIR need not exist any more."""
+    workspace = named_workspace(call, operands[0]) if operands else call.directory
+    holding = [each for each in enabled.workspaces() if is_within(workspace, each)]
+    if holding and operands and holding != [workspace]:
+        message = f"{workspace} is only a part of the enabled workspace {holding[0]}"
+        raise CowfsError("no_workspace", message, f"`cowfs disable {shell_word(holding[0])}` disables that")
+    workspace = holding[0] if holding else workspace
+    _switch_off(workspace)
+    is_mounted = (mount := find_mount(workspace)) is not None and mount.workspace == workspace
+    if holding and is_mounted:
+        try:
+            launch.unmount(workspace, force=force)
+            is_mounted = False
+        except CowfsError as error:
+            if error.code != "busy":
+                raise
+    if call.json:
+        call.print_json({"workspace": workspace, "was_enabled": bool(holding), "mounted": is_mounted})
+    elif not holding:
+        call.out.line(f"{workspace} is not enabled, so nothing changed.")
+        call.hint("`cowfs workspaces` shows which are", call.out)
+    elif is_mounted:
+        call.out.line(f"Disabled {workspace}. It is in use, so it stays mounted for now.")
+        call.hint(f"once nothing stands in it, `cowfs unmount {shell_word(workspace)}` ends that", call.out)
+    else:
+        call.out.line(f"Disabled {workspace}. Its history is kept; new changes are not recorded.")
+    return 0
+
+
+def named_workspace(call: Invocation, operand: str) -> str:
+    """The real path of a DIR that may be gone."""
+    if not operand:
+        raise CowfsError("usage", "the directory is an empty string", "`.` names the current one")
+    path = os.path.expanduser(operand)
+    return os.path.realpath(path if os.path.isabs(path) else os.path.join(call.directory, path))
+
+
+@command(
+    "shell-init",
+    "SHELL",
+    "print code that has a shell mount and enter enabled workspaces",
+    choices=tuple(_START_UP_LINES),
+)
+def shell_init(call: Invocation, operands: list[str]) -> int:
+    """With it, a shell mounts an enabled workspace on entering it, and moves into a mount that was made
+    while it stood there. It starts no program at an ordinary prompt.
+
+    \b
+    In ~/.bashrc:                   eval "$(cowfs shell-init bash)"
+    In ~/.zshrc:                    eval "$(cowfs shell-init zsh)"
+    In ~/.config/fish/config.fish:  cowfs shell-init fish | source
+    """
+    shell = os.path.basename(operands[0]).lower()
+    if shell not in _START_UP_LINES:
+        raise CowfsError("usage", f"there is no shell code for {operands[0]!r}", "name bash, zsh or fish")
+    parts = ["init.fish"] if shell == "fish" else ["common.sh", f"{shell}.sh"]
+    script = "".join((resources.files("cowfs.cli") / "shells" / part).read_text() for part in parts)
+    if call.json:
+        call.print_json({"shell": shell, "script": script})
+    else:
+        call.out.write(script.encode())
+    return 0

@@ -1,0 +1,16 @@
+
+cowfs_find_real_pwd() { cowfs_real_pwd=${PWD:A}; }
+
+# By way of the directory before, as `cd -` does not go by OLDPWD.
+cowfs_cd_again() {
+  emulate -L zsh
+  setopt no_auto_pushd
+  local here=$PWD
+  builtin cd -q -- "$OLDPWD" 2>/dev/null || :
+  builtin cd -q -- "$here"
+}
+
+autoload -Uz add-zsh-hook
+add-zsh-hook chpwd cowfs_enter
+add-zsh-hook precmd cowfs_enter
+cowfs_enter || :

@@ -1,0 +1,81 @@
+"""What lies around and underneath a mount, and leaves something unprotected or in the way."""
+
+import os
+from collections.abc import Container, Iterator
+
+from cowfs import api, toolchains
+from cowfs.cli import listing
+from cowfs.cli.invocation import Invocation
+from cowfs.cli.phrases import counted, shell_word, shortened
+from cowfs.cli.terminal import Stream
+from cowfs.locate import is_within
+from cowfs.store import registry
+
+_MOST_NAMED = 5
+_OBSTACLES = {
+    "record_lock": "{process} holds a lock on {path} underneath the mount, so changes to it through the "
+    "mount are refused until it lets go. Stop it, or restart it inside the mount",
+    "flock": "{process} holds a flock on {path} underneath the mount, which programs inside cannot see, so "
+    "they may take the same lock. Stop it, or restart it inside the mount",
+    "socket": "{process} bound the socket {path} underneath the mount, and connections through the mount "
+    "are refused. Restart it inside the mount",
+}
+
+
+def partial_repository(workspace: str) -> Iterator[str]:
+    if top := toolchains.repository_around(workspace):
+        yield (
+            f"only {os.path.relpath(workspace, top)} is recorded, not the rest of the repository {top} nor "
+            f"its .git; `cowfs enable {shell_word(top)}` covers it all"
+        )
+
+
+def nested_histories(workspace: str) -> Iterator[str]:
+    others = sorted(set(map(registry.workspace_of, registry.stores())) - {"", workspace})
+    nested = [path for path in others if is_within(path, workspace) or is_within(workspace, path)]
+    for path in [path for path in nested if os.path.isdir(path)][:_MOST_NAMED]:
+        yield (
+            f"{path}, {'inside' if is_within(path, workspace) else 'around'} this workspace, has a history "
+            "of its own, and neither sees the other's changes. While nothing is mounted, a command uses the "
+            f"nearest one; `cowfs forget {shell_word(path)}` erases that one"
+        )
+
+
+def failing_tools(workspace: str) -> Iterator[str]:
+    """For a mount whose programs cowfs does not start, and so cannot give variables to."""
+    for remedy in toolchains.remedies(workspace, workspace):
+        if remedy.is_needed:
+            yield f"{remedy.tool} {remedy.trouble}. The remedy: {remedy.fix}"
+
+
+def obstacles(status: api.Status) -> Iterator[str]:
+    found = status.get("obstacles", [])  # An older daemon has none.
+    for each in found[: listing.SHORT_LIST]:
+        process = f"process {each['pid']} ({shortened(each['command'], 40)})"
+        yield _OBSTACLES[each["kind"]].format(process=process, path=each["path"])
+    if len(found) > listing.SHORT_LIST:
+        yield f"and {len(found) - listing.SHORT_LIST:,} more like these; `cowfs status --json` lists them"
+
+
+def without(status: api.Status, pids: Container[int]) -> api.Status:
+    return {**status, "bypassers": [found for found in status["bypassers"] if found["pid"] not in pids]}
+
+
+def print_warnings(call: Invocation, out: Stream, status: api.Status) -> None:
+    for warning in (*status["warnings"], *obstacles(status)):
+        out.labelled("warning", "yellow", warning)
+    if not (bypassers := status["bypassers"]):
+        return
+    subject = counted(len(bypassers), "process stands", "processes stand")
+    out.labelled("warning", "yellow", f"{subject} underneath the mount, where writes are NOT recorded:")
+    shown = sorted(bypassers, key=lambda found: found["pid"] != os.getppid())[: listing.SHORT_LIST]
+    for found in shown:
+        ours = " (ran this command)" if found["pid"] == os.getppid() else ""
+        out.line(
+            f"  {found['pid']:>7}  {shortened(found['command'], 40)}{ours}  ", (f"in {found['cwd']}", "dim")
+        )
+    if len(bypassers) > len(shown):
+        out.line(
+            (f"  ... and {len(bypassers) - len(shown):,} more (`cowfs status --json` lists them)", "dim")
+        )
+    call.hint('type `cd "$PWD"` in each such shell, and restart the other programs', out)

@@ -1,0 +1,114 @@
+"""`workspaces` and `forget`, and what `--all` does to each workspace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from cowfs.cli import listing
+from cowfs.cli.declaring import command
+from cowfs.cli.enabling import named_workspace
+from cowfs.cli.invocation import Invocation
+from cowfs.cli.phrases import shell_word, size
+from cowfs.daemon import known
+from cowfs.errors import CowfsError
+from cowfs.locate import find_mount, is_within
+from cowfs.store import registry
+
+if TYPE_CHECKING:
+    from cowfs.cli.terminal import Span
+
+_STATE_STYLES = {"mounted": "green", "unmounted": "yellow", "dead": "red", "missing": "dim"}
+
+
+@command("workspaces", "", "list every known workspace, with its state and its history's size")
+def workspaces(call: Invocation) -> int:
+    """One is `missing` if its directory was deleted or moved, and `dead` if its daemon does not answer."""
+    found = known.workspaces()
+    if call.json:
+        call.print_json({"workspaces": found})
+    elif not found:
+        call.out.line("There are no workspaces yet.")
+        call.hint("`cowfs enable` in a project makes it one", call.out)
+    else:
+        listing.print_table(call.out, [_row(each) for each in found])
+    return 0
+
+
+def _row(workspace: known.Known) -> list[list[Span]]:
+    return [
+        [(workspace["state"], _STATE_STYLES[workspace["state"]])],
+        [("enabled", "cyan")] if workspace["enabled"] else [],
+        [size(workspace["store_size"])],
+        [workspace["path"] or f"(a store that cannot be read: {workspace['store']})"],
+    ]
+
+
+@command("forget", "DIR", "erase the history of a workspace that is not mounted, for good")
+def forget(call: Invocation, operands: list[str]) -> int:
+    """Its files stay as they are; its turns, checkpoints and quarantine go. DIR need not exist any more,
+    and may also be the store itself.
+    """
+    path = named_workspace(call, operands[0])
+    everything = known.workspaces()
+    own = None if find_mount(path) else known.store_of(path)
+    chosen = [
+        each
+        for each in everything
+        if each["store"] and (path in (each["path"], each["store"]) or each["store"] == own)
+        if call.store in (None, each["store"])
+    ]
+    if not chosen:
+        above = [
+            each["path"] for each in everything if each["store"] and is_within(path, each["path"] or "-")
+        ]
+        hint = f"it is a part of {above[-1]}" if above else "`cowfs workspaces` lists those that have one"
+        raise CowfsError("no_workspace", f"{path} is no workspace with a history", hint)
+    if held := next((each for each in chosen if each["state"] in ("mounted", "dead")), None):
+        way_out = f"cowfs {'disable' if held['enabled'] else 'unmount'} {shell_word(held['path'])}"
+        raise CowfsError("busy", f"{held['path']} is mounted, so its history stays", f"`{way_out}` first")
+    stores = [each["store"] for each in chosen if each["store"]]
+    left = [f"{store}/{name}" for store in stores for name in registry.erase(store)]
+    freed = sum(each["store_size"] for each in chosen) - sum(map(registry.size_of, stores))
+    if call.json:
+        call.print_json({"workspace": path, "stores": stores, "freed": freed, "left": left})
+        return 0
+    call.out.line(f"Erased the history of {path}, which freed {size(freed)}. None of its files changed.")
+    for name in left:
+        call.out.line(f"Left {name}, which is no part of a store.")
+    if any(each["enabled"] for each in chosen):
+        call.hint(f"it is still enabled: `cowfs disable {shell_word(path)}` ends that", call.out)
+    return 0
+
+
+def for_each(
+    call: Invocation,
+    states: Sequence[str],
+    act: Callable[[known.Known], Mapping[str, object]],
+    describe: Callable[[Any], str],
+) -> int:
+    """Goes on past a workspace that fails, and names it."""
+    chosen = [each for each in known.workspaces() if each["state"] in states and each["store"]]
+    results: list[dict[str, object]] = []
+    failures = []
+    for each in chosen:
+        try:
+            result = act(each)
+        except CowfsError as error:
+            failures.append(error)
+            results.append({"path": each["path"], "error": error.as_json()})
+            if not call.json:
+                call.out.flush()
+                call.err.labelled("error", "red", f"{each['path']}: {error.message}")
+                call.hint(error.hint)
+        else:
+            results.append({"path": each["path"], **result})
+            if not call.json:
+                call.out.line((each["path"], "bold"), ": ", describe(result))
+    if call.json:
+        call.print_json({"workspaces": results})
+    elif not chosen:
+        call.out.line(f"No workspace is {'known' if 'unmounted' in states else 'mounted'}.")
+    if 0 < len(failures) < len(chosen):
+        return 4
+    return min((error.exit_code for error in failures), default=0)

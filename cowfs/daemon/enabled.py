@@ -1,0 +1,82 @@
+"""The workspaces that stay on, each with the flags that `enable` was given.
+
+A record is the workspace's path, a NUL and the flags as JSON, so that a shell can read the path unaided.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from cowfs.errors import CowfsError
+from cowfs.linux.mounts import overlap
+from cowfs.settings import state_home
+
+
+def name_of(workspace: str) -> str:
+    """Fit for a file and for a systemd unit."""
+    readable = re.sub(r"\W", "_", os.path.basename(workspace), flags=re.ASCII)[:40]
+    return f"{readable}-{hashlib.sha256(os.fsencode(workspace)).hexdigest()[:12]}"
+
+
+def _folder() -> Path:
+    return Path(state_home(), "enabled")
+
+
+def workspaces() -> list[str]:
+    found = []
+    for record in _folder().glob("[!.]*"):
+        with contextlib.suppress(FileNotFoundError):
+            found.append(os.fsdecode(record.read_bytes().partition(b"\0")[0]))
+    return sorted(filter(os.path.isabs, found))
+
+
+def _is_within_reach(workspace: str) -> bool:
+    """The flags may name commands to run, so an agent must not be able to write them."""
+    return overlap(os.path.realpath(_folder()), workspace)
+
+
+def flags_of(workspace: str) -> dict[str, object] | None:
+    """None unless the workspace is enabled."""
+    record = _folder() / name_of(workspace)
+    if not os.path.exists(record) or record.stat().st_uid != os.geteuid() or _is_within_reach(workspace):
+        return None
+    try:
+        return dict(json.loads(record.read_bytes().partition(b"\0")[2]))
+    except (ValueError, TypeError):
+        raise CowfsError(
+            "bad_setting",
+            f"{record}, which holds the settings that {workspace} was enabled with, is damaged",
+            "`cowfs disable` removes it; then `cowfs enable` the workspace again",
+        ) from None
+
+
+def with_flags(workspace: str, flags: Mapping[str, object]) -> dict[str, object]:
+    """`flags`, over those that the workspace was enabled with."""
+    return {**(flags_of(workspace) or {}), **flags}
+
+
+def add(workspace: str, flags: Mapping[str, object]) -> None:
+    if _is_within_reach(workspace):
+        raise CowfsError(
+            "bad_setting",
+            f"{state_home()} is inside {workspace}, where an agent could rewrite what cowfs keeps there",
+            "name the project with `cowfs enable DIR`, or set COWFS_HOME to a directory outside it",
+        )
+    os.makedirs(state_home(), 0o700, exist_ok=True)
+    _folder().mkdir(0o700, exist_ok=True)
+    scratch = _folder() / f".{os.getpid()}"
+    with open(scratch, "wb") as file:
+        file.write(os.fsencode(workspace) + b"\0" + json.dumps(flags).encode())
+        file.flush()
+        os.fsync(file.fileno())
+    scratch.rename(_folder() / name_of(workspace))
+
+
+def remove(workspace: str) -> None:
+    (_folder() / name_of(workspace)).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        _folder().rmdir()  # While it is absent, the shell has nothing to look through.

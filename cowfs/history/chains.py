@@ -86,6 +86,20 @@ class Chains:
 
     def follow(self, oid: int, place: Place, point: int) -> Trail:
         """Where that name has gone since. After an atomic save, the trail goes on with the new file."""
+        trail = self._retrace(oid, place, point)
+        names = self.object(oid).names
+        # The names of one file stand for each other, so only the sets of them, then and now, mean anything.
+        if place in names:
+            return trail if trail.is_alive and trail.place == place else Trail(place)
+        if trail.is_alive and trail.place in names and trail.place in (then := self.names_at(oid, point)):
+            gained = [name for name in names if name not in then]
+            lost = [name for name in then if name not in names]
+            if place in lost[: len(gained)]:
+                return Trail(gained[lost.index(place)])
+            return Trail(place, is_alive=False)
+        return trail
+
+    def _retrace(self, oid: int, place: Place, point: int) -> Trail:
         trail = Trail(place)
         waiting = self.since(oid, point)[::-1]
         heir = None

@@ -88,6 +88,20 @@ class _Track:
         return next((name for name in self.names if name.current), None) if may_be_moved else None
 
 
+def _match_up(names: list[_Name]) -> None:
+    """The names of one file stand for each other: one that it had and still has did not move."""
+    holders = {name.current: name for name in names if name.current}
+    for name in names:
+        if name.origin and (holder := holders.get(name.origin)) and holder is not name:
+            name.current, holder.current = holder.current, name.current
+            name.arrived, holder.arrived = holder.arrived, name.arrived
+            holders.update((each.current, each) for each in (name, holder) if each.current)
+    gone = [name for name in names if name.origin and not name.current]
+    made = [name for name in names if name.current and not name.origin]
+    for new, name in zip(made, gone, strict=False):
+        name.current, name.arrived, new.current = new.current, new.arrived, None
+
+
 # A name gives up an object (0) or takes one (1). Within one operation it gives before it takes.
 _Event = tuple[int, int, Side, _Track]
 
@@ -105,11 +119,7 @@ class _Netting:
         old, last = before(track.first), track.last
         names = track.names
         if len(names) > 1:
-            gone = [name for name in names if name.origin and not name.current]
-            for made, name in zip(
-                [name for name in names if name.current and not name.origin], gone, strict=False
-            ):
-                name.current, name.arrived, made.current = made.current, made.arrived, None
+            _match_up(names)
         is_alive = last.after is not None or last.linked is not None or last.unlinked is None
         new = after(last) if is_alive else None
         for name in names:

@@ -97,6 +97,15 @@ class Live:
         parent = self.directory_or_heir(place[0])
         return self.child(parent, place[1]) if parent else None
 
+    def at_path(self, path: bytes) -> Entry | None:
+        node, entry = self.tree.root, None
+        for name in self.tree.split(path):
+            entry = self.child(node, name) if node.kind == S_IFDIR else None
+            if entry is None:
+                break
+            node = entry.node
+        return entry
+
     def locate(self, oid: int) -> Entry | None:
         record = self._store.object(oid)
         for directory, name in record.names if record else ():

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import threading
-import time
 from collections.abc import Callable
 from stat import S_IFDIR, S_IFLNK, S_IFREG, S_IMODE
 from typing import Literal
@@ -21,6 +20,7 @@ from cowfs.history.reader import Reader, add_gap
 from cowfs.history.versions import Content, Version
 from cowfs.linux import libc
 from cowfs.restore.plan import Action, Plan, Problem
+from cowfs.restore.times import fresh_times
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import BLOCK, SPARE_PREFIX, Gap, Meta, meta_of
 from cowfs.tree.nodes import Node, stamp_of
@@ -28,25 +28,6 @@ from cowfs.tree.nodes import Node, stamp_of
 _PAGE = 4096
 _SECOND = 10**9
 _ZEROS = bytes(BLOCK)
-
-
-def _fresh_times(actions: list[Action]) -> dict[Action, int]:
-    """New mtimes in the order of the old ones."""
-    rolled_back = [
-        (a.target.meta.mtime, a) for a in actions if a.fresh_time and a.target and a.target.kind == S_IFREG
-    ]
-    times: dict[Action, int] = {}
-    now, previous = time.time_ns(), None
-    for mtime, action in sorted(rolled_back, key=lambda pair: pair[0]):
-        now += mtime != previous
-        previous = mtime
-        # Python trusts a .pyc whose source has the same size, and an mtime in the same whole second.
-        if action.path.endswith(b".py") and action.current and action.target:
-            info = action.current.info
-            if (info.st_size, info.st_mtime_ns // _SECOND) == (action.target.meta.size, now // _SECOND):
-                now += _SECOND - now % _SECOND
-        times[action] = now
-    return times
 
 
 class Applier:
@@ -80,7 +61,7 @@ class Applier:
         self, plan: Plan, directory_mtimes: dict[int, int], progress: Callable[[int, int], None]
     ) -> None:
         actions = plan.actions
-        self._times = {} if self._keep_times else _fresh_times(actions)
+        self._times = {} if self._keep_times else fresh_times(plan)
         removals = [action for action in actions if action.removes]
         for action in actions:
             for entry in (*action.displaced, action.current):

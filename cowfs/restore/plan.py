@@ -1,6 +1,7 @@
 """What a restore will do. Making a plan changes nothing."""
 
 import hashlib
+import os
 from dataclasses import dataclass, field
 from stat import S_IFDIR
 
@@ -111,7 +112,8 @@ class Action:
 @dataclass
 class Plan:
     actions: list[Action] = field(default_factory=list)  # sorted by path, so parents come first
-    retimed: list[Action] = field(default_factory=list)  # for `keep_times`, files that differ in nothing else
+    retimed: list[Action] = field(default_factory=list)  # files of which only the mtime changes
+    replaced: dict[Action, os.stat_result] = field(default_factory=dict)  # what a moved file takes over from
     conflicts: list[Problem] = field(default_factory=list)
     failures: list[Problem] = field(default_factory=list)
     left: list[Problem] = field(default_factory=list)  # what stays changed, beyond any restore's reach

@@ -16,6 +16,7 @@ from cowfs.history.refs import Work
 from cowfs.restore.outside import escaped_edits
 from cowfs.restore.plan import Options, Plan, Problem
 from cowfs.restore.planner import make_plan
+from cowfs.restore.times import freshen_replacements
 from cowfs.service import params, selecting
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.records import Change, Step
@@ -96,6 +97,8 @@ def plan_of(
     kept = None if request.deltas else lambda: _kept_since(reader, scope.changes)
     plan = make_plan(reader, workspace.policy, options, scope.everything, deltas, kept)
     plan.failures += [(delta.path, _DOUBTFUL) for delta in doubtful]
+    if not given.keep_times:
+        freshen_replacements(reader, plan, guest)
     plan.left += escaped_edits(reader, deltas, plan.actions)
     return plan
 

@@ -114,6 +114,17 @@ class Chunks:
             following = block + 1
         return Extent(first, end, runs)
 
+    def keep(self, blocks: Iterable[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
+        """Stores numbered blocks, and returns an extent's runs. No sweep may run until a record has them."""
+        runs = []
+        for number, data in blocks:
+            if not _ZEROS.startswith(data):
+                writes: Writes = {}
+                runs.append((number, digest(data)))
+                self._add(data, runs[-1][1], writes)
+                self._tables.commit(writes)
+        return runs
+
     def begin_saving(self) -> Saving:
         saving = Saving()
         self._savings.add(saving)

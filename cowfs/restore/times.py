@@ -1,0 +1,101 @@
+"""Which files need a fresh mtime though their own contents stay: those that take the place of others.
+
+A build knows a file by its path. After `sed -i.bak`, or `mv src src.old; cp -r new src`, what moves back is
+older than what was built from its stand-in.
+"""
+
+import time
+from collections.abc import Sequence
+from stat import S_IFDIR, S_IFREG
+
+from cowfs.history.live import Entry
+from cowfs.history.reader import Reader, is_under
+from cowfs.history.versions import Version
+from cowfs.restore.plan import Action, Plan
+
+_SECOND = 10**9
+
+
+def freshen_replacements(reader: Reader, plan: Plan, guest: int | None) -> None:
+    going = {each.from_path for each in plan.actions if each.current and (each.removes or each.goal)}
+    moving = [each.from_path for each in plan.actions if each.moves and each.file_kind == S_IFDIR]
+    freshener = _Freshener(reader, plan, guest)
+    for action in plan.actions:
+        if action.goal and (action.displaced or action.path in going or is_under(action.path, moving)):
+            freshener.see_to(action)
+
+
+class _Freshener:
+    def __init__(self, reader: Reader, plan: Plan, guest: int | None) -> None:
+        self._live = reader.live
+        self._versions = reader.versions
+        self._plan = plan
+        self._guest = guest
+        self._actions = {(a.current.parent, a.current.name): a for a in plan.actions if a.current}
+
+    def see_to(self, action: Action) -> None:
+        standing = self._live.at_path(action.path)
+        if standing is None or standing.node.kind != action.file_kind:
+            return
+        if action.file_kind == S_IFREG:
+            self._compare(action, standing)
+        elif action.file_kind == S_IFDIR and action.moves and action.current:
+            self._compare_trees(action.current, standing, action.path)
+
+    def _present(self, entry: Entry) -> Version:
+        return Version(self._live.meta(entry.node), node=entry.node)
+
+    def _compare(self, action: Action, standing: Entry) -> bool:
+        coming = action.target or (action.current and self._present(action.current))
+        if not coming or self._guest not in (None, coming.meta.uid):
+            return False
+        if self._versions.same_contents(coming, self._present(standing)):
+            return False
+        action.target, action.fresh_time = coming, True
+        self._plan.replaced[action] = standing.info
+        return True
+
+    def _compare_trees(self, coming: Entry, standing: Entry, path: bytes) -> None:
+        try:
+            names = self._live.listing(standing.node)
+        except OSError:
+            return
+        for name in names:
+            ours = self._live.child(coming.node, name)
+            theirs = ours and self._live.child(standing.node, name)
+            action = self._actions.get((coming.node, name))
+            if not ours or not theirs or ours.node.kind != theirs.node.kind:
+                continue
+            if action and (action.removes or action.goal):
+                continue
+            if ours.node.kind == S_IFDIR:
+                self._compare_trees(ours, theirs, path + b"/" + name)
+            elif ours.node.kind == S_IFREG and action:
+                self._compare(action, theirs)
+            elif ours.node.kind == S_IFREG:
+                touch = Action(path + b"/" + name, ours, None, None)
+                if self._compare(touch, theirs):
+                    self._plan.retimed.append(touch)
+
+
+def fresh_times(plan: Plan) -> dict[Action, int]:
+    """New mtimes in the order of the old ones."""
+    actions: Sequence[Action] = (*plan.actions, *plan.retimed)
+    rolled_back = [
+        (a.target.meta, a) for a in actions if a.fresh_time and a.target and a.target.kind == S_IFREG
+    ]
+    times: dict[Action, int] = {}
+    now, previous = time.time_ns(), None
+    for meta, action in sorted(rolled_back, key=lambda pair: pair[0].mtime):
+        now += meta.mtime != previous
+        previous = meta.mtime
+        standing = plan.replaced.get(action, action.current.info if action.current else None)
+        # Python trusts a .pyc whose source has the same size, and an mtime in the same whole second.
+        is_alike = standing and (standing.st_size, standing.st_mtime_ns // _SECOND) == (
+            meta.size,
+            now // _SECOND,
+        )
+        if is_alike and action.path.endswith(b".py"):
+            now += _SECOND - now % _SECOND
+        times[action] = now
+    return times

@@ -13,7 +13,8 @@ import time
 from pathlib import Path
 
 from cowfs import Client, CowfsError
-from cowfs.locate import is_within, mounts
+from cowfs.linux.unmount import abort_connection
+from cowfs.locate import find_mount, is_within, mounts
 
 COWFS = str(Path(sys.executable).with_name("cowfs"))
 GIT_IDENTITY = {
@@ -68,6 +69,33 @@ def eventually(condition, seconds=10):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return result
+
+
+def guardian_of(daemon):
+    def find():
+        listed = subprocess.run(["pgrep", "-P", str(daemon), "-x", "cowfs-guardian"], capture_output=True)
+        return [int(pid) for pid in listed.stdout.split()]
+
+    return eventually(find)[0]
+
+
+def kill(pid, wait=True):
+    handle = os.pidfd_open(pid)
+    signal.pidfd_send_signal(handle, signal.SIGKILL)
+    assert not wait or select.select([handle], [], [], 60)[0], "it outlived SIGKILL"
+    os.close(handle)
+
+
+def kill_for_good(daemon, path=None):
+    """As when a whole cgroup is killed. No guardian is left to abort the connection, so this does."""
+    guardian, handle = guardian_of(daemon), os.pidfd_open(daemon)
+    os.kill(guardian, signal.SIGSTOP)
+    kill(daemon, wait=False)
+    kill(guardian)
+    if not select.select([handle], [], [], 1)[0] and path and (mount := find_mount(str(path))):
+        abort_connection(mount.workspace, mount.device)
+    assert select.select([handle], [], [], 60)[0], "the daemon outlived SIGKILL"
+    os.close(handle)
 
 
 class Workspace:
@@ -132,11 +160,13 @@ class Workspace:
         return seen
 
     def kill_daemon(self):
-        pid = self.client.status()["pid"]
-        handle = os.pidfd_open(pid)
-        os.kill(pid, signal.SIGKILL)
-        select.select([handle], [], [], 10)
-        os.close(handle)
+        """For good, with its guardian: the mount is left dead."""
+        kill_for_good(self.client.status()["pid"], self.path)
+        self.client.close()
+
+    def crash_daemon(self):
+        """The guardian starts another."""
+        kill(self.client.status()["pid"])
         self.client.close()
 
     def close(self):

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cowfs.capture.deferred import Deferred
@@ -41,7 +42,7 @@ class Sessions:
     def __init__(self, ledger: Ledger, tree: Tree, workspace: str) -> None:
         self._ledger = ledger
         self._tree = tree
-        self._workspace = workspace
+        self.workspace = workspace
         self.claims: dict[int, Claim] = {}
         self.runs: dict[str, Run] = {}  # by the REF of the turn or step that each began as
         self.guest_roots: set[int] = set()  # of the runs that were opened for another user
@@ -49,6 +50,7 @@ class Sessions:
         self._owners: dict[int, Owner] = {}
         self._environments: dict[int, list[bytes]] = {}
         self._mappers: dict[int, int] = {}
+        self.alarm: Callable[[], None] | None = None  # is called, once, at the next change
         self.pause: threading.Event | None = None  # set while a restore has the workspace to itself
 
     def claim(self, pid: int, started: int, session: str, env: bytes = b"") -> Claim:
@@ -112,6 +114,9 @@ class Sessions:
 
     def step_for(self, thread: int, uid: int, node: Node, name: bytes = b"") -> OpenStep:
         """The step that is changing `node`, or `name` in it. Opens one if need be."""
+        if alarm := self.alarm:
+            self.alarm = None
+            alarm()
         if self.pause:
             raise Deferred(self.pause.wait)
         owner = _NOBODY
@@ -156,7 +161,7 @@ class Sessions:
     def _mapper(self, node: Node) -> int:
         """Write-back from a shared mapping comes from the kernel, in nobody's name."""
         if node.id not in self._mappers:
-            path = f"{self._workspace}/{os.fsdecode(self._tree.path(node))}"
+            path = f"{self.workspace}/{os.fsdecode(self._tree.path(node))}"
             # The process may be past recognising, in its exit. Then the newest claim is the best guess.
             busy = [pid for pid, claim in self.claims.items() if claim.sessions.keys() & self._ledger.marked]
             fallback = busy[-1] if busy and not self.plain_turn(0) else 0

@@ -56,7 +56,7 @@ def run(job: Job, directory: str, given: Mapping[str, object], warn: Callable[[s
             "allow_other": True,
             "guest_uid": guest.uid,
         }
-        with _mounted(workspace, flags) as daemon, Client(workspace) as client:
+        with _mounted(init, workspace, flags) as daemon, Client(workspace) as client:
             view = View(workspace, second_paths, _store_paths(client.status(), workspace, warn), sockets)
             return _run_as_a_turn(init, client, daemon.pid, guest, view, job)
 
@@ -94,14 +94,14 @@ def _socket_directory() -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _mounted(workspace: str, flags: Mapping[str, object]) -> Iterator[subprocess.Popen[bytes]]:
+def _mounted(init: Init, workspace: str, flags: Mapping[str, object]) -> Iterator[subprocess.Popen[bytes]]:
     daemon = launch.start(workspace, flags, detach=False)
     try:
         yield daemon
     finally:
         # It closes the turn and unmounts. The socket would refuse that where the guest is user 0 too.
-        daemon.terminate()
-        if daemon.wait() != 0:
+        daemon.returncode = init.stop(daemon.pid)
+        if daemon.returncode != 0:
             with contextlib.suppress(CowfsError):
                 launch.unmount(workspace, force=True)
     if daemon.returncode != 0:

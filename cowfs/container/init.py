@@ -28,6 +28,7 @@ class Init:
     def __init__(self) -> None:
         self._command: int | None = None
         self._stop_requested: int | None = None
+        self._daemon_status = 0
         for number in _FORWARDED:
             signal.signal(number, self._forward)
         # Orphans come here even where this is not PID 1, as under `docker run --init`.
@@ -43,7 +44,7 @@ class Init:
     def run(
         self, command: Sequence[str], environment: Mapping[str, str], prepare: Callable[[], None], daemon: int
     ) -> int | None:
-        """The command's exit status, or None if `daemon` ended first. Leaves `daemon` to be waited for."""
+        """The command's exit status, or None if `daemon` ended first and no other carried on."""
         signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
         if self._stop_requested:
             return 128 + self._stop_requested
@@ -53,28 +54,36 @@ class Init:
             self._command = child
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _FORWARDED)
             try:
-                return _wait(child, daemon)
+                return self._wait(child, daemon)
             finally:
                 self._command = None
                 _end_children(sparing=daemon)
 
+    def _wait(self, command: int, daemon: int) -> int | None:
+        while True:
+            event = os.waitid(os.P_ALL, 0, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+            assert event is not None
+            if event.si_code == os.CLD_STOPPED:
+                os.waitid(os.P_PID, event.si_pid, os.WSTOPPED | os.WNOHANG)
+                if event.si_pid == command and event.si_status == signal.SIGTSTP:
+                    os.killpg(os.getpgid(command), signal.SIGCONT)  # There is no shell to type `fg` in.
+            elif os.getsid(event.si_pid) == daemon:
+                self._daemon_status = os.waitstatus_to_exitcode(os.waitpid(event.si_pid, 0)[1])
+                if not _daemons(daemon):
+                    return None
+            else:
+                os.waitpid(event.si_pid, 0)
+                if event.si_pid == command:
+                    return event.si_status + (0 if event.si_code == os.CLD_EXITED else 128)
 
-def _wait(command: int, daemon: int) -> int | None:
-    while True:
-        event = os.waitid(os.P_ALL, 0, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
-        assert event is not None
-        if event.si_code == os.CLD_STOPPED:
-            os.waitid(os.P_PID, event.si_pid, os.WSTOPPED | os.WNOHANG)
-            if event.si_pid == command and event.si_status == signal.SIGTSTP:
-                os.killpg(
-                    os.getpgid(command), signal.SIGCONT
-                )  # After Ctrl-Z there is no shell to type `fg` in.
-        elif event.si_pid == daemon:
-            return None
-        else:
-            os.waitpid(event.si_pid, 0)
-            if event.si_pid == command:
-                return event.si_status + (0 if event.si_code == os.CLD_EXITED else 128)
+    def stop(self, daemon: int) -> int:
+        """Has `daemon`, or whichever carries on from it, unmount. Returns the last one's exit status."""
+        while left := _daemons(daemon):
+            for pid in left:
+                os.kill(pid, signal.SIGTERM)
+            for pid in left:
+                self._daemon_status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return self._daemon_status
 
 
 def _execute(
@@ -152,11 +161,18 @@ def _children() -> Iterator[int]:
                 yield int(pid)
 
 
+def _daemons(first: int) -> list[int]:
+    """A dead daemon's guardian becomes our child, and then the next daemon. All share one session."""
+    return [pid for pid in _children() if os.getsid(pid) == first]
+
+
 def _end_children(sparing: int) -> None:
     """A child's pid cannot be reused before it is reaped, and its own children come here as it ends."""
     asked: set[int] = set()
     started = time.monotonic()
-    while (left := set(_children()) - {sparing}) and time.monotonic() - started < 2 * _GRACE_SECONDS:
+    while (
+        left := {pid for pid in _children() if os.getsid(pid) != sparing}
+    ) and time.monotonic() - started < 2 * _GRACE_SECONDS:
         for pid in left:
             if os.waitpid(pid, os.WNOHANG)[0]:
                 asked.discard(pid)

@@ -1,17 +1,21 @@
-"""The detached daemon. `launch` writes its orders to standard input, and reads one line of answer."""
+"""The detached daemon: `WORKSPACE` for the first, and `WORKSPACE WILL` for one that carries on.
+
+`launch` writes the first one's orders to standard input, and reads one line of answer.
+"""
 
 import contextlib
 import json
 import os
 import sys
+from collections.abc import Mapping
+from typing import NoReturn
 
-from cowfs import api
-from cowfs.daemon.main import serve
+from cowfs.daemon.guardian import Guardian
+from cowfs.daemon.will import Will
 from cowfs.errors import CowfsError
-from cowfs.settings import Settings
 
 
-def _on_ready(status: api.Status) -> None:
+def _on_ready(status: Mapping[str, object]) -> None:
     with contextlib.suppress(BrokenPipeError):  # Whoever started us may have been interrupted.
         print(json.dumps({"status": status}), flush=True)
     nothing = os.open(os.devnull, os.O_RDWR)
@@ -20,14 +24,24 @@ def _on_ready(status: api.Status) -> None:
     os.close(nothing)
 
 
-def main() -> int:
-    order = json.load(sys.stdin)
-    settings = Settings(**{k: tuple(v) if isinstance(v, list) else v for k, v in order["settings"].items()})  # type: ignore[arg-type]
+def _start() -> int:
+    will = Will()
+    will.update(json.load(sys.stdin))
     try:
-        return serve(order["workspace"], settings, _on_ready, transient=order["transient"], detached=True)
+        guardian = Guardian(will)
+        from cowfs.daemon.main import start
+
+        return start(will, guardian, _on_ready)
     except CowfsError as error:
         print(json.dumps({"error": error.as_json()}))
         return error.exit_code
 
 
-sys.exit(main())
+def _carry_on(will: Will) -> NoReturn:
+    guardian = Guardian(will)  # First of all: until then, a kill would end the mount.
+    from cowfs.daemon.main import carry_on
+
+    carry_on(will, guardian)
+
+
+sys.exit(_carry_on(Will(int(sys.argv[2]))) if sys.argv[2:] else _start())

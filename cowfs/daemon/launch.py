@@ -7,9 +7,11 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping
+from typing import Any, cast
 
 from cowfs import api, settings
 from cowfs.connection import Connection
+from cowfs.daemon import succession
 from cowfs.errors import CowfsError
 from cowfs.linux import unmount as kernel
 from cowfs.locate import Mount, find_mount, is_within, mounts
@@ -76,7 +78,8 @@ def _launch(
     order = {
         "workspace": workspace,
         "settings": dataclasses.asdict(settings.load(workspace, flags)),
-        "transient": transient,
+        "flags": {name: value for name, value in flags.items() if value is not None},
+        "is_transient": transient,
     }
     # -P, and "/" for a directory: nothing that the agent can write is on the daemon's import path.
     process = subprocess.Popen(
@@ -114,17 +117,55 @@ def start(
 
 
 def mount(directory: str, flags: Mapping[str, object], *, transient: bool = False) -> api.Status:
+    """Over a live mount with the same settings it changes nothing, except that a `run` no longer ends it."""
+    workspace = os.path.realpath(directory)
+    if not transient and (found := find_mount(workspace)) and found.workspace == workspace:
+        wanted = dataclasses.asdict(settings.load(workspace, flags))
+        try:
+            return cast(api.Status, _ask(found, "keep", {"settings": wanted}))
+        except CowfsError as error:
+            if error.code not in ("dead_mount", "disconnected", "not_mounted"):
+                raise
     process, status = _launch(directory, flags, transient, detach=True)
     process.returncode = 0  # It is meant to outlive us, which Popen would warn of.
     return status
 
 
-def unmount(directory: str, *, force: bool = False) -> str:
+def _ask(mount: Mount, method: str, params: Mapping[str, object]) -> Any:
+    with contextlib.closing(Connection(mount)) as connection:
+        return connection.call(method, params)
+
+
+def _mount_over(directory: str) -> Mount:
     mount = find_mount(os.path.realpath(directory))
     if mount is None:
         raise CowfsError(
             "not_mounted", f"cowfs is not mounted over {directory}", "`cowfs status` shows its state"
         )
+    return mount
+
+
+def restart(directory: str, flags: Mapping[str, object]) -> api.Status:
+    """Replaces the daemon with one of this installation, and returns once that serves."""
+    mount = _mount_over(directory)
+    variables = {name: value for name, value in os.environ.items() if name.startswith("COWFS_")}
+    order = {"flags": flags, "variables": variables, "installation": succession.this_installation()}
+    with contextlib.closing(Connection(mount)) as connection:
+        connection.call("restart", order)
+        with contextlib.suppress(CowfsError):
+            connection.receive()  # The daemon has gone when this fails.
+    try:
+        return cast(api.Status, _ask(mount, "status", {}))
+    except CowfsError:
+        raise CowfsError(
+            "dead_mount",
+            f"the new daemon of {mount.workspace} did not start, and the mount is dead",
+            "daemon.log in the store says why; `cowfs mount` starts afresh",
+        ) from None
+
+
+def unmount(directory: str, *, force: bool = False) -> str:
+    mount = _mount_over(directory)
     with contextlib.suppress(OSError):
         if is_within(os.getcwd(), mount.workspace):
             os.chdir("/")  # We would keep the mount busy ourselves.

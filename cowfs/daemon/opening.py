@@ -79,11 +79,15 @@ def _put_right(workspace: Workspace) -> None:
     recover_workspace(workspace)
 
 
+def note_settings(workspace: Workspace) -> None:
+    lasting = {name: getattr(workspace.settings, name) for name in _LASTING_SETTINGS}
+    workspace.store.put_settings(json.dumps([time.time(), lasting]).encode())
+
+
 def _note_mount(workspace: Workspace) -> None:
     """Synced before any change is let through, so that even a power cut that takes all is noticed."""
     store = workspace.store
-    lasting = {name: getattr(workspace.settings, name) for name in _LASTING_SETTINGS}
-    store.put_settings(json.dumps([time.time(), lasting]).encode())
+    note_settings(workspace)
     store.state.machine = workspace.recorder.machine
     unmounted.note_mount(store)
     store.put_state()

@@ -14,7 +14,7 @@ import stat
 import struct
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cowfs.errors import CowfsError
@@ -116,12 +116,19 @@ def listen(path: str, guest: int | None) -> socket.socket:
     return listener
 
 
+def _until_readable(connection: socket.socket) -> None:
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    poller.poll()
+
+
 class _Client:
     def __init__(self, connection: socket.socket) -> None:
         pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         connection.settimeout(SEND_PATIENCE_SECONDS)
         self.peer = Peer(pid, uid)
         self.is_busy = False
+        self.has_called = False
         self._socket = connection
         self._sending = threading.Lock()
         self._notifications: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -131,10 +138,8 @@ class _Client:
     def lines(self) -> Iterator[bytes]:
         pending = bytearray()
         while True:
-            try:
-                data = self._socket.recv(_RECEIVE_BYTES)
-            except TimeoutError:
-                continue
+            _until_readable(self._socket)
+            data = self._socket.recv(_RECEIVE_BYTES)
             pending += data or b"\n"
             *lines, pending = pending.split(b"\n") if b"\n" in data or not data else [pending]
             for line in (*lines, pending):
@@ -201,13 +206,28 @@ class Server:
         self._listener = listener
         self._clients: set[_Client] = set()
         self._subscribers: set[_Client] = set()
+        self._accepting = threading.Lock()
+        self.around_calls: Callable[[], None] = lambda: None  # called before each, and after it
         self._workspace.ledger.listeners.append(self._on_event)
 
     def is_busy(self) -> bool:
         return any(client.is_busy for client in self._clients.copy())
 
+    def take_last_calls(self, patience: float) -> None:
+        """From now on a new connection waits in the socket's queue, for the next daemon."""
+        self._accepting.acquire(timeout=patience)
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline and any(
+            c.is_busy or not c.has_called for c in self._clients.copy()
+        ):
+            time.sleep(0.002)
+
     def accept(self) -> None:
-        client = _Client(self._listener.accept()[0])
+        _until_readable(self._listener)
+        with self._accepting:
+            self._greet(_Client(self._listener.accept()[0]))
+
+    def _greet(self, client: _Client) -> None:
         try:
             self._admit(client.peer)
             self._clients.add(client)
@@ -256,10 +276,12 @@ class Server:
     def _answer_lines(self, client: _Client) -> None:
         try:
             for line in client.lines():
-                client.is_busy = True
+                client.is_busy = client.has_called = True
+                self.around_calls()
                 if reply := self._reply_to(client, line):
                     client.send(reply)
                 client.is_busy = False
+                self.around_calls()
         except Malformed as error:
             client.send(_line(_failure(None, error)))
 

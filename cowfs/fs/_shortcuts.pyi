@@ -1,3 +1,4 @@
+import mmap
 import os
 import threading
 from collections.abc import Callable
@@ -13,7 +14,7 @@ class Shortcuts:
     def __init__(
         self,
         device: int,
-        request: bytearray,
+        request: bytearray | mmap.mmap,
         real_root: int,
         lock: threading.Lock,
         nodes: dict[int, Node],

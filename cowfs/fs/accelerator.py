@@ -7,16 +7,19 @@ fallocate and lseek. The commonest requests are answered in _shortcuts.c, and th
 
 import contextlib
 import errno
+import functools
+import mmap
 import os
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
 from stat import S_IFDIR, S_IFLNK
 
 from cowfs.capture.deferred import Deferred
 from cowfs.capture.editor import OMIT
 from cowfs.capture.recorder import Recorder
 from cowfs.fs import protocol as wire
+from cowfs.fs import unanswered
 from cowfs.fs.passthrough import Caller, Passthrough, errno_of
 from cowfs.fs.protocol import ENTRY_OUT, IN_HEADER, IO_IN, OUT_HEADER, Feature, Opcode
 from cowfs.linux import libc
@@ -27,6 +30,7 @@ Answer = bytes | None | Callable[[], None]  # None for no reply; a function for 
 Handler = Callable[[Caller, int, Body], Answer]
 
 _MAX_WRITE = 1 << 20
+REQUEST_BYTES = _MAX_WRITE + 4096
 _MAX_BACKGROUND = 64
 _NEEDED = Feature.NO_OPEN_SUPPORT | Feature.NO_OPENDIR_SUPPORT | Feature.DO_READDIRPLUS
 _WANTED = sum(Feature) - Feature.POSIX_ACL
@@ -68,14 +72,17 @@ def _sized(value: bytes, size: int) -> bytes:
 
 
 class Accelerator:
-    def __init__(self, recorder: Recorder, fs: Passthrough, device: int) -> None:
+    def __init__(
+        self, recorder: Recorder, fs: Passthrough, device: int, request: "bytearray | mmap.mmap"
+    ) -> None:
+        """The kernel's requests are read into `request`, which has `REQUEST_BYTES`."""
         self._recorder = recorder
         self._fs = fs
         self._device = device
         self._waiters = ThreadPoolExecutor(_MOST_WAITING)
         self._writebacks = 0  # seen so far
         self._waiting_writebacks: set[int] = set()
-        self._request = bytearray(_MAX_WRITE + 4096)
+        self._request = request
         try:
             self._shortcuts = fs.shortcuts(device, self._request)
         except ImportError as error:
@@ -83,10 +90,9 @@ class Accelerator:
         self._handlers: list[Handler | None] = [None] * _OPCODES
         for opcode in Opcode:
             self._handlers[opcode] = getattr(self, f"_{opcode.name.lower()}", None)
-        self._shake_hands()
 
-    def _shake_hands(self) -> None:
-        request = os.read(self._device, _MAX_WRITE + 4096)
+    def shake_hands(self) -> None:
+        request = os.read(self._device, REQUEST_BYTES)
         opcode, unique, *_ = IN_HEADER.unpack_from(request)
         major, _, readahead, offered = wire.INIT_IN.unpack_from(request, IN_HEADER.size)
         if opcode != Opcode.INIT or major != wire.MAJOR or offered & _NEEDED != _NEEDED:
@@ -123,12 +129,7 @@ class Accelerator:
                 with lock:
                     answer = handler((uid, gid, thread), node_id, view[40:length])
             except Deferred as deferred:
-                if opcode == Opcode.WRITE and not thread:
-                    self._waiting_writebacks.add(unique)
-                body = memoryview(bytes(view[40:length]))
-                self._waiters.submit(
-                    self._retry, deferred.work, handler, unique, (uid, gid, thread), node_id, body
-                )
+                self._put_aside(unanswered.parse(view[:length]), deferred.work, handler)
             except Exception as error:
                 self._fail(unique, errno_of(error))
             else:
@@ -138,34 +139,69 @@ class Accelerator:
                     except OSError:
                         continue  # Its client was killed, or the mount is going.
                 elif answer:
-                    self._waiters.submit(
-                        self._retry, answer, lambda *_: b"", unique, (uid, gid, thread), node_id, view[:0]
-                    )
+                    self._put_aside(unanswered.parse(view[:length]), answer, lambda *_: b"")
+
+    def _put_aside(
+        self, request: unanswered.Request, work: Callable[[], object], handler: Handler
+    ) -> Future[None]:
+        """Another thread does the work that the request waits for, and then tries `handler`."""
+        if request.opcode == Opcode.WRITE and not request.caller[2]:
+            self._waiting_writebacks.add(request.unique)
+        return self._waiters.submit(self._retry, request, unanswered.copy(request.message), work, handler)
 
     def _retry(
-        self,
-        work: Callable[[], object],
-        handler: Handler,
-        unique: int,
-        caller: Caller,
-        node_id: int,
-        body: Body,
+        self, request: unanswered.Request, copy: int | None, work: Callable[[], object], handler: Handler
     ) -> None:
         try:
             while True:
                 work()
                 try:
                     with self._recorder.lock:
-                        answer = handler(caller, node_id, body)
-                    break
+                        answer = handler(request.caller, request.node_id, request.body)
                 except Deferred as deferred:
                     work = deferred.work
-            assert isinstance(answer, bytes)
-            self._reply(unique, answer)
+                    continue
+                if not callable(answer):
+                    break
+                work, handler = answer, lambda *_: b""
+            self._reply(request.unique, answer or b"")
         except Exception as error:
-            self._fail(unique, errno_of(error))
+            self._fail(request.unique, errno_of(error))
         finally:
-            self._waiting_writebacks.discard(unique)
+            self._waiting_writebacks.discard(request.unique)
+            if copy is not None:
+                os.close(copy)
+
+    def take_up(
+        self, requests: list[unanswered.Request], stuck_threads: Collection[int]
+    ) -> list[Future[None]]:
+        """Answers what the last daemon had read, applying none of it twice. Call before `serve`."""
+        hindsight = unanswered.Hindsight(self._fs, self._recorder.tree)
+
+        def once(request: unanswered.Request, caller: Caller, node_id: int, body: Body) -> Answer:
+            if caller[2] in stuck_threads:
+                # The last daemon's own, such as a change that it only pretended to make for file watchers.
+                raise OSError(errno.EINTR, "")
+            if isinstance(outcome := hindsight.outcome(request), tuple):
+                return _entry(*outcome, self._fs.hand_out(*outcome))
+            handler = self._handlers[request.opcode] if request.opcode < _OPCODES else None
+            if handler is None:
+                self._fail(request.unique, errno.ENOTTY if request.opcode == Opcode.IOCTL else errno.ENOSYS)
+                return None
+            return handler(caller, node_id, body) if outcome is None else outcome
+
+        return [self._put_aside(each, lambda: None, functools.partial(once, each)) for each in requests]
+
+    def knows(self, node_id: int) -> bool:
+        """Whether the kernel has the inode. It drops the cached attributes, and no page."""
+        data = wire.INVAL_INODE.pack(node_id, -1, 0)
+        try:
+            os.write(
+                self._device, OUT_HEADER.pack(OUT_HEADER.size + len(data), wire.NOTIFY_INVAL_INODE, 0) + data
+            )
+        except FileNotFoundError:
+            return False
+        return True
 
     def _send(self, code: int, unique: int, data: bytes) -> None:
         with contextlib.suppress(OSError):
@@ -303,7 +339,12 @@ class Accelerator:
 
     def _rename2(self, caller: Caller, node_id: int, body: Body) -> bytes:
         new_parent, flags = wire.RENAME2_IN.unpack_from(body)
-        return self._move(caller, node_id, new_parent, flags, _names(body, wire.RENAME2_IN.size))
+        names = _names(body, wire.RENAME2_IN.size)
+        if flags & libc.RENAME_EXCHANGE and (
+            first := self._fs.lookup(caller, self._fs.node(node_id), names[0])
+        ):
+            unanswered.mark_exchange(body, first[0])
+        return self._move(caller, node_id, new_parent, flags, names)
 
     def _read(self, caller: Caller, node_id: int, body: Body) -> bytes:
         offset, size, _, _ = IO_IN.unpack_from(body)

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
+from cowfs.linux.threads import inside_the_mount
+
 Stale = dict[int, set[bytes]]  # inodes by id, each with the names in it to drop first
 _MOST_BLOCKED = 64
 
@@ -68,7 +70,8 @@ class Invalidator:
                 self._changed.notify_all()
 
     def _drop(self, stale: Mapping[int, set[bytes]]) -> None:
-        for node_id, names in stale.items():
-            for name in names:
-                self.drop_name(node_id, name)
-            self.drop_node(node_id)
+        with inside_the_mount():
+            for node_id, names in stale.items():
+                for name in names:
+                    self.drop_name(node_id, name)
+                self.drop_node(node_id)

@@ -1,9 +1,11 @@
 """A mounted workspace: the front door that serves it, and the threads that keep its cache true."""
 
 import contextlib
+import mmap
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from urllib.parse import quote
 
 import pyfuse3
@@ -12,15 +14,19 @@ import trio
 from cowfs.capture.kernel import Kernel, Touched
 from cowfs.capture.recorder import Recorder
 from cowfs.errors import CowfsError
-from cowfs.fs.accelerator import Accelerator, Unsupported
+from cowfs.fs import unanswered
+from cowfs.fs.accelerator import REQUEST_BYTES, Accelerator, Unsupported
+from cowfs.fs.inheritance import Inheritance
 from cowfs.fs.invalidate import Invalidator
 from cowfs.fs.nudge import Nudger
 from cowfs.fs.passthrough import Passthrough
 from cowfs.fs.pyfuse_door import PyfuseDoor
+from cowfs.fs.roll import Roll
 from cowfs.fs.watch import Watcher
 from cowfs.linux import libc
+from cowfs.linux.threads import inside_the_mount
 from cowfs.linux.unmount import unmount
-from cowfs.locate import find_mount
+from cowfs.locate import find_mount, mounts
 
 _FUSE_DEVICE = os.makedev(10, 229)
 _STAND_DOWN_SECONDS = 5
@@ -49,7 +55,7 @@ def _stderr_into(file: int) -> Iterator[None]:
 class Mount(Kernel):
     is_mounted = True
 
-    def __init__(self, recorder: Recorder, socket: str) -> None:
+    def __init__(self, recorder: Recorder, socket: str, inherited: Inheritance | None = None) -> None:
         self._recorder = recorder
         self.socket = socket
         self._invalidator = Invalidator()
@@ -57,20 +63,111 @@ class Mount(Kernel):
         self.nudger = Nudger(recorder, self._invalidator)
         self._barriers = threading.Lock()
         self._why_slow = ""
+        self.why_mortal = ""  # why no other daemon could take over from this accelerator
+        self._bequest: dict[str, int] = {}
+        self._inherited = inherited
+        self._taken_up: list[Future[None]] = []
+        self._real_path = self._read_real_path()
         fs = Passthrough(recorder, self.watcher, self.nudger)
-        plain = PyfuseDoor(recorder, fs)
-        self._door: Accelerator | PyfuseDoor = plain
-        self._mount(plain)
-        if recorder.settings.accelerator:
-            try:
-                self._door = Accelerator(recorder, fs, _device_descriptor())
-                self.is_accelerated = True
-            except Unsupported as reason:
-                self._why_slow = f"running on stock pyfuse3, without the accelerator: {reason}"
-                pyfuse3.close()
-                self._mount(plain)
+        self._door = self._take_over(fs, inherited) if inherited else self._open_a_door(fs)
+        self.is_accelerated = isinstance(self._door, Accelerator)
         self._invalidator.drop_node = self._door.invalidate_node
         self._invalidator.drop_name = self._door.invalidate_name
+
+    def _open_a_door(self, fs: Passthrough) -> Accelerator | PyfuseDoor:
+        plain = PyfuseDoor(self._recorder, fs)
+        self._mount(plain)
+        if self._recorder.settings.accelerator:
+            try:
+                connection = _device_descriptor()
+                door = Accelerator(self._recorder, fs, connection, self._prepare_bequest(connection))
+                door.shake_hands()
+                return door
+            except Unsupported as reason:
+                self._why_slow = f"running on stock pyfuse3, without the accelerator: {reason}"
+                self._bequest, self._recorder.tree.on_name = {}, lambda node, directory, name: None
+                pyfuse3.close()
+                self._mount(plain)
+        return plain
+
+    def _prepare_bequest(self, connection: int) -> "bytearray | mmap.mmap":
+        """Returns the buffer for requests."""
+        try:
+            request = libc.memfd_create(b"cowfs-buffer")
+            buffer = unanswered.shared_buffer(request, REQUEST_BYTES)
+            self._roll = Roll(self._recorder.tree)
+        except OSError as error:  # `ulimit -f` bounds files in memory too.
+            self.why_mortal = f"there is no room to note its open files in ({error.strerror})"
+            return bytearray(REQUEST_BYTES)
+        self._recorder.tree.on_name = self._roll.note
+        self._bequest = {"connection": connection, "request": request, "roll": self._roll.fd}
+        return buffer
+
+    def bequest(self) -> dict[str, int]:
+        """What another daemon needs to take over. pyfuse3 serves no connection but its own."""
+        return self._bequest
+
+    def _take_over(self, fs: Passthrough, inherited: Inheritance) -> Accelerator:
+        tree, descriptors = self._recorder.tree, inherited.descriptors
+        self.device = inherited.device
+        connection, request = descriptors["connection"], descriptors["request"]
+        requests = unanswered.find(connection, [*inherited.requests, request])
+        self._roll = Roll(tree, descriptors["roll"])
+        self._nameless = self._roll.recall(
+            unanswered.new_names(requests), inherited.files, self.watcher.watch
+        )
+        tree.on_name = self._roll.note
+        for directory_id, name in unanswered.new_names(requests):
+            if (directory := tree.nodes.get(directory_id)) and (node := (directory.children or {}).get(name)):
+                self._roll.note(node, directory, name)
+        try:
+            door = Accelerator(
+                self._recorder, fs, connection, unanswered.shared_buffer(request, REQUEST_BYTES)
+            )
+        except Unsupported as reason:
+            raise CowfsError("mount_failed", f"the accelerator cannot run: {reason}") from None
+        self._taken_up = door.take_up(requests, inherited.stuck_threads)
+        for fd in inherited.requests:
+            os.close(fd)
+        return door
+
+    def await_inherited_requests(self) -> None:
+        wait(self._taken_up)
+
+    def settle_in(self) -> None:
+        """What is left of taking over, and has to wait until the mount is served."""
+        if self._inherited is None or not isinstance(self._door, Accelerator):
+            return
+        with self._barriers, inside_the_mount():
+            for fd in self._inherited.in_the_mount:
+                with contextlib.suppress(OSError):
+                    os.close(fd)
+            # The word that the kernel had let go of one may have died with the last daemon.
+            forgotten = [node for node in self._nameless if not self._door.knows(node.id)]
+            self._invalidator.now(self.watcher.take_stale())
+        with self._recorder.lock:
+            for node in forgotten:
+                self._recorder.tree.forget(node, 0)
+            self._roll.renew()  # Not before: its old stamps would tell the next daemon what is stale.
+
+    def jobs(self) -> list[Callable[[], None]]:
+        """Each waits for work, does it, and is then to be called again."""
+        return [self.watcher.run_once, self.nudger.run_once]
+
+    def _read_real_path(self) -> str:
+        return os.readlink(f"/proc/self/fd/{self._recorder.tree.root.fd}")
+
+    def _mount_point(self) -> str | None:
+        points = [each.workspace for each in mounts() if each.device == self.device]
+        return self._recorder.path if self._recorder.path in points else next(iter(points), None)
+
+    def follow_rename(self) -> bool:
+        """A mount moves along with any directory above it. Returns whether this one has."""
+        if (real_path := self._read_real_path()) == self._real_path:
+            return False
+        self._real_path, self._recorder.path = real_path, self._mount_point() or self._recorder.path
+        self._recorder.sessions.workspace = self._recorder.path
+        return True
 
     def _mount(self, operations: PyfuseDoor) -> None:
         path = self._recorder.path
@@ -104,7 +201,7 @@ class Mount(Kernel):
 
     def barrier(self) -> None:
         if not self._recorder.is_closed:
-            with self._barriers:
+            with self._barriers, inside_the_mount():
                 self._door.barrier()
 
     def refresh(self, touched: Sequence[Touched]) -> None:
@@ -128,11 +225,12 @@ class Mount(Kernel):
 
     def detach(self, force: bool) -> bool:
         """Returns False, having done nothing, if a process still uses the mount."""
-        mount = find_mount(self._recorder.path)
-        if mount is None or mount.device != self.device:
+        point = self._mount_point()
+        on_top = find_mount(point) if point else None
+        if on_top is None or on_top.device != self.device:
             return True
-        with self._barriers, self.nudger.in_the_mount:
-            return unmount(self._recorder.path, lazily=force)
+        with self._barriers, self.nudger.in_the_mount, inside_the_mount():
+            return unmount(on_top.workspace, lazily=force)
 
     def stand_down(self) -> None:
         """Lets our own threads out of the kernel for good. One that waited there on a request that nobody is

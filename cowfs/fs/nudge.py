@@ -17,6 +17,7 @@ from cowfs.capture.kernel import Touched
 from cowfs.capture.recorder import Recorder
 from cowfs.fs.invalidate import Invalidator
 from cowfs.linux import libc
+from cowfs.linux.threads import inside_the_mount
 from cowfs.tree.nodes import Node
 
 _PHANTOM_IDS = 2**63
@@ -48,7 +49,7 @@ class Nudger:
         if isinstance(item, threading.Event):
             item.set()
             return
-        with self.in_the_mount, contextlib.suppress(OSError):
+        with self.in_the_mount, inside_the_mount(), contextlib.suppress(OSError):
             try:
                 self._replay(item)
             finally:

@@ -5,6 +5,7 @@ Files are known by node and not by handle, since under the accelerator nothing i
 
 import errno
 import logging
+import mmap
 import os
 from collections.abc import Callable, Iterator
 from stat import S_IFDIR, S_IFREG, S_ISGID
@@ -50,7 +51,7 @@ class Passthrough:
         self._own_ids = (os.geteuid(), os.getegid())
         self.nodes = recorder.tree.nodes
 
-    def shortcuts(self, device: int, request: bytearray) -> "Shortcuts":
+    def shortcuts(self, device: int, request: "bytearray | mmap.mmap") -> "Shortcuts":
         from cowfs.fs._shortcuts import Shortcuts
 
         recorder, tree = self._recorder, self._tree
@@ -93,7 +94,9 @@ class Passthrough:
     def hand_out(self, node: Node, info: os.stat_result) -> int:
         """Counts the kernel's new reference, and returns how many seconds it may cache the answer."""
         node.lookups += 1
-        node.is_reborn = False
+        if node.is_reborn:
+            node.is_reborn = False
+            self._tree.on_name(node, node.parent or node, node.name)
         if not node.watch and (node.kind == S_IFDIR or info.st_nlink > 1):
             self._watcher.watch(node)
         return self.lifetime(node) if self._watcher.has_gaps or not node.parent else LONG_SECONDS
@@ -109,8 +112,7 @@ class Passthrough:
 
     def forget(self, node_id: int, count: int) -> None:
         if node := self.nodes.get(node_id):
-            node.lookups = max(0, node.lookups - count)
-            self._tree.prune(node)
+            self._tree.forget(node, count)
 
     def lookup(self, caller: Caller, parent: Node, name: bytes) -> Found | None:
         if caller[2] == self._nudger.thread and self._nudger.is_pretending(parent, name):

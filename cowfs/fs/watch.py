@@ -35,6 +35,20 @@ _ROUND_SECONDS = 0.25
 _BATCH_SECONDS = 0.04
 _ITEMS_PER_LOCK = 64
 _PATROLLED_PER_ROUND = 250
+_PATROL_SECONDS = 2
+
+
+class _Announcing(set[Item]):
+    """Says when it stops being empty, so that nobody has to keep looking."""
+
+    def __init__(self, announce: Callable[[], None], items: Iterable[Item] = ()) -> None:
+        super().__init__(items)
+        self._announce = announce
+
+    def add(self, item: Item) -> None:
+        if not self:
+            self._announce()
+        super().add(item)
 
 
 class Watcher:
@@ -49,13 +63,45 @@ class Watcher:
         self._is_shared: dict[int, bool] = {}  # by device
         self._to_patrol: list[int] = []
         self._patrol_due = 0.0
-        self.expiring: set[Node] = set()
+        self._patrol_until = 0.0
+        self._is_asleep = False
+        self._alarm, self._alarm_button = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.expiring: set[Node] = _Announcing(self._wake)
+        self._tree.outdated = _Announcing(self._wake, self._tree.outdated)
+        self._tree.outdated_names = _Announcing(self._wake, self._tree.outdated_names)
         self.has_gaps = False
         self.why_gaps = ""
         self._fd = -1
         self._poll = select.poll()
+        self._poll.register(self._alarm, select.POLLIN)
         self._tree.on_drop = self._unwatch
         self.watch(self._tree.root)
+
+    def patrol(self) -> None:
+        """Keeps the patrol going for a little while. With no sign of life, the watcher sets no timer."""
+        self._patrol_until = time.monotonic() + _PATROL_SECONDS
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._is_asleep:
+            self._is_asleep = False
+            with contextlib.suppress(BlockingIOError):
+                os.write(self._alarm_button, b".")
+
+    def _await_events(self) -> bool:
+        tree = self._tree
+        with self._lock:
+            self._is_asleep = True  # Set first, so that whoever adds work from now on wakes us.
+            has_work = tree.outdated or tree.outdated_names or self.expiring
+            if has_work or time.monotonic() < self._patrol_until:
+                self._is_asleep = False
+        ready = dict(self._poll.poll(None if self._is_asleep else _ROUND_SECONDS * 1000))
+        self._is_asleep = False
+        if self._alarm in ready:
+            os.read(self._alarm, _READ_BYTES)
+        if self._fd in ready:
+            self.patrol()
+        return bool(ready)
 
     def watch(self, node: Node) -> None:
         """Sets `node.watch`, to -1 where no watch can be had."""
@@ -67,6 +113,7 @@ class Watcher:
                 self.why_gaps = "the inotify watch limit is reached (raise fs.inotify.max_user_watches)"
         if node.watch > 0:
             self._watched[node.watch] = node
+            self.patrol()
         else:
             self._unwatched.add(node)
             self.has_gaps = True
@@ -117,8 +164,8 @@ class Watcher:
         node.watch = 0
 
     def run_once(self) -> None:
-        """Waits a little for events, and acts on them."""
-        if self._invalidator.is_behind or self._poll.poll(_ROUND_SECONDS * 1000):
+        """Waits for events, and acts on them."""
+        if self._invalidator.is_behind or self._await_events():
             time.sleep(_BATCH_SECONDS)
         # In this order, every event of our own is for a node in `ours` or in the editor's new set.
         with self._lock:

@@ -88,8 +88,13 @@ def _shorten(store: Store, change: Change, size: int) -> None:
         change = earlier
 
 
-def recover(store: Store, live: Live, identities: Identities, machine: str) -> list[int]:
-    """Returns the restores that were interrupted. They stay listed as open until they are taken back."""
+def recover(
+    store: Store, live: Live, identities: Identities, machine: str, keep_open: bool = False
+) -> list[int]:
+    """Returns the restores that were interrupted. They stay listed as open until they are taken back.
+
+    With `keep_open` the turns and their steps go on, under a daemon that has taken over the mount.
+    """
     state = store.state
     latest_own = store.stamps.last_change + _PULSE_SLACK_NS
     if _was_cut_off(store, machine):
@@ -97,7 +102,9 @@ def recover(store: Store, live: Live, identities: Identities, machine: str) -> l
     turns = [turn for number in state.open if (turn := store.turn(number))]
     steps = {step.id: step for turn in turns for step in store.steps(turn.id) if step.ended is None}
     if steps:
-        changes = list(store.readable_changes(min(step.point for step in steps.values())))
+        # What came before this is sealed, and the steps' records take it in.
+        start = min(max(step.point, min(step.last, state.sealed)) for step in steps.values())
+        changes = list(store.readable_changes(start))
         _retract_unperformed(changes, live, identities, state.sealed)
         spans: dict[StepId, list[int]] = {}
         for change in changes:
@@ -106,19 +113,22 @@ def recover(store: Store, live: Live, identities: Identities, machine: str) -> l
             if change.after is None and (change.linked or not change.unlinked or _has_other_names(change)):
                 _seal(store, live, change, latest_own)
         for step in steps.values():
-            step.first, step.last = spans.get(step.id, (0, 0))
+            first, last = spans.get(step.id, (0, 0))
+            step.first = step.first if 0 < step.first < start else first
+            step.last = last or (step.first and min(step.last, start))
     ended = max(store.stamps.last_change, state.heartbeat) / 1e9
     for step in steps.values():
-        step.ended = min(time.time(), max(ended, step.started))
+        if step.id[0] < 0 or not keep_open:
+            step.ended = min(time.time(), max(ended, step.started))
         store.put_step(step)
     for turn in turns:
-        if turn.id > 0:
+        if turn.id > 0 and not keep_open:
             turn.ended = min(time.time(), max(ended, turn.started))
             store.put_turn(turn)
-    state.open = [turn.id for turn in turns if turn.id < 0]
-    state.machine, state.sealed = "", state.clock
+    state.open = [turn.id for turn in turns if turn.id < 0 or keep_open]
+    state.machine, state.sealed = machine if keep_open else "", state.clock
     store.put_state()
-    return list(state.open)
+    return [number for number in state.open if number < 0]
 
 
 def _has_other_names(change: Change) -> bool:

@@ -1,5 +1,6 @@
 """Eviction, oldest first. Records go before their chunks, so a crash in between leaves only garbage."""
 
+import math
 import threading
 import time
 from bisect import bisect_right
@@ -48,6 +49,7 @@ class Retention:
         self._lock = gate_lock
         self._settled_at: tuple[int, int, int] | None = None
         self._next_expiry = 0.0
+        self._next_eviction = 0.0
         self._pins: list[int] | None = None
         self.over_quota = False
 
@@ -59,6 +61,10 @@ class Retention:
         too_large = store.tables.used() > settings.max_store_size
         self.over_quota &= too_large
         return (too_many or too_large) and self._settled_at != self._situation()
+
+    def seconds_until_due(self) -> float:
+        """If the history does not change meanwhile."""
+        return math.inf if self._settings.keep_age is None else self._next_eviction - time.time()
 
     def reconsider(self) -> None:
         self._settled_at = None
@@ -104,6 +110,8 @@ class Retention:
         ends = [turn.ended or 0 for turn in candidates[count:]]
         self._next_expiry = min([time.time() + 60, *(end + (settings.keep_age or 0) for end in ends)])
         self._next_expiry = min(self._next_expiry, time.time() + max(1, settings.keep_age or 0))
+        now, age = time.time(), max(1, settings.keep_age or 0)
+        self._next_eviction = min(moment for end in (now, *ends) if (moment := end + age) > now)
         self._settled_at = self._situation()
         self.over_quota = store.tables.used() > settings.max_store_size
         return sum(turn.id > 0 for turn in candidates[:count])

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import struct
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -23,6 +24,10 @@ UTIME_OMIT = (1 << 30) - 2
 _AT_FDCWD = -100
 _AT_SYMLINK_NOFOLLOW = 0x100
 _AT_EMPTY_PATH = 0x1000
+_AT_STATX_DONT_SYNC = 0x4000
+_CLONE_FILES = 0x400
+_SYS_CLONE = {"x86_64": 56, "aarch64": 220, "riscv64": 220, "loongarch64": 220}
+_STATX_DEVICE_OFFSET = 136
 _MFD_CLOEXEC = 1
 _PR_SET_NAME = 15
 _STATX_BTIME = 0x800
@@ -84,6 +89,23 @@ def prctl(option: int, value: int) -> None:
 
 def name_thread(name: bytes) -> None:
     _checked(_libc.prctl(_PR_SET_NAME, name, 0, 0, 0))
+
+
+def fork_sharing_descriptors() -> int:
+    """As `os.fork`, but with one table of descriptors for both. The child must start no thread."""
+    # `clone3` would need no number, but container engines refuse it.
+    machine = os.uname().machine
+    number = _SYS_CLONE.get(machine, 120) if struct.calcsize("P") == 8 else 120  # 120 on x86, ARM, POWER, Z
+    flags, stack = ctypes.c_ulong(_CLONE_FILES | signal.SIGCHLD), ctypes.c_ulong(0)
+    arguments = (stack, flags) if machine.startswith("s390") else (flags, stack)
+    return _checked(_libc.syscall(number, *arguments, stack, stack, stack))
+
+
+def device_of(fd: int) -> int:
+    """Unlike `fstat`, it sends a FUSE mount no request."""
+    answer = ctypes.create_string_buffer(256)
+    _checked(_libc.statx(fd, b"", _AT_EMPTY_PATH | _AT_STATX_DONT_SYNC, 0, answer))
+    return os.makedev(*struct.unpack_from("=II", answer, _STATX_DEVICE_OFFSET))
 
 
 def set_times(file: int | bytes, atime: tuple[int, int], mtime: tuple[int, int], follow: bool = True) -> None:

@@ -5,6 +5,7 @@ The next daemon must not wait for it: it changes nothing, and only that daemon c
 """
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 from cowfs.linux import libc
@@ -19,3 +20,15 @@ def inside_the_mount() -> Iterator[None]:
         yield
     finally:
         libc.name_thread(b"cowfs")
+
+
+def survivors(pid: int) -> dict[int, bool]:
+    """The threads of a dying process that have yet to end, each with whether it is inside the mount."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for thread in map(int, os.listdir(f"/proc/{pid}/task")):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/status", "rb") as file:
+                name, *lines = file.read().splitlines()
+                if not any(line.startswith((b"State:\tZ", b"State:\tX")) for line in lines):
+                    found[thread] = name.endswith(_INSIDE)
+    return found

@@ -6,28 +6,25 @@ import os
 import time
 
 from cowfs.linux import libc
+from cowfs.service import resting
 from cowfs.service.collecting import apply_retention
 from cowfs.service.workspace import Workspace
 from cowfs.store.tables import FOLD_AT
 
-_UNMARKED_IDLE_SECONDS = 60
-_QUIET_SECONDS = 2
-_CACHE_SECONDS = 10
 _NAMES_SYNC_NS = 4 * 10**8
 _MOST_STREAKS = 50_000
 
 
 def tidy(workspace: Workspace) -> None:
-    """Folds the journal and applies retention, when either is due."""
+    """Folds the journal and applies retention, when either is due. `resting` says when that will next be."""
     store = workspace.store
-    is_quiet = time.time_ns() - store.stamps.last_change > _QUIET_SECONDS * 10**9
+    is_quiet = resting.is_quiet(store)
+    long_ago = time.monotonic() - resting.UNMARKED_IDLE_SECONDS
     with workspace.lock:
-        workspace.ledger.end_unmarked(idle_since=time.monotonic() - _UNMARKED_IDLE_SECONDS)
-        workspace.recorder.gate.forget_unclaimed_streams(older_than=time.monotonic() - _UNMARKED_IDLE_SECONDS)
+        workspace.ledger.end_unmarked(idle_since=long_ago)
+        workspace.recorder.gate.forget_unclaimed_streams(older_than=long_ago)
         if len(workspace.recorder.streaks.open) > _MOST_STREAKS:
             workspace.recorder.streaks.seal_all()
-        if is_quiet:
-            workspace.recorder.rest()
     _sync_names(workspace)
     if is_quiet:
         _give_back_memory(workspace)
@@ -55,7 +52,11 @@ def _sync_names(workspace: Workspace) -> None:
 def _give_back_memory(workspace: Workspace) -> None:
     """A plan has cycles, which the daemon seldom collects, and glibc keeps freed pages unless it is asked."""
     since = workspace.large_query_at
-    if since and time.monotonic() > since + _CACHE_SECONDS and workspace.history_lock.acquire(blocking=False):
+    if (
+        since
+        and time.monotonic() > since + resting.CACHE_SECONDS
+        and workspace.history_lock.acquire(blocking=False)
+    ):
         workspace.recent.clear()
         workspace.large_query_at = None
         workspace.history_lock.release()

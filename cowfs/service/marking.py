@@ -223,8 +223,8 @@ def end_run(workspace: Workspace, ref: str) -> None:
             ledger.end(turn)
 
 
-def reap(workspace: Workspace) -> None:
-    """Ends what was claimed by processes that are gone."""
+def reap(workspace: Workspace) -> bool:
+    """Ends what was claimed by processes that are gone, and returns whether there was any."""
     sessions, ledger = workspace.sessions, workspace.ledger
     with workspace.lock:
         claims = dict(sessions.claims)
@@ -233,6 +233,7 @@ def reap(workspace: Workspace) -> None:
         workspace.kernel.barrier()
     with workspace.lock:
         sessions.forget_processes()
+        claimed = len(sessions.claims) + len(sessions.runs)
         for pid, claim in gone.items():
             if sessions.claims.get(pid) is not claim:
                 continue
@@ -249,6 +250,9 @@ def reap(workspace: Workspace) -> None:
                         and not any(session in c.sessions for c in sessions.claims.values())
                     ):
                         ledger.end(turn)
+        if ended_any := len(sessions.claims) + len(sessions.runs) < claimed:
+            workspace.flush()
+    return ended_any
 
 
 def _has_members(group: int) -> bool:

@@ -179,6 +179,23 @@ class Purge(Params):
     session: Name | None = None
 
 
+class Installation(msgspec.Struct):
+    python: str
+    environment: str
+    interpreter: str
+    path: list[str]
+
+
+class Restart(Params):
+    flags: dict[str, Any] = {}
+    variables: dict[str, str] = {}
+    installation: Installation | None = None
+
+
+class Keep(Params):
+    settings: dict[str, Any] = {}
+
+
 class Unmount(Params):
     force: bool = False
     if_unused: bool = False

@@ -44,14 +44,19 @@ class Workspace:
     def __init__(self, recorder: Recorder) -> None:
         sys.setrecursionlimit(max(sys.getrecursionlimit(), _DEEPEST_RECURSION))
         self.recorder = recorder
-        self.path, self.store, self.settings = recorder.path, recorder.store, recorder.settings
+        self.store, self.settings = recorder.store, recorder.settings
         self.lock, self.policy = recorder.lock, recorder.policy
         self.ledger, self.sessions = recorder.ledger, recorder.sessions
         self.is_dead = False  # a dead mount hides the real directory
         self.history_lock = threading.RLock()  # held through a query, restore or eviction, and taken first
         self.retention = Retention(self.store, self.settings, self.lock)
+        self.on_boundary: Callable[[], None] = lambda: None
         self.recent: Recent = {}
         self.large_query_at: float | None = None  # until the memory that it used has been given back
+
+    @property
+    def path(self) -> str:
+        return self.recorder.path
 
     @property
     def kernel(self) -> Kernel:
@@ -71,7 +76,9 @@ class Workspace:
             raise CowfsError("dead_mount", message, "`cowfs mount` clears it and starts again")
 
     def flush(self) -> None:
-        """Call with the lock held."""
+        """Call with the lock held, after opening or closing anything."""
+        with contextlib.suppress(OSError):
+            self.on_boundary()  # First: a claim with no turn is harmless, and a turn with no claim is not.
         self.recorder.flush()
 
     def paused(self) -> contextlib.AbstractContextManager[None]:

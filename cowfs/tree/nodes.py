@@ -25,6 +25,8 @@ _OPEN_FLAGS = [
 _KINDS = [bits << 12 for bits in range(16)]  # shared, so that a node holds no integer of its own for it
 _MOST_DESCRIPTORS = 2048
 _DEVICE_SHIFT = 52
+_DEVICE_INDEXES = 1021
+UNCOUNTED = 2**40  # the `lookups` of a node that an earlier daemon handed out
 
 Result = TypeVar("Result")
 
@@ -108,6 +110,7 @@ class Tree:
         self._uid = os.geteuid()
         self.outdated: set[Node] = set()  # changed underneath, and still in the kernel's cache
         self.outdated_names: set[tuple[Node, bytes]] = set()
+        self.on_name: Callable[[Node, Node, bytes], None] = lambda node, directory, name: None
         self.on_drop: Callable[[Node], None] = lambda node: None
         self.on_restamp: Callable[[Node, os.stat_result, os.stat_result], None] = lambda *_: None
         self.while_lent: Callable[[Node, os.stat_result, int], contextlib.AbstractContextManager[None]] = (
@@ -124,11 +127,19 @@ class Tree:
         """The real inode number wherever it can be, so that it is the same on every mount and underneath."""
         ino = info.st_ino
         if info.st_dev != self._device:
-            index = self._other_devices.setdefault(info.st_dev, len(self._other_devices) + 1)
+            index = self._other_devices.get(info.st_dev) or self._index_device(info.st_dev)
             return ino ^ (index << _DEVICE_SHIFT)
         if ino == self._root_ino:
             return ROOT_ID
         return self._root_ino if ino == ROOT_ID else ino
+
+    def _index_device(self, device: int) -> int:
+        """Taken from its number, so that the next daemon gives the same ids whichever it meets first."""
+        index = device % _DEVICE_INDEXES + 1
+        while index in self._other_devices.values():
+            index += 1
+        self._other_devices[device] = index
+        return index
 
     def lookup(self, parent: Node, name: bytes) -> tuple[Node, os.stat_result]:
         if parent.grafts and (node := parent.grafts.get(name)):
@@ -168,6 +179,7 @@ class Tree:
         assert parent.children is not None
         node = self.nodes[node_id] = parent.children[name] = Node(node_id, mode, stamp)
         node.parent, node.name = parent, name
+        self.on_name(node, parent, name)
         return node
 
     def adopt(self, node_id: int, fd: int, parent: Node, name: bytes) -> Node:
@@ -238,14 +250,14 @@ class Tree:
         parts = [part for part in (name, *(each.name for each in self.ancestry(node))) if part]
         return b"/".join(reversed(parts))
 
-    @staticmethod
-    def attach(node: Node, parent: Node, name: bytes) -> None:
+    def attach(self, node: Node, parent: Node, name: bytes) -> None:
         assert parent.children is not None
         parent.children[name] = node
         if node.parent is None:
             node.parent, node.name = parent, name
         else:
             node.links = [*(node.links or ()), (parent, name)]
+        self.on_name(node, parent, name)
 
     @staticmethod
     def detach(parent: Node, name: bytes) -> Node:
@@ -279,6 +291,14 @@ class Tree:
         if node in self._open and len(self._pinned) < self._most_pinned:
             del self._open[node]
             self._pinned.add(node)
+
+    def forget(self, node: Node, count: int) -> None:
+        """The kernel has let go of `count` references."""
+        if node.lookups < UNCOUNTED:
+            node.lookups = max(0, node.lookups - count)
+        elif node.lookups == UNCOUNTED or node.parent is None:
+            node.lookups = 0  # Otherwise it may have looked the node up again since it sent this.
+        self.prune(node)
 
     def prune(self, node: Node) -> None:
         """Drops the node if nothing refers to it, and then such of its directories as it alone kept."""

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import random
-import select
 import signal
 import subprocess
 import threading
@@ -13,7 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 from behaviour import operations
-from workspaces import COWFS, manifest
+from workspaces import COWFS, kill_for_good, manifest
 
 from cowfs import CowfsError
 from cowfs.connection import connect
@@ -97,10 +96,7 @@ class Killer:
         self._pid, self._store = status["pid"], Path(status["store"])
 
     def _kill(self):
-        handle = os.pidfd_open(self._pid)
-        os.kill(self._pid, signal.SIGKILL)
-        assert select.select([handle], [], [], 30)[0], "the daemon outlived SIGKILL"
-        os.close(handle)
+        kill_for_good(self._pid, self.ws.path)
         self.tally["kills"] += 1
         with contextlib.suppress(OSError):
             (self.ws / "unrecorded").touch()

@@ -72,7 +72,7 @@ def test_a_daemon_killed_while_it_waits_on_its_own_mount_hangs_nobody(both):
         asked = subprocess.run(["stat", "-f", both.path], capture_output=True, timeout=30)
         barrier.join()
     assert was_waiting or both.accelerated  # There, the barrier may return before its pages are written.
-    assert asked.returncode == 1
-    eventually(lambda: both.client.status()["state"] == "dead")
-    both.cowfs("undo")
+    assert asked.returncode == (0 if both.accelerated else 1)
+    eventually(lambda: both.client.status()["state"] == ("mounted" if both.accelerated else "dead"))
+    both.cowfs("undo", "--force")
     assert both.tree() == before

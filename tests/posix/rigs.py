@@ -11,9 +11,10 @@ import time
 from pathlib import Path
 
 import pytest
-from workspaces import COWFS, eventually
+from workspaces import COWFS, eventually, kill_for_good
 
 import cowfs
+from cowfs.linux.processes import start_time
 
 ALICE, BOB, STAFF = 61001, 61002, 61003
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
@@ -60,16 +61,14 @@ class Namespace:
         self.json(f"mount {flags} {'' if self.workspace.accelerated else '--no-accelerator'}")
         status = self.json("status")
         assert status["accelerated"] == self.workspace.accelerated
-        self.daemon = os.pidfd_open(status["pid"])
+        self.daemon = status["pid"]
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        if self.daemon:
-            with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self.daemon, signal.SIGKILL)
-            os.close(self.daemon)
+        if self.daemon and start_time(self.daemon):
+            kill_for_good(self.daemon)
         self._holder.communicate(timeout=10)
 
 

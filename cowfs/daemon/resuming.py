@@ -1,0 +1,41 @@
+"""Opens a workspace that stayed mounted while its daemon was replaced.
+
+Nothing here may touch the workspace by its path: nobody serves the mount yet.
+"""
+
+import os
+
+from cowfs.capture import standing
+from cowfs.capture.recorder import Recorder
+from cowfs.daemon import opening
+from cowfs.daemon.resettling import settings_of
+from cowfs.daemon.will import Will
+from cowfs.history import mending, recovery
+from cowfs.linux.keepsake import Keepsake
+from cowfs.locate import mounts
+from cowfs.service.applying import take_back_interrupted
+from cowfs.service.workspace import Workspace
+from cowfs.store import location
+
+
+def resume_workspace(will: Will) -> Workspace:
+    """Open turns stay open. The operation that was cut off is settled, and a restore is taken back."""
+    path = next((mount.workspace for mount in mounts() if mount.device == will.device), will.workspace)
+    store = location.open_store(will.store, path, None, False, lambda: None)
+    store.state.workspace = os.fsencode(path)
+    recorder = Recorder(path, will.descriptors["root"], store, settings_of(will.settings))
+    workspace = Workspace(recorder)
+    if will.strikes > 1:
+        store.drop_damaged_records()  # It reads all of history, so it waits until damage is a likely cause.
+    recorder.gate.loans.repay()
+    with workspace.reading() as reader:
+        recovery.account_for_lost_writes(store, reader.live, recorder.machine)
+        if mending.needs_mending(store):
+            mending.mend(store, reader.live, workspace.lock)
+    with workspace.reading() as reader:
+        recovery.recover(store, reader.live, recorder.gate.identities, recorder.machine, keep_open=True)
+    standing.resume(store, recorder.ledger, recorder.sessions, Keepsake(will.descriptors["standing"]).get())
+    take_back_interrupted(workspace, [])
+    opening.note_settings(workspace)
+    workspace.flush()
+    return workspace

@@ -1,0 +1,88 @@
+"""Runs the daemon's background work. While nothing happens in the workspace, nothing here wakes up."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+
+import trio
+
+from cowfs.errors import CowfsError
+
+Chore = Callable[[], float]  # returns the seconds for which it can be left, unless something stirs
+_RETRY_SECONDS = 2
+
+log = logging.getLogger("cowfs")
+
+
+def _attempt(work: Callable[[], float | None]) -> float | None:
+    """No failure may end a job: the disk that was full may have room next time."""
+    try:
+        return work()
+    except (OSError, CowfsError) as error:
+        log.warning("%s: %s", work.__name__, error)
+    except Exception:
+        log.exception("%s failed", work.__name__)
+    return _RETRY_SECONDS
+
+
+class Supervisor:
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
+        self._token = trio.lowlevel.current_trio_token()
+        self._stirred = trio.Event()
+        self._chores = threading.Condition()
+        self._running: set[int] = set()  # threads
+        self._is_stopping = False
+
+    def keep_doing(self, wait_and_act: Callable[[], None]) -> None:
+        """For work that blocks until there is some. It has a thread to itself, until the process ends."""
+
+        def loop() -> None:
+            while True:
+                if pause := _attempt(wait_and_act):
+                    time.sleep(pause)
+
+        threading.Thread(target=loop, name=wait_and_act.__name__, daemon=True).start()
+
+    def do_once(self, work: Callable[[], None]) -> None:
+        threading.Thread(target=_attempt, args=(work,), name=work.__name__, daemon=True).start()
+
+    def when_stirred(self, chore: Chore, pace: float) -> None:
+        """Runs `chore` after each stir and whenever it asks, but no more often than every `pace` seconds."""
+        self._nursery.start_soon(self._repeat, chore, pace)
+
+    def stir(self) -> None:
+        """From any thread."""
+        self._token.run_sync_soon(self._wake_chores, idempotent=True)
+
+    def stop_chores(self) -> None:
+        """Returns once none is running but the caller. None starts again."""
+        with self._chores:
+            self._is_stopping = True
+            self._chores.wait_for(lambda: self._running <= {threading.get_ident()})
+
+    def _wake_chores(self) -> None:
+        self._stirred.set()
+        self._stirred = trio.Event()
+
+    async def _repeat(self, chore: Chore, pace: float) -> None:
+        while True:
+            await trio.sleep(pace)
+            stirred = self._stirred  # Taken first, so that a stir during the chore is not missed.
+            rest = await trio.to_thread.run_sync(self._run, chore, abandon_on_cancel=True)
+            with trio.move_on_after(max(0, rest)):
+                await stirred.wait()
+
+    def _run(self, chore: Chore) -> float:
+        with self._chores:
+            if self._is_stopping:
+                return math.inf
+            self._running.add(threading.get_ident())
+        try:
+            return _attempt(chore) or 0
+        finally:
+            with self._chores:
+                self._running.remove(threading.get_ident())
+                self._chores.notify_all()

@@ -1,0 +1,169 @@
+"""The names that the kernel may know, noted where the next daemon can read them.
+
+The kernel goes on using the node ids that a dead daemon gave it. They are inode numbers, so all that the next
+daemon lacks is where to look: it looks each name up again. Names are only ever added, and one that has gone
+is simply not found. When the roll is full it is written afresh from the tree.
+"""
+
+import contextlib
+import fcntl
+import mmap
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from stat import S_IFDIR
+from struct import Struct
+from typing import NamedTuple
+
+from cowfs.errors import CowfsError
+from cowfs.linux import libc
+from cowfs.tree.nodes import PATH, READ, UNCOUNTED, WRITE, Node, Tree, stamp_of
+
+_ENTRY = Struct("=QQqI?H")  # node, directory, stamp, generation, is reborn, length of the name that follows
+_HEAD_BYTES = 8  # the offset at which whole entries end
+_INCOMPLETE = -1
+_LEAST_BYTES = 1 << 20
+_ROOM_TO_GROW = 4
+
+
+class Known(NamedTuple):
+    stamp: int
+    generation: int
+    is_reborn: bool
+
+
+def _entry(node: Node, directory: Node, name: bytes) -> bytes:
+    return _ENTRY.pack(node.id, directory.id, node.stamp, node.generation, node.is_reborn, len(name)) + name
+
+
+class Roll:
+    """Callers hold the lock."""
+
+    def __init__(self, tree: Tree, inherited: int | None = None) -> None:
+        self._tree = tree
+        self.fd = libc.memfd_create(b"cowfs-roll") if inherited is None else inherited
+        if inherited is None:
+            self._write_afresh()
+        else:
+            self._map()
+
+    def _map(self) -> None:
+        self._memory = mmap.mmap(self.fd, 0)
+        self._end = memoryview(self._memory)[:_HEAD_BYTES].cast("q")
+        if self._end[0] == _INCOMPLETE:
+            raise CowfsError("mount_failed", "the last daemon had no memory to note its open files in")
+        self._memory.seek(self._end[0])
+
+    def note(self, node: Node, directory: Node, name: bytes) -> None:
+        memory = self._memory
+        try:
+            memory.write(_entry(node, directory, name))
+        except ValueError:
+            self.renew()
+        else:
+            self._end[0] = memory.tell()
+
+    def renew(self) -> None:
+        try:
+            self._write_afresh()
+        except OSError:
+            self._end[0] = _INCOMPLETE
+            self._tree.on_name = lambda node, directory, name: None
+
+    def _write_afresh(self) -> None:
+        tree = self._tree
+        entries = b"".join(
+            _entry(node, *name) for node in tree.nodes.values() for name in tree.names(node) or [(node, b"")]
+        )
+        end = _HEAD_BYTES + len(entries)
+        with open(libc.memfd_create(b"cowfs-roll"), "wb") as file:
+            file.write(Struct("=q").pack(end) + entries)
+            file.truncate(max(_LEAST_BYTES, end * _ROOM_TO_GROW))
+            os.dup2(file.fileno(), self.fd, inheritable=False)
+        self._map()
+
+    def _read(self) -> tuple[dict[int, Known], dict[int, dict[bytes, int]]]:
+        """The newest word on each node, and on each name, by directory."""
+        nodes: dict[int, Known] = {}
+        names: dict[int, dict[bytes, int]] = defaultdict(dict)
+        data, position = self._memory[: self._end[0]], _HEAD_BYTES
+        while position < len(data):
+            node_id, directory, stamp, generation, is_reborn, length = _ENTRY.unpack_from(data, position)
+            position += _ENTRY.size + length
+            nodes[node_id] = Known(stamp, generation, is_reborn)
+            if length:
+                names[directory][data[position - length : position]] = node_id
+        return nodes, names
+
+    def recall(
+        self, also: Iterable[tuple[int, bytes]], descriptors: Iterable[int], watch: Callable[[Node], None]
+    ) -> list[Node]:
+        """Rebuilds the last daemon's nodes, and marks as outdated whatever has changed since it noted them.
+
+        `also` are names that it may have made too late to note. `descriptors` are all that it had open, and
+        are closed unless they hold a file that has no name. Returns the nodes of those files.
+        """
+        known, names = self._read()
+        for directory_id, name in also:
+            names[directory_id].setdefault(name, 0)
+        waiting = [node for node in self._tree.nodes.values() if node.parent is None or node.lookups]
+        while waiting:
+            directory = waiting.pop()
+            if directory.kind != S_IFDIR:
+                continue
+            if not directory.watch:
+                watch(directory)  # First, so that nothing can change unseen after its names were checked.
+            for name, node_id in names.pop(directory.id, {}).items():
+                if node := self._recall_name(directory, name, node_id, known, watch):
+                    waiting.append(node)
+            self._recall_misses(directory, known.get(directory.id))
+        return [node for fd in descriptors if (node := self._recall_nameless(fd, known))]
+
+    def _recall_name(
+        self, directory: Node, name: bytes, noted: int, known: dict[int, Known], watch: Callable[[Node], None]
+    ) -> Node | None:
+        """Returns the node if it is a directory."""
+        tree = self._tree
+        try:
+            node, info = tree.lookup(directory, name)
+        except OSError:
+            tree.outdated_names.add((directory, name))
+            return None
+        if node.id != noted:
+            tree.outdated_names.add((directory, name))
+        if (was := known.get(node.id)) is None:
+            tree.prune(node)
+            return None
+        node.lookups, node.generation, node.is_reborn = UNCOUNTED, was.generation, was.is_reborn
+        if was.stamp != node.stamp:
+            tree.notice_change(node, info)
+        if node.kind == S_IFDIR:
+            return node
+        if info.st_nlink > 1 and not node.watch:
+            watch(node)
+        return None
+
+    def _recall_misses(self, directory: Node, was: Known | None) -> None:
+        """The kernel may remember as missing any name that has appeared."""
+        tree = self._tree
+        with contextlib.suppress(OSError):
+            if was is None or was.stamp != stamp_of(tree.stat(directory)):
+                tree.outdated.add(directory)
+                children = directory.children or ()
+                tree.outdated_names.update(
+                    (directory, n) for n in tree.listing(directory) if n not in children
+                )
+
+    def _recall_nameless(self, fd: int, known: dict[int, Known]) -> Node | None:
+        tree = self._tree
+        info = os.fstat(fd)
+        node_id = tree.id_of(info)
+        if node_id in tree.nodes or node_id not in known:
+            os.close(fd)
+            return None
+        node = tree.nodes[node_id] = Node(node_id, info.st_mode, stamp_of(info))
+        node.lookups, node.generation = UNCOUNTED, known[node_id].generation
+        flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+        tree.keep(node, fd, PATH if flags & os.O_PATH else WRITE if flags & os.O_RDWR else READ)
+        tree.pin(node)
+        return node

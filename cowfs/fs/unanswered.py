@@ -1,0 +1,196 @@
+"""The requests that a daemon has read and not yet answered, kept where the next daemon finds them.
+
+The kernel reads each request straight into shared memory, and one that has to wait is copied to a file in
+memory, so this needs no FUSE_NOTIFY_RESEND (Linux 6.9) and costs the common request nothing.
+
+Such a request may have been applied already. The kernel has held the locks of its directories and its file
+ever since, so the real tree tells whether it was.
+"""
+
+import contextlib
+import mmap
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from stat import S_IFDIR, S_IFLNK, S_IFREG, S_ISGID, S_ISUID
+from typing import NamedTuple
+
+from cowfs.fs import protocol as wire
+from cowfs.fs.passthrough import Caller, Found, Passthrough
+from cowfs.fs.protocol import IN_HEADER, IO_IN, OUT_HEADER, Opcode
+from cowfs.linux import libc
+from cowfs.tree.nodes import KIND_MASK, Node, Tree
+
+COPY_NAME = b"cowfs-request"
+_INTERRUPT_BIT = 1
+_EXCHANGE_MARK = slice(12, 16)  # the padding of fuse_rename2_in
+
+
+class Request(NamedTuple):
+    opcode: int
+    unique: int
+    node_id: int
+    caller: Caller
+    message: bytearray
+
+    @property
+    def body(self) -> memoryview:
+        return memoryview(self.message)[IN_HEADER.size :]
+
+
+def parse(message: bytes | memoryview) -> Request:
+    opcode, unique, node_id, uid, gid, thread = IN_HEADER.unpack_from(message)
+    return Request(opcode, unique, node_id, (uid, gid, thread), bytearray(message))
+
+
+def shared_buffer(fd: int, size: int) -> mmap.mmap:
+    """Populated, since a page fault in the midst of a kill would make the kernel fail the request."""
+    if os.fstat(fd).st_size < size:
+        os.ftruncate(fd, size)
+    return mmap.mmap(fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+
+
+def copy(message: bytearray) -> int | None:
+    """A descriptor to close once the request is answered. With none to spare, it is still served."""
+    with contextlib.suppress(OSError):
+        fd = libc.memfd_create(COPY_NAME)
+        with contextlib.suppress(OSError):
+            os.set_inheritable(fd, True)  # A daemon may be about to exec the next.
+            os.write(fd, message)
+        return fd
+    return None
+
+
+def find(device: int, descriptors: Iterable[int]) -> list[Request]:
+    """Those of the requests in these files for which the kernel still waits, oldest first."""
+    found = {}
+    for fd in descriptors:
+        length = int.from_bytes(os.pread(fd, 4, 0), sys.byteorder)
+        message = os.pread(fd, length, 0)
+        if len(message) == length >= IN_HEADER.size:
+            request = parse(message)
+            if _is_awaited(device, request.unique):
+                found[request.unique] = request
+    return [found[unique] for unique in sorted(found)]
+
+
+def _is_awaited(device: int, unique: int) -> bool:
+    """An empty reply to a request's interrupt does nothing, but gets ENOENT if the request is over."""
+    if unique & _INTERRUPT_BIT:
+        return False
+    try:
+        os.write(device, OUT_HEADER.pack(OUT_HEADER.size, 0, unique | _INTERRUPT_BIT))
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _rename_parts(request: Request) -> tuple[int, int, bytes, bytes]:
+    """The new directory, the flags, the old name and the new."""
+    body = request.body
+    if request.opcode == Opcode.RENAME:
+        (directory,), flags, start = wire.NUMBER.unpack_from(body), 0, wire.NUMBER.size
+    else:
+        (directory, flags), start = wire.RENAME2_IN.unpack_from(body), wire.RENAME2_IN.size
+    name, new_name, *_ = bytes(body[start:]).split(b"\0")
+    return directory, flags, name, new_name
+
+
+def new_names(requests: Iterable[Request]) -> Iterator[tuple[int, bytes]]:
+    """Where these may have put a file that the kernel knows, too late for the roll to say so."""
+    for request in requests:
+        if request.opcode in (Opcode.RENAME, Opcode.RENAME2):
+            directory, _, _, new_name = _rename_parts(request)
+            yield directory, new_name
+        elif request.opcode == Opcode.LINK:
+            yield request.node_id, bytes(request.body[wire.NUMBER.size : -1])
+
+
+def _mark_of(node: Node) -> bytes:
+    return (node.id % 0xFFFFFFFF + 1).to_bytes(4)
+
+
+def mark_exchange(body: memoryview, first: Node) -> None:
+    """Only an exchange leaves no sign of having happened, so the request notes which file was where."""
+    body[_EXCHANGE_MARK] = _mark_of(first)
+
+
+class Hindsight:
+    """Tells what came of a request that the last daemon had read. Callers hold the lock."""
+
+    def __init__(self, fs: Passthrough, tree: Tree) -> None:
+        self._fs = fs
+        self._tree = tree
+
+    def outcome(self, request: Request) -> Found | bytes | None:
+        """What to answer if it was applied. None if it was not, or if applying it again does no harm."""
+        body = request.body
+        match request.opcode:
+            case Opcode.MKNOD:
+                mode, _ = wire.MKNOD_IN.unpack_from(body)
+                return self._made(request, bytes(body[wire.MKNOD_IN.size : -1]), mode)
+            case Opcode.MKDIR:
+                return self._made(request, bytes(body[wire.MKDIR_IN.size : -1]), S_IFDIR)
+            case Opcode.SYMLINK:
+                return self._made(request, bytes(body).partition(b"\0")[0], S_IFLNK)
+            case Opcode.LINK:
+                found = self._at(request.node_id, bytes(body[wire.NUMBER.size : -1]))
+                return found if found and (found[0].id,) == wire.NUMBER.unpack_from(body) else None
+            case Opcode.UNLINK | Opcode.RMDIR:
+                return None if self._at(request.node_id, bytes(body[:-1])) else b""
+            case Opcode.RENAME | Opcode.RENAME2:
+                return b"" if self._was_renamed(request) else None
+            case Opcode.WRITE:
+                return self._appended(self._fs.node(request.node_id), body)
+            case Opcode.SETXATTR:
+                key, _, value = bytes(body[wire.XATTR_IN.size :]).partition(b"\0")
+                return b"" if self._xattrs(request).get(key) == value else None
+            case Opcode.REMOVEXATTR:
+                return None if bytes(body[:-1]) in self._xattrs(request) else b""
+        return None
+
+    def _at(self, directory_id: int, name: bytes) -> Found | None:
+        try:
+            return self._tree.lookup(self._fs.node(directory_id), name)
+        except FileNotFoundError:
+            return None
+
+    def _xattrs(self, request: Request) -> dict[bytes, bytes]:
+        return self._tree.xattrs(self._fs.node(request.node_id))
+
+    def _made(self, request: Request, name: bytes, mode: int) -> Found | None:
+        found = self._at(request.node_id, name)
+        if found is None:
+            return None
+        node, info = found
+        if node.kind != mode & KIND_MASK or (node.kind == S_IFREG and info.st_size):
+            return None
+        uid, gid, _ = request.caller
+        inherits_group = self._tree.stat(self._fs.node(request.node_id)).st_mode & S_ISGID
+        gid = info.st_gid if inherits_group else gid
+        privileges = mode & (S_ISUID | S_ISGID) & ~info.st_mode
+        if os.geteuid() == 0 and (privileges or (info.st_uid, info.st_gid) != (uid, gid)):
+            # It was cut off between being made and being given to its owner.
+            full_mode = info.st_mode | privileges if privileges else None
+            info = self._fs.setattr(request.caller, node, uid=uid, gid=gid, mode=full_mode)
+        return node, info
+
+    def _was_renamed(self, request: Request) -> bool:
+        directory, flags, name, new_name = _rename_parts(request)
+        moved = self._at(directory, new_name)
+        if flags & libc.RENAME_EXCHANGE:
+            return moved is not None and request.body[_EXCHANGE_MARK] == _mark_of(moved[0])
+        return moved is not None and self._at(request.node_id, name) is None
+
+    def _appended(self, node: Node, body: memoryview) -> bytes | None:
+        """Any other write lands on the same bytes again. An append would be moved to the file's new end."""
+        offset, length, flags, open_flags = IO_IN.unpack_from(body)
+        size, data = self._tree.stat(node).st_size, bytes(body[IO_IN.size :])
+        if flags & wire.WRITE_CACHE or not open_flags & os.O_APPEND or size <= offset:
+            return None
+        there = self._fs.read(node, offset, length)
+        if data in (there, self._fs.read(node, max(offset, size - length), length)):
+            return wire.SIZE.pack(length)
+        if data.startswith(there):
+            node.end_has_moved = False  # It was cut off part of the way.
+        return None

@@ -1,0 +1,26 @@
+"""When a daemon's chores can be left, and for how long."""
+
+import time
+
+from cowfs.service.workspace import Workspace
+from cowfs.store.store import Store
+
+UNMARKED_IDLE_SECONDS = 60
+CACHE_SECONDS = 10
+_QUIET_SECONDS = 2
+_RETRY_SECONDS = 30
+
+
+def is_quiet(store: Store) -> bool:
+    return time.time_ns() - store.stamps.last_change > _QUIET_SECONDS * 10**9
+
+
+def seconds_until_due(workspace: Workspace) -> float:
+    """Call with the lock held, after `chores.tidy` on a quiet store. A change or a call ends the wait too."""
+    store, now = workspace.store, time.monotonic()
+    waits = [turn.last_write() + UNMARKED_IDLE_SECONDS - now for turn in workspace.ledger.unmarked.values()]
+    if since := workspace.large_query_at:
+        waits.append(since + CACHE_SECONDS - now)
+    if store.tables.unfolded or store.chunks.abandoned:
+        waits.append(0 if store.has_room_to_fold() and store.tables.unfolded else _RETRY_SECONDS)
+    return min([*waits, workspace.retention.seconds_until_due()])

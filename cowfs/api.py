@@ -193,6 +193,7 @@ class Folded(TypedDict):
 
     path: str
     counts: Counts
+    is_file: NotRequired[bool]  # with `fold_more`, which also folds single files
 
 
 class Hunk(TypedDict):

@@ -47,6 +47,8 @@ class Settings:
     also: tuple[str, ...] = ()
     protect: tuple[str, ...] = ()
     never_rewound: tuple[str, ...] = NEVER_REWOUND
+    fold_patterns: tuple[str, ...] = ("vendor/",)
+    fold_ignored: bool = True
 
 
 def load(workspace: str, flags: Mapping[str, object]) -> Settings:
@@ -183,6 +185,8 @@ _PARSERS: dict[str, _Parser] = {
     "keep_age": _or_none(_age),
     "max_file_size": _or_none(_size),
     "secret_patterns": _patterns,
+    "fold_patterns": _patterns,
+    "fold_ignored": _switch,
     "secret_contents": _one_of("keep", "skip"),
     "when_full": _one_of("refuse", "unrecorded"),
     "on_restore": _strings,

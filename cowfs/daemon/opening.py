@@ -13,7 +13,7 @@ from cowfs.history import mending, recovery, unmounted
 from cowfs.service.applying import recover_workspace
 from cowfs.service.workspace import Workspace
 from cowfs.settings import Settings, config_path
-from cowfs.store import location
+from cowfs.store import location, registry
 from cowfs.store.store import Store
 
 # Those that say what is kept and what is shown, as against how to mount.
@@ -49,6 +49,7 @@ def open_workspace(
         os.close(root_fd)
         raise
     location.remember(path, identity, directory)
+    registry.note_workspace(directory, path)
     workspace = Workspace(
         Recorder(path, root_fd, store, settings if to_mount else as_last_mounted(store, settings))
     )

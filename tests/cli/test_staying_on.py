@@ -81,7 +81,13 @@ def test_a_shell_mounts_on_entering_and_starts_nothing_otherwise(ws, other, shel
         cd {ws.out}/link && touch entered; {prompt}; cd /; {prompt}
         cd {ws.path}; {prompt}; {COWFS} mount >/dev/null; {prompt}; touch moved; cd - >/dev/null; pwd"""
     environment = {**os.environ, "PATH": f"{ws.out}:{os.environ['PATH']}"}
-    done = subprocess.run([shell, "-c", script], cwd=ws.out, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [shell, *["--no-config"] * (shell == "fish"), "-c", script],
+        cwd=ws.out,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
     assert done.stdout == "/\n", done.stderr
     assert done.stderr.startswith("Mounted") and done.stderr.count("\n") == 1, done.stderr
     assert (ws.out / "calls").read_text().split() == ["shell-init", "mount"]

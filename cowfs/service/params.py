@@ -82,6 +82,7 @@ class Show(Page):
     session: Name | None = None
     no_ignored: bool = False
     mark_ignored: bool = False
+    fold_more: bool = False
 
 
 class OfFile(Page):

@@ -13,7 +13,7 @@ from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
 from cowfs.history.snapshot import Snapshot
 from cowfs.history.versions import Version
-from cowfs.service import describe, pairs, params, patches, selecting, subjects
+from cowfs.service import clutter, describe, pairs, params, patches, selecting, subjects
 from cowfs.service.marking import session_name
 from cowfs.service.sieve import Sieve
 from cowfs.service.subjects import Subject
@@ -88,6 +88,9 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
             shown, folded = describe.fold(
                 shown, lambda delta: (delta.path, delta.kind), lambda _: True, paths
             )
+        if given.fold_more:
+            shown, more = clutter.fold(workspace, sieve.ignores, shown, paths)
+            folded += more
         work = subject.works[0] if subject.is_single else None
         listed = describe.page(shown, given)
         result: api.Show = {

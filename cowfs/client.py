@@ -6,7 +6,7 @@ import pkgutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any, Self, TypedDict, Unpack, cast
 
 import cowfs
@@ -15,6 +15,7 @@ from cowfs.connection import Connection, connect
 from cowfs.errors import CowfsError
 from cowfs.locate import current_directory
 from cowfs.text import times
+from cowfs.upgrades import older_daemon
 
 Ref = int | str
 OnProgress = Callable[[int, int], None]
@@ -76,6 +77,7 @@ class Client:
         self.on_interrupted: Callable[[api.Restore], None] | None = (
             None  # told of a restore that was cut short
         )
+        self.on_older_daemon: Callable[[CowfsError], None] | None = None  # told before the first call
         self._timeout = timeout
         self._connection: Connection | None = None
         self._one_call_at_a_time = threading.Lock()
@@ -126,8 +128,14 @@ class Client:
             self.close()
         connection = self._connection = self._connection or connect(self.directory, self._timeout)
         try:
+            if tell := self.on_older_daemon:
+                self.on_older_daemon = None
+                if news := older_daemon(connection):
+                    tell(news)
             return connection.call(method, params, on_progress)
         except CowfsError as error:
+            if error.code in ("unknown_method", "usage") and (news := older_daemon(connection)):
+                raise CowfsError(error.code, f"{error.message}; {news.message}", news.hint) from None
             if error.code in ("disconnected", "not_mounted"):
                 self.close()
             if error.code != "disconnected" or not connection.left_unread or tries == 1:
@@ -275,16 +283,23 @@ class Client:
 
     def events(self) -> Iterator[api.Event]:
         """Subscribes at once, on a connection of its own, and yields until the workspace is unmounted."""
+        return self._events(self._subscribe())
+
+    def _subscribe(self) -> Connection:
         connection = connect(self.directory, self._timeout)
-        connection.call("events", {})
-        return _events(connection)
+        try:
+            connection.call("events", {})
+        except CowfsError:
+            connection.close()
+            raise
+        return connection
 
-
-def _events(connection: Connection) -> Iterator[api.Event]:
-    with closing(connection):
-        while True:
-            try:
-                message = connection.receive()
-            except CowfsError:
-                return
-            yield message["params"]
+    def _events(self, connection: Connection) -> Iterator[api.Event]:
+        with suppress(CowfsError):
+            while True:
+                with closing(connection), suppress(CowfsError):
+                    while True:
+                        yield connection.receive()["params"]
+                if not connection.was_hung_up_on:
+                    return
+                connection = self._subscribe()  # A new daemon may have taken over.

@@ -16,12 +16,27 @@ if TYPE_CHECKING:
     from typing import Any
 
 _UCRED_SIZE = 12
+_MOST_TRIES = 4
+_ONLY_READING = ("status", "version", "whoami", "log", "show", "diff", "cat", "blame", "tools", "check")
+
+
+def _is_repeatable(method: str, params: Mapping[str, object]) -> bool:
+    if method in ("begin", "step", "end"):
+        return bool(params.get("key") or params.get("ref"))
+    return method in _ONLY_READING or method in ("quarantine.list", "quarantine.cat")
 
 
 class Connection:
     def __init__(self, mount: Mount, timeout: float | None = None) -> None:
-        self._workspace = mount.workspace
+        self.workspace = mount.workspace
+        self._mount = mount
+        self._timeout = timeout
+        self._connect()
+
+    def _connect(self) -> None:
+        mount, timeout = self._mount, self._timeout
         self._received = bytearray()
+        self.was_hung_up_on = False
         self.left_unread = False  # the daemon went without reading the last request
         self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
         self._socket.settimeout(timeout)
@@ -68,6 +83,28 @@ class Connection:
         params: Mapping[str, object],
         on_progress: Callable[[int, int], None] | None = None,
     ) -> Any:
+        """If the daemon dies meanwhile, the next one is asked, unless that might do something twice."""
+        for _ in range(_MOST_TRIES - 1):
+            try:
+                return self._call_once(method, params, on_progress)
+            except CowfsError:
+                is_harmless = self.left_unread or _is_repeatable(method, params)
+                if not (self.was_hung_up_on and is_harmless and self._reconnect()):
+                    raise
+        return self._call_once(method, params, on_progress)
+
+    def _reconnect(self) -> bool:
+        self.close()
+        try:
+            self._connect()
+        except CowfsError:
+            self.left_unread = True  # It is as if the call had never been made.
+            return False
+        return True
+
+    def _call_once(
+        self, method: str, params: Mapping[str, object], on_progress: Callable[[int, int], None] | None
+    ) -> Any:
         request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
         try:
             self._socket.sendall(json.dumps(request).encode() + b"\n", _socket.MSG_NOSIGNAL)
@@ -91,8 +128,10 @@ class Connection:
             except OSError as error:
                 # A Unix socket is reset only when its peer closes with data unread.
                 self.left_unread |= isinstance(error, ConnectionResetError)
+                self.was_hung_up_on = isinstance(error, ConnectionResetError)
                 raise self._lost(error) from None
             if not data:
+                self.was_hung_up_on = True
                 raise self._lost("it closed the connection")
             self._received += data
         line = self._received[:end]
@@ -102,7 +141,7 @@ class Connection:
     def _lost(self, cause: object) -> CowfsError:
         return CowfsError(
             "disconnected",
-            f"lost the cowfs daemon of {self._workspace}: {cause}",
+            f"lost the cowfs daemon of {self.workspace}: {cause}",
             "`cowfs status` says whether it still runs",
         )
 

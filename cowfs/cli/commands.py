@@ -10,6 +10,7 @@ GROUPS = {
         "run": "run.run",
         "mount": "mounting.mount",
         "unmount": "mounting.unmount",
+        "restart": "restart.restart",
         "begin": "turns.begin",
         "step": "turns.step",
         "end": "turns.end",

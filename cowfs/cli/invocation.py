@@ -107,6 +107,7 @@ class Invocation:
             directory = os.path.dirname(directory)
         client = Client(directory, store=self.store)
         client.on_interrupted = lambda restore: self.warn(interruption(restore))
+        client.on_older_daemon = lambda news: self.warn(self.pastable(f"{news.message}; {news.hint}"))
         return client
 
     def path(self, argument: str) -> str:

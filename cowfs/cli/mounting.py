@@ -52,7 +52,7 @@ def mount(
         from cowfs.daemon.main import serve
 
         workspace = launch.clear_the_way(directory)
-        return serve(workspace, settings.load(workspace, flags), tell)
+        return serve(workspace, settings.load(workspace, flags), tell, flags=flags)
     tell(launch.mount(directory, flags))
     return 0
 

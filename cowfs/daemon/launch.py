@@ -11,10 +11,11 @@ from typing import Any, cast
 
 from cowfs import api, settings
 from cowfs.connection import Connection
-from cowfs.daemon import succession
+from cowfs.daemon import enabled, succession
 from cowfs.errors import CowfsError
 from cowfs.linux import unmount as kernel
 from cowfs.locate import Mount, find_mount, is_within, mounts
+from cowfs.upgrades import older_daemon
 
 
 def is_alive(mount: Mount) -> bool:
@@ -133,7 +134,16 @@ def mount(directory: str, flags: Mapping[str, object], *, transient: bool = Fals
 
 def _ask(mount: Mount, method: str, params: Mapping[str, object]) -> Any:
     with contextlib.closing(Connection(mount)) as connection:
+        return _call(connection, method, params)
+
+
+def _call(connection: Connection, method: str, params: Mapping[str, object]) -> Any:
+    try:
         return connection.call(method, params)
+    except CowfsError as error:
+        if error.code == "unknown_method" and (news := older_daemon(connection)):
+            raise news from None
+        raise
 
 
 def _mount_over(directory: str) -> Mount:
@@ -149,9 +159,13 @@ def restart(directory: str, flags: Mapping[str, object]) -> api.Status:
     """Replaces the daemon with one of this installation, and returns once that serves."""
     mount = _mount_over(directory)
     variables = {name: value for name, value in os.environ.items() if name.startswith("COWFS_")}
-    order = {"flags": flags, "variables": variables, "installation": succession.this_installation()}
+    order = {
+        "flags": enabled.with_flags(mount.workspace, flags),
+        "variables": variables,
+        "installation": succession.this_installation(),
+    }
     with contextlib.closing(Connection(mount)) as connection:
-        connection.call("restart", order)
+        _call(connection, "restart", order)
         with contextlib.suppress(CowfsError):
             connection.receive()  # The daemon has gone when this fails.
     try:

@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import cowfs
 from cowfs.errors import CowfsError
 from cowfs.service.dispatch import Service
 from cowfs.service.workspace import Peer, forbidden
@@ -304,6 +305,8 @@ class Server:
                 client.start_notifying()
                 self._subscribers.add(client)
                 result = {}
+            elif method == "version":
+                result = {"version": cowfs.__version__}
             else:
                 peer = client.peer
                 if params.get("progress"):

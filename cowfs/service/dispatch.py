@@ -62,7 +62,9 @@ METHODS = {
 }
 
 # `status` has the news among its warnings instead, for as long as nothing else has told it.
-_READ_BY_NO_PERSON = frozenset({"follow", "begin", "step", "end", "whoami", "stale", "status", "unmount"})
+_READ_BY_NO_PERSON = frozenset(
+    {"follow", "begin", "step", "end", "whoami", "stale", "status", "unmount", "keep", "restart"}
+)
 
 
 def _translate_pid(given: params.Params, peer: Peer) -> None:
@@ -91,7 +93,7 @@ class Service:
             return self._composed[name](lambda name, given: self.call(peer, name, given), given)
         method = self.methods.get(name.replace(" ", ".").replace("_", "."))
         if method is None:
-            known = ", ".join([*self.methods, "events", *self._composed])
+            known = ", ".join([*self.methods, "events", "version", *self._composed])
             raise CowfsError(
                 "unknown_method", f"there is no method {name[:100]!r}", f"the methods are {known}"
             )

@@ -1,0 +1,30 @@
+"""Notices a daemon that is older than this cowfs, as one is after an upgrade."""
+
+import re
+
+import cowfs
+from cowfs.connection import Connection
+from cowfs.errors import CowfsError
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)[:3]]
+
+
+def older_daemon(connection: Connection) -> CowfsError | None:
+    """What to say of it, if it is."""
+    try:
+        version = connection.call("version", {})["version"]
+    except CowfsError as error:
+        if error.code != "unknown_method":
+            raise
+        message = (
+            f"the daemon of {connection.workspace} is older than this cowfs, and cannot hand its mount over"
+        )
+        return CowfsError("older_daemon", message, "`cowfs unmount` and then `cowfs mount` replace it")
+    if _numbers(version) >= _numbers(cowfs.__version__):
+        return None
+    message = f"the daemon of {connection.workspace} is version {version}, older than this cowfs"
+    return CowfsError(
+        "older_daemon", message, "`cowfs restart` replaces it, and disturbs nothing that is open"
+    )

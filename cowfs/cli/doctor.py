@@ -1,7 +1,8 @@
-"""`doctor`: what this machine lacks to mount. It ends with a real mount, over a scratch directory."""
+"""`doctor`: what this machine lacks to mount. It ends with a real mount, over a scratch directory nearby."""
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal, TypedDict
 
-from cowfs import settings, toolchains
+from cowfs import api, settings, toolchains
 from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.phrases import shell_word
@@ -19,6 +20,8 @@ from cowfs.errors import CowfsError
 from cowfs.locate import find_mount, mounts
 
 _CONTAINER_FLAGS = "--device /dev/fuse --cap-add SYS_ADMIN --security-opt apparmor=unconfined"
+_SCRATCH = ".cowfs-doctor-"
+_APPARMOR_PROFILE = "/etc/apparmor.d/fusermount3"  # Ubuntu has it from 25.04 on.
 # By the ID or ID_LIKE of os-release(5).
 _INSTALL_LINES = {
     "debian": "apt-get install fuse3 libfuse3-dev pkg-config gcc python3-dev python3-venv diffutils",
@@ -42,7 +45,7 @@ def doctor(call: Invocation) -> int:
     findings += _dead_mounts()
     findings += _tools(call.directory)
     if _nothing_stands_in_the_way(findings):
-        findings += _trial_mount()
+        findings += _trial_mount(_workspace_at(call.directory))
     ok = _nothing_stands_in_the_way(findings)
     if call.json:
         call.print_json({"ok": ok, "checks": findings, "install": install_line()})
@@ -154,25 +157,75 @@ def _dead_mounts() -> Iterator[Finding]:
 
 
 def _tools(directory: str) -> Iterator[Finding]:
-    """For the mount that holds the directory, or else the one that `enable` would make."""
-    mount = find_mount(directory)
-    workspace = mount.workspace if mount else toolchains.repository_of(directory) or directory
-    for remedy in toolchains.remedies(workspace, directory):
+    for remedy in toolchains.remedies(_workspace_at(directory), directory):
         if remedy.is_needed or (os.path.exists(f"{directory}/uv.lock") and remedy.tool == "uv"):
             yield _warning(remedy.tool, remedy.trouble, remedy.fix)
 
 
-def _trial_mount() -> Iterator[Finding]:
-    with tempfile.TemporaryDirectory(prefix="cowfs-doctor-") as scratch:
-        workspace = os.path.join(os.path.realpath(scratch), "workspace")
-        os.mkdir(workspace)
-        flags = {"store": f"{scratch}/store", "socket": f"{scratch}/socket"}
+def _workspace_at(directory: str) -> str:
+    """That of the mount that holds the directory, or else the one that `enable` would make."""
+    mount = find_mount(directory)
+    return mount.workspace if mount else toolchains.repository_of(directory) or directory
+
+
+def _scratch_near(workspace: str) -> str | None:
+    """Whether a mount is allowed depends on its path and on the filesystem that it covers."""
+    parent = os.path.dirname(workspace)
+    with suppress(OSError):
+        if find_mount(workspace) or os.stat(parent).st_dev == os.stat(workspace).st_dev:
+            return tempfile.mkdtemp(prefix=_SCRATCH, dir=parent)
+    with suppress(OSError):
+        if not find_mount(workspace):
+            return tempfile.mkdtemp(prefix=_SCRATCH, dir=workspace)
+    return None
+
+
+def _try_mounting(directory: str) -> api.Status | CowfsError:
+    """Removes the directory, which is empty."""
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH) as scratch:
         try:
-            status = launch.mount(workspace, flags, transient=True)
+            flags = {"store": f"{scratch}/store", "socket": f"{scratch}/socket"}
+            status = launch.mount(directory, flags, transient=True)
+            launch.unmount(directory, force=True)
         except CowfsError as error:
-            yield _problem("trial mount", error.message, _fix_outside_or_in_a_container(error.hint))
-            return
-        launch.unmount(workspace, force=True)
-    yield _ok("trial mount", "worked, " + ("accelerated" if status["accelerated"] else "not accelerated"))
-    for warning in status["warnings"]:
+            return error
+        finally:
+            with suppress(OSError):
+                os.rmdir(directory)
+    return status
+
+
+def _try_in_the_temp_directory() -> api.Status | CowfsError:
+    return _try_mounting(os.path.realpath(tempfile.mkdtemp(prefix=_SCRATCH)))
+
+
+def _fix_for_a_place(workspace: str, cause: str) -> str:
+    move = "move the project under your home directory"
+    if "mounting over filesystem type" in cause:
+        return f"fusermount3 will not cover this kind of filesystem, such as WSL2's /mnt/c: {move}"
+    if "Permission denied" in cause and os.path.exists(_APPARMOR_PROFILE):
+        place = '"' + re.sub(r'[][\\"*?{}^@]', r"\\\g<0>", workspace) + '/{,**/}"'
+        rules = shell_word(f"mount fstype=fuse.cowfs -> {place}, umount {place},")
+        return (
+            f"AppArmor allows FUSE mounts in a few places only: {move}, or run: echo {rules} | "
+            f"sudo tee -a /etc/apparmor.d/local/fusermount3 && sudo apparmor_parser -r {_APPARMOR_PROFILE}"
+        )
+    return f"mounting works in {tempfile.gettempdir()}, so it is this place that is refused: {move}"
+
+
+def _trial_mount(workspace: str) -> Iterator[Finding]:
+    near = _scratch_near(workspace)
+    outcome = _try_mounting(near) if near else _try_in_the_temp_directory()
+    if isinstance(outcome, CowfsError):
+        if near and not isinstance(_try_in_the_temp_directory(), CowfsError):
+            yield _problem("trial mount", outcome.message, _fix_for_a_place(workspace, outcome.message))
+        else:
+            yield _problem("trial mount", outcome.message, _fix_outside_or_in_a_container(outcome.hint))
+        return
+    where = os.path.dirname(near) if near else tempfile.gettempdir()
+    yield _ok("trial mount", f"worked in {where}, {'' if outcome['accelerated'] else 'not '}accelerated")
+    if not near and not find_mount(workspace):
+        fix = "run `cowfs doctor` in your project"
+        yield _warning("trial mount", f"was not tried at {workspace}, where you cannot write", fix)
+    for warning in outcome["warnings"]:
         yield _warning("trial mount", warning)

@@ -2,22 +2,21 @@
 
 import errno
 import os
-import time
-from collections.abc import Callable
+from functools import partial
 from stat import S_IFDIR, S_IFLNK, S_IFREG, S_IMODE, S_ISGID, S_ISUID, S_IXGRP
 
-from cowfs.capture.gate import EVERYTHING, Gate
-from cowfs.capture.intents import Intent
+from cowfs.capture.gate import Gate
+from cowfs.capture.intents import EVERYTHING, Intent, Name
 from cowfs.capture.ledger import OpenStep
 from cowfs.linux import libc
-from cowfs.store.records import Xattrs
+from cowfs.store.chunks import Unavailable
+from cowfs.store.held import CannotHold
 from cowfs.store.store import Store
-from cowfs.tree.nodes import KIND_MASK, WRITE, Node, Tree, stale, stamp_of
+from cowfs.tree.nodes import KIND_MASK, PATH, WRITE, Node, Tree, stale
 
 Time = tuple[int, int]
 OMIT: Time = (0, libc.UTIME_OMIT)
 _CREATE_FLAGS = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
-_NO_BYTES = (2**63, 2**63)
 _NO_NAME = b"/"
 
 
@@ -30,17 +29,16 @@ class Editor:
     """Callers hold the lock. A method that raises `Deferred` has done nothing."""
 
     def __init__(self, store: Store, tree: Tree, gate: Gate) -> None:
-        self._stamps = store.stamps
+        self._store = store
+        self._held = store.held
         self._tree = tree
         self._gate = gate
-        self.changed: set[Node] = set()  # by us, since the watcher last looked
+        self.changed = gate.changed
 
-    def _in_directory(self, parent: Node, operation: Callable[[], object]) -> None:
-        try:
-            self._tree.retrying(parent, operation)
-        except OSError:
-            self._gate.retract()
-            raise
+    def _require_free(self, parent: Node, name: bytes) -> None:
+        """Asked first: after a kill, a file that has the name is taken for the one that was to be made."""
+        if os.access(name, os.F_OK, dir_fd=self._tree.fd(parent), follow_symlinks=False):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
 
     def make(
         self,
@@ -56,43 +54,65 @@ class Editor:
         """Makes a file, directory, symlink or special file. A gid of -1 in `owner` is left as it comes."""
         tree = self._tree
         kind = mode & KIND_MASK
-        intent = Intent(None, None, None, None, (parent, name), kind, oid)
-        directory = tree.fd(parent)
-        if os.access(name, os.F_OK, dir_fd=directory, follow_symlinks=False):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
-        self._gate.admit(step, intent)
+        intent = Intent(kind, None, None, None, None, (parent, name), False, oid, target=target)
+        self._require_free(parent, name)
         # Until it has its owner, a new file must not be setuid to the daemon's user.
         bits = mode & (0o1777 if owner else 0o7777)
-        opened: list[int] = []
-
-        def create() -> None:
-            if kind == S_IFREG:
-                opened.append(os.open(name, _CREATE_FLAGS, bits, dir_fd=tree.fd(parent)))
-            elif kind == S_IFDIR:
-                os.mkdir(name, bits, dir_fd=tree.fd(parent))
-            elif kind == S_IFLNK:
-                os.symlink(target, name, dir_fd=tree.fd(parent))
+        with self._gate.admit(step, intent):
+            try:
+                fd = self._create(parent, name, kind, bits, rdev, target)
+            except PermissionError:
+                fd = tree.with_access(parent, lambda: self._create(parent, name, kind, bits, rdev, target))
+            if fd < 0:
+                node, info = tree.lookup(parent, name)
             else:
-                os.mknod(name, kind | bits, rdev, dir_fd=tree.fd(parent))
-
-        self._in_directory(parent, create)
-        if opened:
-            info = os.fstat(opened[0])
-            node = tree.enter(parent, name, info)
-            tree.keep(node, opened[0], WRITE)
-        else:
-            node, info = tree.lookup(parent, name)
-        try:
+                info = os.fstat(fd)
+                node = tree.enter(parent, name, info)
+                tree.keep(node, fd, WRITE)
+            intent.node, intent.after = node, info
             if owner:
-                os.chown(tree.handle(node), *owner)
-                if mode & (S_ISUID | S_ISGID) and kind != S_IFDIR:
-                    os.chmod(tree.handle(node), S_IMODE(info.st_mode) | mode & 0o6000)
-                info = tree.stat(node)
-        finally:
-            if streak := self._gate.done(intent, node, info):
-                streak.target = target
-            self.changed.add(node)
+                try:
+                    os.chown(tree.handle(node), *owner)
+                    if mode & (S_ISUID | S_ISGID) and kind != S_IFDIR:
+                        os.chmod(tree.handle(node), S_IMODE(info.st_mode) | mode & 0o6000)
+                finally:
+                    info = intent.after = tree.stat(node)
         return node, info
+
+    def _create(self, parent: Node, name: bytes, kind: int, bits: int, rdev: int, target: bytes) -> int:
+        """Returns a descriptor for a regular file, and otherwise -1."""
+        directory = self._tree.fd(parent)
+        if kind == S_IFREG:
+            return os.open(name, _CREATE_FLAGS, bits, dir_fd=directory)
+        if kind == S_IFDIR:
+            os.mkdir(name, bits, dir_fd=directory)
+        elif kind == S_IFLNK:
+            os.symlink(target, name, dir_fd=directory)
+        else:
+            os.mknod(name, kind | bits, rdev, dir_fd=directory)
+        return -1
+
+    def bring_back(
+        self, step: OpenStep, seq: int, parent: Node, name: bytes, oid: int
+    ) -> tuple[Node, os.stat_result] | None:
+        """Moves back the inode that change `seq` holds. None, with nothing done, if it must be copied."""
+        held, tree = self._held, self._tree
+        deletion = self._store.change(seq) if seq in held.files else None
+        record = self._store.object(oid) if deletion and deletion.oid == oid and deletion.unlinked else None
+        if not deletion or not record or record.last != seq or record.names:
+            return None
+        intent = Intent(S_IFREG, None, None, linked=(parent, name), oid=oid, returns=deletion)
+        self._require_free(parent, name)
+        try:
+            info = held.as_found(deletion)
+            with self._gate.admit(step, intent):
+                held.move_out(seq, tree.fd(parent), name, info)
+                intent.node, intent.after = tree.lookup(parent, name)
+                if deletion.before and deletion.before.xattrs != {}:
+                    intent.xattrs = tree.xattrs(intent.node)
+        except (CannotHold, Unavailable):
+            return None
+        return intent.node, intent.after
 
     def make_nameless(
         self, parent: Node, mode: int, owner: tuple[int, int] | None
@@ -122,46 +142,51 @@ class Editor:
         source = b"/proc/self/fd/%d"
         info = self._current(node)
         # To history, a nameless file is made by its first link.
-        intent = Intent(node if info.st_nlink else None, info, linked=(parent, name), kind=node.kind)
-        if os.access(name, os.F_OK, dir_fd=tree.fd(parent), follow_symlinks=False):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
-        self._gate.admit(step, intent)
-        self._in_directory(
-            parent,
-            lambda: os.link(source % tree.fd(node), name, dst_dir_fd=tree.fd(parent), follow_symlinks=True),
-        )
-        if parent.children and name in parent.children:
-            tree.lost_underneath(parent, name, keep_parent=True)
-        tree.attach(node, parent, name)
-        return self._finish(intent, node, xattrs=None if info.st_nlink else tree.xattrs(node))
+        intent = Intent(node.kind, node if info.st_nlink else None, info, linked=(parent, name))
+        self._require_free(parent, name)
+        with self._gate.admit(step, intent):
+            tree.retrying(
+                parent,
+                lambda: os.link(
+                    source % tree.fd(node), name, dst_dir_fd=tree.fd(parent), follow_symlinks=True
+                ),
+            )
+            if parent.children and name in parent.children:
+                tree.lost_underneath(parent, name, keep_parent=True)
+            tree.attach(node, parent, name)
+            intent.node, intent.after = node, tree.stat(node)
+            if not info.st_nlink:
+                intent.xattrs = tree.xattrs(node)
+        return intent.after
 
     def remove(self, step: OpenStep, parent: Node, name: bytes, directory: bool) -> Node:
         """Unlinks, or with `directory` removes a directory."""
         tree = self._tree
-        node, info = tree.lookup(parent, name)
+        # The file may be open through the mount, and cannot be reached again once it has no name.
+        node, info = tree.opened(parent, name)
         if (node.kind == S_IFDIR) != directory:
             raise stale()
-        intent = Intent(node, info, EVERYTHING, (parent, name))
-        self._gate.admit(step, intent)
-        self._in_directory(parent, lambda: self._unname(node, parent, name))
-        tree.detach(parent, name)
-        self._lost_a_name(step, intent, node, info)
+        intent = Intent(node.kind, node, info, EVERYTHING, (parent, name), None, True)
+        try:
+            with self._gate.admit(step, intent):
+                if intent.held_as:
+                    self._held.move_in(intent.held_as, tree.fd(parent), name, info)
+                else:
+                    unname = os.rmdir if directory else os.unlink
+                    tree.retrying(parent, lambda: unname(name, dir_fd=tree.fd(parent)))
+                tree.detach(parent, name)
+        except CannotHold:
+            self._gate.preimages.could_not_hold(parent)
+            return self.remove(step, parent, name, directory)
+        self._lost_a_name(step, node)
         return node
 
-    def _unname(self, node: Node, parent: Node, name: bytes) -> None:
-        self._tree.fd(node)
-        (os.rmdir if node.kind == S_IFDIR else os.unlink)(name, dir_fd=self._tree.fd(parent))
-
-    def _lost_a_name(self, step: OpenStep, intent: Intent, node: Node, before: os.stat_result) -> None:
-        if before.st_nlink > 1 and node.kind != S_IFDIR:
-            self._finish(intent, node)
-        else:
-            self._gate.done(intent, node, None)
-            node.stamp = stamp_of(os.fstat(node.fd))
+    def _lost_a_name(self, step: OpenStep, node: Node) -> None:
+        if not node.lookups:
+            self._tree.prune(node)
         # A restore may remove more files than there are descriptors before the kernel can forget any.
-        if node.parent is None and node.lookups and not step.is_restore:
+        elif node.parent is None and not step.is_restore:
             self._tree.pin(node)
-        self._tree.prune(node)
 
     def rename(
         self, step: OpenStep, parent: Node, name: bytes, new_parent: Node, new_name: bytes, flags: int = 0
@@ -171,64 +196,62 @@ class Editor:
             raise OSError(errno.EINVAL, "unsupported rename flags")
         node, info = tree.lookup(parent, name)
         old, new = (parent, name), (new_parent, new_name)
-        moved = Intent(node, info, None, old, new)
+        intents = [Intent(node.kind, node, info, None, old, new)]
         exchange = bool(flags & libc.RENAME_EXCHANGE)
         try:
-            other, other_info = tree.lookup(new_parent, new_name)
+            other, other_info = tree.opened(new_parent, new_name)
         except FileNotFoundError:
             other = None
-            self._gate.admit(step, moved)
         else:
             if flags & libc.RENAME_NOREPLACE:
                 raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
             if other is node:
                 return
-            displaced = Intent(
-                other, other_info, None if exchange else EVERYTHING, new, old if exchange else None
-            )
-            self._gate.admit(step, displaced, moved)
-
-        def move() -> None:
-            if other:
-                tree.fd(other)
-            if flags:
-                libc.renameat2(tree.fd(parent), name, tree.fd(new_parent), new_name, flags)
+            if exchange:
+                intents.insert(0, Intent(other_info.st_mode & KIND_MASK, other, other_info, None, new, old))
             else:
-                os.rename(name, new_name, src_dir_fd=tree.fd(parent), dst_dir_fd=tree.fd(new_parent))
+                intents.insert(
+                    0, Intent(other_info.st_mode & KIND_MASK, other, other_info, EVERYTHING, new, None, True)
+                )
+        try:
+            with self._gate.admit(step, *intents):
+                if intents[0].held_as:
+                    self._held.link_in(intents[0].held_as, tree.fd(new_parent), new_name, other_info)
+                try:
+                    self._move(old, new, flags)
+                except PermissionError:
+                    self._move_with_access(node, old, new, flags)
+                tree.detach(parent, name)
+                if other:
+                    tree.detach(new_parent, new_name)
+                tree.attach(node, new_parent, new_name)
+                if other and exchange:
+                    tree.attach(other, parent, name)
+        except CannotHold:
+            self._gate.preimages.could_not_hold(new_parent)
+            return self.rename(step, parent, name, new_parent, new_name, flags)
+        if other and not exchange:
+            self._lost_a_name(step, other)
 
-        def move_with_access() -> None:
-            # A directory that changes parent must itself be writable, for its "..".
-            if new_parent is not parent and node.kind == S_IFDIR:
-                tree.retrying(new_parent, lambda: tree.retrying(node, move))
-            else:
-                tree.retrying(new_parent, move)
+    def _move(self, old: Name, new: Name, flags: int) -> None:
+        fd = self._tree.fd
+        if flags:
+            libc.renameat2(fd(old[0]), old[1], fd(new[0]), new[1], flags)
+        else:
+            os.rename(old[1], new[1], src_dir_fd=fd(old[0]), dst_dir_fd=fd(new[0]))
 
-        self._in_directory(parent, move_with_access)
-        tree.detach(parent, name)
-        if other:
-            tree.detach(new_parent, new_name)
-        tree.attach(node, new_parent, new_name)
-        if other and exchange:
-            tree.attach(other, parent, name)
-            self._finish(displaced, other)
-        elif other:
-            self._lost_a_name(step, displaced, other, other_info)
-        self._finish(moved, node)
+    def _move_with_access(self, node: Node, old: Name, new: Name, flags: int) -> None:
+        # A directory that changes parent must itself be writable, for its "..".
+        moves_out = node.kind == S_IFDIR and old[0] is not new[0]
+        move = partial(self._move, old, new, flags)
+        for each in [node] * moves_out + [new[0], old[0]]:
+            move = partial(self._tree.retrying, each, move)
+        move()
 
-    def _current(self, node: Node) -> os.stat_result:
-        info = os.fstat(self._tree.fd(node))
-        if node.stamp != stamp_of(info):
+    def _current(self, node: Node, access: int = PATH) -> os.stat_result:
+        info = os.fstat(self._tree.fd(node, access))
+        if node.stamp != info.st_ctime_ns + info.st_size:
             self._tree.notice_change(node, info)
-        return info
-
-    def _finish(
-        self, intent: Intent, node: Node, wrote: bool = False, xattrs: Xattrs | None = None
-    ) -> os.stat_result:
-        info = self._tree.stat(node)
-        if streak := self._gate.done(intent, node, info):
-            streak.wrote |= wrote
-            streak.xattrs = streak.xattrs if xattrs is None else xattrs
-        self.changed.add(node)
         return info
 
     def write(
@@ -240,10 +263,7 @@ class Editor:
         append: bool = False,
         drop_privileges: bool = False,
     ) -> int:
-        fd = self._tree.fd(node, WRITE)
-        info = os.fstat(fd)
-        if node.stamp != info.st_ctime_ns + info.st_size:
-            self._tree.notice_change(node, info)
+        info = self._current(node, WRITE)
         if append and node.end_has_moved:
             # The kernel appends at the size that it last knew. Only a file changed behind its back is
             # corrected, since a write with RWF_NOAPPEND carries the O_APPEND flag too.
@@ -251,25 +271,10 @@ class Editor:
             if node.end_has_moved:
                 offset = info.st_size
                 self._tree.outdated.add(node)
-        end = offset + len(data)
-        streak = self._gate.covers(step, node, info, offset, end)
-        if streak is None:
-            intent = Intent(node, info, (offset, end))
-            self._gate.admit(step, intent)
-            streak = self._gate.done(intent, node, intent.info)
-            fd = self._tree.fd(node, WRITE)
-            self._gate.expect_change()
-        try:
+        with self._gate.admit(step, Intent(S_IFREG, node, info, (offset, offset + len(data)), writes=True)):
             if drop_privileges and info.st_mode & 0o6000 and without_privileges(info.st_mode) != info.st_mode:
                 self._drop_privileges(node, info)
-            return os.pwrite(fd, data, offset)
-        finally:
-            info = os.fstat(fd)
-            node.stamp = info.st_ctime_ns + info.st_size
-            self._stamps.last_change = time.time_ns()
-            self.changed.add(node)
-            if streak:
-                streak.info, streak.wrote = info, True
+            return os.pwrite(self._tree.fd(node, WRITE), data, offset)
 
     def _drop_privileges(self, node: Node, info: os.stat_result) -> None:
         # Only the owner or root may chmod; for any other daemon the real filesystem drops the bits itself.
@@ -290,16 +295,10 @@ class Editor:
         drop_privileges: bool = False,
     ) -> os.stat_result:
         tree = self._tree
-        if size is not None:
-            tree.fd(node, WRITE)
-        info = self._current(node)
-        intent = Intent(node, info, None if size is None else (size, EVERYTHING[1]))
-        intent.mode = mode
-        if self._gate.covers(step, node, info, *(intent.destroys or _NO_BYTES)):
-            intent.oid = node.oid
-        else:
-            self._gate.admit(step, intent)
-        try:
+        info = self._current(node, PATH if size is None else WRITE)
+        intent = Intent(node.kind, node, info, None if size is None else (size, EVERYTHING[1]), mode=mode)
+        intent.writes = size is not None or (node.kind == S_IFDIR and mtime != OMIT)
+        with self._gate.admit(step, intent):
             if drop_privileges and node.kind != S_IFDIR and without_privileges(info.st_mode) != info.st_mode:
                 self._drop_privileges(node, info)
             if uid != -1 or gid != -1:
@@ -310,32 +309,24 @@ class Editor:
                 os.ftruncate(tree.fd(node, WRITE), size)
             if atime != OMIT or mtime != OMIT:
                 libc.set_times(tree.handle(node), atime, mtime)
-        finally:
-            info = self._finish(
-                intent, node, wrote=size is not None or (node.kind == S_IFDIR and mtime != OMIT)
-            )
-        return info
+        assert intent.after is not None
+        return intent.after
 
     def allocate(
         self, step: OpenStep, node: Node, mode: int, offset: int, length: int, drop_privileges: bool = False
     ) -> None:
         if mode & ~(libc.FALLOC_KEEP_SIZE | libc.FALLOC_PUNCH_HOLE | libc.FALLOC_ZERO_RANGE):
             raise OSError(errno.EOPNOTSUPP, "unsupported fallocate mode")
-        self._tree.fd(node, WRITE)
-        info = self._current(node)
-        intent = Intent(node, info, (offset, offset + length) if mode & ~libc.FALLOC_KEEP_SIZE else None)
-        self._gate.admit(step, intent)
-        try:
+        info = self._current(node, WRITE)
+        destroys = (offset, offset + length) if mode & ~libc.FALLOC_KEEP_SIZE else None
+        with self._gate.admit(step, Intent(S_IFREG, node, info, destroys, writes=True)):
             if drop_privileges and without_privileges(info.st_mode) != info.st_mode:
                 self._drop_privileges(node, info)
             libc.fallocate(self._tree.fd(node, WRITE), mode, offset, length)
-        finally:
-            self._finish(intent, node, wrote=True)
 
     def set_xattr(self, step: OpenStep, node: Node, key: bytes, value: bytes | None, flags: int = 0) -> None:
         """A value of None removes the attribute."""
-        intent = Intent(node, self._current(node))
-        self._gate.admit(step, intent)
+        intent = Intent(node.kind, node, self._current(node))
 
         def change() -> None:
             if value is None:
@@ -343,9 +334,6 @@ class Editor:
             else:
                 os.setxattr(self._tree.handle(node), key, value, flags)
 
-        xattrs = None
-        try:
+        with self._gate.admit(step, intent):
             self._tree.retrying(node, change)
-            xattrs = self._tree.xattrs(node)
-        finally:
-            self._finish(intent, node, xattrs=xattrs)
+            intent.xattrs = self._tree.xattrs(node)

@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from itertools import takewhile
 from stat import S_IFDIR
 
+from cowfs.store.journal import Writes
 from cowfs.store.keys import change_key, id_value, inode_key, name_key, object_key
-from cowfs.store.records import Change, Object, Place
+from cowfs.store.records import Change, Object, Place, encode
 from cowfs.store.store import Store
 from cowfs.tree.nodes import Node, Tree, stale
 
@@ -31,11 +32,23 @@ class Identities:
             if node.parent is None:
                 raise stale()
             place = (node.parent.oid, node.name)
-            node.oid = self._store.id_at(name_key(place))
-            if not node.oid:
-                node.oid = self._store.tick()
-                self._name(node.oid, Object([]), place)
+            node.oid = self._named(place) or self._adopt(place)
         return directory.oid
+
+    def _named(self, place: Place) -> int:
+        return int.from_bytes(self._store.tables.get_name(place) or b"")
+
+    def _adopt(self, place: Place) -> int:
+        """Call once `_named` has found the place free."""
+        oid = self._store.tick()
+        writes: Writes = {object_key(oid): encode(Object([place])), name_key(place): id_value(oid)}
+        self._store.tables.stage_unrelated(writes)
+        return oid
+
+    def at(self, place: Place, node: Node, info: os.stat_result) -> int:
+        """The object that is about to lose that name. Its change is all the record that a new one needs."""
+        oid = self._named(place) or (node.kind != S_IFDIR and self._by_inode(node, info))
+        return oid or self._store.tick()
 
     def if_met(self, node: Node) -> int:
         """The node's object, or 0. It adopts nothing."""
@@ -52,26 +65,24 @@ class Identities:
         self._store.put_object(oid, record)
         self._store.tables.stage(name_key(place), id_value(oid))
 
-    def of(self, node: Node, info: os.stat_result) -> tuple[int, Object] | None:
-        """The node's object, with every name that the node has. None for a stranger with no name."""
+    def of(self, node: Node, info: os.stat_result) -> int:
+        """The node's object, which is given every name that the node has. 0 for a stranger with no name."""
         if node.kind == S_IFDIR:
-            if not node.oid and node.parent is None:
-                return None
-            oid = self.of_directory(node)
-            return oid, self._store.object(oid) or Object([])
+            return self.of_directory(node) if node.oid or node.parent else 0
         places = [(parent.oid or self.of_directory(parent), name) for parent, name in self._tree.names(node)]
         oid = node.oid
         for place in places:
-            oid = oid or self._store.id_at(name_key(place))
+            oid = oid or self._named(place)
         oid = oid or self._by_inode(node, info)
-        if not oid and not places:
-            return None
+        if not oid and len(places) < 2:
+            node.oid = self._adopt(places[0]) if places else 0
+            return node.oid
         record = (self._store.object(oid) if oid else None) or Object([])
         node.oid = oid = oid or self._store.tick()
         for place in places:
             if place not in record.names:
                 self._name(oid, record, place)
-        return oid, record
+        return oid
 
     def _by_inode(self, node: Node, info: os.stat_result) -> int:
         """A file that once had other names may have been met under one of those."""

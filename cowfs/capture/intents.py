@@ -1,32 +1,38 @@
-"""What the editor tells the gate before each change."""
+"""What the editor tells the gate before each change, and of its outcome."""
 
 import os
 
+import msgspec
+
+from cowfs.capture.streaks import Streak
+from cowfs.store.records import Change, Xattrs
 from cowfs.tree.nodes import Node
 
 Name = tuple[Node, bytes]
+EVERYTHING = (0, 2**63)
 
 
-class Intent:
-    """What an operation is about to do to one object. With no `node`, it makes one of `kind`."""
+class Intent(msgspec.Struct, eq=False, gc=False):
+    """What an operation is about to do to one object. With no `node`, it makes one."""
 
-    __slots__ = ("destroys", "info", "kind", "linked", "mode", "node", "oid", "unlinked")
+    kind: int
+    node: Node | None
+    info: os.stat_result | None
+    destroys: tuple[int, int] | None = None  # a range of bytes
+    unlinked: Name | None = None
+    linked: Name | None = None
+    may_hold: bool = False  # the editor can move the inode into the store, if the gate asks it to
+    oid: int = 0  # the object that a restore is bringing back; once admitted, the object
+    writes: bool = False  # it changes the contents; of a directory, sets the mtime
+    mode: int | None = None  # that a chmod gives it
+    target: bytes = b""  # of a new symlink
+    returns: Change | None = None  # the deletion whose held inode it moves back
 
-    def __init__(
-        self,
-        node: Node | None,
-        info: os.stat_result | None,
-        destroys: tuple[int, int] | None = None,
-        unlinked: Name | None = None,
-        linked: Name | None = None,
-        kind: int = 0,
-        oid: int = 0,
-    ) -> None:
-        self.node = node
-        self.info = info
-        self.destroys = destroys  # a range of bytes
-        self.unlinked = unlinked
-        self.linked = linked
-        self.kind = node.kind if node else kind
-        self.mode: int | None = None  # that a chmod gives it
-        self.oid = oid  # the object that a restore is bringing back; once admitted, the object
+    # Set by the gate when it admits the operation.
+    change: Change | None = None
+    streak: Streak | None = None
+    held_as: int = 0  # the editor must hold the inode under this number
+
+    # Set by the editor, where it knows them. Otherwise the gate fills in `after`.
+    after: os.stat_result | None = None
+    xattrs: Xattrs | None = None

@@ -34,6 +34,7 @@ class OpenStep:
         self.recency = record.point
         self.names: list[bytes] = []  # of the files that it said it would write
         self.directories: set[int] = set()  # whose mtime it has noted
+        self.returns = 0  # the held inodes that it has moved back
         self.last_write = 0.0
         self._gap_paths: set[int] = set()
 

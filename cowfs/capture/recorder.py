@@ -36,7 +36,7 @@ class Recorder:
         self.sessions = Sessions(self.ledger, self.tree, path)
         self.roots = Roots(path, store, self.tree, self.lock)
         self.guard = Guard(store, self.tree, self.roots, self.sessions, settings.protect)
-        self.gate = Gate(store, self.tree, self.policy, self.streaks, self.guard)
+        self.gate = Gate(store, self.tree, self.policy, self.streaks, self.guard, self.lock)
         self.editor = Editor(store, self.tree, self.gate)
 
     def flush(self) -> None:
@@ -56,6 +56,7 @@ class Recorder:
 
     def rest(self) -> None:
         """Call with the lock held, once the mount is quiet. The next change must ask for its step again."""
+        self.streaks.leases.clear()
         self.tree.stop_writing()
 
     @contextlib.contextmanager
@@ -64,6 +65,7 @@ class Recorder:
         resume = threading.Event()
         with self.lock:
             self.sessions.pause = resume
+            self.streaks.leases.clear()
         try:
             yield
         finally:

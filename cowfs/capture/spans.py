@@ -4,6 +4,7 @@ from bisect import bisect_right
 from operator import itemgetter
 
 Spans = list[tuple[int, int]]
+_NO_END = 2**46
 _end = itemgetter(1)
 
 
@@ -15,6 +16,13 @@ def overlap(spans: Spans, first: int, end: int) -> Spans:
             break
         found.append((max(start, first), min(stop, end)))
     return found
+
+
+def gap_at(spans: Spans, block: int) -> tuple[int, int]:
+    """The stretch between two spans that has `block`. It is empty if a span has it."""
+    index = bisect_right(spans, block, key=_end)
+    start, stop = spans[index - 1][1] if index else 0, spans[index][0] if index < len(spans) else _NO_END
+    return (start, stop) if start <= block < stop else (0, 0)
 
 
 def take(spans: Spans, first: int, end: int) -> Spans:

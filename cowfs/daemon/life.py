@@ -26,7 +26,7 @@ from cowfs.daemon.will import Will
 from cowfs.errors import CowfsError
 from cowfs.fs.mount import Mount
 from cowfs.linux import processes
-from cowfs.service import chores, collecting, marking, params, resting
+from cowfs.service import chores, collecting, folding, marking, params, resting
 from cowfs.service.status import status as describe_status
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store import location
@@ -281,6 +281,7 @@ class Daemon:
                 recorder.sessions.pause = _Closed()
                 recorder.ledger.end_all()
             with contextlib.suppress(OSError, CowfsError):
+                folding.fold_everything(workspace)
                 collecting.apply_retention(workspace)
             recorder.is_closed = True
             with recorder.lock:

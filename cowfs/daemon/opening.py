@@ -10,6 +10,7 @@ from collections.abc import Callable
 from cowfs.capture.recorder import Recorder
 from cowfs.errors import CowfsError
 from cowfs.history import mending, recovery, unmounted
+from cowfs.service import folding
 from cowfs.service.applying import recover_workspace
 from cowfs.service.workspace import Workspace
 from cowfs.settings import Settings, config_path
@@ -116,5 +117,7 @@ def as_last_mounted(store: Store, present: Settings) -> Settings:
 
 
 def close_workspace(workspace: Workspace) -> None:
+    with contextlib.suppress(OSError, CowfsError):
+        folding.fold_everything(workspace)
     workspace.store.close()
     workspace.recorder.tree.close()

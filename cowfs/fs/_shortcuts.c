@@ -1,10 +1,11 @@
 /* Reads FUSE requests, and answers the commonest without entering the interpreter.
  *
  * A shortcut is the plain case of a handler in passthrough.py, over the same nodes and under the same lock.
- * At anything unusual it declines, having changed nothing, and the request goes to that handler. It never
- * records: it changes a file only under a streak for which the gate has nothing more to save.
+ * At anything unusual it declines, having changed nothing, and the request goes to that handler. It records
+ * nothing and knows no policy: it changes an inode only under a lease that the gate has granted.
  */
 #define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
 #include <dirent.h>
@@ -12,6 +13,8 @@
 #include <fcntl.h>
 #include <linux/fuse.h>
 #include <stddef.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
@@ -26,21 +29,22 @@
 /* Headers before Linux 5.11 lack these two. */
 #define SETATTR_KILLS_PRIVILEGES (1 << 11)
 #define WRITE_KILLS_PRIVILEGES (1 << 2)
+#define DEVICE_SHIFT 52 /* as in tree/nodes.py */
 #define DECLINED (-100000)
 
 enum { ACCESS_PATH, ACCESS_READ, ACCESS_WRITE };
 
+/* The fields of a Node that are used here. */
 #define NAMES(X) \
-    X(access) X(acquire) X(changed) X(children) X(fd) X(generation) X(grafts) X(has_gaps) X(id) X(info) X(kind) \
-    X(is_reborn) \
-    X(last_write) X(lookups) X(name) X(oid) X(open_step) X(parent) X(pause) X(release) X(size) \
-    X(st_ctime_ns) X(st_size) X(stamp) X(thread) X(unsaved) X(watch) X(writer) X(wrote)
+    X(access) X(children) X(fd) X(generation) X(grafts) X(id) X(is_reborn) X(kind) X(lookups) X(name) X(parent) \
+    X(stamp) X(watch)
 #define DECLARE(name) static PyObject *name##_;
 NAMES(DECLARE)
 
+/* What the constructor is given. _shortcuts.pyi says what each is. */
 #define PARTS(X) \
-    X(lock) X(nodes) X(new_node) X(open_node) X(start_watching) X(sorted_batch) X(watcher) X(nudger) \
-    X(sessions) X(streaks) X(editor) X(pulse) X(fstat)
+    X(acquire) X(release) X(nodes) X(other_devices) X(new_node) X(open_node) X(start_watching) X(sorted_batch) \
+    X(leases) X(changed) X(errno_of)
 #define FIELD(name) PyObject *name;
 
 typedef struct {
@@ -49,16 +53,26 @@ typedef struct {
     int device;
     dev_t real_device;
     ino_t real_root;
-    Py_buffer request;
+    int has_stable_offsets;
+    Py_buffer request, last_change, bypassing_thread;
     char *answer;
     unsigned long long counts[COUNTED_OPCODES];
 } Shortcuts;
 
-/* Attributes. A failure leaves a Python error set, which `answer` turns into declining. */
+/* capture/leases.py writes the terms and reads the rest. */
+struct lease {
+    int64_t thread, expires, stamp, free_first, free_end, free_from;
+    int64_t was_used, wrote;
+    uint64_t mode, ino, dev, nlink, uid, gid;
+    int64_t size, mtime, ctime;
+    uint64_t blocks, rdev;
+};
+
+/* A node's fields. A failure leaves a Python error set, with which `answer` fails the request. */
 
 static long long number(PyObject *object, PyObject *name)
 {
-    PyObject *value = PyObject_GetAttr(object, name);
+    PyObject *value = PyErr_Occurred() ? NULL : PyObject_GetAttr(object, name);
     long long result = value ? PyLong_AsLongLong(value) : -1;
     Py_XDECREF(value);
     return result;
@@ -67,7 +81,7 @@ static long long number(PyObject *object, PyObject *name)
 /* The object's own reference keeps the value alive while we hold the lock. */
 static PyObject *borrowed(PyObject *object, PyObject *name)
 {
-    PyObject *value = PyObject_GetAttr(object, name);
+    PyObject *value = PyErr_Occurred() ? NULL : PyObject_GetAttr(object, name);
     Py_XDECREF(value);
     return value ? value : Py_None;
 }
@@ -79,12 +93,12 @@ static void set_new(PyObject *object, PyObject *name, PyObject *value)
     Py_XDECREF(value);
 }
 
-static PyObject *node_by_id(Shortcuts *self, uint64_t id)
+static PyObject *by_number(PyObject *dict, uint64_t number)
 {
-    PyObject *key = PyLong_FromUnsignedLongLong(id);
-    PyObject *node = key ? PyDict_GetItemWithError(self->nodes, key) : NULL;
+    PyObject *key = PyErr_Occurred() ? NULL : PyLong_FromUnsignedLongLong(number);
+    PyObject *value = key ? PyDict_GetItemWithError(dict, key) : NULL;
     Py_XDECREF(key);
-    return node;
+    return value;
 }
 
 static int descriptor(Shortcuts *self, PyObject *node, int access)
@@ -102,15 +116,25 @@ static long long stamp(const struct stat *info)
     return (long long)(info->st_ctim.tv_sec * (uint64_t)SECOND + info->st_ctim.tv_nsec + info->st_size);
 }
 
-static int id_is_inode_number(Shortcuts *self, const struct stat *info)
+/* `Tree.id_of`, or 0 for an inode that it treats specially, or on a device that it has not met. */
+static uint64_t id_of(Shortcuts *self, const struct stat *info)
 {
-    return info->st_dev == self->real_device && info->st_ino != self->real_root && info->st_ino != 1;
+    if (info->st_dev == self->real_device)
+        return info->st_ino == self->real_root || info->st_ino == FUSE_ROOT_ID ? 0 : info->st_ino;
+    PyObject *index = by_number(self->other_devices, info->st_dev);
+    return index ? info->st_ino ^ PyLong_AsUnsignedLongLong(index) << DEVICE_SHIFT : 0;
+}
+
+static uint64_t node_id(PyObject *node)
+{
+    PyObject *id = borrowed(node, id_);
+    return id == Py_None ? 0 : PyLong_AsUnsignedLongLong(id);
 }
 
 static int is_same_file(Shortcuts *self, PyObject *node, const struct stat *info)
 {
-    return id_is_inode_number(self, info) && (ino_t)number(node, id_) == info->st_ino &&
-           number(node, kind_) == (info->st_mode & S_IFMT);
+    uint64_t id = id_of(self, info);
+    return id && node_id(node) == id && number(node, kind_) == (info->st_mode & S_IFMT);
 }
 
 static void describe(struct fuse_attr *attr, uint64_t id, const struct stat *info)
@@ -140,33 +164,34 @@ static int hand_out(Shortcuts *self, PyObject *parent, PyObject *name, const str
                     struct fuse_entry_out *out)
 {
     PyObject *children = borrowed(parent, children_);
-    if (!PyDict_Check(children) || !id_is_inode_number(self, info))
+    uint64_t id = id_of(self, info);
+    if (!PyDict_Check(children) || !id)
         return 0;
     PyObject *node = PyDict_GetItemWithError(children, name);
     if (node) {
         if (!is_same_file(self, node, info) || number(node, stamp_) != stamp(info) || number(node, is_reborn_))
             return 0;
     } else {
-        if (node_by_id(self, info->st_ino) || PyErr_Occurred())
+        if (by_number(self->nodes, id) || PyErr_Occurred())
             return 0;
-        node = PyObject_CallFunction(self->new_node, "KILOO", (unsigned long long)info->st_ino,
-                                     (unsigned)info->st_mode, stamp(info), parent, name);
+        node = PyObject_CallFunction(self->new_node, "KILOO", (unsigned long long)id, (unsigned)info->st_mode,
+                                     stamp(info), parent, name);
         Py_XDECREF(node);
         if (!node)
             return 0;
     }
     long long seconds = LONG_SECONDS;
     if ((S_ISDIR(info->st_mode) || info->st_nlink > 1) && number(node, watch_) <= 0) {
-        PyObject *lifetime = PyObject_CallOneArg(self->start_watching, node);
+        PyObject *lifetime = PyErr_Occurred() ? NULL : PyObject_CallFunctionObjArgs(self->start_watching, node, NULL);
         seconds = lifetime ? PyLong_AsLongLong(lifetime) : 0;
         Py_XDECREF(lifetime);
     }
     if (PyErr_Occurred())
         return 0;
     set_new(node, lookups_, PyLong_FromLongLong(number(node, lookups_) + 1));
-    *out = (struct fuse_entry_out){.nodeid = info->st_ino, .generation = number(node, generation_),
+    *out = (struct fuse_entry_out){.nodeid = id, .generation = number(node, generation_),
                                    .entry_valid = seconds, .attr_valid = seconds};
-    describe(&out->attr, info->st_ino, info);
+    describe(&out->attr, id, info);
     return 1;
 }
 
@@ -202,8 +227,11 @@ static long list(Shortcuts *self, PyObject *directory, uint64_t id, const struct
     long length = -1;
     int fd = descriptor(self, directory, ACCESS_READ);
     /* None where the filesystem's own offsets can be trusted: see tree/listings.py. */
-    PyObject *sorted = fd < 0 ? NULL : PyObject_CallFunction(self->sorted_batch, "iLn", fd, (long long)in->offset,
-                                                             (Py_ssize_t)batch_bytes);
+    PyObject *sorted = NULL;
+    if (fd >= 0 && self->has_stable_offsets && !(id >> DEVICE_SHIFT))
+        sorted = Py_NewRef(Py_None);
+    else if (fd >= 0)
+        sorted = PyObject_CallFunction(self->sorted_batch, "iLn", fd, (long long)in->offset, (Py_ssize_t)batch_bytes);
     if (sorted == Py_None) {
         Py_BEGIN_ALLOW_THREADS
         if (lseek(fd, in->offset, SEEK_SET) != -1)
@@ -225,7 +253,7 @@ static long list(Shortcuts *self, PyObject *directory, uint64_t id, const struct
         memcpy(out->dirent.name, entry->d_name, name_length);
         if (!strcmp(entry->d_name, "..")) {
             PyObject *parent = borrowed(directory, parent_);
-            out->dirent.ino = parent == Py_None ? id : (uint64_t)number(parent, id_);
+            out->dirent.ino = parent == Py_None ? id : node_id(parent);
         } else if (strcmp(entry->d_name, ".")) {
             struct stat info;
             PyObject *name = PyErr_Occurred() ? NULL : PyBytes_FromStringAndSize(entry->d_name, name_length);
@@ -234,28 +262,28 @@ static long list(Shortcuts *self, PyObject *directory, uint64_t id, const struct
             Py_XDECREF(name);
             if (!is_plain)
                 break;
-            out->dirent.ino = info.st_ino;
+            out->dirent.ino = out->entry_out.nodeid;
             out->dirent.type = IFTODT(info.st_mode);
         }
         used += size;
         at += entry->d_reclen;
     }
     /* A short answer is fine, and its entries are counted, but an empty one would end the listing. */
-    if (used)
-        PyErr_Clear();
     return used || !length ? (long)used : DECLINED;
 }
 
-static long get_attributes(Shortcuts *self, PyObject *node, uint64_t id)
+static long get_attributes(Shortcuts *self, PyObject *node, PyObject *parent, uint64_t id)
 {
     struct stat info;
     int fd = (int)number(node, fd_);
+    /* A deleted file may have a name in the store, which its link count must not show. */
+    if (parent == Py_None && id != FUSE_ROOT_ID)
+        return DECLINED;
     if (fd >= 0) {
         if (fstat(fd, &info))
             return DECLINED;
     } else {
-        PyObject *parent = borrowed(node, parent_);
-        int directory = parent == Py_None ? -1 : descriptor(self, parent, ACCESS_PATH);
+        int directory = descriptor(self, parent, ACCESS_PATH);
         const char *name = directory < 0 ? NULL : PyBytes_AsString(borrowed(node, name_));
         if (!name || fstatat(directory, name, &info, AT_SYMLINK_NOFOLLOW) || !is_same_file(self, node, &info))
             return DECLINED;
@@ -264,10 +292,9 @@ static long get_attributes(Shortcuts *self, PyObject *node, uint64_t id)
 }
 
 /* Most files are read whole by their first request, and are not worth a place among the open descriptors. */
-static int open_for_one_read(Shortcuts *self, PyObject *node, const struct fuse_read_in *in)
+static int open_for_one_read(Shortcuts *self, PyObject *node, PyObject *parent, const struct fuse_read_in *in)
 {
     struct stat info;
-    PyObject *parent = borrowed(node, parent_);
     int directory = parent == Py_None || in->offset ? -1 : (int)number(parent, fd_);
     const char *name = directory < 0 ? NULL : PyBytes_AsString(borrowed(node, name_));
     int fd = name ? openat(directory, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC) : -1;
@@ -278,9 +305,9 @@ static int open_for_one_read(Shortcuts *self, PyObject *node, const struct fuse_
     return fd;
 }
 
-static long read_file(Shortcuts *self, PyObject *node, const struct fuse_read_in *in)
+static long read_file(Shortcuts *self, PyObject *node, PyObject *parent, const struct fuse_read_in *in)
 {
-    int own = number(node, fd_) < 0 ? open_for_one_read(self, node, in) : -1;
+    int own = number(node, fd_) < 0 ? open_for_one_read(self, node, parent, in) : -1;
     int fd = own >= 0 ? own : descriptor(self, node, ACCESS_READ);
     long length = -1;
     Py_BEGIN_ALLOW_THREADS
@@ -309,69 +336,75 @@ static long long now(clockid_t clock)
     return time.tv_sec * SECOND + time.tv_nsec;
 }
 
-static void set_pulse(Shortcuts *self, long long time)
+/* After a crash, a file that changed later than this was changed by someone else. */
+static void note_last_change(Shortcuts *self, long long ahead)
 {
-    PyObject *index = PyLong_FromLong(0), *value = PyLong_FromLongLong(time);
-    if (index && value)
-        PyObject_SetItem(self->pulse, index, value);
-    Py_XDECREF(index);
-    Py_XDECREF(value);
+    *(volatile int64_t *)self->last_change.buf = now(CLOCK_REALTIME) + ahead;
 }
 
-/* `Gate.covers`, for the thread that the gate last let through to this file, and bytes from `offset` on. */
-static PyObject *covering_streak(Shortcuts *self, PyObject *node, uint32_t thread, uint64_t offset,
-                                 struct stat *info)
+/* The caller's lease, if it still runs and the inode, open as `fd`, is as the lease last knew it. */
+static struct lease *lease_for(Shortcuts *self, const struct fuse_in_header *header, int fd, struct stat *info)
 {
-    PyObject *streak = PyDict_GetItemWithError(self->streaks, borrowed(node, oid_));
-    if (!streak || !thread || number(streak, writer_) != thread || borrowed(self->sessions, pause_) != Py_None)
+    PyObject *granted = by_number(self->leases, header->nodeid);
+    if (!granted || PyByteArray_Size(granted) != sizeof(struct lease))
         return NULL;
-    if (PyObject_IsTrue(borrowed(streak, unsaved_)) && offset < (uint64_t)number(streak, size_))
+    struct lease *lease = (void *)PyByteArray_AsString(granted);
+    if (lease->thread != header->pid || lease->expires < now(CLOCK_MONOTONIC) || fstat(fd, info))
         return NULL;
-    if (number(node, access_) < ACCESS_READ || fstat((int)number(node, fd_), info))
-        return NULL;
-    PyObject *known = borrowed(streak, info_);
-    if (!S_ISDIR(info->st_mode) &&
-        (number(node, stamp_) != stamp(info) || number(known, st_size_) != info->st_size ||
-         number(known, st_ctime_ns_) != stamp(info) - info->st_size))
-        return NULL;
-    if (!PyErr_Occurred())
-        set_pulse(self, now(CLOCK_REALTIME) + SECOND);
-    return PyErr_Occurred() ? NULL : streak;
+    return S_ISDIR(info->st_mode) || lease->stamp == stamp(info) ? lease : NULL;
 }
 
-/* `Gate.done`. If it fails, the stamps disagree, and the next change takes this one for someone else's. */
-static void finish(Shortcuts *self, PyObject *node, PyObject *streak, int wrote)
+static int is_countable_in_nanoseconds(int64_t seconds)
 {
-    PyObject *info = PyObject_CallOneArg(self->fstat, borrowed(node, fd_));
-    if (info) {
-        set_new(node, stamp_, PyNumber_Add(borrowed(info, st_ctime_ns_), borrowed(info, st_size_)));
-        set_new(streak, info_, info);
-        if (wrote)
-            PyObject_SetAttr(streak, wrote_, Py_True);
-        PySet_Add(borrowed(self->editor, changed_), node);
-        set_new(borrowed(streak, open_step_), last_write_, PyFloat_FromDouble(now(CLOCK_MONOTONIC) / 1e9));
-        set_pulse(self, now(CLOCK_REALTIME));
-    }
-    PyErr_Clear();
+    return -INT64_MAX / SECOND < seconds && seconds < INT64_MAX / SECOND;
 }
 
-static long write_file(Shortcuts *self, PyObject *node, uint32_t thread, const struct fuse_write_in *in)
+/* Leaves `info` as the inode now is. If that fails the stamps disagree, and the gate starts a new streak. */
+static int note_use(Shortcuts *self, PyObject *node, struct lease *lease, int fd, struct stat *info, int wrote)
+{
+    if (fstat(fd, info) || !is_countable_in_nanoseconds(info->st_mtim.tv_sec))
+        return -1;
+    note_last_change(self, 0);
+    *lease = (struct lease){
+        lease->thread, lease->expires, stamp(info), lease->free_first, lease->free_end, lease->free_from,
+        .was_used = 1, .wrote = lease->wrote || wrote,
+        .mode = info->st_mode, .ino = info->st_ino, .dev = info->st_dev, .nlink = info->st_nlink,
+        .uid = info->st_uid, .gid = info->st_gid, .size = info->st_size,
+        .mtime = info->st_mtim.tv_sec * SECOND + info->st_mtim.tv_nsec, .ctime = stamp(info) - info->st_size,
+        .blocks = info->st_blocks, .rdev = info->st_rdev,
+    };
+    set_new(node, stamp_, PyLong_FromLongLong(lease->stamp));
+    return PyErr_Occurred() ? -1 : PySet_Add(self->changed, node);
+}
+
+/* A record lock taken underneath since the lease was granted ends it. */
+static int is_locked(int fd)
+{
+    struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
+    return !fcntl(fd, F_OFD_GETLK, &lock) && lock.l_type != F_UNLCK;
+}
+
+static long write_file(Shortcuts *self, PyObject *node, const struct fuse_in_header *header,
+                       const struct fuse_write_in *in)
 {
     struct stat info;
     if (in->write_flags & FUSE_WRITE_CACHE || number(node, access_) != ACCESS_WRITE)
         return DECLINED;
-    PyObject *streak = covering_streak(self, node, thread, in->offset, &info);
-    if (!streak || (in->write_flags & WRITE_KILLS_PRIVILEGES && info.st_mode & (S_ISUID | S_ISGID)) ||
-        (in->flags & O_APPEND && in->offset != (uint64_t)info.st_size))
-        return DECLINED;
     int fd = (int)number(node, fd_);
+    struct lease *lease = lease_for(self, header, fd, &info);
+    int64_t first = in->offset, end = in->offset + in->size;
+    if (!lease || (first < lease->free_from && (first < lease->free_first || end > lease->free_end)) ||
+        (in->write_flags & WRITE_KILLS_PRIVILEGES && info.st_mode & (S_ISUID | S_ISGID)) ||
+        (in->flags & O_APPEND && first != info.st_size) || is_locked(fd))
+        return DECLINED;
     long written;
+    note_last_change(self, SECOND);
     Py_BEGIN_ALLOW_THREADS
     written = pwrite(fd, in + 1, in->size, in->offset);
     if (written < 0)
         written = -errno;
     Py_END_ALLOW_THREADS
-    finish(self, node, streak, 1);
+    note_use(self, node, lease, fd, &info, 1);
     *(struct fuse_write_out *)self->answer = (struct fuse_write_out){.size = written};
     return written < 0 ? written : (long)sizeof(struct fuse_write_out);
 }
@@ -386,22 +419,26 @@ static long set_attributes(Shortcuts *self, PyObject *node, const struct fuse_in
 {
     struct stat info;
     uint32_t valid = in->valid;
-    PyObject *streak = valid & FATTR_SIZE ? NULL : covering_streak(self, node, header->pid, UINT64_MAX, &info);
-    if (!streak || (valid & SETATTR_KILLS_PRIVILEGES && info.st_mode & (S_ISUID | S_ISGID)))
+    if (valid & FATTR_SIZE || !is_countable_in_nanoseconds(in->mtime) || number(node, access_) < ACCESS_READ)
+        return DECLINED;
+    int fd = (int)number(node, fd_);
+    struct lease *lease = lease_for(self, header, fd, &info);
+    if (!lease || (valid & SETATTR_KILLS_PRIVILEGES && info.st_mode & (S_ISUID | S_ISGID)))
         return DECLINED;
     const struct timespec times[] = {
         requested_time(valid, FATTR_ATIME, FATTR_ATIME_NOW, in->atime, in->atimensec),
         requested_time(valid, FATTR_MTIME, FATTR_MTIME_NOW, in->mtime, in->mtimensec),
     };
-    int fd = (int)number(node, fd_), sets_mtime = times[1].tv_nsec != UTIME_OMIT;
-    int is_directory = S_ISDIR(info.st_mode);
+    int sets_mtime = times[1].tv_nsec != UTIME_OMIT;
+    note_last_change(self, SECOND);
     int failed = (valid & (FATTR_UID | FATTR_GID) &&
                   fchown(fd, valid & FATTR_UID ? in->uid : (uid_t)-1, valid & FATTR_GID ? in->gid : (gid_t)-1)) ||
                  (valid & FATTR_MODE && fchmod(fd, in->mode & 07777)) ||
-                 ((sets_mtime || times[0].tv_nsec != UTIME_OMIT) && futimens(fd, times)) || fstat(fd, &info);
-    int error = errno;
-    finish(self, node, streak, is_directory && sets_mtime);
-    return failed ? -error : attributes(self, header->nodeid, &info);
+                 ((sets_mtime || times[0].tv_nsec != UTIME_OMIT) && futimens(fd, times));
+    int error = failed ? errno : 0;
+    if (note_use(self, node, lease, fd, &info, S_ISDIR(info.st_mode) && sets_mtime) && !error)
+        error = EIO;
+    return error ? -error : attributes(self, header->nodeid, &info);
 }
 
 /* The loop */
@@ -415,26 +452,48 @@ static int is_plain_directory(PyObject *node)
 static long choose(Shortcuts *self, const struct fuse_in_header *header)
 {
     const void *body = header + 1;
-    PyObject *node = node_by_id(self, header->nodeid);
-    if (!node || number(node, is_reborn_) || number(self->watcher, has_gaps_) ||
-        number(self->nudger, thread_) == header->pid)
+    PyObject *node = by_number(self->nodes, header->nodeid);
+    if (!node || number(node, is_reborn_) || header->pid == *(uint32_t *)self->bypassing_thread.buf)
         return DECLINED;
     switch (header->opcode) {
     case FUSE_LOOKUP:
         return is_plain_directory(node) ? lookup(self, node, body) : DECLINED;
     case FUSE_READDIRPLUS:
         return is_plain_directory(node) ? list(self, node, header->nodeid, body) : DECLINED;
-    case FUSE_GETATTR:
-        return get_attributes(self, node, header->nodeid);
-    case FUSE_READ:
-        return read_file(self, node, body);
     case FUSE_GETXATTR:
         return missing_xattr(node, (const char *)body + sizeof(struct fuse_getxattr_in));
+    }
+    /* What is served of a file that nothing watches must be noted, to be dropped from the cache soon. */
+    PyObject *parent = borrowed(node, parent_);
+    if (number(node, watch_) < 0 || (parent != Py_None && number(parent, watch_) < 0))
+        return DECLINED;
+    switch (header->opcode) {
+    case FUSE_GETATTR:
+        return get_attributes(self, node, parent, header->nodeid);
+    case FUSE_READ:
+        return read_file(self, node, parent, body);
     case FUSE_WRITE:
-        return write_file(self, node, header->pid, body);
+        return write_file(self, node, header, body);
     default:
         return set_attributes(self, node, header, body);
     }
+}
+
+/* The errno for the Python error that is set, as a handler's would get. DECLINED if that raises too. */
+static long failure(Shortcuts *self)
+{
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback)
+        PyException_SetTraceback(error, traceback);
+    PyObject *code = PyObject_CallFunctionObjArgs(self->errno_of, error, NULL);
+    long result = code ? -PyLong_AsLong(code) : DECLINED;
+    Py_XDECREF(code);
+    Py_XDECREF(type);
+    Py_XDECREF(error);
+    Py_XDECREF(traceback);
+    return result;
 }
 
 static long answer(Shortcuts *self, const struct fuse_in_header *header)
@@ -448,17 +507,15 @@ static long answer(Shortcuts *self, const struct fuse_in_header *header)
     default:
         return DECLINED;
     }
-    long result = DECLINED;
-    PyObject *locked = PyObject_CallMethodNoArgs(self->lock, acquire_);
-    if (locked) {
-        result = choose(self, header);
-        if (PyErr_Occurred())
-            result = DECLINED;
-        PyErr_Clear();
-        Py_XDECREF(PyObject_CallMethodNoArgs(self->lock, release_));
-        Py_DECREF(locked);
-    }
-    PyErr_Clear();
+    PyObject *locked = PyObject_CallNoArgs(self->acquire);
+    if (!locked)
+        return DECLINED;
+    Py_DECREF(locked);
+    long result = choose(self, header);
+    if (PyErr_Occurred())
+        result = failure(self);
+    if (!PyErr_Occurred())
+        Py_XDECREF(PyObject_CallNoArgs(self->release));
     return result;
 }
 
@@ -487,6 +544,8 @@ static PyObject *next_declined(Shortcuts *self, PyObject *Py_UNUSED(nothing))
         }
         self->counts[header->opcode < COUNTED_OPCODES ? header->opcode : 0]++;
         result = answer(self, header);
+        if (PyErr_Occurred())
+            return NULL;
         if (result == DECLINED)
             return PyLong_FromSsize_t(length);
     }
@@ -496,7 +555,7 @@ static PyObject *counts(Shortcuts *self, PyObject *Py_UNUSED(nothing))
 {
     PyObject *list = PyList_New(COUNTED_OPCODES);
     for (int opcode = 0; list && opcode < COUNTED_OPCODES; opcode++)
-        PyList_SET_ITEM(list, opcode, PyLong_FromUnsignedLongLong(self->counts[opcode]));
+        PyList_SetItem(list, opcode, PyLong_FromUnsignedLongLong(self->counts[opcode]));
     return list;
 }
 
@@ -508,11 +567,13 @@ static PyObject *counts(Shortcuts *self, PyObject *Py_UNUSED(nothing))
 /* One is made for each mount and lives as long as the process, so nothing is ever released. */
 static int initialise(Shortcuts *self, PyObject *args, PyObject *keywords)
 {
-    static char *names[] = {"device", "request", "real_root", PARTS(KEYWORD) NULL};
+    static char *names[] = {"device", "request", "real_root", "has_stable_offsets", "last_change",
+                            "bypassing_thread", PARTS(KEYWORD) NULL};
     struct stat root;
     int real_root;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iw*i" PARTS(FORMAT), names, &self->device, &self->request,
-                                     &real_root PARTS(ADDRESS)))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iw*ipw*y*" PARTS(FORMAT), names, &self->device, &self->request,
+                                     &real_root, &self->has_stable_offsets, &self->last_change,
+                                     &self->bypassing_thread PARTS(ADDRESS)))
         return -1;
     PARTS(RETAIN)
     if (fstat(real_root, &root) || !(self->answer = malloc(ANSWER_BYTES))) {
@@ -530,15 +591,14 @@ static PyMethodDef methods[] = {
     {NULL},
 };
 
-static PyTypeObject type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "cowfs.fs._shortcuts.Shortcuts",
-    .tp_basicsize = sizeof(Shortcuts),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
-    .tp_new = PyType_GenericNew,
-    .tp_init = (initproc)initialise,
-    .tp_methods = methods,
+static PyType_Slot slots[] = {
+    {Py_tp_new, PyType_GenericNew},
+    {Py_tp_init, initialise},
+    {Py_tp_methods, methods},
+    {0},
 };
+
+static PyType_Spec specification = {"cowfs.fs._shortcuts.Shortcuts", sizeof(Shortcuts), 0, Py_TPFLAGS_DEFAULT, slots};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "cowfs.fs._shortcuts", .m_size = -1};
 
@@ -548,7 +608,9 @@ PyMODINIT_FUNC PyInit__shortcuts(void)
 {
     NAMES(INTERN)
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddType(module, &type))
+    PyObject *type = module ? PyType_FromSpec(&specification) : NULL;
+    if (!type || PyModule_AddObjectRef(module, "Shortcuts", type))
         Py_CLEAR(module);
+    Py_XDECREF(type);
     return module;
 }

@@ -1,13 +1,9 @@
 import mmap
-import os
-import threading
+from array import array
 from collections.abc import Callable
 
-from cowfs.capture.editor import Editor
-from cowfs.capture.sessions import Sessions
-from cowfs.capture.streaks import Streak
-from cowfs.fs.nudge import Nudger
-from cowfs.fs.watch import Watcher
+from cowfs.capture.leases import Leases
+from cowfs.store.directory import Stamps
 from cowfs.tree.nodes import Node
 
 class Shortcuts:
@@ -16,19 +12,20 @@ class Shortcuts:
         device: int,
         request: bytearray | mmap.mmap,
         real_root: int,
-        lock: threading.Lock,
+        has_stable_offsets: bool,  # on that root's filesystem, where `sorted_batch` is then not asked
+        last_change: Stamps,
+        bypassing_thread: array[int],  # one thread id, whose requests all go to the handlers
+        acquire: Callable[[], object],
+        release: Callable[[], None],
         nodes: dict[int, Node],
+        other_devices: dict[int, int],
         new_node: Callable[[int, int, int, Node, bytes], Node],
         open_node: Callable[[Node, int], int],
-        start_watching: Callable[[Node], int],
+        start_watching: Callable[[Node], int],  # returns the seconds for which it may be cached
         sorted_batch: Callable[[int, int, int], bytes | None],
-        watcher: Watcher,
-        nudger: Nudger,
-        sessions: Sessions,
-        streaks: dict[int, Streak],
-        editor: Editor,
-        pulse: memoryview,
-        fstat: Callable[[int], os.stat_result],
+        leases: Leases,
+        changed: set[Node],  # takes each node that is changed under a lease
+        errno_of: Callable[[Exception], int],
     ) -> None: ...
     def next_declined(self) -> int:
         """Serves until a request needs a handler, leaves that in `request`, and returns its length."""

@@ -10,6 +10,7 @@ import errno
 import os
 import queue
 import threading
+from array import array
 from collections.abc import Sequence
 from stat import S_IFDIR, S_IFREG
 
@@ -33,6 +34,7 @@ class Nudger:
         self._phantoms = 0
         self._has_phantom = False
         self.thread = -1
+        self.shared_thread = array("i", [-1])  # the same, where _shortcuts.c can see it
         self.in_the_mount = threading.Lock()  # which it would keep busy
 
     def tell(self, touched: Sequence[Touched]) -> None:
@@ -44,7 +46,7 @@ class Nudger:
         told.wait(2)
 
     def run_once(self) -> None:
-        self.thread = threading.get_native_id()
+        self.thread = self.shared_thread[0] = threading.get_native_id()
         item = self._waiting.get()
         if isinstance(item, threading.Event):
             item.set()

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from stat import S_IFDIR, S_IFREG, S_ISGID
 from typing import TYPE_CHECKING, Any
 
-from cowfs.capture.ledger import OpenStep
 from cowfs.capture.recorder import Recorder
 from cowfs.fs.nudge import Nudger
 from cowfs.fs.watch import Watcher
+from cowfs.linux import filesystems
 from cowfs.tree.listings import Listings
 from cowfs.tree.nodes import KIND_MASK, READ, Node, stale
 
@@ -25,6 +25,7 @@ Caller = tuple[int, int, int]  # uid, gid, thread id
 Found = tuple[Node, os.stat_result]
 # A cached answer is dropped when it goes out of date, so it need never expire unless it is unwatched.
 LONG_SECONDS = 86400
+_UNINDEXED_FIELDS = ("st_atime_ns", "st_mtime_ns", "st_ctime_ns", "st_blksize", "st_blocks", "st_rdev")
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,8 @@ class Passthrough:
         self._tree = recorder.tree
         self._editor = recorder.editor
         self._step_for = recorder.sessions.step_for
-        self._streaks = recorder.streaks.open
+        self._lease = recorder.gate.lease
+        self._held = recorder.store.held
         self._watcher = watcher
         self._nudger = nudger
         self._listings = Listings()
@@ -59,31 +61,26 @@ class Passthrough:
             device,
             request,
             real_root=tree.root.fd,
-            lock=recorder.lock,
+            has_stable_offsets=filesystems.has_stable_offsets(tree.root.fd),
+            last_change=recorder.store.stamps,
+            bypassing_thread=self._nudger.shared_thread,
+            acquire=recorder.lock.acquire,
+            release=recorder.lock.release,
             nodes=tree.nodes,
+            other_devices=tree.other_devices,
             new_node=tree.new_node,
             open_node=tree.fd,
             start_watching=self._start_watching,
             sorted_batch=self._listings.batch,
-            watcher=self._watcher,
-            nudger=self._nudger,
-            sessions=recorder.sessions,
-            streaks=self._streaks,
-            editor=self._editor,
-            pulse=memoryview(recorder.store.stamps).cast("B").cast("q"),
-            fstat=os.fstat,
+            leases=recorder.streaks.leases,
+            changed=recorder.gate.changed,
+            errno_of=errno_of,
         )
 
     def _start_watching(self, node: Node) -> int:
         if not node.watch:
             self._watcher.watch(node)
         return LONG_SECONDS if node.watch > 0 else self.lifetime(node)
-
-    def _let_through(self, caller: Caller, step: OpenStep, node: Node) -> None:
-        """A thread's step changes only at a boundary, which ends every streak, so shortcuts need not ask."""
-        streak = self._streaks.get(node.oid)
-        if streak and streak.step is step.id and streak.node is node:
-            streak.writer, streak.open_step = caller[2], step
 
     def node(self, node_id: int) -> Node:
         node = self.nodes.get(node_id)
@@ -126,7 +123,14 @@ class Passthrough:
         info = self._tree.stat(node)
         if node.stamp != info.st_ctime_ns + info.st_size and node.kind != S_IFDIR:
             self._tree.notice_change(node, info)
-        return info
+        return self._as_shown(node, info)
+
+    def _as_shown(self, node: Node, info: os.stat_result) -> os.stat_result:
+        """A deleted file has no links, though the store may hold it under a name."""
+        if node.parent or not self._held.seq_of(info):
+            return info
+        named = {name: getattr(info, name) for name in _UNINDEXED_FIELDS}
+        return os.stat_result((*info[:3], 0, *info[4:]), named)
 
     def listing(
         self, directory: Node, cookie: int, batch_bytes: int
@@ -211,7 +215,7 @@ class Passthrough:
         except FileExistsError:
             # The kernel had a miss cached, and the name has appeared underneath. Let it look again.
             raise stale() if mode & KIND_MASK == S_IFREG else FileExistsError(errno.EEXIST, "") from None
-        self._let_through(caller, step, node)
+        self._lease(step, node, thread)
         return node, info
 
     def _owner(self, caller: Caller, parent: Node) -> tuple[int, int] | None:
@@ -249,7 +253,7 @@ class Passthrough:
     ) -> int:
         step = self._step_for(caller[2], caller[0], node)
         written = self._editor.write(step, node, offset, data, append, drop_privileges)
-        self._let_through(caller, step, node)
+        self._lease(step, node, caller[2], offset)
         return written
 
     def setattr(self, caller: Caller, node: Node, **changes: Any) -> os.stat_result:
@@ -258,8 +262,8 @@ class Passthrough:
             return self._tree.stat(node)
         step = self._step_for(caller[2], caller[0], node)
         info = self._editor.set_attributes(step, node, **changes)
-        self._let_through(caller, step, node)
-        return info
+        self._lease(step, node, caller[2])
+        return self._as_shown(node, info)
 
     def allocate(self, caller: Caller, node: Node, mode: int, offset: int, length: int) -> None:
         self._editor.allocate(

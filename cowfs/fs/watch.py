@@ -169,7 +169,8 @@ class Watcher:
             time.sleep(_BATCH_SECONDS)
         # In this order, every event of our own is for a node in `ours` or in the editor's new set.
         with self._lock:
-            ours, self._editor.changed = self._editor.changed, set()
+            ours = self._editor.changed.copy()
+            self._editor.changed.clear()
         events = self._read_events()
         self._each(list(events.items()), lambda event: self._on_event(*event[0], event[1], ours))
         if _OVERFLOW in events:

@@ -30,7 +30,7 @@ class Live:
     """Holds the nodes that it hands out until it is closed. One exists at a time."""
 
     def __init__(self, store: Store, tree: Tree, lock: threading.Lock) -> None:
-        self._store = store
+        self.store = store
         self.tree = tree
         self._lock = lock
         self._held: list[Node] = []
@@ -89,7 +89,7 @@ class Live:
         """For a directory that was removed, the one that now has its name."""
         if node := self.directory(oid):
             return node
-        record = self._store.object(oid)
+        record = self.store.object(oid)
         entry = self.at(record.last_place) if record and record.last_place and not record.names else None
         return entry.node if entry and entry.node.kind == S_IFDIR else None
 
@@ -107,7 +107,7 @@ class Live:
         return entry
 
     def locate(self, oid: int) -> Entry | None:
-        record = self._store.object(oid)
+        record = self.store.object(oid)
         for directory, name in record.names if record else ():
             parent = self.directory(directory)
             if parent and (entry := self.child(parent, name)):
@@ -116,9 +116,9 @@ class Live:
 
     def oid_of(self, directory: int, entry: Entry) -> int:
         """0 for a file that history has never met."""
-        oid = entry.node.oid or self._store.id_at(name_key((directory, entry.name)))
+        oid = entry.node.oid or self.store.id_at(name_key((directory, entry.name)))
         if not oid and entry.info.st_nlink > 1 and entry.node.kind != S_IFDIR:
-            return self._store.id_at(inode_key(entry.node.id))
+            return self.store.id_at(inode_key(entry.node.id))
         return oid
 
     def path(self, node: Node, name: bytes = b"") -> bytes:

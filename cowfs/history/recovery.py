@@ -1,6 +1,8 @@
 """Closes what a killed daemon, or a power cut, left open."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from stat import S_IFDIR, S_IFREG
 
 from cowfs.capture.identity import Identities
@@ -8,8 +10,10 @@ from cowfs.capture.policy import POWER_CUT
 from cowfs.history.live import Live
 from cowfs.history.mending import RECORDS_LOST
 from cowfs.history.versions import links_up
-from cowfs.store.records import ROOT, Change, Gap, Step, StepId, Turn
+from cowfs.store.chunks import Unavailable
+from cowfs.store.records import ROOT, Change, Extent, Gap, Step, StepId, Turn, meta_of
 from cowfs.store.store import Store
+from cowfs.tree.nodes import READ
 
 # Coarse clocks stamp a file up to a tick before or after we read the time; the heartbeat is older still.
 _PULSE_SLACK_NS = 10**6
@@ -27,6 +31,7 @@ def account_for_lost_writes(store: Store, live: Live, machine: str) -> None:
             store.note_loss(None, key)  # Unsynced frames may come back as anything. That is no damage.
         state.power_cuts = [*state.power_cuts, state.heartbeat][-_POWER_CUTS_KEPT:]
         _accept_lost_file_writes(store, live)
+        _account_for_held_files(store, live)
         _note_gap(store, POWER_CUT, "(the machine stopped)")
     elif tails:
         _note_gap(store, RECORDS_LOST, "(the journal was damaged)")
@@ -54,12 +59,39 @@ def _note_gap(store: Store, reason: str, label: str) -> None:
     store.put_state()
 
 
-def _accept_lost_file_writes(store: Store, live: Live) -> None:
-    """The workspace loses its own unsynced writes. The blocks that nobody saved are still in those files."""
+def _recent_changes(store: Store) -> Iterator[Change]:
     since = store.state.heartbeat / 1e9 - _WRITE_BACK_SECONDS
     turns = [turn for each in (store.turns(), store.restores()) for turn in each]
     points = [turn.point for turn in turns if turn.ended is None or turn.ended > since]
-    newest = {change.oid: change for change in store.readable_changes(min(points))} if points else {}
+    return store.readable_changes(min(points)) if points else iter(())
+
+
+def _account_for_held_files(store: Store, live: Live) -> None:
+    """In the last second, a record may have reached the disk without the move or the bytes that it names."""
+    for change in _recent_changes(store):
+        extent, before = change.saved, change.before
+        if not extent or not extent.is_held or not before or change.seq in store.folder.returned:
+            continue
+        with contextlib.suppress(Unavailable):
+            store.held.as_found(change)
+            continue
+        change.saved, change.lost = Extent(extent.first, extent.end, []), POWER_CUT
+        entry = live.at(change.unlinked) if change.unlinked else live.locate(change.oid)
+        found = entry and meta_of(entry.info, None)
+        if (
+            entry
+            and found
+            and (found.ino, found.size, found.mtime) == (before.ino, before.size, before.mtime)
+        ):
+            with contextlib.suppress(OSError):
+                saving, fd = store.chunks.begin_saving(), live.tree.fd(entry.node, READ)
+                change.saved, change.lost = store.chunks.stream(saving, fd, extent.first, extent.end), ""
+        store.put_change(change)
+
+
+def _accept_lost_file_writes(store: Store, live: Live) -> None:
+    """The workspace loses its own unsynced writes. The blocks that nobody saved are still in those files."""
+    newest = {change.oid: change for change in _recent_changes(store)}
     for change in newest.values():
         if change.kind != S_IFREG or not change.after or change.left:
             continue
@@ -105,7 +137,7 @@ def recover(
         # What came before this is sealed, and the steps' records take it in.
         start = min(max(step.point, min(step.last, state.sealed)) for step in steps.values())
         changes = list(store.readable_changes(start))
-        _retract_unperformed(changes, live, identities, state.sealed)
+        _retract_unperformed(store, changes, live, identities)
         spans: dict[StepId, list[int]] = {}
         for change in changes:
             spans.setdefault(change.step, [change.seq, 0])[1] = change.seq
@@ -135,9 +167,9 @@ def _has_other_names(change: Change) -> bool:
     return change.kind != S_IFDIR and change.before is not None and change.before.nlink > 1
 
 
-def _retract_unperformed(changes: list[Change], live: Live, identities: Identities, sealed: int) -> None:
+def _retract_unperformed(store: Store, changes: list[Change], live: Live, identities: Identities) -> None:
     """Operations run one at a time, so only the last one recorded can have been cut off."""
-    if not changes or changes[-1].seq < sealed or changes[-1].after:
+    if not changes or changes[-1].seq < store.state.sealed or changes[-1].after:
         return
     last = changes[-1]
     if last.unlinked and last.before:
@@ -150,9 +182,27 @@ def _retract_unperformed(changes: list[Change], live: Live, identities: Identiti
         happened = not last.linked or live.at(last.linked) is not None
     if not happened:
         count = 2 if last.joined else 1
+        first = changes[-count]
         identities.retract(changes[-count:])
         del changes[-count:]
         live.forget_directories()
+        if first.seq in store.held.files:
+            _unlink_held(store, changes, live, first)
+
+
+def _unlink_held(store: Store, changes: list[Change], live: Live, retracted: Change) -> None:
+    """It was linked for a rename that never came. The ctime that this moved is no edit underneath."""
+    store.held.let_go(retracted.seq)
+    store.held.unlink(retracted.seq)
+    entry, before = live.locate(retracted.oid), retracted.before
+    previous = next((each for each in changes if each.seq == retracted.previous), None)
+    previous = previous or store.change(retracted.previous)
+    if entry and before and previous and (previous.after is None or links_up(previous.after, before)):
+        found = live.meta(entry.node)
+        if (found.ino, found.size, found.mtime) == (before.ino, before.size, before.mtime):
+            previous.wrote |= previous.after is None
+            previous.after = found
+            store.put_change(previous)
 
 
 def _seal(store: Store, live: Live, change: Change, latest_own: int) -> None:

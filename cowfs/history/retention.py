@@ -1,5 +1,6 @@
 """Eviction, oldest first. Records go before their chunks, so a crash in between leaves only garbage."""
 
+import contextlib
 import math
 import threading
 import time
@@ -25,13 +26,17 @@ def _weight(change: Change) -> int:
     """An upper bound, as chunks are compressed and may be shared."""
     total = 0
     for extent, meta in ((change.saved, change.before), (change.left, change.after)):
-        if extent and meta:
+        if extent and meta and extent.is_held:
+            total += min(meta.size, (extent.end - extent.first) * BLOCK)
+        elif extent and meta:
             total += min(meta.size, sum(len(hashes) for _, hashes in extent.runs) // HASH_SIZE * BLOCK)
     return total
 
 
 def _ends_the_search(change: Change) -> bool:
     """Whether a version from before this change can be read without looking past it."""
+    if change.is_return or (change.unlinked and change.saved and change.saved.is_held):
+        return False  # Until it is folded, an inode that was moved back is read through later changes.
     if change.before is None or (change.lost and not change.saved):
         return True
     copies = ((change.saved, change.before), (change.left, change.after))
@@ -58,7 +63,7 @@ class Retention:
         if settings.keep_age is not None and time.time() >= self._next_expiry:
             return True
         too_many = settings.keep_turns is not None and store.state.turns > settings.keep_turns
-        too_large = store.tables.used() > settings.max_store_size
+        too_large = store.used() > settings.max_store_size
         self.over_quota &= too_large
         return (too_many or too_large) and self._settled_at != self._situation()
 
@@ -72,7 +77,7 @@ class Retention:
     def _situation(self) -> tuple[int, int, int]:
         """Until this changes, trying again would evict nothing more."""
         state = self._store.state
-        growth = self._store.tables.used() * 16 // self._settings.max_store_size
+        growth = self._store.used() * 16 // self._settings.max_store_size
         return state.next_turn + state.next_restore, len(state.open), growth
 
     def apply(self) -> int:
@@ -98,14 +103,14 @@ class Retention:
             excess -= turn.id > 0
             count += 1
         self._evict(candidates[:count], everything, started)
-        if store.tables.used() > settings.max_store_size:
+        if store.used() > settings.max_store_size:
             self.sweep()
-            while count < len(candidates) and store.tables.used() > settings.max_store_size * _LOW_WATER:
+            while count < len(candidates) and store.used() > settings.max_store_size * _LOW_WATER:
                 batch = self._enough_for_quota(candidates[count:])
                 count += len(batch)
                 self._evict(batch, everything, started)
                 self.sweep()
-        elif store.state.garbage > store.tables.used() // _SWEEP_AT_FRACTION:
+        elif store.state.garbage > store.used() // _SWEEP_AT_FRACTION:
             self.sweep()
         ends = [turn.ended or 0 for turn in candidates[count:]]
         self._next_expiry = min([time.time() + 60, *(end + (settings.keep_age or 0) for end in ends)])
@@ -113,7 +118,7 @@ class Retention:
         now, age = time.time(), max(1, settings.keep_age or 0)
         self._next_eviction = min(moment for end in (now, *ends) if (moment := end + age) > now)
         self._settled_at = self._situation()
-        self.over_quota = store.tables.used() > settings.max_store_size
+        self.over_quota = store.used() > settings.max_store_size
         return sum(turn.id > 0 for turn in candidates[:count])
 
     def _protected(self, kept: list[Turn]) -> set[int]:
@@ -142,7 +147,7 @@ class Retention:
             )
 
     def _enough_for_quota(self, candidates: list[Turn]) -> list[Turn]:
-        wanted = self._store.tables.used() - self._settings.max_store_size * _LOW_WATER
+        wanted = self._store.used() - self._settings.max_store_size * _LOW_WATER
         # Each round ends in a sweep of the whole store, so rounds must be few.
         least = len(candidates) // 32
         for index, turn in enumerate(candidates):
@@ -189,7 +194,7 @@ class Retention:
     def _is_needed(self, change: Change, points: list[int], kept: dict[int, int]) -> bool:
         """Whether reading the object at one of `points` would come to this change."""
         while bisect_right(points, change.previous) == bisect_right(points, change.seq):
-            earlier = self._store.change(change.previous) if change.before else None
+            earlier = self._store.change(change.previous) if change.before or change.is_return else None
             if earlier is None:
                 return False
             if earlier.step[0] in kept:
@@ -224,6 +229,10 @@ class Retention:
 
     def sweep(self) -> None:
         store = self._store
+        if store.held.files:
+            with self._lock, contextlib.suppress(OSError):
+                store.flush()
+            store.folder.drop_unneeded(self._lock)
         with self._lock:
             store.state.garbage = 0
             store.put_state()

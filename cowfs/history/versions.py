@@ -6,15 +6,18 @@ still in the file itself, provided that every ctime from then to now links up.
 
 from collections.abc import Iterable, Iterator
 from stat import S_IFDIR, S_IFLNK, S_IFREG
+from struct import Struct
 
 from cowfs.capture import spans
 from cowfs.capture.spans import Spans
 from cowfs.history.chains import Chains
 from cowfs.history.live import CHANGED_UNDERNEATH, Live
 from cowfs.store.chunks import Chunks, Unavailable
-from cowfs.store.records import BLOCK, Change, Extent, Meta, Xattrs, block_count
+from cowfs.store.held import MISSING
+from cowfs.store.records import BLOCK, HASH_SIZE, Change, Extent, Meta, Xattrs, block_count
 from cowfs.tree.nodes import KIND_MASK, Node
 
+_HANDLE = Struct(">xQQ")  # the change that holds a block, and its number: longer than any hash
 _INHERITED_XATTRS = (b"system.", b"security.")
 
 
@@ -73,22 +76,24 @@ def same_attributes(one: Meta, other: Meta) -> bool:
 class Content:
     """A block that is neither `stored` nor `in_file` is zeros."""
 
-    __slots__ = ("data", "in_file", "node", "seen", "size", "stored")
+    __slots__ = ("data", "held", "in_file", "node", "seen", "size", "stored")
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.stored: dict[int, bytes] = {}
+        self.stored: dict[int, bytes] = {}  # each block's hash, or a handle for one that is still held
+        self.held = 0  # the change that holds an inode with exactly these contents, if one does
         self.in_file: Spans = [(0, block_count(size))] if size else []
         self.node: Node | None = None
         self.seen: Meta | None = None  # the file, when it was found to hold the rest
         self.data: bytes | None = None
 
-    def take_from(self, extent: Extent) -> None:
+    def take_from(self, extent: Extent, blocks: Iterable[tuple[int, bytes]] | None = None) -> None:
+        blocks = extent.blocks() if blocks is None else blocks
         taken = spans.take(self.in_file, extent.first, extent.end)
         if taken == [(extent.first, extent.end)]:
-            self.stored.update(extent.blocks())
+            self.stored.update(blocks)
         elif taken:
-            self.stored.update(each for each in extent.blocks() if spans.overlap(taken, each[0], each[0] + 1))
+            self.stored.update(each for each in blocks if spans.overlap(taken, each[0], each[0] + 1))
 
 
 class Versions:
@@ -96,6 +101,8 @@ class Versions:
         self._chunks = chunks
         self._chains = chains
         self._live = live
+        self._store = live.store
+        self._holder: tuple[int, Change | Content | None] = (0, None)  # of the handle that was last read
 
     def content(self, version: Version) -> Content:
         """Raises Unavailable. Reads no contents, so a damaged chunk shows only later."""
@@ -111,6 +118,12 @@ class Versions:
 
     def _gather(self, content: Content, change: Change, skip_saved: bool) -> None:
         while content.in_file:
+            if not skip_saved and change.saved and change.saved.is_held:
+                if self._take_held(content, change):
+                    skip_saved = True
+                else:
+                    self._gather_since_held(content, change.seq)
+                    return
             if not skip_saved:
                 saved = change.saved
                 if change.lost and (not saved or spans.overlap(content.in_file, saved.first, saved.end)):
@@ -133,6 +146,56 @@ class Versions:
                 raise Unavailable(CHANGED_UNDERNEATH)
             change, skip_saved = following, False
 
+    def _take_held(self, content: Content, change: Change) -> bool:
+        held, extent, meta = self._store.held, change.saved, change.before
+        if change.seq not in held.files or not extent or not meta:
+            return False
+        try:
+            numbers = held.data_blocks(change)
+        except Unavailable:
+            if change.seq in held.files:
+                raise
+            return False
+        whole = [(0, block_count(meta.size))]
+        if content.size == meta.size and content.in_file == whole == [(extent.first, extent.end)]:
+            content.held = change.seq
+        content.take_from(extent, ((number, _HANDLE.pack(change.seq, number)) for number in numbers))
+        return True
+
+    def _gather_since_held(self, content: Content, seq: int) -> None:
+        """The file has been folded or moved back, perhaps since this query read the records."""
+        change = self._store.change(seq)
+        if change and not (change.saved and change.saved.is_held):
+            return self._gather(content, change, False)
+        chains = Chains(self._store)
+        following = change and chains.following(change)
+        if not following or not following.is_return:
+            raise Unavailable(MISSING)
+        try:
+            Versions(self._chunks, chains, self._live)._gather(content, following, True)
+        except Unavailable:
+            change = self._store.change(seq)
+            if not change or not change.saved or change.saved.is_held:
+                raise
+            self._gather(content, change, False)
+
+    def _held_block(self, seq: int, number: int) -> bytes:
+        holder = self._holder[1] if self._holder[0] == seq else self._store.change(seq)
+        if isinstance(holder, Change):
+            self._holder = seq, holder
+            try:
+                return self._store.held.read(holder, number)
+            except Unavailable:
+                if seq in self._store.held.files or not holder.before or not holder.saved:
+                    raise
+            extent, holder = holder.saved, Content(holder.before.size)
+            holder.in_file = [(extent.first, extent.end)]
+            self._gather_since_held(holder, seq)
+            self._holder = seq, holder
+        if holder is None:
+            raise Unavailable(MISSING)
+        return self.block(holder, number)
+
     def _was_lent(self, change: Change, seen: Meta | None) -> bool:
         """Looking at a file may lend it permissions, which moves its ctime in the store too."""
         stored = self._chains.read_again(change)
@@ -143,7 +206,9 @@ class Versions:
         if content.data is not None:
             data = content.data[number * BLOCK : number * BLOCK + BLOCK]
         elif name := content.stored.get(number):
-            data = self._chunks.read(name)
+            data = (
+                self._chunks.read(name) if len(name) == HASH_SIZE else self._held_block(*_HANDLE.unpack(name))
+            )
         elif content.node and content.seen and spans.overlap(content.in_file, number, number + 1):
             data = self._live.read(content.node, number, content.seen)
         else:

@@ -8,8 +8,10 @@ from cowfs.capture.ledger import step_ref
 from cowfs.errors import CowfsError
 from cowfs.history import mending
 from cowfs.history.reader import Reader
-from cowfs.service import params
+from cowfs.history.versions import Version
+from cowfs.service import folding, params
 from cowfs.service.workspace import Peer, Workspace
+from cowfs.store import held
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change
 
@@ -21,6 +23,7 @@ def check(workspace: Workspace, peer: Peer, given: params.Params) -> api.Check:
     records = 0
     with workspace.history_lock:
         mend(workspace)
+        folding.fold_everything(workspace)
         problems: list[api.Damage] = [
             {"ref": "", "path": "", "reason": loss.what} for loss in store.losses().values()
         ]
@@ -53,7 +56,9 @@ def mend(workspace: Workspace) -> None:
 
 
 def _verify(reader: Reader, change: Change, verdicts: dict[bytes, str]) -> str:
-    reason = change.lost if change.lost == mending.RECORD_LOST else ""
+    reason = change.lost if change.lost in (mending.RECORD_LOST, held.MISSING, held.ALTERED) else ""
+    if change.saved and change.saved.is_held:
+        reason = _verify_held(reader, change)
     for extent in (change.saved, change.left):
         for _, name in extent.blocks() if extent else ():
             if name not in verdicts:
@@ -64,6 +69,18 @@ def _verify(reader: Reader, change: Change, verdicts: dict[bytes, str]) -> str:
                     verdicts[name] = str(error)
             reason = reason or verdicts[name]
     return reason
+
+
+def _verify_held(reader: Reader, change: Change) -> str:
+    """An inode that was moved back is the user's to edit, and that is no damage to the store."""
+    try:
+        if change.seq in reader.store.held.files:
+            reader.store.held.as_found(change)
+        elif change.before:
+            reader.versions.content(Version(change.before, change))
+    except Unavailable as error:
+        return str(error) if str(error) in (held.MISSING, held.ALTERED) else ""
+    return ""
 
 
 def _path(reader: Reader, change: Change) -> str:

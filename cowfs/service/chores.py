@@ -6,7 +6,7 @@ import os
 import time
 
 from cowfs.linux import libc
-from cowfs.service import resting
+from cowfs.service import folding, resting
 from cowfs.service.collecting import apply_retention
 from cowfs.service.workspace import Workspace
 from cowfs.store.tables import FOLD_AT
@@ -22,14 +22,17 @@ def tidy(workspace: Workspace) -> None:
     long_ago = time.monotonic() - resting.UNMARKED_IDLE_SECONDS
     with workspace.lock:
         workspace.ledger.end_unmarked(idle_since=long_ago)
-        workspace.recorder.gate.forget_unclaimed_streams(older_than=long_ago)
+        workspace.recorder.gate.preimages.forget_unclaimed_streams(older_than=long_ago)
         if len(workspace.recorder.streaks.open) > _MOST_STREAKS:
             workspace.recorder.streaks.seal_all()
     _sync_names(workspace)
     if is_quiet:
         _give_back_memory(workspace)
+    is_folding = folding.fold_if_due(workspace)
     if store.tables.unfolded > (0 if is_quiet else FOLD_AT) and store.has_room_to_fold():
         store.tables.fold()
+    if is_folding and store.tables.used() <= workspace.settings.max_store_size:
+        return
     if (store.chunks.abandoned or workspace.retention.is_due()) and workspace.history_lock.acquire(
         blocking=False
     ):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from cowfs import api
 from cowfs.errors import CowfsError
-from cowfs.service import params
+from cowfs.service import folding, params
 from cowfs.service.checking import mend
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.reserve import RESERVE_BYTES
@@ -25,6 +25,7 @@ def gc(workspace: Workspace, peer: Peer, given: params.Params) -> api.Collected:
             with workspace.lock:
                 for key in store.losses():
                     store.note_loss(None, key)
+            folding.fold_everything(workspace)
             evicted = workspace.retention.apply()
             workspace.recent.clear()
             _shrink(workspace)

@@ -23,4 +23,6 @@ def seconds_until_due(workspace: Workspace) -> float:
         waits.append(since + CACHE_SECONDS - now)
     if store.tables.unfolded or store.chunks.abandoned:
         waits.append(0 if store.has_room_to_fold() and store.tables.unfolded else _RETRY_SECONDS)
+    if store.held.files or store.folder.returned:
+        waits.append(0 if store.folder.has_room_for_one() else _RETRY_SECONDS)
     return min([*waits, workspace.retention.seconds_until_due()])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from cowfs.errors import CowfsError
-from cowfs.store.keys import change_key, id_value, named_key, object_key, step_key, turn_key
+from cowfs.store.keys import LOSSES, change_key, id_value, loss_key, named_key, object_key, step_key, turn_key
 from cowfs.store.records import (
     Change,
     Checkpoint,
@@ -21,7 +21,7 @@ from cowfs.store.records import (
     damaged,
     encode,
 )
-from cowfs.store.tables import LOSSES, Tables, loss_key
+from cowfs.store.tables import Tables
 
 _SETTINGS = b"!settings"
 _STATE = b"!state"
@@ -89,6 +89,13 @@ class Catalog:
 
     def put_change(self, change: Change) -> None:
         self.tables.stage(change_key(change.seq), encode(change))
+
+    def put_sealed(self, change: Change) -> None:
+        """For a change that the gate has kept in memory. Its blocks may have been folded or purged since."""
+        self.tables.derive()
+        if change.saved and (stored := self.change(change.seq)):
+            change.saved, change.lost = stored.saved, stored.lost
+        self.put_change(change)
 
     def object(self, oid: int) -> Object | None:
         value = self.tables.get(object_key(oid))

@@ -60,6 +60,10 @@ class Saving:
 
     def __init__(self) -> None:
         self.hashes: list[tuple[int, bytearray]] = []
+        self.reached = 0  # the block after the last that it was given
+
+    def extent(self, first: int, end: int) -> Extent:
+        return Extent(first, end, [(block, bytes(hashes)) for block, hashes in list(self.hashes)])
 
 
 class Chunks:
@@ -130,37 +134,40 @@ class Chunks:
         self._savings.add(saving)
         return saving
 
+    def add(self, saving: Saving, block: int, data: bytes, writes: Writes) -> int:
+        """Blocks must come in order. Returns how many bytes it added to `writes`."""
+        saving.reached = block + 1
+        if _ZEROS.startswith(data):
+            return 0
+        runs, name = saving.hashes, digest(data)
+        if runs and runs[-1][0] + len(runs[-1][1]) // HASH_SIZE == block:
+            runs[-1][1].extend(name)
+        else:
+            runs.append((block, bytearray(name)))
+        return self._add(data, name, writes)
+
     def stream(self, saving: Saving, fd: int, first: int, end: int) -> Extent:
         """Saves any number of blocks straight into LMDB, in flat memory."""
-        runs = saving.hashes
         writes: Writes = {}
-        size, following = 0, -1
+        size = 0
         try:
             for block in data_blocks(fd, first, end):
-                data = os.pread(fd, BLOCK, block * BLOCK)
-                if _ZEROS.startswith(data):
-                    continue
-                if block != following:
-                    runs.append((block, bytearray()))
-                following = block + 1
-                name = digest(data)
-                runs[-1][1].extend(name)
-                size += self._add(data, name, writes)
+                size += self.add(saving, block, os.pread(fd, BLOCK, block * BLOCK), writes)
                 if size >= _BATCH_BYTES:
-                    self._put_batch(writes, size)
+                    self.put_batch(writes)
                     writes, size = {}, 0
-            if writes:
-                self._put_batch(writes, size)
+            self.put_batch(writes)
         except OSError:
             self.abandoned = True
-            runs.clear()
+            saving.hashes.clear()
             raise
-        return Extent(first, end, [(block, bytes(hashes)) for block, hashes in runs])
+        return saving.extent(first, end)
 
-    def _put_batch(self, writes: Writes, size: int) -> None:
-        if not self._has_room(size + size // 8):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        self._tables.put_direct(writes)
+    def put_batch(self, writes: Writes) -> None:
+        if size := sum(len(value or b"") for value in writes.values()):
+            if not self._has_room(size + size // 8):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            self._tables.put_direct(writes)
 
     def read(self, name: bytes) -> bytes:
         try:
@@ -179,8 +186,7 @@ class Chunks:
         spared = self._spared = set()
         self.abandoned = False
         for saving in list(self._savings):
-            runs = [(block, bytes(hashes)) for block, hashes in list(saving.hashes)]
-            spared.update(name for _, name in Extent(0, 0, runs).blocks())
+            spared.update(name for _, name in saving.extent(0, 0).blocks())
 
     def finish_sweep(self, named: Iterable[Extent], gate_lock: threading.Lock) -> None:
         """Deletes every chunk that is not in `named`, nor saved since `begin_sweep`."""

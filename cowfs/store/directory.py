@@ -42,27 +42,37 @@ class Lock:
         os.close(self._fd)
 
 
+def write_format(directory: str) -> None:
+    with open(f"{directory}/format.new", "w") as new:
+        print(FORMAT, file=new, flush=True)
+        os.fsync(new.fileno())
+    os.rename(f"{directory}/format.new", f"{directory}/format")
+    sync_path(directory)
+
+
 def check_format(directory: str) -> None:
+    """Format 2 only adds to format 1, so the older store needs no more than its new number."""
     path = f"{directory}/format"
     if not os.path.exists(path):
         if os.path.exists(f"{directory}/data.mdb"):
             raise _no_format(path, "is missing")
-        with open(f"{path}.new", "w") as new:
-            print(FORMAT, file=new, flush=True)
-            os.fsync(new.fileno())
-        os.rename(f"{path}.new", path)
-        sync_path(directory)
+        write_format(directory)
         sync_path(os.path.dirname(directory))
     with open(path, "rb") as file:
         text = file.read(20).strip()
     if not text.isdigit():
         raise _no_format(path, "holds no format number")
-    if int(text) != FORMAT:
+    if int(text) == 1:
+        # In place, as the disk may be full. One byte is written whole or not at all.
+        with open(path, "r+b", buffering=0) as file:
+            file.write(b"%d" % FORMAT)
+            os.fsync(file.fileno())
+    elif int(text) != FORMAT:
         newer = int(text) > FORMAT
         raise CowfsError(
             "store_version",
             f"the store {directory} has format {int(text)}, which is too "
-            f"{'new' if newer else 'old'}: this cowfs reads format {FORMAT}",
+            f"{'new' if newer else 'old'}: this cowfs reads formats 1 and {FORMAT}",
             "upgrade cowfs"
             if newer
             else "upgrade the store with the cowfs that wrote it, or start another with `--store PATH`",

@@ -9,7 +9,11 @@ from collections.abc import Iterator
 
 import msgspec
 
+from cowfs.store.records import Change
+
 Writes = dict[bytes, bytes | None]  # None deletes the key
+Operation = list[Change]  # index.py derives its writes
+Frame = Writes | Operation
 
 # On a full disk the files are folded one at a time, so one must fit in the reserve.
 FILE_BYTES = 512 << 10
@@ -17,15 +21,15 @@ _HEADER = struct.Struct("<III")  # the body's length, its complement, and the bo
 _ONES = 0xFFFFFFFF
 _PREFIX = "journal."
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Writes).decode
+_decode = msgspec.msgpack.Decoder(Frame).decode
 
 
-def frame(writes: Writes) -> bytes:
-    body = _encode(writes)
+def frame(content: Frame) -> bytes:
+    body = _encode(content)
     return _HEADER.pack(len(body), len(body) ^ _ONES, zlib.crc32(body)) + body
 
 
-def frames(data: bytes) -> Iterator[tuple[Writes, int]]:
+def frames(data: bytes) -> Iterator[tuple[Frame, int]]:
     """Each whole frame with the offset of its end, up to the first that is cut short or damaged."""
     position = 0
     while position + _HEADER.size <= len(data):
@@ -67,33 +71,33 @@ class Journal:
     def _path(self, number: int) -> str:
         return f"{self._directory}/{_PREFIX}{number}"
 
-    def replay(self) -> Iterator[Writes]:
+    def replay(self) -> Iterator[Frame]:
         """Drops all that follows a hole, since it may name things that the hole lost."""
         for number in list(self._files):
             with open(self._path(number), "r+b") as file:
                 data = file.read()
                 end = 0
-                for writes, end in () if self.torn else frames(data):  # noqa: B007
-                    yield writes
+                for content, end in () if self.torn else frames(data):  # noqa: B007
+                    yield content
                 if end < len(data):
                     self.torn |= number != self._files[-1] or not is_cut_short(data[end:])
                     file.truncate(end)
                     os.fsync(file.fileno())
 
-    def files_through(self, last: int) -> Iterator[tuple[int, Writes]]:
-        """The net writes of each file that has been ended."""
+    def files_through(self, last: int) -> Iterator[tuple[int, list[Frame]]]:
+        """Each file that has been ended."""
         for number in [number for number in self._files if number <= last]:
             with open(self._path(number), "rb") as file:
                 data = file.read()
-            yield number, {key: value for writes, _ in frames(data) for key, value in writes.items()}
+            yield number, [content for content, _ in frames(data)]
 
-    def append(self, writes: Writes) -> None:
+    def append(self, data: bytes) -> None:
+        """A `write` reports a full disk. Through a mapping, one that copies on write would raise SIGBUS."""
         if self._length > FILE_BYTES:
             self.rotate()
         if self._fd < 0:
             self._fd = os.open(self._path(self._number), os.O_WRONLY | os.O_CREAT, 0o600)
             self._files.append(self._number)
-        data = frame(writes)
         if os.pwrite(self._fd, data, self._length) < len(data):
             os.ftruncate(self._fd, self._length)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

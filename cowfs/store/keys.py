@@ -1,10 +1,14 @@
 """Where each record is filed. Numbers are big-endian, so that keys sort as they do."""
 
 import struct
+import time
 
 from blake3 import blake3
 
 from cowfs.store.records import HASH_SIZE, Place
+
+LOSSES = b"!loss"
+RETURNED = b"h"
 
 _numbered = struct.Struct(">cQ").pack
 
@@ -23,6 +27,14 @@ def name_key(place: Place) -> bytes:
 
 def inode_key(node_id: int) -> bytes:
     return _numbered(b"i", node_id)
+
+
+def returned_key(seq: int) -> bytes:
+    return _numbered(RETURNED, seq)
+
+
+def loss_key() -> bytes:
+    return LOSSES + time.time_ns().to_bytes(8)
 
 
 def id_value(oid: int) -> bytes:

@@ -1,15 +1,15 @@
-"""The values of store format 1. They are encoded by position: add fields only at the end, with defaults."""
+"""The values of store format 2. They are encoded by position: add fields only at the end, with defaults."""
 
 import os
 import zlib
 from collections.abc import Iterator
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 
 from cowfs.errors import CowfsError
 
-FORMAT = 1
+FORMAT = 2
 ROOT = 1
 SPARE_PREFIX = b".cowfs-"  # of the names that a restore uses for a moment
 BLOCK = 64 * 1024
@@ -37,10 +37,33 @@ class Meta(msgspec.Struct, array_like=True, gc=False):
     target: bytes
 
 
-def meta_of(info: os.stat_result, xattrs: Xattrs | None, target: bytes = b"") -> Meta:
+class LeftAs(NamedTuple):
+    """The part of an `os.stat_result` that a record keeps. The first seven fields are in its order."""
+
+    st_mode: int
+    st_ino: int
+    st_dev: int
+    st_nlink: int
+    st_uid: int
+    st_gid: int
+    st_size: int
+    st_mtime_ns: int
+    st_ctime_ns: int
+    st_blocks: int
+    st_rdev: int
+
+
+Stat = os.stat_result | LeftAs
+
+
+def mtime_of(info: Stat) -> int:
+    return min(max(info.st_mtime_ns, _EARLIEST), _LATEST)
+
+
+def meta_of(info: Stat, xattrs: Xattrs | None, target: bytes = b"") -> Meta:
     mtime = info.st_mtime_ns
     if not _EARLIEST <= mtime <= _LATEST:
-        mtime = _LATEST if mtime > 0 else _EARLIEST
+        mtime = mtime_of(info)
     mode, ino, _, nlink, uid, gid, size = info[:7]
     sparse = info.st_blocks * 512 < size
     return Meta(
@@ -52,12 +75,13 @@ def block_count(size: int) -> int:
     return -(-size // BLOCK)
 
 
-class Extent(msgspec.Struct, array_like=True, gc=False):
+class Extent(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """The blocks from `first` up to `end`. A block in no run is all zeros."""
 
     first: int
     end: int
     runs: list[tuple[int, bytes]]  # a block number, and the hashes of the blocks from there on
+    is_held: bool = False  # there are no runs yet: see held.py
 
     def blocks(self) -> Iterator[tuple[int, bytes]]:
         for start, hashes in self.runs:
@@ -65,13 +89,13 @@ class Extent(msgspec.Struct, array_like=True, gc=False):
                 yield start + offset // HASH_SIZE, hashes[offset : offset + HASH_SIZE]
 
 
-class Change(msgspec.Struct, array_like=True, gc=False):
+class Change(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """What one object was just before one operation, written before the operation runs."""
 
     seq: int
     step: StepId
     oid: int
-    previous: int  # the seq of this object's change before, or 0
+    previous: int  # the seq of this object's change before, or 0; filled in by index.py
     kind: int  # S_IFMT
     before: Meta | None  # None where the operation creates the object
     unlinked: Place | None
@@ -84,6 +108,7 @@ class Change(msgspec.Struct, array_like=True, gc=False):
     directory_mtimes: dict[int, int] | None = None  # of directories that this step touches first here
     after: Meta | None = None  # on the last of a run of changes, unless the object is gone
     left: Extent | None = None  # with `after`, for small files
+    is_return: bool = False  # it makes the object by moving back the inode that `previous` held
 
 
 class Object(msgspec.Struct, array_like=True, gc=False):

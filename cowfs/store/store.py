@@ -8,7 +8,9 @@ from cowfs.errors import CowfsError
 from cowfs.store.catalog import Catalog
 from cowfs.store.chunks import Chunks
 from cowfs.store.directory import Lock, check_format
-from cowfs.store.journal import Writes
+from cowfs.store.folder import Folder
+from cowfs.store.held import Held
+from cowfs.store.journal import Operation, Writes
 from cowfs.store.records import State
 from cowfs.store.reserve import FOR_BOUNDARIES, FOR_RESTORES, JOURNAL_MARGIN, Reserve
 from cowfs.store.tables import OUT_OF_SPACE as OUT_OF_SPACE
@@ -31,12 +33,19 @@ class Store(Catalog):
             left_as, self.stamps.data_as_closed = self.stamps.data_as_closed, 0
             # A killed process may have met damage. A file that others have written is read in full.
             self.was_left_sound = bool(left_as) and left_as == self._data_stamp()
-            tables = Tables(directory, "no" if self.was_left_sound else "thoroughly" if left_as else "trees")
+            self.held = Held(directory)
+            undo.callback(self.held.close)
+            tables = Tables(
+                directory,
+                "no" if self.was_left_sound else "thoroughly" if left_as else "trees",
+                self.held.sync,
+            )
             undo.callback(tables.close)
             self.chunks = Chunks(tables, self.has_room)
             self._reserve = Reserve(f"{directory}/reserve", tables.free_disk)
             self.reserve_spent = not self._reserve.refill()
             super().__init__(tables, State(identity, os.fsencode(workspace)), bool(self.stamps.last_change))
+            self.folder = Folder(self, self.chunks, self.held, self.has_room)
             with contextlib.suppress(OSError):
                 self.flush()
             undo.pop_all()
@@ -55,6 +64,8 @@ class Store(Catalog):
             self.state.machine = ""  # From here on, a power cut can take nothing.
             self.put_state()
         with contextlib.suppress(OSError, CowfsError):
+            self.folder.fold_all(contextlib.nullcontext())
+        with contextlib.suppress(OSError, CowfsError):
             self.flush()
             if self.has_room_to_fold():
                 self.tables.fold()
@@ -65,6 +76,7 @@ class Store(Catalog):
     def abandon(self) -> None:
         """Closes without writing what is staged."""
         self.tables.close()
+        self.held.close()
         self.stamps.data_as_closed = self._data_stamp()
         self._lock.release()
 
@@ -82,8 +94,12 @@ class Store(Catalog):
     def has_room_for_a_copy(self) -> bool:
         return self.tables.free_disk() > self.tables.used() * 1.1 + JOURNAL_MARGIN
 
+    def used(self) -> int:
+        """What counts against the quota."""
+        return self.tables.used() + self.held.size
+
     def size_on_disk(self) -> int:
-        total = 0
+        total = self.held.size
         for entry in os.scandir(self.directory):
             with contextlib.suppress(FileNotFoundError):
                 total += entry.stat().st_blocks * 512
@@ -99,14 +115,14 @@ class Store(Catalog):
             self.reserve_spent = not self._reserve.refill(even_in_part)
         return not self.reserve_spent
 
-    def commit_urgently(self, writes: Writes) -> None:
+    def commit_urgently(self, writes: Writes, operation: Operation | None = None) -> None:
         try:
-            self.tables.commit(writes)
+            self.tables.commit(writes, operation)
         except OSError as error:
-            down_to = FOR_RESTORES if writes else FOR_BOUNDARIES
+            down_to = FOR_RESTORES if writes or operation else FOR_BOUNDARIES
             if error.errno not in OUT_OF_SPACE or not self.spend_reserve(down_to):
                 raise
-            self.tables.commit(writes)
+            self.tables.commit(writes, operation)
 
     def flush(self) -> None:
         self.commit_urgently({})

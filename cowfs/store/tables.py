@@ -5,7 +5,6 @@ import errno
 import os
 import shutil
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -15,18 +14,20 @@ import lmdb
 
 from cowfs.errors import CowfsError
 from cowfs.store.environment import Environment
-from cowfs.store.journal import Journal, Writes, sync_path
+from cowfs.store.index import DERIVED, derive, net_writes
+from cowfs.store.journal import Journal, Operation, Writes, frame, sync_path
+from cowfs.store.keys import loss_key, name_key
 from cowfs.store.overlay import Overlay, laid_over
 from cowfs.store.pages import AFTER_EVERY_KEY, PageFile
-from cowfs.store.records import Loss, damaged, encode
+from cowfs.store.records import Loss, Place, damaged, encode
 
 OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
 CHUNKS = b"k"
-LOSSES = b"!loss"
 _FOLDED = b"!folded"
 _LOCK_TABLE_BYTES = 8192
 _PAGE_OF_KEYS = 512
 _BYTES_PER_ENTRY = 150
+_BYTES_PER_CHANGE = 3 * _BYTES_PER_ENTRY + 150
 _COMPACTED = "compacted"
 FOLD_AT = 4 << 20
 _FOLD_BY = 24 << 20
@@ -37,15 +38,18 @@ def _folded(number: int) -> Writes:
     return {_FOLDED: b"%d %d" % (number, number)}
 
 
-def loss_key() -> bytes:
-    return LOSSES + time.time_ns().to_bytes(8)
-
-
 class Tables:
     """Any thread may read and write. Each LMDB transaction is short, so the file can be swapped."""
 
-    def __init__(self, directory: str, verify: Literal["no", "trees", "thoroughly"] = "no") -> None:
+    def __init__(
+        self,
+        directory: str,
+        verify: Literal["no", "trees", "thoroughly"] = "no",
+        sync_first: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`sync_first` makes durable what records name outside the tables."""
         self._directory = directory
+        self._sync_first = sync_first
         self._data = f"{directory}/data.mdb"
         self._damaged_data = f"{directory}/damaged.mdb"
         self._memory = threading.RLock()  # guards the overlay, the journal and the `_env` handle
@@ -59,6 +63,8 @@ class Tables:
             self._open()
         self._recent, self._folding = Overlay(), Overlay()
         self._staged: Writes = {}
+        self._operations: list[Operation] = []  # in the journal, and not yet in the overlay
+        self._renamed: set[Place | None] = set()  # the names that those give or take
         self.unfolded = 0
         self.is_read_only = False
         self._fold_by = _FOLD_BY
@@ -72,8 +78,7 @@ class Tables:
         # Replaying a file that was folded already does no harm, so a damaged number may count as none.
         folded, _, copy = (self.get(_FOLDED) or b"").partition(b" ")
         self._journal = Journal(self._directory, int(folded) if folded == copy and folded.isdigit() else 0)
-        for writes in self._journal.replay():
-            self._overlay(writes)
+        self._overlay(net_writes(self._journal.replay(), self._get))
         if self._journal.torn:
             self.stage(loss_key(), encode(Loss("the journal is damaged, and ends early", is_tail=True)))
 
@@ -86,19 +91,47 @@ class Tables:
 
     def get(self, key: bytes) -> bytes | None:
         with self._memory:
-            if key in self._recent:
-                return self._recent[key]
-            if key in self._folding:
-                return self._folding[key]
-            try:
-                return self._env.snapshot().get(key)  # type: ignore[return-value]
-            except lmdb.Error as error:
-                self._env.drop_snapshot()
-                raise damaged(str(error)) from None
+            if self._operations and key[0] in DERIVED:
+                self._derive()
+            return self._get(key)
+
+    def get_name(self, place: Place) -> bytes | None:
+        """What `get` would give for its `name_key`. It leaves operations on other names underived."""
+        with self._memory:
+            if place in self._renamed:
+                self._derive()
+            return self._get(name_key(place))
+
+    def _get(self, key: bytes) -> bytes | None:
+        if key in self._recent:
+            return self._recent[key]
+        if key in self._folding:
+            return self._folding[key]
+        return self._get_stored(key)
+
+    def _get_stored(self, key: bytes) -> bytes | None:
+        try:
+            return self._env.snapshot().get(key)  # type: ignore[return-value]
+        except lmdb.Error as error:
+            self._env.drop_snapshot()
+            raise damaged(str(error)) from None
+
+    def derive(self) -> None:
+        """Afterwards every change that was committed has its `previous`."""
+        if self._operations:
+            with self._memory:
+                self._derive()
+
+    def _derive(self) -> None:
+        self._recent.update(derive(self._operations, self._get))
+        self._operations.clear()
+        self._renamed.clear()
 
     def scan(self, start: bytes, stop: bytes, reverse: bool = False) -> Iterator[tuple[bytes, bytes]]:
         """The entries with start <= key < stop."""
         with self._memory:
+            if self._operations and any(start[:1] <= bytes([table]) <= stop[:1] for table in DERIVED):
+                self._derive()
             layers = [layer.between(start, stop, reverse) for layer in (self._recent, self._folding) if layer]
         stored = self._stored(start, stop, reverse, values=True)
         return laid_over(layers, stored, reverse) if layers else stored
@@ -146,22 +179,41 @@ class Tables:
     def stage(self, key: bytes, value: bytes | None) -> None:
         """A write that cannot fail. It is seen at once, and reaches the journal with the next commit."""
         with self._memory:
+            if self._operations and key[0] in DERIVED:
+                self._derive()
             self._recent[key] = self._staged[key] = value
             self.unfolded += _BYTES_PER_ENTRY + len(value or b"")
 
-    def commit(self, writes: Writes) -> None:
-        """Makes `writes`, and all that is staged, survive this process. Raises OSError with no effect."""
+    def stage_unrelated(self, writes: Writes) -> None:
+        """As `stage`, for keys that no operation so far has touched."""
+        with self._memory:
+            self._staged |= writes
+            self._overlay(writes)
+
+    def commit(self, writes: Writes, operation: Operation | None = None) -> None:
+        """Makes all that is staged, `writes` and then `operation` survive this process.
+
+        Raises OSError with no effect.
+        """
         if self.is_read_only:
             raise OSError(errno.EROFS, os.strerror(errno.EROFS))
-        if self.unfolded > self._fold_by and writes:
+        if self.unfolded > self._fold_by and (writes or operation):
             self._fold_if_there_is_room()
         with self._memory:
-            if self._staged:
-                self._journal.append(self._staged | writes)
+            data = frame(operation) if operation else b""
+            if self._staged or writes:
+                self._journal.append(frame(self._staged | writes) + data)
                 self._staged = {}
-            elif writes:
-                self._journal.append(writes)
-            self._overlay(writes)
+                if self._operations and any(key[0] in DERIVED for key in writes):
+                    self._derive()
+                self._overlay(writes)
+            elif operation:
+                self._journal.append(data)
+            if operation:
+                self._operations.append(operation)
+                for change in operation:
+                    self._renamed.update((change.unlinked, change.linked))
+                    self.unfolded += _BYTES_PER_CHANGE
 
     def _fold_if_there_is_room(self) -> None:
         try:
@@ -173,18 +225,21 @@ class Tables:
 
     def sync(self) -> None:
         """Makes all that is committed survive a power cut."""
+        self._sync_first()
         self._journal.sync()
 
     def fold(self) -> None:
         """Moves the overlay into LMDB in one synced transaction, while reads and commits go on."""
         with self._writer:
             with self._memory:
+                self._derive()
                 if not self._recent:
                     return
                 self._folding, self._recent = self._recent, Overlay()
                 size, self.unfolded = self.unfolded, 0
                 through, staged = self._journal.rotate(), dict(self._staged)
             try:
+                self._sync_first()
                 has_room = self.free_disk() + self.reusable() > 2 * size
                 self._write((self._folding if has_room else self._fold_by_file(through)) | _folded(through))
             except BaseException:
@@ -202,7 +257,9 @@ class Tables:
 
     def _fold_by_file(self, through: int) -> Writes:
         """Each file that goes makes room for the next. Returns what is left: the writes only staged."""
-        for number, writes in self._journal.files_through(through):
+        for number, frames in self._journal.files_through(through):
+            with self._memory:
+                writes = net_writes(frames, self._get_stored)
             # A chunk is deleted only once no record that is on the disk names it.
             needed = {k: v for k, v in writes.items() if k[:1] != CHUNKS or self._folding.get(k, v)}
             self._write(needed | _folded(number))

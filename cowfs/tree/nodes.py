@@ -96,7 +96,7 @@ class Tree:
     def __init__(self, root_fd: int) -> None:
         info = os.fstat(root_fd)
         self._device, self._root_ino = info.st_dev, info.st_ino
-        self._other_devices: dict[int, int] = {}
+        self.other_devices: dict[int, int] = {}
         self.root = Node(ROOT_ID, info.st_mode, stamp_of(info))
         self.root.fd, self.root.access, self.root.oid, self.root.lookups = root_fd, READ, ROOT, 1
         self.nodes = {ROOT_ID: self.root}
@@ -127,7 +127,7 @@ class Tree:
         """The real inode number wherever it can be, so that it is the same on every mount and underneath."""
         ino = info.st_ino
         if info.st_dev != self._device:
-            index = self._other_devices.get(info.st_dev) or self._index_device(info.st_dev)
+            index = self.other_devices.get(info.st_dev) or self._index_device(info.st_dev)
             return ino ^ (index << _DEVICE_SHIFT)
         if ino == self._root_ino:
             return ROOT_ID
@@ -136,9 +136,9 @@ class Tree:
     def _index_device(self, device: int) -> int:
         """Taken from its number, so that the next daemon gives the same ids whichever it meets first."""
         index = device % _DEVICE_INDEXES + 1
-        while index in self._other_devices.values():
+        while index in self.other_devices.values():
             index += 1
-        self._other_devices[device] = index
+        self.other_devices[device] = index
         return index
 
     def lookup(self, parent: Node, name: bytes) -> tuple[Node, os.stat_result]:
@@ -155,6 +155,30 @@ class Tree:
                 parent, lambda: os.stat(name, dir_fd=self.fd(parent), follow_symlinks=False)
             )
         return self.enter(parent, name, info), info
+
+    def opened(self, parent: Node, name: bytes) -> tuple[Node, os.stat_result]:
+        """As `lookup`, and the node then has a descriptor."""
+        node = parent.children.get(name) if parent.children else None
+        if node and node.fd < 0 and node.kind == S_IFREG and not parent.grafts:
+            try:
+                fd = os.open(name, _OPEN_FLAGS[READ], dir_fd=self.fd(parent))
+            except OSError:
+                pass  # The longer way says why.
+            else:
+                info = os.fstat(fd)
+                if (
+                    info.st_ino == node.id
+                    and info.st_dev == self._device
+                    and info.st_mode & KIND_MASK == S_IFREG
+                ):
+                    self.keep(node, fd, READ)
+                    if node.stamp != info.st_ctime_ns + info.st_size:
+                        self.notice_change(node, info)
+                    return node, info
+                os.close(fd)
+        node, info = self.lookup(parent, name)
+        self.fd(node)
+        return node, info
 
     def enter(self, parent: Node, name: bytes, info: os.stat_result) -> Node:
         """The node for what `name` was just seen to be."""

@@ -1,0 +1,44 @@
+"""A lease lets one thread change one inode, for a moment, without asking the gate again.
+
+The gate grants it once it has nothing more to save there. fs/_shortcuts.c checks it and notes in it what each
+change left, so `struct lease` there and the two layouts here must agree.
+"""
+
+import time
+from struct import Struct
+
+from cowfs.store.records import LeftAs, Stat
+from cowfs.tree.nodes import Node
+
+# Whatever else the gate would notice, such as that the writer is still at work, waits this long at most.
+_LIFETIME_NS = 250 * 10**6
+_EARLIEST, _LATEST = -(2**62), 2**62
+
+# The thread, when it expires, the inode's stamp, and the bytes that it may write: a range, and all from an
+# offset on.
+_TERMS = Struct("=qqqqqq")
+# Whether it was used, whether the contents changed, and a `LeftAs`.
+_USE = Struct("=qq" + "QQQQQQqqqQQ")
+_pack = Struct(f"{_TERMS.format}{_USE.size}x").pack
+
+
+class Lease(bytearray):
+    __slots__ = ()
+
+    def use(self) -> tuple[LeftAs, bool] | None:
+        """The inode as the last change under this lease left it, and whether any of them wrote to it."""
+        fields = _USE.unpack_from(self, _TERMS.size)
+        return (tuple.__new__(LeftAs, fields[2:]), bool(fields[1])) if fields[0] else None
+
+
+class Leases(dict[int, Lease]):
+    """By node id. Taking one out revokes it."""
+
+    def grant(
+        self, node: Node, thread: int, info: Stat, free: tuple[int, int], free_from: int
+    ) -> Lease | None:
+        if not _EARLIEST < info.st_mtime_ns < _LATEST:
+            return None
+        expires, stamp = time.monotonic_ns() + _LIFETIME_NS, info.st_ctime_ns + info.st_size
+        lease = self[node.id] = Lease(_pack(thread, expires, stamp, free[0], free[1], free_from))
+        return lease

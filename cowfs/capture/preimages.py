@@ -1,0 +1,194 @@
+"""Which blocks an operation must save, and how: by holding the inode, or by copying them."""
+
+import errno
+import os
+import threading
+import time
+from collections.abc import Callable
+from stat import S_IFREG
+
+from cowfs.capture import policy as gaps
+from cowfs.capture import spans
+from cowfs.capture.deferred import Deferred
+from cowfs.capture.exclusion import Exclusion
+from cowfs.capture.intents import EVERYTHING, Intent
+from cowfs.capture.policy import Policy
+from cowfs.capture.streaks import Streak
+from cowfs.store.chunks import Saving
+from cowfs.store.held import has_writers
+from cowfs.store.journal import Writes
+from cowfs.store.records import BLOCK, Change, Extent, block_count
+from cowfs.store.store import Store
+from cowfs.tree.nodes import READ, WRITE, Node, Tree, stamp_of
+
+UNREADABLE = "the daemon's user may not read it"
+_SMALL_FILE_BLOCKS = 4
+_INLINE_BLOCKS = 32  # More than these are saved while the lock is free.
+_ROOM_FOR_PLAIN_COPIES = 256 << 20
+_MOST_DIRECTORIES = 4096
+
+
+class _Streamed:
+    """A large pre-image, saved while the lock was free."""
+
+    def __init__(self, saving: Saving, stamp: int) -> None:
+        self.saving = saving
+        self.stamp = stamp
+        self.result: Extent | OSError | None = None
+        self.finished = threading.Event()
+        self.finished_at = 0.0
+
+
+class PreImages:
+    """Callers hold the lock."""
+
+    def __init__(self, store: Store, tree: Tree, policy: Policy, exclusion: Exclusion) -> None:
+        self._store = store
+        self._held = store.held
+        self._tree = tree
+        self._policy = policy
+        self._exclusion = exclusion
+        self.streamed: dict[Node, _Streamed] = {}
+        self._unholdable: set[int] = set()  # the ids of directories from which no inode could be moved
+        # Most often the workspace's filesystem is simply mounted elsewhere, as a container's volume is.
+        is_near = store.held.shares_a_mount_with(tree.root.fd)
+        self._far_device = -1 if is_near else os.fstat(tree.root.fd).st_dev
+
+    def blocks_to_save(
+        self, intent: Intent, info: os.stat_result, streak: Streak | None
+    ) -> tuple[int, int] | None:
+        destroys = intent.destroys
+        if self._policy.looks_at_paths and intent.unlinked and intent.linked:
+            # Under its new name the file may change or go with no pre-image, so it is saved on the way in.
+            withholds, path = self._policy.withholds, self._tree.path
+            if withholds(path(*intent.linked)) and not withholds(path(*intent.unlinked)):
+                was_made_here = streak and not streak.size
+                destroys = None if was_made_here else EVERYTHING
+        size = min(info.st_size, streak.size) if streak else info.st_size
+        if destroys is None or destroys[0] >= size:
+            return None
+        blocks = block_count(size)
+        if blocks <= _SMALL_FILE_BLOCKS or destroys is EVERYTHING:
+            first, end = 0, blocks
+        else:
+            first, end = destroys[0] // BLOCK, min(block_count(destroys[1]), blocks)
+        if streak is None:
+            return first, end
+        needed = spans.overlap(streak.unsaved, first, end)
+        if not needed:
+            return None
+        first, end = needed[0][0], needed[-1][1]
+        # A file that is being overwritten from end to end is saved ahead, by a quarter of the way so far.
+        saved_from, saved_to = spans.gap_at(streak.unsaved, first - 1)
+        if saved_to == first and (ahead := min((first - saved_from) // 4, _INLINE_BLOCKS)):
+            end = max(end, spans.overlap(streak.unsaved, first, first + ahead)[0][1])
+        return first, end
+
+    def chosen_gap(self, intent: Intent, info: os.stat_result) -> str:
+        """Why the user wants these contents left out, if they do."""
+        policy = self._policy
+        if policy.max_file_size is not None and info.st_size > policy.max_file_size:
+            return gaps.TOO_LARGE
+        if not policy.looks_at_paths or intent.node is None:
+            return ""
+        reason = policy.withholds(path_of(self._tree, intent))
+        if reason == gaps.EXCLUDED:
+            names = [intent.unlinked] if intent.unlinked else self._tree.names(intent.node)
+            return reason if all(self._exclusion.applies(*name, S_IFREG, info) for name in names) else ""
+        return reason
+
+    def save(
+        self, intent: Intent, node: Node, info: os.stat_result, seq: int, first: int, end: int, writes: Writes
+    ) -> Extent:
+        """Chunks go into `writes`. Sets `intent.held_as` where the inode itself is to be held."""
+        try:
+            fd = self._tree.fd(node, READ)
+        except PermissionError:
+            raise OSError(errno.EACCES, UNREADABLE) from None
+        if intent.may_hold and self._can_hold(intent, node, info):
+            intent.held_as = seq
+            return Extent(first, end, [], True)
+        if end - first > _INLINE_BLOCKS:
+            return self._save_streamed(node, node.fd, first, end)
+        if (
+            end - first > _SMALL_FILE_BLOCKS
+            and not intent.unlinked
+            and self._store.has_room(_ROOM_FOR_PLAIN_COPIES)
+            and self._held.copy_in(seq, fd, first, end, info)
+        ):
+            return Extent(first, end, [], True)
+        return self._store.chunks.save(node.fd, first, end, writes)
+
+    def _can_hold(self, intent: Intent, node: Node, info: os.stat_result) -> bool:
+        """A process underneath the mount that has the file open for writing would change the pre-image."""
+        if not self._held.would_take(info) or info.st_dev == self._far_device:
+            return False
+        if self._unholdable and intent.unlinked and intent.unlinked[0].id in self._unholdable:
+            return False
+        if node.access == WRITE:
+            self._tree.keep(node, os.open(b"/proc/self/fd/%d" % node.fd, os.O_RDONLY | os.O_NONBLOCK), READ)
+        return not has_writers(node.fd)
+
+    def could_not_hold(self, directory: Node) -> None:
+        if len(self._unholdable) > _MOST_DIRECTORIES:
+            self._unholdable.clear()
+        self._unholdable.add(directory.id)
+
+    def before_changing_a_held_inode(self, seq: int, lock: threading.Lock) -> None:
+        """A deleted file may still be open. Once it is folded it is anyone's to change."""
+        if seq in self._held.files:
+            raise Deferred(lambda: self._store.folder.fold_one(seq, lock))
+
+    def copy_of_held(self, change: Change, writes: Writes) -> Extent:
+        assert change.saved is not None
+        with self._held.opened(change) as fd:
+            return self._store.chunks.save(fd, change.saved.first, change.saved.end, writes)
+
+    def _save_streamed(self, node: Node, fd: int, first: int, end: int) -> Extent:
+        chunks = self._store.chunks
+        stamp = stamp_of(os.fstat(fd))
+        streamed = self.streamed.get(node)
+        if streamed is None:
+            raise Deferred(self._streaming(node, os.dup(fd), stamp, first, end))
+        if not streamed.finished.is_set():
+            raise Deferred(streamed.finished.wait)
+        result = streamed.result
+        if isinstance(result, OSError):
+            del self.streamed[node]
+            raise result
+        if result is None or streamed.stamp != stamp or (result.first, result.end) != (first, end):
+            # It changed meanwhile. Saving under the lock cannot be overtaken again.
+            streamed.saving, streamed.stamp = chunks.begin_saving(), stamp
+            result = streamed.result = chunks.stream(streamed.saving, fd, first, end)
+        return result
+
+    def _streaming(self, node: Node, fd: int, stamp: int, first: int, end: int) -> Callable[[], None]:
+        streamed = self.streamed[node] = _Streamed(self._store.chunks.begin_saving(), stamp)
+
+        def work() -> None:
+            try:
+                streamed.result = self._store.chunks.stream(streamed.saving, fd, first, end)
+            except OSError as error:
+                streamed.result = error.with_traceback(None)
+            finally:
+                os.close(fd)
+                streamed.finished_at = time.monotonic()
+                streamed.finished.set()
+
+        return work
+
+    def forget_stream(self, node: Node) -> None:
+        if (streamed := self.streamed.get(node)) and streamed.finished.is_set():
+            del self.streamed[node]
+
+    def forget_unclaimed_streams(self, older_than: float) -> None:
+        """Those whose operation failed for another reason on its second try."""
+        for node, streamed in list(self.streamed.items()):
+            if streamed.finished_at < older_than:
+                self.forget_stream(node)
+
+
+def path_of(tree: Tree, intent: Intent) -> bytes:
+    if name := intent.unlinked or intent.linked:
+        return tree.path(*name)
+    return tree.path(intent.node) if intent.node else b""

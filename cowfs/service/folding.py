@@ -1,0 +1,60 @@
+"""When held pre-images are folded into chunks: gently once the mount is quiet, and at once when asked."""
+
+import time
+
+from cowfs.history import holding
+from cowfs.service import resting
+from cowfs.service.workspace import Workspace
+from cowfs.store.store import OUT_OF_SPACE
+
+_LONGEST_WAIT_SECONDS = 30  # for a quiet moment
+_MOST_WAITING = 100_000
+_SLICE_SECONDS = 0.8
+_REST_PER_WORK = 2.5  # So a reader that shares our core keeps over two thirds of it.
+
+
+def fold_everything(workspace: Workspace) -> None:
+    """Afterwards every record names its chunks, as far as the disk has room.
+
+    What stays held can still be read, evicted and purged.
+    """
+    try:
+        holding.fold_everything(workspace.reading, workspace.store, workspace.lock)
+    except OSError as error:
+        if error.errno not in OUT_OF_SPACE:
+            raise
+
+
+def fold_if_due(workspace: Workspace) -> bool:
+    """Works for a moment. Returns whether it stopped with more that it could do."""
+    store = workspace.store
+    held = store.held
+    if not held.files and not store.folder.returned:
+        return False
+    # Chunks are smaller than files, so turns must not be evicted for what is merely unfolded.
+    is_urgent = store.used() > workspace.settings.max_store_size or len(held.files) > _MOST_WAITING
+    is_overdue = time.monotonic() > held.empty_until + _LONGEST_WAIT_SECONDS
+    deadline = time.monotonic() + _SLICE_SECONDS
+    while time.monotonic() < deadline:
+        if not is_urgent and not (is_overdue or resting.is_quiet(store)):
+            return False
+        started = time.thread_time()
+        if not _fold_a_batch(workspace, is_urgent):
+            return False
+        if not is_urgent:
+            time.sleep((time.thread_time() - started) * _REST_PER_WORK)
+    return True
+
+
+def _fold_a_batch(workspace: Workspace, is_urgent: bool) -> bool:
+    store = workspace.store
+    # Whoever has the history may be an undo, which is quickest while the files are still held.
+    if workspace.history_lock.acquire(blocking=False):
+        try:
+            if holding.fold_some_returned(workspace.reading, store, workspace.lock):
+                return True
+        finally:
+            workspace.history_lock.release()
+    elif not is_urgent:
+        return False
+    return store.folder.fold_some(workspace.lock)

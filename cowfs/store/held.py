@@ -1,0 +1,228 @@
+"""Pre-images that wait as files in `held/`, until they are folded into chunks.
+
+An unlink, or a rename over a file, moves the inode here and reads none of it. Each file is named after the
+change whose blocks it has, at their own offsets, and has the size and mtime that the change found.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterable, Iterator
+
+from cowfs.linux import libc
+from cowfs.store.chunks import Unavailable, data_blocks
+from cowfs.store.journal import sync_path
+from cowfs.store.records import BLOCK, Change, mtime_of
+
+MISSING = "its saved contents are missing from the store"
+ALTERED = "its saved contents were altered in the store"
+
+_MOST_FILES = 250_000
+_WRITE_BACK_NS = 60 * 10**9  # The kernel writes a dirty page within about 35 s.
+_SYNCED_ONE_BY_ONE = 64
+_OPEN_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC
+
+
+class CannotHold(OSError):
+    """Nothing was moved. The contents can still be copied."""
+
+
+def has_writers(fd: int) -> bool:
+    """Whether any process may have the file open, or mapped, for writing. `fd` must be read-only.
+
+    The kernel refuses a read lease just then. It also refuses one to all but the owner and root.
+    """
+    try:
+        # An open during the lease signals us, and SIGIO would kill. SIGURG is ignored by default.
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError:
+        return True
+    with contextlib.suppress(BlockingIOError):
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return False
+
+
+def _require_as_found(change: Change, info: os.stat_result) -> None:
+    """Moving a file changes its ctime, so the record cannot say what that should be."""
+    if not change.before or (info.st_size, mtime_of(info)) != (change.before.size, change.before.mtime):
+        raise Unavailable(ALTERED)
+
+
+class Held:
+    """Files come and go under the gate's lock. Any thread may read and sync them."""
+
+    def __init__(self, store_directory: str) -> None:
+        self._path = f"{store_directory}/held"
+        self.files: dict[int, int] = {}  # by seq, oldest first: the disk that each takes
+        self.size = 0
+        self.empty_until = 0.0  # on the monotonic clock
+        self._seqs: dict[int, int] = {}  # by inode number, for as long as the name exists
+        self._maybe_dirty: list[int] = []
+        self._moves = self._synced_moves = 0
+        self._syncing = threading.Lock()
+        self._fd = self._device = -1
+        with contextlib.suppress(OSError):
+            os.mkdir(self._path, 0o700)
+        if os.path.isdir(self._path):
+            self._fd = os.open(self._path, os.O_RDONLY | os.O_DIRECTORY)
+            self._device = os.fstat(self._fd).st_dev
+            for seq in sorted(int(name) for name in os.listdir(self._path) if name.isdecimal()):
+                self._add(seq, os.stat(b"%d" % seq, dir_fd=self._fd, follow_symlinks=False))
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._fd = self._device = -1
+
+    def _add(self, seq: int, info: os.stat_result) -> None:
+        if not self.files:
+            self.empty_until = time.monotonic()
+        self.files[seq] = taken = info.st_blocks * 512
+        self.size += taken
+        self._seqs[info.st_ino] = seq
+        self._moves += 1
+        if info.st_ctime_ns > time.time_ns() - _WRITE_BACK_NS:
+            self._maybe_dirty.append(seq)
+
+    def shares_a_mount_with(self, directory: int) -> bool:
+        """rename(2) compares the mounts before it refuses ".", so this asks and moves nothing."""
+        try:
+            os.rename(".", ".", src_dir_fd=directory, dst_dir_fd=self._fd)
+        except OSError as error:
+            return error.errno == errno.EBUSY
+        return False
+
+    def would_take(self, info: os.stat_result) -> bool:
+        """Another name could change the file, and one that its owner may not read could not be folded."""
+        return (
+            info.st_nlink == 1
+            and info.st_dev == self._device
+            and info.st_mode & 0o400 != 0
+            and len(self.files) < _MOST_FILES
+        )
+
+    def seq_of(self, info: os.stat_result) -> int:
+        """The change for which this inode has a name here, or 0."""
+        return self._seqs.get(info.st_ino, 0) if info.st_dev == self._device else 0
+
+    def move_in(self, seq: int, directory: int, name: bytes, info: os.stat_result) -> None:
+        try:
+            os.rename(name, b"%d" % seq, src_dir_fd=directory, dst_dir_fd=self._fd)
+        except OSError as error:
+            raise CannotHold(error.errno, error.strerror) from None
+        self._add(seq, info)
+
+    def link_in(self, seq: int, directory: int, name: bytes, info: os.stat_result) -> None:
+        """For a file that a rename is about to replace, whose name must never be missing."""
+        try:
+            os.link(name, b"%d" % seq, src_dir_fd=directory, dst_dir_fd=self._fd, follow_symlinks=False)
+        except OSError as error:
+            raise CannotHold(error.errno, error.strerror) from None
+        self._add(seq, info)
+
+    def copy_in(self, seq: int, fd: int, first: int, end: int, info: os.stat_result) -> bool:
+        """Some blocks of a file that stays, copied as they are."""
+        if self._fd < 0 or len(self.files) >= _MOST_FILES:
+            return False
+        try:
+            copy = os.open(b"%d" % seq, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self._fd)
+        except OSError:
+            return False
+        try:
+            os.ftruncate(copy, info.st_size)
+            offset, length = first * BLOCK, min(end * BLOCK, info.st_size) - first * BLOCK
+            os.lseek(copy, offset, os.SEEK_SET)
+            is_whole = os.sendfile(copy, fd, offset, length) == length
+            os.utime(copy, ns=(0, info.st_mtime_ns))
+            copied = os.fstat(copy)
+            # This filesystem may keep times more coarsely than the workspace's.
+            if is_whole := is_whole and copied.st_mtime_ns == info.st_mtime_ns:
+                self._add(seq, copied)
+        except OSError:
+            is_whole = False
+        finally:
+            os.close(copy)
+        if not is_whole:
+            self.unlink(seq)
+        return is_whole
+
+    def move_out(self, seq: int, directory: int, name: bytes, info: os.stat_result) -> None:
+        try:
+            libc.renameat2(self._fd, b"%d" % seq, directory, name, libc.RENAME_NOREPLACE)
+        except OSError as error:
+            raise CannotHold(error.errno, error.strerror) from None
+        self.let_go(seq)
+        self._seqs.pop(info.st_ino, None)
+        self._moves += 1
+
+    def let_go(self, seq: int) -> None:
+        """No record needs the file any more. `unlink` it once that is durable."""
+        self.size -= self.files.pop(seq, 0)
+
+    def unlink(self, seq: int) -> None:
+        """Call without the lock where the file may be large: freeing its blocks takes a while."""
+        with contextlib.suppress(FileNotFoundError):
+            fd = os.open(b"%d" % seq, os.O_PATH | os.O_NOFOLLOW, dir_fd=self._fd)
+            try:
+                os.unlink(b"%d" % seq, dir_fd=self._fd)
+                # The descriptor keeps the number from passing to another file meanwhile.
+                self._seqs.pop(os.fstat(fd).st_ino, None)
+            finally:
+                os.close(fd)
+
+    @contextlib.contextmanager
+    def opened(self, change: Change) -> Iterator[int]:
+        """Raises Unavailable unless the file is as the change found it, once it has been read too."""
+        try:
+            fd = os.open(b"%d" % change.seq, _OPEN_FLAGS, dir_fd=self._fd)
+        except FileNotFoundError:
+            raise Unavailable(MISSING) from None
+        except PermissionError:
+            raise Unavailable(ALTERED) from None
+        try:
+            yield fd
+            info = os.fstat(fd)
+        finally:
+            os.close(fd)
+        _require_as_found(change, info)
+
+    def as_found(self, change: Change) -> os.stat_result:
+        """Raises Unavailable as `opened` does."""
+        try:
+            info = os.stat(b"%d" % change.seq, dir_fd=self._fd, follow_symlinks=False)
+        except FileNotFoundError:
+            raise Unavailable(MISSING) from None
+        _require_as_found(change, info)
+        return info
+
+    def data_blocks(self, change: Change) -> Iterable[int]:
+        assert change.saved is not None and change.before is not None
+        if not change.before.sparse:
+            return range(change.saved.first, change.saved.end)
+        with self.opened(change) as fd:
+            return list(data_blocks(fd, change.saved.first, change.saved.end))
+
+    def read(self, change: Change, number: int) -> bytes:
+        with self.opened(change) as fd:
+            return os.pread(fd, BLOCK, number * BLOCK)
+
+    def sync(self) -> None:
+        """A file that was written just before it came here may not be on the disk yet."""
+        with self._syncing:
+            moves, dirty = self._moves, self._maybe_dirty[:]
+            if moves == self._synced_moves:
+                return
+            if len(dirty) > _SYNCED_ONE_BY_ONE:
+                libc.syncfs(self._fd)
+            else:
+                for seq in dirty:
+                    with contextlib.suppress(FileNotFoundError, PermissionError):
+                        sync_path(f"{self._path}/{seq}")
+            os.fsync(self._fd)
+            del self._maybe_dirty[: len(dirty)]
+            self._synced_moves = moves

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from stat import S_IFDIR, S_IFREG, S_IRWXU
 from typing import Literal, NamedTuple
 
@@ -46,8 +46,6 @@ class Guard:
         self._sessions = sessions
         self._patterns = list(patterns)
         self._compiled: tuple[object, Protection] | None = None
-        self._own_trees: set[bytes] = set()
-        self._on_the_way: set[bytes] = set()
 
     def _protection(self, step: OpenStep) -> Protection | None:
         patterns = self._patterns
@@ -60,11 +58,6 @@ class Guard:
             lines = [line for line in map(self._roots.pattern, patterns) if line]
             self._compiled = key, Protection(self._tree, lines)
         return self._compiled[1]
-
-    def keep_for_cowfs(self, trees: Iterable[str], on_the_way: Iterable[str]) -> None:
-        """Nobody may change, through a further root, what an undo will need, nor the way to it."""
-        for paths, kept in (trees, self._own_trees), (on_the_way, self._on_the_way):
-            kept.update(path for path in map(self._roots.relative, paths) if path and path.startswith(b".."))
 
     def check(self, step: OpenStep, intents: Sequence[Intent]) -> None:
         """Raises, having noted it in the step, if the operation must not go ahead."""
@@ -94,12 +87,12 @@ class Guard:
         shuts_out = intent.mode is not None and intent.mode & S_IRWXU != S_IRWXU
         if node in roots.immovable and intent.unlinked:
             return _Refusal(self._tree.path(node), "cowfs", errno.EBUSY)
-        if step.is_restore or not self._on_the_way:
+        if step.is_restore or not roots.served.on_the_way:
             return None
         is_harmless = intent.kind == S_IFDIR and not intent.unlinked and not shuts_out
         for path in self._paths(intent):
-            if (path in self._on_the_way and not is_harmless) or any(
-                (path + b"/").startswith(top + b"/") for top in self._own_trees
+            if (path in roots.served.on_the_way and not is_harmless) or any(
+                (path + b"/").startswith(top + b"/") for top in roots.served.own_trees
             ):
                 return _Refusal(path, "cowfs")
         return None

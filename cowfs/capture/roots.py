@@ -6,16 +6,17 @@ mount, which is then bound over the real directory.
 """
 
 import contextlib
+import fcntl
 import os
 import shlex
 import threading
 from collections.abc import Iterable
-from stat import S_IFDIR
+from stat import S_IFDIR, S_ISDIR
 
 import msgspec
 
 from cowfs.errors import CowfsError
-from cowfs.linux import mounts
+from cowfs.linux import filesystems, mounts
 from cowfs.locate import HIDDEN_ROOT_PREFIX, find_mount, is_within
 from cowfs.store import location
 from cowfs.store.records import Decoder, encode
@@ -23,7 +24,7 @@ from cowfs.store.store import Store
 from cowfs.tree.nodes import Node, Tree
 
 MOST_ROOTS = 64
-_KEY = b"!roots"
+_KEY, _SERVED_KEY = b"!roots", b"!served"
 _STAND_IN_IDS = 2**62
 _NOT_FILES = ("/proc", "/sys", "/dev/pts")
 
@@ -34,7 +35,16 @@ class Root(msgspec.Struct, array_like=True):
     identity: tuple[int, int]
 
 
-_decode = Decoder(list[Root])
+class Served(msgspec.Struct, array_like=True):
+    """What a mount serves of the roots. It is kept so that the next daemon can serve the same."""
+
+    shown: list[bytes] = []  # absolute, as is `covered`
+    covered: list[bytes] = []
+    own_trees: set[bytes] = set()  # cowfs's own files, which nothing may change
+    on_the_way: set[bytes] = set()  # what is passed in reaching those
+
+
+_decode, _decode_served = Decoder(list[Root]), Decoder(Served)
 
 
 def _refusal(path: str, cause: str, hint: str) -> CowfsError:
@@ -43,6 +53,10 @@ def _refusal(path: str, cause: str, hint: str) -> CowfsError:
 
 def _open(path: str) -> int:
     return os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+
+
+def _is_listable(fd: int) -> bool:
+    return S_ISDIR(os.fstat(fd).st_mode) and not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH
 
 
 class Roots:
@@ -57,6 +71,7 @@ class Roots:
         self._known: dict[bytes, Root] = {}
         self._nodes: dict[str, Node] = {}  # of those that are open, by absolute path
         self.shown: dict[str, bytes] = {}  # the hidden name of each directory that the mount serves
+        self.served = Served()
         self.stand_ins: set[Node] = set()
         self.immovable: set[Node] = set()  # directories that cannot move, as a graft lies at or below them
 
@@ -95,15 +110,65 @@ class Roots:
             return None if sign + text != given or is_within(text, self._home) else given
         return f"{sign}/{os.fsdecode(path)}" if path else f"{sign}/*"
 
+    def way_to(self, directory: Node) -> list[bytes] | None:
+        """The names that lead to it from the top of the mount, if any do. Call with the lock held."""
+        tree = self._tree
+        *_, top = tree.ancestry(directory)
+        if top is not tree.root:
+            return None
+        names = tree.split(tree.path(directory))
+        if not names or (root := self.paths().get(names[0])) is None:
+            return names
+        path = os.path.join(root, *map(os.fsdecode, names[1:]))
+        shown = next((each for each in self.shown if is_within(path, each)), None)
+        if shown is None:
+            return None
+        return [self.shown[shown], *filter(None, os.fsencode(path[len(shown) :]).split(b"/"))]
+
+    def resume(self, descriptors: Iterable[int]) -> None:
+        """For a daemon that takes a mount over. Paths may lead into that, so it uses the last one's files."""
+        known = self._load()
+        by_inode = {
+            filesystems.lasting_inode_number(fd): fd for fd in descriptors if known and _is_listable(fd)
+        }
+        for root in known:
+            fd = by_inode.get(root.identity[0])
+            if fd is not None and location.identity_of(fd) == root.identity:
+                self._attach(root.name, os.readlink(f"/proc/self/fd/{fd}"), os.dup(fd))
+        self._join()
+        if saved := self._store.tables.get(_SERVED_KEY):
+            self.served = _decode_served(saved)
+        self.cover(map(os.fsdecode, self.served.covered))
+        for path in map(os.fsdecode, self.served.shown):
+            if any(is_within(path, top) for top in self._nodes):
+                with contextlib.suppress(CowfsError):
+                    self.show(path)
+
+    def keep_for_cowfs(self, covered: list[str], trees: Iterable[str], on_the_way: Iterable[str]) -> None:
+        """Nobody may change, through a further root, what an undo will need, nor the way to it."""
+        served = self.served
+        self.cover(covered)
+        with self._lock:
+            served.shown = [os.fsencode(path) for path in self.shown]
+            served.covered = sorted({*served.covered, *map(os.fsencode, covered)})
+            for paths, kept in (trees, served.own_trees), (on_the_way, served.on_the_way):
+                kept.update(path for path in map(self.relative, paths) if path and path.startswith(b".."))
+            self._store.tables.commit({_SERVED_KEY: encode(served)})
+
+    def _load(self) -> list[Root]:
+        saved = self._store.tables.get(_KEY)
+        with contextlib.suppress(CowfsError):
+            self._known = {root.name: root for root in _decode(saved)} if saved else {}
+        return list(self._known.values())
+
     def reopen(self) -> None:
         """Opens the roots that history knows, so that a restore reaches them with or without `--also`.
 
         Only the very directory will do: a history that came from elsewhere must not reach into this home.
         """
-        saved = self._store.tables.get(_KEY)
-        with contextlib.suppress(CowfsError):
-            self._known = {root.name: root for root in _decode(saved)} if saved else {}
-        for root in self._known.values():
+        if self._store.tables.get(_SERVED_KEY):
+            self._store.tables.stage(_SERVED_KEY, None)
+        for root in self._load():
             moved_along = os.path.normpath(os.path.join(self._workspace, os.fsdecode(root.name)))
             for path in (moved_along, os.fsdecode(root.path)):
                 with contextlib.suppress(OSError, CowfsError):
@@ -215,7 +280,8 @@ class Roots:
         return node if node.kind == S_IFDIR else None
 
     def _anchor(self, node: Node) -> None:
+        node.grafts = node.grafts or {}
         for each in self._tree.ancestry(node):
             if each not in self.immovable and each is not self._tree.root:
                 self.immovable.add(each)
-                each.lookups += 1  # A node that the kernel forgot would come back without its grafts.
+                each.lookups += 1  # A new daemon cannot tell whether the kernel knows it, so it always may.

@@ -61,6 +61,17 @@ def print_changes(out: Stream, result: api.Show | api.Report, verbs: dict[str, s
     print_folded(out, result["folded"], f"  {'inside':{width}}  ")
 
 
+def print_git(out: Stream, result: api.Show | api.Report, everything: bool) -> None:
+    # A report's notes name the refs that stay, and say why.
+    events = [event for event in result.get("git", ()) if event["kind"] != "stays"]
+    shown = events if everything else events[:SHORT_LIST]
+    width = max(map(len, RESTORE_VERBS.values() if "action" in result else _KIND_STYLES))
+    for event in shown:
+        where = "" if event["repository"] == ".git" else f" (in {event['repository']})"
+        out.line((f"  {'git':{width}}  ", "blue"), event["text"], (where, "dim"))
+    print_remainder(out, len(events) - len(shown))
+
+
 def print_folded(out: Stream, trees: Sequence[api.Folded], lead: str) -> None:
     for tree in sorted(trees, key=_changes_in, reverse=True)[:_LARGEST_TREES]:
         out.line((lead, "dim"), tree["path"].rstrip("/"), "/  ", *tally(tree["counts"]))

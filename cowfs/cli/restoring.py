@@ -167,6 +167,7 @@ def print_report(
     )
     if outcome != "conflict":
         listing.print_changes(out, report, listing.RESTORE_VERBS)
+        listing.print_git(out, report, everything)
     listing.print_problems(out, "conflict", "red", report["conflicts"], everything)
     listing.print_problems(out, "failed", "red", report["failures"], everything)
     listing.print_problems(out, "left", "yellow", report["left"], everything)
@@ -177,7 +178,8 @@ def print_report(
         call.hint(f"`cowfs undo {report['passed_over'][0]['ref']}` asks for that one", out)
     if outcome == "conflict":
         for flag, effect in _WAYS_OUT.items():
-            if flag not in call.words:
+            is_safe = "ways_out" not in report or flag[2:].replace("-", "_") in report["ways_out"]
+            if is_safe and flag not in call.words:
                 call.hint(f"`cowfs {retry} {flag}` {effect}", out)
         return
     if outcome != "nothing" or report["gaps"]:

@@ -21,6 +21,11 @@ _USAGE = (
     ("redo", "reverse the last undo"),
 )
 _VERBS = {"list": "list", "log": "list", "undo": "undo", "preview": "preview", "redo": "redo", "help": "help"}
+_WAYS_OUT = {
+    "merge": "--merge to merge text",
+    "skip_conflicts": "--skip-conflicts to leave these",
+    "force": "--force to overwrite them",
+}
 _FLAGS = ("--dry-run", "--merge", "--skip-conflicts", "--force", "--keep-times", "--patch", "--hunks")
 _COUNTS = {"steps": "steps", "step": "steps", "turns": "count", "--steps": "steps", "--count": "count"}
 _REF = re.compile(r"[0-9]{1,15}(\.[0-9]{1,15})?|r[0-9]{1,15}")
@@ -77,7 +82,8 @@ def _run(call: Call, words: list[str], session: str, name: str, default: str) ->
             _require_changed(call, path)
     text = wording.report(report)
     if report["outcome"] == "conflict":
-        text += "\nAdd --merge to merge text, --skip-conflicts to leave these, or --force to overwrite them."
+        *ways, last = (_WAYS_OUT[way] for way in report.get("ways_out", _WAYS_OUT))
+        text += f"\nAdd {''.join(f'{way}, ' for way in ways)}{'or ' * bool(ways)}{last}."
     elif report["outcome"] == "nothing" and "refs" not in params:
         text += f"\nThat is for this conversation; `{name} list all` shows the turns of others."
     elif report["ref"] and method == "undo":

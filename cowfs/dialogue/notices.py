@@ -38,7 +38,9 @@ def _stale_files(call: Call, session: str) -> str | None:
     restored, removed = listed[: len(stale["restored"])], listed[len(stale["restored"]) :]
     lines += ["Restored:", *restored] if restored else []
     lines += ["Removed:", *removed] if removed else []
-    return "\n".join(lines + wording.and_more(len(listed), stale["total"]))
+    return "\n".join(
+        lines + wording.and_more(len(listed), stale["total"]) + wording.git(stale.get("git", []))
+    )
 
 
 def _deleted_files(call: Call, ref: str, total: int) -> list[str]:

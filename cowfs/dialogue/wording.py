@@ -84,6 +84,13 @@ def _problems(heading: str, problems: Sequence[api.Problem]) -> list[str]:
     return [heading, *lines, *and_more(len(shown), len(problems))] if problems else []
 
 
+def git(events: Sequence[api.GitEvent]) -> list[str]:
+    """Quoted, since an agent chose the names of the branches."""
+    shown = events[:_MAX_PROBLEMS]
+    lines = [f"  {quoted(event['repository'])}: {quoted(event['text'])}" for event in shown]
+    return ["In git:", *lines, *and_more(len(shown), len(events))] if events else []
+
+
 def gaps(found: Iterable[api.Gap]) -> list[str]:
     return [
         f"Cannot be brought back ({printable(gap['reason'])}): {plural(gap['count'], 'path')}"
@@ -138,7 +145,7 @@ def show(shown: api.Show, offset: int) -> str:
     end = offset + len(shown["changes"])
     if end < shown["total"]:
         lines.append(f"  and {shown['total'] - end:,} more; pass offset {end}")
-    return "\n".join([*lines, *_folded(shown["folded"]), *gaps(shown["gaps"])])
+    return "\n".join([*lines, *_folded(shown["folded"]), *git(shown.get("git", [])), *gaps(shown["gaps"])])
 
 
 def diff(page: api.Diff) -> str:
@@ -179,7 +186,7 @@ def report(result: api.Report) -> str:
     lines += _problems("Not restored:", result["failures"])
     lines += _problems("Left as they are:", result["left"])
     lines += _problems("Conflicts:", result["conflicts"])
-    lines += remarks
+    lines += git(result.get("git", [])) + remarks
     lines += [f"  {_EFFECTS[change['kind']]} {_change(change)}" for change in result["changes"]]
     lines += and_more(len(result["changes"]), result["total"])
     return "\n".join(lines + _folded(result["folded"]))

@@ -2,7 +2,7 @@
 
 import heapq
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from stat import S_ISDIR
 from typing import NamedTuple
 
@@ -68,7 +68,7 @@ class Graph:
         except (ObjectFormatException, ValueError):
             return None
 
-    def beyond(self, tip: bytes, known: "Ancestry", limit: int) -> list[bytes]:
+    def beyond(self, tip: bytes, known: Container[bytes], limit: int) -> list[bytes]:
         """The commits that `tip` leads to and `known` lacks, children first, up to `limit` of them."""
         found: list[bytes] = []
         seen = {tip}
@@ -102,7 +102,8 @@ class Ancestry:
     def gave_up(self) -> bool:
         return self._allowance <= 0
 
-    def __contains__(self, object_id: bytes) -> bool:
+    def __contains__(self, object_id: object) -> bool:
+        assert isinstance(object_id, bytes)
         oldest = self._graph.time(object_id) - _CLOCK_SKEW
         while object_id not in self._seen and self._frontier and not self.gave_up:
             if -self._frontier[0][0] < oldest:

@@ -1,7 +1,7 @@
 """The net effect of a set of changes: what each name held before them and after them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter, itemgetter
 from stat import S_IFDIR, S_IFREG
 from typing import Literal
@@ -10,10 +10,11 @@ from cowfs.history.chains import Chains
 from cowfs.history.versions import Version, Versions, after, before, links_up, same_attributes
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import ROOT, Change, Place
-from cowfs.text.gitindex import same_entries
+from cowfs.text.gitindex import Neighbours, same_entries
 
 Kind = Literal["added", "modified", "deleted", "renamed", "metadata"]
 Interlude = tuple[Version | None, Version | None]  # what the set left, and what it found on coming back
+Read = Callable[[Place], bytes | None]  # the file that is there now
 _LARGEST_INDEX = 256 << 20
 
 
@@ -107,7 +108,8 @@ _Event = tuple[int, int, Side, _Track]
 
 
 class _Netting:
-    def __init__(self, chains: Chains, versions: Versions, start: int, end: int) -> None:
+    def __init__(self, chains: Chains, versions: Versions, read: Read, start: int, end: int) -> None:
+        self._read = read
         self._chains = chains
         self._versions = versions
         self._start, self._end = start, end
@@ -215,14 +217,17 @@ class _Netting:
         if wrote and not self._versions.same_contents(was, now):
             delta.rewritten = True
             delta.kind = None if self._is_index_refresh(old, new) else "modified"
-        elif not same_attributes(was.meta, now.meta) or _is_relinked_or_touched(was, now, wrote):
+        elif not same_attributes(was.meta, now.meta):
             delta.kind = "metadata"
+        elif _is_relinked_or_touched(was, now, wrote) and not new.place[1].startswith(b"sharedindex."):
+            delta.kind = "metadata"  # Git touches the shared half of a split index whenever it reads it.
         return delta
 
     def _is_index_refresh(self, old: Side, new: Side) -> bool:
-        if new.place[1] != b"index" or b".git" not in self._chains.path(new.place, self._end):
-            return False
-        return is_index_refresh(self._versions, old.version, new.version)
+        directory, name = new.place
+        return name == b"index" and is_index_refresh(
+            self._versions, old.version, new.version, lambda name: self._read((directory, name))
+        )
 
     def _finish(self, delta: Delta) -> None:
         if delta.old:
@@ -239,16 +244,21 @@ def _is_relinked_or_touched(was: Version, now: Version, wrote: bool) -> bool:
     return was.meta.mtime != now.meta.mtime and wrote == (was.kind == S_IFDIR)
 
 
-def is_index_refresh(versions: Versions, one: Version, other: Version) -> bool:
+def is_index_refresh(
+    versions: Versions, one: Version, other: Version, neighbours: Neighbours = lambda name: None
+) -> bool:
     if any(each.kind != S_IFREG or each.meta.size > _LARGEST_INDEX for each in (one, other)):
         return False
     try:
-        return same_entries(versions.read(one), versions.read(other))
+        is_index = versions.read(one, 0, 4) == b"DIRC"
+        return is_index and same_entries(versions.read(one), versions.read(other), neighbours)
     except Unavailable:
         return False
 
 
-def net(changes: Sequence[Change], chains: Chains, versions: Versions) -> list[Delta]:
+def net(
+    changes: Sequence[Change], chains: Chains, versions: Versions, read: Read = lambda place: None
+) -> list[Delta]:
     """`changes` come in order, and need not be all that happened in their time. Sorted by path."""
     if not changes:
         return []
@@ -261,7 +271,7 @@ def net(changes: Sequence[Change], chains: Chains, versions: Versions) -> list[D
         if track is None:
             track = tracks[change.oid] = _Track(change)
         track.add(change, when)
-    netting = _Netting(chains, versions, changes[0].seq, changes[-1].seq + 1)
+    netting = _Netting(chains, versions, read, changes[0].seq, changes[-1].seq + 1)
     for track in tracks.values():
         netting.add_object(track)
     netting.pair_up()

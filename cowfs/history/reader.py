@@ -10,9 +10,9 @@ from cowfs.history.deltas import Delta, Side, net
 from cowfs.history.live import Live
 from cowfs.history.refs import Work
 from cowfs.history.telling import kinds, told
-from cowfs.history.versions import Versions
+from cowfs.history.versions import Version, Versions
 from cowfs.store.chunks import Unavailable
-from cowfs.store.records import Change, Gap, Step, StepId, Summary
+from cowfs.store.records import Change, Gap, Place, Step, StepId, Summary
 from cowfs.store.store import Store
 
 Recent = dict[tuple[tuple[StepId, int], ...], list[Delta]]
@@ -85,7 +85,11 @@ class Reader:
 
     def net(self, changes: Sequence[Change]) -> list[Delta]:
         self.was_large |= len(changes) >= _WORTH_KEEPING
-        return net(changes, self.chains, self.versions)
+        return net(changes, self.chains, self.versions, self._read_present)
+
+    def _read_present(self, place: Place) -> bytes | None:
+        entry = self.live.at(place)
+        return self.versions.read(Version(self.live.meta(entry.node), node=entry.node)) if entry else None
 
     def deltas(self, steps: Sequence[Step]) -> list[Delta]:
         """The last large result is kept, as a page asks for one turn many times over."""

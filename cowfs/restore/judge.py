@@ -16,7 +16,7 @@ from cowfs.history.reader import Reader
 from cowfs.history.versions import Version, same_attributes, same_xattrs
 from cowfs.restore.plan import Action, Options, Plan
 from cowfs.store.chunks import Unavailable
-from cowfs.store.records import ROOT, Meta, Place
+from cowfs.store.records import ROOT, Change, Meta, Place
 from cowfs.text.merge import MAX_MERGE_SIZE, merge
 
 _WRITE_BACK_NS = 60 * 10**9
@@ -203,10 +203,13 @@ class Judge:
         later = self._reader.chains.since(change.oid, change.seq + 1)
         if not later:
             return f"{verb} underneath the mount"
-        turn = self._reader.store.turn(later[-1].step[0])
+        return f"{verb} {self.author(later[-1])}"
+
+    def author(self, change: Change) -> str:
+        turn = self._reader.store.turn(change.step[0])
         if turn is None or turn.id < 0:
-            return f"{verb} by restore {turn_ref(later[-1].step[0])}"
-        return f"{verb} in turn {turn.id}" + (", outside any marked turn" if turn.kind == "unmarked" else "")
+            return f"by restore {turn_ref(change.step[0])}"
+        return f"in turn {turn.id}" + (", outside any marked turn" if turn.kind == "unmarked" else "")
 
     def check_allowed(self, action: Action) -> None:
         # Overwriting it would either destroy its contents or put them in the store.

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, field
 from stat import S_IFDIR
 
+from cowfs import api
 from cowfs.history.deltas import Kind
 from cowfs.history.live import Entry
 from cowfs.history.versions import Content, Version
@@ -118,10 +119,20 @@ class Plan:
     failures: list[Problem] = field(default_factory=list)
     left: list[Problem] = field(default_factory=list)  # what stays changed, beyond any restore's reach
     notes: list[Problem] = field(default_factory=list)
+    git: list[api.GitEvent] = field(default_factory=list)
+    units: list[api.Unit] = field(default_factory=list)
+    bundles: list[tuple[bytes, list[Action]]] = field(default_factory=list)  # each unit's path and actions
+    ruled_out: list[tuple[bytes, str]] = field(default_factory=list)  # conflicts, and what would not help
+
+    @property
+    def ways_out(self) -> list[str]:
+        paths = {path for path, _ in self.conflicts}
+        ruled_out = {way for path, way in self.ruled_out if path in paths}
+        return [way for way in ("merge", "skip_conflicts", "force") if way not in ruled_out]
 
     def fingerprint(self, refs: list[str]) -> str:
         """Differs if anything that the plan would touch has changed."""
-        digest = hashlib.sha256(repr((refs, self.conflicts, self.failures)).encode())
+        digest = hashlib.sha256(repr((refs, self.conflicts, self.failures, self.git)).encode())
         for action in self.actions:
             entries = [*action.displaced, *([action.current] if action.current else [])]
             stamps = [entry.info.st_ctime_ns for entry in entries if entry.node.kind != S_IFDIR]

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from stat import S_IFDIR, S_IFREG
 
@@ -11,10 +12,13 @@ from cowfs.history.chains import NOW
 from cowfs.history.deltas import Delta
 from cowfs.history.live import Entry
 from cowfs.history.reader import Reader
+from cowfs.history.sites import Survey
 from cowfs.history.versions import Version, before
-from cowfs.restore.git import GitRules
+from cowfs.restore.caches import Caches
+from cowfs.restore.dividing import plan_units, without_split_units
 from cowfs.restore.judge import OTHER_USER, Judge
 from cowfs.restore.plan import Action, Folder, Options, Plan, Problem
+from cowfs.restore.unit import Bench, Surroundings, Unit
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change, Meta
 from cowfs.tree.nodes import Node
@@ -31,37 +35,48 @@ def make_plan(
     everything: Sequence[Delta],
     deltas: Sequence[Delta],
     kept: Callable[[], list[Change]] | None,
+    around: Surroundings | None = None,
 ) -> Plan:
-    """Plans to take back `deltas`, a part of `everything`. With no `kept`, a repository is files like any."""
+    """Plans to take back `deltas`, a part of `everything`. With no `kept`, units are files like any."""
     plan = Plan()
     judge = Judge(reader, policy, options, plan)
-    git = GitRules(reader, judge)
+    caches = Caches(reader, {delta.path for delta in everything if Caches.is_tag(delta.path)})
+    actions: list[Action] = []
+    units: list[Unit] = []
+    loose = deltas
     if kept:
-        deltas = git.select(everything, deltas, kept)
-    actions = []
-    for delta in deltas:
-        force = options.force or (kept is not None and git.is_internal(delta.path))
-        if delta.kind and (action := judge.judge(delta, force)):
-            actions.append(action)
-    if kept:
-        actions = git.drop_half_restored(actions, plan.failures)
-        plan.notes += git.notes
+        bench = Bench(reader, policy, options, Survey(reader, everything), around or Surroundings())
+        units, actions, loose = plan_units(bench, deltas, kept, plan)
+    unforced = Judge(reader, policy, replace(options, merge=False), plan)
+    for delta in loose:
+        if delta.kind:
+            is_cached = kept and (options.force or options.merge) and caches.holding(delta.path)
+            if action := unforced.judge(delta, False) if is_cached else judge.judge(delta, options.force):
+                actions.append(action)
     if options.keep_times:
         plan.retimed = [action for delta in deltas if not delta.kind and (action := judge.retime(delta))]
-    actions = _one_for_each_name(actions, plan)
     successors = {
         delta.old.version.oid: delta.new.version.oid
         for delta in everything
         if delta.old and delta.new and delta.old.version.kind == S_IFDIR == delta.new.version.kind
     }
+    known = len(plan.conflicts)
+    actions = _one_for_each_name(actions, plan)
+    actions = without_split_units(units, actions, plan.conflicts[known:], plan)
     # An action that cannot go ahead leaves a name taken that another was counting on.
     while (layout := _Layout(reader, judge, options, actions, successors)).blocked:
         plan.conflicts += layout.conflicts
         plan.failures += layout.failures
         assert not layout.blocked.isdisjoint(actions)
         actions = [action for action in actions if action not in layout.blocked]
+        actions = without_split_units(units, actions, [*layout.conflicts, *layout.failures], plan)
     plan.actions = sorted(layout.actions, key=attrgetter("path"))
     plan.notes += layout.notes
+    for unit in units:
+        unit.report(plan)
+    plan.bundles = [(unit.path, unit.bound) for unit in units if unit.bound]
+    if kept:
+        caches.sum_up(plan)
     plan.conflicts = sorted(set(plan.conflicts))
     _find_other_names(reader, plan.actions)
     return plan

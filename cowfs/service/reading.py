@@ -9,6 +9,7 @@ from cowfs import api
 from cowfs.errors import CowfsError
 from cowfs.history import refs, telling
 from cowfs.history.deltas import Delta
+from cowfs.history.gitevents import events_of
 from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
 from cowfs.history.snapshot import Snapshot
@@ -110,6 +111,7 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
             "changes": [_change(workspace, delta) for delta in listed],
             "folded": folded,
             "total": len(shown),
+            "git": events_of(reader, deltas, paths, taking_back=bool(work and work.turn.id < 0)),
         }
         for entry, delta in zip(result["changes"], listed, strict=True) if given.mark_ignored else ():
             if sieve.is_ignored(delta):
@@ -248,6 +250,8 @@ def stale(workspace: Workspace, peer: Peer, given: params.Stale) -> api.Stale:
             for path in sorted(exists)[: given.limit]:
                 result["restored" if exists[path] else "removed"].append(os.fsdecode(path))
             result["total"] = len(exists)
+            steps = [step for work in works for step in work.steps]
+            result["git"] = events_of(reader, reader.deltas(steps), taking_back=True)
         return result
 
 

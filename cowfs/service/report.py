@@ -122,6 +122,9 @@ def of_plan(
         "failures": describe.problems(plan.failures),
         "left": describe.problems(left),
         "notes": describe.problems(plan.notes),
+        "git": plan.git,
+        "units": plan.units,
+        "ways_out": plan.ways_out,
         "quarantined": [
             os.fsdecode(reader.live.path(each.parent, each.name)) for each in quarantined[: given.limit]
         ],

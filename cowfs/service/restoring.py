@@ -1,6 +1,7 @@
 """Undo, restore and redo: choose what to take back, plan it, apply it, and tell everyone."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Sequence
 from itertools import islice
@@ -11,6 +12,7 @@ from cowfs.capture.ledger import OpenTurn, turn_ref
 from cowfs.errors import CowfsError
 from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
+from cowfs.restore.apply import Applier
 from cowfs.restore.plan import Plan
 from cowfs.service import applying, on_restore, outcomes, params, report, scopes, selecting, subjects
 from cowfs.service.retrying import Retries
@@ -162,6 +164,7 @@ def _perform(
         applier = applying.apply(
             workspace, reader, turn, plan, timed, given.keep_times, peer.progress, touched
         )
+        _require_whole_units(plan, applier)
         if applier.failures:
             marks = outcomes.marks(request, scope, plan, applier.failed, applier.failures)
         report.amend(result, given, plan, applier, turn_ref(turn.record.id))
@@ -169,6 +172,19 @@ def _perform(
         turn.record.attempt = marks.attempt
         applying.finish(workspace, turn, marks.undone.items())
     return result
+
+
+def _require_whole_units(plan: Plan, applier: Applier) -> None:
+    """Raising has the whole restore taken back, which is the only way to mend a unit that is half written."""
+    for path, actions in plan.bundles if applier.failed else ():
+        if failed := {action.path for action in actions if action in applier.failed}:
+            file, reason = next(problem for problem in applier.failures if problem[0] in failed)
+            raise CowfsError(
+                "unavailable",
+                f"cannot restore {os.fsdecode(file)}: {reason}; as {os.fsdecode(path) or '.'} goes back "
+                "only whole, the restore was taken back",
+                "mend that and run it again, or name the other paths to restore",
+            )
 
 
 def _idle_open_turns(

@@ -17,6 +17,7 @@ from cowfs.restore.outside import escaped_edits
 from cowfs.restore.plan import Options, Plan, Problem
 from cowfs.restore.planner import make_plan
 from cowfs.restore.times import freshen_replacements
+from cowfs.restore.unit import Surroundings
 from cowfs.service import params, selecting
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.records import Change, Step
@@ -95,7 +96,9 @@ def plan_of(
     guest = peer.uid if peer.is_guest else None
     options = Options(given.merge, given.skip_conflicts, given.force, given.keep_times, guest)
     kept = None if request.deltas else lambda: _kept_since(reader, scope.changes)
-    plan = make_plan(reader, workspace.policy, options, scope.everything, deltas, kept)
+    relative, device = workspace.recorder.roots.relative, workspace.kernel.device
+    around = Surroundings(scope.changes, request.paths, workspace.path, relative, device)
+    plan = make_plan(reader, workspace.policy, options, scope.everything, deltas, kept, around)
     plan.failures += [(delta.path, _DOUBTFUL) for delta in doubtful]
     if not given.keep_times:
         freshen_replacements(reader, plan, guest)
@@ -117,6 +120,8 @@ def changed_while_unmounted(
 
 
 def _kept_since(reader: Reader, changes: list[Change]) -> list[Change]:
+    if not changes:
+        return []
     ours = {change.step for change in changes}
     return [
         change for change in reader.store.changes(changes[0].seq, reader.horizon) if change.step not in ours

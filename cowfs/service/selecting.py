@@ -6,6 +6,7 @@ from itertools import islice, takewhile
 
 from cowfs.errors import CowfsError
 from cowfs.history import moments, refs
+from cowfs.history.gitevents import events_of
 from cowfs.history.reader import Reader, is_under, unrecorded
 from cowfs.history.refs import Work
 from cowfs.service import params
@@ -69,7 +70,12 @@ def has_changed(reader: Reader, work: Work) -> bool:
 def touches(reader: Reader, work: Work, paths: Sequence[bytes]) -> bool:
     if any(is_under(path, paths) for gap in unrecorded(work.steps).values() for path in gap.paths):
         return True
-    return any(delta.kind for delta in reader.within(reader.deltas(work.steps), paths))
+    deltas = reader.deltas(work.steps)
+    if any(delta.kind for delta in reader.within(deltas, paths)):
+        return True
+    # A ref that is packed, or in a reftable, has a path but no file.
+    ref_paths = [path for path in paths if b"refs/" in path or path.endswith(b"HEAD")]
+    return bool(ref_paths and events_of(reader, deltas, ref_paths))
 
 
 def everything_since(reader: Reader, peer: Peer, point: int) -> list[Work]:

@@ -2,7 +2,8 @@
 
 from cowfs.units.git import Git
 from cowfs.units.jj import Jujutsu
-from cowfs.units.kind import Directory, Kind
+from cowfs.units.kind import Directory
+from cowfs.units.kind import Kind as Kind
 from cowfs.units.leveldb import LevelDB
 from cowfs.units.lmdb import LMDB
 from cowfs.units.mercurial import Mercurial

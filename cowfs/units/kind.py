@@ -39,6 +39,10 @@ class Kind:
         """The names that belong with `main`. Some may be free."""
         return ()
 
+    def includes(self, main: bytes, name: bytes) -> bool:
+        """Whether `name` would be among the members of `main`."""
+        return False
+
     def lock_file(self, name: bytes) -> bytes | None:
         """The other file on which the unit's users hold their record locks, were `name` a part of one."""
         return None

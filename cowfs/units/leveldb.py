@@ -23,6 +23,9 @@ class LevelDB(Kind):
     def members(self, directory: Directory, main: bytes) -> Iterable[bytes]:
         return [name for name in directory.names() if _MEMBER.fullmatch(name)]
 
+    def includes(self, main: bytes, name: bytes) -> bool:
+        return bool(_MEMBER.fullmatch(name))
+
     def lock_file(self, name: bytes) -> bytes | None:
         return b"LOCK"
 

@@ -25,6 +25,9 @@ class LMDB(Kind):
     def members(self, directory: Directory, main: bytes) -> Iterable[bytes]:
         return [main, _LOCK if main == _DATA else main + _LOCK_SUFFIX]
 
+    def includes(self, main: bytes, name: bytes) -> bool:
+        return name in (main, self.lock_file(main))
+
     def lock_file(self, name: bytes) -> bytes | None:
         return _LOCK if name == _DATA else name + _LOCK_SUFFIX
 

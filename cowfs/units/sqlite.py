@@ -27,6 +27,9 @@ class SQLite(Kind):
     def members(self, directory: Directory, main: bytes) -> Iterable[bytes]:
         return [main, *(main + suffix for suffix in _SUFFIXES)]
 
+    def includes(self, main: bytes, name: bytes) -> bool:
+        return name.startswith(main) and name[len(main) :] in (b"", *_SUFFIXES)
+
     def lock_file(self, name: bytes) -> bytes | None:
         # A connection in WAL mode keeps its shared lock on the main file for as long as it is open.
         return name.rpartition(b"-")[0] if name.endswith(_SUFFIXES) else None

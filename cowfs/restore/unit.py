@@ -1,0 +1,86 @@
+"""A unit in a plan: files that go back together or not at all."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from cowfs.capture.policy import Policy
+from cowfs.history.deltas import Delta
+from cowfs.history.reader import Reader
+from cowfs.history.sites import Survey
+from cowfs.linux.holders import OpenFiles
+from cowfs.restore.judge import Judge
+from cowfs.restore.plan import Action, Options, Plan, Problem
+from cowfs.store.chunks import Unavailable
+from cowfs.store.records import Change
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What units need to know beyond the net changes."""
+
+    changes: Sequence[Change] = ()  # those that are being taken back
+    paths: Sequence[bytes] = ()  # as the user named them; a packed ref has a path, but no file
+    workspace: str = ""
+    relative: Callable[[str], bytes | None] = lambda path: None  # None for a path outside every root
+    device: int = 0  # of the mount
+
+
+class Bench:
+    """What the units of one plan share."""
+
+    def __init__(
+        self, reader: Reader, policy: Policy, options: Options, survey: Survey, around: Surroundings
+    ) -> None:
+        self.reader = reader
+        self.policy = policy
+        self.options = options
+        self.survey = survey
+        self.around = around
+        self.open_files = OpenFiles()
+        self.survivors: set[bytes] = set()  # git directories that the work made, and that stay
+
+    def judge(self, findings: Plan, merge: bool = False) -> Judge:
+        return Judge(self.reader, self.policy, replace(self.options, merge=merge), findings)
+
+    @cached_property
+    def span(self) -> tuple[int, int]:
+        """When the work began and ended, in nanoseconds."""
+        ids = {change.step for change in self.around.changes}
+        steps = [step for each in ids if (step := self.reader.store.step(each))]
+        started = min((step.started for step in steps), default=2**33)
+        return int(started * 1e9), int(max((step.ended or 2**33 for step in steps), default=0) * 1e9)
+
+    def lost_contents(self, actions: Sequence[Action]) -> list[Problem]:
+        """A damaged chunk would otherwise show only once part of the unit had been written."""
+        lost = []
+        for action in actions:
+            try:
+                for block in action.content.stored if action.content else ():
+                    assert action.content is not None
+                    self.reader.versions.block(action.content, block)
+            except Unavailable as reason:
+                lost.append((action.path, str(reason)))
+        return lost
+
+
+class Unit:
+    def __init__(self, bench: Bench, path: bytes) -> None:
+        self.bench = bench
+        self.path = path
+        self.deltas: list[Delta] = []  # all that the work did to it, whatever was asked for
+        self.ours: list[Change] = []  # the changes that those come from
+        self.kept: list[Change] = []  # others' changes to it since the work began
+        self.bound: list[Action] = []  # if one of these cannot go ahead, none does
+        self.relies_on: list[Action] = []  # nor if one of these cannot, though they go ahead regardless
+
+    def plan(self, chosen: Sequence[Delta], plan: Plan) -> list[Action]:
+        """Adds its conflicts and failures to the plan, and returns `bound` with any further actions."""
+        raise NotImplementedError
+
+    def give_up(self, plan: Plan) -> None:
+        """One of `bound` has met an obstacle, so the planner drops them all."""
+        self.bound = []
+
+    def report(self, plan: Plan) -> None:
+        """Called last, when it is known whether `bound` goes ahead."""

@@ -1,0 +1,232 @@
+"""Takes back a unit that has no parts worth judging apart, such as a database."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from stat import S_IFDIR, S_IFREG
+from typing import NamedTuple
+
+from cowfs import units
+from cowfs.history.deltas import Delta
+from cowfs.history.live import Entry
+from cowfs.history.sites import Site
+from cowfs.history.versions import Version, links_up, same_attributes
+from cowfs.linux import holders
+from cowfs.restore.plan import Action, Plan
+from cowfs.restore.unit import Bench, Unit
+from cowfs.store.chunks import Unavailable
+from cowfs.store.records import meta_of
+
+_PATHS_LISTED = 10
+
+
+class Part(NamedTuple):
+    kind: units.Kind
+    site: Site
+    main: bytes = b""  # empty where the unit is the whole directory
+
+    def holds(self, site: Site, name: bytes) -> bool:
+        return site is self.site and self.kind.includes(self.main, name)
+
+
+class Whole(Unit):
+    def __init__(self, bench: Bench, part: Part) -> None:
+        super().__init__(bench, part.site.path_of(part.main) if part.main else part.site.path)
+        self.parts = [part]
+        self.kind = part.kind
+        self.has_moved = False  # later work gave its one file another name
+        self._holders: list[int] = []
+        self._is_at_stake = False
+
+    def plan(self, chosen: Sequence[Delta], plan: Plan) -> list[Action]:
+        reader, options = self.bench.reader, self.bench.options
+        files = list(self._files())
+        self._holders = self._find_holders([entry for _, entry in files])
+        if not any(map(self._matters, self.deltas)):
+            return [] if self._holders or self.kept else self._judged(self.deltas, Plan(), force=False)
+        strangers = [(path, entry) for path, entry in files if self._is_unaccounted_for(path, entry)]
+        obstacles = [
+            (delta.path, self._blame(delta)) for delta in reader.net(self.kept) if self._matters(delta)
+        ]
+        obstacles += [(self._path(entry), "changed underneath the mount") for _, entry in strangers]
+        deltas: Sequence[Delta] = self.deltas
+        if self.kept and (obstacles or not self.has_moved):
+            # What is kept can be no part of it afterwards, so that goes back too.
+            deltas = reader.net(sorted([*self.ours, *self.kept], key=attrgetter("seq")))
+            if not strangers and not any(map(self._matters, deltas)):
+                return []
+        self._is_at_stake = True
+        findings = Plan()
+        actions = self._judged(deltas, findings, options.force)
+        obstacles += findings.conflicts
+        if self._holders and not (options.force and self.kind.survives_replacement):
+            problems = plan.failures if options.force else plan.conflicts
+            problems.append(
+                (self.path, f"this {self.kind.title} is open in {self._users()}; stop that first")
+            )
+            plan.ruled_out += [(self.path, "force"), (self.path, "merge")]
+        elif obstacles and not options.force:
+            path, reason = obstacles[0]
+            subject = "" if path == self.path else f"{os.fsdecode(path)} was "
+            plan.conflicts.append(
+                (self.path, f"{subject}{reason}; this {self.kind.title} goes back only whole")
+            )
+            plan.ruled_out.append((self.path, "merge"))
+        else:
+            actions = self._without(strangers, actions, findings)
+            actions = self._as_new_files(actions, files, findings) if self._holders else actions
+            if failures := findings.failures or self.bench.lost_contents(actions):
+                plan.failures += failures
+                self.give_up(plan)
+            else:
+                self.bound = actions
+        return self.bound
+
+    def _judged(self, deltas: Sequence[Delta], findings: Plan, force: bool) -> list[Action]:
+        judge, lenient = self.bench.judge(findings), self.bench.judge(Plan())
+        found = (
+            judge.judge(delta, force)
+            if self._matters(delta) or _is_folder(delta)
+            else lenient.judge(delta, True)
+            for delta in deltas
+            if delta.kind
+        )
+        return [action for action in found if action]
+
+    def _matters(self, delta: Delta) -> bool:
+        old, new = delta.old, delta.new
+        if delta.kind is None or (delta.kind == "renamed" and self.has_moved and not delta.rewritten):
+            return False
+        if delta.kind == "metadata" and old and new and same_attributes(old.version.meta, new.version.meta):
+            return delta in self.deltas and self._holds_data(delta)
+        return self._holds_data(delta)
+
+    def _holds_data(self, delta: Delta) -> bool:
+        return not all(
+            self.kind.is_scratch(self._inner(self.bench.survey.path(side.place)), side.version.meta.size)
+            for side in (delta.old, delta.new)
+            if side
+        )
+
+    def _inner(self, path: bytes) -> bytes:
+        return path.rpartition(b"/")[2] if self.parts[0].main else self.parts[0].site.inner(path)
+
+    def _path(self, entry: Entry) -> bytes:
+        return self.bench.reader.live.path(entry.parent, entry.name)
+
+    def _files(self) -> Iterator[tuple[bytes, Entry]]:
+        live = self.bench.reader.live
+        for kind, site, main in self.parts:
+            markers = self.bench.survey.markers(site)
+            if site.node:
+                entries = map(markers.entry, kind.members(markers, main)) if main else live.walk(site.node)
+                for entry in entries:
+                    if entry and entry.node.kind == S_IFREG:
+                        yield self._inner(self._path(entry)), entry
+
+    def _blame(self, delta: Delta) -> str:
+        side = delta.new or delta.old
+        assert side and side.version.change
+        verb = "deleted" if delta.new is None else "made" if delta.old is None else "changed again"
+        return f"{verb} {self.bench.judge(Plan()).author(side.version.change)}"
+
+    def _is_unaccounted_for(self, path: bytes, entry: Entry) -> bool:
+        """Whether it was written since the work began, in a way that the history did not see."""
+        reader, info = self.bench.reader, entry.info
+        if min(info.st_mtime_ns, info.st_ctime_ns) < self.bench.span[0] or self.kind.is_scratch(
+            path, info.st_size
+        ):
+            return False
+        site = next((part.site for part in self.parts if part.site.node is entry.parent), None)
+        oid = reader.live.oid_of(site.oid if site else entry.parent.oid, entry)
+        last = reader.store.change(reader.chains.object(oid).last) if oid else None
+        if last is None or last.after is None:
+            return True
+        left = Version(last.after, last, is_after=True)
+        return not links_up(last.after, meta_of(info, None)) and not self.bench.judge(Plan()).is_as_left(
+            left, entry
+        )
+
+    def _without(
+        self, strangers: list[tuple[bytes, Entry]], actions: list[Action], findings: Plan
+    ) -> list[Action]:
+        """A later log would be replayed over the earlier database, so it goes."""
+        met = {each.node for action in actions for each in (action.current, *action.displaced) if each}
+        goals = {action.path for action in actions if action.goal}
+        for inner, entry in strangers:
+            path = self._path(entry)
+            if entry.node in met or path in goals:
+                continue
+            if self.kind.is_log(inner):
+                actions.append(Action(path, entry, None, None))
+            else:
+                findings.failures.append(
+                    (path, "it changed underneath the mount, so its earlier state is lost")
+                )
+        return actions
+
+    def _as_new_files(
+        self, actions: list[Action], files: list[tuple[bytes, Entry]], findings: Plan
+    ) -> list[Action]:
+        """Whoever has it open holds pages of the present state, and would write them over the earlier one."""
+        judge, versions = self.bench.judge(findings), self.bench.reader.versions
+        met = {action.current.node for action in actions if action.current}
+        goals = {action.path for action in actions if action.goal}
+        for _, entry in files:
+            if entry.node not in met and (path := self._path(entry)) not in goals:
+                actions.append(Action(path, entry, judge.present(entry), None))
+        for action in actions:
+            try:
+                judge.check_allowed(action)
+                if action.target and action.current and not action.recreates:
+                    action.recreates, action.content = True, versions.content(action.target)
+            except Unavailable as reason:
+                findings.failures.append((action.path, str(reason)))
+        return actions
+
+    def _find_holders(self, entries: list[Entry]) -> list[int]:
+        files = [(entry.name, entry.info.st_ino) for entry in entries]
+        devices = {self.bench.around.device, *(entry.info.st_dev for entry in entries)}
+        pids = self.bench.open_files.holders(files, devices)
+        for entry in entries:
+            if entry.name == self.kind.pid_file and (pid := self._pid_in(entry)):
+                pids = {pid} if holders.works_in(pid, entry.parent.name) else pids
+        return sorted(pids)
+
+    def _pid_in(self, entry: Entry) -> int:
+        try:
+            head = self.bench.reader.versions.read(Version(meta_of(entry.info, None), node=entry.node), 0, 10)
+        except Unavailable:
+            return 0
+        return int(digits[0]) if (digits := re.match(rb"\d+", head)) else 0
+
+    def _users(self) -> str:
+        return ", ".join(f"{holders.command_of(pid)} (pid {pid})" for pid in self._holders[:3])
+
+    def give_up(self, plan: Plan) -> None:
+        super().give_up(plan)
+        plan.notes.append((self.path, f"this {self.kind.title} is left as it is: it goes back only whole"))
+
+    def report(self, plan: Plan) -> None:
+        if self.bound and self._holders:
+            stale = (
+                f"{self._users()} still has the replaced files open, so what it writes is lost; restart it"
+            )
+            plan.notes.append((self.path, stale))
+        if self._is_at_stake:
+            changed = [delta.path for delta in self.deltas if delta.kind]
+            plan.units.append(
+                {
+                    "kind": self.kind.name,
+                    "title": self.kind.title,
+                    "path": os.fsdecode(self.path) or ".",
+                    "paths": [os.fsdecode(path) for path in changed[:_PATHS_LISTED]],
+                    "goes_back": bool(self.bound),
+                    "holders": [{"pid": pid, "command": holders.command_of(pid)} for pid in self._holders],
+                }
+            )
+
+
+def _is_folder(delta: Delta) -> bool:
+    return any(side.version.kind == S_IFDIR for side in (delta.old, delta.new) if side)

@@ -7,17 +7,19 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from typing import Any, Self, TypedDict, Unpack, cast
+from typing import IO, Any, Self, TypedDict, Unpack, cast
 
 import cowfs
 from cowfs import api
 from cowfs.connection import Connection, connect
 from cowfs.errors import CowfsError
 from cowfs.locate import current_directory
+from cowfs.past import results
 from cowfs.text import times
 from cowfs.upgrades import older_daemon
 
 Ref = int | str
+File = int | IO[bytes] | None
 OnProgress = Callable[[int, int], None]
 Unmounted = Callable[[str, str | None, str, dict[str, Any], OnProgress | None], Any]
 _NEED_A_MOUNT = frozenset({"begin", "step", "end", "run", "events", "whoami", "unmount"})
@@ -101,8 +103,9 @@ class Client:
     ) -> Any:
         """Calls any method of the protocol. Parameters that are None are left out."""
         given = {name: value for name, value in (params or {}).items() if value is not None}
-        if "@" in str(given.get("ref")):
-            given["ref"] = times.in_my_zone(str(given["ref"]), time.time())
+        for name in ("ref", "good", "bad"):
+            if "@" in str(given.get(name)):
+                given[name] = times.in_my_zone(str(given[name]), time.time())
         if on_progress:
             given["progress"] = True
         result = self._call(method, given, on_progress)
@@ -260,6 +263,63 @@ class Client:
 
     def redo(self, *, all: bool = False, **options: Unpack[RestoreOptions]) -> api.Report:
         return cast(api.Report, self.call("redo", {"session": self.session, "all": all or None, **options}))
+
+    def checkout(
+        self,
+        ref: Ref,
+        directory: str | os.PathLike[str],
+        *,
+        after: bool = False,
+        further_roots: bool = False,
+        on_progress: OnProgress | None = None,
+    ) -> results.Checkout:
+        """This and the next three do their work in the calling process, and only ask the service."""
+        from cowfs.past.checkout import checkout
+
+        return checkout(self, ref, os.path.abspath(directory), after, further_roots, on_progress)
+
+    def exec(
+        self,
+        ref: Ref,
+        command: Sequence[str],
+        *,
+        after: bool = False,
+        directory: str | None = None,
+        stdin: File = None,
+        stdout: File = None,
+        stderr: File = None,
+        timeout: float | None = None,
+    ) -> results.Executed:
+        from cowfs.past import execute
+
+        run = execute.Command(command, directory or self.directory, stdin, stdout, stderr, timeout)
+        return execute.execute(self, ref, after, run)
+
+    def bisect(
+        self,
+        command: Sequence[str],
+        *,
+        good: Ref | None = None,
+        bad: Ref | None = None,
+        directory: str | None = None,
+        output: File = None,
+        timeout: float | None = None,
+        on_trial: Callable[[results.Trial], None] = lambda trial: None,
+    ) -> results.Bisected:
+        """`output` takes both of the command's streams. `on_trial` hears each run start and end."""
+        from subprocess import DEVNULL
+
+        from cowfs.past import bisect, execute
+
+        run = execute.Command(command, directory or self.directory, DEVNULL, output, output, timeout)
+        return bisect.bisect(self, run, good, bad, on_trial)
+
+    def commit(
+        self, ref: Ref, paths: Sequence[str] = (), *, message: str | None = None, dry_run: bool = False
+    ) -> results.Committed:
+        from cowfs.past.commit import commit
+
+        return commit(self, ref, paths, message, dry_run)
 
     def quarantine(self, session: str | None = None) -> api.Quarantine:
         return cast(api.Quarantine, self.call("quarantine.list", {"session": session}))

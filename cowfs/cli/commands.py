@@ -28,8 +28,15 @@ GROUPS = {
         "show": "history.show",
         "diff": "patches.diff",
         "cat": "history.cat",
+        "blame": "blame.blame",
         "status": "status.status",
         "events": "history.events",
+    },
+    "Use the past": {
+        "checkout": "past.checkout",
+        "exec": "past.execute",
+        "bisect": "past.bisect",
+        "commit": "past.commit",
     },
     "Take back": {
         "undo": "restoring.undo",

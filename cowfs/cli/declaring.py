@@ -10,7 +10,10 @@ from click.shell_completion import CompletionItem
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import COMMON, Option
 
-REFS = "A REF is a turn (7), a step (7.2), a restore (r3), a checkpoint's name, or `last`."
+REFS = (
+    "A REF is a turn (7), a step (7.2), a restore (r3), a checkpoint's name, `last`, or a time "
+    "(@10m, @14:30). A..B is A through B, both included."
+)
 
 
 class Command(click.Command):
@@ -49,6 +52,8 @@ class Command(click.Command):
             return super().parse_args(ctx, args)
         call: Invocation = ctx.obj
         call.command, call.words = self.title, args
+        if self.operands.startswith("REF CMD"):
+            call.words = self._with_dashes(args)
         if self.allow_interspersed_args:
             call.take_common_options()
         rest = super().parse_args(ctx, list(call.words))
@@ -59,10 +64,22 @@ class Command(click.Command):
         self._count(ctx, operands)
         return rest
 
+    @staticmethod
+    def _with_dashes(words: list[str]) -> list[str]:
+        """Options may stand on either side of the REF. What follows the first word of CMD is CMD's."""
+        operands = [
+            at
+            for at, word in enumerate(words)
+            if word[:1] != "-" and not (at and words[at - 1] in ("-C", "--store"))
+        ]
+        if len(operands) < 2 or "--" in words[: operands[1]]:
+            return words
+        return [*words[: operands[1]], "--", *words[operands[1] :]]
+
     def _require_values(self, ctx: click.Context, words: list[str]) -> None:
         """With the variable unset, click would take the `--dry-run` of `--session $S --dry-run` as a name."""
         flags = {flag for option in self.options for flag in option.spellings} | {"--"}
-        valued = {option.flag for option in self.options if not option.is_flag}
+        valued = {flag for option in self.options if not option.is_flag for flag in option.spellings}
         for word, following in pairwise(words):
             if word == "--":
                 return

@@ -5,10 +5,8 @@ adopted by init and lose that link, so the keeper is a subreaper, and stays unti
 """
 
 import ctypes
-import errno
 import os
 import select
-import shutil
 import signal
 import struct
 from collections.abc import Callable, Mapping
@@ -17,6 +15,7 @@ from typing import NoReturn
 
 from cowfs.cli.phrases import shell_word
 from cowfs.errors import CowfsError
+from cowfs.linux import executing
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
@@ -157,27 +156,6 @@ class Keeper:
             os._exit(status)
 
     def _execute(self) -> None:
-        # Python ignores the first two and catches the third; a signal that came meanwhile is still pending.
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
         if self._ignored_children:
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
-        # Not `os.environ`, to which Python adds LC_CTYPE in the C locale.
-        with open("/proc/self/environ", "rb") as file:
-            entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
-        environment = {name: value for name, _, value in entries if name}
-        environment |= {os.fsencode(name): os.fsencode(value) for name, value in self._variables().items()}
-        environment[b"PWD"] = os.fsencode(self._directory)
-        program, *arguments = self._command
-        if not program:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-        try:
-            os.execvpe(program, self._command, environment)
-        except OSError as error:
-            if error.errno != errno.ENOEXEC:
-                raise
-            # As execvp(3) does for a script with no `#!` line.
-            os.execve("/bin/sh", ["sh", shutil.which(program) or program, *arguments], environment)
+        executing.become(self._command, self._directory, self._variables(), self._mask)

@@ -19,6 +19,7 @@ class Option(click.Option):
         if "/" in flag:
             details["default"] = None
         names = [flag, details.pop("name")] if "name" in details else [flag]
+        names += [details.pop("short")] if "short" in details else []
         super().__init__(names, metavar=metavar or None, is_flag=not metavar or None, help=summary, **details)
         self.flag = self.opts[0]
         self.spellings = [*self.opts, *self.secondary_opts]
@@ -71,6 +72,8 @@ SETTINGS = (
 
 ALL = Option("--all", "", "list every path, with nothing cut or folded", name="everything")
 SECRETS = Option("--secrets", "", "show the contents of files with secret-looking names")
+AFTER = Option("--after", "", "the state that REF left, instead")
+NO_IGNORED = Option("--no-ignored", "", "leave out what git ignores")
 LABEL = Option("--label", "TEXT", "what `log` calls it")
 SESSION = Option("--session", "NAME", "the session that it belongs to")
 OF_SESSION = Option("--session", "NAME", "only the work of this session")

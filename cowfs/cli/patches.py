@@ -12,9 +12,9 @@ from cowfs import api
 from cowfs.cli import listing
 from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
-from cowfs.cli.options import ALL, SECRETS, Option
+from cowfs.cli.options import ALL, NO_IGNORED, SECRETS, Option
 from cowfs.cli.phrases import counted, size
-from cowfs.cli.refs import ref_and_paths
+from cowfs.cli.refs import ref_and_paths, with_any_ref
 from cowfs.cli.terminal import Stream
 from cowfs.client import Client
 
@@ -25,34 +25,48 @@ _BAR_WIDTH = 30
 @command(
     "diff",
     "[REF] [PATH...]",
-    "print a turn or step as a patch for `git apply`",
+    "show what a turn, a step or a range changed, as a patch for `git apply`",
     Option("--stat", "", "count the changed lines of each file"),
+    Option("--session", "NAME", "all that this session changed, or its part of REF"),
+    NO_IGNORED,
     SECRETS,
     ALL,
 )
-def diff(call: Invocation, operands: list[str], stat: bool, secrets: bool, everything: bool) -> int:
+def diff(
+    call: Invocation,
+    operands: list[str],
+    stat: bool,
+    session: str | None,
+    no_ignored: bool,
+    secrets: bool,
+    everything: bool,
+) -> int:
+    """Where others changed a file in between, the patch holds only this work's lines, or warns."""
     for_a_person = not call.json and (call.out.is_terminal or stat)
     options = {
         "stat": stat,
+        "session": session,
+        "no_ignored": no_ignored or None,
         "secrets": secrets,
         "binary": not for_a_person,
         "fold": for_a_person and not everything,
         "limit": _FILES_PER_PAGE,
     }
     client = call.client()
-    with ref_and_paths(call, operands) as params:
+    with ref_and_paths(call, with_any_ref(call, operands) if session else operands) as params:
         first: api.Diff = client.call("diff", params | options)
     # By its id, as `last` may come to mean another turn between two pages.
-    pages = _pages(client, first, params | options | {"ref": first["id"]})
+    pages = pages_from(client, first, params | options | {"ref": first["id"]})
     if call.json:
         call.print_json(_joined(pages))
     elif stat:
         whole = _joined(pages)
-        with _pager(call.out) as out:
-            _print_stat(out, whole)
+        with pager(call.out) as out:
+            print_stat(out, whole["files"], whole["folded"], whole["total"])
+        warn_of_omissions(call, [file for file in whole["files"] if "shared" in file])
     elif first["total"] or first["folded"]:
         files: list[api.FileDiff] = []
-        with _pager(call.out) as out:
+        with pager(call.out) as out:
             for page in pages:
                 print_patch(out, page["patch"])
                 files += page["files"]
@@ -64,7 +78,7 @@ def diff(call: Invocation, operands: list[str], stat: bool, secrets: bool, every
     return 0
 
 
-def _pages(client: Client, page: api.Diff, params: dict[str, object]) -> Iterator[api.Diff]:
+def pages_from(client: Client, page: api.Diff, params: dict[str, object]) -> Iterator[api.Diff]:
     yield page
     while page["next"] is not None:
         page = client.call("diff", params | {"offset": page["next"]})
@@ -91,6 +105,8 @@ def print_patch(out: Stream, patch: str) -> None:
 
 
 def warn_of_omissions(call: Invocation, files: Sequence[api.FileDiff]) -> None:
+    for file in [file for file in files if "shared" in file][: listing.SHORT_LIST]:
+        call.warn(f"{file['path']}: {file['shared']}")
     omitted = [file for file in files if "omitted" in file]
     for file in omitted[: listing.SHORT_LIST]:
         call.warn(f"the patch leaves out {file['path']}: {file['omitted']}")
@@ -100,11 +116,15 @@ def warn_of_omissions(call: Invocation, files: Sequence[api.FileDiff]) -> None:
         call.hint("--secrets shows files with secret-looking names")
 
 
-def _print_stat(out: Stream, whole: api.Diff) -> None:
-    files = whole["files"]
+def _stat_name(file: api.FileDiff) -> str:
+    name = f"{file['from']} -> {file['path']}" if "from" in file else file["path"]
+    return name + " (replaced)" * file.get("replaced", False) + " (moved)" * ("to" in file)
+
+
+def print_stat(out: Stream, files: Sequence[api.FileDiff], folded: Sequence[api.Folded], total: int) -> None:
     most = max((file["added"] + file["removed"] for file in files), default=0)
     scale = max(most, _BAR_WIDTH)
-    names = [f"{file['from']} -> {file['path']}" if "from" in file else file["path"] for file in files]
+    names = [_stat_name(file) for file in files]
     width = min(max(map(len, names), default=0), 50)
     for name, file in zip(names, files, strict=True):
         lead = f" {name:{width}} | "
@@ -118,13 +138,15 @@ def _print_stat(out: Stream, whole: api.Diff) -> None:
         else:
             plus, minus = (-(-count * _BAR_WIDTH // scale) for count in (file["added"], file["removed"]))
             out.line(lead, f"{lines:{len(str(most))}} ", ("+" * plus, "green"), ("-" * minus, "red"))
-    listing.print_folded(out, whole["folded"], " Not counted: ")
+    if total > len(files):
+        out.line((f" ... and {total - len(files):,} more, not counted", "dim"))
+    listing.print_folded(out, folded, " Not counted: ")
     added, removed = sum(file["added"] for file in files), sum(file["removed"] for file in files)
     out.line(f" {counted(len(files), 'file')} changed, {counted(added, 'line')} added, {removed:,} removed")
 
 
 @contextmanager
-def _pager(out: Stream) -> Iterator[Stream]:
+def pager(out: Stream) -> Iterator[Stream]:
     command = os.environ.get("PAGER", "less" if shutil.which("less") else "")
     if not out.is_terminal or not command:
         yield out

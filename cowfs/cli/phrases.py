@@ -34,6 +34,10 @@ def titled(ref: int | str, label: str = "") -> str:
         noun = "step"
     elif ref.startswith("r") and ref[1:].isdecimal():
         noun = "restore"
+    elif ref.startswith("session:"):
+        return ref.replace(":", " ", 1)
+    elif ".." in ref or ref.startswith("@"):
+        noun = "range" if ".." in ref else "time"
     else:
         noun = "checkpoint"
     return f"{noun} {ref} ({shortened(label)})" if label and label != ref else f"{noun} {ref}"

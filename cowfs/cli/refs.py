@@ -1,12 +1,15 @@
 """The operands `[REF] [PATH...]`."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.phrases import shell_word
 from cowfs.errors import CowfsError
+
+_NUMBERED = re.compile(r"#?r?\d+(\.\d+)?|last|@.+", re.IGNORECASE)
 
 
 @contextmanager
@@ -15,12 +18,41 @@ def ref_and_paths(call: Invocation, operands: list[str]) -> Iterator[dict[str, o
     if operands and not operands[0]:
         raise CowfsError("usage", "the REF is an empty string", "`cowfs log` lists the turns")
     paths = [call.path(operand) for operand in operands[1:]]
+    if len(operands) == 2 and not os.path.lexists(paths[0]):
+        _refuse_a_second_ref(call, operands, paths[0])
     try:
         yield {"ref": operands[0] if operands else None, "paths": paths or None}
     except CowfsError as error:
         if error.code == "unknown_ref" and operands:
             raise _path_given_as_ref(call, operands) or error from None
         raise
+
+
+def with_any_ref(call: Invocation, operands: list[str]) -> list[str]:
+    """After `--session NAME` the REF may be left out before a path."""
+    if not operands or not operands[0] or _NUMBERED.fullmatch(first := operands[0]):
+        return operands
+    checkpoints = (each["name"] for each in call.client().log(n=1)["checkpoints"])
+    return operands if ".." in first.replace("../", "") or first in checkpoints else ["..", *operands]
+
+
+def _refuse_a_second_ref(call: Invocation, operands: list[str], path: str) -> None:
+    """As a path it would match nothing, and the command would seem to have found no change."""
+    first, second = operands
+    if "/" in second:
+        return
+    client = call.client()
+    is_ref = _NUMBERED.fullmatch(second) or any(
+        each["name"] == second for each in client.log(n=1)["checkpoints"]
+    )
+    if is_ref and not client.log([path], n=1)["turns"]:
+        if first.isdecimal() and second.isdecimal() and int(first) > int(second):
+            first, second = second, first
+        meant = shell_word(f"{first}..{second}")
+        hint = f"`cowfs {call.command} {meant}` covers both and all between them"
+        if call.command == "restore":
+            hint = f"it takes one REF: `cowfs restore {shell_word(first)}`"
+        raise CowfsError("usage", f"{operands[1]} is no path here: {meant} was probably meant", hint)
 
 
 def _path_given_as_ref(call: Invocation, operands: list[str]) -> CowfsError | None:

@@ -58,7 +58,7 @@ def call(
             mount = find_mount(directory)
             if mount and launch.is_alive(mount):
                 raise _MountedMeanwhile
-            if mount and method in _ONLY_READING:
+            if mount and (method in _ONLY_READING or method.startswith("state.")):
                 opened = _behind_a_dead_mount(mount, store)
             else:
                 if mount:

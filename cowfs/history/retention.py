@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from cowfs.errors import CowfsError
 from cowfs.history import unmounted
 from cowfs.history.refs import is_marked
+from cowfs.linux.pins import held
 from cowfs.settings import Settings
 from cowfs.store.keys import change_key, object_key
 from cowfs.store.records import BLOCK, HASH_SIZE, Change, Extent, Turn, block_count
 from cowfs.store.store import Store
 
+PINS = "pins"
 EXPIRED = "its pre-image has expired"
 _LOW_WATER = 0.8
 _RECORD_BYTES = 200
@@ -158,13 +160,27 @@ class Retention:
                 return candidates[: index + 1]
         return candidates
 
+    def _pinned(self) -> list[int]:
+        """The points of named checkpoints, and of the states that a checkout or a command is reading."""
+        named = [checkpoint.point for checkpoint in self._store.checkpoints() if checkpoint.pinned]
+        return named + held(f"{self._store.directory}/{PINS}")
+
+    def has_kept(self, point: int) -> bool:
+        """Whether every record from `point` on is still there."""
+        oldest = (
+            next(each, None)
+            for each in (self._store.turns(reverse=False), self._store.restores(reverse=False))
+        )
+        points = [*self._pinned(), *(turn.point for turn in oldest if turn and not turn.expired)]
+        return point > self._store.state.expired_before or any(each <= point for each in points)
+
     def _evict(self, turns: list[Turn], everything: list[Turn], started: int) -> None:
         """Deletes what lies before every point that can still be restored, and thins what lies after."""
         store, state = self._store, self._store.state
         for turn in turns:
             turn.expired = True
         kept = {turn.id: turn.point for turn in everything if not turn.expired}
-        pins = [checkpoint.point for checkpoint in store.checkpoints() if checkpoint.pinned]
+        pins = self._pinned()
         points = sorted([*pins, *kept.values(), started])
         with self._lock:
             for turn in turns:

@@ -18,6 +18,7 @@ from cowfs.service import (
     questions,
     reading,
     restoring,
+    states,
     status,
 )
 from cowfs.service.labels import mask_labels
@@ -49,6 +50,11 @@ METHODS = {
     "cat": Method(reading.cat, params.Cat),
     "blame": Method(questions.blame, params.Blame, is_for_guests=False),
     "versions": Method(questions.versions, params.Versions, is_for_guests=False),
+    "state.open": Method(states.open_state, params.State, is_for_guests=False),
+    "state.find": Method(states.find, params.StateFind, is_for_guests=False),
+    "state.read": Method(states.read, params.StateRead, is_for_guests=False),
+    "state.close": Method(states.close_state, params.OfState, is_for_guests=False),
+    "state.between": Method(states.between, params.Between, is_for_guests=False),
     "stale": Method(reading.stale, params.Stale),
     "undo": Method(restoring.undo, params.Undo),
     "restore": Method(restoring.restore, params.Restore),

@@ -127,6 +127,34 @@ class Cat(Read, kw_only=True):
     after: bool = False
 
 
+class State(Params):
+    ref: Ref | None = None
+    after: bool = False
+    assess: bool = False
+
+
+class OfState(Params, kw_only=True):
+    key: Name
+    point: Count
+    when: Count
+
+
+class StateFind(OfState, kw_only=True):
+    paths: list[str]
+    names: bool = False
+
+
+class StateRead(OfState, kw_only=True):
+    paths: list[str]
+    offset: Count = 0
+    length: Count = LONGEST_PAGE
+
+
+class Between(Params):
+    good: Ref | None = None
+    bad: Ref | None = None
+
+
 class Stale(Params):
     session: Name = ""
     limit: Count = 20

@@ -11,13 +11,14 @@ from cowfs.errors import CowfsError
 from cowfs.history import blame as blaming
 from cowfs.history.lineage import Edition, editions
 from cowfs.history.reader import Reader
+from cowfs.past.results import OLDER_THAN_THE_HISTORY
 from cowfs.service import describe, params, subjects
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import StepId
 from cowfs.text.hunks import lines_of
 
-_WHY = {"oldest": "older than the history", "unrecorded": "changed while nothing was recording"}
+_WHY = {"oldest": OLDER_THAN_THE_HISTORY, "unrecorded": "changed while nothing was recording"}
 _NOBODY: api.Author = {"ref": None, "label": "", "session": "", "time": None}
 
 

@@ -1,0 +1,37 @@
+"""Turns a Python process into a command, as a shell would have started it."""
+
+import errno
+import os
+import shutil
+import signal
+from collections.abc import Iterable, Mapping
+from typing import NoReturn
+
+
+def become(
+    command: list[str], directory: str, variables: Mapping[str, str], mask: Iterable[int] | None = None
+) -> NoReturn:
+    """`directory` is the current one, as PWD should spell it."""
+    # Python ignores the first two and catches the third; a signal that came meanwhile is still pending.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if mask is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    # Not `os.environ`, to which Python adds LC_CTYPE in the C locale.
+    with open("/proc/self/environ", "rb") as file:
+        entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
+    environment = {name: value for name, _, value in entries if name}
+    environment |= {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+    environment[b"PWD"] = os.fsencode(directory)
+    program, *arguments = command
+    if not program:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+    try:
+        os.execvpe(program, command, environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+        # As execvp(3) does for a script with no `#!` line.
+        os.execve("/bin/sh", ["sh", shutil.which(program) or program, *arguments], environment)

@@ -1,0 +1,292 @@
+"""Writes a past state into a directory of its own."""
+
+import base64
+import errno
+import fcntl
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import groupby
+from stat import S_IMODE, S_ISDIR, S_ISGID, S_ISLNK, S_ISREG, S_ISUID
+
+from cowfs.errors import CowfsError
+from cowfs.past import results
+from cowfs.past.state import Entry, State, read_xattrs
+
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_SOURCE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_NAMES_PER_OPEN = 15  # of 255 bytes each, they stay within PATH_MAX
+_FICLONE = 0x40049409
+_ASKED_AT = 1000
+_READ_BYTES = 4 << 20
+
+
+def checkout(
+    client: results.Service,
+    ref: int | str,
+    directory: str,
+    after: bool = False,
+    further_roots: bool = False,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> results.Checkout:
+    _require_empty(directory)
+    with State.of(client, ref, after) as state:
+        roots = state.description["roots"] if further_roots else state.description["roots"][:1]
+        top = os.path.commonpath([root["path"] for root in roots])
+        places = {os.path.relpath(root["path"], top): os.fsencode(root["name"]) for root in roots}
+        # What making the directory does to the present is no part of the state.
+        tops = {entry.path: entry for entry in state.ask(list(places.values()))}
+        writer = _Writer(state, on_progress or (lambda done, total: None))
+        try:
+            for place, name in sorted(places.items(), key=lambda each: (each[0] == ".", -len(each[0]))):
+                writer.write(tops[name], os.path.normpath(os.path.join(directory, place)))
+        except OSError as error:
+            raise CowfsError(
+                "unavailable",
+                f"cannot write {os.path.join(directory, os.fsdecode(writer.at))}: {error.strerror}",
+                f"{directory} is incomplete: remove it, and check out where there is room and permission",
+            ) from None
+        gaps = [gap for gap in state.problems() if further_roots or not gap["path"].startswith("../")]
+        return {
+            "outcome": "partial" if gaps else "done",
+            "state": state.description["title"],
+            "directory": os.path.normpath(os.path.join(directory, os.path.relpath(roots[0]["path"], top))),
+            "files": writer.count,
+            "gaps": gaps,
+        }
+
+
+def _require_empty(directory: str) -> None:
+    hint = "name a new or empty directory; `cowfs restore` is what changes the workspace itself"
+    try:
+        if os.listdir(directory):
+            raise CowfsError("not_empty", f"{directory} is not empty, so nothing was written", hint)
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise CowfsError("not_empty", f"cannot check out into {directory}: {error.strerror}", hint) from None
+
+
+class _Writer:
+    """Goes on with what is settled, and asks the service about the rest in batches."""
+
+    def __init__(self, state: State, progress: Callable[[int, int], None]) -> None:
+        self._state, self._progress = state, progress
+        self.count = 0
+        self.at = b""
+        self._owner = (os.geteuid(), os.getegid())
+        self._clones = True
+
+    def write(self, root: Entry, target: str) -> None:
+        os.makedirs(target, exist_ok=True)
+        self._lead = len(root.path) + bool(root.path)
+        self._first_names: dict[tuple[int, int, int], bytes] = {}
+        self._links: list[Entry] = []
+        self._unread: list[Entry] = []
+        self._directories = [root]
+        self._top = os.open(target, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            self._own = os.fstat(self._top)
+            self._walk()
+            self._link()
+            for directory in reversed(self._directories):
+                with self._opened(directory.path) as fd:
+                    self._finish(directory, fd, directory.xattrs or {})
+        finally:
+            os.close(self._top)
+
+    def _walk(self) -> None:
+        listed = 0
+        unsure: list[bytes] = []
+        while listed < len(self._directories) or unsure:
+            if listed < len(self._directories) and len(unsure) < _ASKED_AT:
+                directory = self._directories[listed]
+                listed += 1
+                settled, more = self._state.listing(directory)
+                self._state.note(directory.path, directory.doubt)
+                self._write_all(directory.path, settled, directory)
+                unsure += more
+            else:
+                for above, entries in groupby(self._state.ask(unsure), lambda e: e.path.rpartition(b"/")[0]):
+                    self._write_all(above, [entry for entry in entries if not self._is_ours(entry)], None)
+                unsure = []
+            if len(self._unread) >= _ASKED_AT:
+                self._write_from_the_service()
+        self._write_from_the_service()
+
+    def _is_ours(self, entry: Entry) -> bool:
+        """In a workspace that is not mounted, nothing records that the checkout is newer than the state."""
+        return bool(entry.doubt) and entry.info.st_ino == self._own.st_ino and S_ISDIR(entry.info.st_mode)
+
+    @contextmanager
+    def _opened(self, path: bytes) -> Iterator[int]:
+        self.at = path
+        names = path[self._lead :].split(b"/")
+        with ExitStack() as stack:
+            fd = self._top
+            for start in range(0, len(names), _NAMES_PER_OPEN):
+                fd = os.open(b"/".join(names[start : start + _NAMES_PER_OPEN]) or b".", _DIRECTORY, dir_fd=fd)
+                stack.callback(os.close, fd)
+            yield fd
+
+    def _write_all(self, above: bytes, entries: Sequence[Entry], directory: Entry | None) -> None:
+        source = self._state.open_live(directory) if directory and entries else None
+        try:
+            with self._opened(above) as target:
+                for entry in entries:
+                    self.at = entry.path
+                    self._write_one(entry, target, entry.path.rpartition(b"/")[2], source)
+        finally:
+            if source is not None:
+                os.close(source)
+        self._progress(self.count, 0)
+
+    def _write_one(self, entry: Entry, target: int, name: bytes, source: int | None) -> None:
+        info = entry.info
+        if S_ISDIR(info.st_mode):
+            # It is there already where a root inside this one has been written.
+            with suppress(FileExistsError):
+                os.mkdir(name, 0o700, dir_fd=target)
+                self._directories.append(entry)
+            return
+        if entry.doubt:
+            self._state.note(entry.path, entry.doubt)
+        if entry.is_lost:
+            return
+        self.count += 1
+        if info.st_nlink > 1 and self._first_names.setdefault(entry.identity, entry.path) != entry.path:
+            self._links.append(entry)
+        elif not S_ISREG(info.st_mode):
+            self._make_special(entry, target, name)
+        elif not self._copy(entry, target, name, source):
+            self._unread.append(entry)
+
+    def _copy(self, entry: Entry, target: int, name: bytes, source: int | None) -> bool:
+        """From the real directory. False, with nothing written, if it is not as it was there."""
+        try:
+            read = self._state.open_live(entry) if source is None else os.open(name, _SOURCE, dir_fd=source)
+        except OSError:
+            read = None
+        if read is None:
+            return False
+        try:
+            written = os.open(name, _CREATE, 0o600, dir_fd=target)
+            try:
+                is_whole = self._copy_bytes(read, written, entry)
+                xattrs = read_xattrs(read) if entry.xattrs is None else entry.xattrs
+                if is_whole and self._state.is_unchanged(entry, read):
+                    self._finish(entry, written, xattrs)
+                    return True
+            finally:
+                os.close(written)
+        finally:
+            os.close(read)
+        os.unlink(name, dir_fd=target)
+        return False
+
+    def _copy_bytes(self, read: int, written: int, entry: Entry) -> bool:
+        size = entry.info.st_size
+        if size and self._clones:
+            with suppress(OSError):
+                fcntl.ioctl(written, _FICLONE, read)
+                return True
+            self._clones = False
+        is_sparse = entry.info.st_blocks * 512 < size
+        for offset, end in _stretches_of_data(read, size) if is_sparse else ((0, size),):
+            if is_sparse:
+                os.lseek(written, offset, os.SEEK_SET)
+            while offset < end:
+                if not (count := os.sendfile(written, read, offset, end - offset)):
+                    return False
+                offset += count
+        if is_sparse:
+            os.ftruncate(written, size)
+        return True
+
+    def _write_from_the_service(self) -> None:
+        waiting, self._unread, offset = self._unread, [], 0
+        while waiting:
+            pieces = self._state.read([entry.path for entry in waiting[:_ASKED_AT]], offset, _READ_BYTES)
+            for entry, piece in zip(waiting, pieces, strict=False):
+                self._write_piece(entry, piece)
+            offset = 0 if pieces[-1]["error"] else pieces[-1]["next"] or 0
+            del waiting[: len(pieces) - bool(offset)]
+            self._progress(self.count - len(waiting), 0)
+
+    def _write_piece(self, entry: Entry, piece: results.StatePiece) -> None:
+        above, _, name = entry.path.rpartition(b"/")
+        with self._opened(above) as target:
+            self.at = entry.path
+            with open(os.open(name, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=target), "wb") as file:
+                for offset, data in piece["blocks"]:
+                    file.seek(offset)
+                    file.write(base64.b64decode(data))
+                if piece["error"]:
+                    self._state.note(entry.path, piece["error"])
+                    self.count -= 1
+                    os.unlink(name, dir_fd=target)
+                elif piece["next"] is None:
+                    file.truncate(entry.info.st_size)
+                    self._finish(entry, file.fileno(), self._state.xattrs(entry))
+
+    def _make_special(self, entry: Entry, target: int, name: bytes) -> None:
+        info = entry.info
+        try:
+            if S_ISLNK(info.st_mode):
+                os.symlink(entry.target, name, dir_fd=target)
+            else:
+                os.mknod(name, info.st_mode, info.st_rdev, dir_fd=target)
+                os.chmod(name, S_IMODE(info.st_mode), dir_fd=target)
+            os.utime(name, ns=(info.st_mtime_ns,) * 2, dir_fd=target, follow_symlinks=False)
+            if (info.st_uid, info.st_gid) != self._owner:
+                os.chown(name, info.st_uid, info.st_gid, dir_fd=target, follow_symlinks=False)
+        except PermissionError:
+            self._state.note(entry.path, "only root can make it, or give it its owner")
+
+    def _link(self) -> None:
+        for entry in self._links:
+            (source, first), (above, name) = (
+                path.rpartition(b"/")[::2] for path in (self._first_names[entry.identity], entry.path)
+            )
+            with self._opened(source) as one, self._opened(above) as other:
+                try:
+                    os.link(first, name, src_dir_fd=one, dst_dir_fd=other, follow_symlinks=False)
+                except FileNotFoundError:
+                    self._state.note(entry.path, "another name of it could not be written")
+
+    def _finish(self, entry: Entry, fd: int, xattrs: dict[bytes, bytes]) -> None:
+        info = entry.info
+        mode = S_IMODE(info.st_mode)
+        # A new file gets the group of a setgid directory. A chown drops setuid bits, so it comes first.
+        if (info.st_uid, info.st_gid) != self._owner or self._own.st_mode & S_ISGID:
+            try:
+                os.fchown(fd, info.st_uid, info.st_gid)
+            except OSError as error:
+                if error.errno not in (errno.EPERM, errno.EINVAL):
+                    raise
+                self._state.note(entry.path, f"only root can give it to {info.st_uid}:{info.st_gid}")
+                mode &= ~(S_ISUID | S_ISGID)
+        for key, value in xattrs.items():
+            try:
+                if key != b"security.selinux":
+                    os.setxattr(fd, key, value)
+            except OSError as error:
+                self._state.note(
+                    entry.path, f"its attribute {os.fsdecode(key)} is left out: {error.strerror}"
+                )
+        os.fchmod(fd, mode)
+        os.utime(fd, ns=(info.st_mtime_ns, info.st_mtime_ns))
+
+
+def _stretches_of_data(fd: int, size: int) -> Iterator[tuple[int, int]]:
+    end = 0
+    while end < size:
+        try:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                raise
+            return
+        end = min(os.lseek(fd, start, os.SEEK_HOLE), size)
+        yield start, end

@@ -1,0 +1,167 @@
+"""Runs a command in a past state, at the workspace's own path, and throws its writes away."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from stat import S_ISDIR
+from typing import IO, NamedTuple
+
+from cowfs.errors import CowfsError
+from cowfs.locate import is_within
+from cowfs.past import results
+from cowfs.past.state import State
+
+File = int | IO[bytes] | None
+_PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
+_SURVEYED_ENTRIES = 2000
+_SURVEY_QUESTIONS = 8
+
+
+@dataclass(frozen=True)
+class Command:
+    words: Sequence[str]
+    directory: str
+    stdin: File = None
+    stdout: File = None
+    stderr: File = None
+    timeout: float | None = None
+
+
+class Ran(NamedTuple):
+    status: int  # as a shell gives it
+    error: CowfsError | None  # why it never started
+
+
+def run(client: results.Service, state: State, command: Command) -> Ran:
+    """The gaps that the command meets are added to `state`."""
+    if not command.words:
+        raise CowfsError("usage", "there is no command to run", "give it after `--`")
+    roots = [root["path"] for root in state.description["roots"]]
+    with ExitStack() as stack:
+        scratch = stack.enter_context(_scratch(roots))
+        met = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
+        errors, tell = os.pipe()
+        failure = stack.enter_context(open(errors, "rb"))
+        one, other = socket.socketpair()
+        with one, other, open(tell, "wb"):
+            viewer = stack.enter_context(_viewer(client, state, one.fileno(), met))
+            job: dict[str, object] = {"scratch": scratch, "roots": roots, "directory": command.directory}
+            job |= {"channel": other.fileno(), "errors": tell}
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "cowfs.past.entering", json.dumps(job), *command.words],
+                cwd="/",
+                stdin=command.stdin,
+                stdout=command.stdout,
+                stderr=command.stderr,
+                pass_fds=(other.fileno(), tell),
+            )
+        status = _wait(process, command)
+        if viewer.poll():
+            message = f"the process that served the past ended with status {viewer.returncode}"
+            raise CowfsError("unavailable", message, "`cowfs checkout REF DIR` needs no such process")
+        met.seek(0)
+        state.gaps.update((tuple(json.loads(line)), None) for line in met if line.endswith(b"\n"))
+        text = failure.read()
+        return Ran(status, CowfsError(**json.loads(text)) if text else None)
+
+
+@contextmanager
+def _scratch(roots: Sequence[str]) -> Iterator[str]:
+    """Never in a root, where the writes would be recorded. /tmp is often memory, so it comes last."""
+    places = filter(None, (os.environ.get("TMPDIR"), "/var/tmp", "/tmp", "/dev/shm"))
+    for place in map(os.path.realpath, places):
+        if os.access(place, os.W_OK) and not any(is_within(place, root) for root in roots):
+            with tempfile.TemporaryDirectory(prefix="cowfs-", dir=place, ignore_cleanup_errors=True) as found:
+                yield found
+                return
+    raise CowfsError("unavailable", "there is nowhere to put the command's writes", "set TMPDIR")
+
+
+@contextmanager
+def _viewer(
+    client: results.Service, state: State, channel: int, met: IO[bytes]
+) -> Iterator[subprocess.Popen[bytes]]:
+    job = {"directory": client.directory, "store": client.store, "state": {**state.description, "gaps": []}}
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "cowfs.daemon.viewer", str(channel)],
+        cwd="/",
+        stdin=subprocess.PIPE,
+        stdout=met,
+        pass_fds=(channel,),
+        # Ctrl-C and Ctrl-Z are for the command, which needs its files until it has acted on them.
+        start_new_session=True,
+    ) as viewer:
+        try:
+            assert viewer.stdin is not None
+            with viewer.stdin:
+                viewer.stdin.write(json.dumps(job).encode())
+            yield viewer
+        finally:
+            viewer.kill()
+
+
+def _wait(process: subprocess.Popen[bytes], command: Command) -> int:
+    with ExitStack() as stack:
+        stack.callback(process.wait)
+        stack.callback(process.kill)
+        if threading.current_thread() is threading.main_thread():
+            for number in (*_PASSED_ON, *_FROM_THE_TERMINAL):
+                previous = signal.signal(number, lambda received, _: _pass_on(process, received))
+                stack.callback(signal.signal, number, previous)
+        try:
+            code = process.wait(command.timeout)
+        except subprocess.TimeoutExpired:
+            message = f"{command.words[0]} was still running after {command.timeout:g} seconds"
+            raise CowfsError("timed_out", message, "give it more time, or run fewer tests") from None
+    return code if code >= 0 else 128 - code
+
+
+def _pass_on(process: subprocess.Popen[bytes], number: int) -> None:
+    """A terminal signals its whole foreground group, so the command has had that signal already."""
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        if number in _FROM_THE_TERMINAL and os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
+            return
+    process.send_signal(number)
+
+
+def survey(state: State) -> None:
+    """Looks near the top of the tree for what changed while unmounted. The rest is found as it is used."""
+    waiting, seen, questions = list(state.ask([b""])), 0, 0
+    for directory in waiting:
+        if seen > _SURVEYED_ENTRIES or questions > _SURVEY_QUESTIONS:
+            return
+        if directory.info.st_size > 64 * _SURVEYED_ENTRIES:
+            continue
+        settled, unsure = state.listing(directory)
+        state.note(directory.path, directory.doubt)
+        entries = [*settled, *state.ask(unsure[:_SURVEYED_ENTRIES])]
+        seen, questions = seen + len(entries), questions + bool(unsure)
+        for entry in entries:
+            state.note(entry.path, entry.doubt)
+        waiting += (entry for entry in entries if S_ISDIR(entry.info.st_mode))
+
+
+def execute(client: results.Service, ref: int | str, after: bool, command: Command) -> results.Executed:
+    with State.of(client, ref, after, assess=True) as state:
+        if state.description["was_unmounted"]:
+            survey(state)
+        status, error = run(client, state, command)
+        if error and status == 125:
+            raise error
+        result: results.Executed = {
+            "status": status,
+            "state": state.description["title"],
+            "gaps": state.problems(),
+        }
+        if error:
+            result["error"] = error.as_json()
+        return result

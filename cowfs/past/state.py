@@ -1,0 +1,252 @@
+"""The whole workspace as it was, read while the present moves on.
+
+No process can set a ctime, so whatever has one from before the state is as it was, and is read straight
+from the real directory. The service is asked about the rest, and about anything that changes under a read.
+"""
+
+import base64
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from itertools import accumulate
+from stat import S_ISDIR, S_ISLNK, S_ISREG
+from typing import Any, NamedTuple, Self
+
+from cowfs import api
+from cowfs.errors import CowfsError
+from cowfs.linux import pins
+from cowfs.past import results
+
+_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+_PATHS_PER_CALL = 1000
+_PATH_BYTES_PER_CALL = 100_000  # JSON may take six bytes for one, and a message has at most a million.
+
+
+class Stat(NamedTuple):
+    st_mode: int
+    st_ino: int
+    st_nlink: int
+    st_uid: int
+    st_gid: int
+    st_size: int
+    st_rdev: int
+    st_mtime_ns: int
+    st_ctime_ns: int
+    st_blocks: int
+
+
+class Entry:
+    """`live` is where its bytes or its names are now, for as long as that has the inode and ctime `stamp`."""
+
+    __slots__ = ("changed", "doubt", "info", "is_lost", "live", "path", "stamp", "target", "xattrs")
+
+    def __init__(self, path: bytes, info: os.stat_result | Stat, live: bytes | None) -> None:
+        self.path = path
+        self.info = info
+        self.live = live
+        self.stamp = (info.st_ino, info.st_ctime_ns)
+        self.target = b""
+        self.xattrs: dict[bytes, bytes] | None = None  # None until they are read
+        self.changed: frozenset[bytes] = frozenset()  # of a directory, the names that came or went since
+        self.doubt = ""  # why it may not be as it was
+        self.is_lost = False
+
+    @property
+    def identity(self) -> tuple[int, int, int]:
+        """Alike for the names of one file. The number alone may repeat across nested mounts."""
+        return self.info.st_ino, self.info.st_size, self.info.st_mtime_ns
+
+
+def joined(directory: bytes, name: bytes) -> bytes:
+    return directory + b"/" + name if directory else name
+
+
+def read_xattrs(fd: int) -> dict[bytes, bytes]:
+    try:
+        keys = os.listxattr(fd)
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        return {}
+    return {os.fsencode(key): os.getxattr(fd, key) for key in keys} if keys else {}
+
+
+class State:
+    def __init__(self, client: results.Service, description: results.OpenState) -> None:
+        self._client = client
+        self.description = description
+        self.gaps: dict[tuple[str, str], None] = {}  # paths and reasons, of all that was looked at
+        self._settled = description["settled"]
+        self._roots: dict[bytes, int] = {}
+        further = (os.fsencode(root["name"]) for root in description["roots"][1:])
+        self._further = sorted(further, key=len, reverse=True)
+        self._always_asked: set[bytes] = set()
+        for path in map(os.fsencode, description["grafts"]):
+            while path:
+                self._always_asked.add(path)
+                path = path.rpartition(b"/")[0]
+        self._open = ExitStack()
+        # Neither can be reached from another user's or pid namespace. The service then answers for all.
+        with suppress(OSError):
+            pins.hold(self._keep_open(description["pins"], os.O_RDONLY), description["view"]["point"])
+        for root in description["roots"]:
+            with suppress(OSError):
+                info = os.fstat(fd := self._keep_open(root["underneath"], os.O_PATH | os.O_DIRECTORY))
+                if [info.st_dev, info.st_ino] == root["identity"]:
+                    self._roots[os.fsencode(root["name"])] = fd
+
+    @classmethod
+    def of(cls, client: results.Service, ref: int | str | None, after: bool, assess: bool = False) -> Self:
+        """With no `ref`, the present. Eviction spares the state until it is closed."""
+        return cls(client, client.call("state.open", {"ref": ref, "after": after, "assess": assess}))
+
+    def _keep_open(self, path: str, flags: int) -> int:
+        fd = os.open(path, flags)
+        self._open.callback(os.close, fd)
+        return fd
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._open, suppress(CowfsError):
+            self._call("close")
+
+    def _call(self, method: str, **params: object) -> Any:
+        return self._client.call(f"state.{method}", {**self.description["view"], **params})
+
+    def note(self, path: bytes, reason: str) -> None:
+        # Python checks each of these against its source, so none can mislead.
+        if reason and b"__pycache__" not in path.split(b"/"):
+            self.gaps[os.fsdecode(path) or ".", reason] = None
+
+    def problems(self, with_known: bool = True) -> list[api.Problem]:
+        known = self.description["gaps"] if with_known else []
+        found = {*self.gaps, *((gap["path"], gap["reason"]) for gap in known)}
+        return [{"path": path, "reason": reason} for path, reason in sorted(found)]
+
+    # Through the service
+
+    def ask(self, paths: Sequence[bytes]) -> Iterator[Entry]:
+        """Those of these paths that existed."""
+        while paths:
+            batch = _batch(paths)
+            answers = self._call("find", paths=[os.fsdecode(path) for path in batch])["entries"]
+            yield from (_entry(path, each) for path, each in zip(batch, answers, strict=True) if each)
+            paths = paths[len(batch) :]
+
+    def read(self, paths: Sequence[bytes], offset: int, length: int) -> list[results.StatePiece]:
+        """A piece of each of the first few of them."""
+        named = [os.fsdecode(path) for path in _batch(paths)]
+        pieces: list[results.StatePiece] = self._call("read", paths=named, offset=offset, length=length)[
+            "pieces"
+        ]
+        return pieces
+
+    # From the real directory
+
+    def open_live(self, entry: Entry) -> int | None:
+        """Whatever is read from it counts only if `is_unchanged` holds afterwards."""
+        if entry.live is None:
+            return None
+        root = next((top for top in self._further if (entry.live + b"/").startswith(top + b"/")), b"")
+        if root not in self._roots:
+            return None
+        try:
+            return os.open(entry.live[len(root) :].lstrip(b"/") or b".", _FLAGS, dir_fd=self._roots[root])
+        except OSError:
+            return None
+
+    @staticmethod
+    def is_unchanged(entry: Entry, fd: int) -> bool:
+        info = os.fstat(fd)
+        return (info.st_ino, info.st_ctime_ns) == entry.stamp
+
+    def _settled_child(self, directory: Entry, fd: int, name: bytes) -> Entry | None:
+        """None where only the service can tell. Raises FileNotFoundError."""
+        path = joined(directory.path, name)
+        if name in directory.changed or path in self._always_asked:
+            return None
+        info = os.stat(name, dir_fd=fd, follow_symlinks=False)
+        if info.st_ctime_ns >= self._settled or directory.live is None:
+            return None
+        entry = Entry(path, info, joined(directory.live, name))
+        if S_ISLNK(info.st_mode):
+            entry.target = os.readlink(name, dir_fd=fd)
+        return entry
+
+    def child(self, directory: Entry, name: bytes) -> Entry | None:
+        if (fd := self.open_live(directory)) is not None:
+            try:
+                with suppress(OSError):
+                    try:
+                        entry = self._settled_child(directory, fd, name)
+                    except FileNotFoundError:
+                        if self.is_unchanged(directory, fd):
+                            return None
+                    else:
+                        if entry and self.is_unchanged(directory, fd):
+                            return entry
+            finally:
+                os.close(fd)
+        return next(self.ask([joined(directory.path, name)]), None)
+
+    def listing(self, directory: Entry) -> tuple[list[Entry], list[bytes]]:
+        """What is settled in it, and the paths to `ask` about."""
+        if (fd := self.open_live(directory)) is not None:
+            try:
+                with suppress(OSError):
+                    settled, unsure = [], []
+                    for name in sorted({*map(os.fsencode, os.listdir(fd)), *directory.changed}):
+                        if entry := self._settled_child(directory, fd, name):
+                            settled.append(entry)
+                        else:
+                            unsure.append(joined(directory.path, name))
+                    xattrs = read_xattrs(fd) if directory.xattrs is None else directory.xattrs
+                    if self.is_unchanged(directory, fd):
+                        directory.xattrs = xattrs
+                        return settled, unsure
+            finally:
+                os.close(fd)
+        [answer] = self._call("find", paths=[os.fsdecode(directory.path)], names=True)["entries"]
+        if answer is None or not S_ISDIR(answer["stat"][0]):
+            self.note(directory.path, "it was removed underneath the mount just now")
+            return [], []
+        again = _entry(directory.path, answer)
+        directory.xattrs, directory.doubt = again.xattrs, again.doubt
+        return [], [joined(directory.path, os.fsencode(name)) for name in answer["names"]]
+
+    def xattrs(self, entry: Entry) -> dict[bytes, bytes]:
+        """Those of a symlink or a special file are only a security label, which is not its to keep."""
+        is_plain = S_ISREG(entry.info.st_mode) or S_ISDIR(entry.info.st_mode)
+        if entry.xattrs is None and is_plain and (fd := self.open_live(entry)) is not None:
+            try:
+                with suppress(OSError):
+                    found = read_xattrs(fd)
+                    entry.xattrs = found if self.is_unchanged(entry, fd) else None
+            finally:
+                os.close(fd)
+        if entry.xattrs is None and is_plain:
+            entry.xattrs = next((again.xattrs for again in self.ask([entry.path])), {})
+        return entry.xattrs or {}
+
+
+def _batch(paths: Sequence[bytes]) -> Sequence[bytes]:
+    sizes = accumulate(map(len, paths[:_PATHS_PER_CALL]))
+    return paths[: max(1, sum(size <= _PATH_BYTES_PER_CALL for size in sizes))]
+
+
+def _entry(path: bytes, answer: results.StateEntry) -> Entry:
+    live = answer["live"]
+    entry = Entry(path, Stat(*answer["stat"]), os.fsencode(live["path"]) if live else None)
+    if live:
+        entry.stamp = (live["ino"], live["ctime"])
+    entry.target, entry.doubt, entry.is_lost = (
+        os.fsencode(answer["target"]),
+        answer["doubt"],
+        answer["is_lost"],
+    )
+    entry.xattrs = {os.fsencode(key): base64.b64decode(value) for key, value in answer["xattrs"].items()}
+    entry.changed = frozenset(map(os.fsencode, answer["changed"]))
+    return entry

@@ -338,7 +338,10 @@ class QuarantineEntry(TypedDict):
     type: FileType
     size: int
     restore: str
-    session: str  # whose work the restore took back
+    label: str  # of that restore
+    masked: NotRequired[bool]
+    turns: list[str]  # the first few REFs that it took back
+    session: str  # that wrote the file; "" for a person
     time: float
     secret: bool
 
@@ -349,9 +352,25 @@ class Quarantine(TypedDict):
     sessions: dict[str, int]  # entries per session, before any filter
 
 
+class KeptEntry(TypedDict):
+    """One that a purge did not erase."""
+
+    id: str
+    path: str
+    checkpoint: str  # which needs it
+
+
+class BytesHolder(TypedDict):
+    path: str  # of the entry that was erased
+    ref: str  # the entry, checkpoint, turn or restore that has some of the same bytes
+    reason: str
+
+
 class Purged(TypedDict):
     purged: int
-    still_held: list[str]  # paths whose bytes a named checkpoint needs, or a turn that is not undone
+    still_held: list[str]  # the paths in `kept` and `holders`
+    kept: list[KeptEntry]
+    holders: list[BytesHolder]
     store_size: int
 
 

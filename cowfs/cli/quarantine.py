@@ -5,7 +5,7 @@ from cowfs.cli import history, listing, restoring
 from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import ALL, OF_SESSION, RESTORING
-from cowfs.cli.phrases import counted, moment, shortened, size
+from cowfs.cli.phrases import counted, moment, shell_word, shortened, size
 
 
 @command("quarantine list", "", "list what restores displaced", OF_SESSION, ALL)
@@ -60,7 +60,15 @@ def purge(call: Invocation, operands: list[str], session: str | None, everything
         return 0
     entries = counted(purged["purged"], "entry", "entries")
     call.out.line(f"Purged {entries}. The store holds {size(purged['store_size'])}.")
-    reason = "its bytes stay in the store, as a named checkpoint or a turn that is not undone needs them"
-    held = [api.Problem(path=path, reason=reason) for path in purged["still_held"]]
+    kept = [
+        api.Problem(
+            path=each["path"], reason=f"{each['id']} stays, as checkpoint {each['checkpoint']} needs it"
+        )
+        for each in purged["kept"]
+    ]
+    held = [api.Problem(path=each["path"], reason=each["reason"]) for each in purged["holders"]]
+    listing.print_problems(call.out, "kept", "yellow", kept, everything)
     listing.print_problems(call.out, "still held", "yellow", held, everything)
+    for name in sorted({each["checkpoint"] for each in purged["kept"]}):
+        call.hint(f"`cowfs checkpoint --delete {shell_word(name)}` releases it; then purge again", call.out)
     return 0

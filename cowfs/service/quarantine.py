@@ -1,24 +1,24 @@
 """What restores overwrote or removed. An entry is simply a pre-image that a restore saved."""
 
-import functools
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from stat import S_IFDIR
 from typing import NamedTuple
 
 from cowfs import api
-from cowfs.capture import spans
 from cowfs.capture.ledger import turn_ref
 from cowfs.errors import CowfsError
+from cowfs.history import erasing
+from cowfs.history.authors import author
 from cowfs.history.deltas import Delta, Side
+from cowfs.history.erasing import PURGED as PURGED
 from cowfs.history.reader import Reader
 from cowfs.service import collecting, describe, params, reading, restoring, selecting
 from cowfs.service.workspace import Peer, Workspace
-from cowfs.store.chunks import Unavailable
-from cowfs.store.records import Change, Extent, Turn, block_count
+from cowfs.store.records import Change, Checkpoint, Turn
 
-PURGED = "it was purged from the quarantine"
+_HOLDERS_NAMED = 1000
 
 
 class Entry(NamedTuple):
@@ -66,10 +66,14 @@ def _find(reader: Reader, peer: Peer, entry: str) -> Entry:
     raise _unknown(entry)
 
 
+def _is_of(maker: Turn | None, session: str | None) -> bool:
+    return selecting.is_of_session(maker, session) if maker else not session
+
+
 def entries(workspace: Workspace, peer: Peer, given: params.QuarantineList) -> api.Quarantine:
     with workspace.reading() as reader:
-        everything = list(_entries(reader, peer))
-    chosen = [entry for entry in everything if selecting.is_of_session(entry.restore, given.session)]
+        everything = [(entry, author(reader, entry.side.version)) for entry in _entries(reader, peer)]
+    chosen = [(entry, maker) for entry, maker in everything if _is_of(maker, given.session)]
     return {
         "entries": [
             {
@@ -78,14 +82,16 @@ def entries(workspace: Workspace, peer: Peer, given: params.QuarantineList) -> a
                 "type": describe.file_type(entry.side.version.kind),
                 "size": entry.side.version.meta.size,
                 "restore": turn_ref(entry.restore.id),
-                "session": entry.restore.session,
+                "label": entry.restore.label,
+                "turns": entry.restore.targets,
+                "session": maker.session if maker else "",
                 "time": entry.restore.started,
                 "secret": workspace.policy.is_secret(entry.side.path),
             }
-            for entry in describe.page(chosen, given)
+            for entry, maker in describe.page(chosen, given)
         ],
         "total": len(chosen),
-        "sessions": dict(Counter(entry.restore.session for entry in everything)),
+        "sessions": dict(Counter(maker.session if maker else "" for _, maker in everything)),
     }
 
 
@@ -100,101 +106,81 @@ def restore(workspace: Workspace, peer: Peer, given: params.QuarantineRestore) -
 
     def choose(reader: Reader) -> restoring.Request:
         entry = _find(reader, peer, given.id)
-        return restoring.Request(
-            "restore", f"bring back {entry.id}", [], deltas=[entry.delta], session=entry.restore.session
-        )
+        label = f"bring back {restoring.naming([entry.side.path])}"
+        return restoring.Request("restore", label, [], deltas=[entry.delta], session=entry.restore.session)
 
     return restoring.perform(workspace, peer, given, choose)
-
-
-def _names(extent: Extent | None) -> set[bytes]:
-    return {name for _, name in extent.blocks()} if extent else set()
 
 
 def purge(workspace: Workspace, peer: Peer, given: params.Purge) -> api.Purged:
     with workspace.history_lock:
         with workspace.reading() as reader:
-            chosen = list(_entries(reader, peer))
-            if given.ids is not None:
-                by_id = {entry.id: entry for entry in chosen}
-                chosen = [by_id.get(name) or _find(reader, peer, name) for name in dict.fromkeys(given.ids)]
-            chosen = [entry for entry in chosen if selecting.is_of_session(entry.restore, given.session)]
-            chosen, held = _erase(workspace, reader, chosen)
+            everything = list(_entries(reader, peer))
+            pinned = [checkpoint for checkpoint in reader.store.checkpoints() if checkpoint.pinned]
+            asked = {
+                entry.id: (entry, erasing.checkpoint_holding(reader, entry.change, pinned))
+                for entry in _asked_for(reader, peer, everything, given)
+            }
+            going = {name: entry for name, (entry, checkpoint) in asked.items() if checkpoint is None}
+            staying = [entry for entry in everything if entry.id not in going]
+            paths = {
+                name: entry.side.path
+                for entry in going.values()
+                for name in erasing.hashes_of_version(reader, entry.side.version)
+            }
+            if going:
+                chosen = [entry.change for entry in going.values()]
+                erasing.erase(reader, workspace.lock, chosen, [entry.change for entry in staying])
+            holders = _holders(reader, paths, staying, pinned) if paths else []
         workspace.recent.clear()
         collecting.give_back_disk(workspace, must_erase=True)
     with workspace.lock:
         workspace.ledger.announce("purge", "")
+    kept: list[api.KeptEntry] = [
+        {"id": entry.id, "path": os.fsdecode(entry.side.path), "checkpoint": checkpoint.name}
+        for entry, checkpoint in asked.values()
+        if checkpoint
+    ]
     return {
-        "purged": len(chosen),
-        "still_held": sorted(map(os.fsdecode, held)),
+        "purged": len(going),
+        "still_held": sorted({each["path"] for each in kept} | {each["path"] for each in holders}),
+        "kept": kept,
+        "holders": holders[:_HOLDERS_NAMED],
         "store_size": workspace.store.size_on_disk(),
     }
 
 
-def _read_by_checkpoints(reader: Reader, oid: int, pins: list[int]) -> list[Change]:
-    """The object's changes that hold blocks of it as it was at one of `pins`."""
-    found = []
-    for pin in pins:
-        chain = reader.chains.since(oid, pin)
-        wanted = [(0, block_count(chain[0].before.size))] if chain and chain[0].before else []
-        for change in chain:
-            if change.saved and spans.take(wanted, change.saved.first, change.saved.end):
-                found.append(change)
-    return found
+def _asked_for(reader: Reader, peer: Peer, everything: list[Entry], given: params.Purge) -> list[Entry]:
+    chosen = everything
+    if given.ids is not None:
+        by_id = {entry.id: entry for entry in everything}
+        chosen = [by_id.get(name) or _find(reader, peer, name) for name in given.ids]
+    if given.session is None:
+        return chosen
+    return [entry for entry in chosen if _is_of(author(reader, entry.side.version), given.session)]
 
 
-def _erase(workspace: Workspace, reader: Reader, chosen: list[Entry]) -> tuple[list[Entry], set[bytes]]:
-    """Drops the entries' contents, and every other copy that no checkpoint or standing turn needs.
-
-    Returns the entries that went, and the paths whose bytes stay.
-    """
-    store = reader.store
-    pins = [checkpoint.point for checkpoint in store.checkpoints() if checkpoint.pinned]
-    pinned = functools.cache(lambda oid: _read_by_checkpoints(reader, oid, pins))
-    staying = {e.id for e in chosen if any(each.step == e.change.step for each in pinned(e.change.oid))}
-    held = {entry.side.path for entry in chosen if entry.id in staying}
-    chosen = [entry for entry in chosen if entry.id not in staying]
-    doomed: dict[bytes, bytes] = {}  # each chunk, with a path that it belongs to
-    for entry in chosen:
-        try:
-            doomed.update(
-                dict.fromkeys(reader.versions.content(entry.side.version).stored.values(), entry.side.path)
-            )
-        except Unavailable:
+def _holders(
+    reader: Reader, paths: dict[bytes, bytes], staying: Sequence[Entry], pinned: Sequence[Checkpoint]
+) -> list[api.BytesHolder]:
+    """Whatever still has a chunk of an erased entry. `paths` gives each chunk's entry."""
+    entries = {(entry.change.oid, entry.change.step): entry for entry in staying}
+    found: dict[tuple[bytes, str], str] = {}
+    for change in reader.store.readable_changes(0, reader.horizon):
+        saved = erasing.hashes(change.saved) & paths.keys()
+        if not (shared := saved | (erasing.hashes(change.left) & paths.keys())):
             continue
-    streaks = {(entry.change.oid, entry.change.step) for entry in chosen}
-    firsts = {entry.change.seq for entry in chosen}
-    for change in store.readable_changes(0, reader.horizon) if chosen else ():
-        saved, left = _names(change.saved), _names(change.left)
-        is_entry = (change.oid, change.step) in streaks and (bool(change.saved) or change.seq in firsts)
-        shared = saved & doomed.keys()
-        drop_saved = is_entry
-        if shared and not is_entry:
-            step = store.step(change.step)
-            is_pinned = any(each.seq == change.seq for each in pinned(change.oid))
-            drop_saved = shared == saved and not is_pinned and (step is None or step.undone or step.id[0] < 0)
-            if not drop_saved:
-                held.update(doomed[name] for name in shared)
-        drop_left = not left.isdisjoint(doomed)
-        if drop_saved or drop_left:
-            with workspace.lock:
-                current = store.change(change.seq) or change
-                if drop_saved:
-                    # Older versions that need none of these blocks can still be read through this change.
-                    was = current.saved or Extent(0, 0, [])
-                    current.saved, current.lost = Extent(was.first, was.end, []), PURGED
-                    _forget_summaries(reader, change)
-                if drop_left:
-                    current.left = None
-                store.put_change(current)
-    return chosen, held
-
-
-def _forget_summaries(reader: Reader, change: Change) -> None:
-    step, turn = reader.store.step(change.step), reader.store.turn(change.step[0])
-    if step and step.summary:
-        step.summary = None
-        reader.store.put_step(step)
-    if turn and turn.summary:
-        turn.summary = None
-        reader.store.put_turn(turn)
+        place = change.unlinked or reader.chains.place_at(change.oid, change.seq + 1)
+        name = os.fsdecode(reader.chains.path(place, change.seq)) if place else "a file"
+        ref = turn_ref(change.step[0])
+        owner = f"{'turn' if change.step[0] > 0 else 'restore'} {ref}"
+        if saved and (entry := entries.get((change.oid, change.step))):
+            ref, owner = entry.id, f"quarantine entry {entry.id}"
+        elif saved and (pins := [each for each in pinned if change.previous < each.point < change.seq]):
+            ref, owner = pins[0].name, f"checkpoint {pins[0].name}"
+        for chunk in shared:
+            found.setdefault((paths[chunk], ref), f"{owner} has the same bytes, as {name}")
+    return [
+        {"path": os.fsdecode(path), "ref": ref, "reason": reason}
+        for (path, ref), reason in sorted(found.items())
+    ]

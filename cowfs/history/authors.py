@@ -1,0 +1,29 @@
+"""Whose work a version of a file is."""
+
+from cowfs.history.reader import Reader
+from cowfs.history.versions import Version, after
+from cowfs.store.records import Turn
+
+_FURTHEST_BACK = 1000
+
+
+def author(reader: Reader, version: Version) -> Turn | None:
+    """The turn that wrote what a change found. None if that was before the history or underneath."""
+    change = version.change
+    was_restored = False
+    for _ in range(_FURTHEST_BACK):
+        earlier = reader.store.change(change.previous) if change else None
+        if change is None or earlier is None:
+            break
+        left, found = earlier.after, change.before
+        if left and found and not was_restored and (left.size, left.mtime) != (found.size, found.mtime):
+            break
+        if left and earlier.wrote:
+            # A restore writes nothing of its own: it brings back what somebody else once left.
+            if earlier.step[0] > 0 and (
+                not was_restored or reader.versions.same_contents(version, after(earlier))
+            ):
+                return reader.store.turn(earlier.step[0])
+            was_restored = True
+        change = earlier
+    return None

@@ -16,7 +16,7 @@ import trio
 
 from cowfs import api
 from cowfs.capture import standing
-from cowfs.daemon import launch, opening, succession
+from cowfs.daemon import imports, launch, opening, succession
 from cowfs.daemon.guardian import Guardian
 from cowfs.daemon.life import Daemon, covered, exit_now
 from cowfs.daemon.logbook import Logbook
@@ -97,6 +97,7 @@ def _open(path: str, settings: Settings) -> tuple[Workspace, list[str]]:
 
 def _prepare_process(workspace: Workspace) -> None:
     os.chdir("/")
+    imports.find_programs_elsewhere(covered(workspace))
     os.umask(0)  # Modes arrive with the caller's umask already applied.
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     if workspace.settings.guest_uid is not None:
@@ -133,6 +134,7 @@ def start(will: Will, guardian: Guardian, on_ready: OnReady) -> NoReturn:
         will.store = workspace.store.directory
         logbook = Logbook(will.store)
         will.command = succession.command(succession.this_installation(), covered(workspace))
+        imports.read_from_underneath(covered(workspace))
         _prepare_process(workspace)
         will.socket = _socket_path(path, will.store, settings)
         listener = listen(will.socket, settings.guest_uid)

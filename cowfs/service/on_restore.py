@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from cowfs import api
 
 PATIENCE_SECONDS = 30
+USERS_PATH = "PATH_BEFORE_COWFS"  # The daemon keeps the workspace off its own.
 
 
 def run(commands: Sequence[str], workspace: str, report: api.Report) -> list[api.Problem]:
@@ -25,9 +26,12 @@ def run(commands: Sequence[str], workspace: str, report: api.Report) -> list[api
 def _run_one(command: str, workspace: str, report: bytes) -> str:
     # The shell changes directory, not we: until it execs, a child shares our GIL, and the mount needs that.
     script = ["/bin/sh", "-c", 'cd "$0" && exec /bin/sh -c "$1"', workspace, command]
+    variables = dict(os.environ)
+    if USERS_PATH in variables:
+        variables["PATH"] = variables.pop(USERS_PATH)
     try:
         process = subprocess.Popen(
-            script, stdin=subprocess.PIPE, stdout=2, start_new_session=True, umask=0o022
+            script, env=variables, stdin=subprocess.PIPE, stdout=2, start_new_session=True, umask=0o022
         )
     except OSError as error:
         return f"could not start: {error.strerror}"

@@ -3,13 +3,16 @@
 import errno
 import os
 import resource
+import shutil
 import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from workspaces import COWFS
 
+import cowfs
 from cowfs.store.environment import Environment
 from tests.posix.rigs import ALICE, Namespace, as_user, like_a_desktop, needs_root
 
@@ -98,3 +101,25 @@ def test_a_kill_leaves_no_lent_permissions(ws):
         assert stat.S_IMODE((ws / "f").stat().st_mode) == 0o200
         alice.json("undo")
     assert (ws / "f").read_text().endswith("\n100000\n")
+
+
+def test_a_daemon_that_is_installed_in_its_own_workspace_never_reads_it(ws):
+    """The path that it imports from, and its search path for programs, both lead into the mount."""
+    shutil.copytree(
+        Path(cowfs.__file__).parent, ws / "lib/cowfs", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    ws.sh("mkdir bin; printf '#!/bin/sh\\nexit 2' >bin/diff3; chmod +x bin/diff3; seq 9 >f")
+    variables = f"PYTHONPATH={ws.path}/lib PATH={ws.path}/bin:$PATH"
+    ws.sh(f"{variables} {sys.executable} -m cowfs mount {ws.path} --exclude '*.o'", cwd="/")
+    ws.turn("sed -i s/1/agent/ f")
+    ws.sh("sed -i s/9/mine/ f")
+    before = ws.client.status()["requests"]
+    assert "+agent" in ws.client.diff(1)["patch"]
+    assert ws.client.call("tools")
+    assert ws.client.undo(1, merge=True, dry_run=True)["outcome"] == "planned"
+    after = ws.client.status()["requests"]
+    assert [after.get(name) for name in ("lookup", "read")] == [
+        before.get(name) for name in ("lookup", "read")
+    ]
+    assert {"lookup", "read"} <= after.keys()
+    assert f"{ws.path}/lib/cowfs/fs" in Path(f"/proc/{ws.client.status()['pid']}/maps").read_text()

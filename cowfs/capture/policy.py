@@ -13,7 +13,10 @@ TOO_LARGE = "larger than max_file_size"
 STORE_FULL = "written while the store's disk was full"
 NAMELESS = "changed through a descriptor whose name is unknown"
 POWER_CUT = "the machine stopped during this turn; changes of its last second may be unrecorded"
-UNCERTAIN = frozenset({POWER_CUT})  # These lower the coverage, but name nothing that a restore leaves.
+OTHER_MOUNT = "written under another mount inside the workspace, where nothing is recorded"
+OTHER_MOUNT_UNSEARCHED = "another mount lies inside the workspace; any writes under it are not recorded"
+# These lower the coverage, but name nothing that a restore is known to leave.
+UNCERTAIN = frozenset({POWER_CUT, OTHER_MOUNT_UNSEARCHED})
 
 
 def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:

@@ -18,6 +18,7 @@ from cowfs.fs import unanswered
 from cowfs.fs.accelerator import REQUEST_BYTES, Accelerator, Unsupported
 from cowfs.fs.inheritance import Inheritance
 from cowfs.fs.invalidate import Invalidator
+from cowfs.fs.nested import NestedMounts
 from cowfs.fs.nudge import Nudger
 from cowfs.fs.passthrough import Passthrough
 from cowfs.fs.pyfuse_door import PyfuseDoor
@@ -62,6 +63,7 @@ class Mount(Kernel):
         self.watcher = Watcher(recorder, self._invalidator)
         self.nudger = Nudger(recorder, self._invalidator)
         self._barriers = threading.Lock()
+        self._nested = NestedMounts(recorder)
         self._why_slow = ""
         self.why_mortal = ""  # why no other daemon could take over from this accelerator
         self._bequest: dict[str, int] = {}
@@ -203,6 +205,7 @@ class Mount(Kernel):
         if not self._recorder.is_closed:
             with self._barriers, inside_the_mount():
                 self._door.barrier()
+                self._nested.note_writes(self.device)
 
     def refresh(self, touched: Sequence[Touched]) -> None:
         if not touched:
@@ -214,7 +217,7 @@ class Mount(Kernel):
 
     def warnings(self) -> list[str]:
         gaps = self.watcher.why_gaps
-        return [
+        return self._nested.warnings(self.device) + [
             text
             for text in (self._why_slow, gaps and f"caching is short, and so reads are slower: {gaps}")
             if text

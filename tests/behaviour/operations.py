@@ -14,23 +14,23 @@ RENAME_EXCHANGE = 2
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _data(size, seed):
+def data(size, seed):
     rng = random.Random(seed)
     return rng.randbytes(size) if size > 100 else bytes(rng.choices(b"abc\n", k=size))
 
 
 def write(path, size, seed):
-    path.write_bytes(_data(size, seed))
+    path.write_bytes(data(size, seed))
 
 
 def overwrite(path, offset, size, seed):
     with open(path, "r+b") as file:
-        os.pwrite(file.fileno(), _data(size, seed), offset)
+        os.pwrite(file.fileno(), data(size, seed), offset)
 
 
 def append(path, size, seed):
     with open(path, "ab") as file:
-        file.write(_data(size, seed))
+        file.write(data(size, seed))
 
 
 def write_mapped(path, seed):
@@ -57,6 +57,16 @@ def remove(path):
         path.rmdir()
     else:
         path.unlink()
+
+
+def change_type(path, seed):
+    remove(path)
+    [os.mkdir, lambda path: write(path, 9, seed), lambda path: symlink(path, seed)][seed % 3](path)
+
+
+def link_over(path, other):
+    link(path, other.with_name("temporary"))
+    other.with_name("temporary").rename(other)
 
 
 def symlink(path, seed):
@@ -95,7 +105,9 @@ _SHAPES = [
     (os.truncate, "file size"),
     (os.rename, "any any"),
     (exchange, "any any"),
-    (link, "file new"),
+    *[(link, "file new")] * 3,
+    (link_over, "file file"),
+    (change_type, "any seed"),
     (symlink, "new seed"),
     (os.mkfifo, "new"),
     (chown, "any seed"),

@@ -4,6 +4,7 @@ import itertools
 import os
 import stat
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 ROOT = 0
@@ -26,16 +27,25 @@ class Snapshot:
     nodes: dict  # identity -> Node
     names: dict  # (directory's identity, name) -> identity
 
-    def paths(self, directory=ROOT, prefix=""):
-        found = {}
-        for (parent, name), identity in sorted(self.names.items()):
-            if parent == directory:
-                found[prefix + name] = identity
-                found |= self.paths(identity, f"{prefix}{name}/")
+    def paths(self):
+        return self._paths
+
+    @cached_property
+    def _paths(self):
+        found, pending = {}, [(ROOT, "")]
+        for directory, prefix in pending:
+            for (parent, name), identity in self.names.items():
+                if parent == directory:
+                    found[prefix + name] = identity
+                    pending.append((identity, f"{prefix}{name}/"))
         return dict(sorted(found.items()))
 
     def visible(self):
         """What a user can tell apart: each path's node, and which paths are one file."""
+        return self._visible
+
+    @cached_property
+    def _visible(self):
         first = {}
         return {path: (self.nodes[node], first.setdefault(node, path)) for path, node in self.paths().items()}
 
@@ -53,12 +63,12 @@ class Scanner:
         while pending:
             directory, parent = pending.pop()
             for name in os.listdir(directory):
-                info = (directory / name).lstat()
+                info = os.lstat(path := f"{directory}/{name}")
                 identity = known.setdefault(info.st_ino, self.known.get(info.st_ino) or next(_identities))
                 snapshot.names[parent, name] = identity
-                snapshot.nodes[identity] = _node(directory / name, info)
+                snapshot.nodes[identity] = _node(path, info)
                 if stat.S_ISDIR(info.st_mode):
-                    pending.append((directory / name, identity))
+                    pending.append((path, identity))
         self.known = known
         return snapshot
 
@@ -74,7 +84,8 @@ def _node(path, info):
     if stat.S_ISLNK(info.st_mode):
         contents = os.fsencode(os.readlink(path))
     elif stat.S_ISREG(info.st_mode):
-        contents = path.read_bytes()
+        with open(path, "rb", buffering=0) as file:
+            contents = file.read()
     return Node(info.st_mode, info.st_uid, xattrs, contents)
 
 

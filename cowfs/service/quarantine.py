@@ -14,7 +14,7 @@ from cowfs.history.authors import author
 from cowfs.history.deltas import Delta, Side
 from cowfs.history.erasing import PURGED as PURGED
 from cowfs.history.reader import Reader
-from cowfs.service import collecting, describe, params, reading, restoring, selecting
+from cowfs.service import collecting, describe, folding, params, reading, restoring, selecting
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.records import Change, Checkpoint, Turn
 
@@ -114,6 +114,7 @@ def restore(workspace: Workspace, peer: Peer, given: params.QuarantineRestore) -
 
 def purge(workspace: Workspace, peer: Peer, given: params.Purge) -> api.Purged:
     with workspace.history_lock:
+        folding.fold_everything(workspace)
         with workspace.reading() as reader:
             everything = list(_entries(reader, peer))
             pinned = [checkpoint for checkpoint in reader.store.checkpoints() if checkpoint.pinned]

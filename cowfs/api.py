@@ -90,6 +90,16 @@ Change = TypedDict(
 )
 
 
+class Refusal(TypedDict):
+    """A change that cowfs did not let through."""
+
+    path: str
+    operation: str  # "write", "create", "remove", "rename", "link" or "change attributes"
+    cause: Literal["protected", "cowfs", "locked"]
+    reason: str
+    count: int
+
+
 class Step(TypedDict):
     id: str  # "7.2"
     turn: int
@@ -131,6 +141,7 @@ class Run(TypedDict):
 class Ended(TypedDict):
     id: int | None  # None where nothing was open
     ref: str | None
+    refused: NotRequired[list[Refusal]]  # of a `run`, if there were any
 
 
 class Checkpoint(TypedDict):
@@ -184,6 +195,7 @@ class Show(TypedDict):
     changes: list[Change]  # sorted by path
     folded: list["Folded"]
     total: int  # changes before `offset` and `limit`
+    refused: NotRequired[list[Refusal]]
     turns: NotRequired[list[int]]  # of a range, a session or the time since a point, oldest first
     git: NotRequired[list[GitEvent]]
 
@@ -389,6 +401,23 @@ class Obstacle(TypedDict):
     command: str
 
 
+class RootStatus(TypedDict):
+    path: str  # absolute
+    recorded: Literal["always", "run", "missing"]  # "run": only for the commands that `run` starts
+
+
+class ServedRoot(TypedDict):
+    path: str
+    source: str  # where the mount serves it: bind this over `path`
+
+
+class Roots(TypedDict):
+    roots: list[ServedRoot]
+    kept: list[str]  # mounts inside them, to bind back as they are
+    read_only: list[str]  # cowfs's own directories inside them, to bind back read-only
+    warnings: list[str]
+
+
 class Status(TypedDict):
     mounted: bool
     recording: bool  # mounted, with room in the store
@@ -405,6 +434,7 @@ class Status(TypedDict):
     max_store_size: int
     settings: dict[str, Any]
     bypassers: list[Bypasser]
+    roots: NotRequired[list[RootStatus]]
     obstacles: list[Obstacle]
     requests: dict[str, int]  # served so far, by name, under the accelerator
     warnings: list[str]  # a full store, no accelerator, the watch limit, a quota held up by checkpoints

@@ -53,7 +53,7 @@ class Settings:
 
 def load(workspace: str, flags: Mapping[str, object]) -> Settings:
     """A flag that is None was not given. A list replaces the one that it overrides."""
-    return Settings(**{**_from_file(os.path.realpath(workspace)), **_from_variables(), **_from_flags(flags)})
+    return Settings(**{**_from_file(os.path.realpath(workspace)), **_from_variables(), **from_flags(flags)})
 
 
 def state_home() -> str:
@@ -227,7 +227,7 @@ def _parse(key: str, value: object, where: Callable[[], str]) -> dict[str, Any]:
     return {"accelerator": not parsed} if name == "no_accelerator" else {name: parsed}
 
 
-def _from_flags(flags: Mapping[str, object]) -> dict[str, Any]:
+def from_flags(flags: Mapping[str, object]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in flags.items():
         if _name(key) == "keep_age" and isinstance(value, int | float):

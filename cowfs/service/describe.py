@@ -16,6 +16,11 @@ from cowfs.text.folding import folded_root
 
 Item = TypeVar("Item")
 _FILE_TYPES: dict[int, api.FileType] = {S_IFREG: "file", S_IFDIR: "directory", S_IFLNK: "symlink"}
+_WHY_REFUSED = {
+    "protected": "it is protected",
+    "cowfs": "cowfs needs it in order to undo",
+    "locked": "{process} has it locked underneath the mount; stop that, or restart it inside the mount",
+}
 
 
 def file_type(kind: int) -> api.FileType:
@@ -99,6 +104,20 @@ def gaps(found: dict[str, Gap]) -> list[api.Gap]:
         {"reason": reason, "count": gap.count, "paths": [os.fsdecode(path) for path in gap.paths]}
         for reason, gap in found.items()
     ]
+
+
+def refusals(steps: Iterable[Step]) -> list[api.Refusal]:
+    found: dict[tuple[bytes, str, str], api.Refusal] = {}
+    for each in (each for step in steps for each in step.refused):
+        entry: api.Refusal = {
+            "path": os.fsdecode(each.path),
+            "operation": each.operation,
+            "cause": each.cause,
+            "reason": _WHY_REFUSED[each.cause].format(process=each.process),
+            "count": 0,
+        }
+        found.setdefault((each.path, each.operation, each.cause), entry)["count"] += each.count
+    return list(found.values())
 
 
 def problems(found: Iterable[tuple[bytes, str]]) -> list[api.Problem]:

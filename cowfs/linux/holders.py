@@ -15,6 +15,25 @@ def _read(path: str) -> bytes:
         return b""
 
 
+def _target(pid: int, fd: int | str) -> bytes:
+    try:
+        return os.readlink(f"/proc/{pid}/fd/{fd}".encode())
+    except OSError:
+        return b""
+
+
+def _other_processes() -> list[int]:
+    """The guardian shares our table of descriptors, so a pipe that is made now shows in it too."""
+    reading, writing = os.pipe()
+    try:
+        ours = os.readlink(b"/proc/self/fd/%d" % reading)
+        pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
+        return [pid for pid in pids if _target(pid, reading) != ours]
+    finally:
+        os.close(reading)
+        os.close(writing)
+
+
 def command_of(pid: int) -> str:
     return os.fsdecode(_read(f"/proc/{pid}/comm").strip()) or "a process"
 
@@ -35,13 +54,10 @@ class OpenFiles:
     @cached_property
     def _descriptors(self) -> dict[bytes, list[tuple[int, str]]]:
         found = defaultdict(list)
-        for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        for pid in _other_processes():
             with contextlib.suppress(OSError):
-                for fd in os.listdir(f"/proc/{pid}/fd") if pid != os.getpid() else ():
-                    with contextlib.suppress(OSError):
-                        found[os.path.basename(os.readlink(f"/proc/{pid}/fd/{fd}".encode()))].append(
-                            (pid, fd)
-                        )
+                for fd in os.listdir(f"/proc/{pid}/fd"):
+                    found[os.path.basename(_target(pid, fd))].append((pid, fd))
         return found
 
     @cached_property

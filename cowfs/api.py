@@ -112,6 +112,7 @@ class Step(TypedDict):
     undone: bool
     partly_undone: NotRequired[bool]
     counts: NotRequired[Counts]  # in `log` and `show`
+    patch: NotRequired[str]
 
 
 class Turn(TypedDict):

@@ -5,15 +5,16 @@ from __future__ import annotations
 import base64
 import codecs
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cowfs import api
 from cowfs.cli import listing
 from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
-from cowfs.cli.options import ALL, OF_SESSION, Option, one_or_more, zero_or_more
-from cowfs.cli.phrases import moment, shell_word, shortened, titled
-from cowfs.cli.refs import ref_and_paths
+from cowfs.cli.options import ALL, NO_IGNORED, OF_SESSION, SECRETS, Option, one_or_more, zero_or_more
+from cowfs.cli.phrases import counted, moment, shell_word, shortened, titled
+from cowfs.cli.progress import progress_bar
+from cowfs.cli.refs import ref_and_paths, with_any_ref
 from cowfs.cli.terminal import Stream, visible
 from cowfs.errors import CowfsError
 
@@ -37,25 +38,63 @@ class _Row(NamedTuple):
     Option("--before", "TURN", "only turns older than this one", type=one_or_more),
     Option("--steps", "", "list each turn's steps"),
     OF_SESSION,
+    Option("--patch", "", "print each turn's diff too", short="-p"),
+    Option("--search", "TEXT", "only turns that added or removed this text", short="-S"),
+    NO_IGNORED,
+    SECRETS,
 )
-def log(
-    call: Invocation, operands: list[str], n: int | None, before: int | None, steps: bool, session: str | None
-) -> int:
+def log(call: Invocation, operands: list[str], search: str | None, patch: bool, **given: Any) -> int:
+    """With a PATH it counts only that, and follows it back through renames and moved directories."""
+    if search == "":
+        raise CowfsError("usage", "the text to search for is empty", "give it after -S")
     paths = [call.path(operand) for operand in operands]
-    found = call.client().log(paths, n=n, steps=steps, session=session, before=before)
+    with progress_bar(call.err, "Searching") as on_progress:
+        found = call.client().log(
+            paths, search=search, patch=patch and call.json, on_progress=on_progress, **given
+        )
     if call.json:
         call.print_json(found)
         return 0
-    filtered = bool(paths or session)
+    filtered = bool(paths or given["session"] or search or given["no_ignored"])
     if filtered:
         found["unmounted"] = []
     if not found["turns"]:
-        call.out.line("No turn matches." if filtered or before else "No turns yet.")
-    if found["turns"] or not filtered:
-        _print_rows(call.out, list(_timeline(found, before)))
+        call.out.line("No turn matches." if filtered or given["before"] else "No turns yet.")
+    rows = (
+        list(_timeline(found, given["before"])) if found["turns"] or found["restores"] or not filtered else []
+    )
+    if patch:
+        _print_with_diffs(call, rows, found, paths, given)
+    else:
+        _print_rows(call.out, rows)
     if found["more"]:
         call.out.line(("... older turns follow (-n 0 lists them all)", "dim"))
+    for problem in found.get("unsearched", []):
+        call.warn(f"a version of {problem['path']} was not searched: {problem['reason']}")
     return 0
+
+
+def _print_with_diffs(
+    call: Invocation, rows: list[_Row], found: api.Log, paths: list[str], given: dict[str, Any]
+) -> None:
+    from cowfs.cli import patches
+
+    options = {"no_ignored": given["no_ignored"], "secrets": given["secrets"]}
+    turns = {str(turn["id"]): turn for turn in found["turns"]}
+    with patches.pager(call.out) as out:
+        for row in rows:
+            _print_rows(out, [row])
+            ref = row.ref[0].strip()
+            turn = turns.get(ref.partition(".")[0])
+            params = {**options, "paths": turn.get("paths") if turn else paths}
+            if turn and not turn["marked"] and not given["steps"]:
+                # Its steps are a person's saves.
+                [alone] = call.client().log(paths, n=1, before=turn["id"] + 1, steps=True, **options)["turns"]
+                for step in reversed(alone["steps"]):
+                    _print_rows(out, [_step_row(step)] * (len(alone["steps"]) > 1))
+                    patches.print_diff(call, out, params | {"ref": step["id"]})
+            elif ref.startswith("r") or (turn and ("." in ref or not turn.get("steps"))):
+                patches.print_diff(call, out, params | {"ref": ref})
 
 
 def _timeline(found: api.Log, before: int | None) -> Iterator[_Row]:
@@ -123,9 +162,18 @@ def _print_rows(out: Stream, rows: list[_Row]) -> None:
     listing.print_table(out, table)
 
 
-@command("show", "[REF] [PATH...]", "list what a turn or step changed", ALL)
-def show(call: Invocation, operands: list[str], everything: bool) -> int:
-    with ref_and_paths(call, operands) as params:
+@command(
+    "show",
+    "[REF] [PATH...]",
+    "list what a turn, a step or a range changed",
+    Option("--session", "NAME", "all that this session changed, or its part of REF"),
+    NO_IGNORED,
+    SECRETS,
+    ALL,
+)
+def show(call: Invocation, operands: list[str], everything: bool, **given: Any) -> int:
+    with ref_and_paths(call, with_any_ref(call, operands) if given["session"] else operands) as params:
+        params |= {name: value for name, value in given.items() if value}
         shown: api.Show = call.client().call("show", params | listing.page(call.json or everything))
     if call.json:
         call.print_json(shown)
@@ -134,6 +182,7 @@ def show(call: Invocation, operands: list[str], everything: bool) -> int:
     title = titled(shown["id"], shown["label"])
     out.line((title[0].upper() + title[1:], "bold"), *_outcome(shown), *_state(shown))
     author = f"session {shown['session']}" if shown["session"] else "no session"
+    author = counted(len(shown["turns"]), "turn") if "turns" in shown else author
     out.line(f"{moment(shown['started'])}, {author}, ", *listing.tally(shown["counts"]))
     if len(shown["steps"]) > 1:
         steps = shown["steps"] if everything else shown["steps"][: listing.SHORT_LIST]

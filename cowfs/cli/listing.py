@@ -56,6 +56,9 @@ def print_changes(out: Stream, result: api.Show | api.Report, verbs: dict[str, s
         origin = f"{change['from']}{slash} -> " if "from" in change else ""
         word = verbs[kind] if verbs else kind
         mark = [(" [undone]", "magenta")] * change.get("undone", False)
+        mark += [(" (replacing the file that was there)", "dim")] * change.get("replaced", False)
+        if (old := change.get("old_mode")) and old != change.get("new_mode", old):
+            mark.append((f" (mode {old} -> {change['new_mode']})", "dim"))
         out.line((f"  {word:{width}}  ", _KIND_STYLES[kind]), origin, change["path"], slash, *mark)
     print_remainder(out, result["total"] - len(result["changes"]))
     print_folded(out, result["folded"], f"  {'inside':{width}}  ")

@@ -56,7 +56,7 @@ def diff(
     with ref_and_paths(call, with_any_ref(call, operands) if session else operands) as params:
         first: api.Diff = client.call("diff", params | options)
     # By its id, as `last` may come to mean another turn between two pages.
-    pages = pages_from(client, first, params | options | {"ref": first["id"]})
+    pages = _pages(client, first, params | options | {"ref": first["id"]})
     if call.json:
         call.print_json(_joined(pages))
     elif stat:
@@ -78,7 +78,18 @@ def diff(
     return 0
 
 
-def pages_from(client: Client, page: api.Diff, params: dict[str, object]) -> Iterator[api.Diff]:
+def print_diff(call: Invocation, out: Stream, params: dict[str, object]) -> None:
+    """For reading, as `log -p` does: binaries are only named."""
+    client = call.client()
+    params = params | {"binary": False, "fold": out.is_terminal, "limit": _FILES_PER_PAGE}
+    first: api.Diff = client.call("diff", params)
+    for page in _pages(client, first, params):
+        print_patch(out, page["patch"])
+    listing.print_folded(out, first["folded"], "Not shown: ")
+    out.line()
+
+
+def _pages(client: Client, page: api.Diff, params: dict[str, object]) -> Iterator[api.Diff]:
     yield page
     while page["next"] is not None:
         page = client.call("diff", params | {"offset": page["next"]})

@@ -1,23 +1,21 @@
 """`undo`, `restore` and `redo`, and the report that each ends with."""
 
 import os
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 
 from cowfs import api
 from cowfs.cli import listing
 from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
-from cowfs.cli.options import OF_SESSION, RESTORING, Option, one_or_more
+from cowfs.cli.options import AFTER, ALL, OF_SESSION, RESTORING, Option, one_or_more
 from cowfs.cli.phrases import counted, shell_word, titled
+from cowfs.cli.progress import progress_bar
 from cowfs.cli.refs import ref_and_paths
 from cowfs.cli.terminal import Stream
-from cowfs.client import Client, OnProgress
+from cowfs.client import Client
 from cowfs.errors import CowfsError
 
 _EXIT_CODES = {"conflict": 3, "partial": 4}
-_SECONDS_BEFORE_A_BAR = 0.3
 _WAYS_OUT = {
     "--merge": "keeps the later changes too, where text merges cleanly",
     "--skip-conflicts": "leaves those paths and does the rest",
@@ -55,17 +53,30 @@ def undo(
         return apply(call, switches, "undo", params)
 
 
-@command("restore", "REF [PATH...]", "return to just before REF", *RESTORING)
+@command("restore", "REF [PATH...]", "return to just before REF", AFTER, *RESTORING)
 def restore(call: Invocation, operands: list[str], **switches: bool) -> int:
     with ref_and_paths(call, operands) as params:
         point = "the last turn" if operands[0].lower() == "last" else titled(operands[0])
-        subject = f"to {point}" if point.startswith("checkpoint") else f"to before {point}"
+        side = "after" if switches["after"] else "before"
+        subject = f"to {point}" if point.startswith(("checkpoint", "time")) else f"to {side} {point}"
         return apply(call, switches, "restore", params, subject)
 
 
-@command("redo", "", "take back the newest undo or restore", OF_SESSION, *RESTORING)
+@command(
+    "redo",
+    "",
+    "take back the newest undo or restore",
+    OF_SESSION,
+    Option(
+        "--all",
+        "",
+        "take back every undo and restore since the last other change, and list every path",
+        name="everything",
+    ),
+    *(option for option in RESTORING if option is not ALL),
+)
 def redo(call: Invocation, session: str | None, **switches: bool) -> int:
-    return apply(call, switches, "redo", {"session": session})
+    return apply(call, switches, "redo", {"session": session, "all": switches["everything"] or None})
 
 
 def apply(
@@ -109,7 +120,7 @@ def _as_typed(call: Invocation) -> str:
 
 def request(call: Invocation, client: Client, method: str, params: Mapping[str, object]) -> api.Report:
     try:
-        with _progress_bar(call.err) as on_progress:
+        with progress_bar(call.err, "Restoring") as on_progress:
             report: api.Report = client.call(method, params, on_progress)
     except KeyboardInterrupt:
         if not params.get("dry_run"):
@@ -117,33 +128,6 @@ def request(call: Invocation, client: Client, method: str, params: Mapping[str, 
             call.hint("`cowfs log` shows whether it took place")
         raise
     return report
-
-
-@contextmanager
-def _progress_bar(stream: Stream) -> Iterator[OnProgress | None]:
-    if not stream.is_terminal:
-        yield None
-        return
-    started = time.monotonic()
-    bar: OnProgress | None = None
-
-    def draw_bar() -> OnProgress:
-        from rich.console import Console
-        from rich.progress import Progress
-
-        progress = stack.enter_context(Progress(console=Console(file=stream.file), transient=True))
-        task = progress.add_task("Restoring", total=None)
-        return lambda done, total: progress.update(task, completed=done, total=total)
-
-    def on_progress(done: int, total: int) -> None:
-        nonlocal bar
-        if not bar and done < total and time.monotonic() - started > _SECONDS_BEFORE_A_BAR:
-            bar = draw_bar()
-        if bar:
-            bar(done, total)
-
-    with ExitStack() as stack:
-        yield on_progress
 
 
 def _stands_in_a_deleted_directory() -> bool:

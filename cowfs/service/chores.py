@@ -12,6 +12,7 @@ from cowfs.service.workspace import Workspace
 from cowfs.store.tables import FOLD_AT
 
 _NAMES_SYNC_NS = 4 * 10**8
+_UNCLAIMED_STREAM_SECONDS = 60
 _MOST_STREAKS = 50_000
 
 
@@ -19,9 +20,13 @@ def tidy(workspace: Workspace) -> None:
     """Folds the journal and applies retention, when either is due. `resting` says when that will next be."""
     store = workspace.store
     is_quiet = resting.is_quiet(store)
-    long_ago = time.monotonic() - resting.UNMARKED_IDLE_SECONDS
+    long_ago = time.monotonic() - _UNCLAIMED_STREAM_SECONDS
+    if workspace.history_lock.acquire(blocking=False):
+        try:
+            workspace.saves.end_what_is_due()
+        finally:
+            workspace.history_lock.release()
     with workspace.lock:
-        workspace.ledger.end_unmarked(idle_since=long_ago)
         workspace.recorder.gate.preimages.forget_unclaimed_streams(older_than=long_ago)
         if len(workspace.recorder.streaks.open) > _MOST_STREAKS:
             workspace.recorder.streaks.seal_all()

@@ -159,9 +159,11 @@ def _turn(
             reading.steps_of(reader, work, not wanted.narrows), _steps_of(work), strict=True
         ):
             if wanted.passes(step):
-                entry["steps"].append(
-                    {**described, "counts": wanted.counts(step)} if wanted.narrows else described
-                )
+                entry["steps"].append(described)
+                if wanted.narrows:
+                    described["counts"] = wanted.counts(step)
+                if given.patch:
+                    described["patch"] = _patch(workspace, reader, peer, given, step, paths)
     if given.patch:
         entry["patch"] = _patch(workspace, reader, peer, given, work, paths)
     return entry

@@ -5,7 +5,6 @@ import time
 from cowfs.service.workspace import Workspace
 from cowfs.store.store import Store
 
-UNMARKED_IDLE_SECONDS = 60
 CACHE_SECONDS = 10
 _QUIET_SECONDS = 2
 _RETRY_SECONDS = 30
@@ -18,7 +17,7 @@ def is_quiet(store: Store) -> bool:
 def seconds_until_due(workspace: Workspace) -> float:
     """Call with the lock held, after `chores.tidy` on a quiet store. A change or a call ends the wait too."""
     store, now = workspace.store, time.monotonic()
-    waits = [turn.last_write() + UNMARKED_IDLE_SECONDS - now for turn in workspace.ledger.unmarked.values()]
+    waits = [workspace.saves.seconds_until_due()]
     if since := workspace.large_query_at:
         waits.append(since + CACHE_SECONDS - now)
     if store.tables.unfolded or store.chunks.abandoned:

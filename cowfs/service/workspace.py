@@ -14,6 +14,7 @@ from cowfs.history.live import Live
 from cowfs.history.reader import Reader, Recent
 from cowfs.history.retention import Retention
 from cowfs.service.params import relative_path
+from cowfs.service.saves import Saves
 from cowfs.store.records import Turn
 
 _DEEPEST_RECURSION = 50_000  # Paths are built a directory at a time, and a tree may be thousands deep.
@@ -51,6 +52,7 @@ class Workspace:
         self.history_lock = threading.RLock()  # held through a query, restore or eviction, and taken first
         self.retention = Retention(self.store, self.settings, self.lock)
         self.on_boundary: Callable[[], None] = lambda: None
+        self.saves = Saves(recorder)
         self.recent: Recent = {}
         self.large_query_at: float | None = None  # until the memory that it used has been given back
 

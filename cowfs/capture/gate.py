@@ -11,6 +11,7 @@ from typing import Self
 
 from cowfs.capture import locks, spans
 from cowfs.capture import policy as gaps
+from cowfs.capture.deferred import Deferred
 from cowfs.capture.exclusion import Exclusion
 from cowfs.capture.guard import Guard
 from cowfs.capture.identity import Identities
@@ -151,6 +152,8 @@ class Gate:
 
     def _record_if_there_is_room(self, step: OpenStep, intents: Sequence[Intent]) -> None:
         store = self._store
+        if store.tables.unfolded > store.tables.fold_by and not step.is_restore:
+            raise Deferred(store.tables.fold_if_there_is_room)  # Readers need not wait with this writer.
         try:
             if store.reserve_spent and not step.is_restore and not store.refill_reserve():
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -1,7 +1,7 @@
 """Pre-images that wait as files in `held/`, until they are folded into chunks.
 
 An unlink, or a rename over a file, moves the inode here and reads none of it. Each file is named after the
-change whose blocks it has, at their own offsets, and has the size and mtime that the change found.
+change whose blocks it has, at their own offsets, and has the size that the change found.
 """
 
 import contextlib
@@ -48,8 +48,14 @@ def has_writers(fd: int) -> bool:
 
 
 def _require_as_found(change: Change, info: os.stat_result) -> None:
-    """Moving a file changes its ctime, so the record cannot say what that should be."""
-    if not change.before or (info.st_size, mtime_of(info)) != (change.before.size, change.before.mtime):
+    """Moving a file changes its ctime, so the record cannot say what that should be. The mtime counts only
+    for the very inode: a copy of the store need not have kept it."""
+    before = change.before
+    if (
+        not before
+        or info.st_size != before.size
+        or (info.st_ino == before.ino and mtime_of(info) != before.mtime)
+    ):
         raise Unavailable(ALTERED)
 
 
@@ -138,11 +144,8 @@ class Held:
             offset, length = first * BLOCK, min(end * BLOCK, info.st_size) - first * BLOCK
             os.lseek(copy, offset, os.SEEK_SET)
             is_whole = os.sendfile(copy, fd, offset, length) == length
-            os.utime(copy, ns=(0, info.st_mtime_ns))
-            copied = os.fstat(copy)
-            # This filesystem may keep times more coarsely than the workspace's.
-            if is_whole := is_whole and copied.st_mtime_ns == info.st_mtime_ns:
-                self._add(seq, copied)
+            if is_whole:
+                self._add(seq, os.fstat(copy))
         except OSError:
             is_whole = False
         finally:

@@ -3,16 +3,15 @@
 import contextlib
 import errno
 import os
-import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import islice
 from typing import Literal, cast
 
 import lmdb
 
 from cowfs.errors import CowfsError
+from cowfs.store.copy import COPIED_AT_ONCE, Copy
 from cowfs.store.environment import Environment
 from cowfs.store.index import DERIVED, derive, net_writes
 from cowfs.store.journal import Journal, Operation, Writes, frame, sync_path
@@ -28,10 +27,8 @@ _LOCK_TABLE_BYTES = 8192
 _PAGE_OF_KEYS = 512
 _BYTES_PER_ENTRY = 150
 _BYTES_PER_CHANGE = 3 * _BYTES_PER_ENTRY + 150
-_COMPACTED = "compacted"
 FOLD_AT = 4 << 20
 _FOLD_BY = 24 << 20
-_COPIED_AT_ONCE = 128
 
 
 def _folded(number: int) -> Writes:
@@ -54,7 +51,8 @@ class Tables:
         self._damaged_data = f"{directory}/damaged.mdb"
         self._memory = threading.RLock()  # guards the overlay, the journal and the `_env` handle
         self._writer = threading.RLock()  # held across an LMDB write; taken before `_memory`
-        shutil.rmtree(f"{directory}/{_COMPACTED}", ignore_errors=True)
+        Copy.discard(directory)
+        self._written_meanwhile: set[bytes] | None = None  # not None during a compaction
         self._env: Environment
         self._is_open = False
         if verify != "no" and os.path.exists(self._data) and os.path.getsize(self._data):
@@ -67,7 +65,7 @@ class Tables:
         self._renamed: set[Place | None] = set()  # the names that those give or take
         self.unfolded = 0
         self.is_read_only = False
-        self._fold_by = _FOLD_BY
+        self.fold_by = _FOLD_BY  # Beyond this, a writer should wait for a fold.
         try:
             self._replay()
         except BaseException:
@@ -197,8 +195,8 @@ class Tables:
         """
         if self.is_read_only:
             raise OSError(errno.EROFS, os.strerror(errno.EROFS))
-        if self.unfolded > self._fold_by and (writes or operation):
-            self._fold_if_there_is_room()
+        if self.unfolded > 2 * self.fold_by and (writes or operation):
+            self.fold_if_there_is_room()
         with self._memory:
             data = frame(operation) if operation else b""
             if self._staged or writes:
@@ -215,13 +213,13 @@ class Tables:
                     self._renamed.update((change.unlinked, change.linked))
                     self.unfolded += _BYTES_PER_CHANGE
 
-    def _fold_if_there_is_room(self) -> None:
+    def fold_if_there_is_room(self) -> None:
         try:
             self.fold()
         except OSError as error:
             if error.errno not in OUT_OF_SPACE:
                 raise
-            self._fold_by = self.unfolded + FOLD_AT
+            self.fold_by = self.unfolded + FOLD_AT
 
     def sync(self) -> None:
         """Makes all that is committed survive a power cut."""
@@ -253,7 +251,7 @@ class Tables:
             with self._memory:
                 self._staged = {k: v for k, v in self._staged.items() if k not in staged or staged[k] != v}
             self._journal.discard_through(through)
-            self._fold_by = _FOLD_BY
+            self.fold_by = _FOLD_BY
 
     def _fold_by_file(self, through: int) -> Writes:
         """Each file that goes makes room for the next. Returns what is left: the writes only staged."""
@@ -276,6 +274,8 @@ class Tables:
             transaction.cursor().putmulti(entries)
 
         with self._writer:
+            if self._written_meanwhile is not None:
+                self._written_meanwhile.update(writes)
             self._env.write(write)
 
     def put_direct(self, writes: Writes) -> None:
@@ -289,7 +289,7 @@ class Tables:
 
     def delete_direct(self, keys: Sequence[bytes], spared: Callable[[bytes], bool]) -> None:
         with self._writer:
-            self._env.write(lambda transaction: [transaction.delete(key) for key in keys if not spared(key)])
+            self._write({key: None for key in keys if not spared(key)})
 
     def delete_unfolded(self, prefix: bytes, spared: Callable[[bytes], bool]) -> None:
         with self._memory:
@@ -335,7 +335,9 @@ class Tables:
                 losses = {loss_key(): encode(fault) for fault in faults}
                 with contextlib.suppress(OSError):
                     os.link(self._data, self._damaged_data)
-                self._rewrite(pages.entries(), losses)
+                with Copy(self._directory, pages.entries()) as copy:
+                    copy.update(losses.items())
+                    self._replace_with(copy)
 
     def discard_damaged_file(self) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -349,42 +351,44 @@ class Tables:
             pages.erase_unused()
 
     def compact(self) -> None:
-        """Rewrites the file with only its live data. It needs room for the copy."""
+        """Rewrites the file with only its live data, while writes go on. It needs room for the copy."""
         with self._writer:
             self.verify_range(b"", AFTER_EVERY_KEY)
-            # Putting each entry afresh, where `mdb_env_copy` copies pages, carries over no deleted bytes.
-            self._rewrite(self._stored(b"", AFTER_EVERY_KEY, False, True, _COPIED_AT_ONCE), {})
-
-    def _rewrite(self, entries: Iterator[tuple[bytes, bytes]], more: dict[bytes, bytes]) -> None:
-        scratch = f"{self._directory}/{_COMPACTED}"
+            self._written_meanwhile = set()
         try:
-            os.mkdir(scratch, 0o700)
-            _make_file(scratch, entries, more)
+            # Putting each entry afresh, where `mdb_env_copy` copies pages, carries over no deleted bytes.
+            entries = self._stored(b"", AFTER_EVERY_KEY, False, True, COPIED_AT_ONCE)
+            with Copy(self._directory, entries) as copy:
+                copy.update(self._take_written())
+                with self._writer:
+                    copy.update(self._take_written())
+                    self._replace_with(copy)
+        finally:
+            self._written_meanwhile = None
+
+    def _take_written(self) -> Iterator[tuple[bytes, bytes | None]]:
+        with self._writer:
+            keys, self._written_meanwhile = self._written_meanwhile or set(), set()
+        for key in sorted(keys):
+            with self._memory:
+                value = self._get_stored(key)
+            yield key, value
+
+    def _replace_with(self, copy: Copy) -> None:
+        """Call with `_writer` held."""
+        finished = copy.finish()
+        # While it is open the old file's blocks are not freed, which readers would have to wait for.
+        with open(self._data, "rb"):
             with self._memory:
                 if self._is_open:
                     self._env.close()
                 try:
-                    os.rename(f"{scratch}/data.mdb", self._data)
+                    os.rename(finished, self._data)
                 finally:
                     self._open()
             sync_path(self._directory)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
 
     def close(self) -> None:
         with self._writer, self._memory:
             self._journal.close()
             self._env.close()
-
-
-def _make_file(directory: str, entries: Iterator[tuple[bytes, bytes]], more: dict[bytes, bytes]) -> None:
-    """`entries` come in order."""
-    with contextlib.closing(Environment(directory, lock=False, sync=False)) as copy:
-        while batch := list(islice(entries, _COPIED_AT_ONCE)):
-            copy.write(partial(_append, batch))
-        copy.write(lambda transaction: transaction.cursor().putmulti(more.items()))
-        copy.sync()
-
-
-def _append(entries: list[tuple[bytes, bytes]], transaction: lmdb.Transaction) -> None:
-    transaction.cursor().putmulti(entries, append=True)

@@ -12,6 +12,7 @@ import pytest
 from behaviour.scenes import done, paths, refused
 
 from cowfs import CowfsError
+from cowfs.store.records import FORMAT
 
 DAMAGES = int(os.environ.get("COWFS_DAMAGES", "25"))
 PAGE = 4096
@@ -80,13 +81,13 @@ def test_a_damaged_journal_shows_as_partial_coverage(ws):
     ws.sh("rm first second")
     ws.kill_daemon()
     (journal,) = store.glob("journal.*")
-    flip(journal, second[100:132])
+    flip(journal, b"second")
     report = ws.json("undo", status=4)
     assert (report["coverage"], os.listdir(ws.path)) == ("partial", ["first"])
     assert (ws / "first").read_bytes() == first
 
 
-@pytest.mark.parametrize(("number", "advice"), [(2, "upgrade cowfs"), (0, "upgrade the store")])
+@pytest.mark.parametrize(("number", "advice"), [(FORMAT + 1, "upgrade cowfs"), (0, "upgrade the store")])
 def test_another_format_is_refused_and_left_alone(ws, originals, number, advice):
     store = store_of(ws)
     (store / "format").write_text(f"{number}\n")

@@ -1,7 +1,7 @@
 """A store of each released format opens whole. Never make an archive here again once it is released.
 
-format-1.tar.gz holds `workspace` and `store` as `write_archive` left them: the first turns in LMDB, and the
-last only in the journal.
+format-N.tar.gz holds `workspace` and `store` as that version's `write_archive` left them: the first turns in
+LMDB, and the last only in the journal. From format 2 on, the last has a held file.
 """
 
 import os
@@ -9,7 +9,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from behaviour.scenes import done, entry, kinds, texts
+from behaviour.scenes import done, entry, kinds, paths, texts
 
 from cowfs import Client
 from cowfs.store.records import FORMAT
@@ -29,12 +29,12 @@ def write_archive(ws):
     ws.turn("echo mistake >added", "second")
     done(ws.client.undo())
     ws.client.gc()
-    ws.turn("echo eins >edited", "third")
+    ws.turn("echo eins >t; mv t edited", "third")
     ws.kill_daemon()
     with tarfile.open(HERE / f"format-{FORMAT}.tar.gz", "x:gz") as archive:
         archive.add(f"{ws.under}/.", "workspace")
         for path in (ws.root / "store").iterdir():
-            if path.name in ("format", "data.mdb") or path.name.startswith("journal."):
+            if path.name in ("format", "data.mdb", "held") or path.name.startswith("journal."):
                 archive.add(path, f"store/{path.name}")
 
 
@@ -43,7 +43,9 @@ def write_archive(ws):
 def test_a_released_store_opens_whole(ws, number):
     with tarfile.open(HERE / f"format-{number}.tar.gz") as archive:
         archive.extractall(ws.root, filter="tar")
+    assert len(list(ws.root.glob("store/held/*"))) == (number > 1)
     ws.mount("--store", ws.root / "store", "--adopt")
+    assert (ws.root / "store/format").read_text() == f"{FORMAT}\n"
     client = Client(ws.path)
     assert client.check()["problems"] == []
     turns = [turn for turn in client.log(steps=True)["turns"] if turn["id"] <= 3]
@@ -55,7 +57,14 @@ def test_a_released_store_opens_whole(ws, number):
     assert kinds(client.show("1.2")) == {"new": "renamed", "d/twin": "deleted"}
     assert client.cat(3, "edited") == b"uno\n"
     assert client.quarantine_cat(entry(ws, "added")) == b"mistake\n"
-    done(client.restore("start", force=True))  # A renamed file that was copied since cannot be vouched for.
+    report = client.restore(
+        "start", force=True
+    )  # A renamed file that was copied since cannot be vouched for.
+    if number == 1:
+        done(report)
+    else:
+        # This store knows that it was unmounted, and unpacking made every name anew in that time.
+        assert (report["conflicts"], report["failures"], paths(report["left"])) == ([], [], ["."])
     assert texts(ws) == START
     assert os.readlink(ws / "link") == "nowhere"
     assert (ws / "d/deleted").stat().st_mode == 0o100600

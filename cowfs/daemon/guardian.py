@@ -124,7 +124,6 @@ def start_successor(will: Will) -> NoReturn:
         with contextlib.suppress(OSError):
             os.set_inheritable(fd, _is_handed_on(fd, target, will))
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_STARTING_SECONDS)  # Should it hang before it has a guardian, callers fail and do not wait.
     os.execv(will.command[0], [*will.command, will.workspace, str(will.fd)])
 

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from workspaces import COWFS, eventually, manifest
+from workspaces import COWFS, eventually, kill, kill_for_good, manifest
 
 NAMESPACES = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
 
@@ -96,8 +96,23 @@ def test_signals_are_passed_on(project):
         assert container.wait(30) == 128 + signal.SIGTERM
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
-def test_the_command_does_not_outlive_the_daemon(project, ending):
+def test_the_command_carries_on_under_the_next_daemon(project):
+    before = manifest(project.path)
+    script = f"exec 3>log; rm -r src; touch {project.out}/ready; read _; echo still open >&3"
+    with subprocess.Popen(command(project, script), stdin=subprocess.PIPE) as container:
+        eventually((project.out / "ready").exists, 30)
+        daemon, _ = children(*children(container.pid))
+        kill(daemon)
+        container.communicate(b"\n", timeout=60)
+    assert container.returncode == 0
+    assert (project / "log").read_text() == "still open\n"
+    assert len(project.json("log")["turns"]) == 1
+    project.cowfs("undo")
+    assert manifest(project.path) == before
+
+
+@pytest.mark.parametrize("end", [kill_for_good, lambda daemon: os.kill(daemon, signal.SIGTERM)])
+def test_the_command_does_not_outlive_the_daemon(project, end):
     before = manifest(project.path)
     script = (
         f"trap 'echo late > {project / 'b'}' TERM; rm -r src; touch {project.out}/ready; sleep 100 & wait"
@@ -105,7 +120,7 @@ def test_the_command_does_not_outlive_the_daemon(project, ending):
     with subprocess.Popen(command(project, script), stderr=subprocess.PIPE, text=True) as container:
         eventually((project.out / "ready").exists, 30)
         daemon, _ = children(*children(container.pid))
-        os.kill(daemon, ending)
+        end(daemon)
         assert "so the command was stopped" in container.communicate(timeout=30)[1]
     assert container.returncode == 125
     project.cowfs("undo")

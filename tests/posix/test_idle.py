@@ -1,0 +1,35 @@
+"""An idle mount sets no timer, and still does what falls due."""
+
+import subprocess
+import time
+from pathlib import Path
+
+from workspaces import eventually, guardian_of
+
+
+def wakings(*pids):
+    tasks = [task for pid in pids for task in Path(f"/proc/{pid}/task").iterdir()]
+    return {task: (task / "schedstat").read_text() if task.exists() else "" for task in tasks}
+
+
+def falls_asleep(*pids):
+    """Longer than any period of the background work. Load can only make it seem more asleep."""
+    before = wakings(*pids)
+    time.sleep(2.5)
+    return wakings(*pids) == before
+
+
+def test_no_thread_wakes_even_with_a_turn_open_and_a_change_wakes_them(ws):
+    daemon = ws.mount().client.status()["pid"]
+    store = Path(ws.client.status()["store"])
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as agent:
+        ws.client.begin(pid=agent.pid)
+        events = ws.client.events()
+        with open(ws / "f", "wb", buffering=0) as file:
+            file.write(b"a")
+            eventually(lambda: falls_asleep(daemon, guardian_of(daemon)), 60)
+            assert not list(store.glob("journal.*"))
+            ws.sh("echo b >g")
+            eventually(lambda: not list(store.glob("journal.*")), 60)
+        eventually(lambda: falls_asleep(daemon), 60)
+    assert next(event for event in events if event["event"] == "end")["ref"] == "1"

@@ -14,6 +14,7 @@ from bench import chart, inputs, table
 from bench.contenders import CHECKPOINTERS, FILESYSTEMS
 from bench.results import MODES, SIZES, Results, describe_machine
 from bench.rows import ROWS
+from bench.targets import TOTALS
 from bench.trial import Trial
 from cowfs import CowfsError
 
@@ -45,7 +46,13 @@ def _parse() -> argparse.Namespace:
     )
     parser.add_argument("--disk", type=Path, default=Path("/var/tmp"), help="where the disk mode works")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="default: %(default)s")
-    parser.add_argument("--render", type=Path, metavar="JSON", help="only redraw the table and the chart")
+    parser.add_argument(
+        "--render",
+        type=Path,
+        nargs="+",
+        metavar="JSON",
+        help="only draw the table and the chart of these runs",
+    )
     options = parser.parse_args()
     if options.repeats is not None and options.repeats < 1:
         parser.error("--repeats must be at least 1")
@@ -98,8 +105,12 @@ def _measure(options: argparse.Namespace, results: Results) -> list[str]:
 def main() -> int:
     options = _parse()
     options.out.mkdir(parents=True, exist_ok=True)
-    results = Results.load(options.render) if options.render else Results(describe_machine(options.disk))
+    results = Results({} if options.render else describe_machine(options.disk))
+    for path in options.render or ():
+        results.update(Results.load(path))
     failed = [] if options.render else _measure(options, results)
+    for total, parts in TOTALS.items():
+        results.add_up(total, parts)
     (options.out / "table.md").write_text(text := table.markdown(results))
     (options.out / "chart.svg").write_text(chart.svg(results))
     print(text)

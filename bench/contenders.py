@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from bench.inputs import run
 from cowfs import Client
@@ -16,6 +17,8 @@ from cowfs import Client
 COWFS = Path(sys.executable).with_name("cowfs")
 # Far above what any row writes, so that nothing is evicted or left unsaved.
 _ROOMY = ["--max-store-size", "20GB", "--keep-turns", "100000"]
+_STILL_SECONDS = 0.4
+_LONGEST_DEFERRAL_SECONDS = 600
 
 
 def timed(action: Callable[..., object], *arguments: object) -> float:
@@ -23,6 +26,13 @@ def timed(action: Callable[..., object], *arguments: object) -> float:
     started = time.perf_counter()
     action(*arguments)
     return (time.perf_counter() - started) * 1000
+
+
+class Deferred(NamedTuple):
+    """What a daemon still did once the work had returned, in milliseconds."""
+
+    until_idle: float
+    processor_time: float
 
 
 class Plain:
@@ -45,6 +55,9 @@ class Plain:
 
     def requests(self) -> Counter[str]:
         return Counter()
+
+    def await_idle(self) -> "Deferred | None":
+        return None
 
     def shell(self, script: str) -> None:
         run("sh", "-ec", script, cwd=self.path)
@@ -88,8 +101,9 @@ class Cowfs(Plain):
 
     def mount(self) -> None:
         run(COWFS, "mount", self.path, "--store", self.store, *_ROOMY, *self._flags)
+        self.pid = self.client.status()["pid"]
         if self._attach:
-            command = self._attach.replace("{pid}", str(self.client.status()["pid"]))
+            command = self._attach.replace("{pid}", str(self.pid))
             self._attached = subprocess.Popen(shlex.split(command), stdout=sys.stderr)
 
     def unmount(self) -> None:
@@ -105,6 +119,27 @@ class Cowfs(Plain):
 
     def requests(self) -> Counter[str]:
         return Counter(self.client.call("status").get("requests", {}))
+
+    def is_holding(self) -> bool:
+        with os.scandir(self.store / "held") as entries:
+            return next(entries, None) is not None
+
+    def _processor_time(self) -> float:
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) * 1000 / os.sysconf("SC_CLK_TCK")
+
+    def await_idle(self) -> Deferred:
+        """Idle is when all that was held or journalled is in LMDB, and the daemon has stopped computing."""
+        started = busy_at = time.monotonic()
+        first = used = self._processor_time()
+        while (now := time.monotonic()) < busy_at + _STILL_SECONDS:
+            if now > started + _LONGEST_DEFERRAL_SECONDS:
+                raise RuntimeError("the daemon never became idle")
+            time.sleep(0.1)
+            before, used = used, self._processor_time()
+            if used > before + 10 or self.is_holding() or any(self.store.glob("journal.*")):
+                busy_at = time.monotonic()
+        return Deferred((busy_at - started) * 1000, used - first)
 
     def require_recorded(self) -> None:
         """A figure counts only if the turn could be taken back."""

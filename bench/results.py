@@ -3,7 +3,7 @@
 import os
 import platform
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -23,6 +23,8 @@ class Series(msgspec.Struct):
     contender: str
     samples: list[float] = []
     requests: dict[str, int] = {}  # FUSE requests by name, in the last sample
+    until_idle: list[float] = []  # from the end of each sample, in milliseconds
+    deferred: list[float] = []  # the processor time that the daemon used meanwhile
 
     @property
     def median(self) -> float:
@@ -41,12 +43,30 @@ class Results(msgspec.Struct):
 
     def add(
         self, measure: str, mode: str, size: str, contender: str, value: float, requests: Mapping[str, int]
-    ) -> None:
+    ) -> Series:
         series = self.find(measure, mode, size, contender)
         if series is None:
             self.series.append(series := Series(measure, mode, size, contender))
         series.samples.append(round(value, 3))
         series.requests = dict(requests)
+        return series
+
+    def add_up(self, total: str, parts: Sequence[str]) -> None:
+        """Makes `total` the sum of the parts' medians, deferred work included, wherever all were measured."""
+        self.series = [one for one in self.series if one.measure != total]
+        for first in [one for one in self.series if one.measure == parts[0]]:
+            found = [
+                one for part in parts if (one := self.find(part, first.mode, first.size, first.contender))
+            ]
+            if len(found) == len(parts):
+                value = sum(one.median + statistics.median(one.deferred or [0]) for one in found)
+                self.add(total, first.mode, first.size, first.contender, value, {})
+
+    def update(self, newer: Self) -> None:
+        """A measure is replaced whole, so that each ratio still comes from one run."""
+        replaced = {(one.measure, one.mode) for one in newer.series}
+        self.series = [one for one in self.series if (one.measure, one.mode) not in replaced] + newer.series
+        self.machine |= newer.machine
 
     def save(self, path: Path) -> None:
         path.write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=0) + b"\n")

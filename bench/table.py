@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from statistics import median
 
 from bench.results import MODES, Results
 from bench.targets import Comparison, comparisons
@@ -35,6 +36,9 @@ def _cells(results: Results, compared: Comparison) -> list[str]:
         f"{number(compared.figure)} × {compared.baseline_name}" if baseline else "",
         target,
         str(len(ours.samples)),
+        f"{median(ours.until_idle) / 1000:.1f} s ({number(median(ours.deferred))} ms)"
+        if ours.deferred
+        else "",
     ]
 
 
@@ -63,7 +67,7 @@ def markdown(results: Results) -> str:
         if rows := [_cells(results, compared) for compared in comparisons(results, mode)]:
             parts += [
                 f"### {heading}",
-                _grid(["Work", "cowfs", "Others", "Ratio", "Target", "Samples"], rows),
+                _grid(["Work", "cowfs", "Others", "Ratio", "Target", "Samples", "Idle after (CPU)"], rows),
             ]
     if rows := _requests(results):
         parts += ["### FUSE requests", _grid(["Work", "Requests", "Most frequent"], rows)]

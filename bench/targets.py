@@ -25,8 +25,14 @@ class Measure:
     unit: str = "ms"
 
 
+def _near_fuse(limit: float) -> tuple[Target, ...]:
+    return (Target(("bindfs", "fuse-overlayfs"), limit, modes=("tmpfs",), name="faster FUSE peer"),)
+
+
 _NEAR_PLAIN = (Target(("plain",), 1.25),)
-_NEAR_FUSE = (Target(("bindfs", "fuse-overlayfs"), 1.25, modes=("tmpfs",), name="faster FUSE peer"),)
+_NEAR_FUSE = _near_fuse(1.25)
+_WHILE_FOLDING = (Target(("plain",), 1.5),)
+_AGENT = (Target(("plain",), 1.15, sizes=("small",)), Target(("plain",), 1.25, sizes=("large",)))
 _REPORTED = (Target(("plain",), None),)
 _FLAT = Target(("cowfs",), 1.5, sizes=("large", "aged"), against_size="small", name="small, new workspace")
 _BOUNDARY = (Target(("shadow-git",), 1 / 25, sizes=("small",)), _FLAT)
@@ -36,22 +42,29 @@ _COMPACT = (Target(("shadow-git",), 1),)
 
 MEASURES = {
     "rg-warm": Measure("warm rg", _NEAR_PLAIN),
-    "git-status": Measure("warm git status", _NEAR_PLAIN),
+    "git-status": Measure("warm git status", (Target(("plain",), 1.15),)),
     "find": Measure("warm find", _NEAR_PLAIN),
     "import": Measure("warm import of Django", _NEAR_PLAIN),
+    "rg-folding": Measure("warm rg while folding", _WHILE_FOLDING),
+    "git-status-folding": Measure("warm git status while folding", _WHILE_FOLDING),
     "rg-first": Measure("first rg", _NEAR_FUSE),
     "untar": Measure("untar", _NEAR_FUSE),
     "sed": Measure("sed -i over every source file", _NEAR_FUSE),
-    "rm": Measure("rm -rf", _NEAR_FUSE),
+    "rm": Measure("rm -rf", _near_fuse(1)),
+    "three-writes": Measure("those three, with the work that they defer", _near_fuse(1.5)),
+    "rm-large": Measure("rm of a 2 GiB file", (Target(("rm of 1 KiB",), 2),)),
     "write-4k": Measure("10,000 writes of 4 KiB, new file", _NEAR_FUSE),
-    "overwrite-4k": Measure("10,000 writes of 4 KiB, over a file", _NEAR_FUSE),
+    "overwrite-4k": Measure("10,000 writes of 4 KiB, over a file", _near_fuse(1.5)),
     "write-1g": Measure("1 GiB sequential write", _NEAR_FUSE),
     "turn": Measure("open and close a one-file turn", _BOUNDARY),
     "step": Measure("open and close a one-file step", _BOUNDARY),
     "undo": Measure("undo a one-file turn", (Target(("shadow-git",), 1 / 4, sizes=("small",)), _FLAT)),
     "mount": Measure("mount", (_FLAT,)),
-    "undo-rm": Measure("undo rm -rf of the tree", (Target(("cp -a",), 3),)),
-    "agent": Measure("agent run of 50 steps", (*_NEAR_PLAIN, _AHEAD)),
+    "undo-rm-held": Measure("undo rm -rf, files still held", (Target(("cp -a",), 1),)),
+    "undo-rm": Measure("undo rm -rf, from LMDB", (Target(("cp -a",), 3),)),
+    "heap-restore": Measure("heap for a restore, per path", (Target((), 1024),), "bytes"),
+    "diff-stat": Measure("diff --stat of 100,000 deleted files", (Target(("10,000 files",), 12),)),
+    "agent": Measure("agent run of 50 steps", (*_AGENT, _AHEAD)),
     "begin": Measure("cowfs begin, whole process", _STARTS_FAST),
     "hook": Measure("cowfs hook, whole process", _STARTS_FAST),
     "heap-idle": Measure("daemon heap, idle", (Target((), 60),), "MB"),
@@ -63,6 +76,7 @@ MEASURES = {
     "npm": Measure("npm ci", _REPORTED),
     "make": Measure("C build", _REPORTED),
 }
+TOTALS = {"three-writes": ("untar", "sed", "rm")}
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from bench import inputs
 from bench.contenders import FILESYSTEMS, Cowfs, Plain, timed
-from bench.results import Results
+from bench.results import Results, Series
 
 Fill = Callable[[Path], object]
 Place = TypeVar("Place", bound=Plain)
@@ -83,13 +83,20 @@ class Trial:
 
     def record(
         self, measure: str, size: str, contender: str, value: float, requests: Counter[str] | None = None
-    ) -> None:
-        self.results.add(measure, self.mode, size, contender, value, requests or {})
+    ) -> Series:
+        return self.results.add(measure, self.mode, size, contender, value, requests or {})
 
-    def time_work(self, measure: str, size: str, contender: str, place: Plain, script: str) -> None:
+    @staticmethod
+    def count_deferred(series: Series, place: Plain) -> None:
+        """Also keeps that work out of the next contender's sample."""
+        if deferred := place.await_idle():
+            series.until_idle.append(round(deferred.until_idle))
+            series.deferred.append(deferred.processor_time)
+
+    def time_work(self, measure: str, size: str, contender: str, place: Plain, script: str) -> Series:
         before = place.requests()
         elapsed = timed(place.work, script)
-        self.record(measure, size, contender, elapsed, place.requests() - before)
+        return self.record(measure, size, contender, elapsed, place.requests() - before)
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,8 @@ def _session(trial: Trial, size: str) -> None:
             totals["cowfs"] += timed(protected.client.end)
             protected.require_recorded()
         for name, place in places.items():
-            trial.record("agent", size, name, totals[name], place.requests() - before[name])
+            series = trial.record("agent", size, name, totals[name], place.requests() - before[name])
+            trial.count_deferred(series, place)
         for name in checkpointers:
             trial.record("agent", size, name, totals["plain"] + totals[name])
 

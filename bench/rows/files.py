@@ -28,6 +28,8 @@ def _warm(measure: str, script: Callable[[], str]) -> Row:
             with trial.places(trial.among(FILESYSTEMS), copy_of(inputs.tree(size))) as places:
                 for name in trial.interleaved(places, rounds=2):
                     places[name].work(script())
+                for place in places.values():
+                    place.await_idle()
                 for name in trial.interleaved(places):
                     trial.time_work(measure, size, name, places[name], script())
 
@@ -44,7 +46,7 @@ def _fresh(
             fill, script = workload(trial, size)
             for name in trial.interleaved(trial.among(contenders)):
                 with trial.place(name, fill) as place:
-                    trial.time_work(measure, size, name, place, script)
+                    trial.count_deferred(trial.time_work(measure, size, name, place, script), place)
                     if writes and isinstance(place, Cowfs):
                         place.require_recorded()
 

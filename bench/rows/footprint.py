@@ -1,6 +1,7 @@
 """The daemon's memory and the store's size."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,21 +12,25 @@ from bench.trial import Fill, Row, Trial, work_tree
 _MB = 1e6
 
 
-def _heap(pid: int | None) -> int:
+def heap(pid: int) -> int:
     """Anonymous memory. The rest of the resident set is file pages, which the kernel can take back."""
     return int(Path(f"/proc/{pid}/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024
 
 
+def peak_heap(pid: int, work: Callable[[], object]) -> int:
+    peak = heap(pid)
+    with ThreadPoolExecutor() as pool:
+        working = pool.submit(work)
+        while not working.done():
+            peak = max(peak, heap(pid))
+            time.sleep(0.02)
+        working.result()
+    return peak
+
+
 def _peak_while_saving(trial: Trial, mebibytes: int) -> float:
     with trial.cowfs(lambda into: inputs.write_noise(into / "data", mebibytes)) as place:
-        pid = place.client.status()["pid"]
-        peak = _heap(pid)
-        with ThreadPoolExecutor() as pool:
-            saving = pool.submit(place.work, ": > data")
-            while not saving.done():
-                peak = max(peak, _heap(pid))
-                time.sleep(0.005)
-            saving.result()
+        peak = peak_heap(place.pid, lambda: place.work(": > data"))
         place.require_recorded()
     return peak / _MB
 
@@ -33,11 +38,10 @@ def _peak_while_saving(trial: Trial, mebibytes: int) -> float:
 def _memory(trial: Trial) -> None:
     for size in trial.interleaved(trial.sizes):
         with trial.cowfs(work_tree(size)) as place:
-            pid = place.client.status()["pid"]
-            idle = _heap(pid)
+            idle = heap(place.pid)
             inodes = len(inputs.run("find", ".", "-printf", r"%s\n", cwd=place.path).split())
             trial.record("heap-idle", size, "cowfs", idle / _MB)
-            trial.record("heap-per-file", size, "cowfs", (_heap(pid) - idle) / inodes)
+            trial.record("heap-per-file", size, "cowfs", (heap(place.pid) - idle) / inodes)
 
 
 def _saving(trial: Trial) -> None:
@@ -55,6 +59,7 @@ def _compare_stores(trial: Trial, measure: str, size: str, fill: Fill, scripts: 
         for script in scripts:
             place.work(script)
         place.require_recorded()
+        place.await_idle()
         trial.record(measure, size, "cowfs", _allocated(place.store))
     if trial.among(["shadow-git"]):
         with trial.place("plain", fill) as plain:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench import inputs
 from bench.contenders import CHECKPOINTERS, COWFS, Cowfs, timed
-from bench.trial import Row, Trial, copy_of, nothing, work_tree
+from bench.trial import Row, Trial, copy_of, nothing
 
 _EDITED = "django/utils/text.py"
 _OLD_TURNS = 10_000
@@ -69,29 +69,6 @@ def _history(trial: Trial) -> None:
             trial.record("mount", size, "cowfs", timed(places[size].mount))
 
 
-def _undo_rm_once(trial: Trial, size: str) -> None:
-    with trial.place("plain", work_tree(size)) as plain:
-
-        def timed_copy(into: Path) -> None:
-            trial.record("undo-rm", size, "cp -a", timed(copy_of(plain.path), into))
-
-        with trial.cowfs(timed_copy) as place:
-            place.work("rm -rf ./*")
-            trial.record("undo-rm", size, "cowfs", timed(place.client.undo))
-            # A bind that is not recursive leaves the mount out, which makes the comparison quick.
-            bare = place.home / "bare"
-            inputs.run("mount", "--bind", "--mkdir", place.home, bare)
-            try:
-                inputs.run("diff", "--recursive", "--brief", plain.path, bare / place.backing.name)
-            finally:
-                inputs.run("umount", bare)
-
-
-def _undo_rm(trial: Trial) -> None:
-    for size in trial.interleaved(trial.sizes):
-        _undo_rm_once(trial, size)
-
-
 def _processes(trial: Trial) -> None:
     rounds = trial.repeats * _CALLS_PER_REPEAT
     with trial.cowfs(nothing) as place:
@@ -121,6 +98,5 @@ def _processes(trial: Trial) -> None:
 _ALL_SIZES = ("small", "large", "aged")
 ROWS = {
     "history": Row(_history, sizes=_ALL_SIZES, possible_sizes=_ALL_SIZES),
-    "undo-rm": Row(_undo_rm, sizes=("large",), repeats=1),
     "processes": Row(_processes, possible_sizes=("small",)),
 }

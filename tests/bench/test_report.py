@@ -54,10 +54,23 @@ def test_the_table_and_the_chart_come_from_the_saved_samples(tmp_path):
     results = Results.load(tmp_path / "results.json")
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.markdown(results).splitlines()]
     others = "bindfs 300, fuse-overlayfs 100"
-    assert ["untar", "150 ms", others, "1.5 × faster FUSE peer", "≤ 1.25, **missed**", "3"] in rows
+    assert ["untar", "150 ms", others, "1.5 × faster FUSE peer", "≤ 1.25, **missed**", "3", ""] in rows
     assert ["untar", "7", "lookup 7"] in rows
     words = [element.text for element in ElementTree.fromstring(chart.svg(results))]
     assert {"untar ÷ faster FUSE peer", "1.5"} <= set(words)
+
+
+def test_deferred_work_counts_in_a_total_and_is_shown():
+    results = results_of(
+        *[(part, "tmpfs", "small", name, [100]) for part in ("untar", "rm") for name in ("cowfs", "bindfs")],
+        ("untar", "tmpfs", "small", "fuse-overlayfs", [1]),
+    )
+    series = results.find("rm", "tmpfs", "small", "cowfs")
+    series.until_idle, series.deferred = [2500], [120]
+    results.add_up("three-writes", ("untar", "rm"))
+    totals = {one.contender: one.median for one in results.series if one.measure == "three-writes"}
+    assert totals == {"cowfs": 320, "bindfs": 200}
+    assert "2.5 s (120 ms)" in table.markdown(results)
 
 
 def test_the_walk_finds_what_changed(tmp_path):

@@ -1,0 +1,121 @@
+"""Deleting much or something large, reading while that is folded, and looking at it or undoing it."""
+
+import time
+from pathlib import Path
+
+from bench import inputs
+from bench.contenders import COWFS, Cowfs, timed
+from bench.rows.files import SEARCH
+from bench.rows.footprint import heap, peak_heap
+from bench.trial import Row, Trial, copy_of, work_tree
+
+_SMALL_FILES = 5
+# A lock file would be a change, and the daemon does not fold so soon after one.
+_READS = {"rg-folding": SEARCH, "git-status-folding": "git --no-optional-locks status --short"}
+_FOLDED_MEBIBYTES = 512
+
+
+def _rm_large(trial: Trial) -> None:
+    def fill(workspace: Path) -> None:
+        inputs.write_noise(workspace / "large", 2048)
+        for number in range(_SMALL_FILES):
+            (workspace / str(number)).write_bytes(b"%1024d" % number)
+
+    for _ in range(trial.repeats):
+        with trial.cowfs(fill) as place:
+            for number in range(_SMALL_FILES):
+                trial.record("rm-large", "small", "rm of 1 KiB", timed(place.work, f"rm {number}"))
+            trial.count_deferred(trial.time_work("rm-large", "small", "cowfs", place, "rm large"), place)
+            place.require_recorded()
+
+
+def _reads_while_folding(trial: Trial) -> None:
+    """The plain directory is read first: later it too would share its core with the daemon."""
+    fill = copy_of(inputs.tree("small"))
+
+    def fill_with_ballast(workspace: Path) -> None:
+        fill(workspace)
+        inputs.write_noise(workspace / ".git/ballast", _FOLDED_MEBIBYTES)
+
+    with trial.place("plain", fill) as plain, trial.cowfs(fill_with_ballast) as place:
+        for script in ["git status", *_READS.values()] * 2:
+            for each in (plain, place):
+                each.shell(script)
+        place.await_idle()
+        for measure in trial.interleaved(_READS):
+            trial.record(measure, "small", "plain", timed(plain.shell, _READS[measure]))
+        data = place.store / "data.mdb"
+        size = data.stat().st_size
+        place.work("rm .git/ballast")
+        while data.stat().st_size < size + (1 << 20):
+            time.sleep(0.05)
+        for measure in trial.interleaved(_READS):
+            trial.record(measure, "small", "cowfs", timed(place.shell, _READS[measure]))
+        if not place.is_holding():
+            raise RuntimeError("the daemon finished folding before the reads did")
+
+
+def _require_same(original: Path, place: Cowfs) -> None:
+    # A bind that is not recursive leaves the mount out, which makes the comparison quick.
+    bare = place.home / "bare"
+    inputs.run("mount", "--bind", "--mkdir", place.home, bare)
+    try:
+        inputs.run("diff", "--recursive", "--brief", original, bare / place.backing.name)
+    finally:
+        inputs.run("umount", bare)
+
+
+def _undo_rm_once(trial: Trial, size: str, measure: str) -> None:
+    with trial.place("plain", work_tree(size)) as plain:
+
+        def timed_copy(into: Path) -> None:
+            trial.record(measure, size, "cp -a", timed(copy_of(plain.path), into))
+
+        with trial.cowfs(timed_copy) as place:
+            place.work("rm -rf ./*")
+            if measure == "undo-rm":
+                place.await_idle()
+            before, started = heap(place.pid), time.perf_counter()
+            peak = peak_heap(place.pid, place.client.undo)
+            series = trial.record(measure, size, "cowfs", (time.perf_counter() - started) * 1000)
+            trial.count_deferred(series, place)
+            if measure == "undo-rm":
+                paths = sum(1 for _ in plain.path.rglob("*"))
+                trial.record("heap-restore", size, "cowfs", (peak - before) / paths)
+            _require_same(plain.path, place)
+
+
+def _undo_rm(measure: str) -> Row:
+    def run(trial: Trial) -> None:
+        for size in trial.interleaved(trial.sizes):
+            _undo_rm_once(trial, size, measure)
+
+    return Row(run, sizes=("large",), repeats=1)
+
+
+def _time_diff_stat(trial: Trial, files: int) -> float:
+    def fill(workspace: Path) -> None:
+        for number in range(files):
+            directory = workspace / f"d{number // 100}"
+            directory.mkdir(exist_ok=True)
+            (directory / f"f{number}").write_text(f"{number}\n")
+
+    with trial.cowfs(fill) as place:
+        place.work("rm -rf ./*")
+        place.client.gc()
+        return timed(inputs.run, COWFS, "-C", place.path, "diff", "--stat")
+
+
+def _diff_stat(trial: Trial) -> None:
+    for _ in range(trial.repeats):
+        trial.record("diff-stat", "small", "10,000 files", _time_diff_stat(trial, 10_000))
+        trial.record("diff-stat", "small", "cowfs", _time_diff_stat(trial, 100_000))
+
+
+ROWS = {
+    "rm-large": Row(_rm_large, possible_sizes=("small",), repeats=1),
+    "folding": Row(_reads_while_folding, possible_sizes=("small",), repeats=7),
+    "undo-rm-held": _undo_rm("undo-rm-held"),
+    "undo-rm": _undo_rm("undo-rm"),
+    "diff-stat": Row(_diff_stat, possible_sizes=("small",), repeats=1, every_mode=False),
+}

@@ -58,6 +58,8 @@ GROUPS = {
     "Maintain": {
         "check": "upkeep.check",
         "gc": "upkeep.gc",
+        "export": "moving.export",
+        "import": "moving.import_",
         "doctor": "doctor.doctor",
         "env": "environment.env",
         "completion": "completion.completion",

@@ -9,6 +9,7 @@ from cowfs.linux import pids
 from cowfs.service import (
     checking,
     collecting,
+    exporting,
     following,
     interruptions,
     log,
@@ -64,6 +65,7 @@ METHODS = {
     "quarantine.restore": Method(quarantine.restore, params.QuarantineRestore),
     "quarantine.purge": Method(quarantine.purge, params.Purge, is_for_guests=False),
     "check": Method(checking.check, params.Params, is_for_guests=False),
+    "export": Method(exporting.export, exporting.Export, is_for_guests=False),
     "gc": Method(collecting.gc, params.Params, is_for_guests=False),
 }
 

@@ -19,7 +19,7 @@ from cowfs.store.store import OUT_OF_SPACE, Store
 
 _LOCK_PATIENCE_SECONDS = 10
 _UNKNOWN = (0, 0)
-_OWN_FILES = re.compile(r"lock|format(\.new)?|daemon\.log(\.1)?|lost\+found")
+_OWN_FILES = re.compile(r"lock|format(\.new)?|daemon\.log(\.1)?|importing|lost\+found")
 
 
 def identity_of(fd: int) -> tuple[int, int]:

@@ -11,8 +11,8 @@ from cowfs.errors import CowfsError
 from cowfs.settings import state_home
 
 _OWN_NAMES = re.compile(
-    r"(format|workspace)(\.new)?|lock|(data|lock|damaged)\.mdb|(journal|log)\.\d+|daemon\.log(\.1)?"
-    r"|reserve|empty|compacted|held|\w+\.sock"
+    r"(format|workspace)(\.new)?|lock|(data|lock|damaged)\.mdb|journal\.\d+|daemon\.log(\.1)?"
+    r"|export\.\w+|importing|pins|reserve|empty|compacted|held|\w+\.sock"
 )
 
 

@@ -1,0 +1,1 @@
+"""Moving a history to a copy of its tree, as one archive."""

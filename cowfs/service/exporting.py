@@ -1,0 +1,124 @@
+"""The `export` method: writes the archive into a pipe that the caller has made in the store."""
+
+import os
+import select
+import stat
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+from typing import Annotated
+
+from msgspec import Meta
+
+from cowfs.errors import CowfsError
+from cowfs.moving import archive, records
+from cowfs.moving.results import Exported
+from cowfs.moving.survey import Survey
+from cowfs.service import params
+from cowfs.service.checking import mend
+from cowfs.service.folding import fold_everything
+from cowfs.service.workspace import Peer, Workspace
+from cowfs.store.chunks import Unavailable
+from cowfs.store.keys import name_key
+from cowfs.store.pages import AFTER_EVERY_KEY
+from cowfs.store.records import FORMAT, ROOT
+from cowfs.store.tables import CHUNKS
+
+_AFTER_CHUNKS = bytes([CHUNKS[0] + 1])
+_PATIENCE_SECONDS = 300
+_FRAMES_BETWEEN_RELEASES = 16
+
+
+class Export(params.Params):
+    pipe: Annotated[str, Meta(pattern=r"^export\.[0-9a-f]{1,32}$")]
+    output_inode: int = 0  # of the file that the archive goes to, which may lie in the workspace
+
+
+def export(workspace: Workspace, peer: Peer, given: Export) -> Exported:
+    store, encoder = workspace.store, archive.Encoder()
+    pipe = os.open(f"{store.directory}/{given.pipe}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    try:
+        if not stat.S_ISFIFO(os.fstat(pipe).st_mode):
+            raise CowfsError("usage", f"{given.pipe} is no pipe", "make one in the store with mkfifo")
+        # While this lock is held no chunk is deleted, so changes need wait only for the rest.
+        with workspace.history_lock, tempfile.TemporaryFile(dir=store.directory) as spool:
+            workspace.require_open()
+            mend(workspace)
+            fold_everything(workspace)
+            workspace.kernel.barrier()
+            with workspace.paused():
+                for frame in _all_but_chunks(workspace, given.output_inode):
+                    spool.write(encoder.encode(frame))
+                turns = store.state.turns
+            spool.seek(0)
+            for data in iter(partial(spool.read, 1 << 20), b""):
+                _send(pipe, data)
+            damaged = _send_chunks(workspace, encoder, pipe)
+            _send(pipe, encoder.encode(archive.End()))
+    finally:
+        os.close(pipe)
+    is_whole = not damaged and not store.losses()
+    return {"workspace": workspace.path, "turns": turns, "size": encoder.size, "whole": is_whole}
+
+
+def _all_but_chunks(workspace: Workspace, output_inode: int) -> Iterator[archive.Frame]:
+    store, tables = workspace.store, workspace.store.tables
+    with workspace.lock:
+        workspace.ledger.end_unmarked()
+        workspace.ledger.publish()
+    fold_everything(workspace)  # What came since the first time, which held nobody up.
+    if store.held.files:
+        message = f"the disk under the store {store.directory} is too full to pack its deleted files"
+        raise CowfsError("store_full", message, "free some disk there, then export again")
+    yield archive.Head(FORMAT, os.fsencode(workspace.path), time.time_ns(), list(workspace.settings.exclude))
+    files = (file for file in _files(workspace) if file.ino != output_inode)
+    yield from map(archive.Files, archive.batches(files, lambda file: 200 + sum(map(len, file.names))))
+    with workspace.lock:
+        store.put_state()
+        workspace.flush()
+    entries = chain(tables.scan(b"", CHUNKS), tables.scan(_AFTER_CHUNKS, AFTER_EVERY_KEY))
+    yield from _frames(workspace, (entry for entry in entries if records.travels(entry[0])))
+
+
+def _files(workspace: Workspace) -> Iterator[archive.File]:
+    tree = workspace.recorder.tree
+    survey = Survey(workspace.store, tree, workspace.lock)
+    for names, node in survey.everything(workspace.policy):
+        yield survey.describe(b"", names, node)
+    for root in workspace.recorder.roots.paths():
+        if oid := workspace.store.id_at(name_key((ROOT, root))):
+            for names, node in survey.known((tree.root.grafts or {})[root], oid, []):
+                yield survey.describe(root, names, node)
+
+
+def _frames(workspace: Workspace, entries: Iterator[tuple[bytes, bytes]]) -> Iterator[archive.Entries]:
+    for count, batch in enumerate(archive.batches(entries, lambda entry: len(entry[1])), 1):
+        yield archive.Entries(batch)
+        if count % _FRAMES_BETWEEN_RELEASES == 0:
+            workspace.store.tables.release_pages()
+
+
+def _send_chunks(workspace: Workspace, encoder: archive.Encoder, pipe: int) -> int:
+    """Returns how many are damaged. They go as they are, for `check` to name at the other end too."""
+    store, damaged = workspace.store, 0
+    for frame in _frames(workspace, store.tables.scan(CHUNKS, _AFTER_CHUNKS)):
+        for key, _ in frame.entries:
+            try:
+                store.chunks.read(key[1:])
+            except Unavailable:
+                damaged += 1
+        _send(pipe, encoder.encode(frame))
+    return damaged
+
+
+def _send(pipe: int, data: bytes) -> None:
+    """A reader that has stalled must not keep every `undo` waiting for ever."""
+    poller, left = select.poll(), memoryview(data)
+    poller.register(pipe, select.POLLOUT)
+    while left:
+        if not poller.poll(_PATIENCE_SECONDS * 1000):
+            message = f"nothing has read the archive for {_PATIENCE_SECONDS} seconds, so it is cut short"
+            raise CowfsError("unavailable", message, "see to the program that reads it, and export again")
+        left = left[os.write(pipe, left) :]

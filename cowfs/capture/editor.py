@@ -157,6 +157,7 @@ class Editor:
             intent.node, intent.after = node, tree.stat(node)
             if not info.st_nlink:
                 intent.xattrs = tree.xattrs(node)
+                tree.unpin(node)
         return intent.after
 
     def remove(self, step: OpenStep, parent: Node, name: bytes, directory: bool) -> Node:

@@ -16,7 +16,7 @@ from cowfs.capture.sessions import Sessions
 from cowfs.linux import processes
 from cowfs.store.records import Refused
 from cowfs.store.store import Store
-from cowfs.tree.nodes import Tree
+from cowfs.tree.nodes import Tree, is_further_root
 
 _MOST_REFUSALS_KEPT = 100
 
@@ -51,7 +51,7 @@ class Guard:
         patterns = self._patterns
         for run in self._sessions.runs.values():
             patterns = patterns + run.turn.record.protect
-        if not patterns or not (step.turn.record.kind in ("marked", "run") or step.turn.record.agent):
+        if not patterns or not step.turn.is_agents:
             return None
         key = (patterns, len(self._tree.grafted))  # A pattern may name a path in a root that came later.
         if self._compiled is None or self._compiled[0] != key:
@@ -63,6 +63,8 @@ class Guard:
         """Raises, having noted it in the step, if the operation must not go ahead."""
         protection = self._protection(step)
         for intent in intents:
+            if step.is_restore and intent.linked and is_further_root(intent.linked[1]):
+                raise OSError(errno.ENOENT, "its root is gone")
             refusal = self._needed_by_cowfs(step, intent) if self._roots.immovable else None
             if protection and not refusal:
                 refusal = self._protected(protection, step, intent)

@@ -58,6 +58,7 @@ class OpenTurn:
         self.step_count = 0
         self.is_plain = False  # it claims whatever no session owns
         self.is_guests = False
+        self.is_agents = record.kind in ("marked", "run")  # or a restore that an agent asked for
         self._last_write = 0.0
 
     def last_write(self) -> float:

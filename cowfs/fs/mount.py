@@ -16,12 +16,13 @@ from cowfs.capture.recorder import Recorder
 from cowfs.errors import CowfsError
 from cowfs.fs import unanswered
 from cowfs.fs.accelerator import REQUEST_BYTES, Accelerator, Unsupported
+from cowfs.fs.charade import Charade
 from cowfs.fs.inheritance import Inheritance
 from cowfs.fs.invalidate import Invalidator
 from cowfs.fs.nested import NestedMounts
-from cowfs.fs.nudge import Nudger
 from cowfs.fs.passthrough import Passthrough
 from cowfs.fs.pyfuse_door import PyfuseDoor
+from cowfs.fs.replay import Replayer
 from cowfs.fs.roll import Roll
 from cowfs.fs.watch import Watcher
 from cowfs.linux import libc
@@ -61,7 +62,9 @@ class Mount(Kernel):
         self.socket = socket
         self._invalidator = Invalidator()
         self.watcher = Watcher(recorder, self._invalidator)
-        self.nudger = Nudger(recorder, self._invalidator)
+        self._charade = Charade(recorder, self.watcher)
+        self._replayer = Replayer(recorder, self._invalidator, self._charade)
+        self.watcher.on_news = self._replayer.tell_later
         self._barriers = threading.Lock()
         self._nested = NestedMounts(recorder)
         self._why_slow = ""
@@ -70,19 +73,21 @@ class Mount(Kernel):
         self._inherited = inherited
         self._taken_up: list[Future[None]] = []
         self._real_path = self._read_real_path()
-        fs = Passthrough(recorder, self.watcher, self.nudger)
+        fs = Passthrough(recorder, self.watcher)
         self._door = self._take_over(fs, inherited) if inherited else self._open_a_door(fs)
         self.is_accelerated = isinstance(self._door, Accelerator)
         self._invalidator.drop_node = self._door.invalidate_node
         self._invalidator.drop_name = self._door.invalidate_name
 
     def _open_a_door(self, fs: Passthrough) -> Accelerator | PyfuseDoor:
-        plain = PyfuseDoor(self._recorder, fs)
+        plain = PyfuseDoor(self._recorder, fs, self._charade)
         self._mount(plain)
         if self._recorder.settings.accelerator:
             try:
                 connection = _device_descriptor()
-                door = Accelerator(self._recorder, fs, connection, self._prepare_bequest(connection))
+                door = Accelerator(
+                    self._recorder, fs, self._charade, connection, self._prepare_bequest(connection)
+                )
                 door.shake_hands()
                 return door
             except Unsupported as reason:
@@ -124,7 +129,11 @@ class Mount(Kernel):
                 self._roll.note(node, directory, name)
         try:
             door = Accelerator(
-                self._recorder, fs, connection, unanswered.shared_buffer(request, REQUEST_BYTES)
+                self._recorder,
+                fs,
+                self._charade,
+                connection,
+                unanswered.shared_buffer(request, REQUEST_BYTES),
             )
         except Unsupported as reason:
             raise CowfsError("mount_failed", f"the accelerator cannot run: {reason}") from None
@@ -154,7 +163,7 @@ class Mount(Kernel):
 
     def jobs(self) -> list[Callable[[], None]]:
         """Each waits for work, does it, and is then to be called again."""
-        return [self.watcher.run_once, self.nudger.run_once]
+        return [self.watcher.run_once, self._replayer.run_once]
 
     def _read_real_path(self) -> str:
         return os.readlink(f"/proc/self/fd/{self._recorder.tree.root.fd}")
@@ -213,7 +222,7 @@ class Mount(Kernel):
         named = [each for each in touched if each.event != "modified"]
         nodes = {each.node for each in touched} | {each.directory for each in named}
         self._invalidator.now(self.watcher.take_stale(nodes, [(each.directory, each.name) for each in named]))
-        self.nudger.tell([each for each in touched if each.directory.lookups])
+        self._replayer.tell([each for each in touched if each.directory.lookups])
 
     def warnings(self) -> list[str]:
         gaps = self.watcher.why_gaps
@@ -232,12 +241,12 @@ class Mount(Kernel):
         on_top = find_mount(point) if point else None
         if on_top is None or on_top.device != self.device:
             return True
-        with self._barriers, self.nudger.in_the_mount, inside_the_mount():
+        with self._barriers, self._replayer.in_the_mount, inside_the_mount():
             return unmount(on_top.workspace, lazily=force)
 
     def stand_down(self) -> None:
         """Lets our own threads out of the kernel for good. One that waited there on a request that nobody is
         left to answer would keep the process alive, and every client hanging."""
         self._invalidator.close(_STAND_DOWN_SECONDS)
-        for lock in (self._barriers, self.nudger.in_the_mount):
+        for lock in (self._barriers, self._replayer.in_the_mount):
             lock.acquire(timeout=_STAND_DOWN_SECONDS)

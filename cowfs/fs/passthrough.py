@@ -12,13 +12,14 @@ from stat import S_IFDIR, S_IFREG, S_ISGID
 from typing import TYPE_CHECKING, Any
 
 from cowfs.capture.recorder import Recorder
-from cowfs.fs.nudge import Nudger
 from cowfs.fs.watch import Watcher
 from cowfs.linux import filesystems
 from cowfs.tree.listings import Listings
 from cowfs.tree.nodes import KIND_MASK, READ, Node, stale
 
 if TYPE_CHECKING:
+    from array import array
+
     from cowfs.fs._shortcuts import Shortcuts
 
 Caller = tuple[int, int, int]  # uid, gid, thread id
@@ -39,7 +40,7 @@ def errno_of(error: Exception) -> int:
 
 
 class Passthrough:
-    def __init__(self, recorder: Recorder, watcher: Watcher, nudger: Nudger) -> None:
+    def __init__(self, recorder: Recorder, watcher: Watcher) -> None:
         self._recorder = recorder
         self._tree = recorder.tree
         self._editor = recorder.editor
@@ -47,13 +48,14 @@ class Passthrough:
         self._lease = recorder.gate.lease
         self._held = recorder.store.held
         self._watcher = watcher
-        self._nudger = nudger
         self._listings = Listings()
         self._is_root = os.geteuid() == 0
         self._own_ids = (os.geteuid(), os.getegid())
         self.nodes = recorder.tree.nodes
 
-    def shortcuts(self, device: int, request: "bytearray | mmap.mmap") -> "Shortcuts":
+    def shortcuts(
+        self, device: int, request: "bytearray | mmap.mmap", bypassing_thread: "array[int]"
+    ) -> "Shortcuts":
         from cowfs.fs._shortcuts import Shortcuts
 
         recorder, tree = self._recorder, self._tree
@@ -63,7 +65,7 @@ class Passthrough:
             real_root=tree.root.fd,
             has_stable_offsets=filesystems.has_stable_offsets(tree.root.fd),
             last_change=recorder.store.stamps,
-            bypassing_thread=self._nudger.shared_thread,
+            bypassing_thread=bypassing_thread,
             acquire=recorder.lock.acquire,
             release=recorder.lock.release,
             nodes=tree.nodes,
@@ -102,18 +104,16 @@ class Passthrough:
         if node.watch < 0 or (node.parent and node.parent.watch < 0):
             self._watcher.expiring.add(node)
             return 0
-        return 0 if self._nudger.is_phantom(node) else LONG_SECONDS
+        return LONG_SECONDS
 
-    def miss_lifetime(self, parent: Node, caller: Caller) -> int:
-        return LONG_SECONDS if parent.watch > 0 and caller[2] != self._nudger.thread else 0
+    def miss_lifetime(self, parent: Node) -> int:
+        return LONG_SECONDS if parent.watch > 0 else 0
 
     def forget(self, node_id: int, count: int) -> None:
         if node := self.nodes.get(node_id):
             self._tree.forget(node, count)
 
     def lookup(self, caller: Caller, parent: Node, name: bytes) -> Found | None:
-        if caller[2] == self._nudger.thread and self._nudger.is_pretending(parent, name):
-            return self._nudger.pretended_lookup()
         try:
             return self._tree.lookup(parent, name)
         except FileNotFoundError:
@@ -206,8 +206,6 @@ class Passthrough:
         self, caller: Caller, parent: Node, name: bytes, mode: int, rdev: int = 0, target: bytes = b""
     ) -> Found:
         uid, _, thread = caller
-        if thread == self._nudger.thread:
-            return self._tree.lookup(parent, name)
         owner = self._owner(caller, parent)
         step = self._step_for(thread, uid, parent, name)
         try:
@@ -231,10 +229,7 @@ class Passthrough:
         return node, self._editor.link(self._step_for(caller[2], caller[0], parent, name), node, parent, name)
 
     def remove(self, caller: Caller, parent: Node, name: bytes, directory: bool) -> None:
-        if caller[2] != self._nudger.thread:
-            self._editor.remove(self._step_for(caller[2], caller[0], parent, name), parent, name, directory)
-        else:
-            self._nudger.pretend_to_remove()
+        self._editor.remove(self._step_for(caller[2], caller[0], parent, name), parent, name, directory)
 
     def rename(
         self, caller: Caller, parent: Node, name: bytes, new_parent: Node, new_name: bytes, flags: int
@@ -258,8 +253,6 @@ class Passthrough:
 
     def setattr(self, caller: Caller, node: Node, **changes: Any) -> os.stat_result:
         """Takes the arguments of `Editor.set_attributes`."""
-        if caller[2] == self._nudger.thread:
-            return self._tree.stat(node)
         step = self._step_for(caller[2], caller[0], node)
         info = self._editor.set_attributes(step, node, **changes)
         self._lease(step, node, caller[2])

@@ -42,6 +42,7 @@ class Opcode(enum.IntEnum):
     READDIRPLUS = 44
     RENAME2 = 45
     LSEEK = 46
+    TMPFILE = 51  # Linux 6.1 sends it whatever version was agreed
 
 
 class Feature(enum.IntFlag):
@@ -76,6 +77,8 @@ INIT_OUT = Struct("=IIIIHHIIH34x")  # the same, max_background, congestion, max_
 SETATTR_IN = Struct("=I12xQ8xqq8xII4xI4xII4x")  # valid, size, atime, mtime, their nanoseconds, mode, uid, gid
 IO_IN = Struct("=8xqII8xI4x")  # offset, size, write flags, open flags
 MKNOD_IN = Struct("=II8x")  # mode, rdev
+CREATE_IN = Struct("=4xI8x")  # mode
+OPENED = Struct("=QI4x").pack(0, 1 << 1)  # no handle, and FOPEN_KEEP_CACHE
 MKDIR_IN = Struct("=I4x")
 RENAME2_IN = Struct("=QI4x")  # new directory, flags
 FALLOCATE_IN = Struct("=8xqqI4x")  # offset, length, mode

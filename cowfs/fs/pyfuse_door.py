@@ -16,6 +16,7 @@ from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FileNameT, FUSEError
 
 from cowfs.capture.deferred import Deferred
 from cowfs.capture.recorder import Recorder
+from cowfs.fs.charade import Charade
 from cowfs.fs.passthrough import Caller, Found, Passthrough, errno_of
 from cowfs.linux import libc
 from cowfs.tree.nodes import KIND_MASK, Node, stale
@@ -68,10 +69,11 @@ def _attributes(node: Node, info: os.stat_result, seconds: int) -> EntryAttribut
 class PyfuseDoor(pyfuse3.Operations):
     supports_dot_lookup = False
 
-    def __init__(self, recorder: Recorder, fs: Passthrough) -> None:
+    def __init__(self, recorder: Recorder, fs: Passthrough, charade: Charade) -> None:
         self.enable_acl = recorder.settings.allow_other
         self._lock = recorder.lock
         self._fs = fs
+        self._charade = charade
         self._handles: dict[int, _Handle] = {}
         self._handle_numbers = itertools.count(1)
         self._threads = trio.CapacityLimiter(_MOST_TASKS)
@@ -113,16 +115,19 @@ class PyfuseDoor(pyfuse3.Operations):
         except Exception as error:
             raise FUSEError(errno_of(error)) from None
 
+    def _fs_for(self, ctx: RequestContext) -> Passthrough:
+        return self._charade if ctx.pid == self._charade.thread else self._fs
+
     def _entry(self, found: Found) -> EntryAttributes:
         return _attributes(*found, self._fs.hand_out(*found))
 
     async def lookup(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> EntryAttributes:
         def lookup() -> EntryAttributes:
-            parent = self._fs.node(parent_inode)
-            if found := self._fs.lookup(_caller(ctx), parent, name):
-                return self._entry(found)
+            fs, parent = self._fs_for(ctx), self._fs.node(parent_inode)
+            if found := fs.lookup(_caller(ctx), parent, name):
+                return _attributes(*found, fs.hand_out(*found))
             miss = EntryAttributes()
-            miss.entry_timeout = self._fs.miss_lifetime(parent, _caller(ctx))
+            miss.entry_timeout = fs.miss_lifetime(parent)
             return miss
 
         return await self._do(lookup)
@@ -160,7 +165,7 @@ class PyfuseDoor(pyfuse3.Operations):
         def setattr() -> EntryAttributes:
             node = self._fs.node(inode)
             try:
-                info = self._fs.setattr(_caller(ctx), node, **changes)
+                info = self._fs_for(ctx).setattr(_caller(ctx), node, **changes)
             except PermissionError:
                 # pyfuse3 turns "now" into a time, which only the owner may set. `touch` needs no more than
                 # write permission, and the kernel lets no other time through from one who is not the owner.
@@ -177,7 +182,7 @@ class PyfuseDoor(pyfuse3.Operations):
     async def _make(
         self, ctx: RequestContext, parent: int, name: bytes, mode: int, **more: Any
     ) -> EntryAttributes:
-        fs = self._fs
+        fs = self._fs_for(ctx)
         return await self._do(lambda: self._entry(fs.make(_caller(ctx), fs.node(parent), name, mode, **more)))
 
     async def mknod(
@@ -204,16 +209,20 @@ class PyfuseDoor(pyfuse3.Operations):
     async def link(
         self, inode: InodeT, new_parent_inode: InodeT, new_name: FileNameT, ctx: RequestContext
     ) -> EntryAttributes:
-        fs = self._fs
+        fs = self._fs_for(ctx)
         return await self._do(
             lambda: self._entry(fs.link(_caller(ctx), fs.node(inode), fs.node(new_parent_inode), new_name))
         )
 
     async def unlink(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> None:
-        await self._do(lambda: self._fs.remove(_caller(ctx), self._fs.node(parent_inode), name, False))
+        await self._do(
+            lambda: self._fs_for(ctx).remove(_caller(ctx), self._fs.node(parent_inode), name, False)
+        )
 
     async def rmdir(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> None:
-        await self._do(lambda: self._fs.remove(_caller(ctx), self._fs.node(parent_inode), name, True))
+        await self._do(
+            lambda: self._fs_for(ctx).remove(_caller(ctx), self._fs.node(parent_inode), name, True)
+        )
 
     async def rename(
         self,
@@ -224,7 +233,7 @@ class PyfuseDoor(pyfuse3.Operations):
         flags: int,
         ctx: RequestContext,
     ) -> None:
-        fs = self._fs
+        fs = self._fs_for(ctx)
         await self._do(
             lambda: fs.rename(
                 _caller(ctx), fs.node(parent_inode_old), name_old, fs.node(parent_inode_new), name_new, flags

@@ -11,9 +11,12 @@ import select
 import struct
 import time
 from collections.abc import Callable, Iterable, Sequence
-from stat import S_IFREG
+from functools import cached_property
+from pathlib import Path
+from stat import S_IFDIR, S_IFREG
 from typing import TypeVar
 
+from cowfs.capture.kernel import Touched
 from cowfs.capture.recorder import Recorder
 from cowfs.fs.invalidate import Invalidator, Stale
 from cowfs.linux import filesystems, libc
@@ -25,6 +28,7 @@ Events = dict[tuple[int, bytes], int]  # the masks of each watch and name, joine
 _MODIFY, _ATTRIB, _CLOSE_WRITE = 0x2, 0x4, 0x8
 _ARRIVED, _LEFT = 0x80 | 0x100, 0x40 | 0x200  # moved to or created; moved from or deleted
 _NAMING = _ARRIVED | _LEFT
+_MOVED_AWAY, _IS_DIR = 0x40, 0x40000000
 _IGNORED, _DONT_FOLLOW = 0x8000, 0x2000000
 _EVENTS = _MODIFY | _ATTRIB | _CLOSE_WRITE | _NAMING
 _OVERFLOW = (-1, b"")
@@ -69,6 +73,11 @@ class Watcher:
         self.expiring: set[Node] = _Announcing(self._wake)
         self._tree.outdated = _Announcing(self._wake, self._tree.outdated)
         self._tree.outdated_names = _Announcing(self._wake, self._tree.outdated_names)
+        self._stamps = recorder.store.stamps
+        self._drained_at = time.time_ns()
+        self._was_quiet = False  # none of the events in hand is our own
+        self._news: list[Touched] = []
+        self.on_news: Callable[[list[Touched]], None] = lambda news: None  # what others changed underneath
         self.has_gaps = False
         self.why_gaps = ""
         self._fd = -1
@@ -122,6 +131,9 @@ class Watcher:
         if self._is_shared.get(self._device) or (self._fd < 0 and not self._start_inotify()):
             return -1
         tree = self._tree
+        if tree.grafted and len(self._watched) >= self._share_of_watches:
+            self.why_gaps = "cowfs takes a quarter of the inotify watches (raise fs.inotify.max_user_watches)"
+            return -1
         if node.fd >= 0 or node.parent is None:
             watch = libc.inotify_add_watch(self._fd, b"/proc/self/fd/%d" % tree.fd(node), _EVENTS)
             info = os.fstat(node.fd)
@@ -139,6 +151,12 @@ class Watcher:
         if node.stamp != stamp_of(info):
             tree.notice_change(node, info)
         return watch
+
+    @cached_property
+    def _share_of_watches(self) -> int:
+        """A walk of a home directory would take them all from the desktop's programs."""
+        limits = ("/proc/sys/user/max_inotify_watches", "/proc/sys/fs/inotify/max_user_watches")
+        return min(int(Path(limit).read_text()) for limit in limits) // 4
 
     def _start_inotify(self) -> bool:
         try:
@@ -171,7 +189,9 @@ class Watcher:
         with self._lock:
             ours = self._editor.changed.copy()
             self._editor.changed.clear()
+        drained_at = self._drained_at
         events = self._read_events()
+        self._was_quiet = self._stamps.last_change < drained_at
         self._each(list(events.items()), lambda event: self._on_event(*event[0], event[1], ours))
         if _OVERFLOW in events:
             with self._lock:
@@ -185,6 +205,8 @@ class Watcher:
                 served = sorted(self.expiring, key=lambda node: len(list(self._tree.ancestry(node))))
             self._each(served, self._reopen)
         self._invalidator.soon(self.take_stale())
+        news, self._news = self._news, []
+        self.on_news(news)
 
     def _each(
         self, items: Sequence[Item], act: Callable[[Item], None], per_lock: int = _ITEMS_PER_LOCK
@@ -200,6 +222,7 @@ class Watcher:
         deadline = time.monotonic() + _ROUND_SECONDS
         with contextlib.suppress(BlockingIOError):
             while self._fd >= 0 and time.monotonic() < deadline:
+                started = time.time_ns()
                 data = os.read(self._fd, _READ_BYTES)
                 position, end = 0, len(data)
                 while position < end:
@@ -208,6 +231,7 @@ class Watcher:
                     key = (watch, data[position - length : position].rstrip(b"\0"))
                     events[key] = events.get(key, 0) | mask
                 if end < _READ_BYTES - _LONGEST_EVENT:
+                    self._drained_at = started
                     break
         return events
 
@@ -217,6 +241,7 @@ class Watcher:
         node = watched = self._watched.get(watch)
         if watched is None:
             return
+        known = (watched.children or {}).get(name)
         if mask & _IGNORED:
             self._lose(watched)
             return
@@ -224,8 +249,14 @@ class Watcher:
             tree.outdated.add(watched)
         if not name:
             self._compare(watched)
-        elif name in (watched.children or ()) or mask & _ARRIVED:
+        elif known or mask & _ARRIVED or self._was_quiet:
             node = self._look_again(watched, name)
+            # Our own removals leave no node behind, so only a quiet mount tells an unknown name's from them.
+            if node is None and mask & _LEFT and (known or (self._was_quiet and not mask & _ARRIVED)):
+                gone = (
+                    known if known and mask & _MOVED_AWAY else Node(0, S_IFDIR if mask & _IS_DIR else S_IFREG)
+                )
+                self._news.append(Touched(watched, name, "deleted", gone))
         else:
             return
         if node and node not in ours and node not in self._editor.changed:
@@ -234,6 +265,8 @@ class Watcher:
             # On kernels with coarse timestamps, two changes in one tick share a ctime.
             if mask & (_MODIFY | _ATTRIB):
                 tree.outdated.add(node)
+            if name and mask & (_ARRIVED | _MODIFY | _ATTRIB):
+                self._news.append(Touched(watched, name, "created" if mask & _ARRIVED else "modified", node))
 
     def _compare(self, node: Node) -> None:
         with contextlib.suppress(OSError):
@@ -311,7 +344,9 @@ class Watcher:
 
     def _reopen(self, node: Node) -> None:
         """On a shared filesystem, a descriptor may keep old pages, or stay with a path that the file left."""
-        for directory, name in self._tree.names(node) if node.fd >= 0 else ():
+        for directory, name in (
+            self._tree.names(node) if node.fd >= 0 and node not in self._tree.grafted else ()
+        ):
             with contextlib.suppress(OSError):
                 fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self._tree.fd(directory))
                 try:

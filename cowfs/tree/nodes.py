@@ -41,6 +41,11 @@ def stamp_of(info: os.stat_result) -> int:
     return info.st_ctime_ns + info.st_size
 
 
+def is_further_root(name: bytes) -> bool:
+    """Such a name must never reach a system call, where it would lead out of the workspace."""
+    return name == b".." or name.startswith(b"../")
+
+
 def _let_go(fd: int) -> None:
     """A network filesystem may fail a close. The descriptor is gone all the same."""
     try:  # noqa: SIM105
@@ -78,7 +83,7 @@ class Node:
         self.name = b""
         self.links: list[tuple[Node, bytes]] | None = None  # its other names
         self.children: dict[bytes, Node] | None = {} if self.kind == S_IFDIR else None
-        self.grafts: dict[bytes, Node] | None = None  # names that are never looked up on the disk
+        self.grafts: dict[bytes, Node] | None = None  # names never looked up on the disk; it keeps the node
         self.lookups = 0  # the kernel's references
         self.held = False  # by a query or a restore
         self.generation = 0
@@ -144,6 +149,8 @@ class Tree:
     def lookup(self, parent: Node, name: bytes) -> tuple[Node, os.stat_result]:
         if parent.grafts and (node := parent.grafts.get(name)):
             return node, self.stat(node)
+        if parent is self.root and is_further_root(name):
+            raise FileNotFoundError(errno.ENOENT, "that root is not open")
         try:
             info = os.stat(name, dir_fd=self.fd(parent), follow_symlinks=False)
         except FileNotFoundError:
@@ -316,6 +323,10 @@ class Tree:
             del self._open[node]
             self._pinned.add(node)
 
+    def unpin(self, node: Node) -> None:
+        self._pinned.discard(node)
+        self._open[node] = None
+
     def forget(self, node: Node, count: int) -> None:
         """The kernel has let go of `count` references."""
         if node.lookups < UNCOUNTED:
@@ -331,7 +342,7 @@ class Tree:
             node = waiting.pop()
             if node.lookups or node.held or node.children or self.nodes.get(node.id) is not node:
                 continue
-            if node.grafts or node in self.grafted:
+            if node.grafts is not None:
                 continue
             del self.nodes[node.id]
             if node.watch:

@@ -252,6 +252,10 @@ class Applier:
         with self._lock:
             if other_name:
                 node, info = other_name, editor.link(step, other_name, parent, name)
+                if self._tree.id_of(info) != node.id:
+                    # overlayfs copied it up to link it, and one that had other names gets a new number.
+                    node, info = self._tree.lookup(parent, name)
+                    self._live.hold(node)
             else:
                 # Private while it fills, and searchable until its own mode is set last of all.
                 mode = target.kind | (0o700 if target.kind == S_IFDIR else S_IMODE(meta.mode) & 0o700 | 0o600)

@@ -62,6 +62,14 @@ def test_history_outlasts_copying_up_and_mounting_the_layers_again(root, filesys
             assert again.tree() == before
 
 
+def test_a_name_of_a_file_that_is_hard_linked_in_the_image_comes_back(root):
+    with workspace_on(root, "overlay", "echo 0 >a; ln a b; ln a c; echo 1 >d; ln d e") as ws:
+        ws.mount().turn("rm a b; sed -i s/1/2/ d")
+        for action, expected in [("undo", "0 0 0 1 1"), ("redo", "0 2 1"), ("undo", "0 0 0 1 1")]:
+            assert ws.client.call(action)["outcome"] == "done"
+            assert ws.sh("echo $(cat *)") == ws.sh("echo $(cat *)", ws.under) == expected
+
+
 def test_a_cookie_means_the_same_to_the_next_daemon(root):
     with workspace_on(root, "overlay", MANY) as ws, contextlib.ExitStack() as stack:
         stack.callback(os.close, fd := os.open(ws / "many", os.O_RDONLY))

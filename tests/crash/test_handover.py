@@ -73,12 +73,8 @@ def test_all_that_is_open_carries_over(ws):
         assert ws.client.status()["restarts"] == 2
     assert [turn["id"] for turn in ws.client.log()["turns"]] == [1]
     assert ws.client.log()["unmounted"] == []
-    ws.client.undo(force=True)
-    found = ws.tree()
-    assert {name: found[name] for name in before if name != "linked"} == {
-        name: facts for name, facts in before.items() if name != "linked"
-    }
-    assert (ws / "linked").read_text() == "0\n"
+    assert ws.client.undo()["outcome"] == "done"
+    assert ws.tree() == before
 
 
 @pytest.mark.parametrize("when", [pytest.param("before", marks=pytest.mark.slow), "after"])

@@ -437,6 +437,8 @@ class Status(TypedDict):
     bypassers: list[Bypasser]
     roots: NotRequired[list[RootStatus]]
     obstacles: list[Obstacle]
+    outlives_daemon: NotRequired[bool]  # a new daemon would carry on if this one died
+    restarts: NotRequired[int]  # how many have, since it was mounted
     requests: dict[str, int]  # served so far, by name, under the accelerator
     warnings: list[str]  # a full store, no accelerator, the watch limit, a quota held up by checkpoints
 

@@ -63,7 +63,9 @@ def _rows(found: api.Status, is_enabled: bool) -> list[tuple[str, str]]:
         rows += [("enabled", "it is mounted at login, or when a shell enters it")]
     rows += [("store", found["store"])]
     if found["mounted"]:
-        mode = "accelerated" if found["accelerated"] else "not accelerated"
+        mode = "accelerated" if found["accelerated"] else "not accelerated, so the mount dies with it"
+        if restarts := found.get("restarts"):
+            mode += f", after {counted(restarts, 'restart')}"
         rows += [("daemon", f"pid {found['pid']}, version {found['version']}, {mode}")]
         rows += [("socket", found["socket"] or "")]
     return rows

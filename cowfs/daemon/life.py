@@ -29,7 +29,7 @@ from cowfs.linux import processes
 from cowfs.service import chores, collecting, folding, marking, params, resting
 from cowfs.service.status import status as describe_status
 from cowfs.service.workspace import Peer, Workspace
-from cowfs.store import location
+from cowfs.store import location, registry
 
 _SYNC_SECONDS = 0.4
 _TIDY_SECONDS = 0.2
@@ -114,7 +114,8 @@ class Daemon:
         self._mount.watcher.patrol()
         if self._mount.follow_rename():
             identity = location.identity_of(self._recorder.tree.root.fd)
-            location.remember(self._recorder.path, identity, self._workspace.store.directory)
+            location.remember(self._recorder.path, identity, self._will.store)
+            registry.note_workspace(self._will.store, self._recorder.path)
 
     def _on_change(self) -> None:
         """The first change after a rest. A daemon that gets this far is not failing to start."""
@@ -193,7 +194,7 @@ class Daemon:
 
     def status(self, workspace: Workspace, peer: Peer, given: params.Params) -> api.Status:
         status = describe_status(workspace, peer, given)
-        status.update(outlives_daemon=bool(self._will.descriptors), restarts=self._will.restarts)  # type: ignore[call-arg]
+        status["outlives_daemon"], status["restarts"] = bool(self._will.descriptors), self._will.restarts
         if self._mount.is_accelerated and not self._will.descriptors:
             cause = self._mount.why_mortal or "its Python lies inside the workspace"
             status["warnings"].append(f"the mount will not outlive its daemon: {cause}")

@@ -178,7 +178,7 @@ def carry_on(will: Will, guardian: Guardian) -> NoReturn:
             log.warning("the daemon died, and a new one carries on")
         gc.disable()  # It would walk the growing tree again and again while every caller waits.
         inherited = inheritance.sort_out(will.device, will.descriptors, others, will.stuck_threads)
-        workspace = resume_workspace(will)
+        workspace = resume_workspace(will, inherited.files)
         workspace.recorder.kernel = mount = Mount(workspace.recorder, will.socket, inherited)
         _prepare_process(workspace)
         gc.enable()

@@ -4,6 +4,7 @@ Nothing here may touch the workspace by its path: nobody serves the mount yet.
 """
 
 import os
+from collections.abc import Iterable
 
 from cowfs.capture import standing
 from cowfs.capture.recorder import Recorder
@@ -18,13 +19,14 @@ from cowfs.service.workspace import Workspace
 from cowfs.store import location
 
 
-def resume_workspace(will: Will) -> Workspace:
+def resume_workspace(will: Will, descriptors: Iterable[int]) -> Workspace:
     """Open turns stay open. The operation that was cut off is settled, and a restore is taken back."""
     path = next((mount.workspace for mount in mounts() if mount.device == will.device), will.workspace)
     store = location.open_store(will.store, path, None, False, lambda: None)
     store.state.workspace = os.fsencode(path)
     recorder = Recorder(path, will.descriptors["root"], store, settings_of(will.settings))
     workspace = Workspace(recorder)
+    recorder.roots.resume(descriptors)
     if will.strikes > 1:
         store.drop_damaged_records()  # It reads all of history, so it waits until damage is a likely cause.
     recorder.gate.loans.repay()

@@ -34,4 +34,4 @@ def command(installation: Mapping[str, Any], covered: Mapping[str, int]) -> list
         return [installation["python"], "-P", "-m", "cowfs.daemon"]
     search_path = [underneath(path) for path in installation["path"]]
     script = f"import sys; sys.path[:] = {search_path!a}; import cowfs.daemon.__main__"
-    return [installation["interpreter"], "-PS", "-c", script]
+    return [installation["interpreter"], "-IS", "-c", script]

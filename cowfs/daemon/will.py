@@ -18,7 +18,6 @@ class Will:
     socket = ""
     device = 0  # the mount's; 0 where there is none to look after
     descriptors: dict[str, int]  # by what they are for; empty where no daemon can carry on
-    roots: dict[str, int]  # the real directories of the further roots, by name
     command: list[str]  # starts the next daemon
     is_planned = False
     serving_since = 0.0  # by the monotonic clock
@@ -27,7 +26,7 @@ class Will:
     stuck_threads: list[int]  # of earlier daemons
 
     def __init__(self, fd: int | None = None) -> None:
-        self.settings, self.flags, self.descriptors, self.roots = {}, {}, {}, {}
+        self.settings, self.flags, self.descriptors = {}, {}, {}
         self.command, self.stuck_threads = [], []
         self._keepsake = Keepsake(fd)
         self.update(json.loads(self._keepsake.get() or b"{}"))

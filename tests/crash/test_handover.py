@@ -45,8 +45,9 @@ def uncached(fd):
 
 
 def test_all_that_is_open_carries_over(ws):
-    ws.sh("mkdir -p a/b gone; for f in a/b/f deleted mapped linked; do echo 0 >$f; done; ln linked $OUT/l")
-    before = ws.mount().tree()
+    ws.sh("mkdir -p a/b gone; for f in a/b/f deleted mapped linked; do echo 0 >$f; done; ln linked unseen")
+    before = ws.tree()
+    ws.mount()
     with ws.client.turn(), contextlib.ExitStack() as stack:
         ws.sh("echo 0 >new")
         files = {

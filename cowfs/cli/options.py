@@ -71,7 +71,7 @@ SETTINGS = (
 )
 
 ALL = Option("--all", "", "list every path, with nothing cut or folded", name="everything")
-SECRETS = Option("--secrets", "", "show the contents of files with secret-looking names")
+SECRETS = Option("--secrets", "", "show credentials in labels, and files with secret-looking names")
 AFTER = Option("--after", "", "the state that REF left, instead")
 NO_IGNORED = Option("--no-ignored", "", "leave out what git ignores")
 LABEL = Option("--label", "TEXT", "what `log` calls it")

@@ -32,7 +32,7 @@ from cowfs.linux import descriptors, libc
 from cowfs.linux.keepsake import Keepsake
 from cowfs.linux.threads import inside_the_mount
 from cowfs.locate import is_within
-from cowfs.service import params
+from cowfs.service import params, roots
 from cowfs.service.dispatch import Method, Service
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.settings import Settings
@@ -131,6 +131,7 @@ def start(will: Will, guardian: Guardian, on_ready: OnReady) -> NoReturn:
         undo.callback(guardian.dismiss)
         workspace, warnings = _open(path, settings)
         undo.callback(opening.close_workspace, workspace)
+        roots.serve(workspace, settings.also)
         will.store = workspace.store.directory
         logbook = Logbook(will.store)
         will.command = succession.command(succession.this_installation(), covered(workspace))
@@ -153,6 +154,8 @@ def start(will: Will, guardian: Guardian, on_ready: OnReady) -> NoReturn:
     def announce(daemon: Daemon) -> None:
         with inside_the_mount():
             os.statvfs(path)  # It returns once the mount serves.
+            if not will.is_transient:
+                roots.show_everywhere(workspace)
         status = daemon.status(workspace, Peer(os.getpid(), os.geteuid()), params.Params())
         status["warnings"] += warnings
         on_ready(status)

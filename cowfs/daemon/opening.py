@@ -20,7 +20,7 @@ from cowfs.store.store import Store
 # Those that say what is kept and what is shown, as against how to mount.
 _LASTING_SETTINGS = (
     *("exclude", "max_store_size", "keep_turns", "keep_age", "max_file_size"),
-    *("secret_patterns", "secret_contents", "when_full"),
+    *("secret_patterns", "secret_contents", "when_full", "never_rewound"),
 )
 
 
@@ -69,6 +69,7 @@ def open_workspace(
 
 def _put_right(workspace: Workspace) -> None:
     store = workspace.store
+    workspace.recorder.roots.reopen()
     if not store.was_left_sound or store.state.open:
         # Recovery reads the newest records, and must not be stopped by a damaged one.
         store.drop_damaged_records()

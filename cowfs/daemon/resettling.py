@@ -13,7 +13,7 @@ from cowfs.service.workspace import Workspace
 from cowfs.settings import Settings
 
 # The kernel was told of these when it mounted, or they say whose history and socket this is.
-_FIXED = ("store", "socket", "allow_other", "accelerator", "guest_uid")
+_FIXED = ("store", "socket", "allow_other", "accelerator", "guest_uid", "also")
 
 
 def settings_of(fields: Mapping[str, Any]) -> Settings:

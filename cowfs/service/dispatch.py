@@ -19,6 +19,7 @@ from cowfs.service import (
     questions,
     reading,
     restoring,
+    roots,
     states,
     status,
 )
@@ -41,6 +42,7 @@ METHODS = {
     "step": Method(marking.step, params.Step),
     "end": Method(marking.end, params.End),
     "run": Method(marking.run, params.Run),
+    "roots": Method(roots.roots, params.Roots),
     "checkpoint": Method(marking.checkpoint, params.Checkpoint),
     "whoami": Method(marking.whoami, params.Whoami),
     "follow": Method(following.follow, following.Follow),

@@ -3,7 +3,7 @@
 import os
 import time
 
-from cowfs import api
+from cowfs import api, settings
 from cowfs.capture.ledger import Kind, OpenStep, OpenTurn, step_ref, turn_ref
 from cowfs.capture.sessions import Run
 from cowfs.errors import CowfsError
@@ -12,7 +12,7 @@ from cowfs.linux import processes
 from cowfs.locate import is_within
 from cowfs.service import describe, params
 from cowfs.service.workspace import Peer, Workspace, forbidden
-from cowfs.store.records import Checkpoint
+from cowfs.store.records import Checkpoint, Step
 
 DEFAULT_SESSION = "default"
 _MOST_OPEN_TURNS = 1000
@@ -161,6 +161,12 @@ def run(workspace: Workspace, peer: Peer, given: params.Run) -> api.Run:
                 sessions.guest_roots.add(given.pid)
             ref, began = turn_ref(turn.record.id), Run(given.pid, turn, None)
         sessions.runs[ref] = began
+        if given.protect:
+            turn.record.protect = [
+                *turn.record.protect,
+                *settings.from_flags({"protect": given.protect})["protect"],
+            ]
+            workspace.store.put_turn(turn.record)
         workspace.flush()
         return {"id": turn.record.id, "ref": ref, "session": turn.record.session}
 
@@ -178,8 +184,10 @@ def end(workspace: Workspace, peer: Peer, given: params.End) -> api.Ended:
         elif began := workspace.sessions.runs.get(str(given.ref)):
             peer.require(began.turn.record)
             end_run(workspace, str(given.ref))
+            refused = describe.refusals(_steps_of_run(workspace, began))
             workspace.flush()
-            return {"id": began.turn.record.id, "ref": str(given.ref)}
+            ended: api.Ended = {"id": began.turn.record.id, "ref": str(given.ref)}
+            return {**ended, "refused": refused} if refused else ended
         else:
             work = refs.resolve(workspace.store, str(given.ref))
             if not isinstance(work, refs.Work):
@@ -197,6 +205,11 @@ def end(workspace: Workspace, peer: Peer, given: params.End) -> api.Ended:
                 ledger.end(turn)
         workspace.flush()
         return {"id": turn.record.id, "ref": step_ref(steps[0].id) if steps else turn_ref(turn.record.id)}
+
+
+def _steps_of_run(workspace: Workspace, began: Run) -> list[Step]:
+    """Not those of the turns that a harness marked inside it, whose model has been told already."""
+    return [began.step.record] if began.step else workspace.store.steps(began.turn.record.id)
 
 
 def _session_to_end(workspace: Workspace, peer: Peer, pid: int | None) -> str:

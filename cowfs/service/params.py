@@ -1,6 +1,5 @@
 """What each method accepts. docs/protocol.md explains them."""
 
-import os
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -48,6 +47,12 @@ class Run(Params, kw_only=True):
     label: str = ""
     session: Name = ""
     uid: Annotated[int, Meta(ge=0, lt=2**32)] | None = None
+    protect: list[str] = []
+
+
+class Roots(Params):
+    also: list[str] = []
+    protect: list[str] = []
 
 
 class Checkpoint(Params):
@@ -250,14 +255,3 @@ def parse(kind: type[Parsed], method: str, given: dict[str, Any]) -> Parsed:
         raise CowfsError(
             "usage", f"bad parameters for {method}: {error}", f"{method} takes {accepted}"
         ) from None
-
-
-def relative_path(workspace: str, path: str) -> bytes:
-    """b"" for the workspace itself."""
-    relative = os.path.relpath(os.path.join(workspace, path), workspace)
-    try:
-        if relative != ".." and not relative.startswith("../") and "\0" not in path:
-            return b"" if relative == "." else os.fsencode(relative)
-    except UnicodeError:
-        pass
-    raise CowfsError("usage", f"{path!r} is not a path in the workspace {workspace}", "name a path inside it")

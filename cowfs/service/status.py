@@ -6,7 +6,7 @@ import os
 import cowfs
 from cowfs import api
 from cowfs.linux import processes, underneath
-from cowfs.service import describe, interruptions, params
+from cowfs.service import describe, interruptions, params, roots
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.text.notices import interruption
 
@@ -34,6 +34,7 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
         warnings.append("the store has been damaged: `cowfs check` names what is lost")
     if not peer.is_guest:
         warnings += map(interruption, interruptions.untold(workspace))
+    warnings += roots.unreached(workspace, workspace.settings.protect) if kernel.is_mounted else []
     looks_underneath = kernel.is_mounted and not peer.is_guest
     return {
         "mounted": kernel.is_mounted,
@@ -58,6 +59,7 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
         if looks_underneath
         else [],
         "obstacles": _obstacles(workspace) if looks_underneath else [],
+        "roots": roots.described(workspace),
         "requests": kernel.requests(),
         "warnings": warnings,
     }

@@ -1,6 +1,7 @@
 """An open workspace, as the methods of the protocol see it, mounted or not."""
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -13,7 +14,6 @@ from cowfs.errors import CowfsError
 from cowfs.history.live import Live
 from cowfs.history.reader import Reader, Recent
 from cowfs.history.retention import Retention
-from cowfs.service.params import relative_path
 from cowfs.service.saves import Saves
 from cowfs.store.records import Turn
 
@@ -65,7 +65,17 @@ class Workspace:
         return self.recorder.kernel
 
     def paths(self, given: Sequence[str]) -> list[bytes]:
-        return [relative_path(self.path, path) for path in given]
+        """As history spells them; b"" for the workspace itself."""
+        return [self._path(path) for path in given]
+
+    def _path(self, given: str) -> bytes:
+        with contextlib.suppress(UnicodeError):
+            path = self.recorder.roots.relative(os.path.normpath(os.path.join(self.path, given)))
+            if path is not None and b"\0" not in path:
+                return path
+        raise CowfsError(
+            "usage", f"{given!r} is not a path in the workspace {self.path}", "name a path inside it"
+        )
 
     def require_open(self) -> None:
         if self.recorder.is_closed:

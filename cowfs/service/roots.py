@@ -1,0 +1,91 @@
+"""The method `roots`: serves further roots, and says how a process comes to see them."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+
+from cowfs import api, installation
+from cowfs.errors import CowfsError
+from cowfs.linux import binds
+from cowfs.locate import is_within, mounts
+from cowfs.service import params
+from cowfs.service.workspace import Peer, Workspace, forbidden
+
+
+def roots(workspace: Workspace, peer: Peer, given: params.Roots) -> api.Roots:
+    if peer.is_guest and given.also:
+        raise forbidden("only the user who mounted the workspace may add a root")
+    if relative := [path for path in given.also if not os.path.isabs(path) or "\0" in path]:
+        raise CowfsError("usage", f"{relative[0]!r} is no absolute path", "start it with /")
+    served = serve(workspace, [*workspace.settings.also, *map(os.path.realpath, given.also)])
+    served["warnings"] = unreached(workspace, [*workspace.settings.protect, *given.protect])
+    return served
+
+
+def unreached(workspace: Workspace, patterns: Sequence[str]) -> list[str]:
+    return [
+        f"{pattern} is NOT protected: it lies outside the workspace. Add `--also` with a directory above it"
+        for pattern in patterns
+        if workspace.recorder.roots.pattern(pattern) is None
+    ]
+
+
+def serve(workspace: Workspace, also: Sequence[str]) -> api.Roots:
+    recorder = workspace.recorder
+    wanted = sorted({path for path in also if not is_within(path, workspace.path)})
+    tops = [path for path in wanted if not any(path != other and is_within(path, other) for other in wanted)]
+    kept: list[str] = []
+    read_only: list[str] = []
+    if tops:
+        with workspace.history_lock:
+            for path in tops:
+                recorder.roots.show(path)
+            kept, read_only = _keep_out_of_reach(workspace, tops)
+    return {
+        "roots": [
+            {"path": path, "source": os.path.join(workspace.path, os.fsdecode(recorder.roots.shown[path]))}
+            for path in tops
+        ],
+        "kept": kept,
+        "read_only": read_only,
+        "warnings": [],
+    }
+
+
+def _keep_out_of_reach(workspace: Workspace, tops: list[str]) -> tuple[list[str], list[str]]:
+    """Other cowfs mounts are left to their own daemons: two that served each other could deadlock."""
+
+    def inside(paths: list[str]) -> list[str]:
+        found = {path for path in paths if any(path != top and is_within(path, top) for top in tops)}
+        found = {path for path in found if path == workspace.path or not is_within(path, workspace.path)}
+        return sorted(path for path in found if not any(path != x and is_within(path, x) for x in found))
+
+    recorder, socket = workspace.recorder, workspace.kernel.socket or ""
+    own = [os.path.realpath(path) for path in (*installation.directories(), workspace.store.directory)]
+    kept = inside([workspace.path, *(mount.workspace for mount in mounts())])
+    read_only = inside([path for path in own if os.path.isdir(path)])
+    on_the_way = installation.on_the_way([workspace.store.directory, socket])
+    settings = os.path.realpath(installation.settings_directory())
+    recorder.roots.keep_for_cowfs([*kept, *read_only], [settings], on_the_way)
+    return kept, read_only
+
+
+def show_everywhere(workspace: Workspace) -> None:
+    """Binds the setting's roots for every process, where that is allowed and does no harm."""
+    served = serve(workspace, workspace.settings.also)
+    for root in served["roots"]:
+        path = root["path"]
+        holds_cowfs = any(is_within(each, path) for each in served["read_only"])
+        if os.geteuid() == 0 and not holds_cowfs and not binds.is_shown(path, workspace.kernel.device):
+            # `status` goes by the mount table, so a failure shows as a root that only `run` sees.
+            with contextlib.suppress(OSError):
+                binds.show({path: root["source"]}, [x for x in served["kept"] if is_within(x, path)], [])
+
+
+def described(workspace: Workspace) -> list[api.RootStatus]:
+    roots, device = workspace.recorder.roots, workspace.kernel.device
+    found: list[api.RootStatus] = [
+        {"path": path, "recorded": "always" if binds.is_shown(path, device) else "run"}
+        for path in roots.shown
+    ]
+    return found + [{"path": path, "recorded": "missing"} for path in roots.missing().values()]

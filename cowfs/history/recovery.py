@@ -1,8 +1,9 @@
 """Closes what a killed daemon, or a power cut, left open."""
 
 import contextlib
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from stat import S_IFDIR, S_IFREG
 
 from cowfs.capture.identity import Identities
@@ -121,11 +122,17 @@ def _shorten(store: Store, change: Change, size: int) -> None:
 
 
 def recover(
-    store: Store, live: Live, identities: Identities, machine: str, keep_open: bool = False
+    store: Store,
+    live: Live,
+    identities: Identities,
+    machine: str,
+    keep_open: bool = False,
+    open_files: Iterable[int] = (),
 ) -> list[int]:
     """Returns the restores that were interrupted. They stay listed as open until they are taken back.
 
     With `keep_open` the turns and their steps go on, under a daemon that has taken over the mount.
+    `open_files` are the dead one's descriptors: they may be the only way to a file with other names.
     """
     state = store.state
     latest_own = store.stamps.last_change + _PULSE_SLACK_NS
@@ -138,12 +145,13 @@ def recover(
         start = min(max(step.point, min(step.last, state.sealed)) for step in steps.values())
         changes = list(store.readable_changes(start))
         _retract_unperformed(store, changes, live, identities)
+        still_open = {info.st_ino: info for info in map(os.fstat, open_files) if info.st_nlink}
         spans: dict[StepId, list[int]] = {}
         for change in changes:
             spans.setdefault(change.step, [change.seq, 0])[1] = change.seq
         for change in {change.oid: change for change in changes}.values():
             if change.after is None and (change.linked or not change.unlinked or _has_other_names(change)):
-                _seal(store, live, change, latest_own)
+                _seal(store, live, change, latest_own, still_open)
         for step in steps.values():
             first, last = spans.get(step.id, (0, 0))
             step.first = step.first if 0 < step.first < start else first
@@ -205,14 +213,19 @@ def _unlink_held(store: Store, changes: list[Change], live: Live, retracted: Cha
             store.put_change(previous)
 
 
-def _seal(store: Store, live: Live, change: Change, latest_own: int) -> None:
+def _seal(
+    store: Store, live: Live, change: Change, latest_own: int, still_open: Mapping[int, os.stat_result]
+) -> None:
     entry = live.locate(change.oid)
     node = live.tree.root if change.oid == ROOT else entry.node if entry else None
-    if node is None:
+    if node:
+        change.after = live.meta(node)
+    elif change.before and change.before.ino in still_open and change.kind == S_IFREG:
+        change.after = meta_of(still_open[change.before.ino], None)
+    else:
         return
-    change.after = live.meta(node)
     # Whether it was written is not known; saying so only makes readers compare the contents.
     change.wrote = True
-    if change.after.ctime > latest_own and node.kind != S_IFDIR:
+    if change.after.ctime > latest_own and change.kind != S_IFDIR:
         change.after.ctime = 0  # Changed underneath since the daemon died: this links up with nothing.
     store.put_change(change)

@@ -191,6 +191,7 @@ def show(call: Invocation, operands: list[str], everything: bool, **given: Any) 
         listing.print_remainder(out, len(shown["steps"]) - len(steps))
     out.line("Changes:" if shown["changes"] or shown["folded"] else "No changes.")
     listing.print_changes(out, shown)
+    listing.print_refusals(out, shown.get("refused", []), everything)
     listing.print_git(out, shown, everything)
     listing.print_coverage(out, shown)
     return 0

@@ -98,6 +98,7 @@ class Invocation:
         return path
 
     def client(self) -> Client:
+        from cowfs.cli.roots import PersonsClient
         from cowfs.client import Client
         from cowfs.text.notices import interruption
 
@@ -105,7 +106,7 @@ class Invocation:
         # The turn to be undone may have deleted the directory that the user stands in.
         while not find_mount(directory) and not os.path.isdir(directory):
             directory = os.path.dirname(directory)
-        client = Client(directory, store=self.store)
+        client = (Client if self.json else PersonsClient)(directory, store=self.store)
         client.on_interrupted = lambda restore: self.warn(interruption(restore))
         client.on_older_daemon = lambda news: self.warn(self.pastable(f"{news.message}; {news.hint}"))
         return client
@@ -115,6 +116,8 @@ class Invocation:
         if not argument:
             raise CowfsError("usage", "a path is an empty string", "`.` names the current directory")
         directory = self.directory
+        if argument.startswith("~/") and not os.path.lexists(os.path.join(directory, "~")):
+            argument = os.path.expanduser(argument)  # As a hint has printed it, in quotes.
         written = os.path.normpath(os.path.join(directory, argument))
         parent, name = os.path.split(written)
         resolved = os.path.join(os.path.realpath(parent), name)

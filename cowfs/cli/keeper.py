@@ -5,6 +5,7 @@ adopted by init and lose that link, so the keeper is a subreaper, and stays unti
 """
 
 import ctypes
+import json
 import os
 import select
 import signal
@@ -13,6 +14,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NoReturn
 
+from cowfs import api
+from cowfs.cli import roots
 from cowfs.cli.phrases import shell_word
 from cowfs.errors import CowfsError
 from cowfs.linux import executing
@@ -40,6 +43,7 @@ class Keeper:
         self._report = report
         self._variables = variables  # asked for once the command's process stands in the mount
         self._run_pid = os.getpid()
+        self._roots: api.Roots | None = None
         wait_for_go, self._go = os.pipe()
         self._news, tell = os.pipe()
         # While SIGCHLD is ignored, the kernel reaps children itself and their status is lost.
@@ -49,21 +53,23 @@ class Keeper:
         if self.pid == 0:
             try:
                 os.close(self._go)
-                if os.read(wait_for_go, 1):
-                    self._keep(tell)
+                with open(wait_for_go, "rb") as orders:
+                    self._roots = json.loads(orders.readline())
+                self._keep(tell)
             finally:
                 os._exit(0)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
         os.close(wait_for_go)
         os.close(tell)
 
-    def run(self) -> int:
+    def run(self, further: api.Roots | None = None) -> int:
         """Starts the command, passes signals on, and returns its status as a shell would give it.
 
         Signals stay blocked afterwards, so that a second Ctrl-C cannot keep the turn from being closed.
         """
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-        os.write(self._go, b"!")
+        with open(self._go, "w") as orders:
+            json.dump(further if further and further["roots"] else None, orders)
         child = self._read_number()
         while not select.select([self._news], [], [], 0)[0]:
             received = signal.sigwaitinfo(_SIGNALS)
@@ -106,6 +112,7 @@ class Keeper:
             os.write(tell, _NUMBER.pack(child))
         status = self._wait_for(child)
         os.setsid()
+        self._hold_the_mount_for_orphans()
         with suppress(BrokenPipeError):
             os.write(tell, _NUMBER.pack(status))
         self._signal_run(signal.SIGCONT)
@@ -116,6 +123,13 @@ class Keeper:
         with suppress(ChildProcessError):
             while True:
                 os.wait()
+
+    def _hold_the_mount_for_orphans(self) -> None:
+        """What they use in their own namespace does not keep the mount busy in this one."""
+        if self._roots:
+            with suppress(OSError):
+                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+                os.chdir(os.path.dirname(self._roots["roots"][0]["source"]))
 
     def _wait_for(self, child: int) -> int:
         """Reaps until the command ends. A shell watches `run`, which must stop when the command does."""
@@ -142,9 +156,13 @@ class Keeper:
     def _become_the_command(self) -> NoReturn:
         status = 125
         try:
+            if self._roots:
+                roots.enter(self._roots)
             os.chdir(self._directory)
             status = 126
             self._execute()
+        except CowfsError as error:
+            self._report(error)
         except OSError as error:
             name = self._directory if status == 125 else self._command[0]
             hint = ""

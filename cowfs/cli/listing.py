@@ -100,6 +100,13 @@ def print_problems(
     print_remainder(out, len(problems) - len(shown))
 
 
+def print_refusals(out: Stream, refused: Sequence[api.Refusal], everything: bool) -> None:
+    problems: list[api.Problem] = [
+        {"path": each["path"], "reason": f"{each['operation']}, as {each['reason']}"} for each in refused
+    ]
+    print_problems(out, "refused", "red", problems, everything)
+
+
 def print_coverage(out: Stream, result: api.Show | api.Report) -> None:
     coverage = result["coverage"]
     out.line("Coverage: ", (coverage, {"full": "green", "partial": "yellow", "none": "red"}[coverage]))

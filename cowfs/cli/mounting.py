@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cowfs import api, settings
-from cowfs.cli import surroundings
+from cowfs.cli import roots, surroundings
 from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation, absolute
 from cowfs.cli.options import SETTINGS, Option
@@ -62,6 +62,7 @@ def announce(call: Invocation, status: api.Status, headline: str, **more: object
     status = surroundings.without(status, [os.getpid()])
     for look in (surroundings.partial_repository, surroundings.nested_histories, surroundings.failing_tools):
         status["warnings"] = [*status["warnings"], *look(status["workspace"])]
+    status["warnings"] += [*roots.unrecorded_git_directory(status), *roots.seen_only_by_run(status)]
     if call.json:
         call.print_json({**status, **more})
     else:

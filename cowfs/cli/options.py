@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -42,7 +43,18 @@ def _common(flag: str, metavar: str, summary: str, take: Callable[[Invocation, s
         for value in () if ctx.resilient_parsing else values:
             take(ctx.obj, value)
 
-    return Option(flag, metavar, summary, multiple=True, expose_value=False, callback=give_to_the_call)
+    return Option(
+        flag, metavar, summary, multiple=True, expose_value=False, is_eager=True, callback=give_to_the_call
+    )
+
+
+def _from_here(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str] | None:
+    """Before an operand, as in `mount DIR`, has moved the call elsewhere."""
+    if ctx.resilient_parsing or not values:
+        return None
+    if not all(values):
+        raise click.BadParameter("it is an empty string")
+    return [os.path.join(ctx.obj.directory, os.path.expanduser(value)) for value in values]
 
 
 COMMON = (
@@ -54,6 +66,11 @@ COMMON = (
 # Values stay as they were typed: cowfs.settings parses them, as it does variables and the config file.
 SETTINGS = (
     Option("--exclude", "PATTERN", "do not save paths that match this gitignore pattern", multiple=True),
+    Option(
+        "--also", "DIR", "record this directory too, in the same history", multiple=True, callback=_from_here
+    ),
+    Option("--protect", "PATTERN", "refuse agents' changes to paths that match", multiple=True),
+    Option("--never-rewound", "PATTERN", "where an undo brings back only deletions", multiple=True),
     Option("--max-store-size", "SIZE", "evict the oldest turns to stay under this size"),
     Option("--keep-turns", "N", "keep at most this many turns"),
     Option("--keep-age", "AGE", "evict turns older than this, such as 30d"),

@@ -5,8 +5,8 @@ import shlex
 import time
 from contextlib import closing, suppress
 
-from cowfs import api, toolchains
-from cowfs.cli import listing, surroundings
+from cowfs import api, settings, toolchains
+from cowfs.cli import listing, roots, surroundings
 from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.keeper import Keeper
@@ -58,11 +58,16 @@ def run(
         )
     keeper = Keeper(operands, directory, report_at_once, variables)
     label = shlex.join(operands)[:_LABEL_LENGTH] if label is None else label
-    params = {"pid": keeper.pid, "label": label, "session": session}
+    flags = given_settings(call, options)
+    # These hold for this command alone, whether or not it is the one that mounts.
+    own: dict[str, object] = {name: flags.pop(name) for name in ("also", "protect") if name in flags}
+    settings.from_flags(own)
+    params = {"pid": keeper.pid, "label": label, "session": session, "protect": own.get("protect")}
     try:
-        opened, mounted = _open_turn(call, client, params, given_settings(call, options))
-        told = _warn(call, client, opened, mounted, keeper.pid)
-        status = keeper.run()
+        opened, mounted = _open_turn(call, client, params, flags)
+        further = _further_roots(client, opened, own)
+        told = _warn(call, client, opened, mounted, keeper.pid, further["warnings"])
+        status = keeper.run(further)
         os.chdir("/")
         # After a hang-up there is no terminal to write to.
         with suppress(OSError):
@@ -107,8 +112,21 @@ def _open_turn(
     return opened, mounted_here
 
 
+def _further_roots(client: Client, opened: api.Run, flags: dict[str, object]) -> api.Roots:
+    try:
+        return roots.ask_for(client, flags)
+    except CowfsError:
+        client.call("end", {"ref": opened["ref"]})
+        raise
+
+
 def _warn(
-    call: Invocation, client: Client, opened: api.Run, mounted: api.Status | None, keeper: int
+    call: Invocation,
+    client: Client,
+    opened: api.Run,
+    mounted: api.Status | None,
+    keeper: int,
+    more: list[str],
 ) -> dict[str, object]:
     """Before the command starts. With --json it prints nothing, and returns the warnings for the summary."""
     # Those that wait for this command write nothing meanwhile, and the caller's shell is nearly always one.
@@ -119,6 +137,9 @@ def _warn(
         status["warnings"], status["bypassers"] = [], []
     else:
         status["warnings"] += surroundings.partial_repository(status["workspace"])
+        status["roots"] = client.status().get("roots", []) if mounted else status.get("roots", [])
+        status["warnings"] += roots.unrecorded_git_directory(status)
+    status["warnings"] = list(dict.fromkeys([*status["warnings"], *more]))
     if mounted:
         status["warnings"] += surroundings.nested_histories(status["workspace"])
     if not call.json:
@@ -175,7 +196,10 @@ def _close_turn(
     """Whatever fails here is only told: the exit status is the command's."""
     summary: dict[str, object] = {**opened, "status": status, **told}
     try:
-        client.call("end", {"ref": opened["ref"]})
+        if refused := client.call("end", {"ref": opened["ref"]}).get("refused"):
+            summary["refused"] = refused
+            if not call.json:
+                listing.print_refusals(call.err, refused, everything=False)
         if undo:
             summary["undo"] = _undo(call, client, opened)
         elif call.err.is_terminal and not call.json:

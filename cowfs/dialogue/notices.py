@@ -9,11 +9,22 @@ _MAX_PATHS = 20
 _MAX_EXAMPLES = 5
 # Claude Code passes on 10,000 characters, and an escaped name can be twelve times its length.
 _MAX_LIST = 3_500
+_WHY_REFUSED = {
+    "protected": "The user has protected them on purpose. It is no fault to work around, and every other "
+    "route is refused too. Only the user can change them:",
+    "cowfs": "They are protected on purpose, as the user needs them in order to undo:",
+    "locked": "A program of the user's has them locked, and changing them now would corrupt its data. "
+    "They can be changed once the user has stopped it:",
+}
 
 
 def pending(call: Call, session: str, step: str | None, stale: bool) -> str | None:
     # `stale` comes last: it reports only once, so nothing may fail after it.
-    found = [_mass_deletion(call, step) if step else None, _stale_files(call, session) if stale else None]
+    found = []
+    if step:
+        shown: api.Show = call("show", {"ref": step, "limit": 1})
+        found += [_refusals(shown.get("refused", [])), _mass_deletion(call, step, shown)]
+    found.append(_stale_files(call, session) if stale else None)
     return "\n\n".join(filter(None, found)) or None
 
 
@@ -48,8 +59,17 @@ def _deleted_files(call: Call, ref: str, total: int) -> list[str]:
     return [each["path"] for each in changes if each["kind"] == "deleted" and each["type"] != "directory"]
 
 
-def _mass_deletion(call: Call, step: str) -> str | None:
-    in_step: api.Show = call("show", {"ref": step, "limit": 1})
+def _refusals(refused: list[api.Refusal]) -> str | None:
+    lines = []
+    for cause, why in _WHY_REFUSED.items():
+        if paths := list(dict.fromkeys(each["path"] for each in refused if each["cause"] == cause)):
+            listed = _listed(paths[:_MAX_EXAMPLES])
+            lines += [f"cowfs refused to change these paths. {why}", *listed]
+            lines += wording.and_more(len(listed), len(paths))
+    return "\n".join(lines) or None
+
+
+def _mass_deletion(call: Call, step: str, in_step: api.Show) -> str | None:
     if in_step["counts"]["deleted"] < MANY_FILES or in_step["undone"]:
         return None
     turn = step.partition(".")[0]

@@ -111,6 +111,7 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
             "changes": [_change(workspace, delta) for delta in listed],
             "folded": folded,
             "total": len(shown),
+            "refused": describe.refusals(steps),
             "git": events_of(reader, deltas, paths, taking_back=bool(work and work.turn.id < 0)),
         }
         for entry, delta in zip(result["changes"], listed, strict=True) if given.mark_ignored else ():

@@ -1,0 +1,106 @@
+"""Further roots on the command line: showing them to one command, and spelling their paths for people."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from cowfs import api
+from cowfs.cli.phrases import shell_word
+from cowfs.client import Client
+from cowfs.errors import CowfsError
+from cowfs.locate import find_mount, is_within
+
+_PATH_FIELDS = frozenset({"path", "from", "paths", "quarantined", "still_held", "repository"})
+
+
+def ask_for(client: Client, flags: Mapping[str, Any]) -> api.Roots:
+    """The roots that the command would not yet see, whether the mount's settings or these flags name them."""
+    from cowfs.linux import binds
+
+    try:
+        served: api.Roots = client.call("roots", flags)
+    except CowfsError as error:
+        if error.code != "unknown_method" or flags:
+            raise
+        return {"roots": [], "kept": [], "read_only": [], "warnings": []}  # An older daemon has none.
+    mount = find_mount(client.directory)
+    served["roots"] = [
+        root for root in served["roots"] if not (mount and binds.is_shown(root["path"], mount.device))
+    ]
+    return served
+
+
+def unrecorded_git_directory(status: api.Status) -> Iterator[str]:
+    """A linked worktree, or a submodule, keeps its refs and objects outside."""
+    workspace = status["workspace"]
+    try:
+        gitdir = Path(workspace, ".git").read_bytes().removeprefix(b"gitdir:").strip()
+        directory = Path(workspace, os.fsdecode(gitdir))
+        if (directory / "commondir").exists():
+            directory /= os.fsdecode((directory / "commondir").read_bytes().strip())
+        real = str(directory.resolve(strict=True))
+    except (OSError, ValueError):
+        return
+    recorded = [
+        workspace,
+        *(each["path"] for each in status.get("roots", []) if each["recorded"] != "missing"),
+    ]
+    if not any(is_within(real, top) for top in recorded):
+        yield (
+            "this worktree's git directory lies outside it, so commits and branches are not recorded; "
+            f"`--also {shell_word(real)}` covers them"
+        )
+
+
+def seen_only_by_run(status: api.Status) -> Iterator[str]:
+    for root in status.get("roots", []):
+        if root["recorded"] == "run":
+            yield f"{root['path']} is recorded only for commands that `cowfs run` starts"
+
+
+def enter(served: api.Roots) -> None:
+    """In the command's own process. Nothing outside its namespace sees these mounts."""
+    from cowfs.linux import binds, namespaces
+
+    sources = {root["path"]: root["source"] for root in served["roots"]}
+    names = ", ".join(sources)
+    try:
+        namespaces.enter()
+        binds.show(sources, served["kept"], served["read_only"])
+    except CowfsError as error:
+        message = f"{names} cannot be recorded, so the command was not run: {error.message}"
+        raise CowfsError(error.code, message, error.hint) from None
+    except OSError as error:
+        message = (
+            f"{names} cannot be recorded, so the command was not run: {error.filename}: {error.strerror}"
+        )
+        raise CowfsError("mount_failed", message, "`cowfs doctor` says what this machine lacks") from None
+
+
+def for_people(path: str, workspace: str) -> str:
+    """`~/.bashrc` for `../.bashrc`. A path in the workspace stays relative."""
+    if path.split("/")[0] != "..":
+        return path
+    absolute = os.path.normpath(os.path.join(workspace, path))
+    home = os.path.realpath(os.path.expanduser("~"))
+    return "~" + absolute[len(home) :] if home != "/" and is_within(absolute, home) else absolute
+
+
+class PersonsClient(Client):
+    """Its results are to be printed, so paths in further roots are spelled as people know them."""
+
+    _workspace = ""
+
+    def call(self, method: str, params: Mapping[str, object] | None = None, on_progress: Any = None) -> Any:
+        return self._respelled(super().call(method, params, on_progress))
+
+    def _respelled(self, value: Any, is_path: bool = False) -> Any:
+        if isinstance(value, dict):
+            return {name: self._respelled(each, name in _PATH_FIELDS) for name, each in value.items()}
+        if isinstance(value, list):
+            return [self._respelled(each, is_path) for each in value]
+        if is_path and isinstance(value, str) and value.startswith(".."):
+            self._workspace = self._workspace or super().call("status")["workspace"]
+            return for_people(value, self._workspace)
+        return value

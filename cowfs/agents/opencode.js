@@ -90,6 +90,15 @@ export const Cowfs = async ({ client, directory }) => {
     if (reply) warn(JSON.parse(reply).systemMessage);
   }
 
+  // git, pnpm and uv need some to work across the mount's boundary.
+  let toolVariables;
+  const askForToolVariables = () =>
+    new Promise((done) => {
+      execFile(COWFS[0], [...COWFS.slice(1), "-C", directory, "env", "--json"], (error, output) =>
+        done(error ? {} : JSON.parse(output).variables),
+      );
+    });
+
   // A hook that throws fails the prompt or the tool call.
   const whenMounted = (hook, otherwise) => async (input, output) => {
     try {
@@ -141,6 +150,7 @@ export const Cowfs = async ({ client, directory }) => {
 
     "shell.env": whenMounted(async (_, { sessionID }, { env }) => {
       if (sessionID) env[SESSION_VARIABLE] = await rootOf(sessionID);
+      Object.assign(env, await (toolVariables ??= askForToolVariables()));
     }),
 
     "tool.execute.before": whenMounted(async (mount, { tool, sessionID, callID }, output) => {

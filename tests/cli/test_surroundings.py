@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from agents.harnesses import _installed
 
 from cowfs import toolchains
 
@@ -114,3 +115,34 @@ def test_run_passes_the_variables_on_and_doctor_gives_the_lasting_remedy(ws, sto
     ws.sh(f"mkdir node_modules; echo 'storeDir: {store}/v3' >node_modules/.modules.yaml")
     assert ws.cowfs("run", "printenv", "npm_config_store_dir").stdout == f"{store}\n"
     assert f"pnpm config set --global store-dir '{store}'" in ws.cowfs("doctor").stdout
+
+
+def test_a_hook_hands_the_variables_to_claude_code_and_tells_other_models(ws, store, monkeypatch):
+    ws.mount().sh(f"mkdir node_modules; echo 'storeDir: {store}/v3' >node_modules/.modules.yaml")
+    event = json.dumps({"hook_event_name": "SessionStart", "session_id": "s", "cwd": str(ws.path)})
+    monkeypatch.delenv("CLAUDE_PROJECT_DIR", raising=False)
+    monkeypatch.delenv("CLAUDE_ENV_FILE", raising=False)
+    told = json.loads(ws.cowfs("hook", input=event).stdout)["hookSpecificOutput"]["additionalContext"]
+    assert ws.sh(told.split("`")[1] + " printenv npm_config_store_dir") == str(store)
+    monkeypatch.setenv("CLAUDE_ENV_FILE", str(ws.out / "env"))
+    assert ws.cowfs("hook", input=event).stdout == ""
+    assert ws.sh('. "$CLAUDE_ENV_FILE"; printenv npm_config_store_dir') == str(store)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_pnpm_adds_to_a_project_that_it_installed_before_the_mount(ws, monkeypatch):
+    monkeypatch.setenv("PATH", f"{_installed('pnpm', 'pnpm', '9.15.9')}/.bin:{os.environ['PATH']}")
+    monkeypatch.setenv("npm_config_update_notifier", "false")
+    ws.sh("""cd "$OUT"; mkdir package; for name in a b c; do
+        echo '{"name": "'$name'", "version": "1.0.0"}' >package/package.json
+        tar czf $name.tgz package; done""")
+    ws.sh('echo {} >package.json; pnpm add "$OUT/a.tgz"')
+    before = ws.mount().tree()
+    ws.cowfs("run", "pnpm", "add", ws.out / "b.tgz")
+    assert (ws / "node_modules/b/package.json").exists() and not (ws / ".pnpm-store").exists()
+    ws.cowfs("undo")
+    assert ws.tree().keys() == before.keys()
+    assert "ERR_PNPM_UNEXPECTED_STORE" in ws.sh('pnpm add "$OUT/c.tgz" || true')
+    (remedy,) = [each["fix"] for each in ws.json("doctor")["checks"] if each["name"] == "pnpm"]
+    ws.sh(f'{remedy}; pnpm add "$OUT/c.tgz"')

@@ -1,0 +1,21 @@
+"""Hands a harness's commands the variables that git, pnpm and uv need in a mount, as `run` would."""
+
+import os
+
+from cowfs import toolchains
+
+
+def hand_over(workspace: str, directory: str) -> str:
+    """Call as a session starts. Returns what to tell the model, where the harness has no better way."""
+    remedies = toolchains.remedies(workspace, directory)
+    # Claude Code runs this file before each shell command. Codex and Gemini CLI have nothing like it.
+    if script := os.environ.get("CLAUDE_ENV_FILE"):
+        with open(script, "a", errors="surrogateescape") as file:
+            file.writelines(toolchains.as_exports(remedy.variables) for remedy in remedies)
+        return ""
+    if not (tools := [remedy.tool for remedy in remedies if remedy.is_needed]):
+        return ""
+    return (
+        f"This workspace is a cowfs mount. In it, {' and '.join(tools)} commands fail unless they follow "
+        '`eval "$(cowfs env)";` on the same command line, which sets the variables that they need.'
+    )

@@ -60,6 +60,8 @@ MEASURES = {
     "step": Measure("open and close a one-file step", _BOUNDARY),
     "undo": Measure("undo a one-file turn", (Target(("shadow-git",), 1 / 4, sizes=("small",)), _FLAT)),
     "mount": Measure("mount", (_FLAT,)),
+    "pause": Measure("pause when the daemon is killed, all files cached", (Target(("cowfs mount",), 2),)),
+    "idle": Measure("processor time of an idle mount, all files cached", (Target((), 1),), "ms/s"),
     "undo-rm-held": Measure("undo rm -rf, files still held", (Target(("cp -a",), 1),)),
     "undo-rm": Measure("undo rm -rf, from LMDB", (Target(("cp -a",), 3),)),
     "heap-restore": Measure("heap for a restore, per path", (Target((), 1024),), "bytes"),

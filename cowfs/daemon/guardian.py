@@ -13,6 +13,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from cowfs.daemon.will import Will
@@ -65,6 +66,9 @@ class Guardian:
 
 
 def _guard(daemon: int, will_fd: int, is_for_a_guest: bool) -> None:
+    # Not before the fork, which is urgent, nor after the death, when cowfs itself may be out of reach.
+    from cowfs.linux.unmount import abort_connection
+
     os.setpgid(0, 0)
     os.chdir("/")
     libc.name_thread(b"cowfs-guardian")
@@ -76,11 +80,11 @@ def _guard(daemon: int, will_fd: int, is_for_a_guest: bool) -> None:
     will.strikes = 0 if will.is_planned else 1 if has_settled else will.strikes + 1
     try:
         if will.descriptors and will.strikes < MOST_STRIKES:
-            will.stuck_threads = [*will.stuck_threads[-100:], *_wait_until_harmless(daemon)]
+            will.stuck_threads = [*will.stuck_threads, *_wait_until_harmless(daemon)]
             _let_go(will)
             start_successor(will)
     finally:
-        _fail_closed(will)
+        _fail_closed(will, abort_connection)
 
 
 def _wait_for_death(daemon: int) -> None:
@@ -128,13 +132,11 @@ def start_successor(will: Will) -> NoReturn:
     os.execv(will.command[0], [*will.command, will.workspace, str(will.fd)])
 
 
-def _fail_closed(will: Will) -> None:
-    from cowfs.linux.unmount import abort_connection
-
+def _fail_closed(will: Will, abort: Callable[[str, int], None]) -> None:
     if will.descriptors:
         cause = sys.exception() or f"it died {will.strikes} times in a row"
         with contextlib.suppress(OSError):
             os.write(2, f"no new daemon was started: {cause}\n".encode())
     for mount in mounts():
         if mount.device == will.device:
-            abort_connection(mount.workspace, mount.device)
+            abort(mount.workspace, mount.device)

@@ -26,7 +26,8 @@ from cowfs.daemon.will import Will
 from cowfs.errors import CowfsError
 from cowfs.fs.mount import Mount
 from cowfs.linux import processes
-from cowfs.service import chores, collecting, folding, marking, params, resting
+from cowfs.linux.threads import inside_the_mount
+from cowfs.service import chores, collecting, folding, marking, params, resting, roots
 from cowfs.service.status import status as describe_status
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store import location, registry
@@ -134,10 +135,12 @@ class Daemon:
         return self._recorder.sessions.alarm is None or self._server.is_busy()
 
     def _settle_in(self) -> None:
-        self._mount.await_inherited_requests()
-        with self._recorder.lock:
-            self._rest()
-        self._mount.settle_in()
+        def on_answered() -> None:
+            self._will.stuck_threads = []
+            with self._recorder.lock:
+                self._rest()
+
+        self._mount.settle_in(on_answered)
 
     def _make_durable(self) -> float:
         was_active = self._is_active()
@@ -206,6 +209,8 @@ class Daemon:
             require_same_settings(workspace, given.settings)
             self._will.is_transient = False
             self._will.save()
+        with inside_the_mount():
+            roots.show_everywhere(workspace)
         return self.status(workspace, peer, given)
 
     def restart(self, workspace: Workspace, peer: Peer, given: params.Restart) -> dict[str, int]:

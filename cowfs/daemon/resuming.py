@@ -4,7 +4,7 @@ Nothing here may touch the workspace by its path: nobody serves the mount yet.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from cowfs.capture import standing
 from cowfs.capture.recorder import Recorder
@@ -19,7 +19,7 @@ from cowfs.service.workspace import Workspace
 from cowfs.store import location
 
 
-def resume_workspace(will: Will, descriptors: Iterable[int]) -> Workspace:
+def resume_workspace(will: Will, descriptors: Collection[int]) -> Workspace:
     """Open turns stay open. The operation that was cut off is settled, and a restore is taken back."""
     path = next((mount.workspace for mount in mounts() if mount.device == will.device), will.workspace)
     store = location.open_store(will.store, path, None, False, lambda: None)
@@ -35,7 +35,14 @@ def resume_workspace(will: Will, descriptors: Iterable[int]) -> Workspace:
         if mending.needs_mending(store):
             mending.mend(store, reader.live, workspace.lock)
     with workspace.reading() as reader:
-        recovery.recover(store, reader.live, recorder.gate.identities, recorder.machine, keep_open=True)
+        recovery.recover(
+            store,
+            reader.live,
+            recorder.gate.identities,
+            recorder.machine,
+            keep_open=True,
+            open_files=descriptors,
+        )
     standing.resume(store, recorder.ledger, recorder.sessions, Keepsake(will.descriptors["standing"]).get())
     take_back_interrupted(workspace, [])
     opening.note_settings(workspace)

@@ -32,6 +32,7 @@ class Supervisor:
         self._nursery = nursery
         self._token = trio.lowlevel.current_trio_token()
         self._stirred = trio.Event()
+        self._is_stirred = False  # and no chore has begun since, so that another stir would add nothing
         self._chores = threading.Condition()
         self._running: set[int] = set()  # threads
         self._is_stopping = False
@@ -55,7 +56,9 @@ class Supervisor:
 
     def stir(self) -> None:
         """From any thread."""
-        self._token.run_sync_soon(self._wake_chores, idempotent=True)
+        if not self._is_stirred:
+            self._is_stirred = True
+            self._token.run_sync_soon(self._wake_chores)
 
     def stop_chores(self) -> None:
         """Returns once none is running but the caller. None starts again."""
@@ -71,6 +74,7 @@ class Supervisor:
         while True:
             await trio.sleep(pace)
             stirred = self._stirred  # Taken first, so that a stir during the chore is not missed.
+            self._is_stirred = False
             rest = await trio.to_thread.run_sync(self._run, chore, abandon_on_cancel=True)
             with trio.move_on_after(max(0, rest)):
                 await stirred.wait()

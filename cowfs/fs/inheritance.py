@@ -1,11 +1,19 @@
 """Takes over a connection from a daemon that has gone: its nodes, its open files and its requests."""
 
+import contextlib
 import os
 from collections.abc import Collection, Mapping
+from concurrent.futures import wait
 from typing import NamedTuple
 
+from cowfs.capture.recorder import Recorder
 from cowfs.fs import unanswered
+from cowfs.fs.accelerator import Accelerator
+from cowfs.fs.invalidate import Invalidator
+from cowfs.fs.roll import Roll
+from cowfs.fs.watch import Watcher
 from cowfs.linux import libc
+from cowfs.linux.threads import inside_the_mount
 
 
 class Inheritance(NamedTuple):
@@ -29,3 +37,45 @@ def sort_out(
         os.set_inheritable(fd, False)
         (found.in_the_mount if libc.device_of(fd) == device else found.files).append(fd)
     return found
+
+
+class Takeover:
+    def __init__(
+        self, recorder: Recorder, watcher: Watcher, door: Accelerator, inherited: Inheritance
+    ) -> None:
+        """Does all that must be done before a new request is read."""
+        self._recorder = recorder
+        self._watcher = watcher
+        self._door = door
+        self._in_the_mount = inherited.in_the_mount
+        descriptors = inherited.descriptors
+        requests = unanswered.find(descriptors["connection"], [*inherited.requests, descriptors["request"]])
+        self._roll = Roll(recorder.tree, descriptors["roll"])
+        self._recalled = self._roll.recall(set(unanswered.names(requests)), inherited.files, watcher.watch)
+        self._answers = door.take_up(requests, inherited.stuck_threads)
+        for fd in inherited.requests:
+            os.close(fd)
+
+    def await_answers(self) -> None:
+        """To the requests that the last daemon had read."""
+        wait(self._answers)
+
+    def finish(self, invalidator: Invalidator) -> None:
+        """What has to wait until the mount is served. Call after `await_answers`."""
+        with inside_the_mount():
+            for fd in self._in_the_mount:
+                with contextlib.suppress(OSError):
+                    os.close(fd)
+            # The word that the kernel had let go of one may have died with the last daemon.
+            forgotten = [node for node in self._recalled.nameless if not self._door.knows(node.id)]
+            for (directory, name), found in self._recalled.doubtful.items():
+                # Dropping a name that has been made since would fail `getcwd` for whoever stands there.
+                now = (directory.children or {}).get(name)
+                if now is found or not (now and now.lookups):
+                    self._door.invalidate_name(directory.id, name)
+        invalidator.now(self._watcher.take_stale())
+        with self._recorder.lock:
+            for node in forgotten:
+                self._recorder.tree.forget(node, 0)
+            self._roll.renew()  # Not before: its old stamps would tell the next daemon what is stale.
+        self._recalled.doubtful.clear()

@@ -5,7 +5,6 @@ import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
 from urllib.parse import quote
 
 import pyfuse3
@@ -17,7 +16,7 @@ from cowfs.errors import CowfsError
 from cowfs.fs import unanswered
 from cowfs.fs.accelerator import REQUEST_BYTES, Accelerator, Unsupported
 from cowfs.fs.charade import Charade
-from cowfs.fs.inheritance import Inheritance
+from cowfs.fs.inheritance import Inheritance, Takeover
 from cowfs.fs.invalidate import Invalidator
 from cowfs.fs.nested import NestedMounts
 from cowfs.fs.passthrough import Passthrough
@@ -70,8 +69,7 @@ class Mount(Kernel):
         self._why_slow = ""
         self.why_mortal = ""  # why no other daemon could take over from this accelerator
         self._bequest: dict[str, int] = {}
-        self._inherited = inherited
-        self._taken_up: list[Future[None]] = []
+        self._takeover: Takeover | None = None
         self._real_path = self._read_real_path()
         fs = Passthrough(recorder, self.watcher)
         self._door = self._take_over(fs, inherited) if inherited else self._open_a_door(fs)
@@ -102,12 +100,12 @@ class Mount(Kernel):
         try:
             request = libc.memfd_create(b"cowfs-buffer")
             buffer = unanswered.shared_buffer(request, REQUEST_BYTES)
-            self._roll = Roll(self._recorder.tree)
+            roll = Roll(self._recorder.tree)
         except OSError as error:  # `ulimit -f` bounds files in memory too.
             self.why_mortal = f"there is no room to note its open files in ({error.strerror})"
             return bytearray(REQUEST_BYTES)
-        self._recorder.tree.on_name = self._roll.note
-        self._bequest = {"connection": connection, "request": request, "roll": self._roll.fd}
+        roll.keep_up()
+        self._bequest = {"connection": connection, "request": request, "roll": roll.fd}
         return buffer
 
     def bequest(self) -> dict[str, int]:
@@ -115,51 +113,24 @@ class Mount(Kernel):
         return self._bequest
 
     def _take_over(self, fs: Passthrough, inherited: Inheritance) -> Accelerator:
-        tree, descriptors = self._recorder.tree, inherited.descriptors
         self.device = inherited.device
-        connection, request = descriptors["connection"], descriptors["request"]
-        requests = unanswered.find(connection, [*inherited.requests, request])
-        self._roll = Roll(tree, descriptors["roll"])
-        self._nameless = self._roll.recall(
-            unanswered.new_names(requests), inherited.files, self.watcher.watch
-        )
-        tree.on_name = self._roll.note
-        for directory_id, name in unanswered.new_names(requests):
-            if (directory := tree.nodes.get(directory_id)) and (node := (directory.children or {}).get(name)):
-                self._roll.note(node, directory, name)
+        connection = inherited.descriptors["connection"]
+        buffer = unanswered.shared_buffer(inherited.descriptors["request"], REQUEST_BYTES)
         try:
-            door = Accelerator(
-                self._recorder,
-                fs,
-                self._charade,
-                connection,
-                unanswered.shared_buffer(request, REQUEST_BYTES),
-            )
+            door = Accelerator(self._recorder, fs, self._charade, connection, buffer)
         except Unsupported as reason:
             raise CowfsError("mount_failed", f"the accelerator cannot run: {reason}") from None
-        self._taken_up = door.take_up(requests, inherited.stuck_threads)
-        for fd in inherited.requests:
-            os.close(fd)
+        self._takeover = Takeover(self._recorder, self.watcher, door, inherited)
         return door
 
-    def await_inherited_requests(self) -> None:
-        wait(self._taken_up)
-
-    def settle_in(self) -> None:
-        """What is left of taking over, and has to wait until the mount is served."""
-        if self._inherited is None or not isinstance(self._door, Accelerator):
-            return
-        with self._barriers, inside_the_mount():
-            for fd in self._inherited.in_the_mount:
-                with contextlib.suppress(OSError):
-                    os.close(fd)
-            # The word that the kernel had let go of one may have died with the last daemon.
-            forgotten = [node for node in self._nameless if not self._door.knows(node.id)]
-            self._invalidator.now(self.watcher.take_stale())
-        with self._recorder.lock:
-            for node in forgotten:
-                self._recorder.tree.forget(node, 0)
-            self._roll.renew()  # Not before: its old stamps would tell the next daemon what is stale.
+    def settle_in(self, on_answered: Callable[[], None]) -> None:
+        """Finishes a takeover. `on_answered` is called once no request of the last daemon's is left."""
+        if self._takeover:
+            self._takeover.await_answers()
+        on_answered()
+        if self._takeover:
+            with self._barriers:
+                self._takeover.finish(self._invalidator)
 
     def jobs(self) -> list[Callable[[], None]]:
         """Each waits for work, does it, and is then to be called again."""

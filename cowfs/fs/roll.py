@@ -10,7 +10,7 @@ import fcntl
 import mmap
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from stat import S_IFDIR
 from struct import Struct
 from typing import NamedTuple
@@ -25,11 +25,12 @@ _INCOMPLETE = -1
 _LEAST_BYTES = 1 << 20
 _ROOM_TO_GROW = 4
 
+Known = tuple[int, int, bool]  # stamp, generation, is reborn
 
-class Known(NamedTuple):
-    stamp: int
-    generation: int
-    is_reborn: bool
+
+class Recalled(NamedTuple):
+    nameless: list[Node]  # the files that only a descriptor holds
+    doubtful: dict[tuple[Node, bytes], Node | None]  # names that the kernel may have wrong, and what each is
 
 
 def _entry(node: Node, directory: Node, name: bytes) -> bytes:
@@ -54,7 +55,11 @@ class Roll:
             raise CowfsError("mount_failed", "the last daemon had no memory to note its open files in")
         self._memory.seek(self._end[0])
 
-    def note(self, node: Node, directory: Node, name: bytes) -> None:
+    def keep_up(self) -> None:
+        """From now on, notes each name that the tree learns."""
+        self._tree.on_name = self._note
+
+    def _note(self, node: Node, directory: Node, name: bytes) -> None:
         memory = self._memory
         try:
             memory.write(_entry(node, directory, name))
@@ -90,69 +95,74 @@ class Roll:
         while position < len(data):
             node_id, directory, stamp, generation, is_reborn, length = _ENTRY.unpack_from(data, position)
             position += _ENTRY.size + length
-            nodes[node_id] = Known(stamp, generation, is_reborn)
+            nodes[node_id] = stamp, generation, is_reborn
             if length:
                 names[directory][data[position - length : position]] = node_id
         return nodes, names
 
     def recall(
-        self, also: Iterable[tuple[int, bytes]], descriptors: Iterable[int], watch: Callable[[Node], None]
-    ) -> list[Node]:
-        """Rebuilds the last daemon's nodes, and marks as outdated whatever has changed since it noted them.
+        self,
+        in_flight: Collection[tuple[int, bytes]],
+        descriptors: Iterable[int],
+        watch: Callable[[Node], None],
+    ) -> Recalled:
+        """Rebuilds the last daemon's nodes, and marks as outdated those that changed since it noted them.
 
-        `also` are names that it may have made too late to note. `descriptors` are all that it had open, and
-        are closed unless they hold a file that has no name. Returns the nodes of those files.
+        `in_flight` are the names in its unanswered requests: it may have changed them too late to note that,
+        and the answers will tell the kernel. `descriptors` are all that it had open, and are closed unless
+        they hold a file that has no name.
         """
+        tree = self._tree
         known, names = self._read()
-        for directory_id, name in also:
+        for directory_id, name in in_flight:
             names[directory_id].setdefault(name, 0)
-        waiting = [node for node in self._tree.nodes.values() if node.parent is None or node.lookups]
+        doubtful: dict[tuple[Node, bytes], Node | None] = {}
+        waiting = [node for node in tree.nodes.values() if node.lookups and node.kind == S_IFDIR]
         while waiting:
             directory = waiting.pop()
-            if directory.kind != S_IFDIR:
-                continue
             if not directory.watch:
                 watch(directory)  # First, so that nothing can change unseen after its names were checked.
-            for name, node_id in names.pop(directory.id, {}).items():
-                if node := self._recall_name(directory, name, node_id, known, watch):
+            for name, noted in names.pop(directory.id, {}).items():
+                node = self._recall_name(directory, name, known, watch)
+                if node is None or node.id != noted:
+                    doubtful[directory, name] = node
+                if node and node.kind == S_IFDIR:
                     waiting.append(node)
-            self._recall_misses(directory, known.get(directory.id))
-        return [node for fd in descriptors if (node := self._recall_nameless(fd, known))]
+            doubtful.update({(directory, name): None for name in self._new_names(directory, known)})
+        self.keep_up()
+        for directory_id, name in in_flight:
+            if (parent := tree.nodes.get(directory_id)) and (node := doubtful.pop((parent, name), None)):
+                self._note(node, parent, name)
+        return Recalled([node for fd in descriptors if (node := self._recall_nameless(fd, known))], doubtful)
 
     def _recall_name(
-        self, directory: Node, name: bytes, noted: int, known: dict[int, Known], watch: Callable[[Node], None]
+        self, directory: Node, name: bytes, known: dict[int, Known], watch: Callable[[Node], None]
     ) -> Node | None:
-        """Returns the node if it is a directory."""
         tree = self._tree
         try:
             node, info = tree.lookup(directory, name)
         except OSError:
-            tree.outdated_names.add((directory, name))
             return None
-        if node.id != noted:
-            tree.outdated_names.add((directory, name))
         if (was := known.get(node.id)) is None:
             tree.prune(node)
             return None
-        node.lookups, node.generation, node.is_reborn = UNCOUNTED, was.generation, was.is_reborn
-        if was.stamp != node.stamp:
+        stamp, node.generation, node.is_reborn = was
+        node.lookups = UNCOUNTED
+        if stamp != node.stamp:
             tree.notice_change(node, info)
-        if node.kind == S_IFDIR:
-            return node
-        if info.st_nlink > 1 and not node.watch:
+        if info.st_nlink > 1 and node.kind != S_IFDIR and not node.watch:
             watch(node)
-        return None
+        return node
 
-    def _recall_misses(self, directory: Node, was: Known | None) -> None:
+    def _new_names(self, directory: Node, known: dict[int, Known]) -> list[bytes]:
         """The kernel may remember as missing any name that has appeared."""
-        tree = self._tree
+        tree, was = self._tree, known.get(directory.id)
         with contextlib.suppress(OSError):
-            if was is None or was.stamp != stamp_of(tree.stat(directory)):
+            if was is None or was[0] != stamp_of(tree.stat(directory)):
                 tree.outdated.add(directory)
-                children = directory.children or ()
-                tree.outdated_names.update(
-                    (directory, n) for n in tree.listing(directory) if n not in children
-                )
+                taken = {**(directory.children or {}), **(directory.grafts or {})}
+                return [name for name in tree.listing(directory) if name not in taken]
+        return []
 
     def _recall_nameless(self, fd: int, known: dict[int, Known]) -> Node | None:
         tree = self._tree
@@ -162,7 +172,7 @@ class Roll:
             os.close(fd)
             return None
         node = tree.nodes[node_id] = Node(node_id, info.st_mode, stamp_of(info))
-        node.lookups, node.generation = UNCOUNTED, known[node_id].generation
+        node.lookups, node.generation = UNCOUNTED, known[node_id][1]
         flags = fcntl.fcntl(fd, fcntl.F_GETFL)
         tree.keep(node, fd, PATH if flags & os.O_PATH else WRITE if flags & os.O_RDWR else READ)
         tree.pin(node)

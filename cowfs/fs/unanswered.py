@@ -23,6 +23,12 @@ from cowfs.tree.nodes import KIND_MASK, Node, Tree
 
 COPY_NAME = b"cowfs-request"
 _INTERRUPT_BIT = 1
+_NAME_OFFSETS: dict[int, int] = {
+    Opcode.MKNOD: wire.MKNOD_IN.size,
+    Opcode.MKDIR: wire.MKDIR_IN.size,
+    Opcode.SYMLINK: 0,
+    Opcode.LINK: wire.NUMBER.size,
+}
 _EXCHANGE_MARK = slice(12, 16)  # the padding of fuse_rename2_in
 
 
@@ -96,14 +102,18 @@ def _rename_parts(request: Request) -> tuple[int, int, bytes, bytes]:
     return directory, flags, name, new_name
 
 
-def new_names(requests: Iterable[Request]) -> Iterator[tuple[int, bytes]]:
-    """Where these may have put a file that the kernel knows, too late for the roll to say so."""
+def names(requests: Iterable[Request]) -> Iterator[tuple[int, bytes]]:
+    """Those that the requests make or move, each with its directory."""
     for request in requests:
         if request.opcode in (Opcode.RENAME, Opcode.RENAME2):
-            directory, _, _, new_name = _rename_parts(request)
-            yield directory, new_name
-        elif request.opcode == Opcode.LINK:
-            yield request.node_id, bytes(request.body[wire.NUMBER.size : -1])
+            directory, _, name, new_name = _rename_parts(request)
+            yield from ((request.node_id, name), (directory, new_name))
+        elif request.opcode in _NAME_OFFSETS:
+            yield request.node_id, _name(request)
+
+
+def _name(request: Request) -> bytes:
+    return bytes(request.body[_NAME_OFFSETS[request.opcode] :]).partition(b"\0")[0]
 
 
 def _mark_of(node: Node) -> bytes:
@@ -128,13 +138,13 @@ class Hindsight:
         match request.opcode:
             case Opcode.MKNOD:
                 mode, _ = wire.MKNOD_IN.unpack_from(body)
-                return self._made(request, bytes(body[wire.MKNOD_IN.size : -1]), mode)
+                return self._made(request, mode)
             case Opcode.MKDIR:
-                return self._made(request, bytes(body[wire.MKDIR_IN.size : -1]), S_IFDIR)
+                return self._made(request, S_IFDIR)
             case Opcode.SYMLINK:
-                return self._made(request, bytes(body).partition(b"\0")[0], S_IFLNK)
+                return self._made(request, S_IFLNK)
             case Opcode.LINK:
-                found = self._at(request.node_id, bytes(body[wire.NUMBER.size : -1]))
+                found = self._at(request.node_id, _name(request))
                 return found if found and (found[0].id,) == wire.NUMBER.unpack_from(body) else None
             case Opcode.UNLINK | Opcode.RMDIR:
                 return None if self._at(request.node_id, bytes(body[:-1])) else b""
@@ -158,8 +168,8 @@ class Hindsight:
     def _xattrs(self, request: Request) -> dict[bytes, bytes]:
         return self._tree.xattrs(self._fs.node(request.node_id))
 
-    def _made(self, request: Request, name: bytes, mode: int) -> Found | None:
-        found = self._at(request.node_id, name)
+    def _made(self, request: Request, mode: int) -> Found | None:
+        found = self._at(request.node_id, _name(request))
         if found is None:
             return None
         node, info = found

@@ -1,0 +1,55 @@
+"""What it costs to leave a mount on: the daemon's time while idle, and the pause when it is killed."""
+
+import os
+import signal
+import time
+
+from bench import inputs
+from bench.contenders import Cowfs, timed
+from bench.trial import Row, Trial, work_tree
+from cowfs.linux.processes import start_time
+
+_SETTLING_SECONDS = 5
+_IDLE_SECONDS = 20
+
+
+def _cache_every_file(place: Cowfs) -> None:
+    inputs.run("rg", "--no-ignore", "--hidden", "--count", "import", ".", cwd=place.path)
+
+
+def _processor_ms(pid: int) -> float:
+    """Of all its threads, living or not, and finer than the ticks of /proc."""
+    return time.clock_gettime_ns(~pid << 3 | 2) / 1e6  # the id that clock_getcpuclockid(3) gives
+
+
+def _idle(trial: Trial) -> None:
+    for size in trial.interleaved(trial.sizes):
+        with trial.cowfs(work_tree(size)) as place:
+            _cache_every_file(place)
+            time.sleep(_SETTLING_SECONDS)
+            before = _processor_ms(place.pid)
+            time.sleep(_IDLE_SECONDS)
+            trial.record("idle", size, "cowfs", (_processor_ms(place.pid) - before) / _IDLE_SECONDS)
+
+
+def _kill_and_wait(place: Cowfs) -> None:
+    os.kill(place.pid, signal.SIGKILL)
+    while start_time(place.pid):
+        time.sleep(0.001)
+    os.statvfs(place.path)
+
+
+def _pause(trial: Trial) -> None:
+    for size in trial.sizes:
+        with trial.cowfs(work_tree(size)) as place:
+            for _ in range(trial.repeats):
+                place.unmount()
+                trial.record("pause", size, "cowfs mount", timed(place.mount))
+                _cache_every_file(place)
+                trial.record("pause", size, "cowfs", timed(_kill_and_wait, place))
+
+
+ROWS = {
+    "idle": Row(_idle, sizes=("large",), repeats=1, every_mode=False),
+    "pause": Row(_pause, sizes=("small", "large"), repeats=5, every_mode=False),
+}

@@ -42,7 +42,6 @@ class Stack:
         self.names: list[bytes] = []
         self.tables: list[Table] = []
         self.is_whole = True  # else `tables` holds only those after the newest that cannot be read
-        self.is_damaged = False
         self.missing_until = 0  # the last update in that one
         try:
             self.names = (files.read(prefix + TABLES) or b"").split()
@@ -57,10 +56,9 @@ class Stack:
                 self.tables, self.is_whole = [], False
                 self.missing_until = int(match[1], 16) if match else 0
                 continue
-            try:
+            with contextlib.suppress(*MALFORMED):
                 self.tables.append(parsed.get(data) or parsed.setdefault(data, Table(data)))
-            except MALFORMED:
-                self.is_damaged = True
+        self.was_whole = self.is_whole
         self.records: dict[bytes, Record] = {}
         for table in self.tables:
             self.records |= table.refs
@@ -73,12 +71,12 @@ class Stack:
                 entries |= table.logs.get(name, {})
         return {update: entry for update, entry in sorted(entries.items()) if entry}
 
-    def logged(self, besides: "Stack") -> set[bytes]:
+    def logged(self, besides: "Stack | None") -> set[bytes]:
         """The refs with log records in tables that the other stack lacks."""
         names: set[bytes] = set()
         for table in self.tables:
             with contextlib.suppress(*MALFORMED):
-                names.update(() if table in besides.tables else table.logs)
+                names.update(() if besides and table in besides.tables else table.logs)
         return names
 
     def value_as_of(self, name: bytes, update: int) -> bytes | None:
@@ -105,7 +103,11 @@ class Refs:
     def stack(self, worktree: bytes = b"") -> Stack | None:
         if worktree not in self._stacks:
             exists = self.files.size(worktree + TABLES) is not None
-            self._stacks[worktree] = Stack(self.files, worktree, self._parsed) if exists else None
+            stack = self._stacks[worktree] = Stack(self.files, worktree, self._parsed) if exists else None
+            # Tables that went in a compaction are unknown. If some are missing now too, it is damage.
+            present = self._present.stack(worktree) if self._present else None
+            if stack and stack.names and not (present and present.was_whole):
+                stack.is_whole = True
         return self._stacks[worktree]
 
     @cached_property

@@ -154,12 +154,13 @@ class Run:
             packed = now.packed if after.packed is None else after.packed
             candidates.update(name for name, _ in (before.packed or {}).items() ^ (packed or {}).items())
         for worktree in {split_worktree(path)[0] for path in touched if b"reftable/" in path}:
-            stacks = [stack for refs in (before, after) if (stack := refs.stack(worktree))]
+            was, left = before.stack(worktree), after.stack(worktree)
+            for one, other in ((was, left), (left, was)):
+                self.logged.update(worktree + name for name in (one.logged(besides=other) if one else ()))
+            stacks = list(filter(None, (was, left)))
             if not all(stack.tables for stack in stacks):
                 stacks += filter(None, [now.stack(worktree)])
             candidates.update(worktree + name for stack in stacks for name in stack.records)
-            for one, other in zip(stacks, reversed(stacks), strict=True):
-                self.logged.update(worktree + name for name in one.logged(besides=other))
         for ref in candidates:
             old, new = before.get(ref), after.get(ref)
             if UNKNOWN in (old, new) and PACKED not in touched:

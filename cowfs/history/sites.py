@@ -129,6 +129,14 @@ class Survey:
                 self._classify(site)
         return parent.children[name]
 
+    def oid_of(self, entry: Entry) -> int:
+        """0 for what the history has never met. A node learns its id only when it is changed."""
+        return self._reader.live.oid_of(self.directory_oid(entry.parent), entry)
+
+    def directory_oid(self, node: Node) -> int:
+        entry = self._reader.live.child(node.parent, node.name) if node.parent and not node.oid else None
+        return self.oid_of(entry) if entry else node.oid
+
     def top_of(self, place: Place) -> Site | None:
         """The directory unit that the name lies in."""
         return self.site(place[0]).top

@@ -1,15 +1,20 @@
 """Caches are rebuilt by whatever runs next, so a later change in one stands in no restore's way."""
 
-from cowfs.history.reader import Reader
-from cowfs.restore.plan import Plan, Problem
+from collections.abc import Sequence
+from stat import S_IFDIR
+
+from cowfs.history.deltas import Side
+from cowfs.history.reader import Reader, is_under
+from cowfs.restore.plan import Plan
 from cowfs.tree.nodes import Node
 
 _TAG = b"CACHEDIR.TAG"
 
 
 class Caches:
-    def __init__(self, reader: Reader, tagged: set[bytes]) -> None:
-        """`tagged` are paths that the work made or removed."""
+    def __init__(self, reader: Reader, tagged: set[bytes], named: Sequence[bytes]) -> None:
+        """`tagged` are tags that the work made or removed. A path that the user `named` is meant."""
+        self._named = named
         self._live = reader.live
         self._tagged = tagged
         self._directories: dict[bytes, tuple[bytes | None, Node | None]] = {
@@ -39,15 +44,19 @@ class Caches:
         return self._directories[directory]
 
     def holding(self, path: bytes) -> bytes | None:
-        return self._look_up(path.rpartition(b"/")[0])[0]
+        cache = self._look_up(path.rpartition(b"/")[0])[0]
+        return None if cache and any(is_under(each, [cache]) for each in self._named) else cache
 
-    def excuse(self, conflicts: list[Problem]) -> list[Problem]:
-        """Returns those that are conflicts still."""
-        self._left.update((path, cache) for path, _ in conflicts if (cache := self.holding(path)))
-        return [problem for problem in conflicts if problem[0] not in self._left]
+    def is_refilled(self, side: Side) -> bool:
+        """Whether a later file has the name of a deleted one. It is left, even by force."""
+        entry = self._live.at(side.place) if side.version.kind != S_IFDIR else None
+        if entry and (cache := self.holding(side.path)):
+            self._left[side.path] = cache
+        return entry is not None
 
     def sum_up(self, plan: Plan) -> None:
-        plan.conflicts = self.excuse(plan.conflicts)
+        self._left.update((path, cache) for path, _ in plan.conflicts if (cache := self.holding(path)))
+        plan.conflicts = [problem for problem in plan.conflicts if problem[0] not in self._left]
         stay = [path for path, reason in plan.notes if reason.startswith("the directory stays")]
         within = {path: cache for path in stay if (cache := self._look_up(path)[0])}
         plan.notes = [note for note in plan.notes if note[0] not in within]

@@ -113,8 +113,9 @@ class _Division:
         """A database that is one file may go back where it now is, with whatever lies beside it there."""
         if isinstance(unit, Whole) and len(unit.deltas) == 1 and (new := unit.deltas[0].new):
             entry, _ = self._bench.judge(Plan()).find(new)
-            if entry and unit.parts[0].main and entry.parent.oid and entry.node.kind == S_IFREG:
-                part = Part(unit.parts[0].kind, self._survey.site(entry.parent.oid), entry.name)
+            directory = self._survey.directory_oid(entry.parent) if entry else 0
+            if entry and directory and unit.parts[0].main and entry.node.kind == S_IFREG:
+                part = Part(unit.parts[0].kind, self._survey.site(directory), entry.name)
                 if part not in unit.parts and not unit.parts[0].holds(part.site, part.main):
                     unit.has_moved = self._family(part, unit) is unit
 

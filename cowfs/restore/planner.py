@@ -40,17 +40,20 @@ def make_plan(
     """Plans to take back `deltas`, a part of `everything`. With no `kept`, units are files like any."""
     plan = Plan()
     judge = Judge(reader, policy, options, plan)
-    caches = Caches(reader, {delta.path for delta in everything if Caches.is_tag(delta.path)})
+    around = around or Surroundings()
+    caches = Caches(reader, {delta.path for delta in everything if Caches.is_tag(delta.path)}, around.paths)
     actions: list[Action] = []
     units: list[Unit] = []
     loose = deltas
     if kept:
-        bench = Bench(reader, policy, options, Survey(reader, everything), around or Surroundings())
+        bench = Bench(reader, policy, options, Survey(reader, everything), around)
         units, actions, loose = plan_units(bench, deltas, kept, plan)
     unforced = Judge(reader, policy, replace(options, merge=False), plan)
     for delta in loose:
         if delta.kind:
             is_cached = kept and (options.force or options.merge) and caches.holding(delta.path)
+            if is_cached and delta.old and not delta.new and caches.is_refilled(delta.old):
+                continue
             if action := unforced.judge(delta, False) if is_cached else judge.judge(delta, options.force):
                 actions.append(action)
     if options.keep_times:

@@ -138,8 +138,7 @@ class Whole(Unit):
             path, info.st_size
         ):
             return False
-        site = next((part.site for part in self.parts if part.site.node is entry.parent), None)
-        oid = reader.live.oid_of(site.oid if site else entry.parent.oid, entry)
+        oid = self.bench.survey.oid_of(entry)
         last = reader.store.change(reader.chains.object(oid).last) if oid else None
         if last is None or last.after is None:
             return True

@@ -107,7 +107,8 @@ def restore(workspace: Workspace, peer: Peer, given: params.QuarantineRestore) -
     def choose(reader: Reader) -> restoring.Request:
         entry = _find(reader, peer, given.id)
         label = f"bring back {restoring.naming([entry.side.path])}"
-        return restoring.Request("restore", label, [], deltas=[entry.delta], session=entry.restore.session)
+        origin, session = reader.store.steps(entry.restore.id), entry.restore.session
+        return restoring.Request("restore", label, [], deltas=[entry.delta], origin=origin, session=session)
 
     return restoring.perform(workspace, peer, given, choose)
 

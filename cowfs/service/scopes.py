@@ -35,6 +35,7 @@ class Request:
     paths: Sequence[bytes] = ()
     point: int | None = None  # for `restore`: everything from here on
     deltas: list[Delta] | None = None  # for the quarantine: these, in place of any work
+    origin: Sequence[Step] = ()  # the restore that those are from
     session: str = ""
     when: float = 0  # the time of `point`
     passed_over: list[tuple[Work, str]] = field(default_factory=list)  # newer work that stays, and why
@@ -95,10 +96,17 @@ def plan_of(
         deltas = sorted(set(deltas).difference(doubtful), key=lambda delta: delta.path)
     guest = peer.uid if peer.is_guest else None
     options = Options(given.merge, given.skip_conflicts, given.force, given.keep_times, guest)
-    kept = None if request.deltas else lambda: _kept_since(reader, scope.changes)
+    changes, everything, paths = scope.changes, scope.everything, request.paths
+    if request.origin:
+        # A file comes out of the quarantine with the rest of its unit.
+        changes, paths = reader.changes(request.origin), [delta.path for delta in deltas]
+        everything = reader.netted(request.origin, changes)
+        deltas = [delta for delta in everything if delta.path in paths and delta.old]
     relative, device = workspace.recorder.roots.relative, workspace.kernel.device
-    around = Surroundings(scope.changes, request.paths, workspace.path, relative, device)
-    plan = make_plan(reader, workspace.policy, options, scope.everything, deltas, kept, around)
+    around = Surroundings(changes, paths, workspace.path, relative, device)
+    plan = make_plan(
+        reader, workspace.policy, options, everything, deltas, lambda: _kept_since(reader, changes), around
+    )
     plan.failures += [(delta.path, _DOUBTFUL) for delta in doubtful]
     if not given.keep_times:
         freshen_replacements(reader, plan, guest)

@@ -7,7 +7,6 @@ from functools import cached_property
 from cowfs.git.files import Files, Unknown
 from cowfs.git.layout import Role, is_shared, split_worktree
 from cowfs.git.refs import is_id, target_of
-from cowfs.history.deltas import Delta
 from cowfs.history.gitviews import GitDirectory, Timeline, View
 from cowfs.history.versions import Version
 from cowfs.restore.git import outside
@@ -27,7 +26,7 @@ class Checkout:
         self._bench = bench
         self._directory = directory
         self._timeline = timeline
-        self._earlier = editing.earlier
+        self._earlier, self._later = editing.earlier, editing.later
         self.prefix = prefix
         self.head = prefix + b"HEAD"
         self._index = prefix + b"index"
@@ -36,9 +35,10 @@ class Checkout:
         self.was_removed = bool(prefix) and directory.entry(prefix.rstrip(b"/")) is None
         # A linked worktree that comes or goes does so with every file of its own.
         roles = list(editing.by_role) if self.is_new or self.was_removed else [Role.CHECKOUT]
-        self.files = {
-            path: delta for role in roles for path, delta in editing.by_role[role] if self.owns(path)
-        }
+        pairs = [pair for role in roles for pair in editing.by_role[role] if self.owns(pair[0])]
+        self.paths = {path for path, _ in pairs}
+        self.deltas = [delta for _, delta in pairs]
+        self._interludes = [each for path, delta in pairs if path == self._index for each in delta.interludes]
         self.goes_back = False
         self.index_is_lost = False
 
@@ -56,13 +56,13 @@ class Checkout:
 
     def at_stake(self, tribunal: Tribunal) -> list[bytes]:
         """Those of HEAD, the branch and the index that would change."""
-        index = self.files.get(self._index)
-        is_staged = index and not self._is_staged_alike(
-            index.old.version if index.old else None, self._present_index
-        )
-        return [ref for ref in (self.head, self.branch) if ref in tribunal.wanted] + [self._index] * bool(
-            is_staged
-        )
+        refs = [ref for ref in (self.head, self.branch) if ref in tribunal.wanted]
+        return [*refs, self._index] if self._index_would_change else refs
+
+    @cached_property
+    def _index_would_change(self) -> bool:
+        index = self._index
+        return index in self.paths and not self._is_staged_alike(self._earlier[index], self._present_index)
 
     @property
     def _present_index(self) -> Version | None:
@@ -90,9 +90,8 @@ class Checkout:
             return False
 
     def index_has_moved(self) -> bool:
-        if delta := self.files.get(self._index):
-            left = delta.new.version if delta.new else None
-            pairs = [*delta.interludes, (left, self._present_index)]
+        if self._index in self.paths:
+            pairs = [*self._interludes, (self._later[self._index], self._present_index)]
             return not all(self._is_staged_alike(*pair) for pair in pairs)
         # A refresh underneath the mount cannot be told from a change, but nothing here is overwritten.
         found = self._timeline.before.files
@@ -104,23 +103,21 @@ class Checkout:
         return not self._is_staged_alike(found.version(self._index), self._present_index)
 
     def is_free(self, tribunal: Tribunal, stock: Stock) -> bool:
+        if not (self.paths or self.at_stake(tribunal) or any(map(self.owns, self._timeline.moves))):
+            return not self._timeline.was_moved_by_others(self.head)  # Spares reading a large index.
         if not all(map(tribunal.is_free, (self.head, *self.branches(tribunal)))):
             return False
-        if self.index_has_moved() and (
-            self._index not in self.files or self._index in self.at_stake(tribunal)
-        ):
+        if self.index_has_moved() and (self._index not in self.paths or self._index_would_change):
             return False
         self.index_is_lost = not all(map(stock.has, self._needed()))
         return not self.index_is_lost
 
     def _needed(self) -> Iterator[bytes]:
-        delta = self.files.get(self._index)
         with contextlib.suppress(Unknown):  # Taking the file back fails then, and says why.
-            if delta and delta.old:
-                wanted, present = map(self._read, (delta.old.version, self._present_index))
-                yield from objects_named(wanted, self._neighbours()) - objects_named(
-                    present, self._neighbours()
-                )
+            if self._index in self.paths:
+                indexes = (self._earlier[self._index], self._present_index)
+                wanted, present = (objects_named(self._read(each), self._neighbours()) for each in indexes)
+                yield from wanted - present
 
     @cached_property
     def lies_outside(self) -> str | None:
@@ -136,6 +133,3 @@ class Checkout:
     def is_in_use_outside(self) -> bool:
         is_sound = self.branch or is_id(self._timeline.now.get(self.head))
         return bool(self.lies_outside and is_sound and not outside.is_gone(self.lies_outside))
-
-    def going_back(self) -> list[Delta]:
-        return list(self.files.values()) if self.goes_back else []

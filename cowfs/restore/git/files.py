@@ -26,7 +26,7 @@ class Editing:
         self.judge = bench.judge(self.findings)
         self.by_role: defaultdict[Role, list[tuple[bytes, Delta]]] = defaultdict(list)
         self.earlier = directory.sides(deltas, after=False)
-        self._later = directory.sides(deltas, after=True)
+        self.later = directory.sides(deltas, after=True)
         for delta in deltas:
             path = directory.path(delta.old) or directory.path(delta.new) or b""
             if delta.kind:
@@ -41,7 +41,7 @@ class Editing:
             if entry is None or not self.judge.is_as_left(delta.new.version, entry):
                 return False
         origin = directory.path(delta.old)
-        occupant = directory.entry(origin) if origin and not self._later.get(origin) else None
+        occupant = directory.entry(origin) if origin and not self.later.get(origin) else None
         return occupant is None or (
             delta.old is not None and delta.old.version.kind == S_IFDIR == occupant.node.kind
         )
@@ -55,7 +55,7 @@ class Editing:
                 if (
                     occupant
                     and occupant.node.kind == S_IFREG == action.file_kind
-                    and not self._later.get(path or b"")
+                    and not self.later.get(path or b"")
                 ):
                     action.current, action.goal = occupant, None
                 actions.append(action)

@@ -91,7 +91,7 @@ class Repository(Unit):
 
     def _bring_back_whole(self, plan: Plan) -> list[Action]:
         """Whatever can be had of a deleted repository is better than none, so nothing binds these."""
-        gone = self._directory.sides(self.deltas, after=True).get(b"objects", True) is None
+        gone = self._editing.later.get(b"objects", True) is None
         if not gone:
             plan.notes.append((self.path, f"{_LEFT_ALONE}: later work has removed it"))
             return []
@@ -172,13 +172,11 @@ class Repository(Unit):
         verdicts = tribunal.decide(
             lambda ref: ref in held or any(each.owns(ref) and not each.goes_back for each in checkouts)
         )
-        taken = {
-            delta for each in checkouts if each.is_new or each.was_removed for delta in each.files.values()
-        }
+        taken = {delta for each in checkouts if each.is_new or each.was_removed for delta in each.deltas}
         is_exact = self._can_go_back_exactly(verdicts, tribunal, checkouts)
         state = self._refs_as_files(taken) if is_exact else self._refs_rewritten(verdicts, checkouts, taken)
         for checkout in checkouts:
-            actions = editing.force(checkout.going_back())
+            actions = editing.force(checkout.deltas if checkout.goes_back else ())
             for action in actions:
                 action.empties = action.removes and action.file_kind == S_IFDIR
             state += actions
@@ -214,7 +212,7 @@ class Repository(Unit):
     def _judge_checkouts(self, tribunal: Tribunal, stock: Stock) -> list[Checkout]:
         checkouts = self._checkouts()
         for each in checkouts:
-            own = [*each.files, each.head, *filter(tribunal.wanted.__contains__, [each.branch or b""])]
+            own = [*each.paths, each.head, *filter(tribunal.wanted.__contains__, [each.branch or b""])]
             if any(map(self._is_chosen, own)):
                 returns_to = [
                     ref
@@ -321,9 +319,7 @@ class Repository(Unit):
             for pair in self._editing.by_role[Role.SETTING]
             if self._is_asked_for(pair[0]) and pair[1] not in taken
         ]
-        if self._directory.sides(self.deltas, after=True).get(
-            b"HEAD", True
-        ) is None and self._directory.entry(b"HEAD"):
+        if self._editing.later.get(b"HEAD", True) is None and self._directory.entry(b"HEAD"):
             # The work deleted the repository, and this one was made in its place.
             return self._editing.if_as_left(delta for _, delta in pairs)
         if not is_exact and bool(self._timeline.before.stack()) != bool(self._timeline.now.stack()):
@@ -348,7 +344,7 @@ class Repository(Unit):
 
     def _locks(self, state: list[Action]) -> Iterator[bytes]:
         """A git that holds one would rename it over what we restore."""
-        made = self._directory.sides(self.deltas, after=True)
+        made = self._editing.later
         for action in state:
             lock = self._site.inner(action.from_path) + b".lock"
             if role_of(lock) is Role.LOCK and not made.get(lock) and self._directory.entry(lock):
@@ -357,7 +353,7 @@ class Repository(Unit):
     def _sum_up(self, verdicts: Verdicts, tribunal: Tribunal, checkouts: list[Checkout]) -> None:
         outcome, staying = self._outcome, dict.fromkeys(verdicts.staying)
         for each in checkouts:
-            at_stake = each.at_stake(tribunal) if any(map(self._is_chosen, (*each.files, each.head))) else []
+            at_stake = each.at_stake(tribunal) if any(map(self._is_chosen, (*each.paths, each.head))) else []
             where = f"the worktree {each.lies_outside} lies outside the workspace"
             path = self._site.path_of(each.prefix).rstrip(b"/")
             if each.is_new and not each.goes_back:

@@ -1,0 +1,50 @@
+"""Real SQLite through a real mount. tests/restore/test_planner.py has the rules for every kind of unit."""
+
+import sqlite3
+
+from behaviour.scenes import done, entry, refused
+
+CREATE = "sqlite3 db 'pragma journal_mode=wal; create table t(x); insert into t values (1)'"
+
+
+def leaving_the_log(statement):
+    return f"sqlite3 db '.dbconfig no_ckpt_on_close on' '{statement}'"
+
+
+def rows(ws):
+    return ws.sh("cp db* $OUT; cd $OUT; sqlite3 db 'pragma integrity_check; select x from t'; rm db*").split()
+
+
+def test_an_open_database_is_named_and_no_hint_would_harm_it(ws):
+    ws.sh(CREATE)
+    ws.mount()
+    app = sqlite3.connect(ws / "db", isolation_level=None)
+    app.execute("select * from t").fetchall()
+    ws.turn("sqlite3 db 'delete from t'")
+    said = ws.cowfs("undo", status=3).stdout
+    assert "(pid " in said and "--skip-conflicts" in said and "--force" not in said and "--merge" not in said
+    assert "restart it" in done(ws.client.undo(force=True))["notes"][0]["reason"]
+    app.execute("insert into t values (2)")
+    app.close()
+    assert rows(ws) == ["ok", "1"]
+
+
+def test_a_file_comes_out_of_the_quarantine_with_its_unit(ws):
+    ws.sh(CREATE)
+    ws.mount().turn(f"sqlite3 db 'insert into t values (2)'; {leaving_the_log('insert into t values (3)')}")
+    done(ws.client.undo())
+    assert rows(ws) == ["ok", "1"]
+    done(ws.client.call("quarantine.restore", {"id": entry(ws, "db-wal")}))
+    assert rows(ws) == ["ok", "1", "2", "3"]
+
+
+def test_a_unit_that_fails_halfway_is_taken_back(ws):
+    ws.sh(f"{CREATE}; {leaving_the_log('insert into t values (2)')}")
+    ws.mount().turn(f"sqlite3 db 'insert into t values (3)'; {leaving_the_log('insert into t values (4)')}")
+    ws.sh("chattr +i $UNDER/db-wal")
+    try:
+        with refused("unavailable"):
+            ws.client.undo()
+    finally:
+        ws.sh("chattr -i $UNDER/db-wal")
+    assert rows(ws) == ["ok", "1", "2", "3", "4"]

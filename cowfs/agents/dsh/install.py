@@ -21,6 +21,7 @@ from cowfs.errors import CowfsError
 
 PACKAGE = "dsh-cowfs"
 _BUNDLE = Path(__file__).with_name("bundle")
+_CLIENT_PARTS = ("common", "host", "plan", "chat", "quarantine", "start")
 _SHIPPED_PROFILES = ("headless", "web")
 _PLANNED = {"installed": "would install", "updated": "would update", "removed": "would remove"}
 
@@ -95,7 +96,15 @@ def _replace(path: Path, data: bytes) -> None:
 def _bundle_files() -> dict[str, bytes]:
     installed = {"command": [sys.executable, "-P", "-m", "cowfs"], "tools": catalogue()["tools"]}
     files = {file.name: file.read_bytes() for file in _BUNDLE.iterdir() if file.is_file()}
-    return {"installed.json": json.dumps(installed, indent=2).encode(), **files}
+    return {"installed.json": json.dumps(installed, indent=2).encode(), "client.js": _client(), **files}
+
+
+def _client() -> bytes:
+    """The browser half. DSH loads one classic script for each package, so its parts are joined into one."""
+    style = json.dumps((_BUNDLE / "client/style.css").read_text("utf-8"))
+    parts = [(_BUNDLE / f"client/{name}.js").read_text("utf-8") for name in _CLIENT_PARTS]
+    body = "\n".join([f"const STYLE = {style};", *parts, "return { apply };"])
+    return f'window.__ModuleLoader__.load({{ id: "{PACKAGE}", factory(require) {{\n{body}\n}} }});\n'.encode()
 
 
 def _add(profile: Profile, dry_run: bool) -> Outcome:

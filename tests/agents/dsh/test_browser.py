@@ -1,10 +1,12 @@
 """The buttons of DSH's web GUI, in Chromium. Screenshots are left in the cache, under dsh-screenshots."""
 
+import re
+
 import pytest
-from agents.dsh.harness import Session, bash, write
+from agents.dsh.harness import Gate, Session, bash, write
 from agents.harnesses import CACHE
 from playwright.sync_api import expect
-from web.served import chromium
+from web.served import launch
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 expect.set_options(timeout=20_000)
@@ -52,13 +54,19 @@ class Gui:
         self.page.screenshot(path=CACHE / "dsh-screenshots" / f"{name}.png")
 
 
+@pytest.fixture(scope="module")
+def browser():
+    with launch() as browser:
+        yield browser
+
+
 @pytest.fixture
-def gui(dsh, ws):
+def gui(dsh, ws, browser):
     """A new conversation, mounted with the button. A script error or an alert fails the test."""
     dsh.start_web().call("workspace.create", {"path": str(ws.path)})
     faults = []
-    with chromium() as browser:
-        page = browser.new_page(viewport={"width": 1300, "height": 900}, locale="en-US")
+    with browser.new_context(viewport={"width": 1300, "height": 900}, locale="en-US") as context:
+        page = context.new_page()
         page.on("pageerror", lambda error: faults.append(error))
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
         page.goto(dsh.url)
@@ -69,8 +77,10 @@ def gui(dsh, ws):
         gui.photograph("not-mounted")
         page.get_by_role("button", name="Mount").click()
         expect(banner).to_be_hidden()
+        expect(gui.answers).to_contain_text("cowfs is recording changes")
         assert ws.client.status()["mounted"]
         yield gui
+        gui.photograph("last")
     assert faults == []
 
 
@@ -86,6 +96,9 @@ def test_the_undo_button_shows_its_plan_and_the_quarantine_is_cleared(gui, ws):
     gui.confirm("Cancel")
 
     gui.undo_buttons.first.click()
+    expect(gui.dialog.locator("p").first).to_have_text(
+        "1 to bring back, 1 to revert, 1 to remove, 2 to quarantine"
+    )
     expect(gui.section("Files").locator("li")).to_have_text(
         [f"remove{MARKUP}", "reverta.txt", "bring backb.txt"]
     )
@@ -97,6 +110,7 @@ def test_the_undo_button_shows_its_plan_and_the_quarantine_is_cleared(gui, ws):
     gui.confirm("Undo")
     assert ws.sh("echo *; cat a.txt") == "a.txt b.txt notes.txt\none"
     expect(gui.answers.last).to_contain_text('Undid turn 1 "tidy up"')
+    expect(gui.undo_buttons).to_have_text(["Undone", "", ""])
 
     with ws.client.turn("from a script"):
         ws.sh("echo x > script.txt")
@@ -106,9 +120,11 @@ def test_the_undo_button_shows_its_plan_and_the_quarantine_is_cleared(gui, ws):
     mine = gui.page.get_by_role("group", name="A title")
     expect(mine).to_contain_text(MARKUP)
     expect(gui.page.get_by_role("group", name="default")).to_contain_text("script.txt")
+    expect(mine.locator("li").first).to_contain_text(re.compile(r"\d:\d\d.* turn 1, "))
     gui.photograph("quarantine")
     mine.get_by_role("button", name="Clear").click()
-    gui.confirm("Cancel")
+    gui.page.keyboard.press("Escape")
+    expect(gui.dialog).to_be_hidden()
     assert ws.client.quarantine()["total"] == 3
     mine.get_by_role("button", name="Clear").click()
     gui.photograph("clear")
@@ -170,3 +186,77 @@ def test_an_edit_made_while_the_confirmation_is_open_is_not_lost(gui, ws):
     gui.confirm("Rewind")
     assert ws.sh("cat a.txt b.txt") == "mine\ntwo"
     expect(gui.box).to_have_value("change both")
+
+
+def test_clear_erases_only_what_was_listed_and_an_entry_is_brought_back(gui, ws):
+    gui.prompt("write two", bash("echo x > x.txt; echo y > y.txt"))
+    gui.prompt("write more", bash("echo z > z.txt"))
+    gui.type("/undo 1")
+    expect(gui.answers.last).to_contain_text("Undid turn 1")
+    gui.page.get_by_role("button", name="Settings").click()
+    gui.page.get_by_role("button", name="Quarantine").click()
+    entries = gui.page.locator(".cowfs-entry")
+    entries.filter(has_text="x.txt").get_by_role("button", name="Bring back").click()
+    gui.confirm("Bring back")
+    expect(gui.page.get_by_role("dialog")).to_contain_text("Brought back x.txt")
+    assert (ws / "x.txt").read_text() == "x\n"
+
+    gui.page.get_by_role("button", name="Clear").click()
+    ws.cowfs("undo", "2")
+    gui.confirm("Erase")
+    expect(entries).to_contain_text(["z.txt"])
+    assert [entry["path"] for entry in ws.client.quarantine()["entries"]] == ["z.txt"]
+
+
+def test_a_file_that_was_left_is_named_by_the_next_plan_and_to_the_model(gui, ws):
+    gui.prompt("change all", bash("echo 1 >> a.txt; echo 2 >> b.txt; head -c 99 /dev/zero > c.bin"))
+    ws.sh("echo mine > a.txt")
+    gui.undo_buttons.click()
+    on_conflict = gui.dialog.get_by_label("On a conflict")
+    on_conflict.select_option("--skip-conflicts")
+    expect(gui.section("Files").locator("li")).to_have_text(["revertb.txt", "removec.bin"])
+    expect(gui.section("Diff")).to_have_text(re.compile("c.binBinary contents$"))
+    ws.sh("echo mine too > b.txt")
+    gui.button("Undo").click()
+    expect(gui.section("Conflicts").locator("code")).to_have_text(["a.txt", "b.txt"])
+    expect(gui.button("Undo")).to_be_disabled()
+    gui.photograph("new-plan")
+    assert (ws / "c.bin").exists()
+    on_conflict.select_option("--skip-conflicts")
+    gui.confirm("Undo")
+    expect(gui.undo_buttons).to_have_text("Undone in part")
+
+    gui.rewind_buttons.click()
+    expect(gui.section("Conflicts").locator("code")).to_have_text(["a.txt", "b.txt"])
+    on_conflict.select_option("--skip-conflicts")
+    gui.confirm("Rewind")
+    expect(gui.answers.last).to_contain_text('"a.txt"')
+    assert (
+        'only in part, so some differ from what is shown above. Not restored: "a.txt", "b.txt".'
+        in gui.prompt("go on").text
+    )
+
+
+def test_a_turn_that_was_stopped_or_failed_can_be_undone(gui, ws):
+    ws.turn("touch by-a-script")
+    gui.type("/undo 1")
+    expect(gui.answers).to_contain_text("Undid turn 1")
+    gui.photograph("no-message-yet")
+
+    before = ws.tree()
+    gate = Gate("Too late.")
+    gui.dsh.model.on("stop me", bash("rm a.txt"), gate)
+    gui.type("stop me")
+    gate.wait()
+    gui.page.get_by_role("button", name="Stop").click()
+    expect(gui.undo_buttons).to_have_count(1)
+    gate.opened.set()
+    gui.dsh.model.on("fail", bash("rm b.txt"), 400)
+    gui.type("fail")
+    expect(gui.undo_buttons).to_have_text(["Undo file changes"] * 2)
+    gui.photograph("unfinished")
+    for button in gui.undo_buttons.all():
+        button.click()
+        gui.confirm("Undo")
+    assert ws.tree() == before
+    expect(gui.undo_buttons).to_have_text(["Undone"] * 2)

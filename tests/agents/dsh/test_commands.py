@@ -68,6 +68,10 @@ def test_purge_asks_first_and_keeps_to_one_session(dsh, chat, ws):
     assert "`/undo purge --yes` does it" in chat.command("/undo purge")
     assert "Nothing of nobody" in chat.command("/undo purge nobody --yes")
     assert ws.client.quarantine()["total"] == 2
+    chat.prompt("make unseen", write("unseen", "unseen"))
+    chat.command("/undo")
+    assert "Kept 1 path that arrived after you looked" in chat.command("/undo purge --yes")
+    assert [entry["path"] for entry in ws.client.quarantine()["entries"]] == ["unseen", "theirs"]
     chat.command("/undo purge --yes")
     assert [entry["path"] for entry in ws.client.quarantine()["entries"]] == ["theirs"]
 
@@ -212,3 +216,10 @@ def test_rewind_reports_what_was_not_recorded(dsh, ws):
     assert ws.sh("ls") == ""
     assert "Coverage: partial.\n1 tool call ran with no record" in chat.command("/rewind 1")
     assert ws.sh("ls") == "a.txt"
+
+
+def test_git_finds_the_repository_around_a_mount(dsh, ws):
+    ws.sh("git init -q ..")
+    ws.mount()
+    dsh.headless("where am I", bash("git rev-parse --show-prefix > prefix"))
+    assert (ws / "prefix").read_text() == "workspace/\n"

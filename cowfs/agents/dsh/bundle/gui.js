@@ -1,16 +1,17 @@
 // What the browser half reads. Nothing here changes anything: a button gets a command line, and runs that.
-import { recordOf } from "./history.js";
+import { recordOf, undoneTurns } from "./history.js";
+import { paramsOf, quarantineOf } from "./quarantine.js";
 import { requireOwnConversation, restoreFiles, takeBack, targetOf } from "./rewind.js";
 import { Refusal, textOf } from "./text.js";
-import { cutsOf, eventsOfAnswer } from "./transcript.js";
-import { quarantineOf } from "./undo.js";
+import { cutsOf, eventsByTurn } from "./transcript.js";
 import { Workspace } from "./workspace.js";
 
 const TIMEOUT_MS = 5_000;
+const MAX_DIFF_BYTES = 200_000;
 const ON_CONFLICT = ["--merge", "--skip-conflicts", "--force"];
 
 const flagsOf = ({ onConflict }) => ON_CONFLICT.filter((flag) => flag === onConflict);
-const previewing = (flags) => [...flags, "--dry-run", "--patch"];
+const previewing = (flags) => [...flags, "--dry-run", "--patch", "--hunks"];
 
 /** `--expect` makes the command fail if it would no longer do what the person was shown. */
 function planOf({ text, is_error, report, coverage, gap }, words, flags) {
@@ -25,20 +26,21 @@ function planOf({ text, is_error, report, coverage, gap }, words, flags) {
 
 const ENDPOINTS = {
   async state(commands, agent) {
-    const problem = await Workspace.holding(commands.invocation(agent, "undo").cwd)
-      .then((workspace) => workspace.call("whoami", {}, TIMEOUT_MS))
-      .then(
-        () => undefined,
-        (error) => error.code,
-      );
-    return { problem, names: commands.names, cuts: cutsOf(agent.session) };
+    const state = { names: commands.names, cuts: cutsOf(agent.session) };
+    try {
+      const workspace = await Workspace.holding(commands.invocation(agent, "undo").cwd);
+      await workspace.call("whoami", {}, TIMEOUT_MS);
+      return { ...state, undone: await undoneTurns(workspace, agent.session, eventsByTurn(agent.session)) };
+    } catch (error) {
+      return { ...state, problem: error.code };
+    }
   },
 
   async undo(commands, agent, request) {
     requireOwnConversation(agent);
     const invocation = commands.invocation(agent, "undo");
-    const events = eventsOfAnswer(agent.session, request.messageId);
-    if (events.length === 0) throw new Refusal("this conversation has no such answer");
+    const events = eventsByTurn(agent.session).get(request.turn);
+    if (!events) throw new Refusal("this conversation has no such turn", "reload the page");
     const workspace = await Workspace.holding(invocation.cwd);
     const { turns, continued, unrecorded } = await recordOf(workspace, agent.session, events);
     const flags = flagsOf(request);
@@ -67,12 +69,21 @@ const ENDPOINTS = {
 
   prompt: async (_, agent, { seq }) => ({ text: textOf(agent.session.events[seq].data) }),
 
-  async quarantine(commands, agent) {
+  async bring(commands, agent, request) {
+    const { cwd, name } = commands.invocation(agent, "undo");
+    const flags = flagsOf(request);
+    const params = { id: request.id, max_bytes: MAX_DIFF_BYTES, ...paramsOf(previewing(flags)) };
+    const report = await (await Workspace.holding(cwd)).call("quarantine.restore", params);
+    const plan = planOf({ report }, [name, "bring", request.id], flags);
+    return report.outcome === "planned" ? plan : { ...plan, line: undefined };
+  },
+
+  async quarantine(commands, agent, { limit }) {
     const { cwd, name } = commands.invocation(agent, "undo");
     const workspace = await Workspace.holding(cwd);
-    const groups = (await quarantineOf(workspace)).map((group) => ({
+    const groups = (await quarantineOf(workspace, limit)).map((group) => ({
       ...group,
-      line: `${name} purge ${group.word} --yes`,
+      line: `${name} purge ${group.word} --through ${group.through} --yes`,
     }));
     return { workspace: workspace.root, groups };
   },

@@ -28,6 +28,22 @@ function withKeys(newestFirst) {
   });
 }
 
+const startedBy = (known, events) =>
+  known.filter(({ key }) => events[0].seq < key && key <= events.at(-1).seq);
+
+/** For each of DSH's turns that was taken back, whether "wholly" or "partly". */
+export async function undoneTurns(workspace, session, eventsByTurn) {
+  const known = withKeys(await turnsBackTo(workspace, session, { seq: -1 }));
+  const changing = known.filter(({ counts }) => Object.values(counts).some(Boolean));
+  const undone = {};
+  for (const [number, events] of eventsByTurn) {
+    const turns = startedBy(changing, events);
+    if (turns.some((turn) => turn.undone || turn.partly_undone))
+      undone[number] = turns.every((turn) => turn.undone) ? "wholly" : "partly";
+  }
+  return undone;
+}
+
 /** The turns that `events` started, and how many of their tool calls ran outside any recorded turn. */
 export async function recordOf(workspace, session, events) {
   const [first, last] = [events[0], events.at(-1)];
@@ -36,7 +52,7 @@ export async function recordOf(workspace, session, events) {
   // DSH wakes an agent when a subagent reports; while others still work, that goes on in the turn before.
   const continued = known.find((turn) => turn.session === session.id && wasOpenAt(turn, last));
   return {
-    turns: known.filter(({ key }) => first.seq < key && key <= last.seq),
+    turns: startedBy(known, events),
     continued: known.filter(({ key }) => key === continued?.key),
     unrecorded: results.filter((result) => !known.some((turn) => wasOpenAt(turn, result))).length,
   };

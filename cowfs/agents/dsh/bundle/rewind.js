@@ -17,6 +17,7 @@ const NOTES = {
     "The files that the removed messages changed were restored only in part, so some differ from what is shown above.",
   kept: "The files were left as the removed messages changed them, so they may differ from what is shown above.",
 };
+const MAX_NAMED = 20;
 
 const quoted = (prompt) => `"${printable(excerpt(prompt.text, 80))}"`;
 
@@ -127,6 +128,18 @@ const summaryOf = (files) =>
     ...(files.gap ? [files.gap] : []),
   ].join("\n");
 
+/** The files that a restore left, for the model. A name must not be able to close a tag around the note. */
+function namesLeft(report) {
+  const paths = [...(report?.conflicts ?? []), ...(report?.failures ?? []), ...(report?.left ?? [])].map(
+    ({ path }) => path,
+  );
+  const names = paths
+    .slice(0, MAX_NAMED)
+    .map((path) => printable(JSON.stringify(path)).replaceAll("<", "\\u003c"));
+  const more = paths.length > names.length ? `, and ${paths.length - names.length} more` : "";
+  return names.length ? ` Not restored: ${names.join(", ")}${more}.` : "";
+}
+
 async function apply(invocation, request, target) {
   const { agent, session, name, services } = invocation;
   const files = request.keepFiles ? undefined : await restoreFiles(invocation, target, request.flags);
@@ -143,7 +156,7 @@ async function apply(invocation, request, target) {
       services,
       agent.session,
       target.seq,
-      `cowfs: the user rewound the conversation to this point. ${NOTES[state]}`,
+      `cowfs: the user rewound the conversation to this point. ${NOTES[state]}${namesLeft(report)}`,
     );
   } catch (error) {
     return { kind: "error", text: `${summary}\nBut DSH did not record the cut: ${printable(error.message)}` };

@@ -37,6 +37,12 @@ export const notice = (summary, ...texts) => ({
   source: { kind: "plugin", plugin: PLUGIN, form: "notice", summary },
 });
 
+/** Whether a restore fell short only of the conflicts that the person chose to skip. */
+export const leftOnlyByChoice = (report) =>
+  report?.outcome === "partial" &&
+  report.conflicts.length > 0 &&
+  report.failures.length + report.left.length === 0;
+
 export const STALE = "Files were restored";
 
 const warned = new Set();

@@ -38,12 +38,12 @@ export function eventsSince({ events }, seq) {
   );
 }
 
-/** The events of the DSH turn that holds an assistant's message. */
-export function eventsOfAnswer({ events }, messageId) {
-  const turn = events.find(({ type, data }) => type === "assistant/message" && data.message.id === messageId)
-    ?.data.turn;
-  return turn === undefined ? [] : events.filter((event) => event.data.turn === turn);
-}
+/** The events of each DSH turn, by its number. */
+export const eventsByTurn = ({ events }) =>
+  Map.groupBy(
+    events.filter((event) => event.data?.turn !== undefined),
+    (event) => event.data.turn,
+  );
 
 /** Replaces everything from the message at `start` on with one short note to the model. */
 export async function cut({ tokenMeter, sessions }, session, start, note) {

@@ -5,14 +5,30 @@ import { readFile, realpath, stat } from "node:fs/promises";
 import { createConnection } from "node:net";
 import { promisify } from "node:util";
 
-import { Refusal } from "./text.js";
+import { Refusal, contained } from "./text.js";
 
 const STARTED_IN = process.cwd();
+const TIMEOUT_MS = 10_000;
+let variablesSet;
 
 export const isWithin = (path, directory) => `${path}/`.startsWith(`${directory}/`);
 
 /** What `cowfs install` recorded: the command that runs cowfs, and the model's tools. */
 export const installed = () => JSON.parse(readFileSync(new URL("installed.json", import.meta.url), "utf8"));
+
+/** pnpm, uv and git notice a mount's boundary. DSH's shell inherits the variables that they need inside one. */
+async function setToolchainVariables() {
+  const [program, ...words] = installed().command;
+  await contained("cannot set the variables of `cowfs env`", async () => {
+    const options = { cwd: "/", timeout: TIMEOUT_MS };
+    const { stdout } = await promisify(execFile)(
+      program,
+      [...words, "-C", STARTED_IN, "env", "--json"],
+      options,
+    );
+    Object.assign(process.env, JSON.parse(stdout).variables);
+  });
+}
 
 export class Workspace {
   constructor(root, socket, directory) {
@@ -88,6 +104,7 @@ export class Workspace {
   /** DSH may stand underneath this mount, where relative paths go unrecorded, or in an earlier one that died. */
   async enter() {
     if (!isWithin(STARTED_IN, this.root)) return;
+    await (variablesSet ??= setToolchainVariables());
     const [here, there] = await Promise.all([".", STARTED_IN].map((path) => stat(path).catch(() => {})));
     if (!there || here?.dev === there.dev) return;
     process.chdir(STARTED_IN);

@@ -1,7 +1,10 @@
-"""The routes. They pass the page's requests to the service, and shape patches and bytes for display."""
+"""The routes. They pass the page's requests to the service, and shape hunks and bytes for display."""
 
+import json
 import logging
+import os
 import socket
+from collections.abc import Callable
 from typing import Any
 
 from flask import Blueprint, Flask, Response, redirect, render_template, request
@@ -10,38 +13,46 @@ from waitress import server as waitress
 from werkzeug.exceptions import HTTPException
 
 from cowfs import api
+from cowfs.daemon import known
 from cowfs.errors import CowfsError
+from cowfs.past.results import Committed
 from cowfs.web import contents
-from cowfs.web.diffs import with_hunks
+from cowfs.web.diffs import with_hunks, with_tokens
 from cowfs.web.guard import Guard, add_headers
-from cowfs.web.workspace import Workspace
+from cowfs.web.workspace import Workspace, Workspaces
 
-_READS = "any(log, show, 'quarantine.list')"
+_READS = "any(log, show, versions, 'quarantine.list')"
 _RESTORES = "any(undo, restore, redo, 'quarantine.restore')"
 _HTTP_STATUS = {"forbidden": 403, "busy": 409, "plan_changed": 409, "internal": 500}
 _MAX_REQUEST_BYTES = 1 << 20
-_PATCH_PAGE_BYTES = 256 << 10
+_HUNKS = {"hunks": True, "binary": False, "max_bytes": 4 << 20}
+_BLAME_LINES = 500
 _POLL_SECONDS = 2.0
 _THREADS = 12
 
 
 def create_server(
-    workspace: Workspace, guard: Guard, listener: socket.socket
+    workspaces: Workspaces, guard: Guard, listener: socket.socket
 ) -> waitress.BaseWSGIServer | waitress.MultiSocketServer:
     logging.getLogger("waitress").setLevel(logging.ERROR)
     return waitress.create_server(
-        _create_app(workspace, guard),
+        _create_app(workspaces, guard),
         sockets=[listener],
         threads=_THREADS,
         max_request_body_size=_MAX_REQUEST_BYTES,
     )
 
 
-def _create_app(workspace: Workspace, guard: Guard) -> Flask:
+def _create_app(workspaces: Workspaces, guard: Guard) -> Flask:
     app = Flask(__name__, static_url_path=f"/{guard.token}/static")
     app.after_request(add_headers)
     app.register_error_handler(CowfsError, _refusal)
     app.register_error_handler(HTTPException, _http_refusal)
+
+    def workspace() -> Workspace:
+        named = request.args.get("workspace")
+        return workspaces.get(_path_in(named)) if named else workspaces.first
+
     for routes in (_reading(workspace), _changing(workspace)):
         app.register_blueprint(routes, url_prefix=f"/{guard.token}/api")
 
@@ -60,57 +71,68 @@ def _create_app(workspace: Workspace, guard: Guard) -> Flask:
     return app
 
 
-def _reading(workspace: Workspace) -> Blueprint:
+def _reading(workspace: Callable[[], Workspace]) -> Blueprint:
     routes = Blueprint("reading", __name__)
-    client = workspace.client
 
     @routes.post("/status")
-    def status() -> api.Status:
-        return workspace.status()
+    def status() -> dict[str, Any]:
+        return {**workspace().status(), "home": os.path.realpath(os.path.expanduser("~"))}
+
+    @routes.post("/workspaces")
+    def workspaces() -> dict[str, Any]:
+        return {"workspaces": [each for each in known.workspaces() if each["state"] != "missing"]}
+
+    @routes.post("/paths")
+    def paths() -> dict[str, list[str]]:
+        return {"paths": workspace().recent_paths()}
 
     @routes.post(f"/<{_READS}:method>")
     def read(method: str) -> Any:
-        return client.call(method, _params())
+        return workspace().client.call(method, _params())
 
     @routes.post("/diff")
     def diff() -> dict[str, Any]:
-        return with_hunks(client.call("diff", {**_params(), "binary": False, "max_bytes": _PATCH_PAGE_BYTES}))
+        return with_hunks(workspace().client.call("diff", {**_params(), **_HUNKS}))
+
+    @routes.post("/blame")
+    def blame() -> dict[str, Any]:
+        return with_tokens(workspace().client.call("blame", {**_params(), "limit": _BLAME_LINES}))
 
     @routes.post("/wait/<int:seen>")
     def wait(seen: int) -> dict[str, int]:
         # Writes send no event and an unmounted workspace sends none at all, so the wait is short.
-        return {"seen": workspace.wait_for_event(seen, _POLL_SECONDS)}
+        return {"seen": workspace().wait_for_event(seen, _POLL_SECONDS)}
 
     @routes.get("/text/<int:page>")
     def text(page: int) -> contents.TextPage:
-        return contents.text_page(client, _source(), page)
+        return contents.text_page(workspace().client, _source(), page)
 
     @routes.get("/image")
     def image() -> Response:
-        return contents.image(client, _source())
+        return contents.image(workspace().client, _source())
 
     @routes.get("/download")
     def download() -> Response:
-        return contents.download(client, _source())
+        return contents.download(workspace().client, _source())
 
     return routes
 
 
-def _changing(workspace: Workspace) -> Blueprint:
+def _changing(workspace: Callable[[], Workspace]) -> Blueprint:
     routes = Blueprint("changing", __name__)
 
     @routes.post(f"/plan/<{_RESTORES}:method>")
     def preview(method: str) -> dict[str, Any]:
-        only_plan = {"dry_run": True, "patch": True, "max_bytes": _PATCH_PAGE_BYTES}
-        return with_hunks(workspace.client.call(method, {**_params(), **only_plan}))
+        only_plan = {"dry_run": True, "patch": True, **_HUNKS}
+        return with_hunks(workspace().client.call(method, {**_params(), **only_plan}))
 
     @routes.post(f"/apply/<{_RESTORES}:method>/<plan>")
     def apply(method: str, plan: str) -> Any:
-        return workspace.apply(method, _params(), plan)
+        return workspace().apply(method, _params(), plan)
 
     @routes.post("/progress/<plan>")
     def progress(plan: str) -> dict[str, int]:
-        done, total = workspace.progress.get(plan, (0, 0))
+        done, total = workspace().progress.get(plan, (0, 0))
         return {"done": done, "total": total}
 
     @routes.post("/purge")
@@ -119,7 +141,14 @@ def _changing(workspace: Workspace) -> Blueprint:
         # To the service, no ids means everything, including entries that the person has not seen.
         if not ids or not isinstance(ids, list):
             raise CowfsError("bad_request", "a purge must list its entries in `ids`", "reload the page")
-        return workspace.client.purge(ids)
+        return workspace().client.purge(ids)
+
+    @routes.post("/commit")
+    def commit() -> Committed:
+        match _params():
+            case {"ref": str(ref), "paths": list(paths), "message": str() | None as message}:
+                return workspace().client.commit(ref, paths, message=message)
+        raise CowfsError("bad_request", "a commit needs `ref`, `paths` and `message`", "reload the page")
 
     return routes
 
@@ -129,6 +158,14 @@ def _params() -> dict[str, Any]:
     if not isinstance(params, dict):
         raise CowfsError("bad_request", "the request's body must be a JSON object", "reload the page")
     return params
+
+
+def _path_in(text: str) -> str:
+    """It comes as JSON, like a source."""
+    try:
+        return str(json.loads(text))
+    except ValueError:
+        return text
 
 
 def _source() -> contents.Source:

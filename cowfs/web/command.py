@@ -31,15 +31,14 @@ def main(argv: list[str], directory: str) -> int:
             f"`cowfs ui` needs the extra `ui`: {error.name} is not installed",
             "in the cowfs checkout, `pip install '.[ui]'` adds it",
         ) from None
-    from cowfs.web.workspace import Workspace
+    from cowfs.web.workspace import Workspaces
 
-    workspace = Workspace(directory)
+    workspaces = Workspaces(directory)
     # A working directory inside the mount would keep it busy, here and in the browser that we start.
     os.chdir("/")
     listener = _listen(arguments.port)
     guard = Guard(listener.getsockname()[1])
-    server = create_server(workspace, guard, listener)
-    threading.Thread(target=workspace.follow_events, daemon=True).start()
+    server = create_server(workspaces, guard, listener)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if arguments.json:
         print(json.dumps({"url": guard.url}), flush=True)

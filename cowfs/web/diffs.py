@@ -1,25 +1,11 @@
-"""Turns the service's patch into highlighted lines for each file."""
+"""Turns the service's hunks and blame into numbered, highlighted lines."""
 
-import codecs
 import itertools
-import os
-import re
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from unidiff import patch as unidiff
-
-from cowfs import api
-from cowfs.web.highlight import Token, emphasize, highlight
-
-_SECTION_START = re.compile(r"^(?=diff --git )", re.MULTILINE)
-_HUNK_START = re.compile(r"^(?=@@ )", re.MULTILINE)
-_MODES = re.compile(r"^old mode \d*(\d{3})\nnew mode \d*(\d{3})$", re.MULTILINE)
-_NEW_NAME = re.compile(
-    r"^(?:rename to (?P<renamed>.*)"
-    r"|diff --git (?P<quote>\"?)a/(?P<name>.*)(?P=quote) (?P=quote)b/(?P=name)(?P=quote))$",
-    re.MULTILINE,
-)
+from cowfs.text import sections
+from cowfs.web.highlight import Token, clip, emphasize, highlight
 
 
 class Line(TypedDict):
@@ -35,56 +21,51 @@ class Hunk(TypedDict):
 
 
 def with_hunks(result: Mapping[str, Any]) -> dict[str, Any]:
-    """A `Diff` or `Report` without its `patch`, and with `hunks` and `modes` in each of its `files`."""
-    sections: dict[str, list[str]] = {}
-    for section in _SECTION_START.split(result.get("patch", ""))[1:]:
-        sections.setdefault(_path_of(section), []).append(section)
-    files = [_file(file, sections.get(file["path"], [])) for file in result.get("files", [])]
+    """A `Diff` or `Report` with its hunks ready to draw. The page always asks the service for `hunks`."""
+    from_patch = sections.by_path(result.get("patch", ""))
+    files = [{**from_patch.get(file["path"], {}), **file} for file in result.get("files", [])]
+    for file in files:
+        file["hunks"] = [_hunk(file["path"], hunk) for hunk in file.get("hunks", [])]
     return {**{name: value for name, value in result.items() if name != "patch"}, "files": files}
 
 
-def _path_of(section: str) -> str:
-    """unidiff neither unquotes a name nor tells `a b/c` from two names, so it is given only the hunks."""
-    *_, match = _NEW_NAME.finditer(_HUNK_START.split(section, maxsplit=1)[0])
-    name: str = match["renamed"] or f"{match['quote']}{match['name']}{match['quote']}"
-    if name.startswith('"'):
-        return os.fsdecode(codecs.escape_decode(os.fsencode(name[1:-1]))[0])
-    return name
+def with_tokens(blame: Mapping[str, Any]) -> dict[str, Any]:
+    coloured = highlight(blame["path"], [line["text"].removesuffix("\n") for line in blame["lines"]])
+    lines = [
+        {**line, "text": None, "tokens": clip(tokens)}
+        for line, tokens in zip(blame["lines"], coloured, strict=True)
+    ]
+    return {**blame, "lines": lines}
 
 
-def _file(file: api.FileDiff, sections: list[str]) -> dict[str, Any]:
-    """A file that became a symbolic link has two sections."""
-    hunks: list[Hunk] = []
-    modes = None
-    for section in sections:
-        header, *body = _HUNK_START.split(section, maxsplit=1)
-        if match := _MODES.search(header):
-            modes = match.groups()
-        if body:
-            hunks += [_hunk(file["path"], hunk) for hunk in unidiff.PatchSet(f"--- a\n+++ b\n{body[0]}")[0]]
-    return {**file, "hunks": hunks, "modes": modes}
+def _hunk(path: str, hunk: Mapping[str, Any]) -> Hunk:
+    def side(signs: str, start: int) -> "enumerate[list[Token]]":
+        return enumerate(highlight(path, [line[1:] for line in hunk["lines"] if line[0] in signs]), start)
 
-
-def _hunk(path: str, hunk: unidiff.Hunk) -> Hunk:
-    old = iter(highlight(path, [line.value.removesuffix("\n") for line in hunk.source_lines()]))
-    new = iter(highlight(path, [line.value.removesuffix("\n") for line in hunk.target_lines()]))
+    old, new = side(" -", hunk["old_start"]), side(" +", hunk["new_start"])
     lines: list[Line] = []
-    for line in hunk:
-        tokens = [Token(line.value.strip())]
-        if line.is_removed or line.is_context:
-            tokens = next(old)
-        if line.is_added or line.is_context:
-            tokens = next(new)
-        lines.append(
-            {"sign": line.line_type, "old": line.source_line_no, "new": line.target_line_no, "tokens": tokens}
-        )
+    for text in hunk["lines"]:
+        line: Line = {
+            "sign": text[0],
+            "old": None,
+            "new": None,
+            "tokens": [Token("No newline at end of file")],
+        }
+        if text[0] in " -":
+            line["old"], line["tokens"] = next(old)
+        if text[0] in " +":
+            line["new"], line["tokens"] = next(new)
+        lines.append(line)
     _emphasize_edits(lines)
-    header = f"@@ -{hunk.source_start},{hunk.source_length} +{hunk.target_start},{hunk.target_length} @@"
+    for line in lines:
+        line["tokens"] = clip(line["tokens"])
+    header = f"@@ -{hunk['old_start']},{hunk['old_lines']} +{hunk['new_start']},{hunk['new_lines']} @@"
     return {"header": header, "lines": lines}
 
 
 def _emphasize_edits(lines: list[Line]) -> None:
-    runs = [list(run) for _, run in itertools.groupby(lines, key=lambda line: line["sign"])]
+    contents = (line for line in lines if line["sign"] != "\\")
+    runs = [list(run) for _, run in itertools.groupby(contents, key=lambda line: line["sign"])]
     for removed, added in itertools.pairwise(runs):
         if (removed[0]["sign"], added[0]["sign"]) == ("-", "+") and len(removed) == len(added):
             for old, new in zip(removed, added, strict=True):

@@ -13,6 +13,9 @@ from pygments.lexers import find_lexer_class_for_filename
 # Lexers are regular expressions, some of which take quadratic time on minified files.
 _LONGEST_LINE = 500
 _MOST_CHARACTERS = 40_000
+_LONGEST_UNCLIPPED = 2000
+_KEPT_AROUND_A_CHANGE = 100
+_KEPT_OF_A_CHANGE = 400
 _STYLES = {
     token.Comment: "comment",
     token.Keyword: "keyword",
@@ -76,9 +79,25 @@ def emphasize(old: list[Token], new: list[Token]) -> tuple[list[Token], list[Tok
     texts = ["".join(part.text for part in line) for line in (old, new)]
     head = _shared_start(*texts)
     tail = _shared_start(*(text[head:][::-1] for text in texts))
-    if 3 * (head + tail) < min(map(len, texts)):
+    shorter = min(map(len, texts))
+    if 3 * (head + tail) < shorter <= _LONGEST_UNCLIPPED:
         return old, new
     return _mark(old, head, len(texts[0]) - tail), _mark(new, head, len(texts[1]) - tail)
+
+
+def clip(line: list[Token]) -> list[Token]:
+    """Of a very long line, keeps the ends of each part: so what is marked as changed comes into view."""
+    if sum(len(part.text) for part in line) <= _LONGEST_UNCLIPPED:
+        return line
+    clipped = []
+    for part in line:
+        kept = _KEPT_OF_A_CHANGE if part.changed or len(line) == 1 else _KEPT_AROUND_A_CHANGE
+        if len(part.text) <= 3 * kept:
+            clipped.append(part)
+            continue
+        gap = Token(f"{len(part.text) - 2 * kept:,} characters", "elided")
+        clipped += [part._replace(text=part.text[:kept]), gap, part._replace(text=part.text[-kept:])]
+    return clipped
 
 
 def _shared_start(old: str, new: str) -> int:

@@ -1,6 +1,7 @@
-"""The page's one client, which outlives mounts and unmounts."""
+"""The page's client for each workspace, which outlives mounts and unmounts."""
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Mapping
@@ -8,26 +9,45 @@ from typing import Any
 
 from cowfs import api
 from cowfs.client import Client
+from cowfs.daemon import known
 from cowfs.errors import CowfsError
+from cowfs.web.bypassers import only_waits_for_cowfs
 
 _RESUBSCRIBE_SECONDS = 1.0
+_TURNS_FOR_SUGGESTIONS = 20
+_PATHS_OF_EACH_TURN = 200
 
 
 class Workspace:
-    def __init__(self, directory: str) -> None:
-        with Client(directory) as client:
+    def __init__(self, directory: str, store: str | None = None) -> None:
+        with Client(directory, store=store) as client:
             status = client.status()
         # The root, as an undo may remove the subdirectory in which the command was typed.
         self.client = Client(status["workspace"], store=status["store"])
         self.progress: dict[str, tuple[int, int]] = {}
         self._events_seen = 0
         self._event_arrived = threading.Condition()
+        threading.Thread(target=self._follow_events, daemon=True).start()
 
     def status(self) -> api.Status:
         status = self.client.status()
         # Once unmounted, nothing else leads to a store that was given with `mount --store`.
         self.client.store = status["store"]
+        status["bypassers"] = [each for each in status["bypassers"] if not only_waits_for_cowfs(each["pid"])]
         return status
+
+    def recent_paths(self) -> list[str]:
+        """What the newest turns changed, and the directories above it."""
+        found: set[str] = set()
+        for turn in self.client.log(n=_TURNS_FOR_SUGGESTIONS)["turns"]:
+            with contextlib.suppress(CowfsError):
+                shown = self.client.show(turn["id"], fold=True, limit=_PATHS_OF_EACH_TURN)
+                paths = [change["path"] for change in shown["changes"]]
+                for path in paths + [tree["path"] for tree in shown["folded"]]:
+                    while os.path.basename(path) not in ("", ".."):
+                        found.add(path)
+                        path = os.path.dirname(path)
+        return sorted(found)
 
     def apply(self, method: str, params: Mapping[str, Any], plan: str) -> Any:
         """Carries out a previewed plan, and no other."""
@@ -40,7 +60,7 @@ class Workspace:
         finally:
             self.progress.pop(plan, None)
 
-    def follow_events(self) -> None:
+    def _follow_events(self) -> None:
         while True:
             with contextlib.suppress(CowfsError):
                 for _ in self.client.events():
@@ -54,3 +74,23 @@ class Workspace:
         with self._event_arrived:
             self._event_arrived.wait_for(lambda: self._events_seen != seen, seconds)
             return self._events_seen
+
+
+class Workspaces:
+    """The workspace in which `cowfs ui` was started, and whichever other known ones the page asks for."""
+
+    def __init__(self, directory: str) -> None:
+        self.first = Workspace(directory)
+        self._opened = {self.first.client.directory: self.first}
+        self._lock = threading.Lock()
+
+    def get(self, path: str) -> Workspace:
+        with self._lock:
+            if path not in self._opened:
+                listed = next((each for each in known.workspaces() if each["path"] == path), None)
+                if listed is None:
+                    raise CowfsError(
+                        "no_workspace", f"{path} is no known workspace", "`cowfs workspaces` lists them"
+                    )
+                self._opened[path] = Workspace(path, listed["store"])
+            return self._opened[path]

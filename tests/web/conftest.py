@@ -1,6 +1,6 @@
 import pytest
 from playwright.sync_api import expect
-from web.served import Served, chromium
+from web.served import Served, launch
 
 expect.set_options(timeout=20_000)
 
@@ -21,8 +21,9 @@ def serve(ws):
 
 # Playwright runs an asyncio loop in this thread until it is closed, which other tests must not inherit.
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
+def browser(request):
+    """Chromium, unless the test or TEST_BROWSER names another."""
+    with launch(getattr(request, "param", None)) as browser:
         yield browser
 
 
@@ -41,7 +42,7 @@ def page(browser, serve):
         if not request.url.startswith("http://127.0.0.1:"):
             faults.append(request.url)
 
-    page.on("pageerror", faults.append)
+    page.on("pageerror", lambda error: faults.append(error))
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
     page.on("console", on_console)
     page.on("request", on_request)

@@ -1,14 +1,17 @@
-"""A running `cowfs ui`, and Debian's Chromium to look at it."""
+"""A running `cowfs ui`, and the system's own browsers to look at it."""
 
 import contextlib
 import http.client
 import json
+import os
 import shutil
 import subprocess
 from urllib.parse import parse_qs, quote, urlsplit
 
 from playwright.sync_api import sync_playwright
 from workspaces import COWFS
+
+BROWSERS = ("chromium", "firefox")
 
 
 class Served:
@@ -42,6 +45,10 @@ class Served:
     def file(self, route, **source):
         return self.request(f"/{self.token}/api/{route}?source={quote(json.dumps(source))}")
 
+    def kill(self):
+        self.process.kill()
+        self.process.communicate()
+
     def stop(self):
         if self.process.returncode is None:
             self.process.terminate()
@@ -49,9 +56,26 @@ class Served:
             assert (self.process.returncode, errors) == (0, "")
 
 
+def _program(*names):
+    found = next(filter(None, map(shutil.which, names)), None)
+    assert found, f"{names[0]} is not on PATH; `apt-get install {names[0]}` adds it"
+    return found
+
+
 @contextlib.contextmanager
 def chromium():
-    executable = shutil.which("chromium")
-    assert executable, "chromium is not on PATH; `apt-get install chromium` adds it"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=executable)
+        yield playwright.chromium.launch(executable_path=_program("chromium"))
+
+
+@contextlib.contextmanager
+def firefox():
+    """Over WebDriver BiDi, as Playwright's usual protocol needs a patched build."""
+    with sync_playwright() as playwright:
+        yield playwright.firefox.launch(
+            channel="moz-firefox", executable_path=_program("firefox-esr", "firefox")
+        )
+
+
+def launch(name=None):
+    return {"chromium": chromium, "firefox": firefox}[name or os.environ.get("TEST_BROWSER", "chromium")]()

@@ -1,4 +1,4 @@
-"""Chromium against a real mount."""
+"""A browser against a real mount."""
 
 import os
 import re
@@ -8,6 +8,7 @@ import zlib
 
 import pytest
 from playwright.sync_api import expect
+from web.controls import apply, card, press
 from workspaces import COWFS
 
 from cowfs import Client
@@ -26,23 +27,6 @@ def png(width, height):
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0))
     pixels = chunk(b"IDAT", zlib.compress(bytes(width + 1) * height))
     return b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b"")
-
-
-def press(scope, name):
-    scope.get_by_role("button", name=name).click()
-
-
-def card(scope, path):
-    found = scope.get_by_role("article", name=path, exact=True)
-    found.scroll_into_view_if_needed()
-    return found
-
-
-def apply(page, outcome="Done"):
-    dialog = page.get_by_role("dialog")
-    press(dialog, "Apply")
-    expect(dialog).to_contain_text(f"{outcome}: ")
-    press(dialog, "Close")
 
 
 def test_review_shows_every_kind_of_file_and_keeps_markup_as_text(ws, serve, page):
@@ -262,7 +246,7 @@ def test_long_histories_large_turns_and_large_files_come_in_pages(ws, serve, pag
     ws.turn("seq 1000000 > big.txt; mkdir many; cd many; seq -w 3000 | xargs touch", "large")
     page.goto(serve().url)
     expect(page.get_by_role("article")).to_have_count(100)
-    expect(card(page, "big.txt")).to_contain_text("Too large")
+    expect(card(page, "big.txt")).to_contain_text("not compared")
     press(card(page, "big.txt"), "After")
     dialog = page.get_by_role("dialog")
     expect(dialog.locator("pre")).to_have_text(re.compile(r"^1\n2\n3\n"))

@@ -77,3 +77,18 @@ def test_files_without_plain_hunks_do_not_disturb_their_neighbours():
     assert lines(link) == ["-text", "+target", "\\No newline at end of file"]
     assert (lines(huge), lines(binary), lines(script), lines(last)) == ([], [], [], ["-gone"])
     assert script["modes"] == ("644", "755")
+
+
+def test_a_very_long_line_is_clipped_around_its_change():
+    start, end = "a" * 50_000, "z" * 50_000
+    hunk = {"old_start": 7, "old_lines": 1, "new_start": 7, "new_lines": 1}
+    hunk["lines"] = [f"-{start}old{end}", "\\", f"+{start}new{end}", "\\"]
+    (file,) = with_hunks({"files": [{"path": "min.js", "hunks": [hunk]}]})["files"]
+    added = file["hunks"][0]["lines"][2]
+    gap = "49,800 characters"
+    assert [token.text for token in added["tokens"]] == [
+        *(start[:100], gap, start[:100]),
+        "new",
+        *(end[:100], gap, end[:100]),
+    ]
+    assert (added["new"], added["tokens"][3].changed) == (7, True)

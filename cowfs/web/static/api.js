@@ -1,6 +1,17 @@
 // Requests to `cowfs ui`. This module's own address holds the token.
 
-const address = (route) => new URL(`../api/${route}`, import.meta.url);
+function address(route) {
+  const url = new URL(`../api/${route}`, import.meta.url);
+  const workspace = new URLSearchParams(location.search).get("workspace");
+  if (workspace) url.searchParams.set("workspace", workspace);
+  return url;
+}
+
+const UNREACHABLE = {
+  code: "unreachable",
+  message: "`cowfs ui` no longer answers",
+  hint: "Your history is kept. Run `cowfs ui` again and open the address that it prints.",
+};
 
 class Failure extends Error {
   constructor({ code, message, hint }) {
@@ -14,13 +25,9 @@ async function request(url, options) {
   try {
     response = await fetch(url, options);
   } catch {
-    throw new Failure({
-      code: "unreachable",
-      message: "`cowfs ui` no longer answers",
-      hint: "Your history is kept. Run `cowfs ui` again and open the address that it prints.",
-    });
+    throw new Failure(UNREACHABLE);
   }
-  if (response.ok) return response.json();
+  if (response.ok) return response.json().catch(() => Promise.reject(new Failure(UNREACHABLE)));
   const message = `the request was refused: ${response.statusText}`;
   const { error } = await response.json().catch(() => ({ error: { code: "bad_request", message } }));
   throw new Failure(error);
@@ -35,7 +42,10 @@ export const call = (route, params = {}) =>
     referrerPolicy: "strict-origin",
   });
 
-export const fileAddress = (route, source) =>
-  `${address(route)}?source=${encodeURIComponent(JSON.stringify(source))}`;
+export function fileAddress(route, source) {
+  const url = address(route);
+  url.searchParams.set("source", JSON.stringify(source));
+  return url;
+}
 
 export const textPage = (source, page) => request(fileAddress(`text/${page}`, source));

@@ -1,120 +1,109 @@
 // Puts the views together and keeps them live.
 
 import { call } from "./api.js";
-import { byId, fill, h } from "./dom.js";
-import { size, visible } from "./format.js";
+import { byId, fill } from "./dom.js";
 import { onKey, showHelp } from "./keys.js";
+import { Place } from "./place.js";
 import { openPlan } from "./plan.js";
 import { toggleTheme } from "./preferences.js";
 import { quarantineView } from "./quarantine.js";
-import { checkpointView, reviewView } from "./review.js";
-import { go, link, route } from "./route.js";
+import { checkpointView, Review } from "./review.js";
+import { address, go, link, route, subject, unpacked } from "./route.js";
+import { toggleLabels } from "./secrets.js";
+import { drawFailure, drawStatus } from "./status.js";
 import { Timeline } from "./timeline.js";
-import { badge, empty, failure, notice, prose } from "./widgets.js";
+import { FileHistory } from "./versions.js";
+import { empty } from "./widgets.js";
 
 const RETRY_MILLISECONDS = 2000;
 // The daemon also serves the agent's files, so a refresh is followed by a rest several times as long.
 const REST_FACTOR = 4;
 const LONGEST_REST_MILLISECONDS = 5000;
-const STATES = {
-  mounted: ["recording", "good"],
-  unmounted: ["not mounted", ""],
-  dead: ["daemon died", "bad"],
-};
+const HOW_TO_START =
+  "Run an agent with `cowfs run -- COMMAND`, or connect one with `cowfs install`. Its turns appear here.";
 
-const timeline = new Timeline(show);
+const timeline = new Timeline();
+const place = new Place(byId("main"));
 let view = null;
-let statusDrawn = "";
-
-function drawStatus(status) {
-  const { workspace, state, store_size: used, max_store_size: quota, warnings, bypassers } = status;
-  if (statusDrawn === (statusDrawn = JSON.stringify([workspace, state, used, quota, warnings, bypassers])))
-    return;
-  document.title = `${visible(workspace.split("/").at(-1))} · cowfs`;
-  fill(
-    byId("workspace"),
-    h("span.path", { title: visible(workspace) }, visible(workspace)),
-    badge(...STATES[state]),
-  );
-  const meter = h("meter", {
-    max: quota,
-    value: used,
-    high: quota * 0.9,
-    ariaLabel: "Store size against its quota",
-  });
-  fill(byId("store"), quota > 0 && meter, `Store ${size(used)}`, quota > 0 && ` of ${size(quota)}`);
-  const bypassing = bypassers.map(({ pid, command }) => `${visible(command)} (${pid})`).join(", ");
-  const messages = [
-    ...warnings,
-    state === "dead" &&
-      "The cowfs daemon has died. Your files and history are kept; `cowfs mount` starts it again.",
-    bypassing &&
-      `Changes by these processes are not recorded, as they entered before the mount: ${bypassing}`,
-  ];
-  fill(
-    byId("alerts"),
-    messages.filter(Boolean).map((message) => notice("warn", prose(message))),
-  );
-}
+let viewAddress = null;
+let lastInHistory = {};
 
 function showNewest({ turns }) {
   const changedFiles = ({ counts }) => counts.added + counts.modified + counts.deleted > 0;
   const newest = turns.find((turn) => turn.marked && changedFiles(turn)) ?? turns[0];
-  if (newest) return location.replace(link({ ref: newest.id }));
-  const howToStart =
-    "Run an agent with `cowfs run -- COMMAND`, or connect one with `cowfs install`. Its turns appear here.";
-  fill(byId("main"), !timeline.filtered && empty("No turns yet", howToStart));
+  if (newest || view) return location.replace(link({ ref: newest?.id }));
+  fill(
+    byId("main"),
+    timeline.filtered
+      ? empty("Nothing to show", "No turn matches the filter.")
+      : empty("No turns yet", HOW_TO_START),
+  );
 }
 
-async function refreshView() {
-  if (view?.refresh) return view.refresh();
-  const history = await timeline.refresh();
-  if (history && !view) showNewest(history.log);
-  else if (history) view.compare?.(history.chosen);
+async function refresh(happened) {
+  if (view?.side) return view.refresh();
+  const history = await timeline.refresh(happened);
+  if (!history) return;
+  if (!view || history.excluded) showNewest(history.log);
+  else await view.refresh?.(happened || history.changed);
+}
+
+function viewOf(shown) {
+  if (shown.view === "quarantine") return quarantineView(shown);
+  if (shown.checkpoint) return checkpointView(shown.checkpoint);
+  if (shown.file) return new FileHistory(unpacked(shown.file), shown.at);
+  return shown.ref ? new Review(shown, place) : null;
 }
 
 function show() {
-  const { ref, checkpoint, session, view: name } = route();
-  const inQuarantine = name === "quarantine";
-  if (inQuarantine) view = quarantineView(session);
-  else if (checkpoint) view = checkpointView(checkpoint);
-  else view = ref ? reviewView(ref, timeline.filter.path) : null;
+  const { path, search } = route();
+  // A path or a search also narrows the files on show, until the reader picks others.
+  const shown = { ...(path && !route().file && { within: path }), ...subject(), search };
+  const inQuarantine = shown.view === "quarantine";
+  if (!inQuarantine) lastInHistory = subject();
+  if (viewAddress !== (viewAddress = address(shown))) {
+    view = viewOf(shown);
+    fill(byId("main"), view?.element);
+    place.follow(viewAddress, view?.element);
+  }
   byId("to-history").ariaCurrent = inQuarantine ? null : "page";
   byId("to-quarantine").ariaCurrent = inQuarantine ? "page" : null;
   const side = view?.side ?? timeline.element;
   if (!side.isConnected) fill(byId("side"), side);
-  fill(byId("main"), view?.element).scrollTop = 0;
-  refreshView();
+  refresh(false);
 }
 
 const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 async function stayLive() {
-  for (let seen = 0, first = true; ; first = false) {
-    while (document.hidden)
+  for (let seen = 0, refreshed = 0, first = true; ; first = false) {
+    while (document.hidden && !first)
       await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
     try {
       const started = performance.now();
-      drawStatus(await call("status"));
-      if (!first) await refreshView();
+      // Paths are shown by way of the status, so the first view waits for it.
+      await call("status")
+        .then(drawStatus)
+        .finally(() => first && show());
+      if (!first) await refresh(refreshed !== (refreshed = seen));
       await pause(Math.min(REST_FACTOR * (performance.now() - started), LONGEST_REST_MILLISECONDS));
       ({ seen } = await call(`wait/${seen}`));
     } catch (error) {
-      if (statusDrawn !== (statusDrawn = error.message)) fill(byId("alerts"), failure(error));
+      drawFailure(error);
       await pause(RETRY_MILLISECONDS);
     }
   }
 }
 
-byId("to-history").onclick = () => go({});
+const ofSession = () => ({ session: route().session ?? null });
+byId("to-history").onclick = () => go(lastInHistory);
 byId("to-quarantine").onclick = () => go({ view: "quarantine" });
-byId("undo-last").onclick = () =>
-  openPlan("Undo the last turn", "undo", { session: timeline.filter.session || null });
-byId("redo").onclick = () => openPlan("Redo", "redo", { session: timeline.filter.session || null });
+byId("undo-last").onclick = () => openPlan("Undo the last turn", "undo", ofSession());
+byId("redo").onclick = () => openPlan("Redo", "redo", ofSession());
+byId("secrets").onclick = toggleLabels;
 byId("theme").onclick = toggleTheme;
 byId("help").onclick = showHelp;
 addEventListener("keydown", onKey);
 addEventListener("hashchange", show);
-addEventListener("workspacechange", show);
-show();
+addEventListener("workspacechange", () => refresh(true));
 stayLive();

@@ -1,146 +1,144 @@
-// A page of a turn's changes: the tree, and the cards, whose diffs load as they near the screen.
+// The cards of a page of changes. Their diffs load as they near the screen.
 
 import { call } from "./api.js";
-import { fill, h } from "./dom.js";
-import { diffBody, fileCard, placeholder, sizes } from "./file.js";
-import { size, visible } from "./format.js";
-import { isImage, openViewer, picture, secretCover } from "./viewer.js";
-import { button, counts, load } from "./widgets.js";
+import { byId, fill, h } from "./dom.js";
+import { diffBody, fileCard } from "./file.js";
+import { size } from "./format.js";
+import { link, packed } from "./route.js";
+import { secretCover } from "./secrets.js";
+import { isImage, openViewer, picture } from "./viewer.js";
+import { button, failure } from "./widgets.js";
 
 const DIFFS_PER_REQUEST = 10;
-const LARGEST_DIFFED = 4 << 20;
-const LETTERS = { added: "A", modified: "M", deleted: "D", renamed: "R", metadata: "m" };
 
 function versions(ref, change) {
   if (change.type !== "file") return [];
+  const side = (version, bytes, path, after) => ({ version, bytes, source: { ref, path, after } });
   return [
-    {
-      version: "Before",
-      bytes: change.old_size,
-      source: { ref, path: change.from ?? change.path, after: false },
-    },
-    { version: "After", bytes: change.new_size, source: { ref, path: change.path, after: true } },
-  ].filter(({ bytes }) => bytes !== undefined);
+    side("Before", change.old_size, change.replaced ? change.path : (change.from ?? change.path), false),
+    side("After", change.new_size, change.path, true),
+  ].filter((found) => found.bytes !== undefined);
 }
 
-async function fetchDiffs(ref, changes, secrets) {
-  const paths = changes.map(({ path }) => path);
-  const files = new Map();
-  for (let offset = 0; offset !== null && paths.some((path) => !files.has(path));) {
-    const page = await call("diff", { ref, paths, secrets, offset, limit: DIFFS_PER_REQUEST });
-    for (const file of page.files) files.set(file.path, file);
-    offset = page.next;
+function pictures(sides, path) {
+  if (!sides.length || !sides.every(({ bytes }) => isImage(path, bytes))) return null;
+  const figures = sides.map((side) => picture(side.source, `${side.version}, ${size(side.bytes)}`));
+  return h("div.pictures", {}, figures);
+}
+
+export class Cards {
+  #cards = new Map();
+  #waiting = [];
+  #observer = new IntersectionObserver((seen) => this.#onNear(seen), {
+    root: byId("main"),
+    rootMargin: "600px",
+  });
+
+  constructor(ref, search, tickBox) {
+    Object.assign(this, { ref, search, tickBox });
   }
-  return files;
-}
 
-// What stands in for a diff, where there is none to fetch.
-function standIn(ref, change) {
-  const sides = versions(ref, change);
-  if (sides.length && sides.every(({ bytes }) => isImage(change.path, bytes))) {
-    return h(
-      "div.pictures",
-      {},
-      sides.map((side) => picture(side.source, `${side.version}, ${size(side.bytes)}`)),
-    );
+  // A file that is listed again keeps its card's contents until newer ones are there, so that nothing jumps.
+  update(changes) {
+    const old = this.#cards;
+    this.#cards = new Map(changes.map((change) => [change.path, this.#card(change, old.get(change.path))]));
+    this.#watch([...this.#cards.values()].filter((card) => card.isDiffed && !card.drawn));
+    return [...this.#cards.values()].map(({ element }) => element);
   }
-  if (sides.some(({ bytes }) => bytes > LARGEST_DIFFED)) {
-    return placeholder(`Too large to compare here: ${sizes(change)}. Before and After open it by the page.`);
+
+  reload() {
+    const cards = [...this.#cards.values()];
+    this.#watch(cards.filter((card) => card.isDiffed));
+    for (const card of cards) if (card.revealed) this.#fetchInto([card], true);
   }
-  return null;
-}
 
-function loadWhenNear(ref, waiting) {
-  const observer = new IntersectionObserver(
-    (seen) => {
-      for (const { target, isIntersecting } of seen) {
-        const start = waiting.findIndex(({ body }) => body === target);
-        if (!isIntersecting || start < 0) continue;
-        const batch = waiting.splice(start, DIFFS_PER_REQUEST);
-        let request = null;
-        const files = () =>
-          (request ??= fetchDiffs(
-            ref,
-            batch.map(({ change }) => change),
-            false,
-          ).finally(() => (request = null)));
-        for (const { body, change } of batch) {
-          observer.unobserve(body);
-          load(body, async () => diffBody(change, (await files()).get(change.path)));
-        }
-      }
-    },
-    { root: document.getElementById("main"), rootMargin: "600px" },
-  );
-  for (const { body } of waiting) observer.observe(body);
-}
-
-export function changeCards(ref, changes, tickBox) {
-  const waiting = [];
-  const cards = changes.map((change) => {
-    const body = h("div.file-body");
-    const instead = standIn(ref, change);
-    const reveal = () =>
-      load(
-        body,
-        async () => instead ?? diffBody(change, (await fetchDiffs(ref, [change], true)).get(change.path)),
-      );
-    if (change.type === "directory" || change.type === "special") fill(body, diffBody(change));
-    else if (change.secret) fill(body, secretCover(reveal));
-    else if (instead) fill(body, instead);
-    else waiting.push({ body: fill(body, h("p.loading")), change });
+  #card(change, earlier) {
+    const state = JSON.stringify(change);
+    if (earlier?.state === state) return earlier;
+    const sides = versions(this.ref, change);
+    const images = pictures(sides, change.path);
+    const hasText = ["file", "symlink"].includes(change.type) && !images;
+    const card = { change, state, isDiffed: hasText && !change.secret };
+    const isKept = hasText && earlier?.change.secret === change.secret && earlier?.hasText;
+    // The same object, as an open secret's buttons refer to it.
+    const kept = isKept ? Object.assign(earlier, card, { drawn: "" }) : this.#withBody(card, images, hasText);
     const open = (side) => () => openViewer(side.source, { ...side, secret: change.secret });
-    const actions = versions(ref, change).map((side) => button(side.version, open(side), { style: "quiet" }));
-    return fileCard(change, change.kind, { lead: tickBox(change.path), actions, body });
-  });
-  loadWhenNear(ref, waiting);
-  return cards;
-}
-
-export function focusCard(card) {
-  card.focus({ preventScroll: true });
-  card.scrollIntoView({ block: "start" });
-}
-
-function nest(changes, cards) {
-  const root = { children: new Map() };
-  changes.forEach((change, index) => {
-    let node = root;
-    for (const name of change.path.split("/")) {
-      if (!node.children.has(name)) node.children.set(name, { children: new Map() });
-      node = node.children.get(name);
-    }
-    Object.assign(node, { change, card: cards[index] });
-  });
-  return root;
-}
-
-function branch([name, node]) {
-  const { children, change, card } = node;
-  if (!change && children.size === 1) {
-    const [[childName, child]] = children;
-    if (child.children.size) return branch([`${name}/${childName}`, child]);
-  }
-  const letter = change && h(`span.letter.${change.kind}`, { title: change.kind }, LETTERS[change.kind]);
-  const label = [
-    h("span.name", {}, visible(name), (children.size > 0 || change.type === "directory") && "/"),
-    letter,
-  ];
-  if (!children.size)
-    return button(label, () => focusCard(card), { style: "leaf", title: visible(change.path) });
-  return h("details", { open: true }, h("summary", {}, label), h("div.twig", {}, [...children].map(branch)));
-}
-
-export function fileTree(changes, cards, folded, unfold) {
-  const fold = (tree) =>
-    button([h("span.name", {}, `${visible(tree.path)}/`), counts(tree.counts)], () => unfold(tree.path), {
-      style: "leaf",
-      title: "Folded. Click to look inside.",
+    const history = {
+      href: link({ file: packed(change.path) }),
+      title: "Every version, and who wrote each line",
+    };
+    const actions = [
+      sides.map((side) => button(side.version, open(side), { style: "quiet" })),
+      change.type === "file" && h("a.button.quiet", history, "History"),
+    ];
+    kept.element = fileCard(change, change.kind, {
+      lead: this.tickBox(change.path),
+      actions,
+      body: kept.body,
     });
-  return h(
-    "nav.tree",
-    { ariaLabel: "Changed files" },
-    [...nest(changes, cards).children].map(branch),
-    folded.length > 0 && [h("h3", {}, "Folded"), folded.map(fold)],
-  );
+    return kept;
+  }
+
+  #withBody(card, images, hasText) {
+    Object.assign(card, { hasText, body: h("div.file-body") });
+    const reveal = async () => {
+      if (images) return images;
+      Object.assign(card, { revealed: h("div"), drawn: "" });
+      await this.#fetchInto([card], true);
+      return card.revealed;
+    };
+    if (card.isDiffed) fill(card.body, h("p.loading"));
+    else if (card.change.secret && (hasText || images))
+      fill(
+        card.body,
+        secretCover(reveal, () => (card.revealed = null)),
+      );
+    else fill(card.body, images ?? diffBody(card.change));
+    return card;
+  }
+
+  #watch(cards) {
+    this.#observer.disconnect();
+    const all = [...this.#cards.values()];
+    this.#waiting = all.filter((card) => cards.includes(card) || this.#waiting.includes(card));
+    for (const { element } of this.#waiting) this.#observer.observe(element);
+  }
+
+  #onNear(seen) {
+    for (const { target, isIntersecting } of seen) {
+      const start = this.#waiting.findIndex(({ element }) => element === target);
+      if (isIntersecting && start >= 0)
+        this.#fetchInto(this.#waiting.splice(start, DIFFS_PER_REQUEST), false);
+    }
+  }
+
+  async #fetchInto(cards, secrets) {
+    const request = Symbol();
+    for (const card of cards) card.request = request;
+    const draw = (card, state, build) => {
+      const target = secrets ? card.revealed : card.body;
+      if (target && card.request === request && card.drawn !== (card.drawn = state)) fill(target, build());
+    };
+    try {
+      const files = await this.#fetch(cards, secrets);
+      for (const card of cards) {
+        const file = files.get(card.change.path);
+        draw(card, JSON.stringify([file]), () => diffBody(card.change, file, this.search));
+      }
+    } catch (error) {
+      const again = () => button("Try again", () => this.#fetchInto(cards, secrets));
+      for (const card of cards) draw(card, error.message, () => failure(error, again()));
+    }
+  }
+
+  async #fetch(cards, secrets) {
+    const paths = cards.map(({ change }) => change.path);
+    const files = new Map();
+    for (let offset = 0; offset !== null && paths.some((path) => !files.has(path));) {
+      const page = await call("diff", { ref: this.ref, paths, secrets, offset, limit: DIFFS_PER_REQUEST });
+      for (const file of page.files) files.set(file.path, file);
+      offset = page.next;
+    }
+    return files;
+  }
 }

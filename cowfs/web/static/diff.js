@@ -12,9 +12,12 @@ const TONES = { "+": "plus", "-": "minus", " ": "same", "\\": "remark" };
 const token = ([text, style, changed]) =>
   style || changed ? h(`${changed ? "mark" : "span"}.${style}`, {}, visibleText(text)) : visibleText(text);
 
+export const tokens = (parts) => parts.map(token);
+
 const tone = (line) => (line ? TONES[line.sign] : "absent");
 const numberCell = (line, side) => h(`td.line-number.${tone(line)}`, {}, line?.[side]);
-const codeCell = (line) => h(`td.code.${tone(line)}`, {}, h("div", {}, line?.tokens.map(token)));
+const codeCell = (line) =>
+  h(`td.code.${tone(line)}.${line?.isFound ? "found" : ""}`, {}, line && tokens(line.tokens));
 
 function paired(lines) {
   const rows = [];
@@ -41,7 +44,14 @@ function rowBuilders({ header, lines }) {
   return [heading, ...(sideBySide() ? paired(lines).map(split) : lines.map(unified))];
 }
 
-export function diffTable(hunks) {
+export function diffTable(hunks, search) {
+  for (const line of search ? hunks.flatMap(({ lines }) => lines) : [])
+    line.isFound =
+      line.sign !== " " &&
+      line.tokens
+        .map(([text]) => text)
+        .join("")
+        .includes(search);
   const element = h("div");
   return followLayout(element, () => {
     const waiting = hunks.flatMap(rowBuilders);

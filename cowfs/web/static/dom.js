@@ -15,10 +15,18 @@ export function h(selector, properties = {}, ...children) {
   return element;
 }
 
-// Keeps the keyboard's place where the focused control has a `data-id`.
+// Children that stay are not touched, so they keep their focus, selection and scroll position. A control
+// that is built anew keeps the focus if it has a `data-id`.
 export function fill(element, ...children) {
   const focused = element.contains(document.activeElement) && document.activeElement.dataset.id;
-  element.replaceChildren(...present(children));
+  const wanted = present(children).map((child) => (child instanceof Node ? child : new Text(child)));
+  const staying = new Set(wanted);
+  for (const child of [...element.childNodes]) if (!staying.has(child)) child.remove();
+  let next = element.firstChild;
+  for (const child of wanted) {
+    if (child === next) next = next.nextSibling;
+    else element.insertBefore(child, next);
+  }
   if (focused) element.querySelector(`[data-id="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
   return element;
 }

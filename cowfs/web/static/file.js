@@ -2,10 +2,10 @@
 
 import { diffTable } from "./diff.js";
 import { h } from "./dom.js";
-import { size, visible } from "./format.js";
+import { shownPath, size, visible } from "./format.js";
 import { badge } from "./widgets.js";
 
-export function sizes({ old_size: before, new_size: after }) {
+function sizes({ old_size: before, new_size: after }) {
   return [before, after]
     .filter((bytes) => bytes !== undefined)
     .map(size)
@@ -15,30 +15,40 @@ export function sizes({ old_size: before, new_size: after }) {
 export const placeholder = (...content) => h("p.placeholder", {}, content);
 
 export function fileCard(change, kindLabel, { lead, actions, body }) {
-  const name = `${visible(change.path)}${change.type === "directory" ? "/" : ""}`;
+  const name = `${shownPath(change.path)}${change.type === "directory" ? "/" : ""}`;
   return h(
     "article.file",
-    { tabIndex: -1, ariaLabel: name },
+    { tabIndex: -1, ariaLabel: name, "data-place": name },
     h(
       "header",
       {},
       lead,
-      h("span.path", {}, change.from && h("span.muted", {}, `${visible(change.from)} → `), name),
+      h("span.path", {}, change.from && h("span.muted", {}, `${shownPath(change.from)} → `), name),
       badge(kindLabel, change.kind),
+      change.replaced && badge("replaced a file", "warn"),
       change.type === "symlink" && badge("symbolic link"),
       change.type === "special" && badge("special file"),
-      h("span.grow"),
-      actions,
+      change.undone && badge("undone"),
+      h("span.file-actions", {}, actions),
     ),
     body,
   );
 }
 
-export function diffBody(change, file) {
-  const modes = file?.modes && placeholder(`Mode ${file.modes.join(" → ")}`);
-  if (file?.hunks.length) return [modes, diffTable(file.hunks)];
+export function focusCard(card) {
+  card.focus({ preventScroll: true });
+  card.scrollIntoView({ block: "start" });
+}
+
+const modeChange = ({ old_mode: before, new_mode: after }) =>
+  before && after && before !== after && placeholder(`Mode ${before} → ${after}`);
+
+export function diffBody(change, file, search) {
+  const modes = modeChange(change);
+  const shared = file?.shared && placeholder(badge("shared", "warn"), visible(file.shared));
+  if (file?.hunks.length) return [modes, shared, diffTable(file.hunks, search)];
   if (file?.binary) return [modes, placeholder(`Binary file, ${sizes(change)}`)];
   if (file?.omitted) return [modes, placeholder(`${sizes(change)}, not compared: ${visible(file.omitted)}`)];
-  if (change.kind === "metadata") return modes || placeholder("Its mode, owner, times or attributes differ.");
+  if (change.kind === "metadata") return modes || placeholder("Its owner, times or attributes differ.");
   return modes || (sizes(change) && change.kind !== "renamed" && placeholder(sizes(change)));
 }

@@ -15,6 +15,26 @@ export const visible = (name) => name.replace(UNSEEN, escaped);
 export const visibleText = (text) =>
   text.replace(UNSEEN, (found) => (found === "\r" ? "^M" : "\n\t".includes(found) ? found : escaped(found)));
 
+const places = { workspace: "/", home: null };
+
+export const knowPlaces = (workspace, home) => Object.assign(places, { workspace, home });
+
+export const shortened = (absolute) =>
+  visible(`${absolute}/`.startsWith(`${places.home}/`) ? `~${absolute.slice(places.home.length)}` : absolute);
+
+// The service names a file of a further root "../lib/f". People know it as "~/lib/f".
+export function shownPath(path) {
+  const names = path.split("/");
+  const ups = names.lastIndexOf("..") + 1;
+  if (!ups) return visible(path);
+  return shortened([...places.workspace.split("/").slice(0, -ups), ...names.slice(ups)].join("/") || "/");
+}
+
+export const typedPath = (text) => text.replace(/^~(?=\/|$)/, () => places.home);
+
+export const shellWord = (text) =>
+  visible(/^[\w.-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
+
 export const number = (count) => count.toLocaleString("en");
 
 export const plural = (count, one, many = `${one}s`) => `${number(count)} ${count === 1 ? one : many}`;
@@ -31,7 +51,18 @@ export function when(seconds) {
   return date.toLocaleString([], { dateStyle: today ? undefined : "medium", timeStyle: "short" });
 }
 
-export const refKind = (ref) => (/^r\d/.test(ref) ? "restore" : `${ref}`.includes(".") ? "step" : "turn");
+// Before a session's name, this makes a ref to all its turns.
+export const SESSION = "session:";
+
+export function refKind(ref) {
+  if (`${ref}`.startsWith(SESSION)) return "session";
+  if (`${ref}`.includes("..")) return "range";
+  return /^r\d/.test(ref) ? "restore" : `${ref}`.includes(".") ? "step" : "turn";
+}
+
+// The first and the last turn of "3..7".
+export const rangeOf = (ref) =>
+  refKind(ref) === "range" ? ref.split("..").map((end) => parseInt(end)) : null;
 
 export function title(entry) {
   if (entry.label) return visibleText(entry.label);

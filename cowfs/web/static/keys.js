@@ -1,22 +1,24 @@
 // The keyboard. Most keys press the visible control that names them in `data-key`.
 
-import { focusCard } from "./changes.js";
 import { fill, h } from "./dom.js";
+import { focusCard } from "./file.js";
 import { button, openDialog } from "./widgets.js";
 
 const HELP = [
   ["j k", "Older or newer entry"],
   ["J K", "Older or newer page of the timeline"],
   ["n p", "Next or previous file"],
-  ["] [", "Next or previous page"],
+  ["] [", "Next or previous page, or version"],
   ["x", "Tick the file"],
   ["u f", "Undo this turn or step, or the ticked files"],
   ["r", "Restore to here"],
+  ["c", "Commit this turn or step"],
   ["U y", "Undo the last turn, or redo"],
   ["A", "Apply the plan on show"],
   ["s", "Unified or side by side"],
   ["h q", "History or quarantine"],
-  ["/", "Filter by path"],
+  ["/ S", "Filter by path, or search the changed text"],
+  ["w", "Switch workspace"],
   ["t", "Light or dark"],
   ["Esc", "Close a dialog, or leave a field"],
 ];
@@ -55,7 +57,11 @@ function moveEntry(scope, step) {
 }
 
 function moveFile(scope, step) {
-  const card = neighbour(scope.querySelectorAll(".file"), document.activeElement.closest(".file"), step);
+  const card = neighbour(
+    scope.querySelectorAll("article.file"),
+    document.activeElement.closest(".file"),
+    step,
+  );
   if (card) focusCard(card);
 }
 
@@ -69,9 +75,11 @@ const MOVES = {
 
 export function onKey(event) {
   if (event.ctrlKey || event.metaKey || event.altKey) return;
-  if (event.target.matches("input[type=search], input[type=number]")) {
-    if (event.key === "Escape") event.target.blur();
-    return;
+  if (event.target.matches("input[type=search], input[type=number], textarea")) {
+    if (event.key !== "Escape" || event.target.closest("dialog")) return;
+    // A browser would also empty a search field.
+    event.preventDefault();
+    return event.target.blur();
   }
   const scope = document.querySelector("dialog[open]") ?? document;
   const control = scope.querySelector(`[data-key="${CSS.escape(event.key)}"]`);

@@ -5,19 +5,22 @@ import { fill, h } from "./dom.js";
 import { number, plural } from "./format.js";
 import { caveats, outcome, PATHS_PER_PAGE, planDetails, targetList } from "./report.js";
 import { announceChange } from "./route.js";
-import { button, empty, failure, loading, notice, openDialog, problems } from "./widgets.js";
+import { labels } from "./secrets.js";
+import { button, empty, failure, loading, notice, openDialog, problems, prose } from "./widgets.js";
 
 const PROGRESS_MILLISECONDS = 200;
+// The errors that a restore gives before it has changed anything.
+const REFUSALS = ["busy", "forbidden", "usage", "bad_request", "unknown_ref", "no_such_path"];
 const CONFLICT_CHOICES = [
   ["stop", "Change nothing", ""],
-  ["skip", "Skip", "Leave these as they are, and take back the rest."],
+  ["skip_conflicts", "Skip", "Leave these as they are, and take back the rest."],
   ["force", "Overwrite", "What they hold now goes to quarantine."],
 ];
 
 class PlanDialog {
   merge = false;
   otherwise = "stop";
-  secrets = false;
+  mayHaveRun = false;
   hadConflicts = false;
   newestPreview = 0;
 
@@ -38,30 +41,44 @@ class PlanDialog {
     const mine = ++this.newestPreview;
     const cancel = button("Cancel", this.dialog.close);
     this.offer("Working out the plan…", cancel);
-    const { params, merge, otherwise, secrets } = this;
-    const resolution = { merge, skip_conflicts: otherwise === "skip", force: otherwise === "force" };
-    const request = { ...params, ...resolution, secrets, fold: true, limit: PATHS_PER_PAGE };
+    const { params, merge, otherwise } = this;
+    const resolution = {
+      merge,
+      skip_conflicts: otherwise === "skip_conflicts",
+      force: otherwise === "force",
+    };
+    const request = { ...params, ...resolution, ...labels(), fold: true, limit: PATHS_PER_PAGE };
     try {
       const plan = await call(`plan/${this.method}`, request);
       if (mine !== this.newestPreview) return;
       const blocked = plan.outcome === "conflict";
       const properties = { style: "primary", key: "A", disabled: plan.outcome !== "planned" };
-      fill(this.dialog.body, warning, this.describe(plan, request));
+      fill(this.dialog.body, this.doubt(), warning, this.describe(plan, request));
       const apply = button("Apply", () => this.apply(request, plan.plan), properties);
       this.offer(
-        blocked ? "Choose what to do about the conflicts." : "Nothing has changed yet.",
+        blocked
+          ? "Choose what to do about the conflicts."
+          : this.mayHaveRun
+            ? "This is what is left to do."
+            : "Nothing has changed yet.",
         cancel,
         apply,
       );
     } catch (error) {
       if (mine !== this.newestPreview) return;
-      fill(this.dialog.body, failure(error));
+      fill(this.dialog.body, this.doubt(), failure(error));
       this.offer(
-        "Nothing was changed.",
+        !this.mayHaveRun && "Nothing was changed.",
         cancel,
         button("Try again", () => this.preview()),
       );
     }
+  }
+
+  doubt() {
+    const text =
+      "The answer was lost after Apply. The restore may have gone on and finished; if the daemon stopped, it is taken back and must be repeated. The timeline, or `cowfs log`, says which.";
+    return this.mayHaveRun && notice("warn", "Files may have changed", h("p", {}, prose(text)));
   }
 
   describe(plan, request) {
@@ -69,20 +86,22 @@ class PlanDialog {
     if (plan.outcome === "nothing" && !this.hadConflicts) {
       return [empty("Nothing to take back", "This would change no files."), caveats(plan)];
     }
-    const pageAt = (offset) =>
-      call(`plan/${this.method}`, { ...request, offset, expect: plan.plan }).catch((error) => {
+    const pageAt = (offset, extra) =>
+      call(`plan/${this.method}`, { ...request, ...extra, offset, expect: plan.plan }).catch((error) => {
         if (error.code === "plan_changed") this.replan();
         throw error;
       });
     return [
-      targetList(plan.targets),
-      this.hadConflicts && this.conflicts(plan.conflicts),
+      targetList(plan),
+      this.hadConflicts && this.conflicts(plan),
       caveats(plan),
-      planDetails(plan, pageAt, () => this.choose({ secrets: true })),
+      planDetails(plan, pageAt),
     ];
   }
 
-  conflicts(left) {
+  conflicts({ conflicts: left, ways_out: safe }) {
+    const isOffered = (way) =>
+      way === "stop" || way === this.otherwise || !left.length || !safe || safe.includes(way);
     const option = (input, label, effect) =>
       h("label", {}, h("input", input), h("b", {}, label), h("span.muted", {}, effect));
     const { merge, otherwise } = this;
@@ -110,9 +129,12 @@ class PlanDialog {
       h(
         "fieldset",
         { ariaLabel: "Conflicts" },
-        option(mergeBox, "Merge", "Keep the later edits too, where they do not overlap."),
+        (merge || isOffered("merge")) &&
+          option(mergeBox, "Merge", "Keep the later edits too, where they do not overlap."),
         merge && h("span.muted", {}, "Where that is not possible:"),
-        CONFLICT_CHOICES.map(([value, label, effect]) => option(radio(value), label, effect)),
+        CONFLICT_CHOICES.filter(([way]) => isOffered(way)).map(([value, label, effect]) =>
+          option(radio(value), label, effect),
+        ),
       ),
     );
   }
@@ -152,6 +174,7 @@ class PlanDialog {
   }
 
   refused(error) {
+    this.mayHaveRun ||= !REFUSALS.includes(error.code);
     const busy = error.code === "busy";
     const hint = busy ? "Stop the agent or wait for it, then show the plan again." : error.hint;
     const risk = h(
@@ -161,7 +184,7 @@ class PlanDialog {
     );
     const force = () =>
       this.choose({ otherwise: "force" }, notice("warn", "The agent is still at work", risk));
-    fill(this.dialog.body, failure({ message: error.message, hint }));
+    fill(this.dialog.body, this.doubt(), failure({ message: error.message, hint }));
     this.offer(
       "",
       button("Close", this.dialog.close),

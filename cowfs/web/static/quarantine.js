@@ -2,9 +2,9 @@
 
 import { call } from "./api.js";
 import { fill, h } from "./dom.js";
-import { plural, size, visible, when } from "./format.js";
+import { plural, shellWord, shownPath, size, visible, when } from "./format.js";
 import { openPlan } from "./plan.js";
-import { announceChange, link } from "./route.js";
+import { address, amend, announceChange, link } from "./route.js";
 import { downloadLink, openViewer } from "./viewer.js";
 import {
   badge,
@@ -17,6 +17,7 @@ import {
   openDialog,
   pager,
   problems,
+  toolbar,
 } from "./widgets.js";
 
 const ENTRIES_PER_PAGE = 100;
@@ -24,18 +25,39 @@ const IDS_PER_REQUEST = 10000;
 
 const sessionName = (session) => (session ? visible(session) : "Edits by hand");
 
+function keptNotice(kept) {
+  const release = (name) =>
+    h(
+      "p",
+      {},
+      "To release it, run ",
+      h("code", {}, `cowfs checkpoint --delete ${shellWord(name)}`),
+      " and purge again.",
+    );
+  return [...Map.groupBy(kept, ({ checkpoint }) => checkpoint)].map(([name, entries]) =>
+    notice(
+      "warn",
+      `Not erased: the checkpoint “${visible(name)}” needs ${plural(entries.length, "entry", "entries")}`,
+      problems(entries),
+      release(name),
+    ),
+  );
+}
+
 async function erase(entries) {
-  const outcome = { purged: 0, held: [] };
+  const replies = [];
   for (let start = 0; start < entries.length; start += IDS_PER_REQUEST) {
     const ids = entries.slice(start, start + IDS_PER_REQUEST).map(({ id }) => id);
-    const { purged, still_held } = await call("purge", { ids });
-    outcome.purged += purged;
-    outcome.held.push(...still_held.map((path) => ({ path })));
+    replies.push(await call("purge", { ids }));
   }
-  const held = "Their bytes stay in the store, as a named checkpoint or a turn that is not undone needs them";
+  const purged = replies.reduce((sum, reply) => sum + reply.purged, 0);
+  const kept = replies.flatMap((reply) => reply.kept);
+  const isKept = new Set(kept.map(({ path }) => path));
+  const holders = replies.flatMap((reply) => reply.holders).filter(({ path }) => !isKept.has(path));
   return [
-    notice("good", `Erased ${plural(outcome.purged, "entry", "entries")}`),
-    outcome.held.length > 0 && notice("info", held, problems(outcome.held)),
+    purged > 0 && notice("good", `Erased ${plural(purged, "entry", "entries")}`),
+    keptNotice(kept),
+    holders.length > 0 && notice("info", "The same bytes stay in the store", problems(holders)),
   ];
 }
 
@@ -64,27 +86,36 @@ function row(entry) {
   const { id, path, type, secret } = entry;
   const source = { id, path };
   const view = () => openViewer(source, { bytes: entry.size, secret, version: "in quarantine" });
-  const bringBack = () => openPlan(`Bring back ${visible(path)}`, "quarantine.restore", { id });
+  const bringBack = () => openPlan(`Bring back ${shownPath(path)}`, "quarantine.restore", { id });
   return h(
     "tr",
-    {},
-    h("td.path", {}, visible(path), " ", type !== "file" && badge(type), secret && badge("secret", "warn")),
+    { "data-place": id },
+    h("td.path", {}, shownPath(path), " ", type !== "file" && badge(type), secret && badge("secret", "warn")),
     h("td", {}, size(entry.size)),
     h("td", {}, sessionName(entry.session)),
-    h("td", {}, h("a", { href: link({ ref: entry.restore }) }, entry.restore), ` at ${when(entry.time)}`),
     h(
-      "td.row-actions",
+      "td",
       {},
-      ["file", "symlink"].includes(type) && [button("View", view), downloadLink(source)],
-      button("Bring back…", bringBack),
-      button("Purge…", () => confirmPurge(() => [entry])),
+      h("a", { href: address({ ref: entry.restore }), title: entry.restore }, visible(entry.label)),
+      ` at ${when(entry.time)}`,
+    ),
+    h(
+      "td",
+      {},
+      h(
+        "div.row-actions",
+        {},
+        ["file", "symlink"].includes(type) && [button("View", view), downloadLink(source)],
+        button("Bring back…", bringBack),
+        button("Purge…", () => confirmPurge(() => [entry])),
+      ),
     ),
   );
 }
 
 function sessionList(sessions, chosen) {
   const item = (session, label, count) => {
-    const href = link(session === undefined ? { view: "quarantine" } : { view: "quarantine", session });
+    const href = link({ view: "quarantine", owner: session });
     const properties = { href, "data-id": href, ariaCurrent: session === chosen ? "true" : null };
     return h(
       "a.entry.session",
@@ -100,18 +131,15 @@ function sessionList(sessions, chosen) {
   ];
 }
 
-export function quarantineView(session) {
+export function quarantineView({ owner: session, page: asked = "1" }) {
   const element = h("div.review");
   const side = h("nav.entries", { ariaLabel: "Sessions" });
-  let page = 0;
+  const page = Math.max(parseInt(asked) || 1, 1) - 1;
   let drawn = "";
 
   function contents({ entries, total }) {
     const everything = async () => (await call("quarantine.list", { session, limit: total })).entries;
-    const turnTo = (chosen) => {
-      page = chosen;
-      refresh();
-    };
+    const turnTo = (chosen) => amend({ page: chosen + 1 });
     const head = h(
       "tr",
       {},
@@ -119,9 +147,7 @@ export function quarantineView(session) {
     );
     return [
       h("h1", {}, session === undefined ? "Quarantine" : `Quarantine: ${sessionName(session)}`),
-      h(
-        "div.actions",
-        {},
+      toolbar(
         h("span.grow.muted", {}, "Whatever an undo or restore overwrote or removed is kept here."),
         total > 0 &&
           button(`Purge ${session === undefined ? "all" : "this session"}…`, () => confirmPurge(everything)),
@@ -140,10 +166,8 @@ export function quarantineView(session) {
         offset: page * ENTRIES_PER_PAGE,
         limit: ENTRIES_PER_PAGE,
       });
-      if (page && !listing.entries.length) {
-        page = 0;
-        return await refresh();
-      }
+      if (page && !listing.entries.length)
+        return location.replace(link({ view: "quarantine", owner: session }));
       if (drawn === (drawn = JSON.stringify(listing))) return;
       fill(side, sessionList(listing.sessions, session));
       fill(element, contents(listing));

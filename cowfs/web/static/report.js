@@ -2,9 +2,10 @@
 
 import { layoutButton } from "./diff.js";
 import { h } from "./dom.js";
+import { gitEvents, units } from "./effects.js";
 import { diffBody, fileCard } from "./file.js";
-import { number, plural, refKind, visible } from "./format.js";
-import { secretCover } from "./viewer.js";
+import { number, plural, refKind, shownPath, title, visible } from "./format.js";
+import { secretCover } from "./secrets.js";
 import { badge, button, counts, gapsNotice, load, notice, pager, problems } from "./widgets.js";
 
 export const PATHS_PER_PAGE = 25;
@@ -25,11 +26,30 @@ function tally({ counts: { added, modified, deleted } }) {
   return words.join(", ") || "no paths changed";
 }
 
-export function targetList(targets) {
-  const item = ({ ref, label }) =>
-    h("li", {}, h("strong.kind", {}, `${refKind(ref)} ${ref}`), " ", visible(label));
-  const rest = targets.length > FEW && h("li", {}, `and ${number(targets.length - FEW)} more`);
-  return h("ul.targets", {}, targets.slice(0, FEW).map(item), rest);
+function listed(targets, describe) {
+  const item = (target) =>
+    h("li", {}, h("strong.kind", {}, `${refKind(target.ref)} ${target.ref}`), " ", describe(target));
+  const all = h("ul.targets", {}, targets.slice(FEW).map(item));
+  const rest = h("details.listed", {}, h("summary", {}, `and ${number(targets.length - FEW)} more`), all);
+  return [h("ul.targets", {}, targets.slice(0, FEW).map(item)), targets.length > FEW && rest];
+}
+
+// A person's own edits come first, as they are what a restore takes back without being asked to.
+export function targetList({ action, targets }) {
+  const restores = targets.filter(({ ref }) => refKind(ref) === "restore");
+  const byHand = targets.filter((target) => !target.marked && !restores.includes(target));
+  const turns = targets.filter((target) => target.marked && !restores.includes(target));
+  const files = ({ paths = [] }) => paths.map((path) => [h("code", {}, shownPath(path)), " "]);
+  const heading = `This ${action === "restore" ? "also " : ""}takes back edits made by hand`;
+  return [
+    byHand.length > 0 && notice("warn", heading, listed(byHand, files)),
+    turns.length + restores.length > 0 &&
+      h(
+        "div",
+        {},
+        listed([...turns, ...restores], (target) => title({ id: target.ref, ...target })),
+      ),
+  ];
 }
 
 export function caveats(report) {
@@ -37,6 +57,16 @@ export function caveats(report) {
   return [
     gapsNotice(report),
     report.failures.length > 0 && notice("bad", failed, problems(report.failures)),
+    report.left.length > 0 &&
+      notice("warn", report.dry_run ? "This will stay changed" : "This stays changed", problems(report.left)),
+    report.passed_over.length > 0 &&
+      notice(
+        "info",
+        "Passes over newer changes",
+        listed(report.passed_over, ({ reason }) => visible(reason)),
+      ),
+    gitEvents(report.git),
+    units(report.units),
     report.notes.length > 0 && notice("info", "Notes", problems(report.notes)),
   ];
 }
@@ -49,7 +79,7 @@ function quarantined({ quarantined: paths, quarantined_total: total }) {
 
 const pathLine = (label, path, ...rest) => h("p.scope", {}, label, h("code", {}, path), rest);
 
-const foldedLine = (tree) => pathLine(badge("folded"), `${visible(tree.path)}/`, counts(tree.counts));
+const foldedLine = (tree) => pathLine(badge("folded"), `${shownPath(tree.path)}/`, counts(tree.counts));
 
 // Directories have no diff, so only this list is the whole plan.
 function pathList(plan, pageAt) {
@@ -57,7 +87,7 @@ function pathList(plan, pageAt) {
   const changeLine = ({ kind, type, path, from }) =>
     pathLine(
       badge(EFFECTS[kind], kind),
-      `${from ? `${visible(from)} → ` : ""}${visible(path)}${type === "directory" ? "/" : ""}`,
+      `${from ? `${shownPath(from)} → ` : ""}${shownPath(path)}${type === "directory" ? "/" : ""}`,
     );
   const turnTo = (page) =>
     load(list, async () => {
@@ -73,22 +103,24 @@ function pathList(plan, pageAt) {
   );
 }
 
-function diffs(page, pageAt, reveal) {
-  const card = (file) => {
+function diffs(page, offset, pageAt) {
+  const card = (file, index) => {
+    const reveal = async () =>
+      diffBody(file, (await pageAt(offset + index, { secrets: true, limit: 1 })).files[0]);
     const body = h("div.file-body", {}, file.secret ? secretCover(reveal) : diffBody(file, file));
     return fileCard(file, EFFECTS[file.kind], { body });
   };
-  const showMore = () => load(rest, async () => diffs(await pageAt(page.next), pageAt, reveal));
+  const showMore = () => load(rest, async () => diffs(await pageAt(page.next), page.next, pageAt));
   const rest = h("div.cards", {}, button("Show more diffs", showMore));
   return [page.files.map(card), page.next ? rest : null];
 }
 
-export const planDetails = (plan, pageAt, reveal) => [
+export const planDetails = (plan, pageAt) => [
   h("div.actions", {}, h("strong", {}, `The plan: ${tally(plan)}`), h("span.grow"), layoutButton()),
   quarantined(plan),
   plan.total > 0 && pathList(plan, pageAt),
   plan.folded.map(foldedLine),
-  diffs(plan, pageAt, reveal),
+  diffs(plan, 0, pageAt),
 ];
 
 export function outcome(report) {

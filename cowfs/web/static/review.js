@@ -1,144 +1,187 @@
-// One turn, step or restore: what it changed, and the ways to take it back.
+// A turn, a step, a restore, a range or a session: what it changed, and the ways to take it back.
 
 import { call } from "./api.js";
-import { changeCards, fileTree } from "./changes.js";
+import { Cards } from "./changes.js";
+import { openCommit } from "./commit.js";
 import { layoutButton } from "./diff.js";
 import { fill, h } from "./dom.js";
-import { plural, refKind, title, visible, when } from "./format.js";
+import { gitEvents, refusals } from "./effects.js";
+import { plural, refKind, SESSION, shownPath, title, visible, when } from "./format.js";
 import { openPlan } from "./plan.js";
-import { badge, button, counts, coverageBadge, empty, gapsNotice, load, notice, pager } from "./widgets.js";
+import { amend, link, packed, recall, remember, unpacked } from "./route.js";
+import { labels, offerLabels } from "./secrets.js";
+import { fileTree } from "./tree.js";
+import {
+  badge,
+  button,
+  counts,
+  coverageBadge,
+  empty,
+  failure,
+  gapsNotice,
+  loading,
+  notice,
+  outcomeBadge,
+  pager,
+  toolbar,
+  undoneBadge,
+} from "./widgets.js";
 
 const FILES_PER_PAGE = 100;
 const LONG_LABEL = 140;
+const EVERYTHING = ".";
 
-function heading(shown, kind) {
-  return [
-    h(
-      "p.facts",
-      {},
-      h("strong.kind", {}, `${kind} ${shown.id}`),
-      shown.session && badge(visible(shown.session)),
-      when(shown.started),
-      counts(shown.counts),
-      coverageBadge(shown.coverage) ?? badge("fully covered", "good"),
-      shown.ended === null && badge("open", "live"),
-      shown.undone && badge("undone"),
-    ),
-    h(`h1.${kind}.${shown.label.length > LONG_LABEL ? "long" : ""}`, {}, title(shown)),
-  ];
+function interruption({ outcome, ended }) {
+  if (outcome !== "interrupted") return null;
+  const fate = ended === null ? "is taken back at the next mount or command" : "was taken back";
+  const text = `The daemon stopped before it had finished. What it had done ${fate}, so it must be repeated.`;
+  return notice("bad", "This restore was interrupted", h("p", {}, text));
 }
 
-function actions(ref, kind, undone, undoTicked) {
-  const undo = () => openPlan(`Undo ${kind} ${ref}`, "undo", { ref });
-  const restore = () => openPlan(`Restore to before ${kind} ${ref}`, "restore", { ref });
-  return h(
-    "div.actions",
-    {},
-    button(`Undo this ${kind}…`, undo, { style: undone ? "" : "primary", key: "u" }),
-    button("Restore to before it…", restore, {
-      key: "r",
-      title: "Also takes back everything that came later",
-    }),
-    undoTicked,
-    h("span.grow"),
-    layoutButton(),
-  );
-}
+export class Review {
+  element = h("div.review", {}, loading());
+  #head = h("header");
+  #notices = h("div.notices");
+  #body = h("div.changes");
+  #list = h("div.cards");
+  #shown = null;
+  #drawn = "";
+  #newestLoad = 0;
 
-function ticks(ref) {
-  const ticked = new Set();
-  const undo = () =>
-    openPlan(`Undo ${plural(ticked.size, "path")} of ${refKind(ref)} ${ref}`, "undo", {
-      ref,
-      paths: [...ticked],
-    });
-  const undoTicked = button("Undo ticked files…", undo, { key: "f", disabled: true });
-  function box(path) {
-    const onchange = ({ target }) => {
-      ticked[target.checked ? "add" : "delete"](path);
-      undoTicked.disabled = !ticked.size;
-      fill(undoTicked, ticked.size ? `Undo ${ticked.size} ticked…` : "Undo ticked files…");
-    };
-    return h("input", {
-      type: "checkbox",
-      checked: ticked.has(path),
-      onchange,
-      ariaLabel: `Tick ${visible(path)}`,
-    });
-  }
-  return { box, undoTicked };
-}
-
-export function reviewView(ref, pathFilter) {
-  const kind = refKind(ref);
-  const { box, undoTicked } = ticks(ref);
-  const element = h("div.review");
-  const outdated = h("div");
-  let place = { within: pathFilter, page: 0 };
-  let shown = null;
-
-  function draw(moved = {}) {
-    const { within, page } = (place = { ...place, ...moved });
-    const paths = within ? [within] : [];
-    return load(element, async () => {
-      shown = await call("show", {
-        ref,
-        paths,
-        fold: true,
-        offset: page * FILES_PER_PAGE,
-        limit: FILES_PER_PAGE,
-      });
-      const cards = changeCards(ref, shown.changes, box);
-      const pages = Math.ceil(shown.total / FILES_PER_PAGE);
-      const paging = () => pager(page, pages, (page) => draw({ page }), plural(shown.total, "path"));
-      const enter = (path) => draw({ within: path, page: 0 });
-      const tree = fileTree(shown.changes, cards, shown.folded, enter);
-      const onlyFolded =
-        !cards.length && empty("Only folded trees changed", "Pick one on the left to look inside.");
-      return [
-        heading(shown, kind),
-        actions(ref, kind, shown.undone, undoTicked),
-        fill(outdated),
-        gapsNotice(shown),
-        within &&
-          h(
-            "p.scope",
-            {},
-            "Only",
-            h("code", {}, visible(within)),
-            button("Show all files", () => enter("")),
-          ),
-        paging(),
-        cards.length + shown.folded.length
-          ? h("div.changes", {}, tree, h("div.cards", {}, cards, onlyFolded, paging()))
-          : empty(
-              "No files changed",
-              `This ${kind} has left nothing to take back${within ? " under that path" : ""}.`,
-            ),
-      ];
-    });
+  constructor({ ref, within = EVERYTHING, page = "1", search }, place) {
+    this.ref = ref;
+    this.kind = refKind(ref);
+    this.isSeveral = ["range", "session"].includes(this.kind);
+    this.name = `${this.kind} ${visible(ref.replace(SESSION, ""))}`;
+    this.paths = within === EVERYTHING ? [] : [unpacked(within)];
+    this.page = Math.max(parseInt(page) || 1, 1) - 1;
+    this.place = place;
+    this.ticked = new Set(recall(`ticked ${this.name}`));
+    this.undoTicked = button("", () => this.#undo([...this.ticked]), { key: "f" });
+    this.cards = new Cards(ref, search, (path) => this.#tickBox(path));
+    this.toolbar = toolbar();
+    this.#load();
   }
 
-  // Redrawing under the reader would lose their place, so a turn that has moved on only says so.
-  function compare(turn) {
-    const now = [turn, ...(turn?.steps ?? [])].find((entry) => `${entry?.id}` === ref);
-    if (!shown || !now?.counts || outdated.firstChild) return;
-    const state = ({ ended, undone, counts }) => JSON.stringify([ended, undone, place.within || counts]);
-    if (state(now) === state(shown)) return;
-    if (!shown.total) draw();
-    else
-      fill(
-        outdated,
-        notice(
-          "info",
-          `This ${kind} has changed since you opened it.`,
-          button("Refresh", () => draw()),
+  // Writes send no event, so an open turn is read again each time.
+  async refresh(happened) {
+    if (this.#shown && (happened || this.#shown.ended === null)) await this.#load();
+  }
+
+  async #load() {
+    const mine = ++this.#newestLoad;
+    const window = { fold: true, fold_more: true, offset: this.page * FILES_PER_PAGE, limit: FILES_PER_PAGE };
+    try {
+      const shown = await call("show", { ref: this.ref, paths: this.paths, ...window, ...labels() });
+      if (mine !== this.#newestLoad) return;
+      const before = this.#shown;
+      this.#shown = shown;
+      if (this.#drawn !== (this.#drawn = JSON.stringify(shown))) this.place.keep(() => this.#draw(shown));
+      if (before && (before.ended === null || before.ended !== shown.ended)) this.cards.reload();
+    } catch (error) {
+      if (mine !== this.#newestLoad || (this.#shown && error.code === "unreachable")) return;
+      this.#drawn = "";
+      const again = button("Try again", () => this.#load());
+      fill(this.element, failure(error, again));
+    }
+  }
+
+  #draw(shown) {
+    offerLabels([shown]);
+    fill(this.#head, this.#heading(shown));
+    fill(this.toolbar, this.#actions(shown));
+    const pages = Math.ceil(shown.total / FILES_PER_PAGE);
+    const paging = () =>
+      pager(this.page, pages, (page) => amend({ page: page + 1 }), plural(shown.total, "path"));
+    const enter = (path) => amend({ within: packed(path), page: undefined });
+    const [within] = this.paths;
+    const showAll = button("Show all files", () => enter(EVERYTHING));
+    const cards = this.cards.update(shown.changes);
+    const isEmpty = cards.length + shown.folded.length === 0;
+    fill(
+      this.#notices,
+      interruption(shown),
+      gapsNotice(shown),
+      refusals(shown.refused),
+      gitEvents(shown.git),
+      within && h("p.scope", {}, "Only", h("code", {}, shownPath(within)), showAll),
+      paging(),
+      isEmpty &&
+        empty(
+          "No files changed",
+          `This ${this.kind} has left nothing to take back${within ? " under that path" : ""}.`,
         ),
-      );
+    );
+    const onlyFolded =
+      !cards.length && empty("Only folded trees changed", "Pick one from the list to look inside.");
+    fill(this.#list, cards, onlyFolded, paging());
+    fill(this.#body, !isEmpty && [fileTree(shown.changes, cards, shown.folded, enter), this.#list]);
+    fill(this.element, this.#head, this.toolbar, this.#notices, this.#body);
   }
 
-  draw();
-  return { element, compare };
+  #heading(shown) {
+    const { session, label } = shown;
+    const toSession = {
+      href: link({ ref: SESSION + session }),
+      title: "See all of this session as one diff",
+    };
+    const { isSeveral } = this;
+    const text = isSeveral ? `${plural(shown.turns.length, "turn")} as one diff` : title(shown);
+    return [
+      h(
+        "p.facts",
+        {},
+        h("strong.kind", {}, this.name),
+        session && this.kind !== "session" && h("a.badge", toSession, visible(session)),
+        when(shown.started),
+        counts(shown.counts),
+        coverageBadge(shown.coverage) ?? badge("fully covered", "good"),
+        outcomeBadge(shown.outcome) ?? (shown.ended === null && badge("open: updates live", "live")),
+        shown.outcome !== "interrupted" && undoneBadge(shown),
+      ),
+      h(`h1.${this.kind}.${label.length > LONG_LABEL && !isSeveral ? "long" : ""}`, {}, text),
+    ];
+  }
+
+  #undo(paths = []) {
+    const what = paths.length ? `${plural(paths.length, "path")} of ${this.name}` : this.name;
+    const chosen = this.isSeveral ? { refs: this.#shown.turns.toReversed() } : { ref: this.ref };
+    openPlan(`Undo ${what}`, "undo", { ...chosen, paths });
+  }
+
+  #actions({ undone, outcome, turns }) {
+    if (outcome === "interrupted") return [];
+    const ref = this.kind === "session" ? turns[0] : this.ref.split("..")[0];
+    const restore = () => openPlan(`Restore to before ${this.name}`, "restore", { ref });
+    const commit = () => openCommit(this.name, { ref: this.ref, paths: [...this.ticked] }, this.#shown);
+    this.#countTicks();
+    return [
+      button(`Undo this ${this.kind}…`, () => this.#undo(), { style: undone ? "" : "primary", key: "u" }),
+      button("Restore to before it…", restore, {
+        key: "r",
+        title: "Also takes back everything that came later",
+      }),
+      this.undoTicked,
+      this.kind !== "restore" && button("Commit…", commit, { key: "c" }),
+      h("span.grow"),
+      layoutButton(),
+    ];
+  }
+
+  #countTicks() {
+    const { size } = this.ticked;
+    fill(this.undoTicked, size ? `Undo ${size} ticked…` : "Undo ticked files…").disabled = !size;
+  }
+
+  #tickBox(path) {
+    const onchange = ({ target }) => {
+      this.ticked[target.checked ? "add" : "delete"](path);
+      remember(`ticked ${this.name}`, [...this.ticked]);
+      this.#countTicks();
+    };
+    const ariaLabel = `Tick ${shownPath(path)}`;
+    return h("input", { type: "checkbox", checked: this.ticked.has(path), onchange, ariaLabel });
+  }
 }
 
 export function checkpointView(name) {
@@ -146,9 +189,8 @@ export function checkpointView(name) {
   const element = h(
     "div.review",
     {},
-    h("p.facts", {}, h("strong.kind", {}, "checkpoint")),
-    h("h1", {}, visible(name)),
-    h("div.actions", {}, button("Restore to here…", restore, { style: "primary", key: "r" })),
+    h("header", {}, h("p.facts", {}, h("strong.kind", {}, "checkpoint")), h("h1", {}, visible(name))),
+    toolbar(button("Restore to here…", restore, { style: "primary", key: "r" })),
     h("p.muted", {}, "A checkpoint changes no files. Restoring first shows everything that would go back."),
   );
   return { element };

@@ -1,11 +1,45 @@
 // What is on show lives in the address, so that Back and reloading work.
 
+export const FILTERS = ["path", "session", "search"];
+const LISTING = [...FILTERS, "before"];
+
 export const route = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
-export const link = (place) => `#${new URLSearchParams(place)}`;
+const isGiven = ([name, value]) => value !== undefined && (value !== "" || name === "owner");
+
+// JSON escapes the bytes of a name that is not UTF-8, which percent-encoding would replace.
+export const packed = (path) => JSON.stringify(path).slice(1, -1);
+
+export function unpacked(text) {
+  try {
+    return JSON.parse(`"${text}"`);
+  } catch {
+    return text;
+  }
+}
+
+export const address = (place) => `#${new URLSearchParams(Object.entries(place).filter(isGiven))}`;
+
+const part = (keep) => Object.fromEntries(Object.entries(route()).filter(([name]) => keep(name)));
+
+// The address in two: the timeline's filters and page, and what the main pane shows.
+export const listing = () => part((name) => LISTING.includes(name));
+export const subject = () => part((name) => !LISTING.includes(name));
+
+// Another subject, with the timeline as it is.
+export const link = (place) => address({ ...place, ...listing() });
 
 export function go(place) {
   location.hash = link(place);
 }
 
+export function amend(changes) {
+  location.hash = address({ ...route(), ...changes });
+}
+
 export const announceChange = () => dispatchEvent(new Event("workspacechange"));
+
+// What the address is too small for, such as a scroll position. It lasts as long as the tab.
+const slot = (name) => `${location.search} ${name}`;
+export const recall = (name) => JSON.parse(sessionStorage.getItem(slot(name)));
+export const remember = (name, value) => sessionStorage.setItem(slot(name), JSON.stringify(value));

@@ -1,19 +1,32 @@
-// The history, newest first: turns, the steps of the chosen one, restores and checkpoints.
+// The history, newest first: turns, the steps of the chosen one, restores, checkpoints and unmounted spans.
 
 import { call } from "./api.js";
 import { fill, h } from "./dom.js";
-import { refKind, title, visible, when } from "./format.js";
-import { go, link, route } from "./route.js";
-import { badge, button, counts, coverageBadge, empty, failure } from "./widgets.js";
+import { Filters } from "./filters.js";
+import { rangeOf, refKind, SESSION, title, visible, when } from "./format.js";
+import { Place } from "./place.js";
+import { address, amend, FILTERS, go, link, listing, recall, remember, route, unpacked } from "./route.js";
+import { labels, offerLabels } from "./secrets.js";
+import {
+  badge,
+  button,
+  counts,
+  coverageBadge,
+  empty,
+  failure,
+  outcomeBadge,
+  undoneBadge,
+} from "./widgets.js";
 
 const TURNS_PER_PAGE = 40;
 
 function entry(style, place, mark, label, ...facts) {
   const now = route();
   const chosen = Object.entries(place).every(([name, value]) => now[name] === `${value}`);
+  const name = address(place);
   return h(
     `a.entry.${style}`,
-    { href: link(place), "data-id": link(place), ariaCurrent: chosen ? "true" : null },
+    { href: link(place), "data-id": name, "data-place": name, ariaCurrent: chosen ? "true" : null },
     h("span.mark", {}, mark),
     h("span.label", {}, label),
     h("span.facts", {}, facts),
@@ -31,22 +44,42 @@ const work = (item, style, ...facts) =>
     item.counts && counts(item.counts),
     coverageBadge(item.coverage),
     item.ended === null && badge("open", "live"),
-    item.undone && badge("undone"),
+    undoneBadge(item),
   );
+
+// The turn from which a shift-click reaches: the one on show, or that from which the range on show was made.
+let anchor = null;
+
+function chooseRange(event, id) {
+  const { ref = "" } = route();
+  if (!event.shiftKey || !/^\d/.test(ref)) return;
+  event.preventDefault();
+  if (!rangeOf(ref)?.includes(anchor)) anchor = parseInt(ref);
+  go({ ref: id === anchor ? id : `${Math.min(id, anchor)}..${Math.max(id, anchor)}` });
+}
 
 function turnEntries(turn, steps) {
   const who = turn.marked ? badge(visible(turn.session)) : badge("by hand", "person");
   const worthListing = steps.length > 1 || steps.some((step) => step.label && step.label !== turn.label);
-  return [
-    work(turn, turn.marked ? "turn" : "unmarked", who),
-    worthListing && steps.map((step) => work(step, "step")),
-  ];
+  const element = work(turn, turn.marked ? "turn" : "unmarked", who);
+  const { ref = "" } = route();
+  const [first, last] = rangeOf(ref) ?? [];
+  element.classList.toggle("among", (first <= turn.id && turn.id <= last) || ref === SESSION + turn.session);
+  element.onclick = (event) => chooseRange(event, turn.id);
+  return [element, worthListing && steps.map((step) => work(step, "step"))];
 }
 
-function restoreEntry({ ref, action, label, time, undone }) {
-  const facts = [badge(ref), when(time), undone && badge("taken back")];
+function restoreEntry(restore) {
+  const { ref, action, label, time, undone, outcome } = restore;
+  const interrupted = outcome === "interrupted";
+  const facts = [
+    badge(ref),
+    when(time),
+    outcomeBadge(outcome),
+    undone && !interrupted && badge("taken back"),
+  ];
   return entry(
-    `restore.${undone ? "undone" : ""}`,
+    `restore.${undone || interrupted ? "undone" : ""}`,
     { ref },
     action === "redo" ? "↷" : "↶",
     visible(label),
@@ -57,6 +90,13 @@ function restoreEntry({ ref, action, label, time, undone }) {
 const checkpointEntry = ({ name, time }) =>
   entry("checkpoint", { checkpoint: name }, "⚑", visible(name), badge("checkpoint", "good"), when(time));
 
+const unmountedEntry = ({ from, to }) =>
+  h(
+    "p.unmounted",
+    { title: "Nothing that changed in this time was recorded." },
+    to === null ? `Not mounted since ${when(from)}` : `Not mounted, ${when(from)} to ${when(to)}`,
+  );
+
 function entries(log, chosen, before) {
   const oldest = log.more ? log.turns.at(-1).id : 0;
   const onThisPage = ({ after_turn: turn }) => turn >= oldest && turn < (before ?? Infinity);
@@ -66,100 +106,93 @@ function entries(log, chosen, before) {
     ...log.checkpoints
       .filter(onThisPage)
       .map((point) => [point.after_turn, point.time, checkpointEntry(point)]),
+    ...log.unmounted.filter(onThisPage).map((span) => [span.after_turn, span.from, unmountedEntry(span)]),
   ];
   return placed.sort((a, b) => b[0] - a[0] || b[1] - a[1]).map(([, , elements]) => elements);
 }
 
-async function chosenTurn() {
-  const { ref } = route();
-  if (!/^\d/.test(ref ?? "") || refKind(ref) === "restore") return null;
-  const id = parseInt(ref);
-  const { turns } = await call("log", { before: id + 1, n: 1, steps: true });
+const turnOf = (ref = "") => (["turn", "step"].includes(refKind(ref)) && parseInt(ref)) || null;
+
+async function turnAmong(query, id) {
+  const { turns } = await call("log", { ...query, before: id + 1, n: 1, steps: true });
   return turns.find((turn) => turn.id === id) ?? null;
 }
 
 export class Timeline {
-  filter = { session: "", path: "" };
-  pageStarts = [];
-  #sessions = new Set();
-  #drawn = "";
+  #filters = new Filters();
+  #entries = h("div");
+  #list = h("nav.entries", { ariaLabel: "Timeline" }, this.#entries);
+  #place = new Place(this.#list);
+  #hint = h("div.timeline-hint");
+  #paging = h("div.pager", { hidden: true });
+  #listed = null;
+  #known = {};
   #newestRefresh = 0;
-  #list = h("nav.entries", { ariaLabel: "Timeline" });
-  #paging = h("div.pager");
-  #suggestions = h("datalist", { id: "sessions" });
+  element = h("div.timeline", {}, this.#filters.element, this.#list, this.#hint, this.#paging);
 
-  constructor(onFilter) {
-    const field = (name, placeholder) => {
-      const onchange = ({ target }) => {
-        this.filter[name] = target.value.trim();
-        this.pageStarts = [];
-        onFilter();
-      };
-      const clearing = (event) => event.target.value || onchange(event);
-      return h("input", { type: "search", placeholder, ariaLabel: placeholder, onchange, oninput: clearing });
-    };
-    const [path, session] = [field("path", "Filter by path"), field("session", "Session")];
-    path.dataset.key = "/";
-    session.setAttribute("list", "sessions");
-    const filters = h("div.filters", {}, path, session, this.#suggestions);
-    this.element = h("div.timeline", {}, filters, this.#list, this.#paging);
+  get filtered() {
+    return FILTERS.some((name) => route()[name]);
   }
 
-  // Gives the page of the log and the chosen turn, or null if it failed or a later refresh overtook it.
-  async refresh() {
+  // Null if it failed, or if a later refresh overtook it. `excluded`: the filter rules out what is on show.
+  async refresh(happened) {
     const mine = ++this.#newestRefresh;
-    const { session, path } = this.filter;
-    const before = this.pageStarts.at(-1);
+    this.#filters.showAddress();
+    const { session, path, search, before, ref } = route();
+    const filter = { session, search, paths: path ? [unpacked(path)] : [], ...labels() };
+    const query = { ...filter, n: TURNS_PER_PAGE, before: parseInt(before) || undefined };
+    const id = turnOf(ref);
+    const known = this.#known;
+    // A search reads the whole history, so it is not repeated while nothing happens.
+    if (search && !happened && known.hash === location.hash) return { log: known.log };
     try {
-      const query = { n: TURNS_PER_PAGE, before, session: session || null, paths: path ? [path] : [] };
-      const [log, chosen] = await Promise.all([call("log", query), chosenTurn()]);
+      const [log, chosen] = await Promise.all([call("log", query), id && turnAmong(filter, id)]);
       if (mine !== this.#newestRefresh) return null;
-      const state = JSON.stringify([log, chosen, query, location.hash]);
-      if (state !== this.#drawn) this.#draw(log, chosen, before);
-      this.#drawn = state;
-      return { log, chosen };
+      const state = JSON.stringify([log, chosen]);
+      this.#known = { log, state, hash: location.hash };
+      if (state !== known.state || location.hash !== known.hash) this.#draw(log, chosen, query.before);
+      const isListed = id
+        ? chosen
+        : refKind(ref ?? "") !== "restore" || log.restores.some((r) => r.ref === ref);
+      const changed = state !== known.state && location.hash === known.hash;
+      return { log, changed, excluded: this.filtered && !isListed };
     } catch (error) {
       if (mine === this.#newestRefresh && error.code !== "unreachable") {
-        this.#drawn = "";
-        fill(this.#list, failure(error));
+        this.#known = {};
+        fill(this.#entries, failure(error));
       }
       return null;
     }
   }
 
-  get filtered() {
-    return Boolean(this.filter.session || this.filter.path);
-  }
-
   #draw(log, chosen, before) {
     const none = this.filtered && !log.turns.length;
-    fill(
-      this.#list,
-      none
-        ? empty("No turn matches", "Give a session's whole name, or a path from the top of the workspace.")
-        : entries(log, chosen, before),
+    const advice =
+      "Give a session's whole name, a path from the top of the workspace, or text in its exact case.";
+    this.#place.keep(() =>
+      fill(this.#entries, none ? empty("No turn matches", advice) : entries(log, chosen, before)),
     );
-    for (const { session } of log.turns) {
-      if (!session || this.#sessions.has(session)) continue;
-      this.#sessions.add(session);
-      this.#suggestions.append(h("option", { value: session }));
-    }
+    if (this.#listed !== (this.#listed = address(listing())))
+      this.#place.follow(`timeline ${this.#listed}`, this.#entries);
+    this.#filters.suggestSessions(log.turns);
+    offerLabels([...log.turns, ...log.restores, ...(chosen?.steps ?? [])]);
+    const { session } = route();
+    fill(
+      this.#hint,
+      log.turns.length > 1 &&
+        (session
+          ? h("a", { href: link({ ref: SESSION + session }) }, "See this session as one diff")
+          : "Shift-click another turn to see the range as one diff"),
+    );
     this.#paging.hidden = !log.more && !before;
-    this.#drawPaging(log);
+    this.#drawPaging(log, before);
   }
 
-  #drawPaging(log) {
-    const turnTo = (starts) => {
-      this.pageStarts = starts;
-      this.#list.scrollTop = 0;
-      this.refresh();
-    };
+  #drawPaging(log, before) {
     const jump = ({ target }) => {
       if (!target.reportValidity() || !target.value) return;
-      turnTo([target.valueAsNumber + 1]);
-      go({ ref: target.valueAsNumber });
+      location.hash = address({ ref: target.valueAsNumber, before: target.valueAsNumber + 1 });
     };
-    const starts = this.pageStarts;
     if (!this.#paging.firstChild) {
       fill(
         this.#paging,
@@ -168,11 +201,14 @@ export class Timeline {
         h("span"),
       );
     }
-    const older = () => turnTo([...starts, log.turns.at(-1).id]);
-    fill(
-      this.#paging.firstChild,
-      button("‹ Newer", () => turnTo(starts.slice(0, -1)), { key: "K", disabled: !starts.length }),
-    );
+    // The log is paged in one direction, so each page notes the one that led to it.
+    const note = (start) => `newer than ${address({ ...listing(), before: start })}`;
+    const older = () => {
+      remember(note(log.turns.at(-1).id), before ?? null);
+      amend({ before: log.turns.at(-1).id });
+    };
+    const newer = () => amend({ before: recall(note(before)) ?? undefined });
+    fill(this.#paging.firstChild, button("‹ Newer", newer, { key: "K", disabled: !before }));
     fill(this.#paging.lastChild, button("Older ›", older, { key: "J", disabled: !log.more }));
   }
 }

@@ -2,7 +2,8 @@
 
 import { fileAddress, textPage } from "./api.js";
 import { fill, h } from "./dom.js";
-import { size, visible, visibleText } from "./format.js";
+import { shownPath, size, visibleText } from "./format.js";
+import { secretCover } from "./secrets.js";
 import { button, load, openDialog, pager } from "./widgets.js";
 
 const LARGEST_IMAGE = 20 << 20;
@@ -19,14 +20,12 @@ export function picture(source, caption) {
 export const downloadLink = (source) =>
   h("a.button", { href: fileAddress("download", source), download: "" }, "Download");
 
-export const secretCover = (reveal) =>
-  h("p.placeholder", {}, "Hidden, as the name suggests a secret.", button("Show contents", reveal));
-
 export function openViewer(source, { bytes, secret, version }) {
-  const { body, footer, close } = openDialog(`${visible(source.path)} (${version})`, "wide");
+  const { body, footer, close } = openDialog(`${shownPath(source.path)} (${version})`, "wide");
   const pages = h("div.grow");
+  const contents = h("div");
   const showPage = (page) =>
-    load(body, async () => {
+    load(contents, async () => {
       const found = await textPage(source, page);
       fill(pages, pager(page, found.pages, showPage, size(found.size)));
       if (found.text === null) return h("p.placeholder", {}, `Binary contents, ${size(found.size)}.`);
@@ -34,8 +33,11 @@ export function openViewer(source, { bytes, secret, version }) {
         ? h("pre", {}, visibleText(found.text))
         : h("p.placeholder", {}, "This file is empty.");
     });
-  const show = () => (isImage(source.path, bytes) ? fill(body, picture(source, size(bytes))) : showPage(0));
+  function show() {
+    if (isImage(source.path, bytes)) return picture(source, size(bytes));
+    showPage(0);
+    return contents;
+  }
   fill(footer, pages, downloadLink(source), button("Close", close));
-  if (secret) fill(body, secretCover(show));
-  else show();
+  fill(body, secret ? secretCover(show, () => fill(pages)) : show());
 }

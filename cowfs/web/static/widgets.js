@@ -1,7 +1,7 @@
 // The small parts that several views share.
 
 import { fill, h } from "./dom.js";
-import { number, plural, visible, visibleText } from "./format.js";
+import { number, plural, shownPath, visible, visibleText } from "./format.js";
 
 const PROBLEMS_SHOWN = 100;
 
@@ -12,6 +12,24 @@ export const badge = (text, tone = "") => h(`span.badge.${tone}`, {}, text);
 
 export const coverageBadge = (coverage) =>
   ({ partial: badge("partly covered", "warn"), none: badge("not covered", "bad") })[coverage];
+
+export const outcomeBadge = (outcome) =>
+  ({
+    partial: badge("done in part", "warn"),
+    interrupted: badge("interrupted: repeat it", "bad"),
+    running: badge("under way", "live"),
+  })[outcome];
+
+export const undoneBadge = ({ undone, partly_undone: partly }) =>
+  undone ? badge("undone") : partly && badge("partly undone", "warn");
+
+// It stays at the top of its pane, and may wrap. Whatever is scrolled into view must come to rest below it.
+export function toolbar(...controls) {
+  const element = h("div.actions.toolbar", {}, controls);
+  const tell = () => element.closest("main")?.style.setProperty("--toolbar", `${element.offsetHeight}px`);
+  new ResizeObserver(tell).observe(element);
+  return element;
+}
 
 export function counts({ added, modified, deleted }) {
   const words = `${added} added, ${modified} modified, ${deleted} deleted`;
@@ -46,7 +64,7 @@ export function problems(entries, total = entries.length) {
     "ul.problems",
     {},
     shown.map(({ path, reason }) =>
-      h("li", {}, path && h("code", {}, visible(path)), reason && ` ${visible(reason)}`),
+      h("li", {}, path && h("code", {}, shownPath(path)), reason && ` ${visible(reason)}`),
     ),
     total > shown.length && h("li", {}, `and ${number(total - shown.length)} more`),
   );

@@ -1,0 +1,71 @@
+// The fields above the timeline. What they hold lives in the address.
+
+import { call } from "./api.js";
+import { fill, h } from "./dom.js";
+import { shownPath, typedPath } from "./format.js";
+import { amend, packed, route, unpacked } from "./route.js";
+
+const asTyped = { toField: (value) => value, toAddress: (text) => text };
+const FIELDS = {
+  search: { placeholder: "Search changed text", key: "S", ...asTyped },
+  path: {
+    placeholder: "Filter by path",
+    key: "/",
+    toField: (value) => shownPath(unpacked(value)),
+    toAddress: (text) => packed(typedPath(text.trim())),
+  },
+  session: { placeholder: "Session", ...asTyped, toAddress: (text) => text.trim() },
+};
+
+export class Filters {
+  #inputs = new Map();
+  #applied = {};
+  #sessions = new Set();
+  #lists = { path: h("datalist", { id: "paths" }), session: h("datalist", { id: "sessions" }) };
+
+  constructor() {
+    for (const name of Object.keys(FIELDS)) this.#inputs.set(name, this.#field(name));
+    this.#inputs.get("path").onfocus = () => this.#suggestPaths();
+    this.element = h("div.filters", {}, [...this.#inputs.values()], Object.values(this.#lists));
+  }
+
+  #field(name) {
+    const { placeholder, key, toAddress } = FIELDS[name];
+    const apply = () => {
+      const value = toAddress(input.value);
+      if (value === (route()[name] ?? "")) return;
+      amend({ [name]: value, before: undefined, within: undefined, page: undefined });
+    };
+    const oninput = ({ inputType }) => (!input.value || inputType === "insertReplacementText") && apply();
+    const properties = { type: "search", placeholder, ariaLabel: placeholder, "data-key": key };
+    const input = h("input", { ...properties, onchange: apply, oninput });
+    if (this.#lists[name]) input.setAttribute("list", this.#lists[name].id);
+    return input;
+  }
+
+  async #suggestPaths() {
+    const { paths } = await call("paths").catch(() => ({ paths: [] }));
+    fill(
+      this.#lists.path,
+      paths.map((path) => h("option", { value: shownPath(path) })),
+    );
+  }
+
+  suggestSessions(turns) {
+    for (const { session } of turns) {
+      if (!session || this.#sessions.has(session)) continue;
+      this.#sessions.add(session);
+      this.#lists.session.append(h("option", { value: session }));
+    }
+  }
+
+  // Follows Back and a reload, but leaves alone what is still being typed.
+  showAddress() {
+    for (const [name, input] of this.#inputs) {
+      const value = route()[name] ?? "";
+      if (value !== this.#applied[name] && value !== FIELDS[name].toAddress(input.value))
+        input.value = FIELDS[name].toField(value);
+      this.#applied[name] = value;
+    }
+  }
+}

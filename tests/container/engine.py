@@ -1,5 +1,7 @@
 """Podman with storage of its own, and the project's image built on a Debian made by debootstrap."""
 
+import fcntl
+import functools
 import os
 import shutil
 import ssl
@@ -43,34 +45,46 @@ def podman(*arguments, status=0, timeout=100, **options):
 def _make_base():
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         subprocess.run(["debootstrap", "--variant=minbase", "bookworm", f"{scratch}/root"], check=True)
+        # Nothing here need outlast a crash, and dpkg would sync every file that a build installs.
+        Path(scratch, "root/etc/dpkg/dpkg.cfg.d/unsafe-io").write_text("force-unsafe-io\n")
+        shutil.rmtree(f"{scratch}/root/var/cache/apt")
         subprocess.run(["tar", "cf", f"{scratch}/root.tar", "-C", f"{scratch}/root", "."], check=True)
         podman("import", f"{scratch}/root.tar", BASE)
 
 
-def _lend_pip_settings():
-    """Behind a mirror or a proxy, pip needs this machine's index and certificates while it builds."""
-    shutil.copyfile(ssl.get_default_verify_paths().cafile, CACHE / "certificates.pem")
-    lines = ["[global]", "cert = /run/certificates.pem"]
-    if index := os.environ.get("PIP_INDEX_URL"):
-        lines.append(f"index-url = {index}")
-    (CACHE / "pip.conf").write_text("\n".join(lines) + "\n")
+def pip_settings():
+    """Flags that lend pip this machine's index and certificates, which it needs behind a mirror."""
     return [f"-v={CACHE}/certificates.pem:/run/certificates.pem:ro", f"-v={CACHE}/pip.conf:/etc/pip.conf:ro"]
 
 
-def build_image():
+@functools.cache
+def prepare():
+    """Makes `BASE`. Tests in other processes may want it at the same moment."""
     CACHE.mkdir(parents=True, exist_ok=True)
-    (CACHE / "containers.conf").write_text(_CONFIGURATION)
-    if podman("image", "exists", BASE, status=None).returncode:
-        _make_base()
+    lines = ["[global]", "cert = /run/certificates.pem"]
+    if index := os.environ.get("PIP_INDEX_URL"):
+        lines.append(f"index-url = {index}")
+    files = {
+        "containers.conf": _CONFIGURATION,
+        "pip.conf": "\n".join(lines) + "\n",
+        "certificates.pem": Path(ssl.get_default_verify_paths().cafile).read_text(),
+    }
+    with open(CACHE / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for name, text in files.items():
+            (CACHE / "new").write_text(text)
+            (CACHE / "new").rename(CACHE / name)
+        if podman("image", "exists", BASE, status=None).returncode:
+            _make_base()
+
+
+def build(tag, *arguments):
+    """Builds on `BASE`, which the Dockerfile takes as its argument of that name."""
+    prepare()
     # Only Docker's image format has a place for a health check.
     flags = ["--format=docker", "--layers", "--pull-never", "--isolation=chroot", "--network=host"]
-    podman(
-        "build",
-        *flags,
-        *_lend_pip_settings(),
-        f"--build-arg=BASE={BASE}",
-        "-t",
-        IMAGE,
-        CHECKOUT,
-        timeout=1500,
-    )
+    podman("build", *flags, *pip_settings(), f"--build-arg=BASE={BASE}", "-t", tag, *arguments, timeout=1500)
+
+
+def build_image():
+    build(IMAGE, CHECKOUT)

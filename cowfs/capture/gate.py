@@ -15,7 +15,7 @@ from cowfs.capture.deferred import Deferred
 from cowfs.capture.exclusion import Exclusion
 from cowfs.capture.guard import Guard
 from cowfs.capture.identity import Identities
-from cowfs.capture.intents import Intent
+from cowfs.capture.intents import Intent, Name
 from cowfs.capture.ledger import OpenStep
 from cowfs.capture.loans import Loans
 from cowfs.capture.policy import Policy
@@ -26,6 +26,8 @@ from cowfs.store.keys import change_key, id_value, inode_key, returned_key
 from cowfs.store.records import BLOCK, Change, Place, block_count, encode, meta_of, mtime_of
 from cowfs.store.store import OUT_OF_SPACE, Store
 from cowfs.tree.nodes import WRITE, Node, Tree
+
+Changed = set[Node | Name]
 
 _OPERATION_NS = 10**9
 _NO_BYTES = (2**62, 2**62)
@@ -54,7 +56,7 @@ class Gate:
         self.preimages = PreImages(store, tree, policy, self._exclusion)
         self.loans = Loans(store, tree, self.identities)
         tree.while_lent = self.loans.on_record
-        self.changed: set[Node] = set()  # by us, since the watcher last looked
+        self.changed: Changed = set()  # by us, since the watcher last looked
         self._step: OpenStep
         self._intents: Sequence[Intent] = ()
 
@@ -260,6 +262,7 @@ class Gate:
         change.before = meta_of(info, xattrs, tree.readlink(node) if kind == S_IFLNK else b"")
         if info.st_nlink > 1 and kind != S_IFDIR:
             writes[inode_key(node.id)] = id_value(change.oid)
+            self.identities.knows_inodes = True
         return True
 
     def _note_return(self, step: OpenStep, deletion: Change, change: Change, writes: Writes) -> None:
@@ -289,6 +292,10 @@ class Gate:
         assert node is not None
         if self.preimages.streamed:
             self.preimages.forget_stream(node)
+        if intent.unlinked:
+            self.changed.add(intent.unlinked)
+        if intent.linked:
+            self.changed.add(intent.linked)
         if change:
             record = step.record
             record.first, record.last = record.first or change.seq, change.seq

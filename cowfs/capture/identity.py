@@ -20,6 +20,7 @@ class Identities:
     def __init__(self, store: Store, tree: Tree) -> None:
         self._store = store
         self._tree = tree
+        self.knows_inodes = next(store.tables.scan(b"i", b"j"), None) is not None
 
     def of_directory(self, directory: Node) -> int:
         """Adopts the directory and its ancestors if history has not met them."""
@@ -86,6 +87,8 @@ class Identities:
 
     def _by_inode(self, node: Node, info: os.stat_result) -> int:
         """A file that once had other names may have been met under one of those."""
+        if not self.knows_inodes:
+            return 0
         oid = self._store.id_at(inode_key(node.id))
         record = self._store.object(oid) if oid else None
         change = self._store.change(record.last) if record else None

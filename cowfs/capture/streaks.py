@@ -84,14 +84,15 @@ class Streaks:
         # Files that were edited or replaced come before new ones.
         streaks.sort(key=lambda streak: streak.change.before is None)
         for index, streak in enumerate(streaks):
-            self._seal(streak, with_copy=index < _COPIED_FILES)
+            self._seal(streak, index < _COPIED_FILES)
+        self._store.put_sealed([streak.change for streak in streaks])
         self.open.clear()
         self._store.state.sealed = self._store.state.clock
         self._store.put_state()
 
     def seal(self, oid: int) -> None:
         self._seal(self.open[oid], with_copy=True)
-        del self.open[oid]
+        self._store.put_sealed([self.open.pop(oid).change])
 
     def _seal(self, streak: Streak, with_copy: bool) -> None:
         if streak.lease is not None:
@@ -107,7 +108,6 @@ class Streaks:
                         self._copy(change, node, info)
         change.after = meta_of(streak.info or info, streak.xattrs, streak.target)
         change.wrote = streak.wrote
-        self._store.put_sealed(change)
 
     def _is_worth_copying(self, node: Node, info: Stat, streak: Streak) -> bool:
         if node.kind != S_IFREG or not streak.wrote or self._store.full or self._store.reserve_spent:

@@ -12,7 +12,9 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/fuse.h>
+#include <limits.h>
 #include <stddef.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -31,6 +33,7 @@
 #define WRITE_KILLS_PRIVILEGES (1 << 2)
 #define DEVICE_SHIFT 52 /* as in tree/nodes.py */
 #define DECLINED (-100000)
+#define NO_ANSWER (-100001)
 
 enum { ACCESS_PATH, ACCESS_READ, ACCESS_WRITE };
 
@@ -44,7 +47,7 @@ NAMES(DECLARE)
 /* What the constructor is given. _shortcuts.pyi says what each is. */
 #define PARTS(X) \
     X(acquire) X(release) X(nodes) X(other_devices) X(new_node) X(open_node) X(start_watching) X(sorted_batch) \
-    X(leases) X(changed) X(errno_of)
+    X(leases) X(changed) X(forget) X(errno_of)
 #define FIELD(name) PyObject *name;
 
 typedef struct {
@@ -322,9 +325,15 @@ static long read_file(Shortcuts *self, PyObject *node, PyObject *parent, const s
 /* The kernel asks for security.capability before a write or chown, and there is almost never one. */
 static long missing_xattr(PyObject *node, const char *key)
 {
-    int is_missing = number(node, access_) >= ACCESS_READ &&
-                     fgetxattr((int)number(node, fd_), key, NULL, 0) < 0 && errno == ENODATA;
-    return is_missing ? -ENODATA : DECLINED;
+    if (number(node, access_) >= ACCESS_READ)
+        return fgetxattr((int)number(node, fd_), key, NULL, 0) < 0 && errno == ENODATA ? -ENODATA : DECLINED;
+    PyObject *parent = borrowed(node, parent_);
+    int directory = parent == Py_None || number(node, kind_) != S_IFREG ? -1 : (int)number(parent, fd_);
+    const char *name = directory < 0 ? NULL : PyBytes_AsString(borrowed(node, name_));
+    char path[PATH_MAX];
+    if (!name || snprintf(path, sizeof path, "/proc/self/fd/%d/%s", directory, name) >= PATH_MAX)
+        return DECLINED;
+    return lgetxattr(path, key, NULL, 0) < 0 && errno == ENODATA ? -ENODATA : DECLINED;
 }
 
 /* Changing */
@@ -452,6 +461,11 @@ static int is_plain_directory(PyObject *node)
 static long choose(Shortcuts *self, const struct fuse_in_header *header)
 {
     const void *body = header + 1;
+    if (header->opcode == FUSE_FORGET) {
+        unsigned long long id = header->nodeid, count = ((const struct fuse_forget_in *)body)->nlookup;
+        Py_XDECREF(PyObject_CallFunction(self->forget, "KK", id, count));
+        return NO_ANSWER;
+    }
     PyObject *node = by_number(self->nodes, header->nodeid);
     if (!node || number(node, is_reborn_) || header->pid == *(uint32_t *)self->bypassing_thread.buf)
         return DECLINED;
@@ -502,7 +516,7 @@ static long answer(Shortcuts *self, const struct fuse_in_header *header)
     case FUSE_IOCTL: /* Unlike other refusals this is not remembered, and every isatty() sends one. */
         return -ENOTTY;
     case FUSE_LOOKUP: case FUSE_READDIRPLUS: case FUSE_GETATTR: case FUSE_READ: case FUSE_GETXATTR:
-    case FUSE_WRITE: case FUSE_SETATTR:
+    case FUSE_WRITE: case FUSE_SETATTR: case FUSE_FORGET:
         break;
     default:
         return DECLINED;
@@ -519,17 +533,21 @@ static long answer(Shortcuts *self, const struct fuse_in_header *header)
     return result;
 }
 
-static PyObject *next_declined(Shortcuts *self, PyObject *Py_UNUSED(nothing))
+static PyObject *next_declined(Shortcuts *self, PyObject *last_answer)
 {
     const struct fuse_in_header *header = self->request.buf;
-    for (long result = DECLINED;;) {
+    char *data = NULL;
+    Py_ssize_t result = NO_ANSWER;
+    if (last_answer != Py_None && PyBytes_AsStringAndSize(last_answer, &data, &result))
+        return NULL;
+    for (;; data = self->answer) {
         ssize_t length;
         int error;
         Py_BEGIN_ALLOW_THREADS
-        if (result != DECLINED) {
+        if (result != NO_ANSWER && header->opcode != FUSE_FORGET) {
             size_t size = result > 0 ? result : 0;
             struct fuse_out_header out = {sizeof out + size, result < 0 ? result : 0, header->unique};
-            struct iovec parts[] = {{&out, sizeof out}, {self->answer, size}};
+            struct iovec parts[] = {{&out, sizeof out}, {data, size}};
             /* This fails only if the client was killed or the mount is going, and the read tells which. */
             length = writev(self->device, parts, 2);
         }
@@ -586,7 +604,7 @@ static int initialise(Shortcuts *self, PyObject *args, PyObject *keywords)
 }
 
 static PyMethodDef methods[] = {
-    {"next_declined", (PyCFunction)next_declined, METH_NOARGS, NULL},
+    {"next_declined", (PyCFunction)next_declined, METH_O, NULL},
     {"counts", (PyCFunction)counts, METH_NOARGS, NULL},
     {NULL},
 };

@@ -2,6 +2,7 @@ import mmap
 from array import array
 from collections.abc import Callable
 
+from cowfs.capture.gate import Changed
 from cowfs.capture.leases import Leases
 from cowfs.store.directory import Stamps
 from cowfs.tree.nodes import Node
@@ -24,10 +25,12 @@ class Shortcuts:
         start_watching: Callable[[Node], int],  # returns the seconds for which it may be cached
         sorted_batch: Callable[[int, int, int], bytes | None],
         leases: Leases,
-        changed: set[Node],  # takes each node that is changed under a lease
+        changed: Changed,  # takes each node that is changed under a lease
+        forget: Callable[[int, int], None],
         errno_of: Callable[[Exception], int],
     ) -> None: ...
-    def next_declined(self) -> int:
-        """Serves until a request needs a handler, leaves that in `request`, and returns its length."""
+    def next_declined(self, answer: bytes | None, /) -> int:
+        """Sends `answer` to the last request. Then serves until one needs a handler, leaves that in
+        `request`, and returns its length."""
     def counts(self) -> list[int]:
         """The requests read so far, by opcode."""

@@ -81,15 +81,17 @@ class Accelerator:
 
     def serve(self) -> None:
         """Returns when the kernel ends the connection."""
-        buffer, device, lock = self._request, self._device, self._recorder.lock
+        buffer, lock = self._request, self._recorder.lock
         view, next_declined = memoryview(buffer), self._shortcuts.next_declined
         charade, pretending = self._charade, Handlers(self._charade).by_opcode
-        handlers, unpack, pack = self._handlers.by_opcode, IN_HEADER.unpack_from, OUT_HEADER.pack
+        handlers, unpack = self._handlers.by_opcode, IN_HEADER.unpack_from
+        reply = None
         while True:
             try:
-                length = next_declined()
+                length = next_declined(reply)
             except OSError:
                 return
+            reply = None
             opcode, unique, node_id, uid, gid, thread = unpack(buffer)
             handler = (pretending if thread == charade.thread else handlers).get(opcode)
             if handler is None:
@@ -104,10 +106,7 @@ class Accelerator:
                 self._fail(unique, errno_of(error))
             else:
                 if isinstance(answer, bytes):
-                    try:
-                        os.writev(device, (pack(16 + len(answer), 0, unique), answer))
-                    except OSError:
-                        continue  # Its client was killed, or the mount is going.
+                    reply = answer
                 elif answer:
                     self._put_aside(unanswered.parse(view[:length]), answer, lambda *_: b"")
 

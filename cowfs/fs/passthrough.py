@@ -76,6 +76,7 @@ class Passthrough:
             sorted_batch=self._listings.batch,
             leases=recorder.streaks.leases,
             changed=recorder.gate.changed,
+            forget=self.forget,
             errno_of=errno_of,
         )
 
@@ -264,4 +265,6 @@ class Passthrough:
         )
 
     def set_xattr(self, caller: Caller, node: Node, key: bytes, value: bytes | None, flags: int = 0) -> None:
-        self._editor.set_xattr(self._step_for(caller[2], caller[0], node), node, key, value, flags)
+        step = self._step_for(caller[2], caller[0], node)
+        self._editor.set_xattr(step, node, key, value, flags)
+        self._lease(step, node, caller[2])

@@ -16,6 +16,7 @@ from pathlib import Path
 from stat import S_IFDIR, S_IFREG
 from typing import TypeVar
 
+from cowfs.capture.gate import Changed
 from cowfs.capture.kernel import Touched
 from cowfs.capture.recorder import Recorder
 from cowfs.fs.invalidate import Invalidator, Stale
@@ -53,6 +54,13 @@ class _Announcing(set[Item]):
         if not self:
             self._announce()
         super().add(item)
+
+
+def _is_as_we_left_it(node: Node, mask: int) -> bool:
+    """A directory's ctime also moves with its entries, which have events of their own."""
+    info = os.fstat(node.fd)
+    is_unchanged = node.stamp == info.st_ctime_ns + info.st_size
+    return info.st_nlink > 0 and (is_unchanged or (node.kind == S_IFDIR and not mask & _ATTRIB))
 
 
 class Watcher:
@@ -192,7 +200,8 @@ class Watcher:
         drained_at = self._drained_at
         events = self._read_events()
         self._was_quiet = self._stamps.last_change < drained_at
-        self._each(list(events.items()), lambda event: self._on_event(*event[0], event[1], ours))
+        unexplained = self._without_our_own(events, ours)
+        self._each(unexplained, lambda event: self._on_event(*event[0], event[1], ours))
         if _OVERFLOW in events:
             with self._lock:
                 watched = list(self._watched.values())
@@ -235,7 +244,25 @@ class Watcher:
                     break
         return events
 
-    def _on_event(self, watch: int, name: bytes, mask: int, ours: set[Node]) -> None:
+    def _without_our_own(self, events: Events, ours: Changed) -> list[tuple[tuple[int, bytes], int]]:
+        """Drops those that our own changes explain, which during heavy writing is nearly all."""
+        found = []
+        with self._lock:
+            for event in events.items():
+                (watch, name), mask = event
+                directory = self._watched.get(watch)
+                if directory is None or mask & _IGNORED or (mask & _NAMING and (directory, name) not in ours):
+                    found.append(event)
+                    continue
+                node = (directory.children or {}).get(name) if name else directory
+                if node is None:
+                    if mask & _ARRIVED or not mask & _LEFT:
+                        found.append(event)
+                elif mask & _LEFT or node.fd < 0 or node not in ours or not _is_as_we_left_it(node, mask):
+                    found.append(event)
+        return found
+
+    def _on_event(self, watch: int, name: bytes, mask: int, ours: Changed) -> None:
         """Our own changes raise events too. A ctime that we have not seen tells the others apart."""
         tree = self._tree
         node = watched = self._watched.get(watch)
@@ -245,12 +272,15 @@ class Watcher:
         if mask & _IGNORED:
             self._lose(watched)
             return
-        if mask & _NAMING:
+        is_our_name = (watched, name) in ours or (watched, name) in self._editor.changed
+        if mask & _NAMING and not is_our_name:
             tree.outdated.add(watched)
         if not name:
             self._compare(watched)
         elif known or mask & _ARRIVED or self._was_quiet:
             node = self._look_again(watched, name)
+            if mask & _NAMING and node is not known:
+                tree.outdated.add(watched)
             # Our own removals leave no node behind, so only a quiet mount tells an unknown name's from them.
             if node is None and mask & _LEFT and (known or (self._was_quiet and not mask & _ARRIVED)):
                 gone = (

@@ -90,12 +90,13 @@ class Catalog:
     def put_change(self, change: Change) -> None:
         self.tables.stage(change_key(change.seq), encode(change))
 
-    def put_sealed(self, change: Change) -> None:
-        """For a change that the gate has kept in memory. Its blocks may have been folded or purged since."""
+    def put_sealed(self, changes: list[Change]) -> None:
+        """For those that the gate has kept in memory. Their blocks may have been folded or purged since."""
         self.tables.derive()
-        if change.saved and (stored := self.change(change.seq)):
-            change.saved, change.lost = stored.saved, stored.lost
-        self.put_change(change)
+        for change in changes:
+            if change.saved and (stored := self.change(change.seq)):
+                change.saved, change.lost = stored.saved, stored.lost
+        self.tables.stage_unrelated({change_key(change.seq): encode(change) for change in changes})
 
     def object(self, oid: int) -> Object | None:
         value = self.tables.get(object_key(oid))

@@ -29,6 +29,7 @@ class Model(RuleBasedStateMachine):
     """A subclass gives it a `client`, and the methods `mount`, `operate` and `expect`."""
 
     client = None
+    note = staticmethod(note)
 
     def __init__(self):
         super().__init__()
@@ -54,7 +55,7 @@ class Model(RuleBasedStateMachine):
         self.now = snapshot
 
     def call(self, method, **params):
-        note(f"{method} {params!a}")
+        self.note(f"{method} {params!a}")
         return self.client.call(method, params)
 
     def applied(self, report, expected):
@@ -106,7 +107,7 @@ class Model(RuleBasedStateMachine):
                 self.call("checkpoint", name=f"at-{step}")
                 self.checkpoints[f"at-{step}"] = self.now
         self.call("end")
-        note(f"# that was turn {turn}")
+        self.note(f"# that was turn {turn}")
         self.note_change(turn, start)
 
     @rule(first=operations, second=operations)
@@ -117,7 +118,7 @@ class Model(RuleBasedStateMachine):
     @rule(numbers=operations)
     def a_person_edits(self, numbers):
         self.mount()
-        note("# in no turn")
+        self.note("# in no turn")
         self.operate(numbers)
 
     @precondition(changed_something)
@@ -172,7 +173,7 @@ class Model(RuleBasedStateMachine):
             self.unpredicted(report, stays)
 
     def unpredicted(self, report, stays=False):
-        note(f"# {report['outcome']} {report['conflicts']!a}")
+        self.note(f"# {report['outcome']} {report['conflicts']!a}")
         if not report["ref"]:
             assert report["outcome"] != "done"
             self.expect(self.now)

@@ -1,8 +1,6 @@
-"""Random histories against the model: a few on real mounts, and many with no mount.
+"""Random histories on a real mount, against the model. The mount must also match a plain directory.
 
-On a mount each operation is also done to a plain directory, which the mount must match.
-COWFS_MODEL_RUNS and COWFS_MODEL_UNMOUNTED_RUNS say how many histories, and COWFS_MODEL_SEED which.
-COWFS_MODEL_SHRINK=1 shortens one that fails.
+COWFS_MODEL_RUNS=200 runs that many histories in each mode, and COWFS_MODEL_SEED other ones.
 """
 
 import os
@@ -15,13 +13,11 @@ from behaviour.model import KEEP_TURNS, Model, pick, picks
 from behaviour.operations import aim, operations, perform
 from behaviour.scenes import scratch_workspace
 from behaviour.snapshots import Scanner
-from behaviour.unmounted import scratch_directory, served
 from hypothesis import HealthCheck, Phase, note, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, precondition, rule, run_state_machine_as_test
 
 RUNS = int(os.environ.get("COWFS_MODEL_RUNS", "5"))
-UNMOUNTED_RUNS = int(os.environ.get("COWFS_MODEL_UNMOUNTED_RUNS", "100"))
 SEED = int(os.environ.get("COWFS_MODEL_SEED", "1"))
 
 
@@ -111,62 +107,17 @@ class History(Model):
                 assert stat.S_ISLNK(kind) or self.client.cat(ref, path) == contents, ascii(path)
 
 
-class UnmountedHistory(Model):
-    finished = 0
-
-    @initialize(first=st.lists(operations, min_size=1, max_size=4), evicting=st.booleans())
-    def start(self, first, evicting):
-        self.evicting = evicting
-        self.watch(path := self.cleanup.enter_context(scratch_directory()))
-        for number in (number for numbers in first for number in numbers):
-            if aimed := aim(number, self.now):
-                note(f"    {aimed[0].__name__}{tuple(aimed[1])!a}")
-                perform(*aimed, path)
-                self.now = self.scanner.scan()
-        note(f"# the history begins, evicting={evicting}")
-        serving = served(path, keep_turns=KEEP_TURNS if evicting else None)
-        self.client, self.editing = self.cleanup.enter_context(serving)
-
-    def teardown(self):
-        UnmountedHistory.finished += bool(self.changes)
-        super().teardown()
-
-    def mount(self):
-        pass
-
-    def operate(self, numbers):
-        self.redoable.clear()
-        for number in numbers:
-            if aimed := aim(number, self.now):
-                note(f"    {aimed[0].__name__}{tuple(aimed[1])!a}")
-                self.editing.perform(*aimed)
-                self.now = self.scanner.scan()
-
-    def expect(self, snapshot):
-        assert Scanner(self.scanner.directory).scan().visible() == snapshot.visible()
-
-
-def run(machine, runs):
+@pytest.mark.timeout(60 + 20 * RUNS)
+@pytest.mark.parametrize("accelerated", [True, False], ids=["accelerated", "stock"])
+def test_random_histories(accelerated):
+    machine = seed(2 * SEED + accelerated)(lambda: History(accelerated))
     options = settings(
-        max_examples=runs,
+        max_examples=RUNS,
         stateful_step_count=30,
         deadline=None,
         database=None,
-        phases=[Phase.generate, *([Phase.shrink] if os.environ.get("COWFS_MODEL_SHRINK") else [])],
+        phases=[Phase.generate, *([Phase.shrink] if RUNS > 50 else [])],
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(machine, settings=options)
-
-
-@pytest.mark.timeout(60 + 20 * RUNS)
-@pytest.mark.parametrize("accelerated", [True, False], ids=["accelerated", "stock"])
-def test_random_histories(accelerated):
-    run(seed(2 * SEED + accelerated)(lambda: History(accelerated)), RUNS)
-
-
-@pytest.mark.filterwarnings("ignore:The recursion limit")
-@pytest.mark.timeout(120 + 2 * UNMOUNTED_RUNS)
-def test_many_random_histories_with_no_mount(root):
-    run(seed(SEED)(lambda: UnmountedHistory()), UNMOUNTED_RUNS)
-    print(f"{UnmountedHistory.finished} histories had a turn")

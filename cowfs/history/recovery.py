@@ -145,6 +145,7 @@ def recover(
         start = min(max(step.point, min(step.last, state.sealed)) for step in steps.values())
         changes = list(store.readable_changes(start))
         _retract_unperformed(store, changes, live, identities)
+        changes = _without_unperformed_batch(changes, live, identities)
         still_open = {info.st_ino: info for info in map(os.fstat, open_files) if info.st_nlink}
         spans: dict[StepId, list[int]] = {}
         for change in changes:
@@ -196,6 +197,23 @@ def _retract_unperformed(store: Store, changes: list[Change], live: Live, identi
         live.forget_directories()
         if first.seq in store.held.files:
             _unlink_held(store, changes, live, first)
+
+
+def _without_unperformed_batch(changes: list[Change], live: Live, identities: Identities) -> list[Change]:
+    """A restore records many creations at once, before it performs any: see capture/refilling.py."""
+    unperformed = [
+        change
+        for change in {change.oid: change for change in changes}.values()
+        if change.step[0] < 0
+        and not change.before
+        and not change.after
+        and change.linked
+        and not live.at(change.linked)
+    ]
+    identities.retract(unperformed)
+    live.forget_directories()
+    retracted = {change.seq for change in unperformed}
+    return [change for change in changes if change.seq not in retracted]
 
 
 def _unlink_held(store: Store, changes: list[Change], live: Live, retracted: Change) -> None:

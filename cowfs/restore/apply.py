@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import threading
 from collections.abc import Callable
 from stat import S_IFDIR, S_IFLNK, S_IFREG, S_IMODE
 from typing import Literal
@@ -11,15 +10,18 @@ from typing import Literal
 import msgspec
 
 from cowfs.capture.deferred import patiently
-from cowfs.capture.editor import OMIT, Editor, Time
+from cowfs.capture.editor import OMIT, Time
 from cowfs.capture.kernel import Touched
 from cowfs.capture.ledger import OpenStep
+from cowfs.capture.recorder import Recorder
+from cowfs.capture.refilling import Failure
 from cowfs.errors import CowfsError
 from cowfs.history.live import Entry
 from cowfs.history.reader import Reader, add_gap
 from cowfs.history.versions import Content, Version
 from cowfs.linux import libc
 from cowfs.restore.plan import Action, Plan, Problem
+from cowfs.restore.refill import Refill
 from cowfs.restore.times import fresh_times
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import BLOCK, SPARE_PREFIX, Gap, Meta, meta_of
@@ -34,8 +36,7 @@ class Applier:
     def __init__(
         self,
         reader: Reader,
-        editor: Editor,
-        lock: threading.Lock,
+        recorder: Recorder,
         step: OpenStep,
         keep_times: bool,
         touched: list[Touched],
@@ -43,8 +44,9 @@ class Applier:
         self._reader = reader
         self._live = reader.live
         self._tree = reader.live.tree
-        self._editor = editor
-        self._lock = lock
+        self._recorder = recorder
+        self._editor = recorder.editor
+        self._lock = recorder.lock
         self._step = step
         self._keep_times = keep_times
         self._times: dict[Action, int] = {}
@@ -53,6 +55,7 @@ class Applier:
         self._made: dict[int, Node] = {}
         self._rewritten: set[Node] = set()
         self.failed: set[Action] = set()
+        self.failed_objects: set[int] = set()  # of the plan's trees
         self.failures: list[Problem] = []
         self.gaps: dict[str, Gap] = {}  # the failures that lie in the recording
         self._touched = touched
@@ -76,19 +79,25 @@ class Applier:
             for a in removals
             if a.current and a.current.node.kind != S_IFDIR and a.current.node not in links
         ]
-        done = 0
+        done, total = 0, len(actions) + len(plan.trees)
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            progress(done, total)
+
         for stage, chosen in (self._clear, early), (self._place, [a for a in actions if not a.removes]):
             for action in chosen:
                 self._attempt(stage, action)
-                done += 1
-                progress(done, len(actions))
+                advance(1)
         for action, entry in self._still_to_remove(actions):
             if action not in self.failed:
                 self._attempt(lambda _: self._remove(entry), action)  # noqa: B023
             if action.removes and entry is action.current:
-                done += 1
-                progress(done, len(actions))
+                advance(1)
         self._unpark()
+        for oid, top in plan.tops().items():
+            self._refill(plan, oid, top, advance)
         for action in reversed(actions):
             if action.target and action.target.kind == S_IFDIR and action not in self.failed:
                 self._attempt(lambda action: self._finish_directory(action, directory_mtimes), action)
@@ -96,17 +105,38 @@ class Applier:
             self._attempt(self._place, action)
         if self._keep_times:
             self._live.forget_directories()
-            for oid, mtime in directory_mtimes.items():
-                self._set_directory_time(oid, mtime)
+            refilled = plan.trees.contents.keys() - plan.trees.tops
+            for oid in directory_mtimes.keys() - refilled:
+                self._set_directory_time(oid, directory_mtimes[oid])
 
     def _attempt(self, stage: Callable[[Action], None], action: Action) -> None:
         try:
             stage(action)
         except (OSError, Unavailable, CowfsError) as error:
             self.failed.add(action)
-            if not isinstance(error, OSError):
-                add_gap(self.gaps, str(error), 1, [action.path])
-            self.failures.append((action.path, getattr(error, "strerror", None) or str(error)))
+            self._fail(action.path, error)
+
+    def _fail(self, path: bytes, error: Failure) -> None:
+        if not isinstance(error, OSError):
+            add_gap(self.gaps, str(error), 1, [path])
+        self.failures.append((path, getattr(error, "strerror", None) or str(error)))
+
+    def _refill(self, plan: Plan, oid: int, top: Action, advance: Callable[[int], None]) -> None:
+        node, trees = top.folder and top.folder.node, plan.trees
+        try:
+            if not node or not top.target:
+                raise OSError(errno.ENOENT, "its directory could not be made")
+            # Its own attributes come first, or it would hand down an ACL that it has only just inherited.
+            self._set_attributes(node, top.target.meta, top.target.meta.mtime)
+            failures = Refill(self._recorder, self._live, self._step, trees, self._touched).fill(
+                oid, node, advance
+            )
+        except OSError as error:
+            failures = {gone.oid: error for _, gone in trees.beneath(oid, top.path)}
+        self.failed_objects.update(failures)
+        for path, gone in trees.beneath(oid, top.path) if failures else ():
+            if gone.oid in failures:
+                self._fail(path, failures[gone.oid])
 
     def _note(
         self, directory: Node, name: bytes, event: Literal["created", "deleted", "modified"], node: Node
@@ -249,7 +279,9 @@ class Applier:
         is_alive = (
             other_name is None and oid and self._reader.chains.object(oid).names and self._live.locate(oid)
         )
+        held = action.content.held if action.content and not other_name and not is_alive else 0
         with self._lock:
+            returned = editor.bring_back(step, held, parent, name, oid) if held else None
             if other_name:
                 node, info = other_name, editor.link(step, other_name, parent, name)
                 if self._tree.id_of(info) != node.id:
@@ -259,7 +291,7 @@ class Applier:
             else:
                 # Private while it fills, and searchable until its own mode is set last of all.
                 mode = target.kind | (0o700 if target.kind == S_IFDIR else S_IMODE(meta.mode) & 0o700 | 0o600)
-                node, info = editor.make(
+                node, info = returned or editor.make(
                     step, parent, name, mode, meta.rdev, meta.target, None, 0 if is_alive else oid
                 )
                 self._live.hold(node)
@@ -272,7 +304,7 @@ class Applier:
             action.folder.node = node
         elif other_name is None:
             try:
-                if target.kind == S_IFREG and action.content:
+                if target.kind == S_IFREG and action.content and not returned:
                     self._fill(node, action.content, meta.sparse)
                 self._set_attributes(node, meta, self._times.get(action, meta.mtime))
             except (OSError, Unavailable):

@@ -2,10 +2,14 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from stat import S_IFDIR
+from typing import NamedTuple
 
 from cowfs import api
+from cowfs.history.deleted_trees import DeletedTrees, Gone
 from cowfs.history.deltas import Kind
 from cowfs.history.live import Entry
 from cowfs.history.versions import Content, Version
@@ -110,11 +114,20 @@ class Action:
         return [entry for entry in entries if entry.node.kind != S_IFDIR]
 
 
+class Returning(NamedTuple):
+    """A file of a deleted tree, where a plan lists it among its actions."""
+
+    path: bytes
+    gone: Gone
+    kind: Kind = "added"
+
+
 @dataclass
 class Plan:
     actions: list[Action] = field(default_factory=list)  # sorted by path, so parents come first
     retimed: list[Action] = field(default_factory=list)  # files of which only the mtime changes
     replaced: dict[Action, os.stat_result] = field(default_factory=dict)  # what a moved file takes over from
+    trees: DeletedTrees = field(default_factory=DeletedTrees)  # to put into directories that actions make
     conflicts: list[Problem] = field(default_factory=list)
     failures: list[Problem] = field(default_factory=list)
     left: list[Problem] = field(default_factory=list)  # what stays changed, beyond any restore's reach
@@ -130,10 +143,32 @@ class Plan:
         ruled_out = {way for path, way in self.ruled_out if path in paths}
         return [way for way in ("merge", "skip_conflicts", "force") if way not in ruled_out]
 
+    def tops(self) -> dict[int, Action]:
+        """For each top of `trees`, the action that makes it anew, if there is one."""
+        wanted = set(self.trees.tops)
+        return {
+            action.target.oid: action
+            for action in (self.actions if wanted else ())
+            if action.target
+            and action.target.oid in wanted
+            and action.folder
+            and action.folder.maker is action
+        }
+
+    def listing(self) -> Sequence[Action | Returning]:
+        """Sorted by path."""
+        returning = [
+            Returning(*each) for oid, top in self.tops().items() for each in self.trees.beneath(oid, top.path)
+        ]
+        return sorted([*self.actions, *returning], key=attrgetter("path")) if returning else self.actions
+
     def fingerprint(self, refs: list[str]) -> str:
         """Differs if anything that the plan would touch has changed."""
         digest = hashlib.sha256(repr((refs, self.conflicts, self.failures, self.git)).encode())
-        for action in self.actions:
+        for action in self.listing():
+            if isinstance(action, Returning):
+                digest.update(repr((action.path, action.path, [], action.gone.seq)).encode())
+                continue
             entries = [*action.displaced, *([action.current] if action.current else [])]
             stamps = [entry.info.st_ctime_ns for entry in entries if entry.node.kind != S_IFDIR]
             change = action.target and action.target.change

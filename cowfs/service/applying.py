@@ -30,9 +30,10 @@ def apply(
     for change in reversed(changes):
         if change.directory_mtimes:
             mtimes.update(change.directory_mtimes)
+    mtimes.update(plan.trees.mtimes)
     with workspace.lock:
         step = workspace.ledger.begin_step(turn)
-    applier = Applier(reader, workspace.recorder.editor, workspace.lock, step, keep_times, touched)
+    applier = Applier(reader, workspace.recorder, step, keep_times, touched)
     try:
         applier.apply(plan, mtimes, progress)
     finally:

@@ -23,8 +23,9 @@ def marks(
     plan: Plan,
     failed: Collection[Action] = (),
     failures: Sequence[Problem] = (),
+    failed_objects: Collection[int] = (),
 ) -> Marks:
-    """`failed` and `failures` are those that arose as the plan was applied."""
+    """The last three are what went wrong as the plan was applied."""
     problems = [*plan.conflicts, *plan.failures, *plan.left, *failures]
     troubled = {path for path, _ in problems}
     succeeded = [action for action in plan.actions if action not in failed and action.path not in troubled]
@@ -40,6 +41,9 @@ def marks(
         c.oid for c in (scope.changes if left else ()) if c.linked in places or c.unlinked in places
     )
     unfinished = {change.step for change in (scope.changes if left else ()) if change.oid in objects}
+    if failed_objects:
+        objects.update(failed_objects)
+        unfinished |= plan.trees.steps
     undone: dict[StepId, bool] = {}
     tried: list[StepId] = []
     whole = {

@@ -10,7 +10,7 @@ from cowfs.capture.policy import UNCERTAIN
 from cowfs.history.reader import Reader, add_gap, is_under, unrecorded
 from cowfs.history.refs import Work
 from cowfs.restore.apply import Applier
-from cowfs.restore.plan import Action, Plan
+from cowfs.restore.plan import Action, Plan, Returning
 from cowfs.service import describe, params, patches
 from cowfs.service.scopes import Request, Scope, changed_while_unmounted
 from cowfs.service.workspace import Peer, Workspace
@@ -20,7 +20,15 @@ _UNMARKED_LISTED = 20
 _PATHS_LISTED = 5
 
 
-def _change(action: Action) -> api.Change:
+def _change(action: Action | Returning) -> api.Change:
+    if isinstance(action, Returning):
+        gone = action.gone
+        added: api.Change = {
+            "path": os.fsdecode(action.path),
+            "kind": "added",
+            "type": describe.file_type(gone.kind),
+        }
+        return added if gone.kind == S_IFDIR else {**added, "new_size": gone.size}
     kind = action.file_kind
     entry: api.Change = {
         "path": os.fsdecode(action.path),
@@ -36,7 +44,7 @@ def _change(action: Action) -> api.Change:
     return entry
 
 
-def _list_actions(result: api.Report, given: params.Restoring, actions: Sequence[Action]) -> None:
+def _list_actions(result: api.Report, given: params.Restoring, actions: Sequence[Action | Returning]) -> None:
     result["counts"] = describe.counts(action.kind for action in actions)
     shown = actions
     if given.fold:
@@ -133,7 +141,7 @@ def of_plan(
         "gaps": [],
         "plan": plan.fingerprint([work.ref for work in works]) if given.dry_run or given.expect else "",
     }
-    _list_actions(result, given, plan.actions)
+    _list_actions(result, given, plan.listing())
     _add_gaps(result, _gaps(reader, request, scope, plan))
     if given.patch:
         diff = patches.render(workspace, reader, peer, patches.pairs_of_plan(reader, plan.actions), given)
@@ -143,8 +151,16 @@ def of_plan(
 
 def amend(result: api.Report, given: params.Restoring, plan: Plan, applier: Applier, ref: str) -> None:
     """Leaves in the report only what was really done."""
-    if applier.failed:
-        _list_actions(result, given, [action for action in plan.actions if action not in applier.failed])
+    if applier.failed or applier.failed_objects:
+
+        def has_failed(each: Action | Returning) -> bool:
+            return (
+                each.gone.oid in applier.failed_objects
+                if isinstance(each, Returning)
+                else each in applier.failed
+            )
+
+        _list_actions(result, given, [each for each in plan.listing() if not has_failed(each)])
         untouched = {os.fsdecode(action.from_path) for action in applier.failed}
         result["quarantined"] = [path for path in result["quarantined"] if path not in untouched]
         result["quarantined_total"] -= sum(len(action.quarantined()) for action in applier.failed)

@@ -14,7 +14,7 @@ from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
 from cowfs.restore.apply import Applier
 from cowfs.restore.plan import Plan
-from cowfs.service import applying, on_restore, outcomes, params, report, scopes, selecting, subjects
+from cowfs.service import applying, bulk, on_restore, outcomes, params, report, scopes, selecting, subjects
 from cowfs.service.retrying import Retries
 from cowfs.service.scopes import Request as Request
 from cowfs.service.workspace import Peer, Workspace, forbidden
@@ -142,8 +142,7 @@ def _perform(
     touched: list[Touched],
 ) -> api.Report:
     idle = _idle_open_turns(workspace, peer, given, request)
-    scope = scopes.scope_of(reader, request)
-    plan = scopes.plan_of(workspace, peer, given, reader, request, scope)
+    scope, plan = bulk.scope_and_plan(workspace, peer, given, reader, request)
     result = report.of_plan(workspace, reader, peer, given, request, scope, plan)
     if given.expect is not None and given.expect != result["plan"]:
         raise CowfsError(
@@ -166,7 +165,9 @@ def _perform(
         )
         _require_whole_units(plan, applier)
         if applier.failures:
-            marks = outcomes.marks(request, scope, plan, applier.failed, applier.failures)
+            marks = outcomes.marks(
+                request, scope, plan, applier.failed, applier.failures, applier.failed_objects
+            )
         report.amend(result, given, plan, applier, turn_ref(turn.record.id))
         turn.record.outcome = "partial" if result["outcome"] == "partial" else "done"
         turn.record.attempt = marks.attempt

@@ -61,6 +61,10 @@ def resolve(reader: Reader, peer: Peer, ref: params.Ref) -> Work | Checkpoint:
 
 
 def has_changed(reader: Reader, work: Work) -> bool:
+    # Work that ends by deleting something older than itself has, which spares netting all of an `rm -rf`.
+    last = reader.store.change(max((step.last for step in work.steps), default=0))
+    if last and last.unlinked and not last.linked and last.previous < work.point:
+        return True
     return (
         any(step.first or step.gaps or step.ended is None for step in work.steps)
         and reader.summary(work).changed

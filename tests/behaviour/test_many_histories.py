@@ -5,12 +5,15 @@ COWFS_HISTORIES=0-5000 runs those seeds. A history that fails is cut down, and p
 
 import os
 import random
+from unittest import mock
 
 import pytest
 from behaviour.model import KEEP_TURNS, Model
 from behaviour.operations import aim, perform
 from behaviour.snapshots import Scanner
 from behaviour.unmounted import scratch_directory, served
+
+from cowfs.service import bulk
 
 SEEDS = range(*map(int, os.environ.get("COWFS_HISTORIES", "0-150").split("-")))
 RULES_PER_HISTORY = 12
@@ -64,8 +67,14 @@ def script(seed):
         "turn": (6, lambda: ([numbers() for _ in numbers(2)], rng.randrange(10))),
         "a_person_edits": (1, lambda: (numbers(),)),
         "undo_the_newest": (2, lambda: (either(),)),
-        "undo_any": (3, lambda: (which(), rng.choice(["force", "skip_conflicts", "merge", "keep_times"]), either())),
-        "take_back_one_path": (2, lambda: (which(), which(), rng.choice(["undo", "restore"]), either(), either())),
+        "undo_any": (
+            3,
+            lambda: (which(), rng.choice(["force", "skip_conflicts", "merge", "keep_times"]), either()),
+        ),
+        "take_back_one_path": (
+            2,
+            lambda: (which(), which(), rng.choice(["undo", "restore"]), either(), either()),
+        ),
         "restore": (2, lambda: (which(), either())),
         "restore_a_checkpoint": (1, lambda: (which(),)),
         "stack_restores_and_redo_them": (2, lambda: ([which() for _ in numbers(3)],)),
@@ -82,6 +91,8 @@ def failure(first, evicting, rules):
     history = History(first, evicting)
     try:
         try:
+            # Half of the histories treat even the smallest restore as a large one.
+            history.cleanup.enter_context(mock.patch.object(bulk, "FEWEST_CHANGES", len(first) % 2 * 10**6))
             for rule, arguments in rules:
                 if history.allows(rule):
                     getattr(history, rule)(*arguments)

@@ -1,0 +1,171 @@
+"""What `rm -rf` leaves in the history, set apart so that it need not be netted or judged file by file.
+
+Nothing can conflict inside a directory that is gone. So a file that was simply deleted with its directory,
+and that nobody has touched since, is only noted here. The directory itself stays among the ordinary changes.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field
+from stat import S_IFDIR, S_IFLNK, S_IFREG, S_IRWXU
+
+import msgspec
+
+from cowfs import units
+from cowfs.history.reader import Reader
+from cowfs.history.sites import Survey
+from cowfs.store.records import Change, Place, StepId, block_count
+
+_LARGEST = 2 << 20  # The lock is held while such a file is written.
+_DEEPEST = 100  # Each level holds a descriptor meanwhile.
+
+
+class Gone(msgspec.Struct, gc=False):
+    seq: int  # of its deletion
+    oid: int
+    directory: int
+    name: bytes
+    kind: int
+    size: int
+
+
+@dataclass
+class DeletedTrees:
+    contents: dict[int, list[Gone]] = field(default_factory=dict)  # by directory
+    tops: list[int] = field(default_factory=list)  # those directories that are not themselves among them
+    places: list[Place] = field(default_factory=list)  # where the outermost of those were
+    mtimes: dict[int, int] = field(default_factory=dict)  # of directories, before they were emptied
+    steps: set[StepId] = field(default_factory=set)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.contents.values()))
+
+    def beneath(self, directory: int, path: bytes) -> Iterator[tuple[bytes, Gone]]:
+        """Parents first."""
+        for gone in self.contents.get(directory, ()):
+            yield (inner := path + b"/" + gone.name), gone
+            if gone.kind == S_IFDIR:
+                yield from self.beneath(gone.oid, inner)
+
+
+class _Names:
+    """A directory of which only the names are known. Any of them may begin as a marker does."""
+
+    def __init__(self, names: set[bytes]) -> None:
+        self._names = names
+
+    def has(self, name: bytes) -> bool:
+        return name in self._names
+
+    def begins(self, name: bytes, prefix: bytes) -> bool:
+        return name in self._names
+
+    def names(self) -> Iterable[bytes]:
+        return self._names
+
+
+def set_apart(
+    reader: Reader, start: int, steps: Container[StepId] | None
+) -> tuple[list[Change], DeletedTrees]:
+    """Divides the changes of `steps`, or of all, from `start` on."""
+    sorting = _Sorting(reader)
+    for change in reader.store.changes(start, reader.horizon):
+        sorting.add(change, start, steps is None or change.step in steps)
+    return sorting.finish()
+
+
+class _Sorting:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._nodes = reader.live.tree.nodes
+        self._owner = (os.geteuid(), os.getegid())
+        self._trees = DeletedTrees()
+        self._others: list[Change] = []
+        self._gone: dict[int, Gone] = {}
+        self._touched_again: set[int] = set()
+        self._busy: defaultdict[int, set[bytes]] = defaultdict(set)  # the names that other changes use
+        self._inside: defaultdict[int, list[Gone]] = defaultdict(list)
+
+    def add(self, change: Change, start: int, is_ours: bool) -> None:
+        if is_ours and change.directory_mtimes:
+            for oid, mtime in change.directory_mtimes.items():
+                self._trees.mtimes.setdefault(oid, mtime)
+        place, meta = change.unlinked, change.before
+        if (
+            is_ours
+            and place
+            and meta
+            and not change.linked
+            and change.previous < start
+            and self._is_plain(change)
+        ):
+            self._gone[change.oid] = Gone(change.seq, change.oid, *place, change.kind, meta.size)
+            self._trees.steps.add(change.step)
+            return
+        if is_ours:
+            self._others.append(change)
+        if change.oid in self._gone:
+            self._touched_again.add(change.oid)
+        for directory, name in filter(None, (place, change.linked)):
+            self._busy[directory].add(name)
+
+    def _is_plain(self, change: Change) -> bool:
+        meta, saved, kind = change.before, change.saved, change.kind
+        assert meta is not None and change.unlinked is not None
+        name = change.unlinked[1]
+        if meta.xattrs != {} or change.lost or name == b".git":
+            return False
+        if self._owner[0] and (meta.uid, meta.gid) != self._owner:
+            return False
+        if kind == S_IFDIR:
+            return meta.mode & S_IRWXU == S_IRWXU
+        if kind != S_IFREG or meta.nlink > 1:
+            return kind == S_IFLNK and meta.nlink == 1
+        is_saved = not meta.size or bool(saved and not saved.first and saved.end >= block_count(meta.size))
+        # An inode that the kernel still knows may be open, and its node must be given the name again.
+        is_known = saved and saved.is_held and meta.ino in self._nodes
+        is_simple = meta.size <= _LARGEST and not meta.sparse and not meta.mode & 0o7000
+        return is_saved and is_simple and not is_known and not units.kinds_for_file(name, meta.size)
+
+    def finish(self) -> tuple[list[Change], DeletedTrees]:
+        candidates = self._gone
+        for gone in list(candidates.values()):
+            if gone.oid in self._touched_again or gone.name in self._busy.get(gone.directory, ()):
+                self._busy[gone.directory].add(gone.name)
+                self._put_back(candidates.pop(gone.oid))
+            else:
+                self._inside[gone.directory].append(gone)
+        survey, live = Survey(self._reader, ()), self._reader.live
+        for gone in [
+            each for each in candidates.values() if each.kind == S_IFDIR and each.directory not in candidates
+        ]:
+            place = (gone.directory, gone.name)
+            if live.directory(gone.directory) and not live.at(place) and not survey.top_of(place):
+                self._trees.places.append(place)
+                if self._take_contents(gone, 1) and gone.oid in self._trees.contents:
+                    self._trees.tops.append(gone.oid)
+        for taken in self._trees.contents.values():
+            for gone in taken:
+                del candidates[gone.oid]
+        for gone in candidates.values():
+            self._put_back(gone)
+        return sorted(self._others, key=lambda change: change.seq), self._trees
+
+    def _put_back(self, gone: Gone) -> None:
+        if change := self._reader.store.change(gone.seq):
+            self._others.append(change)
+
+    def _take_contents(self, directory: Gone, depth: int) -> bool:
+        """Returns whether that was all of them, so that the directory can be taken too."""
+        inside, others = self._inside.pop(directory.oid, []), self._busy.get(directory.oid, set())
+        names = others.union([gone.name for gone in inside])
+        if depth > _DEEPEST or (len(names) > 1 and units.kind_of_directory(_Names(names))):
+            return False
+        taken = [gone for gone in inside if gone.kind != S_IFDIR or self._take_contents(gone, depth + 1)]
+        is_whole = not others and len(taken) == len(inside)
+        if taken:
+            self._trees.contents[directory.oid] = taken
+            if not is_whole:
+                self._trees.tops.append(directory.oid)
+        return is_whole

@@ -78,7 +78,8 @@ def _codex(command: Sequence[str], project: Path | None) -> Setup:
         "Start it with `cowfs run -- codex`. In it, type `$cowfs help`.",
         "Trust the hooks when Codex asks, or in its `/hooks`. Until then it skips them, and marks no turns.",
         'To let the model undo without asking you, add default_tools_approval_mode = "approve" under '
-        "[mcp_servers.cowfs] in config.toml.",
+        "[mcp_servers.cowfs] in config.toml. That also lets its bisect run commands unasked, "
+        "outside the sandbox.",
     ]
     if project:
         todo.append("Trust this project when Codex asks; it ignores .codex/ otherwise.")

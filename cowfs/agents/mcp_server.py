@@ -1,11 +1,13 @@
 """`cowfs mcp`: the model's tools, served over standard input and output."""
 
 import argparse
+import json
 import os
+import sys
 from typing import Any
 
 from cowfs import __version__
-from cowfs.agents import tools, wording
+from cowfs.agents import bisecting, tools, wording
 from cowfs.agents.options import Parser
 from cowfs.client import Client
 from cowfs.errors import CowfsError
@@ -17,24 +19,32 @@ MISSING_EXTRA = "in the cowfs clone, run `pip install '.[mcp]'` with the Python 
 def main(argv: list[str], directory: str) -> int:
     parser = Parser(
         prog="cowfs mcp",
-        description="Serve log, show, diff, checkpoint, undo, restore, redo and status to a model, over "
-        "MCP on standard input and output. `cowfs install HARNESS` makes the harness start it.",
+        description="Serve log, show, diff, blame, bisect, checkpoint, undo, restore, redo and status to a "
+        "model, over MCP on standard input and output. `cowfs install HARNESS` makes the harness "
+        "start it.",
     )
     parser.add_argument("--session", help="whose work `undo` takes back (default: the calling agent's)")
     parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
+    # For a plugin: answers one call, with its arguments on standard input.
+    parser.add_argument("--call", help=argparse.SUPPRESS)
     options = parser.parse_args(argv)
     workspace = directory
     if directory == current_directory():
         workspace = os.environ.get("CLAUDE_PROJECT_DIR") or directory
     # A working directory inside the mount would keep it busy, or stand underneath a later one.
     os.chdir("/")
-    _serve(workspace, options.session)
+    if options.call:
+        print(json.dumps(_answer(directory, options.call, json.load(sys.stdin), options.session)))
+    else:
+        _serve(workspace, options.session)
     return 0
 
 
 def _answer(workspace: str, name: str, arguments: dict[str, Any], session: str | None) -> tools.Answer:
     try:
         with Client(workspace) as client:
+            if name == "bisect":
+                return bisecting.run(client, arguments)
             answer: tools.Answer = client.call(
                 "tool", {"name": name, "arguments": arguments, "session": session}
             )

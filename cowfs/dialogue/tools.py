@@ -12,6 +12,8 @@ from cowfs.dialogue.calls import Call, checked
 from cowfs.errors import CowfsError
 
 _LISTING = {"fold": True, "limit": wording.PAGE}
+RUN_A_COMMAND = ("bisect",)  # `cowfs mcp` serves these itself
+_MAX_LINES = 100
 _MAX_PATCH = 12_000
 
 
@@ -26,13 +28,22 @@ def catalogue() -> dict[str, Any]:
         return dict(json.load(file))
 
 
+def arguments_of(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    schemas = {tool["name"]: tool["inputSchema"] for tool in catalogue()["tools"]}
+    if name not in schemas:
+        raise CowfsError("usage", f"there is no tool {name[:80]!r}", f"use {', '.join(schemas)}")
+    refs = {end: str(given[end]) for end in ("good", "bad") if type(given.get(end)) is int}
+    return checked(name, schemas[name], given | refs)
+
+
 def run(call: Call, name: str, arguments: dict[str, Any], session: str) -> Answer:
     """Every failure is an answer too, as the model has to read it."""
-    schemas = {tool["name"]: tool["inputSchema"] for tool in catalogue()["tools"]}
     try:
-        if name not in schemas:
-            raise CowfsError("usage", f"there is no tool {name[:80]!r}", f"use {', '.join(schemas)}")
-        text, is_error = _TOOLS[name](call, checked(name, schemas[name], arguments), session)
+        checked_arguments = arguments_of(name, arguments)
+        if name in RUN_A_COMMAND:
+            message = f"{name} runs a command, which the cowfs daemon never does"
+            raise CowfsError("forbidden", message, f"run `cowfs {name} -- COMMAND` in a shell")
+        text, is_error = _TOOLS[name](call, checked_arguments, session)
     except CowfsError as error:
         text, is_error = wording.error(error), True
     return {"text": wording.bounded(text), "is_error": is_error}
@@ -53,6 +64,14 @@ def _show(call: Call, arguments: dict[str, Any], session: str) -> tuple[str, boo
 def _diff(call: Call, arguments: dict[str, Any], session: str) -> tuple[str, bool]:
     limits = {**_LISTING, "max_bytes": _MAX_PATCH, "binary": False, "secrets": False}
     return wording.diff(call("diff", {**arguments, **limits})), False
+
+
+def _blame(call: Call, arguments: dict[str, Any], session: str) -> tuple[str, bool]:
+    page = {
+        "offset": arguments.pop("line", 1) - 1,
+        "limit": min(arguments.pop("lines", _MAX_LINES), _MAX_LINES),
+    }
+    return wording.blame(call("blame", {**arguments, **page}), session), False
 
 
 def _checkpoint(call: Call, arguments: dict[str, Any], session: str) -> tuple[str, bool]:
@@ -136,6 +155,7 @@ _TOOLS: dict[str, Callable[[Call, dict[str, Any], str], tuple[str, bool]]] = {
     "log": _log,
     "show": _show,
     "diff": _diff,
+    "blame": _blame,
     "checkpoint": _checkpoint,
     "undo": _undo,
     "restore": _restore,

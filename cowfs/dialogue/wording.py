@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from cowfs import api
 from cowfs.errors import CowfsError
@@ -9,6 +10,7 @@ from cowfs.errors import CowfsError
 MAX_TEXT = 16_000
 PAGE = 50
 _MAX_PATH = 240
+_MAX_LINE = 120
 _MAX_LABEL = 100
 _MAX_STEPS = 10
 _MAX_PROBLEMS = 10
@@ -51,6 +53,8 @@ def plural(count: int, noun: str) -> str:
 
 def named(ref: int | str) -> str:
     ref = str(ref)
+    if ".." in ref or ref.startswith(("@", "session:")):
+        return f"the changes of {quoted(ref)}"
     return f"{'step' if '.' in ref else 'turn' if ref.isdigit() else 'restore'} {ref}"
 
 
@@ -78,10 +82,10 @@ def _folded(trees: Sequence[api.Folded]) -> list[str]:
     return lines + and_more(len(shown), len(trees))
 
 
-def _problems(heading: str, problems: Sequence[api.Problem]) -> list[str]:
-    shown = problems[:_MAX_PROBLEMS]
+def problems(heading: str, found: Sequence[api.Problem]) -> list[str]:
+    shown = found[:_MAX_PROBLEMS]
     lines = [f"  {quoted(each['path'])}: {printable(each['reason'][:300])}" for each in shown]
-    return [heading, *lines, *and_more(len(shown), len(problems))] if problems else []
+    return [heading, *lines, *and_more(len(shown), len(found))] if found else []
 
 
 def git(events: Sequence[api.GitEvent]) -> list[str]:
@@ -151,13 +155,36 @@ def show(shown: api.Show, offset: int) -> str:
 def diff(page: api.Diff) -> str:
     lines = [f"{named(page['id'])} changed {plural(page['total'], 'file')}.", *_folded(page["folded"])]
     omitted = [file for file in page["files"] if "omitted" in file or file["binary"]]
-    lines += _problems(
+    lines += problems(
         "Contents not shown:",
         [{"path": file["path"], "reason": file.get("omitted", "binary")} for file in omitted],
+    )
+    shared = [file for file in page["files"] if "shared" in file]
+    lines += problems(
+        "Not its changes alone:", [{"path": file["path"], "reason": file["shared"]} for file in shared]
     )
     if page["next"] is not None:
         lines.append(f"For the next page pass offset {page['next']}.")
     return "\n".join([*lines, page["patch"]])
+
+
+def blame(found: api.Blame, session: str) -> str:
+    """Each run of lines under the step that wrote it."""
+    lines = [f"{quoted(found['path'])} has {plural(found['total'], 'line')}."]
+    for (ref, why), run in groupby(found["lines"], lambda line: (line["ref"], line.get("why"))):
+        first, *rest = run
+        whose = (
+            "yours"
+            if first["session"] == session
+            else "another agent's"
+            if first["session"]
+            else "a person's"
+        )
+        lines.append(f"{named(ref)} {label(first['label'])} ({whose}):" if ref else f"No step ({why}):")
+        lines += [f"  {line['number']}: {printable(line['text'][:_MAX_LINE])}" for line in (first, *rest)]
+    if found["lines"] and (end := found["lines"][-1]["number"]) < found["total"]:
+        lines.append(f"For the next lines pass line {end + 1}.")
+    return "\n".join(lines)
 
 
 def targets(taken: Sequence[api.Target]) -> str:
@@ -170,22 +197,22 @@ def targets(taken: Sequence[api.Target]) -> str:
 
 def report(result: api.Report) -> str:
     action, counts, taken = result["action"], result["counts"], targets(result["targets"])
-    remarks = [*_problems("Notes:", result["notes"]), *gaps(result["gaps"])]
+    remarks = [*problems("Notes:", result["notes"]), *gaps(result["gaps"])]
     remarks += [f"Passed over {targets([each])}: {each.get('reason')}." for each in result["passed_over"]]
     if result["outcome"] == "nothing":
         return "\n".join([f"Nothing to {action}.", *remarks])
     if result["outcome"] == "conflict":
         heading = f"Cannot {_PLANNED[action]} {taken}; nothing was changed. Conflicts:"
-        return "\n".join(_problems(heading, result["conflicts"]))
+        return "\n".join(problems(heading, result["conflicts"]))
     effect = f"{counts['added'] + counts['modified']:,} restored, {counts['deleted']:,} removed"
     if result["dry_run"]:
         lines = [f"Preview; nothing was changed. Would {_PLANNED[action]} {taken}: {effect}."]
     else:
         partly = " in part" if result["outcome"] == "partial" else ""
         lines = [f"{_DONE[action]} {taken}{partly}: {effect}."]
-    lines += _problems("Not restored:", result["failures"])
-    lines += _problems("Left as they are:", result["left"])
-    lines += _problems("Conflicts:", result["conflicts"])
+    lines += problems("Not restored:", result["failures"])
+    lines += problems("Left as they are:", result["left"])
+    lines += problems("Conflicts:", result["conflicts"])
     lines += git(result.get("git", [])) + remarks
     lines += [f"  {_EFFECTS[change['kind']]} {_change(change)}" for change in result["changes"]]
     lines += and_more(len(result["changes"]), result["total"])

@@ -35,9 +35,9 @@ def checkout(
         roots = state.description["roots"] if further_roots else state.description["roots"][:1]
         top = os.path.commonpath([root["path"] for root in roots])
         places = {os.path.relpath(root["path"], top): os.fsencode(root["name"]) for root in roots}
-        # What making the directory does to the present is no part of the state.
         tops = {entry.path: entry for entry in state.ask(list(places.values()))}
-        writer = _Writer(state, on_progress or (lambda done, total: None))
+        ours, above = _inside(state, directory)
+        writer = _Writer(state, ours, on_progress or (lambda done, total: None))
         try:
             for place, name in sorted(places.items(), key=lambda each: (each[0] == ".", -len(each[0]))):
                 writer.write(tops[name], os.path.normpath(os.path.join(directory, place)))
@@ -47,7 +47,8 @@ def checkout(
                 f"cannot write {os.path.join(directory, os.fsdecode(writer.at))}: {error.strerror}",
                 f"{directory} is incomplete: remove it, and check out where there is room and permission",
             ) from None
-        gaps = [gap for gap in state.problems() if further_roots or not gap["path"].startswith("../")]
+        gaps = [gap for gap in state.problems() if further_roots or gap["path"].partition("/")[0] != ".."]
+        gaps = [gap for gap in gaps if gap["path"] != above]
         return {
             "outcome": "partial" if gaps else "done",
             "state": state.description["title"],
@@ -55,6 +56,19 @@ def checkout(
             "files": writer.count,
             "gaps": gaps,
         }
+
+
+def _inside(state: State, directory: str) -> tuple[bytes, str | None]:
+    """The first directory that the checkout makes or fills, and the one above if that is as it was so far.
+
+    In a workspace that is not mounted, nothing records that these changes are newer than the state.
+    """
+    first = os.path.realpath(directory)
+    while not os.path.exists(os.path.dirname(first)):
+        first = os.path.dirname(first)
+    ours = os.fsencode(os.path.relpath(first, state.description["roots"][0]["path"]))
+    above = [] if ours.partition(b"/")[0] in (b".", b"..") else state.ask([ours.rpartition(b"/")[0]])
+    return ours, next((os.fsdecode(entry.path) or "." for entry in above if not entry.doubt), None)
 
 
 def _require_empty(directory: str) -> None:
@@ -71,8 +85,8 @@ def _require_empty(directory: str) -> None:
 class _Writer:
     """Goes on with what is settled, and asks the service about the rest in batches."""
 
-    def __init__(self, state: State, progress: Callable[[int, int], None]) -> None:
-        self._state, self._progress = state, progress
+    def __init__(self, state: State, ours: bytes, progress: Callable[[int, int], None]) -> None:
+        self._state, self._ours, self._progress = state, ours, progress
         self.count = 0
         self.at = b""
         self._owner = (os.geteuid(), os.getegid())
@@ -116,8 +130,7 @@ class _Writer:
         self._write_from_the_service()
 
     def _is_ours(self, entry: Entry) -> bool:
-        """In a workspace that is not mounted, nothing records that the checkout is newer than the state."""
-        return bool(entry.doubt) and entry.info.st_ino == self._own.st_ino and S_ISDIR(entry.info.st_mode)
+        return entry.path == self._ours and bool(entry.doubt)
 
     @contextmanager
     def _opened(self, path: bytes) -> Iterator[int]:

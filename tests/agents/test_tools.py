@@ -100,8 +100,19 @@ def test_the_mcp_server_serves_its_parents_session_and_lets_the_mount_go(ws):
         server = mcp.StdioServerParameters(command=COWFS, args=["mcp"], cwd=ws.path, env=dict(os.environ))
         async with mcp.Client(server) as client:
             hints = {tool.name: tool.annotations for tool in (await client.list_tools()).tools}
-            assert {name for name in hints if hints[name].read_only_hint} == {"log", "show", "diff", "status"}
-            assert {name for name in hints if hints[name].destructive_hint} == {"undo", "restore", "redo"}
+            assert {name for name in hints if hints[name].read_only_hint} == {
+                "log",
+                "show",
+                "diff",
+                "blame",
+                "status",
+            }
+            assert {name for name in hints if hints[name].destructive_hint} == {
+                "undo",
+                "restore",
+                "redo",
+                "bisect",
+            }
             assert not (await client.call_tool("undo")).is_error
             assert ws.sh("cat a") == "precious"
             assert (await client.call_tool("show", {"ref": "99"})).is_error
@@ -110,3 +121,37 @@ def test_the_mcp_server_serves_its_parents_session_and_lets_the_mount_go(ws):
             assert "oops" in (await client.call_tool("log")).content[0].text
 
     anyio.run(converse)
+
+
+def test_blame_names_steps_and_keeps_secrets(ws, steps, tool):
+    ws.sh("echo old > f")
+    ws.mount()
+    turn = steps("echo mine >> f; echo KEY=hunter2 > .env", "seq 200 >> f")
+    text = tool("blame", path="f")
+    assert "No step (older than the history):\n  1: old\n" in text
+    assert f'step {turn}.1 "echo mine >> f; echo KEY=***' in text and "(yours):\n  2: mine" in text
+    assert "pass line 101" in text
+    assert tool("blame", path="f", line=202).endswith("202: 200")
+    assert "hunter2" not in text + tool("blame", True, path=".env")
+
+
+def test_bisect_runs_under_the_mcp_server_and_never_in_the_daemon(ws, steps, tool):
+    ws.mount()
+    turn = steps("echo fine > f", "echo BUG >> f", "echo more >> f")
+    assert "never" in tool("bisect", True, command=f"touch {ws.out}/ran")
+    assert not (ws.out / "ran").exists()
+    command = f"grep PPid /proc/$PPID/status >> {ws.out}/above; ! grep -s BUG f"
+
+    async def converse():
+        server = mcp.StdioServerParameters(command=COWFS, args=["mcp"], cwd=ws.path, env=dict(os.environ))
+        async with mcp.Client(server) as client:
+            [hints] = [
+                each.annotations for each in (await client.list_tools()).tools if each.name == "bisect"
+            ]
+            assert hints.open_world_hint
+            assert (await client.call_tool("bisect", {"command": "true"})).is_error
+            return (await client.call_tool("bisect", {"command": command})).content[0].text
+
+    text = anyio.run(converse)
+    assert f"first fails after step {turn}.2" in text and 'where it failed: "BUG"' in text
+    assert set((ws.out / "above").read_text().split()) == {"PPid:", str(os.getpid())}

@@ -114,6 +114,21 @@ def test_the_model_has_the_mcp_tools_and_undoes_its_own_mass_deletion(dsh, ws, m
     assert (ws / "data/12").read_text() == "12\n" and (ws / "kept.txt").exists()
 
 
+def test_bisect_runs_only_with_approval(dsh, ws, model):
+    ws.mount()
+    bisect = ToolCall("cowfs_bisect", {"command": f"touch {ws.out}/ran; ! test -e broken"})
+    work = [bash("echo 1 > fine"), bash("echo 2 > broken"), bisect]
+    dsh.headless("unasked", *work)
+    assert not (ws.out / "ran").exists()
+    assert "approval" in model.asked["unasked"][-1].text
+
+    approver = ws.out / "approver.mjs"
+    approver.write_text('export function apply(ctx) { ctx.on("approval/request", () => "allowed-once"); }')
+    dsh.patch({"insert": [{"id": "approver", "name": str(approver)}]})
+    dsh.headless("approved", bisect)
+    assert "first fails after step 1.2" in model.asked["approved"][-1].text
+
+
 def test_unmounted_it_says_that_nothing_is_recorded(dsh, ws, model):
     done = dsh.headless("work", bash("rm b.txt"), ToolCall("cowfs_undo", {}))
     assert done.stderr.count("is not mounted, so nothing is recorded") == 1

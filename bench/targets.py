@@ -66,6 +66,14 @@ MEASURES = {
     "undo-rm": Measure("undo rm -rf, from LMDB", (Target(("cp -a",), 3),)),
     "heap-restore": Measure("heap for a restore, per path", (Target((), 1024),), "bytes"),
     "diff-stat": Measure("diff --stat of 100,000 deleted files", (Target(("10,000 files",), 12),)),
+    "blame": Measure("blame of 200 versions among 10,000 steps", (Target(("git blame",), 3),)),
+    "search": Measure("log -S through 10,000 steps", (Target(("1,000 steps",), None),)),
+    "heap-search": Measure(
+        "peak heap of log -S through 10,000 steps", (Target(("1,000 steps",), 1.25),), "MB"
+    ),
+    "checkout": Measure("checkout from 100 steps ago", (Target(("cp -a",), 1.5),)),
+    "checkout-old": Measure("checkout from 10,000 steps ago", (Target(("cp -a",), 1.5),)),
+    "exec": Measure("exec of cat, 100 steps ago", (_FLAT,)),
     "agent": Measure("agent run of 50 steps", (*_AGENT, _AHEAD)),
     "begin": Measure("cowfs begin, whole process", _STARTS_FAST),
     "hook": Measure("cowfs hook, whole process", _STARTS_FAST),

@@ -1,5 +1,13 @@
 """Every row, by the name that selects it."""
 
-from bench.rows import agent, deleting, files, footprint, history, staying
+from bench.rows import agent, deleting, files, footprint, history, past, staying
 
-ROWS = {**files.ROWS, **deleting.ROWS, **history.ROWS, **agent.ROWS, **footprint.ROWS, **staying.ROWS}
+ROWS = {
+    **files.ROWS,
+    **deleting.ROWS,
+    **history.ROWS,
+    **past.ROWS,
+    **agent.ROWS,
+    **footprint.ROWS,
+    **staying.ROWS,
+}

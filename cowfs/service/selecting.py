@@ -186,16 +186,23 @@ def for_redo(reader: Reader, peer: Peer, session: str | None, sift: Sift = iter)
 
 
 def all_for_redo(reader: Reader, peer: Peer, session: str | None) -> list[Work]:
-    """Every undo and restore that stands, back to the last change of another kind. Newest first."""
-    found: list[Work] = []
-    restores = visible_restores(reader, peer, session)
-    works = (refs.whole(reader.store, turn) for turn in visible_turns(reader, peer, session))
+    """Every restore since the last change of another kind, newest first, unless none of them stands.
+
+    Those that were taken back go too, with whatever took them back: that may have been a later `restore`.
+    """
+    store = reader.store
+    works = (refs.whole(store, turn) for turn in visible_turns(reader, peer, session))
     newest = next((work for work in works if has_changed(reader, work)), None)
     changed_at = max(step.last or step.point for step in newest.steps) if newest else 0
-    for turn in takewhile(lambda turn: turn.point > changed_at, restores):
-        if turn.kind != "redo" and not (work := refs.whole(reader.store, turn)).is_undone:
-            found.append(work)
-    return found
+    since = list(takewhile(lambda turn: turn.point > changed_at, visible_restores(reader, peer, session)))
+    ours = {turn.id for turn in since}
+
+    def is_within_them(turn: Turn) -> bool:
+        """A redo of an undo from before that change is to stay."""
+        return turn.kind != "redo" or all(step[0] > 0 or step[0] in ours for step, _ in turn.flipped)
+
+    found = [refs.whole(store, turn) for turn in takewhile(is_within_them, since)]
+    return found if any(work.turn.kind != "redo" and not work.is_undone for work in found) else []
 
 
 def unmarked_since(

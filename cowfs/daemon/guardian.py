@@ -24,6 +24,7 @@ from cowfs.locate import mounts
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 MOST_STRIKES = 8
 _SETTLED_SECONDS = 5
+_DYING_SECONDS = 1
 _STARTING_SECONDS = 60
 
 
@@ -101,9 +102,14 @@ def _wait_for_death(daemon: int) -> None:
 
 def _wait_until_harmless(daemon: int) -> list[int]:
     """A killed thread still finishes its system call, which may be a write. Returns those that are stuck."""
-    while not all((left := threads.survivors(daemon)).values()):
-        time.sleep(0.001)
-    return list(left)
+    died = time.monotonic()
+    while (waited := time.monotonic() - died) < _STARTING_SECONDS:
+        left = threads.survivors(daemon)
+        is_late = waited > _DYING_SECONDS
+        if all(is_inside or (is_late and threads.waits_for_fuse(daemon, t)) for t, is_inside in left.items()):
+            return list(left)
+        time.sleep(0.05 if is_late else 0.001)
+    raise TimeoutError("a thread of the last one is still in a system call")
 
 
 def _is_handed_on(fd: int, target: str, will: Will) -> bool:

@@ -66,6 +66,24 @@ def _attributes(node: Node, info: os.stat_result, seconds: int) -> EntryAttribut
     return entry
 
 
+class _Unfreezer(trio.abc.Instrument):
+    """pyfuse3 reads the device with the GIL held. If a request is withdrawn just before the read, as when its
+    client is killed, every thread would stop until the next. A timer breaks the read off, and runs only while
+    trio is awake."""
+
+    def __init__(self) -> None:
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        self.after_io_wait(1)
+
+    def before_io_wait(self, timeout: float) -> None:
+        if timeout:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def after_io_wait(self, timeout: float) -> None:
+        if timeout:
+            signal.setitimer(signal.ITIMER_REAL, _UNFREEZE_SECONDS, _UNFREEZE_SECONDS)
+
+
 class PyfuseDoor(pyfuse3.Operations):
     supports_dot_lookup = False
 
@@ -79,10 +97,7 @@ class PyfuseDoor(pyfuse3.Operations):
         self._threads = trio.CapacityLimiter(_MOST_TASKS)
 
     async def serve(self) -> None:
-        # pyfuse3 reads the device with the GIL held. If a request is withdrawn just before the read, as when
-        # its client is killed, every thread would stop until the next. A signal breaks the read off.
-        signal.signal(signal.SIGALRM, lambda *_: None)
-        signal.setitimer(signal.ITIMER_REAL, _UNFREEZE_SECONDS, _UNFREEZE_SECONDS)
+        trio.lowlevel.add_instrument(_Unfreezer())
         await pyfuse3.main(max_tasks=_MOST_TASKS)
 
     def barrier(self) -> None:

@@ -32,3 +32,10 @@ def survivors(pid: int) -> dict[int, bool]:
                 if not any(line.startswith((b"State:\tZ", b"State:\tX")) for line in lines):
                     found[thread] = name.endswith(_INSIDE)
     return found
+
+
+def waits_for_fuse(pid: int, thread: int) -> bool:
+    """For a thread that came into a mount unmarked, as by way of a symlink. The kernel may not say."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/wchan", "rb") as file:
+        return file.read().startswith((b"request_wait_answer", b"fuse_", b"__fuse_"))
+    return False

@@ -19,17 +19,17 @@ def falls_asleep(*pids):
     return wakings(*pids) == before
 
 
-def test_no_thread_wakes_even_with_a_turn_open_and_a_change_wakes_them(ws):
-    daemon = ws.mount().client.status()["pid"]
-    store = Path(ws.client.status()["store"])
+def test_no_thread_wakes_even_with_a_turn_open_and_a_change_wakes_them(both):
+    daemon = both.mount().client.status()["pid"]
+    store = Path(both.client.status()["store"])
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as agent:
-        ws.client.begin(pid=agent.pid)
-        events = ws.client.events()
-        with open(ws / "f", "wb", buffering=0) as file:
+        both.client.begin(pid=agent.pid)
+        events = both.client.events()
+        with open(both / "f", "wb", buffering=0) as file:
             file.write(b"a")
             eventually(lambda: falls_asleep(daemon, guardian_of(daemon)), 60)
             assert not list(store.glob("journal.*"))
-            ws.sh("echo b >g")
+            both.sh("echo b >g")
             eventually(lambda: not list(store.glob("journal.*")), 60)
         eventually(lambda: falls_asleep(daemon), 60)
     assert next(event for event in events if event["event"] == "end")["ref"] == "1"

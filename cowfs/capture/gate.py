@@ -188,14 +188,13 @@ class Gate:
         changes: list[Change] = []
         for intent in intents:
             if change := intent.change:
-                change.seq, change.joined = self._store.state.clock + len(changes), bool(changes)
+                change.seq, change.joined = self._store.tick(), bool(changes)
                 if self._describe(step, intent, change, writes, why_unsaved):
                     changes.append(change)
                 else:
                     intent.change = None
         if not changes:
             return
-        self._store.state.clock += len(changes)
         changes[0].directory_mtimes = self._directory_mtimes(step, intents)
         if step.is_restore or why_unsaved:
             self._store.commit_urgently(writes, changes)

@@ -102,7 +102,7 @@ class PreImages:
     ) -> Extent:
         """Chunks go into `writes`. Sets `intent.held_as` where the inode itself is to be held."""
         try:
-            fd = self._tree.fd(node, READ)
+            fd = node.fd if node.access >= READ else self._tree.fd(node, READ)
         except PermissionError:
             raise OSError(errno.EACCES, UNREADABLE) from None
         if intent.may_hold and self._can_hold(intent, node, info):

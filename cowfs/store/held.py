@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 
-from cowfs.linux import libc
+from cowfs.linux import filesystems, libc
 from cowfs.store.chunks import Unavailable, data_blocks
 from cowfs.store.journal import sync_path
 from cowfs.store.records import BLOCK, Change, mtime_of
@@ -72,12 +72,17 @@ class Held:
         self._moves = self._synced_moves = 0
         self._syncing = threading.Lock()
         self._fd = self._device = -1
+        self._takes_inodes = False
         with contextlib.suppress(OSError):
             os.mkdir(self._path, 0o700)
         if os.path.isdir(self._path):
             self._fd = os.open(self._path, os.O_RDONLY | os.O_DIRECTORY)
             self._device = os.fstat(self._fd).st_dev
-            for seq in sorted(int(name) for name in os.listdir(self._path) if name.isdecimal()):
+            # A lease knows nothing of another machine's writers, and overlayfs may copy a file to move it.
+            self._takes_inodes = (
+                filesystems.is_local(self._fd) and libc.filesystem_magic(self._fd) != filesystems.OVERLAY
+            )
+            for seq in sorted(int(name) for name in os.listdir(self._path) if name.isdecimal() and len(name) < 15):
                 self._add(seq, os.stat(b"%d" % seq, dir_fd=self._fd, follow_symlinks=False))
 
     def close(self) -> None:
@@ -106,7 +111,8 @@ class Held:
     def would_take(self, info: os.stat_result) -> bool:
         """Another name could change the file, and one that its owner may not read could not be folded."""
         return (
-            info.st_nlink == 1
+            self._takes_inodes
+            and info.st_nlink == 1
             and info.st_dev == self._device
             and info.st_mode & 0o400 != 0
             and len(self.files) < _MOST_FILES

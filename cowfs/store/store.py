@@ -45,6 +45,8 @@ class Store(Catalog):
             self._reserve = Reserve(f"{directory}/reserve", tables.free_disk)
             self.reserve_spent = not self._reserve.refill()
             super().__init__(tables, State(identity, os.fsencode(workspace)), bool(self.stamps.last_change))
+            # A file whose record was lost must not be taken for that of a new change.
+            self.state.clock = max(self.state.clock, max(self.held.files, default=0) + 1)
             self.folder = Folder(self, self.chunks, self.held, self.has_room)
             with contextlib.suppress(OSError):
                 self.flush()

@@ -246,9 +246,13 @@ class Gate:
             return True
         kind, preimages = node.kind, self.preimages
         if kind == S_IFREG and (blocks := preimages.blocks_to_save(intent, info, streak)):
-            change.lost = why_unsaved or ("" if step.is_restore else preimages.chosen_gap(intent, info))
-            if not change.lost:
-                change.saved = preimages.save(intent, node, info, change.seq, blocks[0], blocks[1], writes)
+            change.why_unsaved = why_unsaved or (
+                "" if step.is_restore else preimages.chosen_gap(intent, info)
+            )
+            if not change.why_unsaved:
+                change.before_blocks = preimages.save(
+                    intent, node, info, change.seq, blocks[0], blocks[1], writes
+                )
         elif streak and not change.unlinked and not change.linked:
             return False
         xattrs = None
@@ -268,7 +272,7 @@ class Gate:
         assert deletion.before is not None
         step.returns += 1
         if step.returns <= _RETURNS_COPIED and deletion.before.size <= _RETURN_COPIED_SIZE:
-            deletion.saved = self.preimages.copy_of_held(deletion, writes)
+            deletion.before_blocks = self.preimages.copy_of_held(deletion, writes)
             writes[change_key(deletion.seq)] = encode(deletion)
         else:
             change.is_return = True
@@ -330,9 +334,9 @@ class Gate:
                 if change.kind == S_IFDIR:
                     step.directories.add(change.oid)  # It had no mtime to go back to.
         streak.change = change
-        if change.saved:
-            spans.take(streak.unsaved, change.saved.first, change.saved.end)
-        elif change.lost:
+        if change.before_blocks:
+            spans.take(streak.unsaved, change.before_blocks.first, change.before_blocks.end)
+        elif change.why_unsaved:
             streak.unsaved = []
         return streak
 

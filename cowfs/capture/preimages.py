@@ -140,9 +140,9 @@ class PreImages:
             raise Deferred(lambda: self._store.folder.fold_one(seq, lock))
 
     def copy_of_held(self, change: Change, writes: Writes) -> Extent:
-        assert change.saved is not None
+        assert change.before_blocks is not None
         with self._held.opened(change) as fd:
-            return self._store.chunks.save(fd, change.saved.first, change.saved.end, writes)
+            return self._store.chunks.save(fd, change.before_blocks.first, change.before_blocks.end, writes)
 
     def _save_streamed(self, node: Node, fd: int, first: int, end: int) -> Extent:
         chunks = self._store.chunks

@@ -157,7 +157,7 @@ class Refiller:
         return True
 
     def _fill(self, deletion: Change, fd: int, meta: Meta) -> os.stat_result:
-        store, saved, end = self._store, deletion.saved, 0
+        store, saved, end = self._store, deletion.before_blocks, 0
         if saved and saved.is_held:
             blocks = ((number, store.held.read(deletion, number)) for number in range(saved.end))
         else:

@@ -128,7 +128,7 @@ class Streaks:
         extent = self._store.chunks.save(fd, 0, block_count(info.st_size), writes)
         if stamp_of(os.fstat(fd)) == _stamp(info):
             self._store.tables.commit(writes)
-            change.left = extent
+            change.after_blocks = extent
 
     def _restamp(self, node: Node, before: os.stat_result, after: os.stat_result) -> None:
         """Lending permissions moves a ctime, which must not be taken for an edit underneath."""

@@ -111,10 +111,10 @@ class _Sorting:
             self._busy[directory].add(name)
 
     def _is_plain(self, change: Change) -> bool:
-        meta, saved, kind = change.before, change.saved, change.kind
+        meta, saved, kind = change.before, change.before_blocks, change.kind
         assert meta is not None and change.unlinked is not None
         name = change.unlinked[1]
-        if meta.xattrs != {} or change.lost or name == b".git":
+        if meta.xattrs != {} or change.why_unsaved or name == b".git":
             return False
         if self._owner[0] and (meta.uid, meta.gid) != self._owner:
             return False

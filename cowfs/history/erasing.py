@@ -41,7 +41,7 @@ def checkpoint_holding(reader: Reader, entry: Change, pinned: Sequence[Checkpoin
         if then and now and checkpoint.point < entry.seq and reader.versions.same_contents(then, now):
             wanted = [(0, block_count(then.meta.size))]
             for change in chain:
-                saved = change.saved
+                saved = change.before_blocks
                 if saved and spans.take(wanted, saved.first, saved.end) and change.step == entry.step:
                     return checkpoint
     return None
@@ -65,7 +65,11 @@ def erase(
     with lock:
         for change in altered:
             current = store.change(change.seq) or change
-            current.saved, current.left, current.lost = change.saved, change.left, change.lost
+            current.before_blocks, current.after_blocks, current.why_unsaved = (
+                change.before_blocks,
+                change.after_blocks,
+                change.why_unsaved,
+            )
             store.put_change(current)
         for step_id in {change.step for change in altered}:
             if (step := store.step(step_id)) and step.summary:
@@ -101,11 +105,13 @@ class _File:
         starts = [index for index, change in enumerate(chain) if not change.continues or not index]
         for start, end in reversed(list(zip(starts, [*starts[1:], len(chain)], strict=True))):
             run, maker = chain[start:end], chain[start - 1] if start else None
-            was = [(change.saved, change.left, change.lost) for change in run]
+            was = [(change.before_blocks, change.after_blocks, change.why_unsaved) for change in run]
             self._see_to_what_it_left(run[-1])
             self._see_to_what_it_found(run, maker)
             yield from (
-                each for each, old in zip(run, was, strict=True) if (each.saved, each.left, each.lost) != old
+                each
+                for each, old in zip(run, was, strict=True)
+                if (each.before_blocks, each.after_blocks, each.why_unsaved) != old
             )
 
     def _stands(self, change: Change) -> bool:
@@ -120,36 +126,38 @@ class _File:
     def _see_to_what_it_left(self, last: Change) -> None:
         """An undo compares the file with this, to tell whether it has been changed since."""
         if self._stands(last):
-            if last.left:
-                spans.take(self._exposed, last.left.first, last.left.end)
+            if last.after_blocks:
+                spans.take(self._exposed, last.after_blocks.first, last.after_blocks.end)
             if last.after:
-                last.left = self._own_copy(after(self._unaltered(last)), last.left)
-        elif not hashes(last.left).isdisjoint(self._hashes):
-            last.left = None
-        elif last.left:
-            spans.take(self._exposed, last.left.first, last.left.end)
+                last.after_blocks = self._own_copy(after(self._unaltered(last)), last.after_blocks)
+        elif not hashes(last.after_blocks).isdisjoint(self._hashes):
+            last.after_blocks = None
+        elif last.after_blocks:
+            spans.take(self._exposed, last.after_blocks.first, last.after_blocks.end)
 
     def _see_to_what_it_found(self, run: list[Change], maker: Change | None) -> None:
         first = run[0]
         found = before(self._unaltered(first))
         is_entry = first.step in self._chosen_steps
-        is_touched = self._exposed or any(not hashes(each.saved).isdisjoint(self._hashes) for each in run)
+        is_touched = self._exposed or any(
+            not hashes(each.before_blocks).isdisjoint(self._hashes) for each in run
+        )
         may_go = not is_entry and bool(is_touched) and self._is_unwanted(first, maker)
         goes = is_entry or (may_go and self._is_chosen(found))
         for change in reversed(run):
-            saved = change.saved
+            saved = change.before_blocks
             if saved:
                 spans.take(self._exposed, saved.first, saved.end)
             if goes and (saved or any(change.seq == each.seq for each in self._chosen)):
                 # The range stays, so that a version which needs none of it can still be read through here.
-                change.saved = Extent(saved.first, saved.end, []) if saved else Extent(0, 0, [])
-                change.lost = PURGED
+                change.before_blocks = Extent(saved.first, saved.end, []) if saved else Extent(0, 0, [])
+                change.why_unsaved = PURGED
                 if saved and saved.runs:
                     insort(self._exposed, (saved.first, saved.end))
         if found is None:
             self._exposed.clear()
-        elif not goes and not first.lost and not (may_go and self._is_a_draft(maker)):
-            first.saved = self._own_copy(found, first.saved)
+        elif not goes and not first.why_unsaved and not (may_go and self._is_a_draft(maker)):
+            first.before_blocks = self._own_copy(found, first.before_blocks)
 
     def _is_unwanted(self, first: Change, maker: Change | None) -> bool:
         """Whether what `first` found came and went within work that has been taken back."""

@@ -70,13 +70,13 @@ def _recent_changes(store: Store) -> Iterator[Change]:
 def _account_for_held_files(store: Store, live: Live) -> None:
     """In the last second, a record may have reached the disk without the move or the bytes that it names."""
     for change in _recent_changes(store):
-        extent, before = change.saved, change.before
+        extent, before = change.before_blocks, change.before
         if not extent or not extent.is_held or not before or change.seq in store.folder.returned:
             continue
         with contextlib.suppress(Unavailable):
             store.held.as_found(change)
             continue
-        change.saved, change.lost = Extent(extent.first, extent.end, []), POWER_CUT
+        change.before_blocks, change.why_unsaved = Extent(extent.first, extent.end, []), POWER_CUT
         entry = live.at(change.unlinked) if change.unlinked else live.locate(change.oid)
         found = entry and meta_of(entry.info, None)
         if (
@@ -86,7 +86,10 @@ def _account_for_held_files(store: Store, live: Live) -> None:
         ):
             with contextlib.suppress(OSError):
                 saving, fd = store.chunks.begin_saving(), live.tree.fd(entry.node, READ)
-                change.saved, change.lost = store.chunks.stream(saving, fd, extent.first, extent.end), ""
+                change.before_blocks, change.why_unsaved = (
+                    store.chunks.stream(saving, fd, extent.first, extent.end),
+                    "",
+                )
         store.put_change(change)
 
 
@@ -94,7 +97,7 @@ def _accept_lost_file_writes(store: Store, live: Live) -> None:
     """The workspace loses its own unsynced writes. The blocks that nobody saved are still in those files."""
     newest = {change.oid: change for change in _recent_changes(store)}
     for change in newest.values():
-        if change.kind != S_IFREG or not change.after or change.left:
+        if change.kind != S_IFREG or not change.after or change.after_blocks:
             continue
         entry = live.locate(change.oid)
         if entry is None or entry.info.st_ino != change.after.ino:
@@ -111,12 +114,12 @@ def _shorten(store: Store, change: Change, size: int) -> None:
         if change.after:
             change.after.size = size
         before = change.before
-        is_last = before is None or before.size <= size or change.saved is not None
+        is_last = before is None or before.size <= size or change.before_blocks is not None
         earlier = None if is_last else store.change(change.previous)
-        if before and not is_last and not (earlier and earlier.left):
+        if before and not is_last and not (earlier and earlier.after_blocks):
             before.size = size
         store.put_change(change)
-        if earlier is None or earlier.left:
+        if earlier is None or earlier.after_blocks:
             return
         change = earlier
 

@@ -27,7 +27,7 @@ _UNPINNED_KEPT = 100
 def _weight(change: Change) -> int:
     """An upper bound, as chunks are compressed and may be shared."""
     total = 0
-    for extent, meta in ((change.saved, change.before), (change.left, change.after)):
+    for extent, meta in ((change.before_blocks, change.before), (change.after_blocks, change.after)):
         if extent and meta and extent.is_held:
             total += min(meta.size, (extent.end - extent.first) * BLOCK)
         elif extent and meta:
@@ -37,11 +37,11 @@ def _weight(change: Change) -> int:
 
 def _ends_the_search(change: Change) -> bool:
     """Whether a version from before this change can be read without looking past it."""
-    if change.is_return or (change.unlinked and change.saved and change.saved.is_held):
+    if change.is_return or (change.unlinked and change.before_blocks and change.before_blocks.is_held):
         return False  # Until it is folded, an inode that was moved back is read through later changes.
-    if change.before is None or (change.lost and not change.saved):
+    if change.before is None or (change.why_unsaved and not change.before_blocks):
         return True
-    copies = ((change.saved, change.before), (change.left, change.after))
+    copies = ((change.before_blocks, change.before), (change.after_blocks, change.after))
     return any(
         each and meta and not each.first and each.end >= block_count(meta.size) for each, meta in copies
     )
@@ -224,8 +224,8 @@ class Retention:
         with self._lock:
             if change := self._store.change(seq):
                 self._store.state.garbage += _weight(change)
-                change.lost = EXPIRED if change.saved else change.lost
-                change.saved = change.left = None
+                change.why_unsaved = EXPIRED if change.before_blocks else change.why_unsaved
+                change.before_blocks = change.after_blocks = None
                 self._store.put_change(change)
 
     def _delete_before(self, floor: int) -> None:
@@ -262,4 +262,4 @@ class Retention:
     def _named_extents(self) -> Iterator[Extent]:
         self._store.tables.sync()
         for change in self._store.readable_changes():
-            yield from (extent for extent in (change.saved, change.left) if extent)
+            yield from (extent for extent in (change.before_blocks, change.after_blocks) if extent)

@@ -118,20 +118,22 @@ class Versions:
 
     def _gather(self, content: Content, change: Change, skip_saved: bool) -> None:
         while content.in_file:
-            if not skip_saved and change.saved and change.saved.is_held:
+            if not skip_saved and change.before_blocks and change.before_blocks.is_held:
                 if self._take_held(content, change):
                     skip_saved = True
                 else:
                     self._gather_since_held(content, change.seq)
                     return
             if not skip_saved:
-                saved = change.saved
-                if change.lost and (not saved or spans.overlap(content.in_file, saved.first, saved.end)):
-                    raise Unavailable(change.lost)
+                saved = change.before_blocks
+                if change.why_unsaved and (
+                    not saved or spans.overlap(content.in_file, saved.first, saved.end)
+                ):
+                    raise Unavailable(change.why_unsaved)
                 if saved:
                     content.take_from(saved)
-            if content.in_file and change.left:
-                content.take_from(change.left)
+            if content.in_file and change.after_blocks:
+                content.take_from(change.after_blocks)
             if not content.in_file:
                 return
             following = self._chains.following(change)
@@ -147,7 +149,7 @@ class Versions:
             change, skip_saved = following, False
 
     def _take_held(self, content: Content, change: Change) -> bool:
-        held, extent, meta = self._store.held, change.saved, change.before
+        held, extent, meta = self._store.held, change.before_blocks, change.before
         if change.seq not in held.files or not extent or not meta:
             return False
         try:
@@ -165,7 +167,7 @@ class Versions:
     def _gather_since_held(self, content: Content, seq: int) -> None:
         """The file has been folded or moved back, perhaps since this query read the records."""
         change = self._store.change(seq)
-        if change and not (change.saved and change.saved.is_held):
+        if change and not (change.before_blocks and change.before_blocks.is_held):
             return self._gather(content, change, False)
         chains = Chains(self._store)
         following = change and chains.following(change)
@@ -175,7 +177,7 @@ class Versions:
             Versions(self._chunks, chains, self._live)._gather(content, following, True)
         except Unavailable:
             change = self._store.change(seq)
-            if not change or not change.saved or change.saved.is_held:
+            if not change or not change.before_blocks or change.before_blocks.is_held:
                 raise
             self._gather(content, change, False)
 
@@ -186,9 +188,9 @@ class Versions:
             try:
                 return self._store.held.read(holder, number)
             except Unavailable:
-                if seq in self._store.held.files or not holder.before or not holder.saved:
+                if seq in self._store.held.files or not holder.before or not holder.before_blocks:
                     raise
-            extent, holder = holder.saved, Content(holder.before.size)
+            extent, holder = holder.before_blocks, Content(holder.before.size)
             holder.in_file = [(extent.first, extent.end)]
             self._gather_since_held(holder, seq)
             self._holder = seq, holder

@@ -56,10 +56,12 @@ def mend(workspace: Workspace) -> None:
 
 
 def _verify(reader: Reader, change: Change, verdicts: dict[bytes, str]) -> str:
-    reason = change.lost if change.lost in (mending.RECORD_LOST, held.MISSING, held.ALTERED) else ""
-    if change.saved and change.saved.is_held:
+    reason = (
+        change.why_unsaved if change.why_unsaved in (mending.RECORD_LOST, held.MISSING, held.ALTERED) else ""
+    )
+    if change.before_blocks and change.before_blocks.is_held:
         reason = _verify_held(reader, change)
-    for extent in (change.saved, change.left):
+    for extent in (change.before_blocks, change.after_blocks):
         for _, name in extent.blocks() if extent else ():
             if name not in verdicts:
                 try:

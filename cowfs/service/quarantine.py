@@ -38,7 +38,7 @@ def _entries_of(reader: Reader, restore: Turn) -> Iterator[Entry]:
         old = delta.old
         if old and old.version.kind != S_IFDIR and (delta.rewritten or not delta.new):
             change = old.version.change
-            if change and change.lost != PURGED and change.seq not in seen:
+            if change and change.why_unsaved != PURGED and change.seq not in seen:
                 seen.add(change.seq)
                 yield Entry(restore, delta, old, change)
 
@@ -169,8 +169,8 @@ def _holders(
     entries = {(entry.change.oid, entry.change.step): entry for entry in staying}
     found: dict[tuple[bytes, str], str] = {}
     for change in reader.store.readable_changes(0, reader.horizon):
-        saved = erasing.hashes(change.saved) & paths.keys()
-        if not (shared := saved | (erasing.hashes(change.left) & paths.keys())):
+        saved = erasing.hashes(change.before_blocks) & paths.keys()
+        if not (shared := saved | (erasing.hashes(change.after_blocks) & paths.keys())):
             continue
         place = change.unlinked or reader.chains.place_at(change.oid, change.seq + 1)
         name = os.fsdecode(reader.chains.path(place, change.seq)) if place else "a file"

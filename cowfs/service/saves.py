@@ -168,7 +168,7 @@ class Saves:
 
 
 def _cost(change: Change) -> float:
-    if change.before and not (change.saved or change.lost or change.linked or change.unlinked):
+    if change.before and not (change.before_blocks or change.why_unsaved or change.linked or change.unlinked):
         return _APPEND_COST
-    blocks = change.saved.end - change.saved.first if change.saved else 0
+    blocks = change.before_blocks.end - change.before_blocks.first if change.before_blocks else 0
     return 1 + min(blocks * BLOCK, change.before.size if change.before else 0) / _BYTES_PER_COST

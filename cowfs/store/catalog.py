@@ -94,8 +94,8 @@ class Catalog:
         """For those that the gate has kept in memory. Their blocks may have been folded or purged since."""
         self.tables.derive()
         for change in changes:
-            if change.saved and (stored := self.change(change.seq)):
-                change.saved, change.lost = stored.saved, stored.lost
+            if change.before_blocks and (stored := self.change(change.seq)):
+                change.before_blocks, change.why_unsaved = stored.before_blocks, stored.why_unsaved
         self.tables.stage_unrelated({change_key(change.seq): encode(change) for change in changes})
 
     def object(self, oid: int) -> Object | None:

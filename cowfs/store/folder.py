@@ -80,15 +80,15 @@ class Folder:
             self.fold_batch([seq], self._from_held, lock)
 
     def _from_held(self, change: Change, first: int, most: int) -> Blocks:
-        assert change.saved is not None
+        assert change.before_blocks is not None
         with self._held.opened(change) as fd:
-            numbers = islice(data_blocks(fd, first, change.saved.end), most)
+            numbers = islice(data_blocks(fd, first, change.before_blocks.end), most)
             return [(number, os.pread(fd, BLOCK, number * BLOCK)) for number in numbers]
 
     def _still_held(self, seq: int) -> Change | None:
         with contextlib.suppress(CowfsError):
             change = self._catalog.change(seq)
-            if change and change.saved and change.saved.is_held:
+            if change and change.before_blocks and change.before_blocks.is_held:
                 return change
         return None
 
@@ -118,19 +118,19 @@ class Folder:
         for seq in seqs:
             saving = self._begun.pop(seq, None) or self._chunks.begin_saving()
             change = self._still_held(seq)
-            if change is None or change.saved is None:
+            if change is None or change.before_blocks is None:
                 yield seq, ""
                 continue
             most = min(_BATCH_BLOCKS, room // BLOCK + 1)
             try:
-                blocks = read(change, max(saving.reached, change.saved.first), most)
+                blocks = read(change, max(saving.reached, change.before_blocks.first), most)
             except Unavailable as reason:
                 yield seq, str(reason)
                 continue
             for number, data in blocks:
                 self._chunks.add(saving, number, data, writes)
                 room -= len(data)
-            if len(blocks) == most and saving.reached < change.saved.end:
+            if len(blocks) == most and saving.reached < change.before_blocks.end:
                 self._begun[seq] = saving
             yield seq, saving
             if room <= 0 or seq in self._begun:
@@ -143,10 +143,13 @@ class Folder:
             settled = []
             for seq, result in results.items():
                 change = self._still_held(seq)
-                if change and change.saved and isinstance(result, Saving):
-                    change.saved = result.extent(change.saved.first, change.saved.end)
-                elif change and change.saved and seq in self._held.files:
-                    change.saved, change.lost = Extent(change.saved.first, change.saved.end, []), str(result)
+                if change and change.before_blocks and isinstance(result, Saving):
+                    change.before_blocks = result.extent(change.before_blocks.first, change.before_blocks.end)
+                elif change and change.before_blocks and seq in self._held.files:
+                    change.before_blocks, change.why_unsaved = (
+                        Extent(change.before_blocks.first, change.before_blocks.end, []),
+                        str(result),
+                    )
                 elif change:
                     continue  # A restore has moved it back meanwhile.
                 if change:

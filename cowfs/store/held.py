@@ -82,7 +82,9 @@ class Held:
             self._takes_inodes = (
                 filesystems.is_local(self._fd) and libc.filesystem_magic(self._fd) != filesystems.OVERLAY
             )
-            for seq in sorted(int(name) for name in os.listdir(self._path) if name.isdecimal() and len(name) < 15):
+            for seq in sorted(
+                int(name) for name in os.listdir(self._path) if name.isdecimal() and len(name) < 15
+            ):
                 self._add(seq, os.stat(b"%d" % seq, dir_fd=self._fd, follow_symlinks=False))
 
     def close(self) -> None:
@@ -210,11 +212,11 @@ class Held:
         return info
 
     def data_blocks(self, change: Change) -> Iterable[int]:
-        assert change.saved is not None and change.before is not None
+        assert change.before_blocks is not None and change.before is not None
         if not change.before.sparse:
-            return range(change.saved.first, change.saved.end)
+            return range(change.before_blocks.first, change.before_blocks.end)
         with self.opened(change) as fd:
-            return list(data_blocks(fd, change.saved.first, change.saved.end))
+            return list(data_blocks(fd, change.before_blocks.first, change.before_blocks.end))
 
     def read(self, change: Change, number: int) -> bytes:
         with self.opened(change) as fd:

@@ -100,14 +100,14 @@ class Change(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     before: Meta | None  # None where the operation creates the object
     unlinked: Place | None
     linked: Place | None
-    saved: Extent | None = None
-    lost: str = ""  # why what this operation destroyed is not kept; any `saved` then only says which blocks
+    before_blocks: Extent | None = None  # those that this operation destroys
+    why_unsaved: str = ""  # if they are not kept; any `before_blocks` then only says which they were
     continues: bool = False  # nobody else touched the object since `previous`
     joined: bool = False  # part of the same operation as the change just before it
     wrote: bool = False  # the contents changed, here or earlier in this run of changes
     directory_mtimes: dict[int, int] | None = None  # of directories that this step touches first here
     after: Meta | None = None  # on the last of a run of changes, unless the object is gone
-    left: Extent | None = None  # with `after`, for small files
+    after_blocks: Extent | None = None  # with `after`, for small files
     is_return: bool = False  # it makes the object by moving back the inode that `previous` held
 
 

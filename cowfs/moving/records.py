@@ -8,6 +8,7 @@ from cowfs.moving.archive import Head, bad_archive
 from cowfs.moving.matching import Matching, require_plain
 from cowfs.store.keys import LOSSES, inode_key
 from cowfs.store.records import ROOT, Change, Decoder, Object, Place, State, Turn, encode
+from cowfs.tree.nodes import is_further_root
 
 _STATE, _ROOTS = b"!state", b"!roots"
 _LONGEST_KEY = 511  # LMDB's
@@ -71,7 +72,9 @@ class Translation:
 
     def _roots(self, theirs: list[roots.Root]) -> bytes:
         """A root that the user has not named stays out of reach, even on the machine that it is on."""
-        self.roots = [root.name for root in theirs]
+        self.roots = [root.name for root in theirs if is_further_root(root.name)]
+        if len(self.roots) < len(theirs):
+            raise bad_archive("names a root that could lead out of the workspace unchecked")
         return encode(
             [self._attached.get(r.name) or roots.Root(r.name, r.path, _NO_DIRECTORY) for r in theirs]
         )

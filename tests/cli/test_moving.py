@@ -139,6 +139,17 @@ def test_a_name_that_leads_out_of_the_workspace_is_refused(ws, small, name):
         imported(b"".join(map(archive.Encoder().encode, frames)), copy_of(ws))
 
 
+def test_a_further_root_is_reached_only_if_it_is_named(ws):
+    ws.sh("mkdir -p a/w a/lib; echo l >a/lib/l; echo k >a/lib/k", cwd=ws.out)
+    ws.sh("cowfs run --also ../lib -- sh -c 'echo m >>../lib/l; rm ../lib/k'", cwd=ws.out / "a/w")
+    ws.sh("cowfs -C a/w export ../../history; cp -a a b; mkdir -p c/w", cwd=ws.out)
+    named = "cowfs import ../../history --also ../lib >/dev/null; cowfs undo >/dev/null; cat ../lib/*"
+    assert ws.sh(named, cwd=ws.out / "b/w").split() == ["k", "l"]
+    assert "cannot be undone here" in ws.cowfs("-C", ws.out / "c/w", "import", ws.out / "history").stdout
+    assert Client(ws.out / "c/w").undo(force=True)["outcome"] == "partial"
+    assert os.listdir(ws.out / "c") == ["w"] and os.listdir(ws.out / "a/lib") == ["l"]
+
+
 def test_a_failed_export_spares_the_file_and_the_mount(ws, small):
     ws.mount()
     assert "is no archive" in ws.cowfs("export", "f", status=2).stderr

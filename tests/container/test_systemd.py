@@ -1,83 +1,118 @@
-"""`enable` under a real systemd, as a user other than root."""
+"""`enable` under a real systemd user manager, as a user other than root.
+
+The container borrows this machine's /usr and this checkout, so there is no image to build.
+"""
 
 import json
 import shlex
+import sys
+from pathlib import Path
 
 import pytest
-from container.engine import BASE, IMAGE, build_image, podman
-from workspaces import eventually
+from container.engine import CHECKOUT, configure, podman
+from workspaces import COWFS, eventually
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
-NAME = "cowfs-systemd"
-CONTAINERFILE = f"""
-FROM {BASE}
-RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-    dbus fuse3 libpam-systemd python3 systemd && useradd --create-home --shell /bin/bash --uid 1000 dev
-COPY --from={IMAGE} /opt/cowfs /opt/cowfs
-# Between two sessions the user's manager stays, as it does while a desktop is open.
-RUN echo UserStopDelaySec=infinity >>/etc/systemd/logind.conf
-RUN ln -s /opt/cowfs/bin/cowfs /usr/local/bin/cowfs
-CMD ["/lib/systemd/systemd"]
-"""
 PROJECT = '/home/dev/it\'s 100% "$HOME" é\\n'
+# What logind and user@.service do for a login. `own` is the container's cgroup, in version 2 or 1.
+LOG_IN = """
+mkdir -p /run/systemd/system /run/user/1000; chown dev /run/user/1000; chmod 700 /run/user/1000
+own=/sys/fs/cgroup
+[ -e $own/cgroup.procs ] || own=$own/systemd$(sed -n s/.*:name=systemd://p /proc/self/cgroup)
+mkdir -p $own/dev; chown -R dev $own/dev; echo $$ >$own/dev/cgroup.procs
+exec setpriv --reuid=1000 --regid=1000 --clear-groups --inh-caps=-all \
+  env -i HOME=/home/dev XDG_RUNTIME_DIR=/run/user/1000 /usr/lib/systemd/systemd --user >/tmp/manager.log 2>&1
+"""
+
+
+class Machine:
+    def __init__(self, name):
+        self.name = name
+
+    def as_root(self, script, status=0):
+        return podman("exec", self.name, "sh", "-c", script, status=status).stdout.strip()
+
+    def as_user(self, script, status=0):
+        variables = [
+            "HOME=/home/dev",
+            "XDG_RUNTIME_DIR=/run/user/1000",
+            f"PATH={Path(COWFS).parent}:/usr/bin",
+        ]
+        user = [
+            "setpriv",
+            "--reuid=1000",
+            "--regid=1000",
+            "--clear-groups",
+            "--inh-caps=-all",
+            "env",
+            *variables,
+        ]
+        line = f"project={shlex.quote(PROJECT)}; {script}"
+        return podman("exec", self.name, *user, "bash", "-ec", line, status=status).stdout.strip()
+
+    def log_in(self):
+        podman("exec", "--detach", self.name, "sh", "-ec", LOG_IN)
+        eventually(lambda: self.as_user("systemctl --user is-active default.target", None) == "active", 120)
+
+    def log_out(self):
+        self.as_user("systemctl --user exit")
+        eventually(lambda: not self.as_root("pgrep -u dev", None), 120)
+
+    def is_mounted(self):
+        return "fuse.cowfs" in self.as_root("cat /proc/self/mounts")
 
 
 @pytest.fixture
-def machine(tmp_path):
-    build_image()
-    (tmp_path / "Containerfile").write_text(CONTAINERFILE)
-    flags = ["--layers", "--pull-never", "--isolation=chroot", "--network=host"]
-    podman("build", *flags, "-t", NAME, tmp_path, timeout=900)
-    fuse = ["--device=/dev/fuse", "--cap-add=SYS_ADMIN", "--security-opt=apparmor=unconfined"]
-    podman("run", "--detach", "--replace", f"--name={NAME}", "--systemd=always", *fuse, NAME)
+def machine(root):
+    top = root / "rootfs"
+    borrowed = {"/usr", str(CHECKOUT), sys.prefix, sys.base_prefix}
+    for folder in ("/etc", "/home/dev", "/tmp", *borrowed):
+        Path(f"{top}{folder}").mkdir(parents=True, exist_ok=True)
+    for name in ("bin", "sbin", "lib", "lib64"):
+        (top / name).symlink_to(f"usr/{name}")
+    (top / "etc/passwd").write_text("root:x:0:0::/:/bin/sh\ndev:x:1000:1000::/home/dev:/bin/bash\n")
+    (top / "etc/group").write_text("root:x:0:\ndev:x:1000:\n")
+    (top / "etc/machine-id").write_text("0123456789abcdef" * 2 + "\n")
+    (top / "etc/mtab").symlink_to("/proc/self/mounts")
+    configure()
+    flags = ["--device=/dev/fuse", "--cap-add=SYS_ADMIN", "--security-opt=apparmor=unconfined"]
+    flags += [f"-v={path}:{path}:ro" for path in sorted(borrowed)]
+    reaper = ["bash", "-c", "sleep infinity; exit"]
+    podman("run", "--detach", f"--name={root.name}", "--systemd=always", *flags, "--rootfs", top, *reaper)
     try:
-        eventually(lambda: as_root("systemctl is-active systemd-logind", status=None) == "active", 120)
-        as_root("chmod 666 /dev/fuse")  # This container's own node, as udev would leave it.
-        yield
+        machine = Machine(root.name)
+        machine.as_root(
+            "chown dev /home/dev; chmod 1777 /tmp; chmod 666 /dev/fuse"
+        )  # The container's own node.
+        yield machine
+        print(machine.as_root("cat /tmp/manager.log", None))
     finally:
-        podman("rm", "--force", "--time=0", NAME)
-
-
-def as_root(script, status=0):
-    return podman("exec", NAME, "sh", "-c", script, status=status).stdout.strip()
-
-
-def logged_in(script, status=0):
-    """In a login session, which starts the user's manager if there is none."""
-    line = f"project={shlex.quote(PROJECT)}; set -e; {script}"
-    return podman("exec", NAME, "runuser", "--login", "dev", "-c", line, status=status).stdout.strip()
-
-
-def is_mounted():
-    return "fuse.cowfs" in as_root("cat /proc/self/mounts")
-
-
-def log_out():
-    as_root("systemctl stop user@1000.service")
+        podman("rm", "--force", "--time=0", root.name)
 
 
 def test_a_project_is_mounted_from_each_login_until_it_is_disabled(machine):
-    said = json.loads(
-        logged_in('mkdir "$project"; echo a >"$project/f"; cowfs enable "$project" --keep-turns 7 --json')
-    )
+    machine.log_in()
+    machine.as_user('mkdir "$project"; echo a >"$project/f"')
+    said = json.loads(machine.as_user('cowfs enable "$project" --keep-turns 7 --json'))
     assert said["warnings"] == []
-    assert said["unit"] in as_root(f"cat /proc/{said['pid']}/cgroup")
-    logged_in('cd "$project"; cowfs run -- rm f')
+    assert said["unit"] in machine.as_root(f"cat /proc/{said['pid']}/cgroup")
+    machine.as_user('cd "$project"; cowfs run -- rm f')
 
-    as_root(f"kill -9 {said['pid']}")
-    status = json.loads(logged_in('cd "$project"; ls; cowfs status --check --json'))
+    machine.as_user(f"kill -9 {said['pid']}")
+    status = json.loads(machine.as_user('cd "$project"; cowfs status --check --json'))
     assert status["pid"] != said["pid"]
-    assert logged_in(f"systemctl --user is-active {said['unit']}") == "active"
+    assert machine.as_user(f"systemctl --user is-active {said['unit']}") == "active"
 
-    log_out()
-    assert not is_mounted()
-    as_root("loginctl terminate-user dev", status=None)
-    eventually(lambda: "dev" not in as_root("loginctl list-users"), 60)
-    status = json.loads(logged_in('cd "$project"; cowfs status --check --json'))
+    machine.log_out()
+    assert not machine.is_mounted()
+    machine.log_in()
+    status = json.loads(machine.as_user('cd "$project"; cowfs status --check --json'))
     assert status["warnings"] == [] and status["settings"]["keep_turns"] == 7
-    assert logged_in('cd "$project"; cowfs undo >/dev/null; cat f') == "a"
+    assert machine.as_user('cd "$project"; cowfs undo >/dev/null; cat f') == "a"
 
-    logged_in('cowfs disable "$project"')
-    assert not is_mounted()
-    assert "cowfs" not in logged_in("find .config/systemd; systemctl --user list-units --all --type=service")
+    machine.as_user('cowfs disable "$project"')
+    assert not machine.is_mounted()
+    assert "cowfs" not in machine.as_user(
+        "find ~/.config/systemd; systemctl --user list-units --all -t service"
+    )

@@ -103,7 +103,10 @@ def _frames(workspace: Workspace, entries: Iterator[tuple[bytes, bytes]]) -> Ite
 def _send_chunks(workspace: Workspace, encoder: archive.Encoder, pipe: int) -> int:
     """Returns how many are damaged. They go as they are, for `check` to name at the other end too."""
     store, damaged = workspace.store, 0
-    for frame in _frames(workspace, store.tables.scan(CHUNKS, _AFTER_CHUNKS)):
+    store.tables.fold()
+    # One at a time, as a scan holds hundreds of values.
+    keys = store.tables.stored_keys(CHUNKS, _AFTER_CHUNKS)
+    for frame in _frames(workspace, ((key, value) for key in keys if (value := store.tables.get(key)))):
         for key, _ in frame.entries:
             try:
                 store.chunks.read(key[1:])

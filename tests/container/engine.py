@@ -58,8 +58,8 @@ def pip_settings():
 
 
 @functools.cache
-def prepare():
-    """Makes `BASE`. Tests in other processes may want it at the same moment."""
+def prepare(with_base=True):
+    """Configures Podman and makes `BASE`. Tests in other processes may want it at the same moment."""
     CACHE.mkdir(parents=True, exist_ok=True)
     lines = ["[global]", "cert = /run/certificates.pem"]
     if index := os.environ.get("PIP_INDEX_URL"):
@@ -74,7 +74,7 @@ def prepare():
         for name, text in files.items():
             (CACHE / "new").write_text(text)
             (CACHE / "new").rename(CACHE / name)
-        if podman("image", "exists", BASE, status=None).returncode:
+        if with_base and podman("image", "exists", BASE, status=None).returncode:
             _make_base()
 
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from container.engine import CHECKOUT, configure, podman
+from container.engine import CHECKOUT, podman, prepare
 from workspaces import COWFS, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -75,7 +75,7 @@ def machine(root):
     (top / "etc/group").write_text("root:x:0:\ndev:x:1000:\n")
     (top / "etc/machine-id").write_text("0123456789abcdef" * 2 + "\n")
     (top / "etc/mtab").symlink_to("/proc/self/mounts")
-    configure()
+    prepare(with_base=False)
     flags = ["--device=/dev/fuse", "--cap-add=SYS_ADMIN", "--security-opt=apparmor=unconfined"]
     flags += [f"-v={path}:{path}:ro" for path in sorted(borrowed)]
     reaper = ["bash", "-c", "sleep infinity; exit"]

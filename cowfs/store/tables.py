@@ -201,6 +201,8 @@ class Tables:
             data = frame(operation) if operation else b""
             if self._staged or writes:
                 self._journal.append(frame(self._staged | writes) + data)
+                if self._folding:
+                    self._overlay(self._staged)  # That fold will not discard this file, so another is due.
                 self._staged = {}
                 if self._operations and any(key[0] in DERIVED for key in writes):
                     self._derive()

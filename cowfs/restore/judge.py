@@ -77,7 +77,7 @@ class Judge:
         old, new = delta.old, delta.new
         entry, replaced = self.find(new) if new else (None, False)
         if new is None or entry is None:
-            return self._bring_back(delta, force) if old else None
+            return self._bring_back(delta, force) if old and not self._lives_on(delta) else None
         path = self._live.path(entry.parent, entry.name)
         goal = old.place if old and delta.kind == "renamed" else None
         if new.version.kind == S_IFDIR == entry.node.kind and not (old and self._changes_attributes(delta)):
@@ -97,6 +97,20 @@ class Judge:
             return self._action(delta, path, entry, goal, forced=True)
         self._plan.conflicts.append((path, self.explain(new, entry, not interludes_are_empty)))
         return None
+
+    def _lives_on(self, delta: Delta) -> bool:
+        """A linked file that was changed in place has a delta for each name. Losing one is no conflict."""
+        old, new = delta.old, delta.new
+        if not old or not new or old.place != new.place or old.version.oid != new.version.oid:
+            return False
+        chains, change = self._reader.chains, new.version.change
+        assert change is not None
+        others = set(chains.names_at(change.oid, change.seq + 1)) - {new.place}
+        return any(
+            self._live.at(trail.place)
+            for trail in (chains.follow(change.oid, place, change.seq + 1) for place in others)
+            if trail.is_alive
+        )
 
     @staticmethod
     def _changes_attributes(delta: Delta) -> bool:

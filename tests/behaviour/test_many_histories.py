@@ -118,3 +118,15 @@ def test_many_random_histories(root):
             error = failure(*shortened(*script(seed)))
             error.add_note(f"seed {seed}")
             raise error
+
+
+def test_an_edit_is_taken_back_though_one_of_the_files_names_has_gone_since(root):
+    with scratch_directory() as path:
+        (path / "a").write_text("old")
+        os.link(path / "a", path / "b")
+        with served(path) as (client, editing):
+            with client.turn():
+                editing.write("a", 9, 1)
+            editing.remove("b")
+            assert client.undo(1)["outcome"] == "done"
+        assert [(each.name, each.read_text()) for each in path.iterdir()] == [("a", "old")]

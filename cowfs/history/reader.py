@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from stat import S_IFREG
+from typing import Any
 
 from cowfs.capture.policy import UNCERTAIN
 from cowfs.history.attempts import Attempts
@@ -15,9 +16,18 @@ from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change, Gap, Place, Step, StepId, Summary
 from cowfs.store.store import Store
 
-Recent = dict[tuple[tuple[StepId, int], ...], list[Delta]]
 _GAP_PATHS_KEPT = 10
 _WORTH_KEEPING = 1000
+
+
+class Recent(dict[tuple[tuple[StepId, int], ...], list[Delta]]):
+    """The last large result of netting and, in `listing`, whatever a caller that pages has made of one."""
+
+    listing: tuple[object, Any] | None = None
+
+    def clear(self) -> None:
+        super().clear()
+        self.listing = None
 
 
 def is_under(path: bytes, tops: Iterable[bytes]) -> bool:

@@ -21,6 +21,21 @@ SECRET = "its name looks secret; --secrets shows it"
 _LARGEST_PAGE = 64 << 20
 
 
+Listing = tuple[list[Pair], list[api.Folded]]
+
+
+def listing(pairs: list[Pair], given: params.Patch, named: Sequence[bytes] = ()) -> Listing:
+    """The files that the pages show, and the trees that they leave out."""
+
+    def is_git(path: bytes) -> bool:
+        return b".git" in path.split(b"/")
+
+    shown, folded = describe.fold(
+        pairs, lambda pair: (pair.path, pair.kind), lambda root: given.fold or is_git(root), named
+    )
+    return [pair for pair in shown if not is_git(pair.path)], folded
+
+
 def render(
     workspace: Workspace,
     reader: Reader,
@@ -29,13 +44,11 @@ def render(
     given: params.Patch,
     named: Sequence[bytes] = (),
 ) -> api.Diff:
-    def is_git(path: bytes) -> bool:
-        return b".git" in path.split(b"/")
+    return page(workspace, reader, peer, listing(pairs, given, named), given)
 
-    shown, folded = describe.fold(
-        pairs, lambda pair: (pair.path, pair.kind), lambda root: given.fold or is_git(root), named
-    )
-    shown = [pair for pair in shown if not is_git(pair.path)]
+
+def page(workspace: Workspace, reader: Reader, peer: Peer, listed: Listing, given: params.Patch) -> api.Diff:
+    shown, folded = listed
     budget = min(given.max_bytes or _LARGEST_PAGE, _LARGEST_PAGE)
     texts: list[bytes] = []
     files: list[api.FileDiff] = []

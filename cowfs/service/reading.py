@@ -152,10 +152,23 @@ def diff_of(
     given: params.Diff,
 ) -> api.Diff:
     sieve = Sieve(reader, workspace.path, given.no_ignored)
-    deltas, start = subject.deltas(reader), subject.first_change
-    chosen = sieve.chosen(deltas, paths, start)
-    found = pairs.of_deltas(reader, deltas, chosen, start, sieve.passes)
-    result = patches.render(workspace, reader, peer, found, given, paths)
+    # Pairing every file again for each page would take quadratic time.
+    steps = [(step.id, step.last) for step in subject.steps]
+    key = (steps, subject.start, subject.end, list(paths), given.fold, given.no_ignored)
+    kept = workspace.recent.listing
+    if given.offset and kept and kept[0] == key:
+        listed: patches.Listing = kept[1]
+    else:
+        deltas, start = subject.deltas(reader), subject.first_change
+        found = pairs.of_deltas(reader, deltas, sieve.chosen(deltas, paths, start), start, sieve.passes)
+        listed = patches.listing(found, given, paths)
+    result = patches.page(workspace, reader, peer, listed, given)
+    if result["next"] is not None and not (kept and kept[1] is listed):
+        # A node is held only for as long as the query that met it.
+        is_of_records = not any(
+            file and file.version.node for pair in listed[0] for file in (pair.old, pair.new)
+        )
+        workspace.recent.listing = (key, listed) if is_of_records else None
     result["id"] = subject.id
     for file in result["files"] if given.mark_ignored else ():
         if sieve.ignores.matches(os.fsencode(file["path"])):

@@ -53,7 +53,7 @@ class Workspace:
         self.retention = Retention(self.store, self.settings, self.lock)
         self.on_boundary: Callable[[], None] = lambda: None
         self.saves = Saves(recorder)
-        self.recent: Recent = {}
+        self.recent = Recent()
         self.large_query_at: float | None = None  # until the memory that it used has been given back
 
     @property
@@ -106,5 +106,5 @@ class Workspace:
             try:
                 yield reader
             finally:
-                if self.recent or reader.was_large:
+                if self.recent or self.recent.listing or reader.was_large:
                     self.large_query_at = time.monotonic()

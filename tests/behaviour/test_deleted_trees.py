@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from behaviour.scenes import done, kinds, paths
@@ -10,7 +11,7 @@ from behaviour.unmounted import scratch_directory, served
 from workspaces import manifest
 
 from cowfs.capture.refilling import Refiller
-from cowfs.service import bulk
+from cowfs.service import bulk, pairs
 
 TREE = """
     mkdir -p top/{1..12}/{deep,empty}; for f in top/{1..12}/{.,deep}/{1..22}; do echo $f >$f; done
@@ -98,3 +99,12 @@ def test_a_kill_in_a_batch_is_taken_back_and_a_mount_sees_the_next_undo(ws):
     done(ws.client.undo())
     assert ws.tree() == {name: facts[:-1] for name, facts in before.items()}
     assert ws.client.check()["ok"]
+
+
+def test_the_pages_of_a_diff_are_paired_once(deleted, monkeypatch):
+    client, pairing = deleted[2], mock.Mock(wraps=pairs.of_deltas)
+    whole = [file["path"] for file in client.diff(stat=True)["files"]]
+    monkeypatch.setattr(pairs, "of_deltas", pairing)
+    pages = [client.diff(stat=True, offset=offset, limit=100) for offset in range(0, len(whole), 100)]
+    assert ([file["path"] for page in pages for file in page["files"]], pairing.call_count) == (whole, 1)
+    assert client.diff(1, ["top/2"], stat=True, offset=1, limit=1)["files"][0]["path"] == "top/2/10"

@@ -9,6 +9,8 @@ import msgspec
 import cowfs
 from cowfs import settings
 
+_PIPX_LAUNCHER = "~/.local/bin/cowfs"  # uv's too
+
 
 def directories() -> list[str]:
     """The stores, the package, its libraries and its Python, as they are named: not yet resolved."""
@@ -23,5 +25,11 @@ def settings_directory() -> str:
 
 def on_the_way(also_to: list[str]) -> set[str]:
     """Each file, directory and symlink that is passed in starting cowfs and reaching these."""
-    ends = [*directories(), *also_to, settings.config_path(), sys.executable, shutil.which("cowfs")]
-    return {place for end in ends if end for place in settings.places_on_the_way(os.path.abspath(end))}
+    launchers = [sys.executable, shutil.which("cowfs"), os.path.expanduser(_PIPX_LAUNCHER)]
+    ends = [
+        *directories(),
+        *also_to,
+        settings.config_path(),
+        *filter(os.path.lexists, filter(None, launchers)),
+    ]
+    return {place for end in ends for place in settings.places_on_the_way(os.path.abspath(end))}

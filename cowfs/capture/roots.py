@@ -6,6 +6,7 @@ mount, which is then bound over the real directory.
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 import shlex
@@ -83,6 +84,12 @@ class Roots:
         """The same for roots that have history, but are gone or have been replaced."""
         present = self.paths()
         return {name: os.fsdecode(root.path) for name, root in self._known.items() if name not in present}
+
+    def name_above(self, path: bytes) -> bytes:
+        """The root that a path of history lies in, open or not; b"" for the workspace."""
+        return max(
+            (name for name in self._known if (path + b"/").startswith(name + b"/")), key=len, default=b""
+        )
 
     def relative(self, path: str) -> bytes | None:
         """An absolute path as history spells it; None where it lies in no root."""
@@ -222,9 +229,10 @@ class Roots:
                 if top not in self._nodes:
                     self._attach(os.fsencode(os.path.relpath(top, self._workspace)), top, _open(top))
         except OSError as error:
-            raise _refusal(
-                path, error.strerror or "", "give `--also` a directory that you can list"
-            ) from None
+            hint = "give `--also` a directory that you can list"
+            if error.errno == errno.ENOTCONN:
+                hint = f"a dead mount hides it: `umount -l {shlex.quote(path)}`"
+            raise _refusal(path, error.strerror or "", hint) from None
         finally:
             self._join()
         with self._lock:

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from operator import attrgetter
 from stat import S_IFDIR, S_IFREG
 
@@ -360,7 +361,10 @@ def _find_other_names(reader: Reader, actions: list[Action]) -> None:
             sought.setdefault((last.after.ino, last.after.size, last.after.mtime), []).append(action)
     if not sought:
         return
-    for entry in reader.live.walk(reader.live.tree.root):
+    tree = reader.live.tree
+    further = tree.root.grafts or {}
+    tops = {further.get(tree.split(action.path)[0], tree.root) for each in sought.values() for action in each}
+    for entry in chain.from_iterable(map(reader.live.walk, tops)):
         info = entry.info
         for action in sought.pop((info.st_ino, info.st_size, info.st_mtime_ns), ()):
             _link_to_survivor(reader, action, entry)

@@ -1,5 +1,6 @@
 """The methods that mark turns, steps and checkpoints."""
 
+import contextlib
 import os
 import time
 
@@ -12,7 +13,7 @@ from cowfs.linux import processes
 from cowfs.locate import is_within
 from cowfs.service import describe, params
 from cowfs.service.workspace import Peer, Workspace, forbidden
-from cowfs.store.records import Checkpoint, Step
+from cowfs.store.records import Checkpoint
 
 DEFAULT_SESSION = "default"
 _MOST_OPEN_TURNS = 1000
@@ -172,6 +173,16 @@ def run(workspace: Workspace, peer: Peer, given: params.Run) -> api.Run:
 
 
 def end(workspace: Workspace, peer: Peer, given: params.End) -> api.Ended:
+    ended = _end(workspace, peer, given)
+    # A run may have been ended already, for its process's exit, and still wants to hear of these.
+    with contextlib.suppress(CowfsError):
+        work = refs.resolve(workspace.store, str(given.ref)) if given.ref else None
+        if isinstance(work, refs.Work) and (refused := describe.refusals(work.steps)):
+            ended["refused"] = refused
+    return ended
+
+
+def _end(workspace: Workspace, peer: Peer, given: params.End) -> api.Ended:
     workspace.kernel.barrier()
     with workspace.lock:
         ledger = workspace.ledger
@@ -184,10 +195,8 @@ def end(workspace: Workspace, peer: Peer, given: params.End) -> api.Ended:
         elif began := workspace.sessions.runs.get(str(given.ref)):
             peer.require(began.turn.record)
             end_run(workspace, str(given.ref))
-            refused = describe.refusals(_steps_of_run(workspace, began))
             workspace.flush()
-            ended: api.Ended = {"id": began.turn.record.id, "ref": str(given.ref)}
-            return {**ended, "refused": refused} if refused else ended
+            return {"id": began.turn.record.id, "ref": str(given.ref)}
         else:
             work = refs.resolve(workspace.store, str(given.ref))
             if not isinstance(work, refs.Work):
@@ -205,11 +214,6 @@ def end(workspace: Workspace, peer: Peer, given: params.End) -> api.Ended:
                 ledger.end(turn)
         workspace.flush()
         return {"id": turn.record.id, "ref": step_ref(steps[0].id) if steps else turn_ref(turn.record.id)}
-
-
-def _steps_of_run(workspace: Workspace, began: Run) -> list[Step]:
-    """Not those of the turns that a harness marked inside it, whose model has been told already."""
-    return [began.step.record] if began.step else workspace.store.steps(began.turn.record.id)
 
 
 def _session_to_end(workspace: Workspace, peer: Peer, pid: int | None) -> str:

@@ -233,5 +233,9 @@ def _begin(workspace: Workspace, peer: Peer, request: Request, agent: str, idle:
         within = request.works[-1].turn.within if request.works else ""
         turn = ledger.begin(request.action, request.label, request.session, peer.uid, within=within)
         turn.record.agent = agent
+        # A harness itself speaks for the person. What it starts within a turn is the agent's.
+        sessions = workspace.sessions
+        is_inside = peer.pid not in sessions.claims and sessions.session_of(peer.pid) in ledger.marked
+        turn.is_agents = bool(agent) or is_inside
         turn.record.targets = [work.ref for work in request.works[:_REFS_NAMED]]
         return turn

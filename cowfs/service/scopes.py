@@ -13,6 +13,7 @@ from cowfs.history.deltas import Delta
 from cowfs.history.mending import RECORDS_LOST
 from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
+from cowfs.restore.never_rewound import NeverRewound
 from cowfs.restore.outside import escaped_edits
 from cowfs.restore.plan import Options, Plan, Problem
 from cowfs.restore.planner import make_plan
@@ -23,6 +24,7 @@ from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.records import Change, Step
 
 _DOUBTFUL = "the store was damaged, so it may have existed before; --force removes it"
+_ROOT_GONE = "this root is gone or was replaced; `cowfs run --also DIR -- true` accepts the one that is there"
 
 
 @dataclass
@@ -94,6 +96,14 @@ def plan_of(
         # The record of what a new file replaced may be among the lost.
         doubtful = [d for d in deltas if d.new and not d.old and d.new.version.kind != S_IFDIR]
         deltas = sorted(set(deltas).difference(doubtful), key=lambda delta: delta.path)
+    roots = workspace.recorder.roots
+    gone = []
+    if missing := roots.missing():
+        tops = {delta: roots.name_above(delta.path) for delta in deltas}
+        gone = sorted(missing.keys() & tops.values())
+        deltas = [delta for delta in deltas if tops[delta] not in missing]
+    spared = _never_rewound(workspace, request)
+    deltas = spared.sift(reader, deltas) if spared else deltas
     guest = peer.uid if peer.is_guest else None
     options = Options(given.merge, given.skip_conflicts, given.force, given.keep_times, guest)
     changes, everything, paths = scope.changes, scope.everything, request.paths
@@ -102,16 +112,27 @@ def plan_of(
         changes, paths = reader.changes(request.origin), [delta.path for delta in deltas]
         everything = reader.netted(request.origin, changes)
         deltas = [delta for delta in everything if delta.path in paths and delta.old]
-    relative, device = workspace.recorder.roots.relative, workspace.kernel.device
+    relative, device = roots.relative, workspace.kernel.device
     around = Surroundings(changes, paths, workspace.path, relative, device)
     plan = make_plan(
         reader, workspace.policy, options, everything, deltas, lambda: _kept_since(reader, changes), around
     )
     plan.failures += [(delta.path, _DOUBTFUL) for delta in doubtful]
+    if spared:
+        spared.settle(plan)
+    plan.conflicts += [(name, _ROOT_GONE) for name in gone]
     if not given.keep_times:
         freshen_replacements(reader, plan, guest)
     plan.left += escaped_edits(reader, deltas, plan.actions)
     return plan
+
+
+def _never_rewound(workspace: Workspace, request: Request) -> NeverRewound | None:
+    """A redo, like an entry from the quarantine, puts back exactly what a restore took."""
+    roots = workspace.recorder.roots
+    if not roots.paths() or request.action == "redo" or request.deltas:
+        return None
+    return NeverRewound(roots, workspace.settings.never_rewound, request.paths)
 
 
 def changed_while_unmounted(
@@ -122,9 +143,11 @@ def changed_while_unmounted(
     settled = {path for path, _ in plan.conflicts}
     settled.update(each.from_path for each in plan.actions if each.removes or each.file_kind != S_IFDIR)
     settled.update(d.path for d in scope.deltas if d.kind and d.new and d.new.version.kind != S_IFDIR)
-    return unmounted.changed_since(
+    changed = unmounted.changed_since(
         reader, workspace.policy, request.point, request.when, request.paths, settled
     )
+    spared = _never_rewound(workspace, request)
+    return [(path, reason) for path, reason in changed if not (spared and spared.covers(path))]
 
 
 def _kept_since(reader: Reader, changes: list[Change]) -> list[Change]:

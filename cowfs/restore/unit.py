@@ -39,6 +39,7 @@ class Bench:
         self.around = around
         self.open_files = OpenFiles()
         self.survivors: set[bytes] = set()  # git directories that the work made, and that stay
+        self.held_back: set[bytes] = set()  # units that were to go back, and cannot
 
     def judge(self, findings: Plan, merge: bool = False) -> Judge:
         return Judge(self.reader, self.policy, replace(self.options, merge=merge), findings)

@@ -81,6 +81,8 @@ class Whole(Unit):
                 self.give_up(plan)
             else:
                 self.bound = actions
+        if not self.bound:
+            self.bench.held_back.add(self.path)
         return self.bound
 
     def _judged(self, deltas: Sequence[Delta], findings: Plan, force: bool) -> list[Action]:

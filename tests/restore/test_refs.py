@@ -286,3 +286,25 @@ def test_a_git_that_is_at_work_is_a_conflict_and_no_hook_runs(repo):
     repo.sh("rm .git/index.lock")
     done(repo.undo(turn))
     assert (repo.log()[0], (repo.ws.out / "ran").exists()) == ("3", False)
+
+
+def test_refs_that_jj_shares_stay_while_its_own_state_does(repo):
+    repo.sh("mkdir -p .jj/repo .jj/working_copy; echo '*' >.jj/.gitignore; echo 0 >.jj/repo/op")
+    turn = repo.turn(f"{MINE}; echo 1 >.jj/repo/op")
+    repo.sh("echo 2 >.jj/working_copy/state")
+    found = repo.state()
+    assert paths(repo.undo(turn, skip_conflicts=True)["conflicts"]) == [f"{repo.name}/.jj"]
+    assert repo.state() == found
+    done(repo.undo(turn, force=True))
+    assert (repo.log()[0], repo.sh("cat .jj/*/*")) == ("3", "0")
+
+
+def test_the_terminal_and_the_model_hear_of_it_in_the_same_words(repo):
+    turn = repo.client.call("begin", {"session": repo.name})
+    repo.sh(f"git stash clear; {MINE}")
+    repo.client.call("end", {"session": repo.name})
+    shown = repo.ws.cowfs("show", turn["id"]).stdout
+    assert "main: 1 commit added" in shown and "stash: 1 entry dropped" in shown
+    undone = repo.ws.cowfs("undo", turn["id"]).stdout
+    for text in (undone, repo.client.call("notices", {"session": repo.name})["text"]):
+        assert "main: 1 commit taken back" in text and "stash: 1 entry back" in text

@@ -1,8 +1,9 @@
 """A work tree's HEAD, the branch that it is on, and its index go back together or not at all."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
+from stat import S_IFDIR
 
 from cowfs.git.files import Files, Unknown
 from cowfs.git.layout import Role, is_shared, split_worktree
@@ -13,6 +14,8 @@ from cowfs.restore.git import outside
 from cowfs.restore.git.files import Editing
 from cowfs.restore.git.objects import Stock
 from cowfs.restore.git.refs import Tribunal
+from cowfs.restore.git.selection import Selection
+from cowfs.restore.plan import Action
 from cowfs.restore.unit import Bench
 from cowfs.text.gitindex import Neighbours, objects_named, same_entries
 
@@ -26,20 +29,21 @@ class Checkout:
         self._bench = bench
         self._directory = directory
         self._timeline = timeline
+        self._editing = editing
         self._earlier, self._later = editing.earlier, editing.later
         self.prefix = prefix
         self.head = prefix + b"HEAD"
         self._index = prefix + b"index"
-        own = self._earlier.get(prefix.rstrip(b"/"), True) if prefix else True
-        self.is_new = own is None
-        self.was_removed = bool(prefix) and directory.entry(prefix.rstrip(b"/")) is None
-        # A linked worktree that comes or goes does so with every file of its own.
-        roles = list(editing.by_role) if self.is_new or self.was_removed else [Role.CHECKOUT]
+        self.path = directory.site.path_of(prefix).rstrip(b"/")
+        self.is_new = editing.made(prefix.rstrip(b"/"))
+        self._was_removed = bool(prefix) and directory.entry(prefix.rstrip(b"/")) is None
+        self.comes_or_goes = self.is_new or self._was_removed  # and so with every file of its own
+        roles = list(editing.by_role) if self.comes_or_goes else [Role.CHECKOUT]
         pairs = [pair for role in roles for pair in editing.by_role[role] if self.owns(pair[0])]
         self.paths = {path for path, _ in pairs}
         self.deltas = [delta for _, delta in pairs]
         self._interludes = [each for path, delta in pairs if path == self._index for each in delta.interludes]
-        self.goes_back = False
+        self.is_chosen = self.goes_back = False
         self.index_is_lost = False
 
     def owns(self, path: bytes) -> bool:
@@ -133,3 +137,40 @@ class Checkout:
     def is_in_use_outside(self) -> bool:
         is_sound = self.branch or is_id(self._timeline.now.get(self.head))
         return bool(self.lies_outside and is_sound and not outside.is_gone(self.lies_outside))
+
+    def what_stays_outside(self, is_at_stake: bool) -> str:
+        where = f"the worktree {self.lies_outside} lies outside the workspace"
+        if is_at_stake and self.is_in_use_outside:
+            return f"{where}, so its files, HEAD, branch and index stay as they are"
+        returns = self.goes_back and self._was_removed
+        is_gone = returns and self.lies_outside and outside.is_gone(self.lies_outside)
+        return f"{where}, so its files stay deleted" if is_gone else ""
+
+    def actions(self) -> list[Action]:
+        actions = self._editing.force(self.deltas if self.goes_back else ())
+        for action in actions:
+            # What is left of a worktree's or a rebase's directory would still count as one.
+            action.empties = action.removes and action.file_kind == S_IFDIR
+        return actions
+
+    def choose(self, selection: Selection, tribunal: Tribunal) -> None:
+        """Asking for any one of the three asks for the others, and for the branch that HEAD returns to."""
+        moving = [ref for ref in (self.branch,) if ref and ref in tribunal.wanted]
+        self.is_chosen = any(map(selection.has_ref, (*self.paths, self.head, *moving)))
+        if self.is_chosen:
+            branch = target_of(tribunal.wanted[self.head]) if self.head in tribunal.wanted else self.branch
+            selection.add([self.head, *filter(None, [branch]), *filter(self.owns, self._timeline.moves)])
+
+
+def judge_checkouts(
+    checkouts: list[Checkout], selection: Selection, tribunal: Tribunal, stock: Stock
+) -> Callable[[bytes], bool]:
+    """Settles which go back. Returns the test for a ref that must stay with one that does not."""
+    for each in checkouts:
+        each.choose(selection, tribunal)
+        each.goes_back = each.is_chosen and not each.is_in_use_outside and each.is_free(tribunal, stock)
+    held = {each.branch for each in checkouts if not each.goes_back} & tribunal.wanted.keys()
+    for each in checkouts:
+        each.goes_back &= held.isdisjoint(each.branches(tribunal))
+    staying = [each for each in checkouts if not each.goes_back]
+    return lambda ref: any(ref == each.branch or each.owns(ref) for each in staying)

@@ -32,6 +32,12 @@ class Editing:
             if delta.kind:
                 self.by_role[role_of(path)].append((path, delta))
 
+    def made(self, path: bytes) -> bool:
+        return path in self.earlier and self.earlier[path] is None
+
+    def removed(self, path: bytes) -> bool:
+        return path in self.later and self.later[path] is None
+
     def is_as_left(self, delta: Delta) -> bool:
         directory, versions = self._directory, self._bench.reader.versions
         if not all(versions.same(*interlude) for interlude in delta.interludes):

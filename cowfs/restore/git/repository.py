@@ -1,34 +1,28 @@
 """One repository in a plan. Its refs are judged one by one, and then written as one unit."""
 
-import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from stat import S_IFDIR
 
-from cowfs.git import config
-from cowfs.git.editing import writes_for
-from cowfs.git.files import Unknown
 from cowfs.git.graph import Graph
-from cowfs.git.layout import Role, is_shared, log_path, ref_of_log, role_of, split_worktree
-from cowfs.git.objects import is_intact
-from cowfs.git.refs import PACKED, STASH, Refs
+from cowfs.git.layout import Role, split_worktree
 from cowfs.history.deltas import Delta
 from cowfs.history.gitevents import Narrator, short_name
-from cowfs.history.gitviews import GitDirectory, Timeline, View
+from cowfs.history.gitviews import GitDirectory, Timeline
 from cowfs.history.reader import is_under
 from cowfs.history.sites import Site
-from cowfs.restore.git import outside
-from cowfs.restore.git.checkouts import Checkout
+from cowfs.restore.git import catalogues, settings
+from cowfs.restore.git.checkouts import Checkout, judge_checkouts
 from cowfs.restore.git.files import Editing
 from cowfs.restore.git.objects import Stock
-from cowfs.restore.git.refs import Tribunal, Verdicts
+from cowfs.restore.git.refs import Tribunal
+from cowfs.restore.git.selection import Selection
+from cowfs.restore.git.storage import Storage
 from cowfs.restore.plan import Action, Plan
 from cowfs.restore.unit import Bench, Unit
 
 _LEFT_ALONE = "the repository is left as it is"
 _NAMES_LISTED = 5
-_TEXT_CATALOGUES = (b"shallow", b"info/grafts", b"/alternates", b"/packs", b"-chain")
 
 
 class Repository(Unit):
@@ -36,7 +30,6 @@ class Repository(Unit):
         super().__init__(bench, site.path)
         self._site = site
         self._directory = GitDirectory(bench.reader, bench.survey, site)
-        self._tops: list[bytes] = [b""]  # what was asked for
         self._outcome = Plan()  # what to report if `bound` goes ahead
 
     def named(self) -> list[bytes]:
@@ -50,11 +43,10 @@ class Repository(Unit):
     def _timeline(self) -> Timeline:
         return Timeline(self._directory, self.deltas, self.ours, self.kept)
 
+    @cached_property
     def _checkouts(self) -> list[Checkout]:
-        prefixes = {
-            *self._timeline.now.worktrees(),
-            *(split_worktree(path)[0] for path in self._editing.earlier),
-        }
+        touched = (split_worktree(path)[0] for path in self._editing.earlier)
+        prefixes = sorted({*self._timeline.now.worktrees(), *touched})
         return [
             Checkout(self.bench, self._directory, self._timeline, self._editing, each) for each in prefixes
         ]
@@ -62,280 +54,113 @@ class Repository(Unit):
     def plan(self, chosen: Sequence[Delta], plan: Plan) -> list[Action]:
         if not any(delta.kind for delta in self.deltas):
             return []
-        directory = self._directory
+        directory, editing, paths = self._directory, self._editing, self.bench.around.paths
         if not directory.entry(b"HEAD") and not directory.entry(b"objects"):
             return self._bring_back_whole(plan)
-        if self._editing.earlier.get(b"objects", True) is None is self._editing.earlier.get(b"HEAD", True):
+        if editing.made(b"HEAD") and editing.made(b"objects"):
             return self._remove_whole(plan)
-        if len({b"sha256" in self._config(files) for files in self._before_and_now()}) > 1 and self.kept:
-            plan.failures.append(
-                (self.path, f"{_LEFT_ALONE}: one with another hash function has taken its place")
-            )
+        if self.kept and settings.has_another_hash_function(directory, editing):
+            plan.failures.append((self.path, f"{_LEFT_ALONE}: one with another hash function has its place"))
             return []
-        if self.bench.around.paths and not is_under(self.path, self.bench.around.paths):
-            sides = directory.sides(chosen, after=False)
-            self._tops = [*self.named(), *sides]
-        return self._take_back_ref_by_ref(plan)
+        is_all = not paths or is_under(self.path, paths)
+        tops = None if is_all else [*self.named(), *directory.sides(chosen, after=False)]
+        return self._take_back_ref_by_ref(Selection(self._timeline, tops), plan)
 
-    def _before_and_now(self) -> tuple[View, View]:
-        return View(self._directory, self._editing.earlier), View(self._directory, {})
-
-    @staticmethod
-    def _config(files: View) -> bytes:
-        with contextlib.suppress(Unknown):
-            return files.read(b"config") or b""
-        return b""
+    @property
+    def _is_held_by_jj(self) -> bool:
+        """A jj that shares the repository abandons the commits of a ref that goes back without it."""
+        return self._site.parent is not None and self._site.parent.path_of(b".jj") in self.bench.held_back
 
     def _tell_of_whole(self, exists: bool) -> None:
         self._outcome.git.append(Narrator(self._site, Graph(lambda _: None), True).whole(exists))
 
     def _bring_back_whole(self, plan: Plan) -> list[Action]:
         """Whatever can be had of a deleted repository is better than none, so nothing binds these."""
-        gone = self._editing.later.get(b"objects", True) is None
-        if not gone:
+        if not self._editing.removed(b"objects"):
             plan.notes.append((self.path, f"{_LEFT_ALONE}: later work has removed it"))
             return []
         deltas: Sequence[Delta] = self.deltas
-        if (
-            self.kept
-            and self.ours
-            and self.kept[0].seq < self.ours[-1].seq
-            and not self._timeline.is_undisturbed
-        ):
+        is_interleaved = self.kept and self.ours and self.kept[0].seq < self.ours[-1].seq
+        if is_interleaved and not self._timeline.is_undisturbed:
             deltas = self.bench.reader.net([change for change in self.ours if change.seq > self.kept[-1].seq])
-            plan.left.append(
-                (self.path, "it comes back as it was when it was deleted, with others' work in it")
-            )
-        judge = self.bench.judge(plan)
-        self._tell_of_whole(exists=True)
-        found = (
-            judge.judge(delta, bool(delta.interludes) or self.bench.options.force)
-            for delta in deltas
-            if delta.kind
-        )
+            plan.left.append((self.path, "it comes back as it was when deleted, with others' work in it"))
+        judge, force, known = self.bench.judge(plan), self.bench.options.force, len(plan.failures)
+        found = [judge.judge(delta, force or bool(delta.interludes)) for delta in deltas if delta.kind]
+        if len(plan.failures) == known:
+            self._tell_of_whole(exists=True)
         return [action for action in found if action]
 
     def _remove_whole(self, plan: Plan) -> list[Action]:
-        checkouts = self._checkouts()
-        is_needed = any(is_under(path, [self.path]) for path in self.bench.survivors)
-        if (
-            is_needed
-            or not self._timeline.is_undisturbed
-            or any(each.index_has_moved() for each in checkouts)
-        ):
+        editing, checkouts = self._editing, self._checkouts
+        is_needed = self._is_held_by_jj or any(is_under(path, [self.path]) for path in self.bench.survivors)
+        if is_needed or not self._timeline.is_undisturbed or any(map(Checkout.index_has_moved, checkouts)):
             plan.notes.append((self.path, f"{_LEFT_ALONE}: later work has moved its refs, HEAD or index"))
-        elif elsewhere := [each.lies_outside for each in checkouts if each.is_in_use_outside]:
-            plan.left.append(
-                (self.path, f"{_LEFT_ALONE}: its worktree {elsewhere[0]} lies outside the workspace")
-            )
+        elif tree := next((each.lies_outside for each in checkouts if each.is_in_use_outside), None):
+            plan.left.append((self.path, f"{_LEFT_ALONE}: its worktree {tree} lies outside the workspace"))
         else:
-            by_role = dict(self._editing.by_role)
-            settings = self._settings(by_role.pop(Role.SETTING, []), plan)
+            actions = settings.take_back(
+                self.bench, self._directory, editing, editing.by_role[Role.SETTING], plan
+            )
+            for role in Role:
+                actions += editing.force(
+                    delta for _, delta in editing.by_role[role] if role is not Role.SETTING
+                )
             self._tell_of_whole(exists=False)
-            state = self._editing.force(delta for pairs in by_role.values() for _, delta in pairs)
-            return self._bind([*state, *settings], plan)
-        self.bench.survivors.update(self._site.path_of(each.prefix).rstrip(b"/") for each in checkouts)
+            return self._bind(actions, plan)
+        self.bench.survivors.update(each.path for each in checkouts)
         return []
 
-    # A repository that was there before, and still is
-
-    def _is_asked_for(self, path: bytes) -> bool:
-        return is_under(path, self._tops)
-
-    def _is_chosen(self, ref: bytes) -> bool:
-        if self._is_asked_for(ref) or (ref == STASH and self._is_asked_for(log_path(ref))):
-            return True
-        worktree = split_worktree(ref)[0]
-        if any(top.startswith(worktree + b"reftable") for top in self._tops):
-            return True
-        packed = [
-            (refs.packed or {}).get(ref) for run in self._timeline.runs for refs in (run.before, run.after)
-        ]
-        return PACKED in self._tops and len(set(packed)) > 1
-
-    def _take_back_ref_by_ref(self, plan: Plan) -> list[Action]:
-        editing, timeline = self._editing, self._timeline
-        is_interleaved = len(timeline.runs) > 1
-        stock = Stock(
-            self._directory, editing, [*(self.ours if is_interleaved else ()), *self.kept], timeline.now
-        )
+    def _take_back_ref_by_ref(self, selection: Selection, plan: Plan) -> list[Action]:
+        directory, editing, timeline = self._directory, self._editing, self._timeline
+        stock = Stock(directory, editing, [*self.ours, *self.kept], timeline.now)
         plan.failures += editing.findings.failures
         editing.findings.failures.clear()
         if stock.stay_intact:
             plan.notes.append((self.path, "its objects stay intact, though they were damaged then"))
-        catalogues = self._catalogues(stock)
-        earlier = self._directory.sides(catalogues, after=False)
-        stock.cut_history_at(earlier.get(b"shallow", self._directory.present(b"shallow")))
-        tribunal = Tribunal(timeline, stock, self._is_chosen)
-        checkouts = self._judge_checkouts(tribunal, stock)
-        held = {each.branch for each in checkouts if not each.goes_back}
-        verdicts = tribunal.decide(
-            lambda ref: ref in held or any(each.owns(ref) and not each.goes_back for each in checkouts)
+        if self._is_held_by_jj:
+            plan.notes.append((self.path, f"{_LEFT_ALONE}: its refs go back only with .jj"))
+            return stock.actions
+        lists = catalogues.going_back(directory, timeline, editing, stock, selection)
+        stock.cut_history_at(
+            directory.sides(lists, after=False).get(b"shallow", directory.present(b"shallow"))
         )
-        taken = {delta for each in checkouts if each.is_new or each.was_removed for delta in each.deltas}
-        is_exact = self._can_go_back_exactly(verdicts, tribunal, checkouts)
-        state = self._refs_as_files(taken) if is_exact else self._refs_rewritten(verdicts, checkouts, taken)
-        for checkout in checkouts:
-            actions = editing.force(checkout.deltas if checkout.goes_back else ())
-            for action in actions:
-                action.empties = action.removes and action.file_kind == S_IFDIR
-            state += actions
-        others = [*editing.by_role[Role.OTHER], *editing.by_role[Role.LOCK]]
-        loose = editing.if_as_left(
-            delta for path, delta in others if self._is_asked_for(path) and delta not in taken
-        )
-        self._outcome.git += tribunal.events(Narrator(self._site, stock.graph, True))
-        self._sum_up(verdicts, tribunal, checkouts)
-        state = self._bind([*state, *editing.force(catalogues)], plan, stock.actions)
-        return [*state, *loose, *stock.actions, *self._settings_that_fit(is_exact, taken, plan)]
+        tribunal = Tribunal(timeline, stock, selection.has_ref)
+        verdicts = tribunal.decide(judge_checkouts(self._checkouts, selection, tribunal, stock))
+        storage = Storage(directory, timeline, editing, self._checkouts)
+        is_exact = selection.is_all and not verdicts.staying and not verdicts.failures
+        is_exact = is_exact and storage.can_be_put_back(verdicts.update)
+        state = storage.put_back() if is_exact else storage.edit(verdicts.update, selection)
+        state += [action for each in self._checkouts for action in each.actions()] + editing.force(lists)
+        others = editing.if_as_left(delta for _, delta in self._files(selection, Role.OTHER, Role.LOCK))
+        self._sum_up(tribunal, Narrator(self._site, stock.graph, True))
+        state = self._bind(state, plan, stock.actions)
+        return [*state, *others, *stock.actions, *self._settings(selection, is_exact, plan)]
 
-    def _catalogues(self, stock: Stock) -> list[Delta]:
-        """They go back all together, where no later work depends on them. Otherwise only lost ones do."""
-        pairs = [
-            (path, delta) for path, delta in self._editing.by_role[Role.CATALOGUE] if self._is_asked_for(path)
-        ]
-        is_quiet = not stock.was_pruned and all(self._editing.is_as_left(delta) for _, delta in pairs)
-        if pairs and is_quiet and self._tops == [b""] and self._timeline.is_undisturbed:
-            return [delta for _, delta in pairs]
-        now = View(self._directory, {})
-        return [
-            delta
-            for path, delta in pairs
-            if self._editing.is_as_left(delta)
-            and (
-                delta.kind == "deleted" and path.endswith(_TEXT_CATALOGUES[:3])
-                if path.endswith(_TEXT_CATALOGUES)
-                else delta.kind == "modified" and not stock.was_pruned and not is_intact(now, path)
+    def _files(self, selection: Selection, *roles: Role) -> Iterator[tuple[bytes, Delta]]:
+        taken = {delta for each in self._checkouts if each.comes_or_goes for delta in each.deltas}
+        for role in roles:
+            files = self._editing.by_role[role]
+            yield from (
+                (path, delta) for path, delta in files if selection.has_file(path) and delta not in taken
             )
-        ]
 
-    def _judge_checkouts(self, tribunal: Tribunal, stock: Stock) -> list[Checkout]:
-        checkouts = self._checkouts()
-        for each in checkouts:
-            own = [*each.paths, each.head, *filter(tribunal.wanted.__contains__, [each.branch or b""])]
-            if any(map(self._is_chosen, own)):
-                returns_to = [
-                    ref
-                    for ref in each.branches(tribunal)
-                    if ref != each.branch or each.head not in tribunal.wanted
-                ]
-                if self._tops != [b""]:
-                    self._tops += [*returns_to, *filter(each.owns, (*self._timeline.moves, each.head))]
-                each.goes_back = not each.is_in_use_outside and each.is_free(tribunal, stock)
-        held = {each.branch for each in checkouts if not each.goes_back} & tribunal.wanted.keys()
-        for each in checkouts:
-            each.goes_back &= held.isdisjoint(each.branches(tribunal))
-        return checkouts
-
-    def _storage(self, taken: set[Delta]) -> Iterator[tuple[bytes, Delta]]:
-        for role in (Role.REF, Role.LOG):
-            yield from ((path, delta) for path, delta in self._editing.by_role[role] if delta not in taken)
-
-    def _can_go_back_exactly(self, verdicts: Verdicts, tribunal: Tribunal, checkouts: list[Checkout]) -> bool:
-        """Whether putting the old files back gives just the refs and logs that were decided on."""
-        storage = list(self._storage(set()))
-        staying = [each for each in checkouts if not each.goes_back]
-        if self._tops != [b""] or verdicts.staying or verdicts.failures:
-            return False
-        if any(
-            each.owns(ref_of_log(path))
-            for each in staying
-            for path, _ in storage
-            if path != PACKED and b"refs" not in path
-        ):
-            return False
-        if not all(self._editing.is_as_left(delta) for _, delta in storage):
-            return False
-        now, update = self._timeline.now, verdicts.update
-        then = Refs(
-            View(self._directory, self._directory.sides((delta for _, delta in storage), after=False)), now
-        )
-        refs = {
-            *self._timeline.moves,
-            *(ref for path, _ in storage for ref in (path, ref_of_log(path)) if is_shared(ref)),
-        }
-        refs.update((then.packed or {}).keys() ^ (now.packed or {}).keys())
-        logged = {ref for run in self._timeline.runs for ref in run.logged}
-        return all(then.get(ref) == update.values.get(ref, now.get(ref)) for ref in refs) and all(
-            {entry.new for entry in then.log(ref) or ()}
-            == {entry.new for entry in update.logs.get(ref, now.log(ref)) or ()}
-            for ref in logged
-        )
-
-    def _refs_as_files(self, taken: set[Delta]) -> list[Action]:
-        return self._editing.force(delta for _, delta in self._storage(taken))
-
-    def _refs_rewritten(
-        self, verdicts: Verdicts, checkouts: list[Checkout], taken: set[Delta]
-    ) -> list[Action]:
-        editing, update = self._editing, verdicts.update
-        whole = [each for each in checkouts if each.is_new or each.was_removed]
-        for changes in (update.values, update.logs):
-            for ref in [ref for ref in changes if any(each.owns(ref) for each in whole)]:
-                del changes[ref]
-        try:
-            writes = writes_for(self._timeline.now, update, editing.can_write)
-        except (Unknown, ValueError, OverflowError):
-            editing.findings.failures.append((self.path, "its refs are in a state that cannot be edited"))
-            return []
-        # Git needs `refs/` itself, and a mode is no part of any ref's value.
-        mended = [
-            delta
-            for path, delta in self._storage(taken)
-            if self._is_asked_for(path)
-            and path not in writes
-            and (delta.kind == "metadata" or (delta.kind == "deleted" and split_worktree(path)[1] == b"refs"))
-        ]
-        return [
-            *(each for path, data in writes.items() for each in editing.write(path, data)),
-            *editing.if_as_left(mended),
-        ]
-
-    def _settings(self, pairs: Sequence[tuple[bytes, Delta]], plan: Plan) -> list[Action]:
-        """Files like any other, except that git's own edits to `config` are merged."""
-        actions = []
-        judge = self.bench.judge(plan, self.bench.options.merge)
-        for path, delta in pairs:
-            if (
-                path == b"config"
-                and delta.old
-                and delta.new
-                and not delta.interludes
-                and not self._editing.is_as_left(delta)
-            ):
-                old, new = (
-                    self._config(View(self._directory, {path: s.version})) for s in (delta.old, delta.new)
-                )
-                present = self._config(View(self._directory, {}))
-                if old and new and present and (merged := config.merge(new, present, old)) is not None:
-                    actions += self._editing.write(path, merged) if merged != present else []
-                    continue
-            actions += filter(None, [judge.judge(delta, self.bench.options.force)])
-        return actions
-
-    def _settings_that_fit(self, is_exact: bool, taken: set[Delta], plan: Plan) -> list[Action]:
-        pairs = [
-            pair
-            for pair in self._editing.by_role[Role.SETTING]
-            if self._is_asked_for(pair[0]) and pair[1] not in taken
-        ]
-        if self._editing.later.get(b"HEAD", True) is None and self._directory.entry(b"HEAD"):
+    def _settings(self, selection: Selection, is_exact: bool, plan: Plan) -> list[Action]:
+        files = list(self._files(selection, Role.SETTING))
+        if self._editing.removed(b"HEAD") and self._directory.entry(b"HEAD"):
             # The work deleted the repository, and this one was made in its place.
-            return self._editing.if_as_left(delta for _, delta in pairs)
+            return self._editing.if_as_left(delta for _, delta in files)
         if not is_exact and bool(self._timeline.before.stack()) != bool(self._timeline.now.stack()):
-            pairs = [pair for pair in pairs if pair[0] != b"config"]  # It names the format of the refs.
-        return self._settings(pairs, plan)
+            files = [each for each in files if each[0] != settings.CONFIG]  # It names the format of the refs.
+        return settings.take_back(self.bench, self._directory, self._editing, files, plan)
 
     def _bind(self, state: list[Action], plan: Plan, objects: Sequence[Action] = ()) -> list[Action]:
         failures = self._editing.findings.failures or self.bench.lost_contents(state)
         if failures:
             plan.failures += [*failures, (self.path, f"{_LEFT_ALONE}: part of its earlier state is lost")]
-        elif locks := [] if self.bench.options.force else list(self._locks(state)):
-            reason = "git is at work there, or crashed: wait for it, or remove this file"
-            plan.conflicts += [(self._site.path_of(lock), reason) for lock in locks]
-            plan.ruled_out += [
-                (self._site.path_of(lock), way) for lock in locks for way in ("force", "merge")
-            ]
+        elif not self.bench.options.force and (locks := list(self._locks(state))):
+            for lock in locks:
+                plan.conflicts.append((lock, "git is at work there, or crashed: wait, or remove this file"))
+                plan.ruled_out += [(lock, "force"), (lock, "merge")]
         else:
             self.bound, self.relies_on = state, list(objects)
             return state
@@ -344,43 +169,32 @@ class Repository(Unit):
 
     def _locks(self, state: list[Action]) -> Iterator[bytes]:
         """A git that holds one would rename it over what we restore."""
-        made = self._editing.later
         for action in state:
             lock = self._site.inner(action.from_path) + b".lock"
-            if role_of(lock) is Role.LOCK and not made.get(lock) and self._directory.entry(lock):
-                yield lock
+            if not self._editing.later.get(lock) and self._directory.entry(lock):
+                yield self._site.path_of(lock)
 
-    def _sum_up(self, verdicts: Verdicts, tribunal: Tribunal, checkouts: list[Checkout]) -> None:
-        outcome, staying = self._outcome, dict.fromkeys(verdicts.staying)
-        for each in checkouts:
-            at_stake = each.at_stake(tribunal) if any(map(self._is_chosen, (*each.paths, each.head))) else []
-            where = f"the worktree {each.lies_outside} lies outside the workspace"
-            path = self._site.path_of(each.prefix).rstrip(b"/")
+    def _sum_up(self, tribunal: Tribunal, narrator: Narrator) -> None:
+        outcome, verdicts = self._outcome, tribunal.verdicts
+        outcome.git += tribunal.events(narrator)
+        staying = dict.fromkeys(verdicts.staying)
+        for each in self._checkouts:
+            at_stake = each.at_stake(tribunal) if each.is_chosen else []
             if each.is_new and not each.goes_back:
-                self.bench.survivors.add(path)
-            if at_stake and each.is_in_use_outside:
-                outcome.left.append((path, f"{where}, so its files, HEAD, branch and index stay as they are"))
+                self.bench.survivors.add(each.path)
+            if reason := each.what_stays_outside(bool(at_stake)):
+                outcome.left.append((each.path, reason))
                 staying = {ref: None for ref in staying if ref not in at_stake}
-            elif (
-                each.goes_back
-                and each.was_removed
-                and each.lies_outside
-                and outside.is_gone(each.lies_outside)
-            ):
-                outcome.left.append((path, f"{where}, so its files stay deleted"))
             elif each.index_is_lost:
-                outcome.failures.append((path + b"/index", "cannot go back: git has pruned what was staged"))
+                outcome.failures.append((each.path + b"/index", "cannot go back: git pruned what was staged"))
             elif not each.goes_back:
                 staying.update(dict.fromkeys(at_stake))
-        outcome.failures += [
-            (self._site.path_of(ref), reason) for ref, reason in dict.fromkeys(verdicts.failures)
-        ]
-        if names := [short_name(ref) for ref in staying if ref not in dict(verdicts.failures)]:
+        failures = dict(verdicts.failures)
+        outcome.failures += [(self._site.path_of(ref), reason) for ref, reason in failures.items()]
+        if names := [short_name(ref) for ref in staying if ref not in failures]:
             more = f" and {len(names) - _NAMES_LISTED:,} more" if len(names) > _NAMES_LISTED else ""
             listed = ", ".join(names[:_NAMES_LISTED]) + more
-            outcome.notes.append(
-                (self.path, f"these stay as they are, as later work builds on them: {listed}")
-            )
+            outcome.notes.append((self.path, f"later work builds on these, so they stay: {listed}"))
         for event in outcome.git:
             if event["kind"] == "rescued":
                 ref, _ = verdicts.rescues[os.fsencode(event["ref"])]
@@ -393,7 +207,8 @@ class Repository(Unit):
         plan.notes.append((self.path, f"{_LEFT_ALONE}: its refs and index go back only together"))
 
     def report(self, plan: Plan) -> None:
-        plan.git += self._outcome.git
+        if not any(path == self.path for path, _ in plan.conflicts):
+            plan.git += self._outcome.git
         plan.failures += self._outcome.failures
         plan.left += self._outcome.left
         plan.notes += self._outcome.notes

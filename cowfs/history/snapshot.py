@@ -49,10 +49,12 @@ class Since:
 
 class Snapshot:
     def __init__(self, store: Store, live: Live, point: int, since: Since | None = None) -> None:
+        """A `since` is taken as it is: only its keeper knows up to where the records are final."""
         self._store = store
         self._live = live
         self.since = since or Since(point)
-        self.since.catch_up(store, store.state.clock)
+        if since is None:
+            self.since.catch_up(store, store.state.clock)
 
     def node_of(self, directory: Found) -> Node | None:
         """The directory as it is now, if it is still there."""

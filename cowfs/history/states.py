@@ -44,6 +44,7 @@ class Changes(Since):
 class State(Snapshot):
     def __init__(self, reader: Reader, changes: Changes) -> None:
         super().__init__(reader.store, reader.live, changes.point, changes)
+        changes.catch_up(reader.store, reader.horizon)
         self._reader = reader
         self.changes = changes
         self.spans = [span for span in unmounted.spans(reader.store) if span.point >= changes.point]

@@ -58,6 +58,7 @@ class Git:
         for number, (key, value) in enumerate(self._settings.items(), first):
             environment |= {b"GIT_CONFIG_KEY_%d" % number: key, b"GIT_CONFIG_VALUE_%d" % number: value}
         environment[b"GIT_CONFIG_COUNT"] = b"%d" % (first + len(self._settings))
+        environment[b"GIT_DISCOVERY_ACROSS_FILESYSTEM"] = b"1"  # The workspace may be a part of a repository.
         # A partial clone would fetch a missing object, through whatever its remote names.
         environment |= {b"GIT_NO_LAZY_FETCH": b"1", b"GIT_ALLOW_PROTOCOL": b"", **(variables or {})}
         try:

@@ -19,7 +19,7 @@ from cowfs.history.retention import PINS
 from cowfs.history.snapshot import Found
 from cowfs.history.states import TICK_NS, Changes, State
 from cowfs.past import results
-from cowfs.service import params, subjects
+from cowfs.service import describe, params, subjects
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import BLOCK, block_count
@@ -54,9 +54,10 @@ def open_state(workspace: Workspace, peer: Peer, given: params.State) -> results
         pins = os.path.join(workspace.store.directory, PINS)
         with contextlib.suppress(OSError):
             os.close(os.open(pins, os.O_CREAT | os.O_RDONLY, 0o600))
-        gaps = [*_unrecorded(reader, point), *(state.known_gaps() if given.assess else ())]
+        gaps = [*_unrecorded(reader, state.changes)]
+        is_doubtful = given.assess and any(state.known_gaps())
         tree = workspace.recorder.tree
-        return {
+        result: results.OpenState = {
             "view": {"key": key, "point": point, "when": state.changes.when},
             "title": title,
             "settled": state.changes.settled,
@@ -64,8 +65,13 @@ def open_state(workspace: Workspace, peer: Peer, given: params.State) -> results
             "grafts": [os.fsdecode(tree.path(node, name)) for node, name in _grafts(workspace)],
             "pins": pins,
             "was_unmounted": bool(state.spans),
-            "gaps": [{"path": os.fsdecode(path), "reason": reason} for path, reason in gaps],
+            "gaps": describe.problems(gaps),
         }
+    if is_doubtful:
+        # A file that was being written just then only seemed lost.
+        with _state(workspace, params.OfState(**result["view"])) as (_, state):
+            result["gaps"] += describe.problems(state.known_gaps())
+    return result
 
 
 def close_state(workspace: Workspace, peer: Peer, given: params.OfState) -> dict[str, bool]:
@@ -96,12 +102,13 @@ def _root(workspace: Workspace, name: bytes, node: Node) -> results.StateRoot:
     }
 
 
-def _unrecorded(reader: Reader, point: int) -> Iterator[tuple[bytes, str]]:
+def _unrecorded(reader: Reader, changes: Changes) -> Iterator[tuple[bytes, str]]:
     """What the steps since then knew that they were not recording."""
-    store = reader.store
+    store, point = reader.store, changes.point
     later = (takewhile(lambda turn: turn.point >= point, each) for each in (store.turns(), store.restores()))
     begun = next((turn for turn in store.turns() if turn.point < point), None)
     numbers = {*(turn.id for turn in chain(*later)), *store.state.open, *([begun.id] if begun else [])}
+    numbers.update(step[0] for step in changes.steps)
     for step in chain.from_iterable(map(store.steps, numbers)):
         if step.point >= point or step.last >= point:
             for reason, gap in step.gaps.items():

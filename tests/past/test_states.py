@@ -74,6 +74,32 @@ def test_checkout_after_random_steps_and_restores(ws, seed):
         assert manifest(ws.out / str(ref)) == state, ref
 
 
+def test_checkout_is_exact_while_an_agent_works(ws):
+    ws.sh("for d in $(seq 9); do mkdir $d; for f in $(seq 20); do seq $f 99 >$d/$f; done; done; sleep 0.05")
+    before = manifest(ws.under)
+    ws.mount().turn("touch first")
+
+    def churn(done, total):
+        if number := next(numbers, 0):
+            ws.sh(
+                f"sed -i 1d */{number}; echo 1 | tee -a */20; rm */1{number}; mv {10 - number} moved{number}"
+            )
+
+    numbers = iter(range(1, 10))
+    assert ws.client.checkout(1, ws.out / "old", on_progress=churn)["gaps"] == []
+    assert manifest(ws.out / "old") == before != manifest(ws.under)
+
+
+def test_further_roots_have_their_past_too(ws):
+    ws.sh("mkdir ../lib; echo old | tee f ../lib/f; sleep 0.05")
+    ws.cowfs("run", "--also", ws.root / "lib", "--", "sh", "-c", "echo new | tee f ../lib/f")
+    assert ws.cowfs("exec", 1, "--", "sh", "-c", "cat f ../lib/f; rm ../lib/f").stdout == "old\nold\n"
+    ws.client.checkout(1, ws.out / "alone")
+    ws.client.checkout(1, ws.out / "all", further_roots=True)
+    found = ws.sh("grep -r . ../lib; cd $OUT; grep -r . | sort").split()
+    assert found == ["../lib/f:new", "all/lib/f:old", "all/workspace/f:old", "alone/f:old"]
+
+
 def test_checkout_keeps_to_a_new_or_empty_directory(ws, settle):
     ws.sh("echo 1 >f")
     ws.mount().turn("echo 2 >f")

@@ -68,7 +68,8 @@ class Whole(Unit):
             plan.ruled_out += [(self.path, "force"), (self.path, "merge")]
         elif obstacles and not options.force:
             path, reason = obstacles[0]
-            subject = "" if path == self.path else f"{os.fsdecode(path)} was "
+            member = os.fsdecode(self._inner(path)) if self.parts[0].main else "a file in it"
+            subject = "" if path == self.path else f"{member} was "
             plan.conflicts.append(
                 (self.path, f"{subject}{reason}; this {self.kind.title} goes back only whole")
             )

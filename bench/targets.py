@@ -82,6 +82,7 @@ MEASURES = {
     "heap-saving": Measure("peak heap saving 2 GiB", (Target(("saving 128 MiB",), 1.25),), "MB"),
     "store-edits": Measure("store after 100 edits of a 1 MB file", _COMPACT, "MB"),
     "store-delete": Measure("store after deleting the tree", _COMPACT, "MB"),
+    "home": Measure("run --also ~, a million files", (Target(("an empty home",), 1.5),)),
     "pip": Measure("pip install", _REPORTED),
     "npm": Measure("npm ci", _REPORTED),
     "make": Measure("C build", _REPORTED),

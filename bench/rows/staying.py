@@ -1,16 +1,19 @@
-"""What it costs to leave a mount on: the daemon's time while idle, and the pause when it is killed."""
+"""What it costs to leave a mount on: the daemon's time while idle, the pause when it is killed, a home."""
 
 import os
 import signal
+import tempfile
 import time
+from pathlib import Path
 
 from bench import inputs
-from bench.contenders import Cowfs, timed
+from bench.contenders import COWFS, Cowfs, timed
 from bench.trial import Row, Trial, work_tree
 from cowfs.linux.processes import start_time
 
 _SETTLING_SECONDS = 5
 _IDLE_SECONDS = 20
+_FILES_AT_HOME = 1_000_000
 
 
 def _cache_every_file(place: Cowfs) -> None:
@@ -49,7 +52,30 @@ def _pause(trial: Trial) -> None:
                 trial.record("pause", size, "cowfs", timed(_kill_and_wait, place))
 
 
+def _fill_a_home(home: Path, files: int) -> None:
+    home.mkdir()
+    for number in range(files):
+        directory = home / f"{number // 10_000}/{number // 100 % 100}"
+        if number % 100 == 0:
+            directory.mkdir(parents=True)
+        os.mknod(f"{directory}/{number}")
+
+
+def _home(trial: Trial) -> None:
+    top = Path(tempfile.mkdtemp(dir=trial.scratch))
+    homes = {"cowfs": top / "full", "an empty home": top / "empty"}
+    for name, home in homes.items():
+        _fill_a_home(home, _FILES_AT_HOME if name == "cowfs" else 0)
+        (home / "project").mkdir()
+    for name in trial.interleaved(homes):
+        home = homes[name]
+        command = [COWFS, "-C", home / "project", "run", "--store", home / "store", "--also", home, "true"]
+        trial.record("home", "small", name, timed(inputs.run, *command))
+    inputs.run("rm", "-rf", top)
+
+
 ROWS = {
+    "home": Row(_home, possible_sizes=("small",), repeats=7, every_mode=False),
     "idle": Row(_idle, sizes=("large",), repeats=1, every_mode=False),
     "pause": Row(_pause, sizes=("small", "large"), repeats=5, every_mode=False),
 }

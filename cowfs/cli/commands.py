@@ -6,6 +6,15 @@ from collections.abc import Iterator, Mapping
 from cowfs.cli.declaring import Command
 
 GROUPS = {
+    "Take back": {
+        "undo": "restoring.undo",
+        "restore": "restoring.restore",
+        "redo": "restoring.redo",
+        "quarantine list": "quarantine.list_entries",
+        "quarantine cat": "quarantine.cat",
+        "quarantine restore": "quarantine.restore",
+        "quarantine purge": "quarantine.purge",
+    },
     "Record": {
         "run": "run.run",
         "mount": "mounting.mount",
@@ -37,15 +46,6 @@ GROUPS = {
         "exec": "past.execute",
         "bisect": "past.bisect",
         "commit": "past.commit",
-    },
-    "Take back": {
-        "undo": "restoring.undo",
-        "restore": "restoring.restore",
-        "redo": "restoring.redo",
-        "quarantine list": "quarantine.list_entries",
-        "quarantine cat": "quarantine.cat",
-        "quarantine restore": "quarantine.restore",
-        "quarantine purge": "quarantine.purge",
     },
     "Connect": {
         "install": "delegated.install",

@@ -13,6 +13,7 @@ _VARIABLE = "_COWFS_COMPLETE"
 
 @command("completion", "SHELL", "print completions for bash, zsh or fish", choices=SHELLS)
 def completion(call: Invocation, operands: list[str]) -> int:
+    """For bash: cowfs completion bash > ~/.local/share/bash-completion/completions/cowfs"""
     shell = operands[0].lower()
     if shell not in SHELLS or not (completer := shell_completion.get_completion_class(shell)):
         raise CowfsError("usage", f"there are no completions for {shell!r}", "name bash, zsh or fish")

@@ -8,7 +8,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from cowfs.cli.invocation import Invocation
-from cowfs.cli.options import COMMON, Option
+from cowfs.cli.options import COMMON, SETTINGS, Option
 
 REFS = (
     "A REF is a turn (7), a step (7.2), a restore (r3), a checkpoint's name, `last`, or a time "
@@ -46,6 +46,24 @@ class Command(click.Command):
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return ["[OPTIONS]", self.operands.replace("CMD", "-- CMD")]
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """The many settings come last, so that they do not bury a command's own options."""
+        params = self.get_params(ctx)
+        sections: dict[str, list[click.Parameter]] = {
+            "Options": [param for param in params if param not in SETTINGS],
+            "Settings (also COWFS_ variables, or lines of ~/.config/cowfs/config.toml)": [
+                param for param in params if param in SETTINGS
+            ],
+        }
+        for title, members in sections.items():
+            if rows := [
+                row
+                for param in members
+                if isinstance(param, click.Option) and (row := param.get_help_record(ctx))
+            ]:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if ctx.resilient_parsing:

@@ -41,6 +41,7 @@ class Finding(TypedDict):
 
 @command("doctor", "", "say what this machine lacks to mount")
 def doctor(call: Invocation) -> int:
+    """It checks FUSE, the libraries, the settings and this project's tools, and tries a real mount."""
     findings = [_device(), _fusermount(), _libraries(), _settings(call), _state_home(), _diff3()]
     findings += _dead_mounts()
     findings += _tools(call.directory)

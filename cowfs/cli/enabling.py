@@ -116,11 +116,11 @@ def _switch_off(workspace: str) -> None:
 @command(
     "disable",
     "[DIR]",
-    "unmount, and mount no more at login; the history stays",
+    "unmount, and stop mounting at login",
     Option("--force", "", "unmount even while the workspace is in use"),
 )
 def disable(call: Invocation, operands: list[str], force: bool) -> int:
-    """A workspace that is in use stays mounted for now. DIR need not exist any more."""
+    """The history is kept. A workspace that is in use stays mounted for now. DIR need not exist any more."""
     workspace = named_workspace(call, operands[0]) if operands else call.directory
     holding = [each for each in enabled.workspaces() if is_within(workspace, each)]
     if holding and operands and holding != [workspace]:
@@ -160,7 +160,7 @@ def named_workspace(call: Invocation, operand: str) -> str:
 @command(
     "shell-init",
     "SHELL",
-    "print code that has a shell mount and enter enabled workspaces",
+    "print shell code that enters enabled workspaces",
     choices=tuple(_START_UP_LINES),
 )
 def shell_init(call: Invocation, operands: list[str]) -> int:

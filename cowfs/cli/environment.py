@@ -6,7 +6,7 @@ from cowfs.cli.invocation import Invocation
 from cowfs.locate import find_mount
 
 
-@command("env", "", "print the variables that git, pnpm and uv need in this mount")
+@command("env", "", "print variables that git, pnpm and uv need here")
 def env(call: Invocation) -> int:
     """`cowfs run` sets them for its command. In a shell:  eval "$(cowfs env)"
 

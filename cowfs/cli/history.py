@@ -172,6 +172,9 @@ def _print_rows(out: Stream, rows: list[_Row]) -> None:
     ALL,
 )
 def show(call: Invocation, operands: list[str], everything: bool, **given: Any) -> int:
+    """REF is by default `last`, the newest marked turn that changed something. The coverage says whether
+    all of it can be brought back.
+    """
     with ref_and_paths(call, with_any_ref(call, operands) if given["session"] else operands) as params:
         params |= {name: value for name, value in given.items() if value}
         shown: api.Show = call.client().call("show", params | listing.page(call.json or everything))
@@ -204,6 +207,7 @@ def show(call: Invocation, operands: list[str], everything: bool, **given: Any) 
     Option("--after", "", "the bytes that REF left, instead"),
 )
 def cat(call: Invocation, operands: list[str], after: bool) -> int:
+    """It works for a file that REF deleted: `cowfs cat last notes.txt > notes.txt`."""
     ref, path = operands
     params = {"ref": ref, "path": call.path(path), "after": after}
     print_contents(call, call.client().stream("cat", params))
@@ -224,9 +228,15 @@ def print_contents(call: Invocation, pages: Iterable[bytes]) -> None:
 
 
 @command(
-    "checkpoint", "[NAME]", "name the present state", Option("--delete", "", "forget the checkpoint NAME")
+    "checkpoint",
+    "[NAME]",
+    "name the present state, to return to it later",
+    Option("--delete", "", "forget the checkpoint NAME"),
 )
 def checkpoint(call: Invocation, operands: list[str], delete: bool) -> int:
+    """`cowfs restore NAME` returns to it. No file is copied, and what a named checkpoint needs is never
+    evicted.
+    """
     name = operands[0] if operands else None
     if delete and not name:
         raise CowfsError("usage", "--delete needs the checkpoint's name", "`cowfs log` lists checkpoints")

@@ -26,10 +26,12 @@ def _file(call: Invocation, operand: str) -> str:
     return os.path.join(call.directory, os.path.expanduser(operand))
 
 
-@command("export", "FILE", "write the history as one archive; `-` is standard output")
+@command("export", "FILE", "write the history as one archive")
 def export(call: Invocation, operands: list[str]) -> int:
     """The archive holds the history and a checksum of each file, but not the files: copy those yourself,
     with nothing changing them in between. It holds deleted secrets too, and is not encrypted.
+
+    The FILE `-` is standard output.
     """
     is_piped = operands[0] == "-"
     if is_piped and call.out.is_terminal:
@@ -121,13 +123,13 @@ def _stream(client: Client, store: str, sink: IO[bytes]) -> Exported:
 @command(
     "import",
     "FILE",
-    "attach an exported history to a copy of its tree; `-` is standard input",
+    "attach an archive to a copy of its tree",
     Option("--also", "DIR", "a copy of a further root, at the same relative place", multiple=True),
     Option("--force", "", "accept a tree that differs; those paths count as changed underneath"),
 )
 def import_(call: Invocation, operands: list[str], also: list[str] | None, force: bool) -> int:
     """Run it at the top of the copy, which must be unmounted and have no history. Every file is checked
-    against the archive, and none is changed.
+    against the archive, and none is changed. The FILE `-` is standard input.
     """
     from cowfs.daemon.importing import import_history
 

@@ -9,6 +9,17 @@ from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import COMMON
 from cowfs.errors import CowfsError
 
+_INTRODUCTION = """cowfs saves every file before it changes, so that an agent's work can be undone.
+
+\b
+  cowfs enable          record this project from now on, or
+  cowfs run -- CMD      record just one command
+  cowfs log             see what happened
+  cowfs undo            take the last of it back
+
+A workspace is a directory that cowfs records. A turn is what an agent did for one prompt, or what one `run`
+did, and a step is a part of one. The store is where the history is kept.
+"""
 # What other tools call a command. Spelling alone would answer `revert` with `events`.
 _OTHER_WORDS = {
     word: command
@@ -53,7 +64,7 @@ class _Group(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in GROUPS.items():
             if commands := [COMMANDS[name] for name in names if name.startswith(self.prefix)]:
-                with formatter.section(title):
+                with formatter.section("Commands" if self.prefix else title):
                     formatter.write_dl([(f"{c.title + ' ' + c.operands:24}", c.summary) for c in commands])
 
 
@@ -74,7 +85,7 @@ ROOT = _Group(
     "cowfs",
     commands=[_Quarantine("quarantine", help="See, bring back or erase the files that restores displaced.")],
     params=[*COMMON, click.Option(["--version", "-V"], is_flag=True, help="print the version")],
-    help="cowfs saves every file before it changes, so that an agent's work can be undone.",
+    help=_INTRODUCTION,
     epilog=f"{REFS}\n\n`cowfs COMMAND --help` lists a command's options.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )

@@ -4,12 +4,13 @@ from cowfs import api
 from cowfs.cli import history, listing, restoring
 from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
-from cowfs.cli.options import ALL, OF_SESSION, RESTORING
+from cowfs.cli.options import ALL, OF_SESSION, RESTORING, Option
 from cowfs.cli.phrases import counted, moment, shell_word, shortened, size
 
 
-@command("quarantine list", "", "list what restores displaced", OF_SESSION, ALL)
+@command("quarantine list", "", "list the files that undos overwrote or removed", OF_SESSION, ALL)
 def list_entries(call: Invocation, session: str | None, everything: bool) -> int:
+    """No undo or restore destroys a file. Whatever it overwrites or removes is kept here, under an ID."""
     limit = None if call.json or everything else listing.SHORT_LIST
     found: api.Quarantine = call.client().call("quarantine.list", {"session": session, "limit": limit})
     if call.json:
@@ -40,20 +41,27 @@ def list_entries(call: Invocation, session: str | None, everything: bool) -> int
     return 0
 
 
-@command("quarantine cat", "ID", "print a displaced file")
+@command("quarantine cat", "ID", "print a file from the quarantine")
 def cat(call: Invocation, operands: list[str]) -> int:
     history.print_contents(call, call.client().stream("quarantine.cat", {"id": operands[0]}))
     return 0
 
 
-@command("quarantine restore", "ID", "bring a displaced file back", *RESTORING)
+@command("quarantine restore", "ID", "bring a file back from the quarantine", *RESTORING)
 def restore(call: Invocation, operands: list[str], **switches: bool) -> int:
     (entry,) = operands
     return restoring.apply(call, switches, "quarantine.restore", {"id": entry}, f"{entry} from quarantine")
 
 
-@command("quarantine purge", "[ID...]", "erase those files, or all, for good", OF_SESSION, ALL)
+@command(
+    "quarantine purge",
+    "[ID...]",
+    "erase files from the quarantine for good",
+    OF_SESSION,
+    Option("--all", "", "in the report, list every path whose bytes are still needed", name="everything"),
+)
 def purge(call: Invocation, operands: list[str], session: str | None, everything: bool) -> int:
+    """With no ID and no --session it erases the whole quarantine, without asking."""
     purged = call.client().purge(operands or None, session=session)
     if call.json:
         call.print_json(purged)

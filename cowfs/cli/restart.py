@@ -6,7 +6,7 @@ from cowfs.cli.mounting import given_settings
 from cowfs.cli.options import SETTINGS
 
 
-@command("restart", "[DIR]", "replace the daemon, while everything open in the mount carries on", *SETTINGS)
+@command("restart", "[DIR]", "replace the daemon without unmounting", *SETTINGS)
 def restart(call: Invocation, operands: list[str], **options: object) -> int:
     """Run it after an upgrade, or to apply new settings. Calls wait for a moment, and open turns stay open.
 

@@ -46,6 +46,12 @@ def undo(
     session: str | None,
     **switches: bool,
 ) -> int:
+    """Again goes further back. With a REF, or paths of one, later work is kept. Nothing is destroyed:
+    `cowfs redo` reverses it, and what it overwrites goes to the quarantine.
+
+    If a path has changed since, that is a conflict: nothing is changed, and it exits with 3. --merge,
+    --skip-conflicts and --force are the ways on. It exits with 4 if it did only a part.
+    """
     if sum(map(bool, (operands, count, steps))) > 1:
         raise CowfsError("usage", "give only one of REF, --count and --steps", "`cowfs undo --help` explains")
     with ref_and_paths(call, operands) as params:
@@ -53,8 +59,13 @@ def undo(
         return apply(call, switches, "undo", params)
 
 
-@command("restore", "REF [PATH...]", "return to just before REF", AFTER, *RESTORING)
+@command(
+    "restore", "REF [PATH...]", "return the workspace, or those paths, to just before REF", AFTER, *RESTORING
+)
 def restore(call: Invocation, operands: list[str], **switches: bool) -> int:
+    """Unlike `undo REF`, it also takes back all that came later, your own edits included. Given a
+    checkpoint or a time, it returns to that. `cowfs redo` reverses it.
+    """
     with ref_and_paths(call, operands) as params:
         point = "the last turn" if operands[0].lower() == "last" else titled(operands[0])
         side = "after" if switches["after"] else "before"
@@ -65,7 +76,7 @@ def restore(call: Invocation, operands: list[str], **switches: bool) -> int:
 @command(
     "redo",
     "",
-    "take back the newest undo or restore",
+    "reverse the newest undo or restore",
     OF_SESSION,
     Option(
         "--all",
@@ -76,6 +87,7 @@ def restore(call: Invocation, operands: list[str], **switches: bool) -> int:
     *(option for option in RESTORING if option is not ALL),
 )
 def redo(call: Invocation, session: str | None, **switches: bool) -> int:
+    """Again goes further back. It exits with 3, and changes nothing, if a path has changed since."""
     return apply(call, switches, "redo", {"session": session, "all": switches["everything"] or None})
 
 

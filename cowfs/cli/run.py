@@ -42,6 +42,13 @@ def run(
     undo_on_failure: bool,
     **options: object,
 ) -> int:
+    """Afterwards `cowfs show` lists what it changed, and `cowfs undo` takes that back. With nothing
+    mounted, it covers the workspace that holds the current directory, or else the directory itself.
+
+    It exits with CMD's status, or with 125 if cowfs fails. The settings apply only if it has to mount,
+    except --also and --protect, which hold for this command.
+    """
+
     def report_at_once(error: CowfsError) -> None:
         call.report(error)
         call.out.flush()

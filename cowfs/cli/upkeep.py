@@ -9,8 +9,9 @@ from cowfs.cli.phrases import counted, size
 from cowfs.client import Client
 
 
-@command("check", "", "verify the store", ALL)
+@command("check", "", "verify that the history is undamaged", ALL)
 def check(call: Invocation, everything: bool) -> int:
+    """It reads every record and saved file, names what is damaged, and then exits with 1."""
     result = call.client().check()
     examined = f"{counted(result['records'], 'record')} and {counted(result['chunks'], 'chunk')}"
     if call.json:
@@ -32,7 +33,7 @@ def check(call: Invocation, everything: bool) -> int:
 @command(
     "gc",
     "",
-    "drop turns that are past their limits, and give disk back",
+    "drop turns past their limits, and free disk",
     Option("--all", "", "in every workspace that `cowfs workspaces` lists", name="every_one"),
 )
 def gc(call: Invocation, every_one: bool) -> int:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _STATE_STYLES = {"mounted": "green", "unmounted": "yellow", "dead": "red", "missing": "dim"}
 
 
-@command("workspaces", "", "list every known workspace, with its state and its history's size")
+@command("workspaces", "", "list every workspace, its state and its size")
 def workspaces(call: Invocation) -> int:
     """One is `missing` if its directory was deleted or moved, and `dead` if its daemon does not answer."""
     found = known.workspaces()
@@ -44,10 +44,10 @@ def _row(workspace: known.Known) -> list[list[Span]]:
     ]
 
 
-@command("forget", "DIR", "erase the history of a workspace that is not mounted, for good")
+@command("forget", "DIR", "erase a workspace's history for good")
 def forget(call: Invocation, operands: list[str]) -> int:
-    """Its files stay as they are; its turns, checkpoints and quarantine go. DIR need not exist any more,
-    and may also be the store itself.
+    """It must not be mounted. Its files stay as they are; its turns, checkpoints and quarantine go. DIR need
+    not exist any more, and may also be the store itself.
     """
     path = named_workspace(call, operands[0])
     everything = known.workspaces()

@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Annotated
 
 from msgspec import Meta
@@ -28,7 +28,7 @@ from cowfs.store.tables import CHUNKS
 
 _AFTER_CHUNKS = bytes([CHUNKS[0] + 1])
 _PATIENCE_SECONDS = 300
-_FRAMES_BETWEEN_RELEASES = 16
+_CHUNKS_AT_ONCE = 20
 
 
 class Export(params.Params):
@@ -94,19 +94,24 @@ def _files(workspace: Workspace) -> Iterator[archive.File]:
 
 
 def _frames(workspace: Workspace, entries: Iterator[tuple[bytes, bytes]]) -> Iterator[archive.Entries]:
-    for count, batch in enumerate(archive.batches(entries, lambda entry: len(entry[1])), 1):
+    for batch in archive.batches(entries, lambda entry: len(entry[1])):
         yield archive.Entries(batch)
-        if count % _FRAMES_BETWEEN_RELEASES == 0:
-            workspace.store.tables.release_pages()
+        workspace.store.tables.release_pages()
+
+
+def _chunks(workspace: Workspace) -> Iterator[tuple[bytes, bytes]]:
+    """A few at a time: a long scan holds hundreds, and they lie all over the mapped file."""
+    tables, start = workspace.store.tables, CHUNKS
+    while some := list(islice(tables.scan(start, _AFTER_CHUNKS), _CHUNKS_AT_ONCE)):
+        yield from some
+        start = some[-1][0] + b"\0"
 
 
 def _send_chunks(workspace: Workspace, encoder: archive.Encoder, pipe: int) -> int:
     """Returns how many are damaged. They go as they are, for `check` to name at the other end too."""
     store, damaged = workspace.store, 0
-    store.tables.fold()
-    # One at a time, as a scan holds hundreds of values.
-    keys = store.tables.stored_keys(CHUNKS, _AFTER_CHUNKS)
-    for frame in _frames(workspace, ((key, value) for key in keys if (value := store.tables.get(key)))):
+    store.tables.fold()  # Each scan would go through all that is unfolded.
+    for frame in _frames(workspace, _chunks(workspace)):
         for key, _ in frame.entries:
             try:
                 store.chunks.read(key[1:])

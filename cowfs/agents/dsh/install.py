@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
+from cowfs.agents.options import Parser
 from cowfs.agents.tools import catalogue
 from cowfs.agents.wording import printable
 from cowfs.errors import CowfsError
@@ -173,7 +174,7 @@ def _profiles(named: list[str], adding: bool) -> list[Profile]:
 
 def _run(action: str, change: Callable[[Profile, bool], Outcome], argv: list[str]) -> int:
     doing = "Add the cowfs plugin to" if change is _add else "Take the cowfs plugin out of"
-    parser = argparse.ArgumentParser(prog=f"cowfs {action} dsh", description=f"{doing} DeepSeek Harness.")
+    parser = Parser(prog=f"cowfs {action} dsh", description=f"{doing} DeepSeek Harness.")
     parser.add_argument(
         "--profile", action="append", default=[], type=_profile_name, help="only this one; by default all"
     )

@@ -92,7 +92,9 @@ def failure(first, evicting, rules):
     try:
         try:
             # Half of the histories treat even the smallest restore as a large one.
-            history.cleanup.enter_context(mock.patch.object(bulk, "FEWEST_CHANGES", len(first) % 2 * 10**6))
+            history.cleanup.enter_context(
+                mock.patch.object(bulk, "FEWEST_CHANGES", 10**6 if len(first) % 2 else 1)
+            )
             for rule, arguments in rules:
                 if history.allows(rule):
                     getattr(history, rule)(*arguments)

@@ -162,6 +162,7 @@ class Restore(TypedDict):
     after_turn: int
     undone: bool
     outcome: RestoreOutcome  # an interrupted one did nothing: it was taken back, or will be
+    stranded: list[str]  # but for these, the first few paths that had changed since or could not go back
     ended: float | None
     partly_undone: NotRequired[bool]
 

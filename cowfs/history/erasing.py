@@ -15,8 +15,8 @@ from cowfs.capture.spans import Spans
 from cowfs.history.reader import Reader
 from cowfs.history.refs import is_marked
 from cowfs.history.versions import Version, after, before
-from cowfs.store.chunks import Unavailable
-from cowfs.store.records import Change, Checkpoint, Extent, block_count
+from cowfs.store.chunks import Unavailable, digest
+from cowfs.store.records import HASH_SIZE, Change, Checkpoint, Extent, block_count
 
 PURGED = "it was purged from the quarantine"
 
@@ -26,10 +26,20 @@ def hashes(extent: Extent | None) -> set[bytes]:
 
 
 def hashes_of_version(reader: Reader, version: Version) -> set[bytes]:
+    """A file stays held, with no hashes, where the disk has no room for its chunks."""
     try:
-        return set(reader.versions.content(version).stored.values())
+        content = reader.versions.content(version)
+        return {
+            name if len(name) == HASH_SIZE else digest(reader.versions.block(content, number))
+            for number, name in content.stored.items()
+        }
     except Unavailable:
         return set()
+
+
+def hashes_saved_by(reader: Reader, change: Change) -> set[bytes]:
+    saved, found = change.before_blocks, before(change)
+    return hashes_of_version(reader, found) if saved and saved.is_held and found else hashes(saved)
 
 
 def checkpoint_holding(reader: Reader, entry: Change, pinned: Sequence[Checkpoint]) -> Checkpoint | None:
@@ -140,7 +150,7 @@ class _File:
         found = before(self._unaltered(first))
         is_entry = first.step in self._chosen_steps
         is_touched = self._exposed or any(
-            not hashes(each.before_blocks).isdisjoint(self._hashes) for each in run
+            not hashes_saved_by(self._reader, each).isdisjoint(self._hashes) for each in run
         )
         may_go = not is_entry and bool(is_touched) and self._is_unwanted(first, maker)
         goes = is_entry or (may_go and self._is_chosen(found))
@@ -152,7 +162,7 @@ class _File:
                 # The range stays, so that a version which needs none of it can still be read through here.
                 change.before_blocks = Extent(saved.first, saved.end, []) if saved else Extent(0, 0, [])
                 change.why_unsaved = PURGED
-                if saved and saved.runs:
+                if saved and (saved.runs or saved.is_held):
                     insort(self._exposed, (saved.first, saved.end))
         if found is None:
             self._exposed.clear()

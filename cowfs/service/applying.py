@@ -14,6 +14,8 @@ from cowfs.restore.planner import make_plan
 from cowfs.service.workspace import Workspace
 from cowfs.store.records import Change, StepId
 
+_STRANDED_NAMED = 10
+
 
 def apply(
     workspace: Workspace,
@@ -69,11 +71,13 @@ def take_back_interrupted(workspace: Workspace, touched: list[Touched]) -> None:
             rollback = workspace.ledger.begin(
                 "rollback", "take back an interrupted restore", "", os.geteuid()
             )
-        apply(workspace, reader, rollback, plan, changes, True, lambda done, total: None, touched)
+        applier = apply(workspace, reader, rollback, plan, changes, True, lambda done, total: None, touched)
+    stranded = [path for path, _ in (*plan.conflicts, *plan.failures, *applier.failures)][:_STRANDED_NAMED]
     with workspace.lock:
         for turn in turns:
             if turn.kind != "rollback":
                 turn.interrupted_kind, turn.outcome = turn.kind, "interrupted"
+                turn.stranded = stranded
                 store.state.interrupted.append(turn.id)
             turn.kind, turn.ended = "rollback", time.time()
             store.put_turn(turn)

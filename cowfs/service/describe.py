@@ -72,6 +72,7 @@ def restore(work: Work, daemon_is_dead: bool = False) -> api.Restore:
         "after_turn": record.after_turn,
         "undone": work.is_undone,
         "outcome": outcome(record, daemon_is_dead),
+        "stranded": [os.fsdecode(path) for path in record.stranded],
         "ended": record.ended,
     }
 

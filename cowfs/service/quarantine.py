@@ -169,7 +169,7 @@ def _holders(
     entries = {(entry.change.oid, entry.change.step): entry for entry in staying}
     found: dict[tuple[bytes, str], str] = {}
     for change in reader.store.readable_changes(0, reader.horizon):
-        saved = erasing.hashes(change.before_blocks) & paths.keys()
+        saved = erasing.hashes_saved_by(reader, change) & paths.keys()
         if not (shared := saved | (erasing.hashes(change.after_blocks) & paths.keys())):
             continue
         place = change.unlinked or reader.chains.place_at(change.oid, change.seq + 1)

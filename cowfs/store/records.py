@@ -192,6 +192,7 @@ class Turn(msgspec.Struct, array_like=True):
     targets: list[str] = []  # the first few REFs that it took back
     attempt: Attempt | None = None
     protect: list[str] = []  # the patterns that a `run` added, for as long as it lasts
+    stranded: list[bytes] = []  # of an interrupted restore, the first few paths that could not be taken back
 
 
 class Checkpoint(msgspec.Struct, array_like=True):

@@ -136,6 +136,14 @@ def test_an_interrupted_restore_stays_in_the_log_and_the_next_command_says_so(ws
     assert len(os.listdir(ws.path)) == 4
 
 
+def test_what_could_not_be_taken_back_of_an_interrupted_restore_is_named(ws):
+    ws.sh("echo 0 | tee a b c d; cowfs run -- rm a b c d")
+    assert subprocess.run([sys.executable, "-c", DIE_HALF_WAY, ws.path]).returncode == 9
+    ws.sh("sleep 0.02; echo mine >a")
+    assert [each["stranded"] for each in ws.client.log()["interrupted"]] == [["a"]]
+    assert texts(ws) == {"a": "mine"}
+
+
 @pytest.fixture
 def across(ws):
     """Checkpoint `good` and turn 2 are behind us, and nothing is mounted."""

@@ -4,6 +4,23 @@ import os
 
 import pytest
 from behaviour.scenes import done, entry, stored_bytes, texts
+from behaviour.unmounted import scratch_directory, served
+
+from cowfs.service import collecting, folding
+
+
+def test_files_that_stay_held_for_want_of_room_are_erased_and_named_all_the_same(root, monkeypatch):
+    monkeypatch.setattr(folding, "fold_everything", lambda workspace: None)
+    monkeypatch.setattr(collecting, "give_back_disk", lambda workspace, must_erase: None)
+    with scratch_directory() as path, served(path) as (client, editing):
+        with client.turn():
+            editing.write("a", 4096, 1)
+            editing.write("b", 4096, 1)
+        done(client.undo())
+        first, twin = (each["id"] for each in client.quarantine()["entries"])
+        assert len(os.listdir(path.parent / "store/held")) == 2
+        assert twin in [each["ref"] for each in client.purge([first])["holders"]]
+        assert client.purge()["holders"] == []
 
 
 def test_entries_with_the_same_bytes_stay_and_are_named(ws):

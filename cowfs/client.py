@@ -16,7 +16,7 @@ from cowfs.errors import CowfsError
 from cowfs.locate import current_directory
 from cowfs.past import results
 from cowfs.text import times
-from cowfs.upgrades import older_daemon
+from cowfs.upgrades import fill_in, older_daemon
 
 Ref = int | str
 File = int | IO[bytes] | None
@@ -109,6 +109,7 @@ class Client:
         if on_progress:
             given["progress"] = True
         result = self._call(method, given, on_progress)
+        fill_in(method, result)
         if self.on_interrupted and isinstance(result, dict):
             for restore in result.get("interrupted", ()):
                 self.on_interrupted(restore)

@@ -1,6 +1,7 @@
 """Notices a daemon that is older than this cowfs, as one is after an upgrade."""
 
 import re
+from typing import Any
 
 import cowfs
 from cowfs.connection import Connection
@@ -28,3 +29,13 @@ def older_daemon(connection: Connection) -> CowfsError | None:
     return CowfsError(
         "older_daemon", message, "`cowfs restart` replaces it, and disturbs nothing that is open"
     )
+
+
+def fill_in(method: str, result: dict[str, Any]) -> None:
+    """Gives an older daemon's answer the fields that it lacks, so that `log` and `undo` work with it."""
+    if method == "log":
+        result.setdefault("unmounted", [])
+    elif method in ("undo", "restore", "redo", "quarantine.restore") and "left" not in result:
+        result.update(left=[], passed_over=[], mounted=True)
+        for target in result["targets"]:
+            target["marked"] = True

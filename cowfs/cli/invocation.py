@@ -39,6 +39,7 @@ class Invocation:
         self.store: str | None = None
         self.out = Stream(sys.stdout)
         self.err = Stream(sys.stderr)
+        self.older_daemon: CowfsError | None = None
         self._named_directory: str | None = None
 
     def take_command(self) -> None:
@@ -108,8 +109,12 @@ class Invocation:
             directory = os.path.dirname(directory)
         client = (Client if self.json else PersonsClient)(directory, store=self.store)
         client.on_interrupted = lambda restore: self.warn(interruption(restore))
-        client.on_older_daemon = lambda news: self.warn(self.pastable(f"{news.message}; {news.hint}"))
+        client.on_older_daemon = self._warn_of_older_daemon
         return client
+
+    def _warn_of_older_daemon(self, news: CowfsError) -> None:
+        self.older_daemon = news
+        self.warn(self.pastable(f"{news.message}; {news.hint}"))
 
     def path(self, argument: str) -> str:
         """A PATH argument, made absolute. It may name a symlink, so its last part is not resolved."""

@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -124,7 +125,35 @@ def test_a_file_that_was_cut_off_half_made_gets_its_owner(ws, tripwire):
     assert ws.sh("stat -c %u:%g f") == "1234:1234"
 
 
-def test_a_restore_that_was_cut_off_is_taken_back_and_those_it_held_up_go_on(ws, tripwire):
+def test_a_call_that_was_waiting_for_its_pre_image_goes_on(ws, tripwire):
+    ws.sh("head -c 4M /dev/urandom >large")
+    before = ws.mount().tree()
+    with ws.client.turn(), tripwire("before stream"):
+        os.truncate(ws / "large", 0)
+    ws.client.undo()
+    assert ws.tree() == before
+
+
+@needs_root
+def test_further_roots_and_nameless_files_carry_over(ws):
+    (ws.out / "lib").mkdir()
+    (ws.out / "lib/f").write_text("0\n")
+    ws.mount("--also", ws.out / "lib")
+    with (
+        ws.client.turn(),
+        open(ws.out / "lib/f", "ab", buffering=0) as file,
+        tempfile.TemporaryFile(dir=ws.path) as nameless,
+    ):
+        os.write(nameless.fileno(), b"kept")
+        ws.crash_daemon()
+        file.write(b"1\n")
+        assert uncached(nameless.fileno()) == b"kept"
+    assert [each["path"] for each in ws.client.undo()["changes"]] == ["../out/lib/f"]
+    ws.unmount()
+    assert (ws.out / "lib/f").read_text() == "0\n"
+
+
+def test_a_restore_that_was_cut_off_is_taken_back(ws, tripwire):
     ws.mount().turn("echo a >a; echo b >b")
     after = ws.tree()
     with tripwire("after remove"), pytest.raises(CowfsError, match="lost the cowfs daemon"):

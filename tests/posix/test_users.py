@@ -7,7 +7,7 @@ import stat
 import subprocess
 
 import pytest
-from workspaces import COWFS, manifest
+from workspaces import COWFS, eventually, kill, manifest
 
 from cowfs import CowfsError
 from tests.posix.rigs import ALICE, BOB, STAFF, Namespace, as_user, like_a_desktop, needs_root, shell
@@ -54,13 +54,16 @@ def test_a_user_undoes_changes_to_files_that_it_may_not_read_or_write(alice, bot
     assert manifest(both.under, times=True) == before
 
 
-def test_a_user_mounts_again_after_a_kill(alice, both):
+def test_a_users_turn_is_undone_after_a_kill(alice, both):
     alice.sh("echo 1 >f")
     alice.mount()
     alice.sh(f"{COWFS} begin; rm f")
-    alice.sh(f"kill -9 {alice.json('status')['pid']}; while stat -f . 2>/dev/null; do sleep 0.05; done")
-    assert alice.json("status")["state"] == "dead"
+    kill(alice.daemon)
+    if not both.accelerated:
+        eventually(lambda: alice.json("status")["state"] == "dead")
     alice.mount()
+    assert alice.json("status")["restarts"] == both.accelerated
+    alice.json("end")
     alice.json("undo")
     assert alice.sh("cat f") == "1"
 

@@ -14,6 +14,8 @@ def _trip(wire):
     if armed == wire:
         if not lasts:
             os.unlink(os.environ["TRIPWIRE"])
+        if wire == "before stream":
+            os.statvfs(sys.orig_argv[4])  # So that the waiting request is not the last that was read.
         os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -31,9 +33,11 @@ def _wire(owner, name):
 
 if "cowfs.daemon" in sys.orig_argv:
     from cowfs.capture.editor import Editor
+    from cowfs.store.chunks import Chunks
     from cowfs.tree.nodes import Tree
 
     for method in ("make", "link", "remove", "rename", "write", "set_xattr"):
         _wire(Editor, method)
+    _wire(Chunks, "stream")
     _wire(Tree, "attach")
     _wire(os, "chown")

@@ -57,6 +57,7 @@ def test_further_roots_refusals_and_unmounted_spans(ws, serve, page):
     page.locator(".entry.turn").nth(1).click()
     press(page, "Restore to before it")
     expect(page.get_by_role("dialog")).to_contain_text(re.compile("will stay changed.*unrecorded"))
+    ws.unmount()
 
 
 def test_a_range_or_a_session_is_one_diff_and_text_is_searched(ws, serve, page):

@@ -48,7 +48,7 @@ export class Review {
   #drawn = "";
   #newestLoad = 0;
 
-  constructor({ ref, within = EVERYTHING, page = "1", search }, place) {
+  constructor({ ref, within = EVERYTHING, page = "1", search, unfold }, place) {
     this.ref = ref;
     this.kind = refKind(ref);
     this.isSeveral = ["range", "session"].includes(this.kind);
@@ -56,6 +56,7 @@ export class Review {
     this.paths = within === EVERYTHING ? [] : [unpacked(within)];
     this.page = Math.max(parseInt(page) || 1, 1) - 1;
     this.place = place;
+    this.folds = !unfold;
     this.ticked = new Set(recall(`ticked ${this.name}`));
     this.undoTicked = button("", () => this.#undo([...this.ticked]), { key: "f" });
     this.cards = new Cards(ref, search, (path) => this.#tickBox(path));
@@ -70,7 +71,12 @@ export class Review {
 
   async #load() {
     const mine = ++this.#newestLoad;
-    const window = { fold: true, fold_more: true, offset: this.page * FILES_PER_PAGE, limit: FILES_PER_PAGE };
+    const window = {
+      fold: true,
+      fold_more: this.folds,
+      offset: this.page * FILES_PER_PAGE,
+      limit: FILES_PER_PAGE,
+    };
     try {
       const shown = await call("show", { ref: this.ref, paths: this.paths, ...window, ...labels() });
       if (mine !== this.#newestLoad) return;

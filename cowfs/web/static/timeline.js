@@ -58,13 +58,16 @@ function chooseRange(event, id) {
   go({ ref: id === anchor ? id : `${Math.min(id, anchor)}..${Math.max(id, anchor)}` });
 }
 
+function isAmong(turn, ref) {
+  const [first, last] = rangeOf(ref) ?? [];
+  return (first <= turn.id && turn.id <= last) || ref === SESSION + turn.session;
+}
+
 function turnEntries(turn, steps) {
   const who = turn.marked ? badge(visible(turn.session)) : badge("by hand", "person");
   const worthListing = steps.length > 1 || steps.some((step) => step.label && step.label !== turn.label);
   const element = work(turn, turn.marked ? "turn" : "unmarked", who);
-  const { ref = "" } = route();
-  const [first, last] = rangeOf(ref) ?? [];
-  element.classList.toggle("among", (first <= turn.id && turn.id <= last) || ref === SESSION + turn.session);
+  element.classList.toggle("among", isAmong(turn, route().ref ?? ""));
   element.onclick = (event) => chooseRange(event, turn.id);
   return [element, worthListing && steps.map((step) => work(step, "step"))];
 }
@@ -113,6 +116,10 @@ function entries(log, chosen, before) {
 
 const turnOf = (ref = "") => (["turn", "step"].includes(refKind(ref)) && parseInt(ref)) || null;
 
+// Whether any of a restore, a range or a session is listed.
+const isIn = (log, ref) =>
+  log.restores.some((restore) => restore.ref === ref) || log.turns.some((turn) => isAmong(turn, ref));
+
 async function turnAmong(query, id) {
   const { turns } = await call("log", { ...query, before: id + 1, n: 1, steps: true });
   return turns.find((turn) => turn.id === id) ?? null;
@@ -151,9 +158,7 @@ export class Timeline {
       const state = JSON.stringify([log, chosen]);
       this.#known = { log, state, hash: location.hash };
       if (state !== known.state || location.hash !== known.hash) this.#draw(log, chosen, query.before);
-      const isListed = id
-        ? chosen
-        : refKind(ref ?? "") !== "restore" || log.restores.some((r) => r.ref === ref);
+      const isListed = id ? chosen : !ref || log.more || before || isIn(log, ref);
       const changed = state !== known.state && location.hash === known.hash;
       return { log, changed, excluded: this.filtered && !isListed };
     } catch (error) {
@@ -182,7 +187,7 @@ export class Timeline {
       log.turns.length > 1 &&
         (session
           ? h("a", { href: link({ ref: SESSION + session }) }, "See this session as one diff")
-          : "Shift-click another turn to see the range as one diff"),
+          : "Shift-click a turn for a range as one diff"),
     );
     this.#paging.hidden = !log.more && !before;
     this.#drawPaging(log, before);

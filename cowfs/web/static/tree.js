@@ -2,9 +2,11 @@
 
 import { h } from "./dom.js";
 import { focusCard } from "./file.js";
-import { shownPath } from "./format.js";
+import { number, shownPath } from "./format.js";
+import { amend } from "./route.js";
 import { button, counts } from "./widgets.js";
 
+const FOLDED_LISTED = 50;
 const LETTERS = { added: "A", modified: "M", deleted: "D", renamed: "R", metadata: "m" };
 
 function nest(changes, cards) {
@@ -43,10 +45,18 @@ export function fileTree(changes, cards, folded, unfold) {
         title: "Folded. Click to look inside.",
       },
     );
+  const rest = folded.length - FOLDED_LISTED;
+  const unfoldRest = button(`and ${number(rest)} more: unfold`, () => amend({ unfold: 1 }), {
+    style: "leaf.muted",
+  });
   return h(
     "nav.tree",
     { ariaLabel: "Changed files" },
     [...nest(changes, cards).children].map(branch),
-    folded.length > 0 && [h("h3", {}, "Folded"), folded.map(fold)],
+    folded.length > 0 && [
+      h("h3", {}, "Folded"),
+      folded.slice(0, FOLDED_LISTED).map(fold),
+      rest > 0 && unfoldRest,
+    ],
   );
 }

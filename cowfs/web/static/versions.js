@@ -14,6 +14,8 @@ const SLIDE_MILLISECONDS = 120;
 
 const nameOf = ({ ref, after }) => (ref === null ? "now" : `${after ? "" : "before "}${ref}`);
 
+const isByHand = ({ ref, session }) => !session && refKind(ref) !== "restore";
+
 // With no filter, which might rule that step out.
 const toStep = (ref, path) => address({ ref, within: packed(path) });
 
@@ -28,7 +30,7 @@ function blameRow(line, isFirstOfRun, version) {
             title: `${title({ id: line.ref, ...line })}\n${when(line.time)}`,
           },
           h("b", {}, line.ref),
-          line.session ? title({ id: line.ref, ...line }) : "by hand",
+          isByHand(line) ? "by hand" : title({ id: line.ref, ...line }),
         );
   const toOrigin = line.ref !== null && { href: toStep(line.ref, line.path ?? version.path), tabIndex: -1 };
   const isNew = version.after && line.ref !== null && line.ref === version.ref;
@@ -120,7 +122,7 @@ export class FileHistory {
       ref !== null &&
         version.after && [
           h("a.kind", { href: toStep(ref, path) }, `${refKind(ref)} ${ref}`),
-          session ? badge(visible(session)) : badge("by hand", "person"),
+          isByHand(version) ? badge("by hand", "person") : session && badge(visible(session)),
           when(time),
           h("span.label", {}, title({ id: ref, ...version })),
         ],

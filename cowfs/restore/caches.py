@@ -1,11 +1,13 @@
 """Caches are rebuilt by whatever runs next, so a later change in one stands in no restore's way."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from stat import S_IFDIR
 
+from cowfs.history.chains import NOW
 from cowfs.history.deltas import Side
 from cowfs.history.reader import Reader, is_under
 from cowfs.restore.plan import Plan
+from cowfs.store.records import Change
 from cowfs.tree.nodes import Node
 
 _TAG = b"CACHEDIR.TAG"
@@ -15,7 +17,7 @@ class Caches:
     def __init__(self, reader: Reader, tagged: set[bytes], named: Sequence[bytes]) -> None:
         """`tagged` are tags that the work made or removed. A path that the user `named` is meant."""
         self._named = named
-        self._live = reader.live
+        self._live, self._chains = reader.live, reader.chains
         self._tagged = tagged
         self._directories: dict[bytes, tuple[bytes | None, Node | None]] = {
             b"": (None, reader.live.tree.root)
@@ -54,7 +56,15 @@ class Caches:
             self._left[side.path] = cache
         return entry is not None
 
-    def sum_up(self, plan: Plan) -> None:
+    def _recall_tags(self, later: Iterable[Change]) -> None:
+        """Cleaning a cache removes its tag too."""
+        places = (change.unlinked for change in later if change.unlinked and change.unlinked[1] == _TAG)
+        self._tagged.update(self._chains.path(place, NOW) for place in places)
+        self._directories = {b"": self._directories[b""]}
+
+    def sum_up(self, plan: Plan, kept: Callable[[], list[Change]]) -> None:
+        if not all(self.holding(path) for path, _ in plan.conflicts):
+            self._recall_tags(kept())
         self._left.update((path, cache) for path, _ in plan.conflicts if (cache := self.holding(path)))
         plan.conflicts = [problem for problem in plan.conflicts if problem[0] not in self._left]
         stay = [path for path, reason in plan.notes if reason.startswith("the directory stays")]

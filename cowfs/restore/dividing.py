@@ -145,6 +145,6 @@ class _Division:
             if unit := self.owners.get(delta):
                 chosen.setdefault(unit, []).append(delta)
         for unit in self.units:
-            if isinstance(unit, Repository) and unit.named():
+            if unit.is_named():
                 chosen.setdefault(unit, [])
         return dict(sorted(chosen.items(), key=lambda item: item[0].path, reverse=True))

@@ -80,7 +80,7 @@ def make_plan(
         unit.report(plan)
     plan.bundles = [(unit.path, unit.bound) for unit in units if unit.bound]
     if kept:
-        caches.sum_up(plan)
+        caches.sum_up(plan, kept)
     plan.conflicts = sorted(set(plan.conflicts))
     _find_other_names(reader, plan.actions)
     return plan

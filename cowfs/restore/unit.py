@@ -6,7 +6,7 @@ from functools import cached_property
 
 from cowfs.capture.policy import Policy
 from cowfs.history.deltas import Delta
-from cowfs.history.reader import Reader
+from cowfs.history.reader import Reader, is_under
 from cowfs.history.sites import Survey
 from cowfs.linux.holders import OpenFiles
 from cowfs.restore.judge import Judge
@@ -74,6 +74,10 @@ class Unit:
         self.kept: list[Change] = []  # others' changes to it since the work began
         self.bound: list[Action] = []  # if one of these cannot go ahead, none does
         self.relies_on: list[Action] = []  # nor if one of these cannot, though they go ahead regardless
+
+    def is_named(self) -> bool:
+        """Whether the user named a path in it. That file may itself be unchanged, or not exist."""
+        return any(is_under(path, [self.path]) for path in self.bench.around.paths)
 
     def plan(self, chosen: Sequence[Delta], plan: Plan) -> list[Action]:
         """Adds its conflicts and failures to the plan, and returns `bound` with any further actions."""

@@ -13,6 +13,7 @@ from cowfs.service import params
 from cowfs.service.workspace import Peer, forbidden
 from cowfs.store.records import Checkpoint, Turn
 from cowfs.text import times
+from cowfs.units import SQLITE
 
 Sift = Callable[[Iterable[Work]], Iterator[Work]]
 
@@ -77,6 +78,8 @@ def touches(reader: Reader, work: Work, paths: Sequence[bytes]) -> bool:
     deltas = reader.deltas(work.steps)
     if any(delta.kind for delta in reader.within(deltas, paths)):
         return True
+    if any(delta.kind and SQLITE.includes(path, delta.path) for path in paths for delta in deltas):
+        return True  # A write to a database may change only its log.
     # A ref that is packed, or in a reftable, has a path but no file.
     ref_paths = [path for path in paths if b"refs/" in path or path.endswith(b"HEAD")]
     return bool(ref_paths and events_of(reader, deltas, ref_paths))

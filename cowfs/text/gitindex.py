@@ -61,6 +61,14 @@ def objects_named(data: bytes, neighbours: Neighbours) -> set[bytes]:
     return {each.hex().encode() for each in ids}
 
 
+def staged_tree(data: bytes) -> bytes | None:
+    """The tree that a commit would have, where the index has that cached. Staging anything clears it."""
+    index = _read(data, lambda name: None)
+    cached = index.extensions.get(b"TREE", b"-") if index else b"-"
+    is_valid = index and cached.startswith(b"\0") and not cached.startswith(b"\0-")
+    return cached.partition(b"\n")[2][: index.id_size].hex().encode() if index and is_valid else None
+
+
 def _read(data: bytes, neighbours: Neighbours) -> _Index | None:
     # The file does not name its hash function. With index.skipHash the checksum is zeros.
     for algorithm, size in (("sha1", 20), ("sha256", 32)):

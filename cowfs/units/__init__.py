@@ -12,7 +12,8 @@ from cowfs.units.sqlite import SQLite
 
 GIT = Git()
 _DIRECTORIES = (GIT, Jujutsu(), Mercurial(), PostgreSQL())
-_FILES = (SQLite(), LevelDB(), LMDB())
+SQLITE = SQLite()
+_FILES = (SQLITE, LevelDB(), LMDB())
 
 
 def kind_of_directory(directory: Directory) -> Kind | None:

@@ -38,6 +38,13 @@ def test_a_file_comes_out_of_the_quarantine_with_its_unit(ws):
     assert rows(ws) == ["ok", "1", "2", "3"]
 
 
+def test_the_name_of_a_database_stands_for_its_log(ws):
+    ws.sh(CREATE)
+    turn = ws.mount().turn(leaving_the_log("insert into t values (2)"))
+    done(ws.client.undo(turn, ["db"]))
+    assert rows(ws) == ["ok", "1"]
+
+
 def test_a_unit_that_fails_halfway_is_taken_back(ws):
     ws.sh(f"{CREATE}; {leaving_the_log('insert into t values (2)')}")
     ws.mount().turn(f"sqlite3 db 'insert into t values (3)'; {leaving_the_log('insert into t values (4)')}")

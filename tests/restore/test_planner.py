@@ -186,6 +186,14 @@ def test_a_later_change_in_a_cache_is_left_with_one_line(holding, cache, flags):
     assert place.plan(turn, files[0], force=True).effects == {files[0]: "modified"}
 
 
+def test_a_cache_that_was_cleaned_since_is_still_one(holding):
+    place = holding({"f": b"0", "target/CACHEDIR.TAG": b"", "target/built": b"0"})
+    turn = place.turn({"f": b"1", "target/built": b"1"})
+    place.turn({"target/built": None, "target/CACHEDIR.TAG": None, "target": None})
+    plan = place.plan(turn)
+    assert (plan.effects, plan.conflicts) == ({"f": "modified"}, [])
+
+
 def test_a_tag_does_not_make_the_whole_workspace_a_cache(holding):
     place = holding({"f": b"0", "CACHEDIR.TAG": b""})
     turn = place.turn({"f": b"1"})

@@ -218,6 +218,18 @@ def test_a_commit_made_underneath_the_mount_is_a_move(repo, work):
     assert (repo.log()[0], now.staged, repo.log("feat")[0]) == ("unrecorded", found.staged, "work")
 
 
+@pytest.mark.parametrize(("later", "tip"), [("git status", "3"), ("echo x >f2; git add f2", "mine")])
+def test_an_index_too_large_to_be_kept_may_be_refreshed_underneath(repo, later, tip):
+    repo.sh(
+        """blob=$(git rev-parse :f1); seq -f "100644 $blob\t%0200g" 1500 | git update-index --index-info
+        git commit -q --amend -m 3"""
+    )
+    turn = repo.turn(MINE)
+    repo.underneath(f"touch -d 2001-01-01 f1; {later} >/dev/null")
+    done(repo.undo(turn))
+    assert repo.log()[0] == tip
+
+
 def test_a_refresh_of_a_split_index_is_no_move(repo):
     repo.sh(
         """git config core.splitIndex true; git config splitIndex.maxPercentChange 0

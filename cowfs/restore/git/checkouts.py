@@ -17,7 +17,7 @@ from cowfs.restore.git.refs import Tribunal
 from cowfs.restore.git.selection import Selection
 from cowfs.restore.plan import Action
 from cowfs.restore.unit import Bench
-from cowfs.text.gitindex import Neighbours, objects_named, same_entries
+from cowfs.text.gitindex import Neighbours, objects_named, same_entries, staged_tree
 
 
 class Checkout:
@@ -111,10 +111,22 @@ class Checkout:
             return not self._timeline.was_moved_by_others(self.head)  # Spares reading a large index.
         if not all(map(tribunal.is_free, (self.head, *self.branches(tribunal)))):
             return False
-        if self.index_has_moved() and (self._index not in self.paths or self._index_would_change):
+        is_in_the_way = self._index not in self.paths or self._index_would_change
+        if is_in_the_way and self.index_has_moved() and not self._was_only_refreshed(stock):
             return False
         self.index_is_lost = not all(map(stock.has, self._needed()))
         return not self.index_is_lost
+
+    def _was_only_refreshed(self, stock: Stock) -> bool:
+        """Underneath the mount, where what the work left is not known. Then nothing may be staged now."""
+        with contextlib.suppress(Unknown):
+            self._read(self._later.get(self._index))
+            return False
+        tip = self._timeline.now.resolve(self.head)
+        commit = stock.graph.commit(tip) if tip and is_id(tip) else None
+        with contextlib.suppress(Unknown):
+            return commit is not None and staged_tree(self._read(self._present_index)) == commit.tree
+        return False
 
     def _needed(self) -> Iterator[bytes]:
         with contextlib.suppress(Unknown):  # Taking the file back fails then, and says why.

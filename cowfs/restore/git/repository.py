@@ -32,7 +32,7 @@ class Repository(Unit):
         self._directory = GitDirectory(bench.reader, bench.survey, site)
         self._outcome = Plan()  # what to report if `bound` goes ahead
 
-    def named(self) -> list[bytes]:
+    def _named(self) -> list[bytes]:
         return [self._site.inner(path) for path in self.bench.around.paths if is_under(path, [self.path])]
 
     @cached_property
@@ -63,7 +63,7 @@ class Repository(Unit):
             plan.failures.append((self.path, f"{_LEFT_ALONE}: one with another hash function has its place"))
             return []
         is_all = not paths or is_under(self.path, paths)
-        tops = None if is_all else [*self.named(), *directory.sides(chosen, after=False)]
+        tops = None if is_all else [*self._named(), *directory.sides(chosen, after=False)]
         return self._take_back_ref_by_ref(Selection(self._timeline, tops), plan)
 
     @property

@@ -65,13 +65,20 @@ class Judge:
             if action:
                 self.check_allowed(action)
                 if action.current and delta.new:
-                    action.is_heir = action.current.node.oid != delta.new.version.oid
+                    action.is_heir = not self._is_object(action.current, delta.new.version.oid)
             return action
         except Unavailable as reason:
             self._plan.failures.append((delta.path, str(reason)))
         except OSError as error:
             self._plan.failures.append((delta.path, error.strerror or str(error)))
         return None
+
+    def _is_object(self, entry: Entry, oid: int) -> bool:
+        """A node that was only just looked up does not know its object yet."""
+        if entry.node.oid:
+            return entry.node.oid == oid
+        own = self._live.locate(oid)
+        return own is not None and own.node is entry.node
 
     def _judge(self, delta: Delta, force: bool) -> Action | None:
         old, new = delta.old, delta.new

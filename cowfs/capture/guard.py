@@ -9,11 +9,12 @@ from typing import Literal, NamedTuple
 
 from cowfs.capture import locks
 from cowfs.capture.intents import Intent
-from cowfs.capture.ledger import OpenStep
+from cowfs.capture.ledger import OpenStep, OpenTurn
 from cowfs.capture.protection import Protection
 from cowfs.capture.roots import Roots
 from cowfs.capture.sessions import Sessions
 from cowfs.linux import processes
+from cowfs.settings import Settings
 from cowfs.store.records import Refused
 from cowfs.store.store import Store
 from cowfs.tree.nodes import Tree, is_further_root
@@ -38,20 +39,26 @@ def _operation(intent: Intent) -> str:
 
 class Guard:
     def __init__(
-        self, store: Store, tree: Tree, roots: Roots, sessions: Sessions, patterns: Sequence[str]
+        self, store: Store, tree: Tree, roots: Roots, sessions: Sessions, settings: Settings
     ) -> None:
         self._store = store
         self._tree = tree
         self._roots = roots
         self._sessions = sessions
-        self._patterns = list(patterns)
+        self._patterns = list(settings.protect)
+        self._guest = settings.guest_uid
         self._compiled: tuple[object, Protection] | None = None
+
+    def _is_agents(self, turn: OpenTurn) -> bool:
+        """A container's guest stays an agent though it ends its turn. As root, its session tells it apart."""
+        record = turn.record
+        return turn.is_agents or (record.uid == self._guest and bool(record.uid or record.session))
 
     def _protection(self, step: OpenStep) -> Protection | None:
         patterns = self._patterns
         for run in self._sessions.runs.values():
             patterns = patterns + run.turn.record.protect
-        if not patterns or not step.turn.is_agents:
+        if not patterns or not self._is_agents(step.turn):
             return None
         key = (patterns, len(self._tree.grafted))  # A pattern may name a path in a root that came later.
         if self._compiled is None or self._compiled[0] != key:

@@ -35,7 +35,7 @@ class Recorder:
         self.ledger = Ledger(store, self.streaks, self.machine)
         self.sessions = Sessions(self.ledger, self.tree, path)
         self.roots = Roots(path, store, self.tree, self.lock)
-        self.guard = Guard(store, self.tree, self.roots, self.sessions, settings.protect)
+        self.guard = Guard(store, self.tree, self.roots, self.sessions, settings)
         self.gate = Gate(store, self.tree, self.policy, self.streaks, self.guard, self.lock)
         self.editor = Editor(store, self.tree, self.gate)
 

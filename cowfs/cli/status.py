@@ -14,6 +14,7 @@ from cowfs.daemon import enabled
 from cowfs.settings import Settings
 
 _CHECK_SECONDS = 20
+_ROOT_STATES = {"always": "", "run": ", under `cowfs run` only", "missing": ", which is gone or was replaced"}
 _STATES = {
     "mounted": ("mounted and recording", "green"),
     "unmounted": ("not mounted: changes are not being recorded", "yellow"),
@@ -61,6 +62,7 @@ def _rows(found: api.Status, is_enabled: bool) -> list[tuple[str, str]]:
         rows += [("open", f"{titled(turn['id'], turn['label'])}, {author}, since {moment(turn['started'])}")]
     if is_enabled:
         rows += [("enabled", "it is mounted at login, or when a shell enters it")]
+    rows += [("also", root["path"] + _ROOT_STATES[root["recorded"]]) for root in found.get("roots", [])]
     rows += [("store", found["store"])]
     if found["mounted"]:
         mode = "accelerated" if found["accelerated"] else "not accelerated, so the mount dies with it"

@@ -4,9 +4,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cowfs import api
 from cowfs.container import kernel
 from cowfs.container.aliases import Alias
 from cowfs.linux import binds, namespaces
+from cowfs.locate import is_within
 
 
 @dataclass(frozen=True)
@@ -15,11 +17,19 @@ class View:
     redirected: Sequence[Alias]
     hidden: Sequence[str]
     read_only: str
+    further: api.Roots | None = None
 
     def enter(self) -> None:
         # Private, so that an unmount elsewhere leaves a dead mount here and never bares the directory.
         # Should the command make a user namespace, the kernel locks these mounts in place there.
         kernel.enter_private_mount_namespace()
+        if self.further:
+            device = os.stat(self.workspace).st_dev
+            for root in self.further["roots"]:
+                if not binds.is_shown(path := root["path"], device):
+                    kept = [each for each in self.further["kept"] if is_within(each, path)]
+                    read_only = [each for each in self.further["read_only"] if is_within(each, path)]
+                    binds.show({path: root["source"]}, kept, read_only)
         for alias in self.redirected:
             if not os.statvfs(alias.path).f_flag & os.ST_RDONLY:
                 namespaces.mount(alias.original, alias.path, namespaces.MS_BIND)

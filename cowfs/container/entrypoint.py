@@ -47,7 +47,9 @@ def run(job: Job, directory: str, given: Mapping[str, object], warn: Callable[[s
     # From here on this process must not stand underneath the mount, where /proc/1/cwd would lead.
     os.chdir("/")
     kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
-    second_paths = aliases_of(workspace)
+    second_paths = [
+        alias for top in (workspace, *filter(os.path.isdir, chosen.also)) for alias in aliases_of(top)
+    ]
     with _socket_directory() as sockets:
         flags = {
             **given,
@@ -57,7 +59,13 @@ def run(job: Job, directory: str, given: Mapping[str, object], warn: Callable[[s
             "guest_uid": guest.uid,
         }
         with _mounted(init, workspace, flags) as daemon, Client(workspace) as client:
-            view = View(workspace, second_paths, _store_paths(client.status(), workspace, warn), sockets)
+            view = View(
+                workspace,
+                second_paths,
+                _store_paths(client.status(), workspace, warn),
+                sockets,
+                client.call("roots"),
+            )
             return _run_as_a_turn(init, client, daemon.pid, guest, view, job)
 
 

@@ -10,6 +10,7 @@ from cowfs.linux import binds
 from cowfs.locate import is_within, mounts
 from cowfs.service import params
 from cowfs.service.workspace import Peer, Workspace, forbidden
+from cowfs.settings import state_home
 
 
 def roots(workspace: Workspace, peer: Peer, given: params.Roots) -> api.Roots:
@@ -39,6 +40,7 @@ def serve(workspace: Workspace, also: Sequence[str]) -> api.Roots:
     if tops:
         with workspace.history_lock:
             for path in tops:
+                _refuse_our_own(path)
                 recorder.roots.show(path)
             kept, read_only = _keep_out_of_reach(workspace, tops)
     return {
@@ -50,6 +52,14 @@ def serve(workspace: Workspace, also: Sequence[str]) -> api.Roots:
         "read_only": read_only,
         "warnings": [],
     }
+
+
+def _refuse_our_own(path: str) -> None:
+    """A root can hold these, as a home directory does, but there is nothing to record in them."""
+    private = [os.path.realpath(each) for each in (state_home(), installation.settings_directory())]
+    if path in map(os.path.realpath, installation.directories()) or any(is_within(path, x) for x in private):
+        message = f"cannot record {path} too: cowfs needs it in order to undo"
+        raise CowfsError("bad_setting", message, "leave it out of `--also`")
 
 
 def _keep_out_of_reach(workspace: Workspace, tops: list[str]) -> tuple[list[str], list[str]]:

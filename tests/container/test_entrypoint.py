@@ -209,3 +209,23 @@ def test_the_command_cannot_pass_its_writes_off_as_a_persons(project):
     assert [turn["marked"] for turn in project.json("log")["turns"]] == [True]
     project.cowfs("undo")
     assert manifest(project.path) == before
+
+
+@pytest.mark.parametrize("user", ["1234:4321", "0:0"])
+def test_protection_and_further_roots_hold_though_the_command_ends_its_turn(project, user):
+    project.sh("chmod 777 . $OUT; chmod 666 b")
+    end = '{"jsonrpc": "2.0", "id": 1, "method": "end", "params": {"ref": "1"}}'
+    script = f"""
+        set -e; ! echo x >b; echo n >{project.out}/n; ! mv b c
+        socket=$(echo /run/cowfs-*/socket)
+        /usr/bin/python3 -c 'import socket, sys
+s = socket.socket(socket.AF_UNIX); s.connect(sys.argv[1])
+s.send(sys.argv[2].encode() + b"\\n"); print(s.recv(999))' "$socket" '{end}'
+        ! echo x >b
+    """
+    own_run = ["sh", "-c", 'mount -t tmpfs run /run && exec "$@"', "sh"]
+    done = run(project, script, "--user", user, "--protect", "/b", "--also", project.out, before=own_run)
+    assert (done.returncode, '"result"' in done.stdout) == (0, True), done
+    assert (project / "b").read_text() == "two\n"
+    project.cowfs("undo", 1)
+    assert os.listdir(project.out) == []

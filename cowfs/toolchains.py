@@ -16,7 +16,8 @@ from cowfs.locate import is_within
 _PNPM_RECORD = "node_modules/.modules.yaml"
 _PNPM_MARKERS = ("pnpm-lock.yaml", "pnpm-workspace.yaml", _PNPM_RECORD)
 _OTHER_LOCKFILES = ("package-lock.json", "yarn.lock", "bun.lock", "bun.lockb")
-# pnpm 11 reads only the second.
+_UV_MARKERS = ("uv.lock", "pyproject.toml", "requirements.txt", ".venv")
+# pnpm 9 and 10 read the first. The second is the prefix of pnpm's own.
 _PNPM_VARIABLES = ("npm_config_store_dir", "pnpm_config_store_dir")
 _MOST_FOLDERS = 100
 _MOST_BYTES = 4 << 20
@@ -33,7 +34,7 @@ class Remedy:
 
 def remedies(workspace: str, directory: str) -> list[Remedy]:
     """For a program that starts in `directory`. What the user has set already is left alone."""
-    found = (_git(workspace), _pnpm(workspace, directory), _uv(workspace))
+    found = (_git(workspace), _pnpm(workspace, directory), _uv(workspace, directory))
     return [remedy for remedy in found if remedy]
 
 
@@ -154,8 +155,9 @@ def _value(names: str, text: str) -> str:
     return found[1].strip().removesuffix(",").strip("\"'") if found else ""
 
 
-def _uv(workspace: str) -> Remedy | None:
-    if "UV_LINK_MODE" in os.environ or not shutil.which("uv"):
+def _uv(workspace: str, directory: str) -> Remedy | None:
+    is_python = any(os.path.exists(f"{top}/{name}") for top in {workspace, directory} for name in _UV_MARKERS)
+    if "UV_LINK_MODE" in os.environ or not is_python or not shutil.which("uv"):
         return None
     own = f"{_home('XDG_CONFIG_HOME', '~/.config')}/uv/uv.toml"
     if any(

@@ -76,6 +76,8 @@ SETTINGS = (
     Option("--keep-age", "AGE", "evict turns older than this, such as 30d"),
     Option("--max-file-size", "SIZE", "do not save files larger than this"),
     Option("--secret-patterns", "PATTERN", "names whose contents stay out of diffs", multiple=True),
+    Option("--fold-patterns", "PATTERN", "further paths that the web page folds", multiple=True),
+    Option("--fold-ignored/--no-fold-ignored", "", "whether the web page folds what git ignores"),
     Option("--secret-contents", "keep|skip", "whether the contents of such files are saved"),
     Option("--when-full", "refuse|unrecorded", "what becomes of a write when the store is full"),
     Option("--on-restore", "COMMAND", "run this after each restore, with its report", multiple=True),

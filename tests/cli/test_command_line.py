@@ -114,7 +114,7 @@ def completions(shell, line):
 
 @pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])
 def test_completion(ws, shell):
-    assert completions(shell, "cowfs re") == ["redo", "restore"]
+    assert completions(shell, "cowfs re") == ["redo", "restart", "restore"]
     assert completions(shell, "cowfs -C undo mount --no-acc") == ["--no-accelerator"]
     assert completions(shell, "cowfs quarantine pu") == ["purge"]
     assert completions(shell, "cowfs quarantine restore 3 --ke") == ["--keep-times"]

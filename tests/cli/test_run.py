@@ -60,6 +60,7 @@ def test_statuses_are_those_of_env(ws):
 
 
 def test_the_command_inherits_what_it_would_without_cowfs(ws):
+    (ws / "package-lock.json").touch()  # Else a machine that has pnpm would get its variables.
     ws.mount()
     probes = ["grep -E 'Sig(Blk|Ign)' /proc/self/status", "ls /proc/self/fd", "env", "echo -C x --json --"]
     prefix = "trap '' HUP CHLD; exec 7</dev/null; unset LANG LC_ALL LC_CTYPE; exec "

@@ -111,6 +111,18 @@ def test_pnpm_settings_of_the_user_hold_and_other_projects_are_left_alone(ws, st
     assert pnpm_store(ws) is None
 
 
+def test_uv_copies_quietly_in_a_python_project_unless_it_was_told_otherwise(ws, monkeypatch):
+    def link_mode():
+        return toolchains.variables(str(ws.path), str(ws.path)).get("UV_LINK_MODE")
+
+    monkeypatch.delenv("UV_LINK_MODE", raising=False)
+    assert link_mode() is None
+    (ws / "pyproject.toml").touch()
+    assert link_mode() == "copy"
+    (ws / "pyproject.toml").write_text('[tool.uv]\nlink-mode = "symlink"\n')
+    assert link_mode() is None
+
+
 def test_run_passes_the_variables_on_and_doctor_gives_the_lasting_remedy(ws, store):
     ws.sh(f"mkdir node_modules; echo 'storeDir: {store}/v3' >node_modules/.modules.yaml")
     assert ws.cowfs("run", "printenv", "npm_config_store_dir").stdout == f"{store}\n"

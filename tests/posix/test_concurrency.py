@@ -135,6 +135,8 @@ def test_saving_2_gib_holds_up_nothing_else(both):
             )
     both.mount("--max-store-size", "8G").sh("cat big/beside; ls big")
     both.client.begin()
+    # A file that can still be written underneath is copied, where any other would be held at once.
+    writable = os.open(both.under / "big/file", os.O_WRONLY)
     removal = threading.Thread(target=os.unlink, args=[both / "big/file"])
     started = time.monotonic()
     removal.start()
@@ -152,6 +154,7 @@ def test_saving_2_gib_holds_up_nothing_else(both):
         (both.under / f"other/{rounds}").write_text("underneath")
         eventually(lambda: (both / f"other/{rounds}").read_text() == "underneath")  # noqa: B023
     removal.join()
+    os.close(writable)
     print(
         f"saved in {time.monotonic() - started:.1f} s; {rounds} rounds meanwhile, the slowest {slowest:.3f} s"
     )

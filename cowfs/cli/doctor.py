@@ -28,7 +28,6 @@ _INSTALL_LINES = {
     "fedora": "dnf install fuse3 fuse3-devel pkgconf-pkg-config gcc python3-devel diffutils",
     "arch": "pacman -S --needed fuse3 pkgconf gcc diffutils",
     "suse": "zypper install fuse3 fuse3-devel pkg-config gcc python3-devel diffutils",
-    "alpine": "apk add fuse3 fuse3-dev pkgconf build-base linux-headers python3-dev diffutils",
 }
 
 
@@ -43,6 +42,7 @@ class Finding(TypedDict):
 def doctor(call: Invocation) -> int:
     """It checks FUSE, the libraries, the settings and this project's tools, and tries a real mount."""
     findings = [_device(), _fusermount(), _libraries(), _settings(call), _state_home(), _diff3()]
+    findings += _c_library()
     findings += _dead_mounts()
     findings += _tools(call.directory)
     if _nothing_stands_in_the_way(findings):
@@ -95,6 +95,14 @@ def _fix_outside_or_in_a_container(outside: str) -> str:
     if os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv"):
         return f"start the container with {_CONTAINER_FLAGS}"
     return f"{outside}; a container needs {_CONTAINER_FLAGS}"
+
+
+def _c_library() -> Iterator[Finding]:
+    with suppress(OSError, ValueError):
+        if os.confstr("CS_GNU_LIBC_VERSION"):
+            return
+    fix = "use a distribution or an image with glibc, such as Debian; docs/containers.md has an image"
+    yield _problem("C library", "is not glibc, and cowfs does not support musl, as on Alpine", fix)
 
 
 def _device() -> Finding:

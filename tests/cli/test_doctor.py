@@ -1,11 +1,13 @@
 """`doctor` tries its mount where the workspace is, since some machines refuse only that."""
 
+import errno
 import json
 import os
 
 import pytest
 from workspaces import COWFS
 
+from cowfs.cli import main
 from tests.posix.rigs import ALICE, Namespace, as_user, like_a_desktop, needs_root
 
 
@@ -19,6 +21,18 @@ def test_it_mounts_beside_the_workspace_and_leaves_nothing(ws):
     assert [check["detail"] for check in trial(ws.json("doctor"))] == [f"worked in {ws.root}, accelerated"]
     assert sorted(os.listdir(ws.root)) == before
     assert ws.client.log()["turns"] == []
+
+
+def test_it_says_that_musl_is_not_supported(ws, monkeypatch, capfd):
+    def confstr(name):
+        raise OSError(errno.EINVAL, "Invalid argument")  # musl knows no version of glibc.
+
+    monkeypatch.setattr(os, "confstr", confstr)
+    assert main(["-C", str(ws.path), "doctor", "--json"]) == 1
+    [problem] = [
+        check for check in json.loads(capfd.readouterr().out)["checks"] if check["state"] == "problem"
+    ]
+    assert "Alpine" in problem["detail"]
 
 
 @needs_root

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
     Span = str | tuple[str, str]  # text, or text and its style
 
-_STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "magenta": 35, "cyan": 36}
+_STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 
 
 def visible(text: str, keep: str = "") -> str:

@@ -102,6 +102,12 @@ def test_a_terminal_gets_colour_and_the_pager(ws):
     assert "\x1b" not in ws.cowfs("show").stdout
 
 
+def test_a_terminal_is_told_of_gits_refs(ws):
+    ws.sh("git init -q; git commit -qm first --allow-empty; git branch feat")
+    ws.mount().turn("git branch -D feat")
+    assert "branch feat: deleted" in on_a_terminal(ws, "undo")
+
+
 def test_cat_is_exact_and_a_reader_may_leave_early(ws):
     data = bytes(range(256)) * 20_000
     (ws / "f").write_bytes(data)

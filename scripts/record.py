@@ -47,6 +47,7 @@ def run(command: str, project: Path, env: dict[str, str]) -> Iterator[tuple[floa
         # A terminal that nobody holds any more ends with EIO.
         with open(ours, encoding="utf-8") as screen, suppress(OSError):
             for line in screen:
+                print(line, end="")
                 yield time.monotonic() - started, line.rstrip("\n")
     if shell.returncode:
         sys.exit(f"`{command}` exited with {shell.returncode}")

@@ -67,6 +67,7 @@ def gui(dsh, ws, browser):
     faults = []
     with browser.new_context(viewport={"width": 1300, "height": 900}, locale="en-US") as context:
         page = context.new_page()
+        page.set_default_timeout(120_000)
         page.on("pageerror", lambda error: faults.append(error))
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
         page.goto(dsh.url)

@@ -37,8 +37,10 @@ export class Filters {
       amend({ [name]: value, before: undefined, within: undefined, page: undefined });
     };
     const oninput = ({ inputType }) => (!input.value || inputType === "insertReplacementText") && apply();
+    // Firefox does not always follow Enter with a change event.
+    const onkeydown = (event) => void (event.key === "Enter" && !event.isComposing && apply());
     const properties = { type: "search", placeholder, ariaLabel: placeholder, "data-key": key };
-    const input = h("input", { ...properties, onchange: apply, oninput });
+    const input = h("input", { ...properties, onchange: apply, oninput, onkeydown });
     if (this.#lists[name]) input.setAttribute("list", this.#lists[name].id);
     return input;
   }

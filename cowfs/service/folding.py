@@ -1,5 +1,6 @@
 """When held pre-images are folded into chunks: gently once the mount is quiet, and at once when asked."""
 
+import resource
 import time
 
 from cowfs.history import holding
@@ -10,7 +11,8 @@ from cowfs.store.store import OUT_OF_SPACE
 _LONGEST_WAIT_SECONDS = 30  # for a quiet moment
 _MOST_WAITING = 100_000
 _SLICE_SECONDS = 0.8
-_REST_PER_WORK = 2.5  # So a reader that shares our core keeps over two thirds of it.
+_REST_PER_WORK = 2.5
+_REST_PER_CONTENDED_WORK = 8  # A reader that shares our core loses its caches to us, as well as the time.
 
 
 def fold_everything(workspace: Workspace) -> None:
@@ -38,12 +40,18 @@ def fold_if_due(workspace: Workspace) -> bool:
     while time.monotonic() < deadline:
         if not is_urgent and not (is_overdue or resting.is_quiet(store)):
             return False
-        started = time.thread_time()
+        started, preempted = time.thread_time(), _preemptions()
         if not _fold_a_batch(workspace, is_urgent):
             return False
         if not is_urgent:
-            time.sleep((time.thread_time() - started) * _REST_PER_WORK)
+            rest = _REST_PER_WORK if _preemptions() == preempted else _REST_PER_CONTENDED_WORK
+            time.sleep((time.thread_time() - started) * rest)
     return True
+
+
+def _preemptions() -> int:
+    """Warm reads send no request, so only the scheduler can tell that somebody wants the core."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw
 
 
 def _fold_a_batch(workspace: Workspace, is_urgent: bool) -> bool:

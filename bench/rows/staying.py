@@ -69,7 +69,8 @@ def _home(trial: Trial) -> None:
         (home / "project").mkdir()
     for name in trial.interleaved(homes):
         home = homes[name]
-        command = [COWFS, "-C", home / "project", "run", "--store", home / "store", "--also", home, "true"]
+        run = [COWFS, "-C", home / "project", "run", "--also", home, "true"]
+        command = ["env", f"COWFS_HOME={home}/state", *run]
         trial.record("home", "small", name, timed(inputs.run, *command))
     inputs.run("rm", "-rf", top)
 

@@ -27,7 +27,8 @@ from cowfs.store.records import BLOCK, Change, Place, block_count, encode, meta_
 from cowfs.store.store import OUT_OF_SPACE, Store
 from cowfs.tree.nodes import WRITE, Node, Tree
 
-Changed = set[Node | Name]
+Likeness = tuple[int, int]
+Changed = set[Node | Name | Likeness]
 
 _OPERATION_NS = 10**9
 _NO_BYTES = (2**62, 2**62)
@@ -35,6 +36,11 @@ _NO_BYTES = (2**62, 2**62)
 # small ones are folded on their way.
 _RETURNS_COPIED = 128
 _RETURN_COPIED_SIZE = 256 << 10
+
+
+def likeness(node: Node) -> Likeness:
+    """Outlasts the node, which is dropped unless the kernel knows it. Entries move a directory's stamp."""
+    return node.id, 0 if node.kind == S_IFDIR else node.stamp
 
 
 class Gate:
@@ -313,6 +319,8 @@ class Gate:
         after = intent.after = intent.after or self._tree.stat(node)
         node.stamp = after.st_ctime_ns + after.st_size
         self.changed.add(node)
+        if step.is_restore:
+            self.changed.add(likeness(node))
         if streak:
             node.oid, streak.node, streak.info = intent.oid, node, after
             streak.wrote |= intent.writes

@@ -16,7 +16,7 @@ from pathlib import Path
 from stat import S_IFDIR, S_IFREG
 from typing import TypeVar
 
-from cowfs.capture.gate import Changed
+from cowfs.capture.gate import Changed, likeness
 from cowfs.capture.kernel import Touched
 from cowfs.capture.recorder import Recorder
 from cowfs.fs.invalidate import Invalidator, Stale
@@ -272,7 +272,7 @@ class Watcher:
         if mask & _IGNORED:
             self._lose(watched)
             return
-        is_our_name = (watched, name) in ours or (watched, name) in self._editor.changed
+        is_our_name = self._is_ours((watched, name), ours)
         if mask & _NAMING and not is_our_name:
             tree.outdated.add(watched)
         if not name:
@@ -289,7 +289,8 @@ class Watcher:
                 self._news.append(Touched(watched, name, "deleted", gone))
         else:
             return
-        if node and node not in ours and node not in self._editor.changed:
+        # Dropping the name of a directory that a restore made would fail `getcwd` for whoever has entered it.
+        if node and not self._is_ours(node, ours) and not (is_our_name and self._is_ours(likeness(node), ours)):
             if mask & _ARRIVED:
                 tree.outdated_names.add((watched, name))
             # On kernels with coarse timestamps, two changes in one tick share a ctime.
@@ -297,6 +298,9 @@ class Watcher:
                 tree.outdated.add(node)
             if name and mask & (_ARRIVED | _MODIFY | _ATTRIB):
                 self._news.append(Touched(watched, name, "created" if mask & _ARRIVED else "modified", node))
+
+    def _is_ours(self, what: object, ours: Changed) -> bool:
+        return what in ours or what in self._editor.changed
 
     def _compare(self, node: Node) -> None:
         with contextlib.suppress(OSError):

@@ -123,12 +123,16 @@ def test_a_deleted_file_lives_on_for_its_holder(both):
     assert texts(both) == {"f": "old"}
 
 
-def test_an_open_database_connection_sees_the_undo(both):
+def test_a_database_goes_back_once_its_connection_is_closed(both):
     both.sh("sqlite3 db 'create table t(x); insert into t values(1)'")
     database = sqlite3.connect(both.mount() / "db", isolation_level=None)
     with both.client.turn():
         database.execute("update t set x = 2")
+    assert both.client.undo()["outcome"] == "conflict"
+    assert database.execute("select x from t").fetchall() == [(2,)]
+    database.close()
     done(both.client.undo())
+    database = sqlite3.connect(both / "db")
     assert database.execute("select x from t").fetchall() == [(1,)]
     assert database.execute("pragma integrity_check").fetchall() == [("ok",)]
     database.close()

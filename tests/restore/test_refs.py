@@ -1,6 +1,8 @@
 """Git ref by ref, in both formats of refs. The cases share a mount, each in its own directory."""
 
 import itertools
+import os
+import shlex
 
 import pytest
 from behaviour.scenes import done, paths, scratch_workspace
@@ -39,7 +41,11 @@ class Repository:
         return self.ws.sh(f"cd {self.name}; {script}")
 
     def underneath(self, script):
-        self.ws.sh(f"sleep 0.02; cd $UNDER/{self.name}; {script}; sleep 0.3")
+        """git enters its work tree by the absolute path, which must therefore not lead into the mount."""
+        if os.geteuid() != 0:
+            pytest.skip("only root can take the mount away in a namespace")
+        bare = f"umount -l {self.ws.path}; cd {self.path}; sleep 0.02; {script}; sleep 0.3"
+        self.ws.sh(f"unshare --mount bash -ec {shlex.quote(bare)}", cwd="/")
 
     def turn(self, script):
         return self.ws.turn(f"cd {self.name}; {script}")
@@ -213,9 +219,14 @@ def test_a_commit_made_underneath_the_mount_is_a_move(repo, work):
     turn = repo.turn(f"git branch -qD feat; {work}")
     repo.underneath("git commit -q --allow-empty -m unrecorded")
     found = repo.state()
-    repo.undo(turn)
+    report = repo.undo(turn)
     now = repo.state()
-    assert (repo.log()[0], now.staged, repo.log("feat")[0]) == ("unrecorded", found.staged, "work")
+    # Compacting a reftable underneath erases what the turn left of every ref, so the branch is only rescued.
+    [feat] = [
+        ref for ref in now.refs if ref == "refs/heads/feat" or ref.startswith("refs/cowfs/rescued/feat")
+    ]
+    assert feat == "refs/heads/feat" or ("reftable" in repo.init and report["outcome"] == "partial")
+    assert (repo.log()[0], now.staged, repo.log(feat)[0]) == ("unrecorded", found.staged, "work")
 
 
 @pytest.mark.parametrize(("later", "tip"), [("git status", "3"), ("echo x >f2; git add f2", "mine")])

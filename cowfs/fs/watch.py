@@ -290,7 +290,11 @@ class Watcher:
         else:
             return
         # Dropping the name of a directory that a restore made would fail `getcwd` for whoever has entered it.
-        if node and not self._is_ours(node, ours) and not (is_our_name and self._is_ours(likeness(node), ours)):
+        if (
+            node
+            and not self._is_ours(node, ours)
+            and not (is_our_name and self._is_ours(likeness(node), ours))
+        ):
             if mask & _ARRIVED:
                 tree.outdated_names.add((watched, name))
             # On kernels with coarse timestamps, two changes in one tick share a ctime.

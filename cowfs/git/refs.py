@@ -35,6 +35,11 @@ def target_of(value: bytes | None) -> bytes | None:
     return value.removeprefix(SYMBOLIC) if value and value.startswith(SYMBOLIC) else None
 
 
+def _last_update_in(table_name: bytes) -> int:
+    match = _TABLE_NAME.match(table_name)
+    return int(match[1], 16) if match else 0
+
+
 class Stack:
     """The tables that one `tables.list` names, oldest first."""
 
@@ -52,9 +57,7 @@ class Stack:
             with contextlib.suppress(Unknown):
                 data = None if b"/" in name else files.read(prefix + b"reftable/" + name)
             if data is None:
-                match = _TABLE_NAME.match(name)
-                self.tables, self.is_whole = [], False
-                self.missing_until = int(match[1], 16) if match else 0
+                self.tables, self.is_whole, self.missing_until = [], False, _last_update_in(name)
                 continue
             with contextlib.suppress(*MALFORMED):
                 self.tables.append(parsed.get(data) or parsed.setdefault(data, Table(data)))
@@ -78,6 +81,21 @@ class Stack:
             with contextlib.suppress(*MALFORMED):
                 names.update(() if besides and table in besides.tables else table.logs)
         return names
+
+    def may_hide_a_deletion(self, before: "Stack", after: "Stack") -> bool:
+        """Of a ref that neither of those earlier stacks still shows.
+
+        Compaction drops a deleted ref whole, and leaves only an update index that nothing accounts for.
+        """
+        if before.is_whole or after.is_whole or not before.names or not self.names:
+            return False
+        first, last = (
+            _last_update_in(before.names[-1]),
+            after.missing_until or _last_update_in(self.names[-1]),
+        )
+        known = {record.update for record in self.records.values()}
+        known.update(update for name in self.logged(besides=None) for update in self.log(name))
+        return sum(first < update <= last for update in known) < last - first
 
     def value_as_of(self, name: bytes, update: int) -> bytes | None:
         """Compaction keeps update indexes, so a later stack still tells much of an earlier one."""

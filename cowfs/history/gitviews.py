@@ -250,6 +250,13 @@ class Timeline:
         following = [*(old for old, _ in moves[1:]), self.now.get(ref)]
         return any(new != found or new == UNKNOWN for (_, new), found in zip(moves, following, strict=True))
 
+    @property
+    def may_have_lost_a_ref(self) -> bool:
+        """One that the work deleted, and whose tables were then compacted underneath the mount."""
+        now = self.now.stack()
+        stacks = ((run.before.stack(), run.after.stack()) for run in self.runs)
+        return any(now and was and left and now.may_hide_a_deletion(was, left) for was, left in stacks)
+
     @cached_property
     def is_undisturbed(self) -> bool:
         refs = {*self.now.names, *self.runs[-1].after.names}

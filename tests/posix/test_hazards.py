@@ -97,7 +97,7 @@ def test_a_kill_leaves_no_lent_permissions(ws):
         alice.sh(f"{COWFS} run -- sh -c 'echo more >>f'")
         alice.sh(f"{sys.executable} {ws.out}/die.py {ws.path}", status=9)
         assert stat.S_IMODE((ws / "f").stat().st_mode) == 0o600
-        alice.json("log")
+        assert "interrupted" in alice.sh(f"{COWFS} log")
         assert stat.S_IMODE((ws / "f").stat().st_mode) == 0o200
         alice.json("undo")
     assert (ws / "f").read_text().endswith("\n100000\n")

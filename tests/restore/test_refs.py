@@ -221,12 +221,21 @@ def test_a_commit_made_underneath_the_mount_is_a_move(repo, work):
     found = repo.state()
     report = repo.undo(turn)
     now = repo.state()
-    # Compacting a reftable underneath erases what the turn left of every ref, so the branch is only rescued.
-    [feat] = [
-        ref for ref in now.refs if ref == "refs/heads/feat" or ref.startswith("refs/cowfs/rescued/feat")
-    ]
-    assert feat == "refs/heads/feat" or ("reftable" in repo.init and report["outcome"] == "partial")
-    assert (repo.log()[0], now.staged, repo.log(feat)[0]) == ("unrecorded", found.staged, "work")
+    assert (repo.log()[0], now.staged) == ("unrecorded", found.staged)
+    if "refs/heads/feat" in now.refs:
+        assert repo.log("feat")[0] == "work"
+    else:
+        # Compacting a reftable underneath erases what the turn left of the branch, or every trace of it.
+        assert ("reftable" in repo.init, report["outcome"]) == (True, "partial")
+        rescued = [repo.log(ref)[0] for ref in now.refs if ref.startswith("refs/cowfs/rescued/feat")]
+        assert rescued == ["work"] or "git fsck --lost-found" in report["left"][0]["reason"]
+
+
+def test_compaction_underneath_casts_no_doubt_on_a_turn_that_deleted_no_ref(repo):
+    turn = repo.turn(MINE)
+    repo.underneath("git commit -q --allow-empty -m unrecorded; git pack-refs --all")
+    done(repo.undo(turn))
+    assert repo.log()[:2] == ["unrecorded", "mine"]
 
 
 @pytest.mark.parametrize(("later", "tip"), [("git status", "3"), ("echo x >f2; git add f2", "mine")])

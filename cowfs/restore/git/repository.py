@@ -22,6 +22,10 @@ from cowfs.restore.plan import Action, Plan
 from cowfs.restore.unit import Bench, Unit
 
 _LEFT_ALONE = "the repository is left as it is"
+_MAY_HAVE_LOST_A_REF = (
+    "its refs were compacted underneath the mount, so one that was deleted cannot be told;"
+    " `git fsck --lost-found` lists the commits that no ref names"
+)
 _NAMES_LISTED = 5
 
 
@@ -189,6 +193,8 @@ class Repository(Unit):
                 outcome.failures.append((each.path + b"/index", "cannot go back: git pruned what was staged"))
             elif not each.goes_back:
                 staying.update(dict.fromkeys(at_stake))
+        if self._timeline.may_have_lost_a_ref:
+            outcome.left.append((self.path, _MAY_HAVE_LOST_A_REF))
         failures = dict(verdicts.failures)
         outcome.failures += [(self._site.path_of(ref), reason) for ref, reason in failures.items()]
         if names := [short_name(ref) for ref in staying if ref not in failures]:

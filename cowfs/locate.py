@@ -8,6 +8,7 @@ import os
 from cowfs.errors import CowfsError
 
 FILESYSTEM_TYPE = "fuse.cowfs"
+ANNEX_TYPE = "fuse.cowfs-root"  # of a further root's own mount, whose source is that of its workspace's
 HIDDEN_ROOT_PREFIX = ".cowfs-root-"  # of the unlisted names under which a mount serves further roots
 
 

@@ -9,6 +9,7 @@ import contextlib
 import os
 import re
 import stat
+from collections.abc import Callable
 from datetime import datetime
 from math import inf
 
@@ -30,12 +31,12 @@ _TIMESTAMP = re.compile(rb'"timestamp": ?"([^"]*)"')
 class Transcript:
     """A harness's JSON lines, from where they end now. Its methods block, so call them without the lock."""
 
-    def __init__(self, path: str, uid: int, own_device: int) -> None:
+    def __init__(self, path: str, uid: int, is_own_device: Callable[[int], bool]) -> None:
         self._path, self._uid, self._offset = os.path.realpath(path), uid, 0
         with contextlib.suppress(OSError):
             info = os.stat(self._path)
             self._offset = info.st_size
-            if info.st_dev == own_device:
+            if is_own_device(info.st_dev):
                 self._path = ""  # Reading it could wait for the very request that is being judged.
 
     def _added(self) -> bytes:

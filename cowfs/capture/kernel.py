@@ -23,6 +23,12 @@ class Kernel:
     socket: str | None = None
     device = 0
 
+    def serves(self, device: int) -> bool:
+        return False
+
+    def annex(self, path: str) -> None:
+        """Mounts over a further root, where it can. Raises OSError."""
+
     def barrier(self) -> None:
         """Returns once all that was stored into shared mappings has passed the gate."""
 

@@ -22,7 +22,7 @@ from cowfs.locate import HIDDEN_ROOT_PREFIX, find_mount, is_within
 from cowfs.store import location
 from cowfs.store.records import Decoder, encode
 from cowfs.store.store import Store
-from cowfs.tree.nodes import Node, Tree
+from cowfs.tree.nodes import READ, Node, Tree
 
 MOST_ROOTS = 64
 _KEY, _SERVED_KEY = b"!roots", b"!served"
@@ -72,6 +72,7 @@ class Roots:
         self._known: dict[bytes, Root] = {}
         self._nodes: dict[str, Node] = {}  # of those that are open, by absolute path
         self.shown: dict[str, bytes] = {}  # the hidden name of each directory that the mount serves
+        self.annexed: set[str] = set()  # those of them that have a mount of their own
         self.served = Served()
         self.stand_ins: set[Node] = set()
         self.immovable: set[Node] = set()  # directories that cannot move, as a graft lies at or below them
@@ -117,20 +118,27 @@ class Roots:
             return None if sign + text != given or is_within(text, self._home) else given
         return f"{sign}/{os.fsdecode(path)}" if path else f"{sign}/*"
 
-    def way_to(self, directory: Node) -> list[bytes] | None:
-        """The names that lead to it from the top of the mount, if any do. Call with the lock held."""
+    def way_to(self, directory: Node) -> tuple[str, list[bytes]] | None:
+        """An annex, or "" for the workspace, and the names that lead on from it. Call with the lock held."""
         tree = self._tree
         *_, top = tree.ancestry(directory)
         if top is not tree.root:
             return None
         names = tree.split(tree.path(directory))
         if not names or (root := self.paths().get(names[0])) is None:
-            return names
+            return "", names
         path = os.path.join(root, *map(os.fsdecode, names[1:]))
-        shown = next((each for each in self.shown if is_within(path, each)), None)
+        shown = next((each for each in (*self.annexed, *self.shown) if is_within(path, each)), None)
         if shown is None:
             return None
-        return [self.shown[shown], *filter(None, os.fsencode(path[len(shown) :]).split(b"/"))]
+        names = list(filter(None, os.fsencode(path[len(shown) :]).split(b"/")))
+        return (shown, names) if shown in self.annexed else ("", [self.shown[shown], *names])
+
+    def annex(self, path: str) -> Node:
+        """Notes that a directory which is shown has a mount of its own. Call with the lock held."""
+        assert self._tree.root.grafts is not None
+        self.annexed.add(path)
+        return self._tree.root.grafts[self.shown[path]]
 
     def resume(self, descriptors: Iterable[int]) -> None:
         """For a daemon that takes a mount over. Paths may lead into that, so it uses the last one's files."""
@@ -146,10 +154,22 @@ class Roots:
         if saved := self._store.tables.get(_SERVED_KEY):
             self.served = _decode_served(saved)
         self.cover(map(os.fsdecode, self.served.covered))
-        for path in map(os.fsdecode, self.served.shown):
+        by_path = {os.readlink(f"/proc/self/fd/{fd}"): fd for fd in by_inode.values()}
+        for path in sorted(map(os.fsdecode, self.served.shown)):
             if any(is_within(path, top) for top in self._nodes):
                 with contextlib.suppress(CowfsError):
+                    if path not in self._nodes and path in by_path:
+                        self._recall(path, os.dup(by_path[path]))
                     self.show(path)
+
+    def _recall(self, path: str, fd: int) -> None:
+        """A directory inside a root, which may be mounted over and so cannot be looked up."""
+        above, name = os.path.split(path)
+        with self._lock:
+            if parent := self._directory_at(above):
+                node = self._tree.enter(parent, os.fsencode(name), os.fstat(fd))
+                self._tree.keep(node, fd, READ)
+                self._tree.hold_fast(node)
 
     def keep_for_cowfs(self, covered: list[str], trees: Iterable[str], on_the_way: Iterable[str]) -> None:
         """Nobody may change, through a further root, what an undo will need, nor the way to it."""
@@ -198,6 +218,7 @@ class Roots:
                 raise _refusal(path, "it is no directory that cowfs may record", "leave it out of `--also`")
             name = self.shown[path] = os.fsencode(HIDDEN_ROOT_PREFIX + location.short_hash(path))
             self._tree.graft(node, self._tree.root, name)
+            self._tree.hold_fast(node)
             self._anchor(node)
 
     def cover(self, paths: Iterable[str]) -> None:

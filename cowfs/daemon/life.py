@@ -104,11 +104,20 @@ class Daemon:
         self._server.around_calls = self._on_call
         for job in (self._server.accept, self._exits.await_exit, *self._mount.jobs()):
             supervisor.keep_doing(job)
+        self._mount.on_annex = self._serve_annex
+        for serve in self._mount.inherited_annexes():
+            supervisor.do_once(serve)
         supervisor.do_once(self._settle_in)
         supervisor.do_once(self._replace_a_lost_guardian)
         supervisor.when_stirred(self._make_durable, _SYNC_SECONDS)
         supervisor.when_stirred(self._tidy, _TIDY_SECONDS)
         supervisor.when_stirred(self._reap, _REAP_SECONDS)
+
+    def _serve_annex(self, serve: Callable[[], None]) -> None:
+        if self._will.descriptors:
+            self._will.descriptors |= self._mount.bequest()
+            self._will.save()
+        self._supervisor.do_once(serve)
 
     def _on_call(self) -> None:
         self._supervisor.stir()

@@ -54,6 +54,7 @@ typedef struct {
     PyObject_HEAD
     PARTS(FIELD)
     int device;
+    unsigned long long top;
     dev_t real_device;
     ino_t real_root;
     int has_stable_offsets;
@@ -533,6 +534,16 @@ static long answer(Shortcuts *self, const struct fuse_in_header *header)
     return result;
 }
 
+/* To the kernel, the top of any mount is 1. A rename names a second directory, at the start of its body. */
+static void name_the_top(Shortcuts *self, struct fuse_in_header *header)
+{
+    uint64_t *second = (void *)(header + 1);
+    if (header->nodeid == FUSE_ROOT_ID)
+        header->nodeid = self->top;
+    if ((header->opcode == FUSE_RENAME || header->opcode == FUSE_RENAME2) && *second == FUSE_ROOT_ID)
+        *second = self->top;
+}
+
 static PyObject *next_declined(Shortcuts *self, PyObject *last_answer)
 {
     const struct fuse_in_header *header = self->request.buf;
@@ -561,6 +572,7 @@ static PyObject *next_declined(Shortcuts *self, PyObject *last_answer)
             return PyErr_SetFromErrno(PyExc_OSError);
         }
         self->counts[header->opcode < COUNTED_OPCODES ? header->opcode : 0]++;
+        name_the_top(self, self->request.buf);
         result = answer(self, header);
         if (PyErr_Occurred())
             return NULL;
@@ -585,12 +597,12 @@ static PyObject *counts(Shortcuts *self, PyObject *Py_UNUSED(nothing))
 /* One is made for each mount and lives as long as the process, so nothing is ever released. */
 static int initialise(Shortcuts *self, PyObject *args, PyObject *keywords)
 {
-    static char *names[] = {"device", "request", "real_root", "has_stable_offsets", "last_change",
+    static char *names[] = {"device", "top", "request", "real_root", "has_stable_offsets", "last_change",
                             "bypassing_thread", PARTS(KEYWORD) NULL};
     struct stat root;
     int real_root;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iw*ipw*y*" PARTS(FORMAT), names, &self->device, &self->request,
-                                     &real_root, &self->has_stable_offsets, &self->last_change,
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iKw*ipw*y*" PARTS(FORMAT), names, &self->device, &self->top,
+                                     &self->request, &real_root, &self->has_stable_offsets, &self->last_change,
                                      &self->bypassing_thread PARTS(ADDRESS)))
         return -1;
     PARTS(RETAIN)

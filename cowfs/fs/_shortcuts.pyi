@@ -11,6 +11,7 @@ class Shortcuts:
     def __init__(
         self,
         device: int,
+        top: int,  # the node that this connection calls 1
         request: bytearray | mmap.mmap,
         real_root: int,
         has_stable_offsets: bool,  # on that root's filesystem, where `sorted_batch` is then not asked

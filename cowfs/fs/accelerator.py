@@ -11,7 +11,7 @@ import functools
 import mmap
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from cowfs.capture.deferred import Deferred
@@ -23,6 +23,7 @@ from cowfs.fs.handlers import Answer, Body, Handler, Handlers, entry
 from cowfs.fs.passthrough import Caller, Passthrough, errno_of
 from cowfs.fs.protocol import IN_HEADER, OUT_HEADER, Feature, Opcode
 from cowfs.linux import libc
+from cowfs.tree.nodes import ROOT_ID
 
 _MAX_WRITE = 1 << 20
 REQUEST_BYTES = _MAX_WRITE + 4096
@@ -45,8 +46,10 @@ class Accelerator:
         charade: Charade,
         device: int,
         request: "bytearray | mmap.mmap",
+        top: int = ROOT_ID,
     ) -> None:
-        """The kernel's requests are read into `request`, which has `REQUEST_BYTES`."""
+        """The kernel's requests are read into `request`, which has `REQUEST_BYTES`. It calls `top` 1."""
+        self.top = top
         self._recorder = recorder
         self._fs = fs
         self._device = device
@@ -54,7 +57,7 @@ class Accelerator:
         self._waiting_writebacks: set[int] = set()
         self._request = request
         try:
-            self._shortcuts = fs.shortcuts(device, self._request, charade.shared_thread)
+            self._shortcuts = fs.shortcuts(device, top, self._request, charade.shared_thread)
         except ImportError as error:
             raise Unsupported(f"its C extension is not built ({error}); reinstall cowfs") from None
         self._handlers = Handlers(fs)
@@ -116,7 +119,8 @@ class Accelerator:
         """Another thread does the work that the request waits for, and then tries `handler`."""
         if request.opcode == Opcode.WRITE and not request.caller[2]:
             self._waiting_writebacks.add(request.unique)
-        return self._waiters.submit(self._retry, request, unanswered.copy(request.message), work, handler)
+        copy = unanswered.copy(request.message, self.top)
+        return self._waiters.submit(self._retry, request, copy, work, handler)
 
     def _retry(
         self, request: unanswered.Request, copy: int | None, work: Callable[[], object], handler: Handler
@@ -141,6 +145,11 @@ class Accelerator:
             if copy is not None:
                 os.close(copy)
 
+    def left_waiting(self, copies: Mapping[int, int], buffer: int) -> list[unanswered.Request]:
+        """What the last daemon had read from here. `copies` gives the top of each, by descriptor."""
+        ours = [fd for fd, top in copies.items() if top == self.top]
+        return unanswered.find(self._device, [*ours, buffer], self.top)
+
     def take_up(
         self, requests: list[unanswered.Request], stuck_threads: Collection[int]
     ) -> list[Future[None]]:
@@ -163,7 +172,7 @@ class Accelerator:
 
     def knows(self, node_id: int) -> bool:
         """Whether the kernel has the inode. It drops the cached attributes, and no page."""
-        data = wire.INVAL_INODE.pack(node_id, -1, 0)
+        data = wire.INVAL_INODE.pack(self._kernels_id(node_id), -1, 0)
         try:
             os.write(
                 self._device, OUT_HEADER.pack(OUT_HEADER.size + len(data), wire.NOTIFY_INVAL_INODE, 0) + data
@@ -183,18 +192,26 @@ class Accelerator:
         self._send(-code, unique, b"")
 
     def invalidate_node(self, node_id: int) -> None:
-        self._send(wire.NOTIFY_INVAL_INODE, 0, wire.INVAL_INODE.pack(node_id, 0, 0))
+        self._send(wire.NOTIFY_INVAL_INODE, 0, wire.INVAL_INODE.pack(self._kernels_id(node_id), 0, 0))
 
     def invalidate_name(self, directory: int, name: bytes) -> None:
-        self._send(wire.NOTIFY_INVAL_ENTRY, 0, wire.INVAL_ENTRY.pack(directory, len(name)) + name + b"\0")
+        head = wire.INVAL_ENTRY.pack(self._kernels_id(directory), len(name))
+        self._send(wire.NOTIFY_INVAL_ENTRY, 0, head + name + b"\0")
+
+    def _kernels_id(self, node_id: int) -> int:
+        """Swapped, so that an annex is told of the workspace's root under an id that it does not know."""
+        return ROOT_ID if node_id == self.top else self.top if node_id == ROOT_ID else node_id
 
     def barrier(self) -> None:
+        self.drain(self._recorder.path, self._recorder.kernel.device)
+
+    def drain(self, mount_point: str, device: int) -> None:
         """syncfs queues every dirty page without waiting. Requests are read in order, so a statfs sent after
         it is answered after them; one that sees no write-back pass shows that none is left."""
         with contextlib.suppress(OSError):
-            root = os.open(self._recorder.path, os.O_RDONLY | os.O_DIRECTORY)
+            root = os.open(mount_point, os.O_RDONLY | os.O_DIRECTORY)
             try:
-                if os.fstat(root).st_dev == self._recorder.kernel.device:
+                if os.fstat(root).st_dev == device:
                     self._drain(root)
             finally:
                 os.close(root)

@@ -7,7 +7,7 @@ from concurrent.futures import wait
 from typing import NamedTuple
 
 from cowfs.capture.recorder import Recorder
-from cowfs.fs import unanswered
+from cowfs.fs import annexes, unanswered
 from cowfs.fs.accelerator import Accelerator
 from cowfs.fs.invalidate import Invalidator
 from cowfs.fs.roll import Roll
@@ -19,7 +19,7 @@ from cowfs.linux.threads import inside_the_mount
 class Inheritance(NamedTuple):
     device: int  # the mount's
     descriptors: Mapping[str, int]  # those that `Mount.bequest` gave
-    requests: list[int]  # copies of those that had to wait
+    requests: dict[int, int]  # copies of those that had to wait, each with the top of its connection
     files: list[int]  # any of these may be all that is left of a deleted file
     in_the_mount: list[int]  # closing one may wait for the mount to be served
     stuck_threads: Collection[int]
@@ -29,30 +29,33 @@ def sort_out(
     device: int, descriptors: Mapping[str, int], others: Mapping[int, str], stuck_threads: Collection[int]
 ) -> Inheritance:
     """`others` is what each further descriptor of the last daemon leads to."""
-    found = Inheritance(device, descriptors, [], [], [], stuck_threads)
+    found = Inheritance(device, descriptors, {}, [], [], stuck_threads)
+    devices = {device, *(annex.device for annex in annexes.inherited(descriptors))}
     for fd, target in others.items():
-        if target.startswith(f"/memfd:{unanswered.COPY_NAME.decode()} "):
-            found.requests.append(fd)
+        if top := unanswered.top_of_copy(target):
+            found.requests[fd] = top
             continue
         os.set_inheritable(fd, False)
-        (found.in_the_mount if libc.device_of(fd) == device else found.files).append(fd)
+        (found.in_the_mount if libc.device_of(fd) in devices else found.files).append(fd)
     return found
 
 
 class Takeover:
     def __init__(
-        self, recorder: Recorder, watcher: Watcher, door: Accelerator, inherited: Inheritance
+        self, recorder: Recorder, watcher: Watcher, doors: Mapping[Accelerator, int], inherited: Inheritance
     ) -> None:
-        """Does all that must be done before a new request is read."""
+        """Does all that must be done before a new request is read. `doors` has the buffer of each."""
         self._recorder = recorder
         self._watcher = watcher
-        self._door = door
+        self._doors = doors
         self._in_the_mount = inherited.in_the_mount
-        descriptors = inherited.descriptors
-        requests = unanswered.find(descriptors["connection"], [*inherited.requests, descriptors["request"]])
-        self._roll = Roll(recorder.tree, descriptors["roll"])
-        self._recalled = self._roll.recall(set(unanswered.names(requests)), inherited.files, watcher.watch)
-        self._answers = door.take_up(requests, inherited.stuck_threads)
+        waiting = {door: door.left_waiting(inherited.requests, buffer) for door, buffer in doors.items()}
+        in_flight = {name for requests in waiting.values() for name in unanswered.names(requests)}
+        self._roll = Roll(recorder.tree, inherited.descriptors["roll"])
+        self._recalled = self._roll.recall(in_flight, inherited.files, watcher.watch)
+        self._answers = [
+            each for door in doors for each in door.take_up(waiting[door], inherited.stuck_threads)
+        ]
         for fd in inherited.requests:
             os.close(fd)
 
@@ -67,15 +70,18 @@ class Takeover:
                 with contextlib.suppress(OSError):
                     os.close(fd)
             # The word that the kernel had let go of one may have died with the last daemon.
-            forgotten = [node for node in self._recalled.nameless if not self._door.knows(node.id)]
+            forgotten = [node for node in self._recalled.nameless if not self._is_known(node.id)]
             for (directory, name), found in self._recalled.doubtful.items():
                 # Dropping a name that has been made since would fail `getcwd` for whoever stands there.
                 now = (directory.children or {}).get(name)
                 if now is found or not (now and now.lookups):
-                    self._door.invalidate_name(directory.id, name)
+                    invalidator.drop_name(directory.id, name)
         invalidator.now(self._watcher.take_stale())
         with self._recorder.lock:
             for node in forgotten:
                 self._recorder.tree.forget(node, 0)
             self._roll.renew()  # Not before: its old stamps would tell the next daemon what is stale.
         self._recalled.doubtful.clear()
+
+    def _is_known(self, node_id: int) -> bool:
+        return any(door.knows(node_id) for door in self._doors)

@@ -13,7 +13,7 @@ import trio
 from cowfs.capture.kernel import Kernel, Touched
 from cowfs.capture.recorder import Recorder
 from cowfs.errors import CowfsError
-from cowfs.fs import unanswered
+from cowfs.fs import annexes, unanswered
 from cowfs.fs.accelerator import REQUEST_BYTES, Accelerator, Unsupported
 from cowfs.fs.charade import Charade
 from cowfs.fs.inheritance import Inheritance, Takeover
@@ -72,10 +72,32 @@ class Mount(Kernel):
         self._takeover: Takeover | None = None
         self._real_path = self._read_real_path()
         fs = Passthrough(recorder, self.watcher)
+        self._annexes = annexes.Annexes(recorder, fs, self._charade)
+        self.on_annex: Callable[[Callable[[], None]], None] = lambda serve: None
         self._door = self._take_over(fs, inherited) if inherited else self._open_a_door(fs)
         self.is_accelerated = isinstance(self._door, Accelerator)
-        self._invalidator.drop_node = self._door.invalidate_node
-        self._invalidator.drop_name = self._door.invalidate_name
+        self._invalidator.drop_node = self._drop_node
+        self._invalidator.drop_name = self._drop_name
+
+    def _drop_node(self, node_id: int) -> None:
+        for door in (self._door, *self._annexes.doors.values()):
+            door.invalidate_node(node_id)
+
+    def _drop_name(self, directory: int, name: bytes) -> None:
+        for door in (self._door, *self._annexes.doors.values()):
+            door.invalidate_name(directory, name)
+
+    def serves(self, device: int) -> bool:
+        return device == self.device or any(annex.device == device for annex in self._annexes.doors)
+
+    def annex(self, path: str) -> None:
+        """pyfuse3 serves one connection in a process, so this takes the accelerator."""
+        if self.is_accelerated:
+            self.on_annex(self._annexes.server(self._annexes.open(path, self._options())))
+
+    def inherited_annexes(self) -> list[Callable[[], None]]:
+        """Each serves one until it is unmounted."""
+        return list(map(self._annexes.server, self._annexes.doors))
 
     def _open_a_door(self, fs: Passthrough) -> Accelerator | PyfuseDoor:
         plain = PyfuseDoor(self._recorder, fs, self._charade)
@@ -110,7 +132,7 @@ class Mount(Kernel):
 
     def bequest(self) -> dict[str, int]:
         """What another daemon needs to take over. pyfuse3 serves no connection but its own."""
-        return self._bequest
+        return self._bequest and self._bequest | self._annexes.bequest()
 
     def _take_over(self, fs: Passthrough, inherited: Inheritance) -> Accelerator:
         self.device = inherited.device
@@ -120,7 +142,10 @@ class Mount(Kernel):
             door = Accelerator(self._recorder, fs, self._charade, connection, buffer)
         except Unsupported as reason:
             raise CowfsError("mount_failed", f"the accelerator cannot run: {reason}") from None
-        self._takeover = Takeover(self._recorder, self.watcher, door, inherited)
+        doors = {door: inherited.descriptors["request"]}
+        for annex in filter(annexes.is_mounted, annexes.inherited(inherited.descriptors)):
+            doors[self._annexes.attach(annex)] = annex.request
+        self._takeover = Takeover(self._recorder, self.watcher, doors, inherited)
         return door
 
     def settle_in(self, on_answered: Callable[[], None]) -> None:
@@ -151,13 +176,16 @@ class Mount(Kernel):
         self._recorder.sessions.workspace = self._recorder.path
         return True
 
-    def _mount(self, operations: PyfuseDoor) -> None:
-        path = self._recorder.path
+    def _options(self) -> set[str]:
         # The source names the socket, so that any process can find the daemon from the mount table alone.
         # No auto_unmount: a dead mount must fail closed, not let writes through unrecorded.
-        options = {"default_permissions", "subtype=cowfs", f"fsname={quote(os.fsencode(self.socket or ''))}"}
+        options = {"default_permissions", f"fsname={quote(os.fsencode(self.socket or ''))}"}
         if self._recorder.settings.allow_other:
             options.add("allow_other")
+        return options
+
+    def _mount(self, operations: PyfuseDoor) -> None:
+        path, options = self._recorder.path, {*self._options(), "subtype=cowfs"}
         with open(libc.memfd_create(b"stderr"), "rb") as said:
             try:
                 with _stderr_into(said.fileno()):
@@ -185,6 +213,7 @@ class Mount(Kernel):
         if not self._recorder.is_closed:
             with self._barriers, inside_the_mount():
                 self._door.barrier()
+                self._annexes.barrier()
                 self._nested.note_writes(self.device)
 
     def refresh(self, touched: Sequence[Touched]) -> None:

@@ -54,13 +54,14 @@ class Passthrough:
         self.nodes = recorder.tree.nodes
 
     def shortcuts(
-        self, device: int, request: "bytearray | mmap.mmap", bypassing_thread: "array[int]"
+        self, device: int, top: int, request: "bytearray | mmap.mmap", bypassing_thread: "array[int]"
     ) -> "Shortcuts":
         from cowfs.fs._shortcuts import Shortcuts
 
         recorder, tree = self._recorder, self._tree
         return Shortcuts(
             device,
+            top,
             request,
             real_root=tree.root.fd,
             has_stable_offsets=filesystems.has_stable_offsets(tree.root.fd),

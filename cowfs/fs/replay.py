@@ -102,8 +102,9 @@ class Replayer:
         if exists == (change.event == "deleted"):
             raise FileNotFoundError
         flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
-        directory = os.open(recorder.path, flags)
-        for name in way:
+        top, names = way
+        directory = os.open(top or recorder.path, flags)
+        for name in names:
             above = directory
             try:
                 directory = os.open(name, flags, dir_fd=above)
@@ -111,7 +112,7 @@ class Replayer:
                 os.close(above)
         opened.callback(os.close, directory)
         # Were this not our mount, the calls that follow would be real.
-        if os.fstat(directory).st_dev != recorder.kernel.device:
+        if not recorder.kernel.serves(os.fstat(directory).st_dev):
             raise FileNotFoundError
         return directory
 
@@ -152,7 +153,7 @@ class Replayer:
         # Setting the mtime alone raises IN_MODIFY; closing a writable descriptor, IN_CLOSE_WRITE.
         path = b"/proc/self/fd/%d/%b" % (directory, name)
         info = os.stat(name, dir_fd=directory, follow_symlinks=False)
-        if info.st_dev != self._recorder.kernel.device:
+        if not self._recorder.kernel.serves(info.st_dev):
             return  # Something is mounted on it.
         libc.set_times(path, (0, libc.UTIME_OMIT), (0, libc.UTIME_NOW), follow=False)
         # While a file is open for writing, running it fails with ETXTBSY.

@@ -19,9 +19,9 @@ from cowfs.fs import protocol as wire
 from cowfs.fs.passthrough import Caller, Found, Passthrough
 from cowfs.fs.protocol import IN_HEADER, IO_IN, OUT_HEADER, Opcode
 from cowfs.linux import libc
-from cowfs.tree.nodes import KIND_MASK, Node, Tree
+from cowfs.tree.nodes import KIND_MASK, ROOT_ID, Node, Tree
 
-COPY_NAME = b"cowfs-request"
+_COPY_NAME = "cowfs-request"
 _INTERRUPT_BIT = 1
 _NAME_OFFSETS: dict[int, int] = {
     Opcode.MKNOD: wire.MKNOD_IN.size,
@@ -56,10 +56,16 @@ def shared_buffer(fd: int, size: int) -> mmap.mmap:
     return mmap.mmap(fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
 
 
-def copy(message: bytearray) -> int | None:
+def top_of_copy(link: str) -> int | None:
+    """Which connection a descriptor's request came by, if /proc shows it as `link` and it is such a copy."""
+    name, _, top = link.removesuffix(" (deleted)").partition(" ")
+    return int(top or ROOT_ID) if name == f"/memfd:{_COPY_NAME}" else None
+
+
+def copy(message: bytearray, top: int) -> int | None:
     """A descriptor to close once the request is answered. With none to spare, it is still served."""
     with contextlib.suppress(OSError):
-        fd = libc.memfd_create(COPY_NAME)
+        fd = libc.memfd_create(f"{_COPY_NAME} {top}".encode())
         with contextlib.suppress(OSError):
             os.set_inheritable(fd, True)  # A daemon may be about to exec the next.
             os.write(fd, message)
@@ -67,17 +73,25 @@ def copy(message: bytearray) -> int | None:
     return None
 
 
-def find(device: int, descriptors: Iterable[int]) -> list[Request]:
+def find(device: int, descriptors: Iterable[int], top: int) -> list[Request]:
     """Those of the requests in these files for which the kernel still waits, oldest first."""
     found = {}
     for fd in descriptors:
         length = int.from_bytes(os.pread(fd, 4, 0), sys.byteorder)
         message = os.pread(fd, length, 0)
         if len(message) == length >= IN_HEADER.size:
-            request = parse(message)
+            request = _with_top_named(parse(message), top)
             if _is_awaited(device, request.unique):
                 found[request.unique] = request
     return [found[unique] for unique in sorted(found)]
+
+
+def _with_top_named(request: Request, top: int) -> Request:
+    """The last daemon may have died before its `name_the_top`."""
+    is_rename = request.opcode in (Opcode.RENAME, Opcode.RENAME2)
+    if is_rename and wire.NUMBER.unpack_from(request.body) == (ROOT_ID,):
+        wire.NUMBER.pack_into(request.body, 0, top)
+    return request._replace(node_id=top) if request.node_id == ROOT_ID else request
 
 
 def _is_awaited(device: int, unique: int) -> bool:

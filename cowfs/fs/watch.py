@@ -68,6 +68,7 @@ class Watcher:
         self._tree = recorder.tree
         self._lock = recorder.lock
         self._editor = recorder.editor
+        self._roots = recorder.roots
         self._invalidator = invalidator
         self._watched: dict[int, Node] = {}
         self._unwatched: set[Node] = set()
@@ -197,6 +198,9 @@ class Watcher:
         with self._lock:
             ours = self._editor.changed.copy()
             self._editor.changed.clear()
+            if self._roots.annexed:
+                # Each connection has a cache of its own, and a hard link can put one file in two.
+                self._tree.outdated.update(each for each in ours if isinstance(each, Node) and each.links)
         drained_at = self._drained_at
         events = self._read_events()
         self._was_quiet = self._stamps.last_change < drained_at

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from cowfs.linux import mounts
 from cowfs.linux.namespaces import MS_BIND, MS_PRIVATE, MS_RDONLY, MS_REC, MS_REMOUNT, mount
-from cowfs.locate import HIDDEN_ROOT_PREFIX, is_within
+from cowfs.locate import ANNEX_TYPE, HIDDEN_ROOT_PREFIX, is_within
 
 _SOCKET_PATH_FIELD = 7
 # These have the same values as mount flags, and a user namespace may not clear them.
@@ -20,12 +20,14 @@ def is_shown(path: str, device: int) -> bool:
 
 
 def of_device(device: int) -> list[mounts.MountPoint]:
-    """The further roots that are bound in this namespace, newest first."""
-    number = f"{os.major(device)}:{os.minor(device)}".encode()
+    """The further roots of that mount which are bound or mounted in this namespace, newest first."""
+    number, table = f"{os.major(device)}:{os.minor(device)}".encode(), mounts.table()
+    sources = {each.source for each in table if each.device == number}
     return [
         each
-        for each in reversed(mounts.table())
-        if each.device == number and each.root.startswith(f"/{HIDDEN_ROOT_PREFIX}")
+        for each in reversed(table)
+        if (each.device == number and each.root.startswith(f"/{HIDDEN_ROOT_PREFIX}"))
+        or (each.type == ANNEX_TYPE and each.source in sources)
     ]
 
 

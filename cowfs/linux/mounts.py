@@ -14,6 +14,11 @@ class MountPoint(NamedTuple):
     path: str
     is_writable: bool
     type: str
+    source: bytes
+
+    @property
+    def device_number(self) -> int:
+        return os.makedev(*map(int, self.device.split(b":")))
 
 
 def table() -> list[MountPoint]:
@@ -23,6 +28,7 @@ def table() -> list[MountPoint]:
     for line in lines:
         own, _, filesystem = line.partition(b" - ")
         number, parent, device, root, path, options, *_ = own.split(b" ")
+        kind, source, *_ = filesystem.split(b" ")
         found.append(
             MountPoint(
                 int(number),
@@ -31,7 +37,8 @@ def table() -> list[MountPoint]:
                 unescape_path(root),
                 unescape_path(path),
                 options.startswith(b"rw"),
-                os.fsdecode(filesystem.split(b" ")[0]),
+                os.fsdecode(kind),
+                source,
             )
         )
     return found

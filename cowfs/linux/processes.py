@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple, TypedDict
 
+from cowfs.linux import libc
 from cowfs.linux.mounts import mount_id
 from cowfs.locate import is_within
 
@@ -98,6 +99,24 @@ def _target(link: str) -> str:
         return os.readlink(link)
     except OSError:
         return ""
+
+
+def any_uses(top: str, device: int) -> bool:
+    """Whether a process that we may see stands, or has a file open, in the mount of that device at `top`."""
+    for pid in _all_pids():
+        with contextlib.suppress(OSError):
+            links = [f"/proc/{pid}/cwd", *(f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd"))]
+            if any(is_within(_target(link), top) and _device_behind(link) == device for link in links):
+                return True
+    return False
+
+
+def _device_behind(link: str) -> int:
+    fd = os.open(link, os.O_PATH)
+    try:
+        return libc.device_of(fd)
+    finally:
+        os.close(fd)
 
 
 def standing_underneath(pid: int, workspace: str, real_root: int) -> Bypasser | None:

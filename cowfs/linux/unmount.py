@@ -6,7 +6,8 @@ import os
 import subprocess
 
 from cowfs.errors import CowfsError
-from cowfs.linux import binds, libc
+from cowfs.linux import binds, libc, processes
+from cowfs.linux.mounts import MountPoint
 from cowfs.locate import find_mount, is_within
 
 _MNT_EXPIRE = 4
@@ -15,26 +16,28 @@ _MNT_EXPIRE = 4
 def unmount(path: str, lazily: bool) -> bool:
     """Takes its further roots along. Returns False, having done nothing, if any of them is in use."""
     mount = find_mount(path)
-    further = [each.path for each in binds.of_device(mount.device)] if mount else []
-    around = [top for top in further if is_within(path, top)]
+    further = binds.of_device(mount.device) if mount else []
+    around = [top for top in further if is_within(path, top.path)]
     if not lazily and any(_is_in_use(top) for top in further if top not in around):
         return False
     if not _unmount_one(path, lazily):
         return False
     # Where a root holds the workspace, the mount that just went was a copy, and the first lies beneath.
-    for each in [*further, *[path] * len(around)]:
+    for each in [*(top.path for top in further), *[path] * len(around)]:
         _unmount_one(each, lazily=True)
     return True
 
 
-def _is_in_use(path: str) -> bool:
+def _is_in_use(mount: MountPoint) -> bool:
     """umount2(2): a first MNT_EXPIRE only marks an unused mount, and any access takes the mark off."""
     try:
-        libc.umount(path, _MNT_EXPIRE)
+        libc.umount(mount.path, _MNT_EXPIRE)
+    except PermissionError:
+        return processes.any_uses(mount.path, mount.device_number)
     except OSError as error:
         if error.errno != errno.EAGAIN:
             return error.errno == errno.EBUSY
-        os.close(os.open(path, os.O_PATH))
+        os.close(os.open(mount.path, os.O_PATH))
     return False
 
 
@@ -59,7 +62,14 @@ def _unmount_one(path: str, lazily: bool) -> bool:
 
 
 def abort_connection(path: str, device: int) -> None:
-    """Fails every request that waits on the mount, and leaves the mount in place."""
+    """Fails every request that waits on the mount or its further roots, and leaves them in place."""
+    for top in binds.of_device(device):
+        if top.device_number != device:
+            _abort_one(top.path, top.device_number)
+    _abort_one(path, device)
+
+
+def _abort_one(path: str, device: int) -> None:
     with contextlib.suppress(OSError):
         with open(
             f"/sys/fs/fuse/connections/{os.major(device) << 20 | os.minor(device)}/abort", "r+"

@@ -102,7 +102,7 @@ def _open(workspace: Workspace, peer: Peer, given: Follow, harness: Harness, tur
         harness.may_be_in_a_call, harness.subagents = False, {}
         harness.earlier_tasks = set(harness.tasks)
     if given.transcript and not (given.subagent or given.reports_interrupts):
-        harness.transcript = Transcript(given.transcript, peer.uid, workspace.kernel.device)
+        harness.transcript = Transcript(given.transcript, peer.uid, workspace.kernel.serves)
     if given.event == "call":
         call = params.Step(
             label=given.label, session=given.session, pid=pid, key=given.key, paths=given.paths

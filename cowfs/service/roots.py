@@ -72,7 +72,7 @@ def _keep_out_of_reach(workspace: Workspace, tops: list[str]) -> tuple[list[str]
 
     recorder, socket = workspace.recorder, workspace.kernel.socket or ""
     own = [os.path.realpath(path) for path in (*installation.directories(), workspace.store.directory)]
-    kept = inside([workspace.path, *(mount.workspace for mount in mounts())])
+    kept = inside([workspace.path, *(mount.workspace for mount in mounts()), *recorder.roots.annexed])
     read_only = inside([path for path in own if os.path.isdir(path)])
     on_the_way = installation.on_the_way([workspace.store.directory, socket])
     settings = os.path.realpath(installation.settings_directory())
@@ -81,15 +81,21 @@ def _keep_out_of_reach(workspace: Workspace, tops: list[str]) -> tuple[list[str]
 
 
 def show_everywhere(workspace: Workspace) -> None:
-    """Binds the setting's roots for every process, where that is allowed and does no harm."""
-    served = serve(workspace, workspace.settings.also)
+    """Shows the setting's roots to every process, where that is allowed and does no harm."""
+    served, recorder = serve(workspace, workspace.settings.also), workspace.recorder
     for root in served["roots"]:
         path = root["path"]
         holds_cowfs = any(is_within(each, path) for each in served["read_only"])
-        if os.geteuid() == 0 and not holds_cowfs and not binds.is_shown(path, workspace.kernel.device):
-            # `status` goes by the mount table, so a failure shows as a root that only `run` sees.
-            with contextlib.suppress(OSError):
-                binds.show({path: root["source"]}, [x for x in served["kept"] if is_within(x, path)], [])
+        if holds_cowfs or binds.is_shown(path, workspace.kernel.device):
+            continue
+        kept = [each for each in served["kept"] if is_within(each, path)]
+        # `status` goes by the mount table, so a failure shows as a root that only `run` sees.
+        with contextlib.suppress(OSError):
+            if os.geteuid() == 0:
+                binds.show({path: root["source"]}, kept, [])
+            # A `run` may see the root by way of the workspace's connection, whose cache is another.
+            elif not kept and not recorder.sessions.runs:
+                workspace.kernel.annex(path)
 
 
 def described(workspace: Workspace) -> list[api.RootStatus]:

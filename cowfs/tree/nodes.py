@@ -223,6 +223,15 @@ class Tree:
         self.graft(node, parent, name)
         return node
 
+    def hold_fast(self, directory: Node) -> None:
+        """For one that will be mounted over: from then on its name on the disk leads into our own mount."""
+        if directory.parent and directory not in self.grafted:
+            self.fd(directory, READ)
+            self._open.pop(directory, None)
+            self._pinned.add(directory)
+            self.grafted.add(directory)
+            self.graft(directory, directory.parent, directory.name)
+
     @staticmethod
     def graft(node: Node, parent: Node, name: bytes) -> None:
         """From now on that name leads to `node`, whatever the disk has there."""

@@ -99,6 +99,7 @@ def _prepare_process(workspace: Workspace) -> None:
     os.chdir("/")
     imports.find_programs_elsewhere(covered(workspace))
     os.umask(0)  # Modes arrive with the caller's umask already applied.
+    libc.share_one_heap()
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     if workspace.settings.guest_uid is not None:
         libc.prctl(libc.PR_SET_DUMPABLE, 0)

@@ -21,6 +21,7 @@ PR_SET_DUMPABLE = 4
 UTIME_NOW = (1 << 30) - 1
 UTIME_OMIT = (1 << 30) - 2
 
+_M_ARENA_MAX = -8
 _AT_FDCWD = -100
 _AT_SYMLINK_NOFOLLOW = 0x100
 _AT_EMPTY_PATH = 0x1000
@@ -63,6 +64,11 @@ def renameat2(old_directory: int, old: bytes, new_directory: int, new: bytes, fl
 
 def fallocate(fd: int, mode: int, offset: int, length: int) -> None:
     _checked(_fallocate(fd, mode, offset, length))
+
+
+def share_one_heap() -> None:
+    """glibc gives each thread its own, and each keeps its own peak. Under the GIL they gain nothing."""
+    _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def trim_heap() -> None:

@@ -198,12 +198,18 @@ def test_the_operator_undoes_while_the_agent_runs_and_edits_on_the_host_are_kept
     assert (ws / "README").read_text() == "human\n"
 
 
-def test_the_container_stops_when_the_daemon_dies_and_starts_again(ws, sandbox):
+def test_the_container_outlives_a_daemon_but_stops_without_a_successor(ws, sandbox):
     before = manifest(ws.path)
     sandbox.start("--init")
     sandbox.agent(WRECK)
-    daemon = json.loads(sandbox.operator("cowfs", "status", "--json"))["pid"]
-    sandbox.operator("sh", "-c", f"kill -KILL {daemon}", status=None)
+
+    def daemon():
+        return json.loads(sandbox.operator("cowfs", "status", "--json"))["pid"]
+
+    sandbox.operator("sh", "-c", f"kill -KILL {daemon()}")
+    assert sandbox.agent("echo still >here; cat here") == "still"
+    guardian = "$(grep -l cowfs-guardian /proc/[0-9]*/comm | cut -d/ -f3)"
+    sandbox.operator("sh", "-c", f"g={guardian}; kill -STOP $g; kill -KILL {daemon()} $g", status=None)
     assert sandbox.process.wait(30) == 125
     assert "so the command was stopped" in sandbox.process.stderr.read()
     sandbox.remove()

@@ -47,7 +47,8 @@ class Soak:
                 stop.touch()
         assert work.returncode == 0
         assert ws.client.status()["restarts"] == self.tally["kills"] == kills
-        assert [(turn["id"], turn["coverage"]) for turn in ws.client.log()["turns"]] == [(1, "full")]
+        turns = ws.client.log()["turns"]
+        assert [(turn["id"], turn["coverage"]) for turn in turns] == [(1, "full")], turns
         after = ws.tree()
         assert ws.client.check()["problems"] == []
         for take_back, expected in ((ws.client.undo, before), (ws.client.redo, after)):

@@ -150,16 +150,18 @@ export class Timeline {
     const query = { ...filter, n: TURNS_PER_PAGE, before: parseInt(before) || undefined };
     const id = turnOf(ref);
     const known = this.#known;
+    // The address may change before the answer comes, and its event only after.
+    const { hash } = location;
     // A search reads the whole history, so it is not repeated while nothing happens.
-    if (search && !happened && known.hash === location.hash) return { log: known.log };
+    if (search && !happened && known.hash === hash) return { log: known.log };
     try {
       const [log, chosen] = await Promise.all([call("log", query), id && turnAmong(filter, id)]);
-      if (mine !== this.#newestRefresh) return null;
+      if (mine !== this.#newestRefresh || hash !== location.hash) return null;
       const state = JSON.stringify([log, chosen]);
-      this.#known = { log, state, hash: location.hash };
-      if (state !== known.state || location.hash !== known.hash) this.#draw(log, chosen, query.before);
+      this.#known = { log, state, hash };
+      if (state !== known.state || hash !== known.hash) this.#draw(log, chosen, query.before);
       const isListed = id ? chosen : !ref || log.more || before || isIn(log, ref);
-      const changed = state !== known.state && location.hash === known.hash;
+      const changed = state !== known.state && hash === known.hash;
       return { log, changed, excluded: this.filtered && !isListed };
     } catch (error) {
       if (mine === this.#newestRefresh && error.code !== "unreachable") {

@@ -534,9 +534,12 @@ static long answer(Shortcuts *self, const struct fuse_in_header *header)
     return result;
 }
 
-/* To the kernel, the top of any mount is 1. A rename names a second directory, at the start of its body. */
-static void name_the_top(Shortcuts *self, struct fuse_in_header *header)
+static void normalise(Shortcuts *self, struct fuse_in_header *header)
 {
+    /* Write-back may name whichever thread set it off, even one of ours, and that is not who stored. */
+    if (header->opcode == FUSE_WRITE && ((struct fuse_write_in *)(header + 1))->write_flags & FUSE_WRITE_CACHE)
+        header->pid = 0;
+    /* To the kernel, the top of any mount is 1. A rename names a second directory, at the start of its body. */
     uint64_t *second = (void *)(header + 1);
     if (header->nodeid == FUSE_ROOT_ID)
         header->nodeid = self->top;
@@ -572,7 +575,7 @@ static PyObject *next_declined(Shortcuts *self, PyObject *last_answer)
             return PyErr_SetFromErrno(PyExc_OSError);
         }
         self->counts[header->opcode < COUNTED_OPCODES ? header->opcode : 0]++;
-        name_the_top(self, self->request.buf);
+        normalise(self, self->request.buf);
         result = answer(self, header);
         if (PyErr_Occurred())
             return NULL;

@@ -80,14 +80,16 @@ def find(device: int, descriptors: Iterable[int], top: int) -> list[Request]:
         length = int.from_bytes(os.pread(fd, 4, 0), sys.byteorder)
         message = os.pread(fd, length, 0)
         if len(message) == length >= IN_HEADER.size:
-            request = _with_top_named(parse(message), top)
+            request = _normalised(parse(message), top)
             if _is_awaited(device, request.unique):
                 found[request.unique] = request
     return [found[unique] for unique in sorted(found)]
 
 
-def _with_top_named(request: Request, top: int) -> Request:
-    """The last daemon may have died before its `name_the_top`."""
+def _normalised(request: Request, top: int) -> Request:
+    """The last daemon may have died before `normalise` in _shortcuts.c."""
+    if request.opcode == Opcode.WRITE and IO_IN.unpack_from(request.body)[2] & wire.WRITE_CACHE:
+        return request._replace(caller=(*request.caller[:2], 0))
     is_rename = request.opcode in (Opcode.RENAME, Opcode.RENAME2)
     if is_rename and wire.NUMBER.unpack_from(request.body) == (ROOT_ID,):
         wire.NUMBER.pack_into(request.body, 0, top)

@@ -11,7 +11,7 @@ from stat import S_IFREG
 
 from cowfs.history.live import Live
 from cowfs.store.keys import change_key, id_value, name_key
-from cowfs.store.records import Change, Gap, Meta, Object, Place, Step, StepId, Turn
+from cowfs.store.records import ROOT, Change, Gap, Meta, Object, Place, Step, StepId, Turn
 from cowfs.store.store import Store
 
 RECORD_LOST = "its record in the store was damaged"
@@ -39,7 +39,7 @@ def mend(store: Store, live: Live, lock: threading.Lock) -> None:
     with lock:
         for change in stand_ins:
             store.put_change(change)
-        _mark_gaps(store, {change.seq for change in stand_ins}, [change.seq for change in changes])
+        _mark_gaps(store, {change.seq for change in stand_ins}, changes, objects)
         for key, loss in store.losses().items():
             loss.mended = True
             store.note_loss(loss, key)
@@ -149,8 +149,11 @@ def _stand_ins(
     return found
 
 
-def _mark_gaps(store: Store, stand_ins: set[int], survivors: list[int]) -> None:
-    """A step that may have lost a change of which nothing else knows is no longer fully covered."""
+def _mark_gaps(store: Store, stand_ins: set[int], changes: list[Change], objects: dict[int, Object]) -> None:
+    """A step is no longer fully covered if it may have lost a change, or where a file that it changed is."""
+    survivors = [change.seq for change in changes]
+    placeless = {oid for oid, record in objects.items() if not record.names and not record.last_place}
+    adrift = {change.step for change in changes if change.oid in placeless and change.oid != ROOT}
     explained = {change_key(seq) for seq in stand_ins}
     ranges = [
         (loss.start, loss.stop)
@@ -161,7 +164,8 @@ def _mark_gaps(store: Store, stand_ins: set[int], survivors: list[int]) -> None:
         last = store.state.clock if step.ended is None else step.last
         first = step.first or step.point
         is_hit = any(start <= change_key(last) and change_key(first) < stop for start, stop in ranges)
-        if is_hit and bisect_right(survivors, last) - bisect_left(survivors, first) <= last - first:
+        is_hit = is_hit and bisect_right(survivors, last) - bisect_left(survivors, first) <= last - first
+        if is_hit or step.id in adrift:
             step.gaps[RECORDS_LOST] = Gap(1, [])
         elif not any(first <= seq <= last for seq in stand_ins):
             continue

@@ -22,7 +22,7 @@ def _target(pid: int, fd: int | str) -> bytes:
         return b""
 
 
-def _other_processes() -> list[int]:
+def other_processes() -> list[int]:
     """The guardian shares our table of descriptors, so a pipe that is made now shows in it too."""
     reading, writing = os.pipe()
     try:
@@ -54,7 +54,7 @@ class OpenFiles:
     @cached_property
     def _descriptors(self) -> dict[bytes, list[tuple[int, str]]]:
         found = defaultdict(list)
-        for pid in _other_processes():
+        for pid in other_processes():
             with contextlib.suppress(OSError):
                 for fd in os.listdir(f"/proc/{pid}/fd"):
                     found[os.path.basename(_target(pid, fd))].append((pid, fd))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypedDict
 
 from cowfs.linux import libc
+from cowfs.linux.holders import other_processes
 from cowfs.linux.mounts import mount_id
 from cowfs.locate import is_within
 
@@ -84,7 +85,7 @@ def _all_pids() -> list[int]:
 
 def holder_of(path: str) -> int:
     """The newest process that maps `path`, or failing that holds it open; 0 if there is none."""
-    pids = sorted(_all_pids(), reverse=True)
+    pids = sorted(other_processes(), reverse=True)
     for folder in ("map_files", "fd"):
         for pid in pids:
             with contextlib.suppress(OSError):

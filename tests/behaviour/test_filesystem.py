@@ -11,7 +11,7 @@ import zipfile
 
 import pytest
 from behaviour.scenes import REPOSITORY, done, kinds, texts
-from workspaces import eventually
+from workspaces import COWFS, eventually
 
 
 def test_failing_calls_give_the_real_errno_and_record_nothing(both):
@@ -107,6 +107,16 @@ def test_a_dirty_page_is_a_later_edit(both):
         done(both.client.undo(force=True))
         assert view[:] == b"aaaa\n"
     assert (both.under / "m").read_bytes() == b"aaaa\n"
+
+
+def test_a_mapped_store_is_the_mappers_whoever_has_it_written_back(ws):
+    ws.sh("echo a >m; mkfifo $OUT/stored $OUT/flushed")
+    ws.mount()
+    store = "import mmap; f = open('m', 'r+b'); m = mmap.mmap(f.fileno(), 0); m[0] = 98"
+    wait = f"open('{ws.out}/stored', 'w').close(); open('{ws.out}/flushed').read()"
+    with subprocess.Popen([COWFS, "-C", ws.path, "run", "--", sys.executable, "-c", f"{store}; {wait}"]):
+        ws.sh("cat $OUT/stored; sync m; : >$OUT/flushed")
+    assert [(turn["marked"], turn["counts"]["modified"]) for turn in ws.client.log()["turns"]] == [(True, 1)]
 
 
 def test_a_deleted_file_lives_on_for_its_holder(both):

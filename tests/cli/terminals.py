@@ -6,13 +6,16 @@ import select
 import subprocess
 import time
 
+# A suite that was started in the background ignores SIGINT, and a shell cannot trap what it inherits so.
+_AS_AT_LOGIN = ["env", "--default-signal", "setsid", "--ctty"]
+
 
 class Terminal:
     def __init__(self, *command, cwd="/", **variables):
         self._master, slave = os.openpty()
         environment = {**os.environ, "TERM": "xterm", "NO_COLOR": "", "PAGER": "cat", **variables}
         self.process = subprocess.Popen(
-            ["setsid", "--ctty", *command], stdin=slave, stdout=slave, stderr=slave, cwd=cwd, env=environment
+            [*_AS_AT_LOGIN, *command], stdin=slave, stdout=slave, stderr=slave, cwd=cwd, env=environment
         )
         os.close(slave)
         self._unread = ""

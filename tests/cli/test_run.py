@@ -115,6 +115,13 @@ def test_it_says_when_the_daemon_died_and_the_next_run_clears_the_mount(ws):
     assert changed(ws, "last") == ["f"]
 
 
+def has_passed_on_every_signal(shell):
+    """A SIGCONT that `run` forwarded late would end the next stop."""
+    run = subprocess.check_output(["pgrep", "-P", str(shell.process.pid)], text=True).strip()
+    status = Path(f"/proc/{run}/status").read_text()
+    return "\nState:\tS" in status and f"\nShdPnd:\t{0:016}" in status
+
+
 def test_the_terminal_and_job_control_reach_the_command(ws):
     ws.mount()
     (ws.out / "agent").write_text(
@@ -134,6 +141,7 @@ def test_the_terminal_and_job_control_reach_the_command(ws):
             shell.expect("(?s)Stopped.*prompt> ")
             shell.type(resumed)
             shell.expect("got <(hello|pause)>")
+            eventually(lambda: has_passed_on_every_signal(shell))
         shell.type("quit\n")
         assert "`cowfs undo 1`" in shell.expect("prompt> ")
         shell.type("echo status $?\n")

@@ -11,7 +11,9 @@ from behaviour import operations
 from crash import programs
 from workspaces import COWFS, eventually, guardian_of, kill, manifest
 
-_SCRIPT = 'for name in "${@:3}"; do "$0" "$1" $name "$2" & done; for _ in "${@:3}"; do wait -n || exit; done'
+_SCRIPT = (
+    'for name in "${@:3}"; do "$0" "$1" $name "$2" & all+=($!); done; for p in ${all[@]}; do wait $p; done'
+)
 # What is deleted or rewritten here existed before the turn, so the undo needs its pre-images.
 _DAMAGE = (
     "for f in old/*[05]; do rm $f; sleep 0.1; done & for f in old/*[16]; do echo >$f; sleep 0.1; done; wait"
@@ -36,7 +38,7 @@ class Soak:
     def run(self, kills):
         ws, stop = self.ws, self.ws.out / "stop"
         before = ws.tree()
-        script = f"({_DAMAGE}) & damage=$!; ({_SCRIPT}) && wait $damage"
+        script = f"({_DAMAGE}) & damage=$!; {_SCRIPT}; wait $damage"
         command = ["bash", "-ec", script, sys.executable, programs.__file__, stop, *programs.PROGRAMS]
         with subprocess.Popen([COWFS, "-C", ws.path, "run", "--", *command], cwd="/") as work:
             try:
@@ -45,7 +47,7 @@ class Soak:
                     self._kill(twice=self.tally["kills"] < kills - 1 and self.rng.random() < 0.1)
             finally:
                 stop.touch()
-        assert work.returncode == 0
+        assert work.returncode == 0, work.returncode
         assert ws.client.status()["restarts"] == self.tally["kills"] == kills
         turns = ws.client.log()["turns"]
         assert [(turn["id"], turn["coverage"]) for turn in turns] == [(1, "full")], turns

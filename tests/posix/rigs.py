@@ -66,9 +66,13 @@ class Namespace:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def kill_daemon(self):
         if self.daemon and start_time(self.daemon):
             kill_for_good(self.daemon)
+        self.daemon = None
+
+    def __exit__(self, *_):
+        self.kill_daemon()
         self._holder.communicate(timeout=10)
 
 

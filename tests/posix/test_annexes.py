@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from workspaces import COWFS, eventually, kill_for_good, manifest
+from workspaces import COWFS, eventually, manifest
 
 from tests.posix.rigs import ALICE, Namespace, as_user, like_a_desktop, needs_root
 
@@ -83,7 +83,7 @@ def test_it_outlives_the_daemon_and_goes_with_a_dead_mount(alice, lib):
     alice.json("undo")
     assert manifest(lib) == before
     alice.daemon = alice.json("status")["pid"]
-    kill_for_good(alice.daemon)
+    alice.kill_daemon()
     assert "not connected" in alice.sh(f"touch {lib}/n", status=1, cwd="/")
     alice.json("unmount")
     assert not is_mounted(alice, lib)

@@ -95,6 +95,7 @@ def test_each_shows_on_a_filesystem_that_reports_nothing(both):
             each_edit_shows(both, inside.path)
             assert "shared filesystem" in inside.json("status")["warnings"][0]
         finally:
+            inside.kill_daemon()
             shell(inside.enter, f"umount -l {both.path} {both.path} {both.out}/shared")
 
 

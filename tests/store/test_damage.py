@@ -12,7 +12,9 @@ import pytest
 from behaviour.scenes import done, paths, refused
 
 from cowfs import CowfsError
-from cowfs.store.records import FORMAT
+from cowfs.store.keys import loss_key
+from cowfs.store.records import FORMAT, Loss, encode
+from cowfs.store.tables import Tables
 
 DAMAGES = int(os.environ.get("COWFS_DAMAGES", "25"))
 PAGE = 4096
@@ -96,6 +98,18 @@ def test_another_format_is_refused_and_left_alone(ws, originals, number, advice)
         error = ws.json(command, status=1)["error"]
         assert error["code"] == "store_version" and error["hint"].startswith(advice)
     assert (store / "data.mdb").read_bytes() == data
+
+
+def test_an_edit_whose_file_lost_its_record_and_its_name_is_a_gap(ws):
+    ws.sh("echo a >f; echo a >g")
+    ws.mount().turn("echo b >f; rm g")
+    ws.unmount()
+    tables = Tables(str(store_of(ws)))
+    lost = dict.fromkeys(key for key, _ in tables.scan(b"n", b"p"))
+    tables.commit({**lost, loss_key(): encode(Loss("a page is damaged", b"n", b"p"))})
+    tables.close()
+    assert ws.client.undo()["outcome"] == "partial"
+    assert ws.sh("cat f g") == "b\na"
 
 
 def _damage(data, rng):

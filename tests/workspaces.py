@@ -156,7 +156,10 @@ class Workspace:
     def tree(self, **options):
         """The manifest, which must be the same through the mount and beneath it."""
         seen = manifest(self.path, **options)
-        assert seen == manifest(self.under, **options)
+        real = manifest(self.under, **options)
+        assert seen == real, [
+            (p, seen.get(p), real.get(p)) for p in seen | real if seen.get(p) != real.get(p)
+        ]
         return seen
 
     def kill_daemon(self):

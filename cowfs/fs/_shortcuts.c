@@ -236,7 +236,9 @@ static long list(Shortcuts *self, PyObject *directory, uint64_t id, const struct
         sorted = Py_NewRef(Py_None);
     else if (fd >= 0)
         sorted = PyObject_CallFunction(self->sorted_batch, "iLn", fd, (long long)in->offset, (Py_ssize_t)batch_bytes);
-    if (sorted == Py_None) {
+    if (sorted == Py_None && in->offset == INT64_MAX) {
+        length = 0; /* never put to ext4, as `Listings.entries` explains */
+    } else if (sorted == Py_None) {
         Py_BEGIN_ALLOW_THREADS
         if (lseek(fd, in->offset, SEEK_SET) != -1)
             length = syscall(SYS_getdents64, fd, batch, batch_bytes);

@@ -47,7 +47,8 @@ class Listings:
     def entries(self, fd: int, cookie: int, batch_bytes: int) -> Iterator[tuple[bytes, int]]:
         """The names after `cookie`, each with its own. A name may have been removed since."""
         if (by_hash := self._by_hash(fd, cookie)) is None:
-            return libc.directory_entries(fd, cookie, batch_bytes)
+            # If ext4 is first asked for its end, that descriptor's next listing from the start is empty.
+            return iter(()) if cookie == _END else libc.directory_entries(fd, cookie, batch_bytes)
         return by_hash
 
     def batch(self, fd: int, cookie: int, batch_bytes: int) -> bytes | None:

@@ -294,3 +294,13 @@ def test_unmount_follows_a_renamed_parent(ws):
 @pytest.mark.slow
 def test_programs_notice_no_kill(ws):
     Soak(ws, seed=1).run(kills=20)
+
+
+def test_a_listing_that_ends_under_the_next_daemon_leaves_the_directory_listable(ws):
+    ws.sh("mkdir d; touch d/a d/b")
+    ws.mount()
+    with os.scandir(ws / "d") as entries:
+        next(entries)
+        ws.crash_daemon()
+        list(entries)
+    assert ws.sh("touch d/c; ls d").split() == ["a", "b", "c"]

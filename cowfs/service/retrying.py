@@ -6,6 +6,7 @@ from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
 from cowfs.restore.plan import Plan
 from cowfs.service import params
+from cowfs.store.records import Step
 
 _SPENT = "what is left of it cannot be taken back as things are"
 
@@ -22,7 +23,11 @@ class Retries:
         has_found = False
         for work in works:
             tried = [step for step in work.steps if self._reader.attempts.on_all_of(step)]
-            if tried and self._is_spent(Work(work.turn, tried, work.is_whole)):
+            if (
+                tried
+                and not self._goes_back_with_the_rest(work, tried)
+                and self._is_spent(Work(work.turn, tried, work.is_whole))
+            ):
                 work.steps = [step for step in work.steps if step not in tried]
                 if not self._reader.assess(work.steps, self._reader.deltas(work.steps))[0].changed:
                     continue
@@ -30,6 +35,14 @@ class Retries:
             yield work
         if self.passed_over and not has_found:
             yield self.passed_over.pop(0)[0]
+
+    def _goes_back_with_the_rest(self, work: Work, tried: list[Step]) -> bool:
+        """What stood in the way of some steps may have been a later one of the same turn."""
+        on_all_of = self._reader.attempts.on_all_of
+        if len(tried) == len(work.steps) or not any(on_all_of(step)[0].left for step in tried):
+            return False
+        plan = self._plan_of(work)
+        return not (plan.conflicts or plan.failures or plan.left)
 
     def _is_spent(self, work: Work) -> bool:
         attempts = max(map(self._reader.attempts.on_all_of, work.steps), key=len)

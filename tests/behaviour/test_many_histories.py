@@ -132,3 +132,17 @@ def test_an_edit_is_taken_back_though_one_of_the_files_names_has_gone_since(root
             editing.remove("b")
             assert client.undo(1)["outcome"] == "done"
         assert [(each.name, each.read_text()) for each in path.iterdir()] == [("a", "old")]
+
+
+def test_a_step_that_only_a_later_one_stood_in_the_way_of_goes_back_with_its_turn(root):
+    with scratch_directory() as path:
+        (path / "a").mkdir()
+        with served(path) as (client, editing):
+            with client.turn():
+                with client.step():
+                    editing.rename("a", "b")
+                with client.step():
+                    editing.remove("b")
+            assert client.undo("1.1", skip_conflicts=True)["outcome"] == "partial"
+            assert client.undo()["outcome"] == "done"
+        assert os.listdir(path) == ["a"]

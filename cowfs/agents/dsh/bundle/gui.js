@@ -2,7 +2,7 @@
 import { recordOf, undoneTurns } from "./history.js";
 import { paramsOf, quarantineOf } from "./quarantine.js";
 import { requireOwnConversation, restoreFiles, takeBack, targetOf } from "./rewind.js";
-import { Refusal, textOf } from "./text.js";
+import { Refusal, forPeople, textOf } from "./text.js";
 import { cutsOf, eventsByTurn } from "./transcript.js";
 import { Workspace } from "./workspace.js";
 
@@ -95,7 +95,9 @@ export function serveBrowser(ctx, commands) {
     if (!agent) throw new Refusal("this conversation is not open in DSH", "reload the page");
     if (!Object.hasOwn(ENDPOINTS, endpoint))
       throw new Refusal(`there is no endpoint ${endpoint}`, "reload the page");
-    return ENDPOINTS[endpoint](commands, agent, request);
+    const result = await ENDPOINTS[endpoint](commands, agent, request);
+    if (!result.report && !result.groups) return result;
+    return forPeople(result, (await Workspace.holding(commands.invocation(agent, "undo").cwd)).root);
   }
   const handler = async (endpoint, request) => ({
     ok: true,

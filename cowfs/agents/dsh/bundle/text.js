@@ -1,5 +1,7 @@
 // Text for the person and for the model.
 import { randomUUID } from "node:crypto";
+import { homedir } from "node:os";
+import { resolve } from "node:path";
 
 export const PLUGIN = "cowfs";
 
@@ -16,6 +18,19 @@ export const printable = (text) =>
     /[\p{Cc}\p{Cs}\p{Bidi_Control}]/gu,
     (letter) => `\\u${letter.charCodeAt(0).toString(16).padStart(4, "0")}`,
   );
+
+const PATH_FIELDS = new Set(["path", "from", "paths", "quarantined"]);
+
+/** A result in which a further root's `../.bashrc` is spelled `~/.bashrc`. It is only to be shown. */
+export const forPeople = (result, workspace) =>
+  JSON.parse(JSON.stringify(result), (name, value) => {
+    const spell = (path) => {
+      if (typeof path !== "string" || path.split("/")[0] !== "..") return path;
+      const absolute = resolve(workspace, path);
+      return `${absolute}/`.startsWith(`${homedir()}/`) ? `~${absolute.slice(homedir().length)}` : absolute;
+    };
+    return !PATH_FIELDS.has(name) ? value : Array.isArray(value) ? value.map(spell) : spell(value);
+  });
 
 export const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 

@@ -84,7 +84,10 @@ class Judge:
         old, new = delta.old, delta.new
         entry, replaced = self.find(new) if new else (None, False)
         if new is None or entry is None:
-            return self._bring_back(delta, force) if old and not self._lives_on(delta) else None
+            if old and not self._lives_on(delta):
+                return self._bring_back(delta, force)
+            if not old or not new or not (entry := self._name_given_since(old, new)):
+                return None
         path = self._live.path(entry.parent, entry.name)
         goal = old.place if old and delta.kind == "renamed" else None
         if new.version.kind == S_IFDIR == entry.node.kind and not (old and self._changes_attributes(delta)):
@@ -118,6 +121,21 @@ class Judge:
             for trail in (chains.follow(change.oid, place, change.seq + 1) for place in others)
             if trail.is_alive
         )
+
+    def _name_given_since(self, old: Side, new: Side) -> Entry | None:
+        """Where every name that the file had before the work has gone, the first stands for this one."""
+        chains, first, last = self._reader.chains, old.version.change, new.version.change
+        assert first is not None and last is not None
+        trails = {
+            place: chains.follow(last.oid, place, last.seq + 1)
+            for place in chains.names_at(last.oid, last.seq + 1)
+        }
+        earlier = [place for place in chains.names_at(last.oid, first.seq) if place in trails]
+        if new.place != min(earlier, default=None) or any(trails[place].is_alive for place in earlier):
+            return None
+        kept = {trail.place for trail in trails.values() if trail.is_alive}
+        given = sorted(set(chains.names_at(last.oid, NOW)) - kept)
+        return next(filter(None, map(self._live.at, given)), None)
 
     @staticmethod
     def _changes_attributes(delta: Delta) -> bool:

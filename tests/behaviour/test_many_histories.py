@@ -146,3 +146,16 @@ def test_a_step_that_only_a_later_one_stood_in_the_way_of_goes_back_with_its_tur
             assert client.undo("1.1", skip_conflicts=True)["outcome"] == "partial"
             assert client.undo()["outcome"] == "done"
         assert os.listdir(path) == ["a"]
+
+
+def test_an_edit_is_taken_back_under_a_name_that_the_file_was_given_since(root):
+    with scratch_directory() as path:
+        (path / "a").write_text("old")
+        with served(path) as (client, editing):
+            with client.turn():
+                editing.write("a", 9, 1)
+                editing.link("a", "b")
+            editing.remove("a")
+            editing.link("b", "c")
+            assert client.undo(1)["outcome"] == "done"
+        assert [(each.name, each.read_text()) for each in path.iterdir()] == [("c", "old")]

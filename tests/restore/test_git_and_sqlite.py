@@ -214,9 +214,11 @@ class Sequence(RuleBasedStateMachine):
         if report := self.attempt("undo", {"ref": work.ref, **flags}):
             self.check(work, found, report, flags)
 
-    @precondition(lambda self: any(work.ref.startswith("r") for work in self.works))
     @rule(flags=flags)
     def redo(self, flags):
+        # No precondition: those must repeat, and the clock decides whether git rewrites its index.
+        if not any(work.ref.startswith("r") for work in self.works):
+            return
         found, own = self.world, {work.ref: work for work in self.works}
         targets = self.client.call("redo", {"dry_run": True, **flags})["targets"]
         if targets and targets[0]["ref"] in own and (report := self.attempt("redo", flags)):

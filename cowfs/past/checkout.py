@@ -4,9 +4,9 @@ import base64
 import errno
 import fcntl
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import filterfalse, groupby
 from stat import S_IMODE, S_ISDIR, S_ISGID, S_ISLNK, S_ISREG, S_ISUID
 
 from cowfs.errors import CowfsError
@@ -16,7 +16,7 @@ from cowfs.past.state import Entry, State, read_xattrs
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _SOURCE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-_NAMES_PER_OPEN = 15  # of 255 bytes each, they stay within PATH_MAX
+_PATH_MAX = 4096
 _FICLONE = 0x40049409
 _ASKED_AT = 1000
 _READ_BYTES = 4 << 20
@@ -98,32 +98,28 @@ class _Writer:
         self._first_names: dict[tuple[int, int, int], bytes] = {}
         self._links: list[Entry] = []
         self._unread: list[Entry] = []
-        self._directories = [root]
+        self._unlisted = [root]
+        self._unfinished: list[Entry] = []  # each after the one above it
         self._top = os.open(target, os.O_RDONLY | os.O_DIRECTORY)
         try:
             self._own = os.fstat(self._top)
             self._walk()
             self._link()
-            for directory in reversed(self._directories):
+            for directory in reversed(self._unfinished):
                 with self._opened(directory.path) as fd:
                     self._finish(directory, fd, directory.xattrs or {})
         finally:
             os.close(self._top)
 
     def _walk(self) -> None:
-        listed = 0
         unsure: list[bytes] = []
-        while listed < len(self._directories) or unsure:
-            if listed < len(self._directories) and len(unsure) < _ASKED_AT:
-                directory = self._directories[listed]
-                listed += 1
-                settled, more = self._state.listing(directory)
-                self._state.note(directory.path, directory.doubt)
-                self._write_all(directory.path, settled, directory)
-                unsure += more
+        while self._unlisted or unsure:
+            if self._unlisted and len(unsure) < _ASKED_AT:
+                unsure += self._fill(self._unlisted.pop())
             else:
                 for above, entries in groupby(self._state.ask(unsure), lambda e: e.path.rpartition(b"/")[0]):
-                    self._write_all(above, [entry for entry in entries if not self._is_ours(entry)], None)
+                    with self._opened(above) as target:
+                        self._write_all(filterfalse(self._is_ours, entries), target, None)
                 unsure = []
             if len(self._unread) >= _ASKED_AT:
                 self._write_from_the_service()
@@ -132,36 +128,59 @@ class _Writer:
     def _is_ours(self, entry: Entry) -> bool:
         return entry.path == self._ours and bool(entry.doubt)
 
+    def _open(self, path: bytes) -> int:
+        self.at = path
+        return _open_directory(path[self._lead :] or b".", self._top)
+
     @contextmanager
     def _opened(self, path: bytes) -> Iterator[int]:
-        self.at = path
-        names = path[self._lead :].split(b"/")
-        with ExitStack() as stack:
-            fd = self._top
-            for start in range(0, len(names), _NAMES_PER_OPEN):
-                fd = os.open(b"/".join(names[start : start + _NAMES_PER_OPEN]) or b".", _DIRECTORY, dir_fd=fd)
-                stack.callback(os.close, fd)
-            yield fd
-
-    def _write_all(self, above: bytes, entries: Sequence[Entry], directory: Entry | None) -> None:
-        source = self._state.open_live(directory) if directory and entries else None
+        fd = self._open(path)
         try:
-            with self._opened(above) as target:
-                for entry in entries:
-                    self.at = entry.path
-                    self._write_one(entry, target, entry.path.rpartition(b"/")[2], source)
+            yield fd
         finally:
+            os.close(fd)
+
+    def _fill(self, directory: Entry) -> list[bytes]:
+        """Writes what is settled in it, and returns the paths to ask about."""
+        target = self._open(directory.path)
+        source = self._state.open_live(directory)
+        try:
+            settled, unsure = self._state.listing_from(directory, source)
+            if directory.doubt:
+                self._state.note(directory.path, directory.doubt)
+            waiting = len(self._unread) + len(self._links)
+            self._write_all(settled, target, source)
+            is_full = not unsure and waiting == len(self._unread) + len(self._links)
+            if is_full and self._stays_ours(directory):
+                self.at = directory.path
+                self._finish(directory, target, {})
+            else:
+                self._unfinished.append(directory)
+            return unsure
+        finally:
+            os.close(target)
             if source is not None:
                 os.close(source)
+
+    def _stays_ours(self, directory: Entry) -> bool:
+        """Once finished, it still lets this process through, and lets nobody else swap a name in it."""
+        info = directory.info
+        return info.st_mode & 0o722 == 0o700 and info.st_uid == self._owner[0] and not directory.xattrs
+
+    def _write_all(self, entries: Iterable[Entry], target: int, source: int | None) -> None:
+        for entry in entries:
+            self.at = entry.path
+            self._write_one(entry, target, entry.path.rpartition(b"/")[2], source)
         self._progress(self.count, 0)
 
     def _write_one(self, entry: Entry, target: int, name: bytes, source: int | None) -> None:
         info = entry.info
         if S_ISDIR(info.st_mode):
-            # It is there already where a root inside this one has been written.
-            with suppress(FileExistsError):
+            try:
                 os.mkdir(name, 0o700, dir_fd=target)
-                self._directories.append(entry)
+            except FileExistsError:
+                return  # a root inside this one has been written there
+            self._unlisted.append(entry)
             return
         if entry.doubt:
             self._state.note(entry.path, entry.doubt)
@@ -290,6 +309,17 @@ class _Writer:
                 )
         os.fchmod(fd, mode)
         os.utime(fd, ns=(info.st_mtime_ns, info.st_mtime_ns))
+
+
+def _open_directory(path: bytes, start: int) -> int:
+    if len(path) < _PATH_MAX:
+        return os.open(path, _DIRECTORY, dir_fd=start)
+    cut = path.index(b"/", len(path) - _PATH_MAX)
+    above = _open_directory(path[:cut], start)
+    try:
+        return os.open(path[cut + 1 :], _DIRECTORY, dir_fd=above)
+    finally:
+        os.close(above)
 
 
 def _stretches_of_data(fd: int, size: int) -> Iterator[tuple[int, int]]:

@@ -150,7 +150,9 @@ class State:
         """Whatever is read from it counts only if `is_unchanged` holds afterwards."""
         if entry.live is None:
             return None
-        root = next((top for top in self._further if (entry.live + b"/").startswith(top + b"/")), b"")
+        root = b""
+        if self._further:
+            root = next((top for top in self._further if (entry.live + b"/").startswith(top + b"/")), b"")
         if root not in self._roots:
             return None
         try:
@@ -194,21 +196,27 @@ class State:
 
     def listing(self, directory: Entry) -> tuple[list[Entry], list[bytes]]:
         """What is settled in it, and the paths to `ask` about."""
-        if (fd := self.open_live(directory)) is not None:
-            try:
-                with suppress(OSError):
-                    settled, unsure = [], []
-                    for name in sorted({*map(os.fsencode, os.listdir(fd)), *directory.changed}):
-                        if entry := self._settled_child(directory, fd, name):
-                            settled.append(entry)
-                        else:
-                            unsure.append(joined(directory.path, name))
-                    xattrs = read_xattrs(fd) if directory.xattrs is None else directory.xattrs
-                    if self.is_unchanged(directory, fd):
-                        directory.xattrs = xattrs
-                        return settled, unsure
-            finally:
+        fd = self.open_live(directory)
+        try:
+            return self.listing_from(directory, fd)
+        finally:
+            if fd is not None:
                 os.close(fd)
+
+    def listing_from(self, directory: Entry, fd: int | None) -> tuple[list[Entry], list[bytes]]:
+        """`fd` is what `open_live` gave for it."""
+        if fd is not None:
+            with suppress(OSError):
+                settled, unsure = [], []
+                for name in sorted({*map(os.fsencode, os.listdir(fd)), *directory.changed}):
+                    if entry := self._settled_child(directory, fd, name):
+                        settled.append(entry)
+                    else:
+                        unsure.append(joined(directory.path, name))
+                xattrs = read_xattrs(fd) if directory.xattrs is None else directory.xattrs
+                if self.is_unchanged(directory, fd):
+                    directory.xattrs = xattrs
+                    return settled, unsure
         [answer] = self._call("find", paths=[os.fsdecode(directory.path)], names=True)["entries"]
         if answer is None or not S_ISDIR(answer["stat"][0]):
             self.note(directory.path, "it was removed underneath the mount just now")

@@ -90,6 +90,17 @@ def test_checkout_is_exact_while_an_agent_works(ws):
     assert manifest(ws.out / "old") == before != manifest(ws.under)
 
 
+def test_checkout_reaches_below_the_longest_path_and_into_read_only_directories(ws):
+    ws.sh("mkdir -p {closed,shared}/in; echo 1 | tee {closed,shared}/in/f f")
+    ws.sh("chmod 555 closed; chmod 3777 shared")
+    ws.sh("for n in $(seq 40); do mkdir $(printf %0250d $n); cd 0*; echo $n >f; done; sleep 0.05")
+    listing = "find . -printf '%d %f %M %T@\\n' -name f -execdir cat f ';' | sort"
+    before = ws.sh(listing)
+    ws.mount().turn("echo 2 | tee f closed/in/f")
+    assert ws.client.checkout(1, ws.out / "old")["gaps"] == []
+    assert ws.sh(f"cd $OUT/old; {listing}") == before
+
+
 def test_further_roots_have_their_past_too(ws):
     ws.sh("mkdir ../lib; echo old | tee f ../lib/f; sleep 0.05")
     ws.cowfs("run", "--also", ws.root / "lib", "--", "sh", "-c", "echo new | tee f ../lib/f")

@@ -19,7 +19,7 @@ from cowfs.service.sieve import Sieve
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.chunks import Unavailable
 
-_TURNS_BETWEEN_RELEASES = 500
+_TURNS_BETWEEN_RELEASES = 100
 _UNSEARCHED_NAMED = 10
 _SEARCHED_FOR_A_GONE_FILE = 50_000
 

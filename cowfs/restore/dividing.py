@@ -28,7 +28,7 @@ def plan_units(
             division.hand_out(bench.around.changes, attrgetter("ours"))
     for unit, inside in chosen.items():
         actions += unit.plan(inside, plan)
-    if deltas:
+    if deltas or bench.around.turns:
         outside.name_what_stays(bench, plan)
     if not chosen:
         return [], [], deltas

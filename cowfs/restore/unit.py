@@ -12,7 +12,7 @@ from cowfs.linux.holders import OpenFiles
 from cowfs.restore.judge import Judge
 from cowfs.restore.plan import Action, Options, Plan, Problem
 from cowfs.store.chunks import Unavailable
-from cowfs.store.records import Change
+from cowfs.store.records import Change, Turn
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Surroundings:
     workspace: str = ""
     relative: Callable[[str], bytes | None] = lambda path: None  # None for a path outside every root
     device: int = 0  # of the mount
+    turns: Sequence[Turn] = ()  # those that are undone whole, with their steps that changed nothing here
 
 
 class Bench:

@@ -23,6 +23,7 @@ _BUSY_SECONDS = 1.0
 _REFS_NAMED = 20
 _PATHS_NAMED = 3
 _UNMARKED_NAMED = 5
+_EMPTY_LOOKED_AT = 20
 _UNMARKED = "it is unmarked, such as your own edits"
 
 
@@ -38,14 +39,14 @@ def _request(action: api.Action, verb: str, works: list[Work], paths: Sequence[b
     return Request(action, label, works, paths, session=works[-1].turn.session if works else "")
 
 
-def _retries(
+def _planner(
     workspace: Workspace, peer: Peer, given: params.Restoring, reader: Reader, action: api.Action
-) -> Retries:
+) -> Callable[[Work], Plan]:
     def plan_of(work: Work) -> Plan:
         request = Request(action, "", [work])
         return scopes.plan_of(workspace, peer, given, reader, request, scopes.scope_of(reader, request))
 
-    return Retries(reader, given, plan_of)
+    return plan_of
 
 
 def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
@@ -57,16 +58,21 @@ def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
             session = own if own in workspace.ledger.marked else None
 
     def choose(reader: Reader) -> Request:
-        retries = _retries(workspace, peer, given, reader, "undo")
+        plan_of = _planner(workspace, peer, given, reader, "undo")
+        retries = Retries(reader, given, plan_of)
         if given.ref is not None and subjects.is_several(reader, given.ref):
             works = subjects.standing(subjects.resolve(reader, peer, given.ref))
         else:
             works = selecting.for_undo(reader, peer, given, paths, session, iter if paths else retries.sift)
         request = _request("undo", "undo", works, paths)
-        if given.ref is None and given.refs is None and session is None:
+        is_bare = given.ref is None and given.refs is None
+        if is_bare and session is None:
             unmarked = islice(selecting.unmarked_since(reader, peer, works, paths), _UNMARKED_NAMED)
             request.passed_over = [(work, _UNMARKED) for work in unmarked]
         request.passed_over += retries.passed_over
+        if is_bare and not paths and not given.steps:
+            for work in islice(selecting.empty_since(reader, peer, works, session), _EMPTY_LOOKED_AT):
+                request.passed_over += [(work, reason) for _, reason in plan_of(work).left[:1]]
         return request
 
     return perform(workspace, peer, given, choose)
@@ -76,7 +82,7 @@ def redo(workspace: Workspace, peer: Peer, given: params.Redo) -> api.Report:
     def choose(reader: Reader) -> Request:
         if given.all:
             return _request("redo", "take back", selecting.all_for_redo(reader, peer, given.session))
-        retries = _retries(workspace, peer, given, reader, "redo")
+        retries = Retries(reader, given, _planner(workspace, peer, given, reader, "redo"))
         request = _request("redo", "take back", selecting.for_redo(reader, peer, given.session, retries.sift))
         request.passed_over = retries.passed_over
         return request

@@ -113,7 +113,11 @@ def plan_of(
         everything = reader.netted(request.origin, changes)
         deltas = [delta for delta in everything if delta.path in paths and delta.old]
     relative, device = roots.relative, workspace.kernel.device
-    around = Surroundings(changes, paths, workspace.path, relative, device)
+    works = request.works if request.action == "undo" else []
+    turns = [
+        work.turn for work in works if work.is_whole and refs.is_marked(work.turn) and not work.is_undone
+    ]
+    around = Surroundings(changes, paths, workspace.path, relative, device, turns)
     plan = make_plan(
         reader, workspace.policy, options, everything, deltas, lambda: _kept_since(reader, changes), around
     )
@@ -121,6 +125,7 @@ def plan_of(
     if spared:
         spared.settle(plan)
     plan.conflicts += [(name, _ROOT_GONE) for name in gone]
+    plan.ruled_out += [(name, way) for name in gone for way in ("merge", "force")]
     if not given.keep_times:
         freshen_replacements(reader, plan, guest)
     plan.left += escaped_edits(reader, deltas, plan.actions)

@@ -208,18 +208,33 @@ def all_for_redo(reader: Reader, peer: Peer, session: str | None) -> list[Work]:
     return found if any(work.turn.kind != "redo" and not work.is_undone for work in found) else []
 
 
-def unmarked_since(
-    reader: Reader, peer: Peer, chosen: Sequence[Work], paths: Sequence[bytes]
-) -> Iterator[Work]:
-    """The unmarked turns that stand, and are newer than all of `chosen` that is marked."""
+def _others_since(
+    reader: Reader, peer: Peer, chosen: Sequence[Work], session: str | None = None
+) -> Iterator[Turn]:
+    """The turns that are newer than all of `chosen` that is marked."""
     taken = {work.turn.id for work in chosen}
     newest = max(
         (work.turn.id for work in chosen if refs.is_marked(work.turn)), default=max(taken, default=0)
     )
-    for turn in visible_turns(reader, peer):
-        if turn.id <= newest:
-            break
-        if not refs.is_marked(turn) and turn.id not in taken:
+    newer = takewhile(lambda turn: turn.id > newest, visible_turns(reader, peer, session))
+    return (turn for turn in newer if turn.id not in taken)
+
+
+def empty_since(reader: Reader, peer: Peer, chosen: Sequence[Work], session: str | None) -> Iterator[Work]:
+    """The newer marked turns that have ended, and changed nothing that is recorded."""
+    for turn in _others_since(reader, peer, chosen, session):
+        if refs.is_marked(turn) and turn.ended:
+            work = refs.whole(reader.store, turn)
+            if not any(step.undone for step in work.steps) and not has_changed(reader, work):
+                yield work
+
+
+def unmarked_since(
+    reader: Reader, peer: Peer, chosen: Sequence[Work], paths: Sequence[bytes]
+) -> Iterator[Work]:
+    """The newer unmarked turns that stand."""
+    for turn in _others_since(reader, peer, chosen):
+        if not refs.is_marked(turn):
             work = refs.whole(reader.store, turn)
             stands = refs.pending(work.steps) and has_changed(reader, work)
             if stands and (not paths or touches(reader, work, paths)):

@@ -54,7 +54,11 @@ def test_a_root_that_was_replaced_is_not_written_to(ws, lib):
     run(ws, "echo b >f; rm -r ../lib/d", "--also", lib)
     lib.rename(ws.root / "away")
     lib.mkdir()
-    assert [each["path"] for each in ws.json("undo", status=3)["conflicts"]] == ["../lib"]
+    report = ws.json("undo", status=3)
+    assert ([each["path"] for each in report["conflicts"]], report["ways_out"]) == (
+        ["../lib"],
+        ["skip_conflicts"],
+    )
     ws.json("undo", "--force", status=4)
     assert os.listdir(lib) == []
 

@@ -303,6 +303,23 @@ def test_a_git_directory_outside_is_named_if_the_turn_changed_it(empty):
     assert report["outcome"] == "partial" and str(repo.ws.out / repo.name) in report["left"][0]["reason"]
 
 
+def test_work_on_a_git_directory_outside_is_named_though_no_file_here_changed(ws):
+    ws.sh("git init -q --separate-git-dir=$OUT/git; echo 1 >f; git add f; git commit -qm 1; git branch feat")
+    ws.mount()
+    with ws.client.turn():
+        for script in ("echo 2 >f", "sleep 0.02; git commit -qam 2"):
+            with ws.client.step(script):
+                ws.sh(script)
+    report = ws.client.undo(dry_run=True)
+    assert str(ws.out / "git") in report["left"][0]["reason"]
+    ws.turn("sleep 0.02; git branch -D feat")
+    ws.turn("git log")
+    report = ws.client.undo()
+    assert [each["ref"] for each in report["targets"] + report["passed_over"]] == ["1", "2"]
+    assert str(ws.out / "git") in report["passed_over"][0]["reason"]
+    assert (ws.client.undo(2)["outcome"], ws.client.undo(3)["outcome"]) == ("partial", "nothing")
+
+
 def test_a_git_that_is_at_work_is_a_conflict_and_no_hook_runs(repo):
     turn = repo.turn(MINE)
     repo.sh(

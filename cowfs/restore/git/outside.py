@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterable, Iterator
 from stat import S_IFREG
 
@@ -97,9 +98,12 @@ def name_what_stays(bench: Bench, plan: Plan) -> None:
     for path, directory in _git_directories(bench, bench.survey.sites):
         if bench.around.relative(directory) is None:
             started, ended = bench.span
-            times = [time for time in _times(directory) if time >= started]
+            for turn in bench.around.turns:
+                started = min(started, int(turn.started * 1e9))
+                ended = max(ended, int((turn.ended or time.time()) * 1e9))
+            times = [each for each in _times(directory) if each >= started]
             where = f"the git directory {directory} lies outside the workspace"
-            if any(time <= ended for time in times):
+            if any(each <= ended for each in times):
                 plan.left.append((path, f"{where}, so the commits, branches and index there stay changed"))
             elif times:
                 plan.notes.append((path, f"{where}, so any commit that this work made there stays"))

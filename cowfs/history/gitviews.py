@@ -36,6 +36,7 @@ class GitDirectory:
         self._contents: dict[Version, Content] = {}
         self._block = lru_cache(_CACHED_BLOCKS)(reader.versions.block)
         self.has_met_the_unknown = False
+        self.why_unknown = "it was rewritten underneath the mount"
 
     def path(self, side: Side | None) -> bytes | None:
         """None for a side that lies elsewhere."""
@@ -117,9 +118,11 @@ class View:
             return None
         # Both times, since a chmod or a copy of the workspace moves only the one.
         is_later = min(version.meta.mtime, version.meta.ctime) > self._until
-        with contextlib.suppress(Unavailable):
-            if not is_later or path in self._witnessed or role_of(path) is Role.OBJECT:
+        if not is_later or path in self._witnessed or role_of(path) is Role.OBJECT:
+            try:
                 return self._directory.read(version, offset, length)
+            except Unavailable as reason:
+                self._directory.why_unknown = str(reason)
         self._directory.has_met_the_unknown = True
         raise Unknown
 
@@ -150,6 +153,7 @@ class Run:
                 self.logged.add(ref_of_log(path))
             elif role is Role.REF and name != PACKED and not name.startswith(b"reftable"):
                 candidates.add(path)
+        self.has_lost_packed_refs = PACKED in touched and before.packed is None
         if PACKED in touched:
             packed = now.packed if after.packed is None else after.packed
             candidates.update(name for name, _ in (before.packed or {}).items() ^ (packed or {}).items())
@@ -234,6 +238,10 @@ class Timeline:
     @property
     def before(self) -> Refs:
         return self.runs[0].before
+
+    @property
+    def why_unknown(self) -> str:
+        return self._directory.why_unknown
 
     @cached_property
     def moves(self) -> dict[bytes, list[tuple[bytes | None, bytes | None]]]:

@@ -285,6 +285,19 @@ def test_branches_return_into_a_fresh_clone_of_a_deleted_repository(repo):
     assert (len(repo.state().stash), repo.log()[0], repo.log("feat")[0]) == (1, "mine", "work")
 
 
+@pytest.mark.parametrize("script", ["git branch -qD old", "git branch -qD old feat; git stash clear"])
+def test_refs_that_were_purged_are_not_claimed_to_be_back(repo, script):
+    repo.sh("git gc -q")
+    turn = repo.turn(script)
+    repo.sh(MINE)
+    done(repo.undo(turn))
+    redo = done(repo.client.redo())["ref"]
+    repo.client.call("quarantine.purge", {})
+    report = repo.client.restore(redo)
+    assert report["outcome"] == "partial" and "refs/heads/old" not in repo.state().refs
+    assert all("purged" in failure["reason"] for failure in report["failures"])
+
+
 def test_a_worktree_outside_is_named_and_keeps_working(repo):
     tree = repo.ws.out / f"{repo.name}-tree"
     for script in (f"git worktree add -q -b side {tree}", f"cd {tree}; {MINE}"):

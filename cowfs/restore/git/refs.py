@@ -9,7 +9,7 @@ from cowfs import api
 from cowfs.git.editing import Update
 from cowfs.git.graph import Ancestry
 from cowfs.git.layout import is_shared
-from cowfs.git.refs import STASH, UNKNOWN, is_id
+from cowfs.git.refs import PACKED, STASH, UNKNOWN, is_id
 from cowfs.git.reftable import Entry
 from cowfs.history.gitevents import Narrator, is_told_of, short_name
 from cowfs.history.gitviews import Timeline
@@ -17,7 +17,6 @@ from cowfs.restore.git.objects import Stock
 
 RESCUED = b"refs/cowfs/rescued/"
 _GONE = "cannot go back: git has pruned what it pointed at, and the history does not hold it"
-_NOT_KNOWN = "cannot go back: it was rewritten underneath the mount, so its earlier value is not known"
 _LONGEST_SEARCH = 100_000  # commits. Giving up costs only a rescue that was not needed.
 
 
@@ -60,6 +59,9 @@ class Tribunal:
         for ref in chosen:
             if ref not in values and is_told_of(ref):
                 self._stay(ref)
+        # Nothing else tells of a ref that was deleted from that file.
+        if any(run.has_lost_packed_refs for run in self._timeline.runs) and self._is_chosen(PACKED):
+            self.verdicts.failures.append(self._not_known(PACKED))
         for ref in {ref for run in self._timeline.runs for ref in (*run.logged, *run.moves)}:
             if self._is_chosen(ref):
                 self._mend_log(ref, stays=ref not in values and (ref in self.wanted or is_held(ref)))
@@ -81,7 +83,7 @@ class Tribunal:
         verdicts.staying.append(ref)
         for old, new in self._timeline.moves[ref]:
             if old == UNKNOWN:
-                verdicts.failures.append((ref, _NOT_KNOWN))
+                verdicts.failures.append(self._not_known(ref))
             elif old and is_id(old):
                 tip = graph.peel(old)[-1]
                 if not self._stock.is_whole(old):
@@ -92,6 +94,9 @@ class Tribunal:
                 holders = (self._now.resolve(ref), new)
                 if not is_kept and not any(self._leads_to(each, tip) for each in holders):
                     self._rescue(ref, old)
+
+    def _not_known(self, ref: bytes) -> tuple[bytes, str]:
+        return ref, f"cannot go back, as its earlier value is not known: {self._timeline.why_unknown}"
 
     def _leads_to(self, value: bytes | None, commit: bytes) -> bool:
         return bool(
@@ -120,7 +125,7 @@ class Tribunal:
                 old, new = run.before.log(ref), run.after.log(ref)
                 is_alike = bool(run.before.stack()) == bool(self._now.stack())
                 if entries is None or old is None or new is None or not is_alike:
-                    self.verdicts.failures += [(ref, _NOT_KNOWN)] * (ref == STASH)
+                    self.verdicts.failures += [self._not_known(ref)] * (ref == STASH)
                     return
                 entries = _taken_back(old, new, entries, ref == STASH, keeps_own=stays and ref != STASH)
         if present is None or entries is None:

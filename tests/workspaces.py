@@ -17,6 +17,7 @@ from cowfs.linux.unmount import abort_connection
 from cowfs.locate import find_mount, is_within, mounts
 
 COWFS = str(Path(sys.executable).with_name("cowfs"))
+COMMAND_SECONDS = int(os.environ.get("COWFS_TEST_COMMAND_SECONDS", 100))  # An emulated machine needs more.
 GIT_IDENTITY = {
     f"GIT_{role}_{field}": value
     for role in ("AUTHOR", "COMMITTER")
@@ -109,7 +110,7 @@ class Workspace:
             directory.mkdir(exist_ok=True)
         self._under = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         self.under = Path(f"/proc/{os.getpid()}/fd/{self._under}")
-        self.client = Client(self.path, timeout=100)
+        self.client = Client(self.path, timeout=COMMAND_SECONDS)
 
     def __truediv__(self, name):
         return self.path / name
@@ -117,7 +118,13 @@ class Workspace:
     def cowfs(self, *args, status=0, **options):
         """Runs the CLI on this workspace and requires `status`, unless that is None."""
         command = [COWFS, "-C", str(self.path), *map(str, args)]
-        options = {"cwd": "/", "text": True, "errors": "surrogateescape", "timeout": 100, **options}
+        options = {
+            "cwd": "/",
+            "text": True,
+            "errors": "surrogateescape",
+            "timeout": COMMAND_SECONDS,
+            **options,
+        }
         done = subprocess.run(command, capture_output=True, **options)
         assert status is None or done.returncode == status, (done.returncode, done.stdout, done.stderr)
         return done
@@ -142,7 +149,7 @@ class Workspace:
             capture_output=True,
             text=True,
             errors="surrogateescape",
-            timeout=100,
+            timeout=COMMAND_SECONDS,
         )
         assert done.returncode == 0, (script, done.stdout, done.stderr)
         return done.stdout.strip()

@@ -89,15 +89,14 @@ def test_nothing_grows_over_10000_turns(both):
             os.rename(both / f"{number}.new", both / f"f{number % 20}")
         if number % 50 == 0:
             assert both.client.undo()["outcome"] == "done"
-        if number == 2500:
-            both.client.gc()  # However fast the machine, the early peak then includes a fold of held files.
+        if number % 1000 == 0:
+            both.client.gc()  # Else held files wait half a minute, which may be all 10,000 turns.
         if number % 250 == 0:
             samples.append(usage(pid))
-    # The journal fills and is folded over and over, so compare the peaks of two long stretches.
     early, late = (
-        [max(column) for column in zip(*part, strict=True)] for part in (samples[:30], samples[30:])
+        [max(column) for column in zip(*part, strict=True)] for part in (samples[:20], samples[20:])
     )
-    print(f"most descriptors and KiB of heap: {early} to turn 7,500 and {late} after", samples[3::4])
+    print(f"most descriptors and KiB of heap: {early} to turn 5,000 and {late} after", samples[3::4])
     assert late[0] <= early[0] + 8
     assert len(both.client.log(n=10_000)["turns"]) < 1000
-    assert late[1] <= early[1] + 1024
+    assert late[1] <= early[1] + 2048

@@ -33,7 +33,7 @@ def _warm(measure: str, script: Callable[[], str]) -> Row:
                 for name in trial.interleaved(places):
                     trial.time_work(measure, size, name, places[name], script())
 
-    return Row(run, repeats=5)
+    return Row(run, repeats=21)
 
 
 def _fresh(

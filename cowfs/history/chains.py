@@ -24,6 +24,7 @@ class Chains:
         self._objects: dict[int, Object] = {}
         self._chains: dict[int, list[Change]] = {}  # newest first
         self._paths: dict[tuple[int, int], bytes] = {}
+        self.changes_read = 0
 
     def object(self, oid: int) -> Object:
         record = self._objects.get(oid)
@@ -47,6 +48,7 @@ class Chains:
             if change is None or change.previous >= seq:
                 raise damaged(f"change {seq} is missing")
             chain.append(change)
+            self.changes_read += 1
             seq = change.previous
         return chain
 

@@ -73,6 +73,20 @@ def test_reload_and_back_keep_the_filter_the_pages_the_ticks_and_the_place(ws, s
     is_as_it_was()
 
 
+def test_back_before_the_timeline_is_redrawn_marks_the_right_turn(ws, serve, page):
+    for name in ("first", "second"):
+        ws.mount().turn(f"touch {name}", name)
+    page.goto(f"{serve().url}#ref=1")
+    chosen = page.locator(".entry[aria-current]")
+    expect(chosen).to_contain_text("first")
+    page.evaluate("() => { window.answering = fetch; window.fetch = () => new Promise(() => {}); }")
+    page.keyboard.press("k")
+    expect(chosen).to_contain_text("second")
+    page.wait_for_timeout(500)
+    page.evaluate("() => { window.fetch = answering; history.back(); }")
+    expect(chosen).to_contain_text("first")
+
+
 def test_a_turn_that_arrives_moves_nothing(ws, serve, page):
     long_history(ws.mount())
     page.goto(f"{serve().url}#ref=1")

@@ -137,6 +137,11 @@ export class Timeline {
   #newestRefresh = 0;
   element = h("div.timeline", {}, this.#filters.element, this.#list, this.#hint, this.#paging);
 
+  constructor() {
+    // A key marks its entry at once. Back may then return to the address that was last drawn.
+    addEventListener("hashchange", () => (this.#known = { ...this.#known, hash: null }));
+  }
+
   get filtered() {
     return FILTERS.some((name) => route()[name]);
   }

@@ -14,6 +14,7 @@ from cowfs.fs.roll import Roll
 from cowfs.fs.watch import Watcher
 from cowfs.linux import libc
 from cowfs.linux.threads import inside_the_mount
+from cowfs.tree.nodes import UNCOUNTED
 
 
 class Inheritance(NamedTuple):
@@ -79,9 +80,11 @@ class Takeover:
         invalidator.now(self._watcher.take_stale())
         with self._recorder.lock:
             for node in forgotten:
-                self._recorder.tree.forget(node, 0)
+                if node.lookups == UNCOUNTED:  # Otherwise its number has been handed out again since.
+                    self._recorder.tree.forget(node, 0)
             self._roll.renew()  # Not before: its old stamps would tell the next daemon what is stale.
         self._recalled.doubtful.clear()
+        self._recalled.nameless.clear()
 
     def _is_known(self, node_id: int) -> bool:
         return any(door.knows(node_id) for door in self._doors)

@@ -11,7 +11,7 @@ import mmap
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
-from stat import S_IFDIR
+from stat import S_IFDIR, S_IFREG
 from struct import Struct
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ Known = tuple[int, int, bool]  # stamp, generation, is reborn
 
 
 class Recalled(NamedTuple):
-    nameless: list[Node]  # the files that only a descriptor holds
+    nameless: list[Node]  # the files that only a descriptor holds, and those that are gone
     doubtful: dict[tuple[Node, bytes], Node | None]  # names that the kernel may have wrong, and what each is
 
 
@@ -133,7 +133,15 @@ class Roll:
         for directory_id, name in in_flight:
             if (parent := tree.nodes.get(directory_id)) and (node := doubtful.pop((parent, name), None)):
                 self._note(node, parent, name)
-        return Recalled([node for fd in descriptors if (node := self._recall_nameless(fd, known))], doubtful)
+        nameless = [node for fd in descriptors if (node := self._recall_nameless(fd, known))]
+        nameless += [self._recall_lost(each, known[each]) for each in known.keys() - tree.nodes.keys()]
+        return Recalled(nameless, doubtful)
+
+    def _recall_lost(self, node_id: int, was: Known) -> Node:
+        """The kernel may still have its pages. A file that gets its number must be a new generation."""
+        node = self._tree.nodes[node_id] = Node(node_id, S_IFREG)
+        node.lookups, node.generation = UNCOUNTED, was[1]
+        return node
 
     def _recall_name(
         self, directory: Node, name: bytes, known: dict[int, Known], watch: Callable[[Node], None]

@@ -177,6 +177,31 @@ def test_what_changed_underneath_meanwhile_shows(ws):
     eventually(lambda: (ws / "d/edited").read_text() == "4\n")
 
 
+def test_a_file_that_took_a_deleted_ones_number_meanwhile_is_not_mistaken_for_it(ws):
+    ws.sh("echo 1 >old")
+    number = (ws.under / "old").stat().st_ino
+    daemon = ws.mount().client.status()["pid"]
+    old = os.open(ws / "old", os.O_RDWR)
+    try:
+        assert os.read(old, 9) == b"1\n"
+        os.kill(daemon, signal.SIGSTOP)
+        # No child is started: closing its copy of `old` would wait for the stopped daemon.
+        (ws.under / "old").unlink()
+        for n in range(100):
+            (ws.under / f"new{n}").write_text("3\n")
+        kill(daemon)
+        heirs = [each.name for each in os.scandir(ws.under) if each.inode() == number]
+        if not heirs:
+            pytest.skip("this filesystem did not reuse the inode number")
+        assert (ws / heirs[0]).read_text() == "3\n"
+        with pytest.raises(OSError):
+            os.pwrite(old, b"x", 0)
+    finally:
+        with contextlib.suppress(OSError):
+            os.close(old)
+    assert (ws.under / heirs[0]).read_text() == "3\n"
+
+
 def test_sessions_keep_their_processes_and_steps(ws):
     ws.mount()
     command = [

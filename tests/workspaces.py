@@ -72,6 +72,15 @@ def eventually(condition, seconds=10):
     return result
 
 
+def read_each(directory, read):
+    """By path. A thread or a descriptor that goes from /proc after it was listed is left out."""
+    found = {}
+    for entry in Path(directory).iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            found[entry] = read(entry)
+    return found
+
+
 def guardian_of(daemon):
     def find():
         listed = subprocess.run(["pgrep", "-P", str(daemon), "-x", "cowfs-guardian"], capture_output=True)

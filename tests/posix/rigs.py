@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
-from workspaces import COWFS, eventually, kill_for_good
+from workspaces import COWFS, eventually, kill_for_good, read_each
 
 import cowfs
 from cowfs.linux.processes import start_time
@@ -99,10 +99,13 @@ def like_a_desktop(scratch):
 @contextlib.contextmanager
 def frozen(pid):
     """Stops a daemon, so that it hears of all that happens meanwhile at once."""
+
+    def is_stopped(task):
+        return "\nState:\tT" in (task / "status").read_text()
+
     os.kill(pid, signal.SIGSTOP)
     try:
-        tasks = Path(f"/proc/{pid}/task")
-        eventually(lambda: all("\nState:\tT" in (task / "status").read_text() for task in tasks.iterdir()))
+        eventually(lambda: all(read_each(f"/proc/{pid}/task", is_stopped).values()))
         yield
     finally:
         os.kill(pid, signal.SIGCONT)

@@ -4,12 +4,11 @@ import subprocess
 import time
 from pathlib import Path
 
-from workspaces import eventually, guardian_of
+from workspaces import eventually, guardian_of, read_each
 
 
 def wakings(*pids):
-    tasks = [task for pid in pids for task in Path(f"/proc/{pid}/task").iterdir()]
-    return {task: (task / "schedstat").read_text() if task.exists() else "" for task in tasks}
+    return [read_each(f"/proc/{pid}/task", lambda task: (task / "schedstat").read_text()) for pid in pids]
 
 
 def falls_asleep(*pids):

@@ -5,7 +5,7 @@ import os
 import socket
 
 import pytest
-from workspaces import eventually
+from workspaces import eventually, read_each
 
 from cowfs import CowfsError
 from tests.socket.wires import code_of, request
@@ -97,9 +97,7 @@ def test_a_client_that_stops_reading_is_cut_off(ws, connect):
     descriptors = f"/proc/{ws.client.status()['pid']}/fd"
 
     def sockets():
-        return sum(
-            entry.is_symlink() and "socket:" in os.readlink(entry) for entry in os.scandir(descriptors)
-        )
+        return sum(target.startswith("socket:") for target in read_each(descriptors, os.readlink).values())
 
     before, deaf = sockets(), connect()
     deaf.call("whoami")

@@ -25,7 +25,7 @@ from cowfs.daemon.supervisor import Supervisor
 from cowfs.daemon.will import Will
 from cowfs.errors import CowfsError
 from cowfs.fs.mount import Mount
-from cowfs.linux import processes
+from cowfs.linux import libc, processes
 from cowfs.linux.threads import inside_the_mount
 from cowfs.service import chores, collecting, folding, marking, params, resting, roots
 from cowfs.service.status import status as describe_status
@@ -165,7 +165,10 @@ class Daemon:
             if not resting.is_quiet(self._workspace.store):
                 return 0
             self._rest()
-            return resting.seconds_until_due(self._workspace)
+            wait = resting.seconds_until_due(self._workspace)
+        if wait > 0:
+            libc.trim_heap()  # glibc would keep the pages of the busiest moment.
+        return wait
 
     def _reap(self) -> float:
         if not self._stopping.acquire(blocking=False):

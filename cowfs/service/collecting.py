@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from cowfs import api
 from cowfs.errors import CowfsError
+from cowfs.linux import libc
 from cowfs.service import folding, params
 from cowfs.service.checking import mend
 from cowfs.service.workspace import Peer, Workspace
@@ -61,7 +62,8 @@ def _give_back_free_pages(workspace: Workspace) -> None:
     tables = workspace.store.tables
     if workspace.store.has_room_for_a_copy():
         try:
-            return tables.compact()
+            tables.compact()
+            return libc.trim_heap()  # The copy went through the heap.
         except OSError as error:
             if error.errno not in OUT_OF_SPACE:
                 raise

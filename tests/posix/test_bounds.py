@@ -78,10 +78,18 @@ def test_memory_is_given_back_after_a_large_undo(ws):
     eventually(lambda: usage(pid)[1] - before < grown * 0.75, 40)
 
 
+def usage_at_rest(status):
+    """While work goes on, the heap also has what waits to be folded, and how much depends on the clock."""
+    store = Path(status["store"])
+    eventually(lambda: not [*store.glob("held/*"), *store.glob("journal.*")], 120)
+    time.sleep(0.5)  # Memory is given back just after the last fold.
+    return usage(status["pid"])
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_nothing_grows_over_10000_turns(both):
-    pid = both.mount("--keep-turns", "100").client.status()["pid"]
+    status = both.mount("--keep-turns", "100").client.status()
     samples = []
     for number in range(1, 10_001):
         with both.client.turn(f"turn {number}"):
@@ -90,13 +98,9 @@ def test_nothing_grows_over_10000_turns(both):
         if number % 50 == 0:
             assert both.client.undo()["outcome"] == "done"
         if number % 1000 == 0:
-            both.client.gc()  # Else held files wait half a minute, which may be all 10,000 turns.
-        if number % 250 == 0:
-            samples.append(usage(pid))
-    early, late = (
-        [max(column) for column in zip(*part, strict=True)] for part in (samples[:20], samples[20:])
-    )
-    print(f"most descriptors and KiB of heap: {early} to turn 5,000 and {late} after", samples[3::4])
+            samples.append(usage_at_rest(status))
+    early, late = ([max(column) for column in zip(*part, strict=True)] for part in (samples[:5], samples[5:]))
+    print(f"most descriptors and KiB of heap: {early} to turn 5,000 and {late} after", samples)
     assert late[0] <= early[0] + 8
     assert len(both.client.log(n=10_000)["turns"]) < 1000
     assert late[1] <= early[1] + 2048

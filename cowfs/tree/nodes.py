@@ -1,44 +1,32 @@
-"""The inodes of the real directory that are in use, and descriptors for them.
+"""The inodes of the real directory that are in use, and the names by which they are known."""
 
-Every access is one name below a directory's descriptor and follows no symlink: a path that climbed
-back to the workspace would land in our own mount and deadlock.
-"""
-
-import contextlib
 import errno
 import os
-import resource
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from stat import S_IFDIR, S_IFREG, S_IMODE
-from typing import TypeVar
+from collections.abc import Callable
+from stat import S_IFDIR, S_IFREG
 
 from cowfs.store.records import ROOT, Xattrs
+from cowfs.tree.descriptors import OPEN_FLAGS, PATH, READ, WRITE, Descriptors
+from cowfs.tree.inode import KIND_MASK, Node, stale, stamp_of
+
+__all__ = [
+    "KIND_MASK",
+    "PATH",
+    "READ",
+    "ROOT_ID",
+    "UNCOUNTED",
+    "WRITE",
+    "Node",
+    "Tree",
+    "is_further_root",
+    "stale",
+    "stamp_of",
+]
 
 ROOT_ID = 1
-KIND_MASK = 0o170000
-PATH, READ, WRITE = range(3)
-_OPEN_FLAGS = [
-    flags | os.O_NOFOLLOW | os.O_CLOEXEC | os.O_NONBLOCK | os.O_NOCTTY
-    for flags in (os.O_PATH, os.O_RDONLY, os.O_RDWR)
-]
-_KINDS = [bits << 12 for bits in range(16)]  # shared, so that a node holds no integer of its own for it
-_MOST_DESCRIPTORS = 2048
 _DEVICE_SHIFT = 52
 _DEVICE_INDEXES = 1021
 UNCOUNTED = 2**40  # the `lookups` of a node that an earlier daemon handed out
-
-Result = TypeVar("Result")
-
-
-def stale() -> OSError:
-    """ESTALE makes the kernel look the path up afresh and try once more."""
-    return OSError(errno.ESTALE, "it was moved or replaced underneath the mount")
-
-
-def stamp_of(info: os.stat_result) -> int:
-    """Differs after any change to the inode, as no process can set a ctime."""
-    return info.st_ctime_ns + info.st_size
 
 
 def is_further_root(name: bytes) -> bool:
@@ -46,81 +34,22 @@ def is_further_root(name: bytes) -> bool:
     return name == b".." or name.startswith(b"../")
 
 
-def _let_go(fd: int) -> None:
-    """A network filesystem may fail a close. The descriptor is gone all the same."""
-    try:  # noqa: SIM105
-        os.close(fd)
-    except OSError:
-        pass
-
-
-class Node:
-    __slots__ = (
-        "access",
-        "children",
-        "end_has_moved",
-        "fd",
-        "generation",
-        "grafts",
-        "held",
-        "id",
-        "is_reborn",
-        "kind",
-        "links",
-        "lookups",
-        "name",
-        "oid",
-        "parent",
-        "stamp",
-        "watch",
-    )
-
-    def __init__(self, node_id: int, mode: int, stamp: int = 0) -> None:
-        self.id = node_id
-        self.kind = _KINDS[mode >> 12]
-        self.stamp = stamp  # of the state that the kernel may have cached
-        self.parent: Node | None = None
-        self.name = b""
-        self.links: list[tuple[Node, bytes]] | None = None  # its other names
-        self.children: dict[bytes, Node] | None = {} if self.kind == S_IFDIR else None
-        self.grafts: dict[bytes, Node] | None = None  # names never looked up on the disk; it keeps the node
-        self.lookups = 0  # the kernel's references
-        self.held = False  # by a query or a restore
-        self.generation = 0
-        self.is_reborn = False  # the kernel still means the generation before
-        self.end_has_moved = False  # behind the back of the kernel, which may append at the old one
-        self.oid = 0  # 0 until history has been asked who this is
-        self.fd = -1
-        self.access = -1
-        self.watch = 0
-
-
-class Tree:
+class Tree(Descriptors):
     """Not thread-safe: callers hold the gate's lock."""
 
     def __init__(self, root_fd: int) -> None:
+        super().__init__()
         info = os.fstat(root_fd)
         self._device, self._root_ino = info.st_dev, info.st_ino
         self.other_devices: dict[int, int] = {}
         self.root = Node(ROOT_ID, info.st_mode, stamp_of(info))
         self.root.fd, self.root.access, self.root.oid, self.root.lookups = root_fd, READ, ROOT, 1
         self.nodes = {ROOT_ID: self.root}
-        self._open: OrderedDict[Node, None] = OrderedDict()
-        self._writable: set[Node] = set()
-        self._pinned: set[Node] = set()
         self.grafted: set[Node] = set()
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most_open = max(16, min(limit // 4, _MOST_DESCRIPTORS))
-        self._most_pinned = limit // 2
-        self._uid = os.geteuid()
         self.outdated: set[Node] = set()  # changed underneath, and still in the kernel's cache
         self.outdated_names: set[tuple[Node, bytes]] = set()
         self.on_name: Callable[[Node, Node, bytes], None] = lambda node, directory, name: None
         self.on_drop: Callable[[Node], None] = lambda node: None
-        self.on_restamp: Callable[[Node, os.stat_result, os.stat_result], None] = lambda *_: None
-        self.while_lent: Callable[[Node, os.stat_result, int], contextlib.AbstractContextManager[None]] = (
-            lambda *_: contextlib.nullcontext()
-        )
 
     def close(self) -> None:
         for node in [*self._open, *self._pinned, self.root]:
@@ -168,7 +97,7 @@ class Tree:
         node = parent.children.get(name) if parent.children else None
         if node and node.fd < 0 and node.kind == S_IFREG and not parent.grafts:
             try:
-                fd = os.open(name, _OPEN_FLAGS[READ], dir_fd=self.fd(parent))
+                fd = os.open(name, OPEN_FLAGS[READ], dir_fd=self.fd(parent))
             except OSError:
                 pass  # The longer way says why.
             else:
@@ -280,12 +209,6 @@ class Tree:
     def names(node: Node) -> list[tuple[Node, bytes]]:
         return [] if node.parent is None else [(node.parent, node.name), *(node.links or ())]
 
-    @staticmethod
-    def ancestry(node: Node | None) -> Iterator[Node]:
-        while node is not None:
-            yield node
-            node = node.parent
-
     def path(self, node: Node, name: bytes = b"") -> bytes:
         parts = [part for part in (name, *(each.name for each in self.ancestry(node))) if part]
         return b"/".join(reversed(parts))
@@ -326,16 +249,6 @@ class Tree:
         if not keep_parent:
             self.prune(parent)
 
-    def pin(self, node: Node) -> None:
-        """Keeps the descriptor of a node that has lost its name: it may be open, and cannot be reopened."""
-        if node in self._open and len(self._pinned) < self._most_pinned:
-            del self._open[node]
-            self._pinned.add(node)
-
-    def unpin(self, node: Node) -> None:
-        self._pinned.discard(node)
-        self._open[node] = None
-
     def forget(self, node: Node, count: int) -> None:
         """The kernel has let go of `count` references."""
         if node.lookups < UNCOUNTED:
@@ -361,121 +274,6 @@ class Tree:
             while (parent := node.parent) is not None:
                 self.detach(parent, node.name)
                 waiting.append(parent)
-
-    # Descriptors
-
-    def fd(self, node: Node, access: int = PATH) -> int:
-        """Borrowed: it stays open through the next few calls, and no longer."""
-        if node.access >= access:
-            if node in self._open:
-                self._open.move_to_end(node)
-            return node.fd
-        if node.kind != S_IFREG and access > (READ if node.kind == S_IFDIR else PATH):
-            raise OSError(errno.EISDIR if node.kind == S_IFDIR else errno.EINVAL, "not a regular file")
-        # A directory is listed or changed soon after it is entered, so it is opened once for all of that.
-        tried = READ if node.kind == S_IFDIR else access
-        try:
-            fd, access = self._open_node(node, tried), tried
-        except PermissionError:
-            fd = self._open_with_access(node, access)
-        self.keep(node, fd, access)
-        return fd
-
-    def keep(self, node: Node, fd: int, access: int) -> None:
-        if node.fd >= 0:
-            _let_go(node.fd)
-        node.fd, node.access = fd, access
-        if access == WRITE:
-            self._writable.add(node)
-        if node not in self._pinned:
-            self._open[node] = None
-            self._open.move_to_end(node)
-            if len(self._open) > self._most_open:
-                self._close(next(iter(self._open)))
-
-    def _open_node(self, node: Node, access: int) -> int:
-        if node.fd >= 0:
-            return os.open(b"/proc/self/fd/%d" % node.fd, _OPEN_FLAGS[access] & ~os.O_NOFOLLOW)
-        while (parent := node.parent) is not None:
-            if parent.fd < 0:
-                self._reopen_directory(parent)
-            fd = self._open_checked(node, self.fd(parent), access)
-            if fd >= 0:
-                return fd
-            self.lost_underneath(parent, node.name, keep_parent=True, keep_node=True)
-        raise stale()
-
-    def _open_checked(self, node: Node, directory: int, access: int) -> int:
-        try:
-            fd = os.open(node.name, _OPEN_FLAGS[access], dir_fd=directory)
-        except OSError as error:
-            if error.errno in (errno.ENOENT, errno.ELOOP, errno.EISDIR, errno.ENXIO):
-                return -1
-            raise
-        info = os.fstat(fd)
-        if self.id_of(info) == node.id and info.st_mode & KIND_MASK == node.kind:
-            return fd
-        os.close(fd)
-        return -1
-
-    def _reopen_directory(self, directory: Node) -> None:
-        """Walks down from the nearest open ancestor, keeping only the last, lest depth flush the cache."""
-        closed = []
-        for ancestor in self.ancestry(directory):
-            if ancestor.fd >= 0:
-                break
-            closed.append(ancestor)
-        else:
-            raise stale()
-        opened_here = False
-        for node in reversed(closed):
-            self.fd(node)
-            if opened_here and node.parent:
-                self._close(node.parent)
-            opened_here = True
-
-    def _open_with_access(self, node: Node, access: int) -> int:
-        """The kernel has checked the caller's rights; a file opened before a chmod must go on working."""
-        if node.fd < 0:
-            if node.parent is None:
-                raise stale()
-            self.keep(node, self.with_access(node.parent, lambda: self._open_node(node, PATH)), PATH)
-        if access == PATH:
-            return os.dup(node.fd)
-        return self.with_access(node, lambda: self._open_node(node, access))
-
-    def with_access(self, node: Node, action: Callable[[], Result]) -> Result:
-        """Runs `action` with the owner's permission bits lent to `node`, which a user's daemon may need."""
-        path = b"/proc/self/fd/%d" % self.fd(node)
-        before = os.fstat(node.fd)
-        needed = 0o700 if node.kind == S_IFDIR else 0o600
-        if before.st_uid != self._uid or before.st_mode & needed == needed:
-            return action()
-        with self.while_lent(node, before, S_IMODE(before.st_mode) | needed):
-            os.chmod(path, S_IMODE(before.st_mode) | needed)
-            try:
-                return action()
-            finally:
-                os.chmod(b"/proc/self/fd/%d" % self.fd(node), S_IMODE(before.st_mode))
-                after = os.fstat(node.fd)
-                if node.stamp == stamp_of(before):
-                    node.stamp = stamp_of(after)
-                self.on_restamp(node, before, after)
-
-    def _close(self, node: Node) -> None:
-        self._open.pop(node, None)
-        self._pinned.discard(node)
-        self._writable.discard(node)
-        _let_go(node.fd)
-        node.fd = node.access = -1
-
-    def stop_writing(self) -> None:
-        """A file that we hold open for writing cannot be executed underneath the mount (ETXTBSY)."""
-        for node in list(self._writable):
-            self._writable.discard(node)
-            if node.access == WRITE:
-                with contextlib.suppress(OSError):
-                    self.keep(node, self._open_node(node, PATH), PATH)
 
     # Attributes
 
@@ -504,12 +302,6 @@ class Tree:
         if not keys:
             return {}
         return self.retrying(node, lambda: {os.fsencode(k): os.getxattr(self.handle(node), k) for k in keys})
-
-    def retrying(self, node: Node, action: Callable[[], Result]) -> Result:
-        try:
-            return action()
-        except PermissionError:
-            return self.with_access(node, action)
 
     def listing(self, directory: Node) -> list[bytes]:
         fd = self.fd(directory, READ)

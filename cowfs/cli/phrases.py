@@ -4,6 +4,8 @@ import os
 import shlex
 import time
 
+from cowfs.text.notices import shortened as shortened
+
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
@@ -19,10 +21,6 @@ def moment(seconds: float) -> str:
     """Local time, with the date unless it is today's."""
     then = time.localtime(seconds)
     return time.strftime("%H:%M:%S" if then[:3] == time.localtime()[:3] else "%Y-%m-%d %H:%M", then)
-
-
-def shortened(text: str, width: int = 60) -> str:
-    return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def titled(ref: int | str, label: str = "") -> str:

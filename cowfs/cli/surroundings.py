@@ -10,16 +10,9 @@ from cowfs.cli.phrases import counted, shell_word, shortened
 from cowfs.cli.terminal import Stream
 from cowfs.locate import is_within
 from cowfs.store import registry
+from cowfs.text.notices import obstacles
 
 _MOST_NAMED = 5
-_OBSTACLES = {
-    "record_lock": "{process} holds a lock on {path} underneath the mount, so changes to it through the "
-    "mount are refused until it lets go. Stop it, or restart it inside the mount",
-    "flock": "{process} holds a flock on {path} underneath the mount, which programs inside cannot see, so "
-    "they may take the same lock. Stop it, or restart it inside the mount",
-    "socket": "{process} bound the socket {path} underneath the mount, and connections through the mount "
-    "are refused. Restart it inside the mount",
-}
 
 
 def partial_repository(workspace: str) -> Iterator[str]:
@@ -46,15 +39,6 @@ def failing_tools(workspace: str) -> Iterator[str]:
     for remedy in toolchains.remedies(workspace, workspace):
         if remedy.is_needed:
             yield f"{remedy.tool} {remedy.trouble}. The remedy: {remedy.fix}"
-
-
-def obstacles(status: api.Status) -> Iterator[str]:
-    found = status.get("obstacles", [])  # An older daemon has none.
-    for each in found[: listing.SHORT_LIST]:
-        process = f"process {each['pid']} ({shortened(each['command'], 40)})"
-        yield _OBSTACLES[each["kind"]].format(process=process, path=each["path"])
-    if len(found) > listing.SHORT_LIST:
-        yield f"and {len(found) - listing.SHORT_LIST:,} more like these; `cowfs status --json` lists them"
 
 
 def without(status: api.Status, pids: Container[int]) -> api.Status:

@@ -1,7 +1,21 @@
 """Sentences that the service and the front ends both say."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+_MOST_OBSTACLES = 20
+_OBSTACLES = {
+    "record_lock": "{process} holds a lock on {path} underneath the mount, so changes to it through the "
+    "mount are refused until it lets go. Stop it, or restart it inside the mount",
+    "flock": "{process} holds a flock on {path} underneath the mount, which programs inside cannot see, so "
+    "they may take the same lock. Stop it, or restart it inside the mount",
+    "socket": "{process} bound the socket {path} underneath the mount, and connections through the mount "
+    "are refused. Restart it inside the mount",
+}
+
+
+def shortened(text: str, width: int = 60) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def interruption(restore: Mapping[str, Any]) -> str:
@@ -13,3 +27,13 @@ def interruption(restore: Mapping[str, Any]) -> str:
         f"restore {restore['ref']} ({restore['label']}) was interrupted and {state}, "
         f"{effect}: run the {restore['action']} again"
     )
+
+
+def obstacles(status: Mapping[str, Any]) -> Iterator[str]:
+    """Of an `api.Status`."""
+    found = status.get("obstacles", [])  # An older daemon has none.
+    for each in found[:_MOST_OBSTACLES]:
+        process = f"process {each['pid']} ({shortened(each['command'], 40)})"
+        yield _OBSTACLES[each["kind"]].format(process=process, path=each["path"])
+    if len(found) > _MOST_OBSTACLES:
+        yield f"and {len(found) - _MOST_OBSTACLES:,} more like these; `cowfs status --json` lists them"

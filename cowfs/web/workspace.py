@@ -11,6 +11,7 @@ from cowfs import api
 from cowfs.client import Client
 from cowfs.daemon import known
 from cowfs.errors import CowfsError
+from cowfs.text.notices import obstacles
 from cowfs.web.bypassers import only_waits_for_cowfs
 
 _RESUBSCRIBE_SECONDS = 1.0
@@ -34,6 +35,7 @@ class Workspace:
         # Once unmounted, nothing else leads to a store that was given with `mount --store`.
         self.client.store = status["store"]
         status["bypassers"] = [each for each in status["bypassers"] if not only_waits_for_cowfs(each["pid"])]
+        status["warnings"] += obstacles(status)
         return status
 
     def recent_paths(self) -> list[str]:

@@ -1,5 +1,6 @@
 """The page says what happened, and claims no more than it knows."""
 
+import fcntl
 import os
 import re
 import signal
@@ -206,3 +207,15 @@ def test_an_ordinary_run_raises_no_alarm_but_a_bypasser_is_named(ws, serve, page
         expect(page.locator(".entry.turn").first).to_contain_text("ordinary")
         expect(header).to_have_text(re.compile("recording$"))
         expect(page.locator("#alerts")).to_be_empty()
+
+
+def test_a_lock_held_underneath_is_an_alert_until_it_is_let_go(ws, serve, page):
+    with open(ws / "<b>app.db", "w") as database:
+        fcntl.lockf(database, fcntl.LOCK_EX)
+        ws.mount()
+        page.goto(serve().url)
+        alerts = page.locator("#alerts")
+        expect(alerts).to_contain_text(f"process {os.getpid()} ")
+        expect(alerts).to_contain_text("holds a lock on <b>app.db underneath the mount")
+    ws.turn("touch later")
+    expect(alerts).to_be_empty()

@@ -16,7 +16,7 @@ from cowfs.linux import holders
 from cowfs.restore.plan import Action, Plan
 from cowfs.restore.unit import Bench, Unit
 from cowfs.store.chunks import Unavailable
-from cowfs.store.records import meta_of
+from cowfs.store.records import Change, meta_of
 
 _PATHS_LISTED = 10
 
@@ -46,9 +46,9 @@ class Whole(Unit):
         if not any(map(self._matters, self.deltas)):
             return [] if self._holders or self.kept else self._judged(self.deltas, Plan(), force=False)
         strangers = [(path, entry) for path, entry in files if self._is_unaccounted_for(path, entry)]
-        obstacles = [
-            (delta.path, self._blame(delta)) for delta in reader.net(self.kept) if self._matters(delta)
-        ]
+        # The newest is named. An older one may be an undo's, which a redo has since taken back.
+        later = sorted(filter(self._matters, reader.net(self.kept)), key=lambda each: -_cause(each).seq)
+        obstacles = [(delta.path, self._blame(delta)) for delta in later]
         obstacles += [(self._path(entry), "changed underneath the mount") for _, entry in strangers]
         deltas: Sequence[Delta] = self.deltas
         if self.kept and (obstacles or not self.has_moved):
@@ -129,10 +129,8 @@ class Whole(Unit):
                         yield self._inner(self._path(entry)), entry
 
     def _blame(self, delta: Delta) -> str:
-        side = delta.new or delta.old
-        assert side and side.version.change
         verb = "deleted" if delta.new is None else "made" if delta.old is None else "changed again"
-        return f"{verb} {self.bench.judge(Plan()).author(side.version.change)}"
+        return f"{verb} {self.bench.judge(Plan()).author(_cause(delta))}"
 
     def _is_unaccounted_for(self, path: bytes, entry: Entry) -> bool:
         """Whether it was written since the work began, in a way that the history did not see."""
@@ -228,6 +226,12 @@ class Whole(Unit):
                     "holders": [{"pid": pid, "command": holders.command_of(pid)} for pid in self._holders],
                 }
             )
+
+
+def _cause(delta: Delta) -> Change:
+    side = delta.new or delta.old
+    assert side and side.version.change
+    return side.version.change
 
 
 def _is_folder(delta: Delta) -> bool:

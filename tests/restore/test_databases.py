@@ -1,7 +1,9 @@
-"""Real SQLite through a real mount. tests/restore/test_planner.py has the rules for every kind of unit."""
+"""Real SQLite and LMDB through a real mount. test_planner.py has the rules for every kind of unit."""
 
 import sqlite3
 
+import lmdb
+import pytest
 from behaviour.scenes import done, entry, refused
 
 CREATE = "sqlite3 db 'pragma journal_mode=wal; create table t(x); insert into t values (1)'"
@@ -55,3 +57,36 @@ def test_a_unit_that_fails_halfway_is_taken_back(ws):
     finally:
         ws.sh("chattr -i $UNDER/db-wal")
     assert rows(ws) == ["ok", "1", "2", "3", "4"]
+
+
+def test_a_conflict_names_the_latest_work_and_not_an_undo_that_was_taken_back(ws):
+    ws.sh("echo MANIFEST-000002 >CURRENT")
+    first = ws.mount().turn("echo 1 >000003.log")
+    done(ws.client.undo())
+    done(ws.client.redo())
+    later = ws.turn("rm 000003.log; echo 1 >000004.ldb")
+    assert f"in turn {later}; this LevelDB" in ws.cowfs("undo", first, status=3).stdout
+
+
+@pytest.mark.parametrize("options", [{}, {"subdir": False}, {"writemap": True}], ids=str)
+def test_lmdb_goes_back_whole_and_only_while_it_is_closed(ws, options):
+    def opened():
+        return lmdb.open(str(ws / "db"), map_size=1 << 20, **options)
+
+    def keys_after_putting(*keys):
+        with opened() as environment, environment.begin(write=bool(keys)) as transaction:
+            for key in keys:
+                transaction.put(key, key * 5000)
+            return [key for key, _ in transaction.cursor()]
+
+    keys_after_putting(b"a")
+    with ws.mount().client.turn() as first:
+        keys_after_putting(b"b")
+    with ws.client.turn() as later:
+        keys_after_putting(b"c")
+    assert "goes back only whole" in ws.cowfs("undo", first["id"], status=3).stdout
+    with opened():
+        assert "is open in" in ws.cowfs("undo", later["id"], status=3).stdout
+    assert keys_after_putting() == [b"a", b"b", b"c"]
+    done(ws.client.undo(first["id"], force=True))
+    assert keys_after_putting(b"d") == [b"a", b"d"]

@@ -250,7 +250,9 @@ def test_long_histories_large_turns_and_large_files_come_in_pages(ws, serve, pag
     press(card(page, "big.txt"), "After")
     dialog = page.get_by_role("dialog")
     expect(dialog.locator("pre")).to_have_text(re.compile(r"^1\n2\n3\n"))
-    dialog.get_by_label("Page", exact=True).fill("106")
+    # Over WebDriver BiDi, `fill` adds to what a number field holds.
+    dialog.get_by_label("Page", exact=True).press("Control+a")
+    page.keyboard.type("106")
     page.keyboard.press("Enter")
     expect(dialog.locator("pre")).to_have_text(re.compile(r"\n1000000\n$"))
     press(dialog, "Close")

@@ -90,14 +90,12 @@ export function gapsNotice({ coverage, gaps }) {
 export function pager(page, pages, turnTo, caption = "") {
   if (pages <= 1) return null;
   const jump = ({ target }) => target.reportValidity() && turnTo(target.valueAsNumber - 1);
-  // Firefox does not always follow Enter with a change event.
-  const onkeydown = (event) => void (event.key === "Enter" && jump(event));
   const field = { type: "number", min: 1, max: pages, required: true, value: page + 1, onchange: jump };
   return h(
     "div.pager",
     {},
     button("‹", () => turnTo(page - 1), { key: "[", disabled: !page, ariaLabel: "Previous page" }),
-    h("input", { ...field, onkeydown, ariaLabel: "Page" }),
+    h("input", { ...field, ariaLabel: "Page" }),
     `of ${number(pages)}`,
     button("›", () => turnTo(page + 1), { key: "]", disabled: page + 1 >= pages, ariaLabel: "Next page" }),
     caption && h("span.muted", {}, caption),

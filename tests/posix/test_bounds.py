@@ -68,12 +68,14 @@ def test_more_files_are_open_at_once_than_the_daemon_has_descriptors(both):
 
 
 @pytest.mark.slow
-def test_memory_is_given_back_after_a_large_undo(ws):
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_memory_is_given_back_after_a_large_undo(ws, dry_run):
     ws.sh("mkdir d; cd d; seq 15000 | split -l1 -a5")
+    ws.mount().turn("find d -type f -delete")  # Their directory stays, so each file is planned by itself.
+    ws.cowfs("unmount")  # In this daemon the plan would reuse what the deletes took, and show no growth.
     pid = ws.mount().client.status()["pid"]
-    ws.turn("rm -r d")
     before = usage(pid)[1]
-    assert ws.client.undo()["outcome"] == "done"
+    assert ws.client.undo(dry_run=dry_run)["outcome"] == ("planned" if dry_run else "done")
     grown = usage(pid)[1] - before
     eventually(lambda: usage(pid)[1] - before < grown * 0.75, 40)
 

@@ -18,6 +18,7 @@ COWFS = Path(sys.executable).with_name("cowfs")
 # Far above what any row writes, so that nothing is evicted or left unsaved.
 _ROOMY = ["--max-store-size", "20GB", "--keep-turns", "100000"]
 _STILL_SECONDS = 0.4
+_FOLDING_BEGINS_SECONDS = 3.5  # Until then the daemon is still too, as it waits for a quiet moment.
 _LONGEST_DEFERRAL_SECONDS = 600
 
 
@@ -131,14 +132,14 @@ class Cowfs(Plain):
     def await_idle(self) -> Deferred:
         """Idle is when all that was held or journalled is in LMDB, and the daemon has stopped computing."""
         started = busy_at = time.monotonic()
-        first = used = self._processor_time()
-        while (now := time.monotonic()) < busy_at + _STILL_SECONDS:
+        first = used = used_when_busy = self._processor_time()
+        while (now := time.monotonic()) < max(busy_at + _STILL_SECONDS, started + _FOLDING_BEGINS_SECONDS):
             if now > started + _LONGEST_DEFERRAL_SECONDS:
                 raise RuntimeError("the daemon never became idle")
             time.sleep(0.1)
-            before, used = used, self._processor_time()
-            if used > before + 10 or self.is_holding() or any(self.store.glob("journal.*")):
-                busy_at = time.monotonic()
+            used = self._processor_time()
+            if used > used_when_busy + 10 or self.is_holding() or any(self.store.glob("journal.*")):
+                busy_at, used_when_busy = time.monotonic(), used
         return Deferred((busy_at - started) * 1000, used - first)
 
     def require_recorded(self) -> None:

@@ -64,7 +64,10 @@ MEASURES = {
     "idle": Measure("processor time of an idle mount, all files cached", (Target((), 1),), "ms/s"),
     "undo-rm-held": Measure("undo rm -rf, files still held", (Target(("cp -a",), 1),)),
     "undo-rm": Measure("undo rm -rf, from LMDB", (Target(("cp -a",), 3),)),
-    "heap-restore": Measure("heap for a restore, per path", (Target((), 1024),), "bytes"),
+    "heap-restore": Measure("heap to undo rm -rf, per path", (Target((), 1024),), "bytes"),
+    "heap-restore-files": Measure(
+        "heap to undo find -type f -delete, per path", (Target((), 1024),), "bytes"
+    ),
     "diff-stat": Measure("diff --stat of 100,000 deleted files", (Target(("10,000 files",), 12),)),
     "blame": Measure("blame of 200 versions among 10,000 steps", (Target(("git blame",), 3),)),
     "search": Measure("log -S through 10,000 steps", (Target(("1,000 steps",), None),)),

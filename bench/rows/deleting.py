@@ -13,6 +13,7 @@ _SMALL_FILES = 5
 # A lock file would be a change, and the daemon does not fold so soon after one.
 _READS = {"rg-folding": SEARCH, "git-status-folding": "git --no-optional-locks status --short"}
 _FOLDED_MEBIBYTES = 512
+_DELETIONS = {"heap-restore": "rm -rf ./*", "heap-restore-files": "find ./* -type f -delete"}
 
 
 def _rm_large(trial: Trial) -> None:
@@ -75,13 +76,7 @@ def _undo_rm_once(trial: Trial, size: str, measure: str) -> None:
             place.work("rm -rf ./*")
             if measure == "undo-rm":
                 place.await_idle()
-            before, started = heap(place.pid), time.perf_counter()
-            peak = peak_heap(place.pid, place.client.undo)
-            series = trial.record(measure, size, "cowfs", (time.perf_counter() - started) * 1000)
-            trial.count_deferred(series, place)
-            if measure == "undo-rm":
-                paths = sum(1 for _ in plain.path.rglob("*"))
-                trial.record("heap-restore", size, "cowfs", (peak - before) / paths)
+            trial.count_deferred(trial.record(measure, size, "cowfs", timed(place.client.undo)), place)
             _require_same(plain.path, place)
 
 
@@ -91,6 +86,23 @@ def _undo_rm(measure: str) -> Row:
             _undo_rm_once(trial, size, measure)
 
     return Row(run, sizes=("large",), repeats=1)
+
+
+def _count_paths(place: Cowfs) -> int:
+    return sum(1 for _ in place.path.rglob("*"))
+
+
+def _heap_of_restores(trial: Trial) -> None:
+    for size in trial.interleaved(trial.sizes):
+        for measure, script in _DELETIONS.items():
+            with trial.cowfs(work_tree(size)) as place:
+                place.work(script)
+                place.unmount()  # This daemon would plan in the memory that the deletes left free.
+                left = _count_paths(place)
+                place.mount()
+                before = heap(place.pid)
+                grown = peak_heap(place.pid, place.client.undo) - before
+                trial.record(measure, size, "cowfs", grown / (_count_paths(place) - left))
 
 
 def _time_diff_stat(trial: Trial, files: int) -> float:
@@ -117,5 +129,6 @@ ROWS = {
     "folding": Row(_reads_while_folding, possible_sizes=("small",), repeats=7),
     "undo-rm-held": _undo_rm("undo-rm-held"),
     "undo-rm": _undo_rm("undo-rm"),
+    "heap-restore": Row(_heap_of_restores, sizes=("large",), repeats=1, every_mode=False),
     "diff-stat": Row(_diff_stat, possible_sizes=("small",), repeats=1, every_mode=False),
 }

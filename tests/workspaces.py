@@ -101,7 +101,9 @@ def kill_for_good(daemon, path=None):
     guardian, handle = guardian_of(daemon), os.pidfd_open(daemon)
     os.kill(guardian, signal.SIGSTOP)
     kill(daemon, wait=False)
-    kill(guardian)
+    # The kernel wakes a stopped process whose group is orphaned, and with no accelerator it then exits.
+    with contextlib.suppress(ProcessLookupError):
+        kill(guardian)
     if not select.select([handle], [], [], 1)[0] and path and (mount := find_mount(str(path))):
         abort_connection(mount.workspace, mount.device)
     assert select.select([handle], [], [], 60)[0], "the daemon outlived SIGKILL"

@@ -64,7 +64,7 @@ class Applier:
         self, plan: Plan, directory_mtimes: dict[int, int], progress: Callable[[int, int], None]
     ) -> None:
         actions = plan.actions
-        self._times = {} if self._keep_times else fresh_times(plan)
+        self._times = {} if self._keep_times else fresh_times(self._reader.versions, plan)
         removals = [action for action in actions if action.removes]
         for action in actions:
             for entry in (*action.displaced, action.current):

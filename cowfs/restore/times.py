@@ -4,14 +4,17 @@ A build knows a file by its path. After `sed -i.bak`, or `mv src src.old; cp -r 
 older than what was built from its stand-in.
 """
 
+import contextlib
 import time
 from collections.abc import Sequence
 from stat import S_IFDIR, S_IFREG
 
+from cowfs.errors import CowfsError
 from cowfs.history.live import Entry
 from cowfs.history.reader import Reader, is_under
-from cowfs.history.versions import Version
+from cowfs.history.versions import Version, Versions
 from cowfs.restore.plan import Action, Plan
+from cowfs.store.chunks import Unavailable
 
 _SECOND = 10**9
 
@@ -78,11 +81,25 @@ class _Freshener:
                     self._plan.retimed.append(touch)
 
 
-def fresh_times(plan: Plan) -> dict[Action, int]:
+def _is_a_stat_cache(versions: Versions, path: bytes, file: Version) -> bool:
+    """git and jj trust what they noted of a file only if it is older than the file that holds the note.
+
+    A later mtime on that would hide an edit of the same size, made just after it was written.
+    """
+    if path.rpartition(b"/")[2] == b"index":
+        with contextlib.suppress(OSError, Unavailable, CowfsError):  # Restoring it fails then, and says why.
+            return versions.read(file, 0, 4) == b"DIRC"
+    return path.endswith(b".jj/working_copy/tree_state")
+
+
+def fresh_times(versions: Versions, plan: Plan) -> dict[Action, int]:
     """New mtimes in the order of the old ones."""
     actions: Sequence[Action] = (*plan.actions, *plan.retimed)
     rolled_back = [
-        (a.target.meta, a) for a in actions if a.fresh_time and a.target and a.target.kind == S_IFREG
+        (a.target.meta, a)
+        for a in actions
+        if a.fresh_time and a.target and a.target.kind == S_IFREG
+        if not _is_a_stat_cache(versions, a.path, a.target)
     ]
     times: dict[Action, int] = {}
     now, previous = time.time_ns(), None

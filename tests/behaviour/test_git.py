@@ -105,6 +105,31 @@ def test_one_path_of_a_commit_or_of_the_repository(repo):
     assert state(repo) in [(["agent", "start"], ["_M_f"]), (["start"], ["_M_g"])]
 
 
+@pytest.mark.parametrize(
+    "script",
+    [
+        "echo 1 >f; git add f",
+        "mv .git aside; git init -q; git add f",
+        "rm -rf .git; git init -q; git add f",
+    ],
+)
+def test_an_index_that_goes_back_hides_no_edit_made_in_the_second_of_its_writing(repo, script):
+    repo.sh("git config core.trustctime false; touch -d 2001-01-01 g; git add g")
+    repo.sh("echo 1 >g; touch -d 2001-01-01 g .git/index")
+    assert repo.sh("git --no-optional-locks status -s").split() == ["M", "g"]
+    repo.mount().turn(script)
+    done(repo.client.undo())
+    assert state(repo) == (["start"], ["_M_g"])
+
+
+@pytest.mark.parametrize(("path", "keeps_it"), [(".jj/working_copy/tree_state", True), ("site/index", False)])
+def test_only_a_stat_cache_keeps_its_old_mtime(ws, path, keeps_it):
+    ws.sh(f"mkdir -p $(dirname {path}); echo old >{path}; touch -d @1000 {path}")
+    ws.mount().turn(f"echo new >{path}")
+    done(ws.client.undo())
+    assert ((ws / path).read_text(), (ws / path).stat().st_mtime == 1000) == ("old\n", keeps_it)
+
+
 def test_restore_takes_later_commits_back_and_redo_returns_them(repo):
     repo.mount().client.checkpoint("good")
     repo.turn(COMMIT_F)

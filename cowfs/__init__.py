@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from cowfs.client import Client
     from cowfs.errors import CowfsError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 # The `client.Unmounted` that answers where no daemon runs. It is loaded only then, with LMDB behind it.
 SERVES_UNMOUNTED = "cowfs.daemon.offline:call"
 __all__ = ["Client", "CowfsError", "__version__"]

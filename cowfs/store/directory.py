@@ -51,7 +51,7 @@ def write_format(directory: str) -> None:
 
 
 def check_format(directory: str) -> None:
-    """Format 2 only adds to format 1, so the older store needs no more than its new number."""
+    """Each format only adds to the one before, so an older store needs no more than its new number."""
     path = f"{directory}/format"
     if not os.path.exists(path):
         if os.path.exists(f"{directory}/data.mdb"):
@@ -62,7 +62,7 @@ def check_format(directory: str) -> None:
         text = file.read(20).strip()
     if not text.isdigit():
         raise _no_format(path, "holds no format number")
-    if int(text) == 1:
+    if 1 <= int(text) < FORMAT:
         # In place, as the disk may be full. One byte is written whole or not at all.
         with open(path, "r+b", buffering=0) as file:
             file.write(b"%d" % FORMAT)
@@ -72,7 +72,7 @@ def check_format(directory: str) -> None:
         raise CowfsError(
             "store_version",
             f"the store {directory} has format {int(text)}, which is too "
-            f"{'new' if newer else 'old'}: this cowfs reads formats 1 and {FORMAT}",
+            f"{'new' if newer else 'old'}: this cowfs reads formats 1 to {FORMAT}",
             "upgrade cowfs"
             if newer
             else "upgrade the store with the cowfs that wrote it, or start another with `--store PATH`",

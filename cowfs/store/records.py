@@ -1,4 +1,4 @@
-"""The values of store format 2. They are encoded by position: add fields only at the end, with defaults."""
+"""The values of store format 3. They are encoded by position: add fields only at the end, with defaults."""
 
 import os
 import zlib
@@ -9,7 +9,7 @@ import msgspec
 
 from cowfs.errors import CowfsError
 
-FORMAT = 2
+FORMAT = 3
 ROOT = 1
 SPARE_PREFIX = b".cowfs-"  # of the names that a restore uses for a moment
 BLOCK = 64 * 1024

@@ -60,11 +60,11 @@ def test_a_released_store_opens_whole(ws, number):
     report = client.restore(
         "start", force=True
     )  # A renamed file that was copied since cannot be vouched for.
-    if number == 1:
-        done(report)
-    else:
-        # This store knows that it was unmounted, and unpacking made every name anew in that time.
+    if number == 2:
+        # This store dates its unmounted span from before the last change of a name in the workspace.
         assert (report["conflicts"], report["failures"], paths(report["left"])) == ([], [], ["."])
+    else:
+        done(report)
     assert texts(ws) == START
     assert os.readlink(ws / "link") == "nowhere"
     assert (ws / "d/deleted").stat().st_mode == 0o100600

@@ -1,0 +1,42 @@
+"""Finds the caches and dependency trees of a workspace, by the rule in `text.rebuildable`."""
+
+from collections.abc import Iterable
+
+from cowfs.history.chains import NOW
+from cowfs.history.reader import Reader
+from cowfs.store.records import Change
+from cowfs.text.rebuildable import MARKERS, RebuildableTree, rebuildable_tree
+
+
+class Rebuildable:
+    """Answers by path, for the length of one query. A whole root is never rebuildable."""
+
+    def __init__(self, reader: Reader, changes: Iterable[Change] = ()) -> None:
+        self._reader = reader
+        self._roots = reader.live.tree.root.grafts or {}
+        self._markers: dict[bytes, bool] = {}
+        self.note(changes)
+
+    def note(self, changes: Iterable[Change]) -> None:
+        """Deleting a cache deletes its marker file too. These changes show where such files were."""
+        for change in changes:
+            for place in (change.unlinked, change.linked):
+                if place and place[1] in MARKERS:
+                    for point in (change.seq, NOW):
+                        self._markers[self._reader.chains.path(place, point)] = True
+
+    def tree_of(self, path: bytes, is_directory: bool = False) -> RebuildableTree | None:
+        """The outermost cache or dependency tree that holds `path`, or that is the directory `path`."""
+        return rebuildable_tree(path + b"/" if is_directory else path, self._has_marker)
+
+    def dependency_tree_of(self, path: bytes, is_directory: bool = False) -> bytes | None:
+        tree = self.tree_of(path, is_directory)
+        return tree.path if tree and tree.is_dependency_tree else None
+
+    def _has_marker(self, directory: bytes, name: bytes) -> bool:
+        if directory in self._roots:
+            return False
+        path = directory + b"/" + name
+        if path not in self._markers:
+            self._markers[path] = self._reader.live.at_path(path) is not None
+        return self._markers[path]

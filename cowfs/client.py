@@ -55,6 +55,7 @@ class RestoreOptions(Page, total=False):
     merge: bool
     skip_conflicts: bool
     force: bool
+    even_if_busy: bool
     keep_times: bool
     expect: str
     agent: str

@@ -103,7 +103,8 @@ RESTORING = (
     SECRETS,
     Option("--merge", "", "merge text that changed since, where that is clean"),
     Option("--skip-conflicts", "", "leave paths that changed since"),
-    Option("--force", "", "overwrite paths that changed since, into quarantine; undo a busy turn"),
+    Option("--force", "", "overwrite paths that changed since, into quarantine; implies --even-if-busy"),
+    Option("--even-if-busy", "", "go ahead although the turn is still running"),
     Option("--keep-times", "", "give every file its old mtime"),
     ALL,
 )

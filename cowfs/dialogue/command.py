@@ -26,7 +26,16 @@ _WAYS_OUT = {
     "skip_conflicts": "--skip-conflicts to leave these",
     "force": "--force to overwrite them",
 }
-_FLAGS = ("--dry-run", "--merge", "--skip-conflicts", "--force", "--keep-times", "--patch", "--hunks")
+_FLAGS = (
+    "--dry-run",
+    "--merge",
+    "--skip-conflicts",
+    "--force",
+    "--even-if-busy",
+    "--keep-times",
+    "--patch",
+    "--hunks",
+)
 _COUNTS = {"steps": "steps", "step": "steps", "turns": "count", "--steps": "steps", "--count": "count"}
 _REF = re.compile(r"[0-9]{1,15}(\.[0-9]{1,15})?|r[0-9]{1,15}")
 _MAX_PATCH = 200_000
@@ -65,6 +74,7 @@ def _run(call: Call, words: list[str], session: str, name: str, default: str) ->
     if verb not in ("list", "undo", "preview", "redo") or "--help" in words:
         lines = [f"{name} {form:<20}{meaning}" for form, meaning in _USAGE]
         lines.append("After a conflict, add --merge, --skip-conflicts or --force.")
+        lines.append("For a turn that is still running, add --even-if-busy.")
         return {"text": "\n".join(lines), "is_error": False}
     if verb == "list":
         return _list(call, words, session, name)

@@ -171,6 +171,7 @@ class Restoring(Patch):
     merge: bool = False
     skip_conflicts: bool = False
     force: bool = False
+    even_if_busy: bool = False
     keep_times: bool = False
     expect: Name | None = None
     agent: Name = ""

@@ -113,6 +113,8 @@ def perform(
 ) -> api.Report:
     if given.force and (given.agent or peer.is_guest):
         raise forbidden("an agent may not force a restore over others' changes")
+    if given.even_if_busy and (given.agent or peer.is_guest):
+        raise forbidden("an agent may not take back a turn that is still running")
     if given.force and given.skip_conflicts:
         raise CowfsError(
             "usage", "--force overwrites conflicts and --skip-conflicts leaves them", "give only one"
@@ -213,12 +215,12 @@ def _idle_open_turns(
             if turn.is_plain and own is None and not work.is_whole and turn not in running:
                 continue  # The caller's writes are this turn's, so it is taking back a step of its own.
             wrote = time.monotonic() - turn.last_write() < _BUSY_SECONDS
-            if (wrote or turn in running) and not given.force and not given.dry_run:
+            if (wrote or turn in running) and not (given.even_if_busy or given.force or given.dry_run):
                 why = "its command is still running" if turn in running else "it wrote within the last second"
                 raise CowfsError(
                     "busy",
                     f"turn {work.turn.id} is busy: {why}; nothing was changed",
-                    "stop the agent or wait for it, or pass `--force`",
+                    "stop the agent or wait for it, or pass `--even-if-busy`",
                 )
             if turn not in running and turn not in idle:
                 idle.append(turn)

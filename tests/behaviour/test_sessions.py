@@ -119,3 +119,14 @@ def test_a_shell_left_underneath_is_named_and_run_is_not_caught(ws):
     assert shell.pid in [each["pid"] for each in bypassers]
     assert os.getpid() not in [each["pid"] for each in bypassers]
     assert kinds(ws.client.show("last")) == {"f": "added"}
+
+
+def test_even_if_busy_undoes_a_live_run_but_overwrites_no_later_edit(ws):
+    with running(ws.mount(), "echo 1 >f; echo 1 >g; pause"):
+        assert "--even-if-busy" in ws.json("undo", status=3)["error"]["hint"]
+        (ws / "g").write_text("mine")
+        assert [each["path"] for each in ws.json("undo", "--even-if-busy", status=3)["conflicts"]] == ["g"]
+        with refused("forbidden"):
+            ws.client.undo(even_if_busy=True, skip_conflicts=True, agent="another")
+        ws.client.undo(even_if_busy=True, skip_conflicts=True)
+        assert texts(ws) == {"g": "mine"}

@@ -20,6 +20,7 @@ const CONFLICT_CHOICES = [
 class PlanDialog {
   merge = false;
   otherwise = "stop";
+  evenIfBusy = false;
   mayHaveRun = false;
   hadConflicts = false;
   newestPreview = 0;
@@ -46,6 +47,7 @@ class PlanDialog {
       merge,
       skip_conflicts: otherwise === "skip_conflicts",
       force: otherwise === "force",
+      even_if_busy: this.evenIfBusy,
     };
     const request = { ...params, ...resolution, ...labels(), fold: true, limit: PATHS_PER_PAGE };
     try {
@@ -177,18 +179,14 @@ class PlanDialog {
     this.mayHaveRun ||= !REFUSALS.includes(error.code);
     const busy = error.code === "busy";
     const hint = busy ? "Stop the agent or wait for it, then show the plan again." : error.hint;
-    const risk = h(
-      "p",
-      {},
-      "It may write again afterwards. Later changes to these files will be overwritten.",
-    );
-    const force = () =>
-      this.choose({ otherwise: "force" }, notice("warn", "The agent is still at work", risk));
+    const risk = h("p", {}, "It may write again afterwards.");
+    const goAhead = () =>
+      this.choose({ evenIfBusy: true }, notice("warn", "The agent is still at work", risk));
     fill(this.dialog.body, this.doubt(), failure({ message: error.message, hint }));
     this.offer(
       "",
       button("Close", this.dialog.close),
-      busy && button("Go ahead anyway…", force),
+      busy && button("Go ahead anyway…", goAhead),
       button("Show the plan again", () => this.preview()),
     );
   }

@@ -4,7 +4,7 @@ import { Refusal, STALE, excerpt, notice, plural, printable } from "./text.js";
 import { cut, eventsSince, promptsOf } from "./transcript.js";
 import { Workspace } from "./workspace.js";
 
-const FLAGS = ["--merge", "--skip-conflicts", "--force", "--keep-times"];
+const FLAGS = ["--merge", "--skip-conflicts", "--force", "--even-if-busy", "--keep-times"];
 const USAGE = [
   ["", "list your messages"],
   ["N", "go back to before message N: the conversation and the files"],

@@ -49,6 +49,11 @@ def is_marked(turn: Turn) -> bool:
     return turn.kind in ("marked", "run")
 
 
+def is_agents(turn: Turn) -> bool:
+    """A marked turn, or what a process that one had started wrote after that turn had ended."""
+    return is_marked(turn) or bool(turn.started_by)
+
+
 def whole(store: Store, turn: Turn) -> Work:
     return Work(turn, store.steps(turn.id), is_whole=True)
 

@@ -158,6 +158,9 @@ class Step(msgspec.Struct, array_like=True):
     gaps: dict[str, Gap] = {}
     summary: Summary | None = None
     refused: list[Refused] = []
+    # In an unmarked turn: each time that another program began to write, the next seq and its name.
+    # The name is "" from a change whose program is not known.
+    writers: list[tuple[int, str]] = []
 
 
 class Attempt(msgspec.Struct, array_like=True):
@@ -193,6 +196,10 @@ class Turn(msgspec.Struct, array_like=True):
     attempt: Attempt | None = None
     protect: list[str] = []  # the patterns that a `run` added, for as long as it lasts
     stranded: list[bytes] = []  # of an interrupted restore, the first few paths that could not be taken back
+    # For an agent's background work, which is an unmarked turn: the turn that started the process.
+    started_by: int = 0
+    programs: list[str] = []  # the first few that wrote in an unmarked turn
+    announces_tools: bool = False  # its harness marks a step for each tool call, so none runs between them
 
 
 class Checkpoint(msgspec.Struct, array_like=True):

@@ -49,6 +49,7 @@ class Settings:
     never_rewound: tuple[str, ...] = NEVER_REWOUND
     fold_patterns: tuple[str, ...] = ("vendor/",)
     fold_ignored: bool = True
+    keep_originals: float = 30 * 86400.0  # seconds
 
 
 def load(workspace: str, flags: Mapping[str, object]) -> Settings:
@@ -183,6 +184,7 @@ _PARSERS: dict[str, _Parser] = {
     "max_store_size": _quota,
     "keep_turns": _or_none(_whole_number(1, 10**9)),
     "keep_age": _or_none(_age),
+    "keep_originals": _age,
     "max_file_size": _or_none(_size),
     "secret_patterns": _patterns,
     "fold_patterns": _patterns,
@@ -230,7 +232,7 @@ def _parse(key: str, value: object, where: Callable[[], str]) -> dict[str, Any]:
 def from_flags(flags: Mapping[str, object]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in flags.items():
-        if _name(key) == "keep_age" and isinstance(value, int | float):
+        if _name(key) in ("keep_age", "keep_originals") and isinstance(value, int | float):
             value = f"{value:f}s"
         if value is not None:
             found |= _parse(key, value, partial(str, "--" + _name(key).replace("_", "-")))

@@ -74,6 +74,7 @@ SETTINGS = (
     Option("--max-store-size", "SIZE", "evict the oldest turns to stay under this size"),
     Option("--keep-turns", "N", "keep at most this many turns"),
     Option("--keep-age", "AGE", "evict turns older than this, such as 30d"),
+    Option("--keep-originals", "AGE", "keep what agents destroyed this long, whatever the quota"),
     Option("--max-file-size", "SIZE", "do not save files larger than this"),
     Option("--secret-patterns", "PATTERN", "names whose contents stay out of diffs", multiple=True),
     Option("--fold-patterns", "PATTERN", "further paths that the web page folds", multiple=True),

@@ -19,7 +19,7 @@ from cowfs.store.store import Store
 
 # Those that say what is kept and what is shown, as against how to mount.
 _LASTING_SETTINGS = (
-    *("exclude", "max_store_size", "keep_turns", "keep_age", "max_file_size"),
+    *("exclude", "max_store_size", "keep_turns", "keep_age", "keep_originals", "max_file_size"),
     *("secret_patterns", "secret_contents", "when_full", "never_rewound"),
 )
 

@@ -9,6 +9,7 @@ from cowfs.store.records import HASH_SIZE, Place
 
 LOSSES = b"!loss"
 RETURNED = b"h"
+EXPIRED_PATHS = b"e"
 
 _numbered = struct.Struct(">cQ").pack
 

@@ -117,6 +117,8 @@ class Object(msgspec.Struct, array_like=True, gc=False):
     names: list[Place]
     last: int = 0  # the seq of its newest change
     last_place: Place | None = None  # where it was last unlinked
+    # The size and mtime of contents that an agent wrote, once the record of that write has been evicted.
+    left_by_agent: tuple[int, int] | None = None
 
     def remember_place(self, place: Place) -> None:
         """A directory may come back under its last name, which must not be a restore's temporary one."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from bench.inputs import run
 from cowfs import Client
+from cowfs.store.held import LARGE_BYTES
 
 COWFS = Path(sys.executable).with_name("cowfs")
 # Far above what any row writes, so that nothing is evicted or left unsaved.
@@ -122,8 +123,12 @@ class Cowfs(Plain):
         return Counter(self.client.call("status").get("requests", {}))
 
     def is_holding(self) -> bool:
+        """Whether any file waits to be folded. A large one does not: it stays as it is."""
         with os.scandir(self.store / "held") as entries:
-            return next(entries, None) is not None
+            try:
+                return any(entry.stat().st_blocks * 512 <= LARGE_BYTES for entry in entries)
+            except FileNotFoundError:
+                return True
 
     def _processor_time(self) -> float:
         fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()

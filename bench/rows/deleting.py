@@ -1,5 +1,6 @@
 """Deleting much or something large, reading while that is folded, and looking at it or undoing it."""
 
+import os
 import time
 from pathlib import Path
 
@@ -36,7 +37,9 @@ def _reads_while_folding(trial: Trial) -> None:
 
     def fill_with_ballast(workspace: Path) -> None:
         fill(workspace)
-        inputs.write_noise(workspace / ".git/ballast", _FOLDED_MEBIBYTES)
+        (workspace / ".git/ballast").mkdir()
+        for number in range(_FOLDED_MEBIBYTES // 4):  # A large file would not be folded.
+            (workspace / f".git/ballast/{number}").write_bytes(os.urandom(4 << 20))
 
     with trial.place("plain", fill) as plain, trial.cowfs(fill_with_ballast) as place:
         for script in ["git status", *_READS.values()] * 2:
@@ -47,7 +50,7 @@ def _reads_while_folding(trial: Trial) -> None:
             trial.record(measure, "small", "plain", timed(plain.shell, _READS[measure]))
         data = place.store / "data.mdb"
         size = data.stat().st_size
-        place.work("rm .git/ballast")
+        place.work("rm -r .git/ballast")
         while data.stat().st_size < size + (1 << 20):
             time.sleep(0.05)
         for measure in trial.interleaved(_READS):

@@ -99,7 +99,13 @@ class Editor:
         held, tree = self._held, self._tree
         deletion = self._store.change(seq) if seq in held.files else None
         record = self._store.object(oid) if deletion and deletion.oid == oid and deletion.unlinked else None
-        if not deletion or not record or record.last != seq or record.names:
+        if (
+            not deletion
+            or not record
+            or record.last != seq
+            or record.names
+            or not held.revert_writes(deletion)
+        ):
             return None
         intent = Intent(S_IFREG, None, None, linked=(parent, name), oid=oid, returns=deletion)
         self._require_free(parent, name)

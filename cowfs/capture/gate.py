@@ -220,7 +220,7 @@ class Gate:
             return Change(0, step.id, intent.oid, 0, intent.kind, None, None, linked)
         intent.oid = 0
         if node.parent is None and (seq := self._store.held.seq_of(info)):
-            self.preimages.before_changing_a_held_inode(seq, self._lock)
+            self.preimages.before_changing_a_held_inode(seq, intent, self._lock)
             return None
         if not info.st_nlink:
             return None  # Deleted while open: its contents were saved when it lost its last name.

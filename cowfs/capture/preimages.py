@@ -14,7 +14,7 @@ from cowfs.capture.exclusion import Exclusion
 from cowfs.capture.intents import EVERYTHING, Intent
 from cowfs.capture.policy import Policy
 from cowfs.capture.streaks import Streak
-from cowfs.store.chunks import Saving
+from cowfs.store.chunks import Saving, Unavailable
 from cowfs.store.held import has_writers
 from cowfs.store.journal import Writes
 from cowfs.store.records import BLOCK, Change, Extent, block_count
@@ -26,6 +26,7 @@ _SMALL_FILE_BLOCKS = 4
 _INLINE_BLOCKS = 32  # More than these are saved while the lock is free.
 _ROOM_FOR_PLAIN_COPIES = 256 << 20
 _MOST_DIRECTORIES = 4096
+_MOST_BLOCKS_KEPT_APART = 256  # Each costs a sync.
 
 
 class _Streamed:
@@ -46,6 +47,7 @@ class PreImages:
         self._store = store
         self._held = store.held
         self._tree = tree
+        self._held.is_in_use = lambda info: tree.id_of(info) in tree.nodes
         self._policy = policy
         self._exclusion = exclusion
         self.streamed: dict[Node, _Streamed] = {}
@@ -134,10 +136,30 @@ class PreImages:
             self._unholdable.clear()
         self._unholdable.add(directory.id)
 
-    def before_changing_a_held_inode(self, seq: int, lock: threading.Lock) -> None:
-        """A deleted file may still be open. Once it is folded it is anyone's to change."""
-        if seq in self._held.files:
+    def before_changing_a_held_inode(self, seq: int, intent: Intent, lock: threading.Lock) -> None:
+        """A deleted file may still be open. A write to it needs a copy of only the blocks that it destroys.
+
+        For any other change, or much overwriting, it is folded first. Then it is anyone's to change.
+        """
+        change = self._store.change(seq) if seq in self._held.files else None
+        if change is None or change.before is None:
+            return
+        start, stop = intent.destroys or (0, 0)
+        stop = min(stop, change.before.size)
+        destroyed = range(start // BLOCK, block_count(stop)) if start < stop else range(0)
+        kept = self._held.blocks_kept_apart(seq)
+        if not intent.writes or len(destroyed) + len(kept or ()) > _MOST_BLOCKS_KEPT_APART:
             raise Deferred(lambda: self._store.folder.fold_one(seq, lock))
+        needed = [number for number in destroyed if number not in (kept or ())]
+
+        def keep_apart() -> None:
+            try:
+                self._held.keep_apart(change, needed)
+            except Unavailable:
+                self._store.folder.fold_one(seq, lock)  # That records the loss, and lets go of the file.
+
+        if kept is None or needed:
+            raise Deferred(keep_apart)
 
     def copy_of_held(self, change: Change, writes: Writes) -> Extent:
         assert change.before_blocks is not None

@@ -7,22 +7,23 @@ import threading
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from itertools import islice
 
 from cowfs.history.reader import Reader
 from cowfs.history.versions import Version
 from cowfs.store.chunks import Unavailable
-from cowfs.store.folder import BATCH_FILES, Blocks
+from cowfs.store.folder import Blocks, Which
 from cowfs.store.records import Change
 from cowfs.store.store import Store
 
 Reading = Callable[[], AbstractContextManager[Reader]]
 
 
-def fold_some_returned(reading: Reading, store: Store, lock: threading.Lock) -> bool:
+def fold_some_returned(reading: Reading, store: Store, lock: threading.Lock, which: Which) -> bool:
     """Returns whether it got anywhere."""
     folder = store.folder
-    if not folder.returned or not store.has_room(0):
+    with lock:
+        seqs = folder.next_returned(which) if folder.returned else []
+    if not seqs:
         return False
     unreadable: list[int] = []
     quiet_since = store.stamps.last_change
@@ -41,8 +42,6 @@ def fold_some_returned(reading: Reading, store: Store, lock: threading.Lock) -> 
                 unreadable.append(change.seq)
                 raise
 
-        with lock:
-            seqs = list(islice(folder.returned, BATCH_FILES))
         got_anywhere = folder.fold_batch(seqs, read, lock)
     with lock:
         # A write through the mount makes a file unreadable only until its step is published again.
@@ -53,8 +52,8 @@ def fold_some_returned(reading: Reading, store: Store, lock: threading.Lock) -> 
     return got_anywhere
 
 
-def fold_everything(reading: Reading, store: Store, lock: threading.Lock) -> None:
-    """Afterwards every record names its chunks, as far as the disk has room. Raises OSError."""
-    store.folder.fold_all(lock)
-    while fold_some_returned(reading, store, lock):
+def fold_everything(reading: Reading, store: Store, lock: threading.Lock, which: Which) -> None:
+    """Afterwards the records of those files name their chunks. Raises OSError."""
+    store.folder.fold_all(lock, which)
+    while fold_some_returned(reading, store, lock, which):
         pass

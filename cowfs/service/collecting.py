@@ -26,7 +26,7 @@ def gc(workspace: Workspace, peer: Peer, given: params.Params) -> api.Collected:
             with workspace.lock:
                 for key in store.losses():
                     store.note_loss(None, key)
-            folding.fold_everything(workspace)
+            folding.fold_everything(workspace, "large")
             evicted = workspace.retention.apply()
             workspace.recent.clear()
             _shrink(workspace)

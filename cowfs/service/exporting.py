@@ -46,7 +46,7 @@ def export(workspace: Workspace, peer: Peer, given: Export) -> Exported:
         with workspace.history_lock, tempfile.TemporaryFile(dir=store.directory) as spool:
             workspace.require_open()
             mend(workspace)
-            fold_everything(workspace)
+            fold_everything(workspace, "all")
             workspace.kernel.barrier()
             with workspace.paused():
                 for frame in _all_but_chunks(workspace, given.output_inode):
@@ -68,7 +68,7 @@ def _all_but_chunks(workspace: Workspace, output_inode: int) -> Iterator[archive
     with workspace.lock:
         workspace.ledger.end_unmarked()
         workspace.ledger.publish()
-    fold_everything(workspace)  # What came since the first time, which held nobody up.
+    fold_everything(workspace, "all")  # What came since the first time, which held nobody up.
     if store.held.files:
         message = f"the disk under the store {store.directory} is too full to pack its deleted files"
         raise CowfsError("store_full", message, "free some disk there, then export again")

@@ -6,6 +6,7 @@ import time
 from cowfs.history import holding
 from cowfs.service import resting
 from cowfs.service.workspace import Workspace
+from cowfs.store.folder import Which
 from cowfs.store.store import OUT_OF_SPACE
 
 _LONGEST_WAIT_SECONDS = 30  # for a quiet moment
@@ -15,13 +16,16 @@ _REST_PER_WORK = 2.5
 _REST_PER_CONTENDED_WORK = 8  # A reader that shares our core loses its caches to us, as well as the time.
 
 
-def fold_everything(workspace: Workspace) -> None:
-    """Afterwards every record names its chunks, as far as the disk has room.
+def fold_everything(workspace: Workspace, which: Which | None = None) -> None:
+    """Folds at once those files, by default the ones that are due, as far as the disk has room.
 
     What stays held can still be read, evicted and purged.
     """
+    workspace.store.folder.revert_writes()
     try:
-        holding.fold_everything(workspace.reading, workspace.store, workspace.lock)
+        holding.fold_everything(
+            workspace.reading, workspace.store, workspace.lock, which or resting.which_to_fold(workspace)
+        )
     except OSError as error:
         if error.errno not in OUT_OF_SPACE:
             raise
@@ -33,9 +37,10 @@ def fold_if_due(workspace: Workspace) -> bool:
     held = store.held
     if not held.files and not store.folder.returned:
         return False
+    store.folder.revert_writes()
     # Chunks are smaller than files, so turns must not be evicted for what is merely unfolded.
     is_urgent = store.used() > workspace.settings.max_store_size or len(held.files) > _MOST_WAITING
-    is_overdue = time.monotonic() > held.empty_until + _LONGEST_WAIT_SECONDS
+    is_overdue = time.monotonic() > held.waiting_since + _LONGEST_WAIT_SECONDS
     deadline = time.monotonic() + _SLICE_SECONDS
     while time.monotonic() < deadline:
         if not is_urgent and not (is_overdue or resting.is_quiet(store)):
@@ -55,14 +60,14 @@ def _preemptions() -> int:
 
 
 def _fold_a_batch(workspace: Workspace, is_urgent: bool) -> bool:
-    store = workspace.store
+    store, which = workspace.store, resting.which_to_fold(workspace)
     # Whoever has the history may be an undo, which is quickest while the files are still held.
     if workspace.history_lock.acquire(blocking=False):
         try:
-            if holding.fold_some_returned(workspace.reading, store, workspace.lock):
+            if holding.fold_some_returned(workspace.reading, store, workspace.lock, which):
                 return True
         finally:
             workspace.history_lock.release()
     elif not is_urgent:
         return False
-    return store.folder.fold_some(workspace.lock)
+    return store.folder.fold_some(workspace.lock, which)

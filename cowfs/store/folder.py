@@ -11,23 +11,29 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from itertools import islice
+from typing import Literal
 
 from cowfs.errors import CowfsError
 from cowfs.store.catalog import Catalog
-from cowfs.store.chunks import Chunks, Saving, Unavailable, data_blocks
-from cowfs.store.held import Held
+from cowfs.store.chunks import Chunks, Saving, Unavailable
+from cowfs.store.held import LARGE_BYTES, Held
 from cowfs.store.journal import Writes
 from cowfs.store.keys import RETURNED, change_key, returned_key
 from cowfs.store.records import BLOCK, Change, Extent, encode
+from cowfs.store.reserve import JOURNAL_MARGIN
 
 Blocks = list[tuple[int, bytes]]
 # Given a change, the first block wanted and how many at most: those that may hold anything but zeros.
 Source = Callable[[Change, int, int], Blocks]
 GateLock = AbstractContextManager[object]
+# The held files to fold: those up to LARGE_BYTES, or large ones too, in either case only while the disk has
+# plenty of room for each; or all whose chunks fit at all.
+Which = Literal["small", "large", "all"]
 
 BATCH_FILES = 128
 _BATCH_BLOCKS = 128
 _BATCH_BYTES = 2 << 20
+_ROOM_PER_FILE = 8  # Plenty of room is this many times the file's size.
 
 
 class Folder:
@@ -42,34 +48,58 @@ class Folder:
         # The changes whose inode a restore moved back. Their blocks are read from the workspace.
         self.returned = {int.from_bytes(key[1:]) for key, _ in self._tables.scan(RETURNED, b"i")}
 
-    def fold_some(self, lock: GateLock) -> bool:
-        """Returns whether it got anywhere. A file for whose chunks the disk has no room stays held."""
+    def _largest(self, which: Which) -> int:
+        """A file and its chunks are on the disk together until the last chunk is written."""
+        room = self._tables.free_disk() + self._tables.reusable()
+        if which == "all":
+            return (room - JOURNAL_MARGIN) * 8 // 9
+        return min(room // _ROOM_PER_FILE, LARGE_BYTES) if which == "small" else room // _ROOM_PER_FILE
+
+    def _next_batch(self, which: Which) -> list[int]:
+        """The oldest of those files. Call with the gate's lock held."""
+        largest, batch, total = self._largest(which), list[int](), 0
+        for seq, size in self._held.files.items() if self._has_room(0) else ():
+            if size <= largest or seq in self._begun:
+                total += size
+                if len(batch) == BATCH_FILES or (batch and total > largest):
+                    break
+                batch.append(seq)
+        return batch
+
+    def next_returned(self, which: Which) -> list[int]:
+        """Nothing else has a copy of these, so large ones are wanted too. Call with the gate's lock held."""
+        largest = self._largest("all" if which == "all" else "large")
+
+        def fits(seq: int) -> bool:
+            change = self._still_held(seq)
+            found = change and change.before
+            return not found or found.sparse or found.size <= largest or seq in self._begun
+
+        return list(islice(filter(fits, self.returned), BATCH_FILES)) if self._has_room(0) else []
+
+    def fold_some(self, lock: GateLock, which: Which = "small") -> bool:
+        """Returns whether it got anywhere."""
         with lock:
-            oldest = list(islice(self._held.files.items(), BATCH_FILES))
-        if oldest and not self._fits(sum(size for _, size in oldest)):
-            with lock:
-                oldest = sorted(self._held.files.items(), key=lambda file: file[1])[:BATCH_FILES]
-            oldest = [(seq, size) for seq, size in oldest if seq in self._begun or self._fits(size)]
-        return self.fold_batch([seq for seq, _ in oldest], self._from_held, lock)
+            seqs = self._next_batch(which)
+        return self.fold_batch(seqs, self._held.read_some, lock)
 
     def _fits(self, size: int) -> bool:
         return self._has_room(size + size // 8)
 
-    def has_room_for_one(self) -> bool:
+    def has_work(self, which: Which) -> bool:
         """Call with the gate's lock held."""
-        if self._begun or self.returned:
+        if self._begun or self.next_returned(which):
             return self._has_room(2 * _BATCH_BYTES)
-        return self._fits(min(self._held.files.values(), default=0))
+        return bool(self._next_batch(which))
 
-    def fold_all(self, lock: GateLock) -> None:
+    def fold_all(self, lock: GateLock, which: Which = "small") -> None:
         """Those that are held now. It does not wait for the mount to stop adding more."""
         with lock:
             last = max(self._held.files, default=0)
         while last:
             with lock:
-                if next(iter(self._held.files), last + 1) > last:
-                    return
-            if not self.fold_some(lock):
+                seqs = [seq for seq in self._next_batch(which) if seq <= last]
+            if not self.fold_batch(seqs, self._held.read_some, lock):
                 return
 
     def fold_one(self, seq: int, lock: GateLock) -> None:
@@ -77,13 +107,13 @@ class Folder:
         while (size := self._held.files.get(seq)) is not None:
             if seq not in self._begun and not self._fits(size):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            self.fold_batch([seq], self._from_held, lock)
+            self.fold_batch([seq], self._held.read_some, lock)
 
-    def _from_held(self, change: Change, first: int, most: int) -> Blocks:
-        assert change.before_blocks is not None
-        with self._held.opened(change) as fd:
-            numbers = islice(data_blocks(fd, first, change.before_blocks.end), most)
-            return [(number, os.pread(fd, BLOCK, number * BLOCK)) for number in numbers]
+    def revert_writes(self) -> None:
+        """Frees what was appended to deleted files, once their writers have closed them."""
+        for seq in self._held.written_to():
+            if change := self._still_held(seq):
+                self._held.revert_writes(change)
 
     def _still_held(self, seq: int) -> Change | None:
         with contextlib.suppress(CowfsError):

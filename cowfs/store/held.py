@@ -1,7 +1,8 @@
 """Pre-images that wait as files in `held/`, until they are folded into chunks.
 
 An unlink, or a rename over a file, moves the inode here and reads none of it. Each file is named after the
-change whose blocks it has, at their own offsets, and has the size that the change found.
+change whose blocks it has, at their own offsets, and has the size that the change found. A large one
+normally stays here, since its chunks would take as much disk again before the file could go.
 """
 
 import contextlib
@@ -11,15 +12,19 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 
 from cowfs.linux import filesystems, libc
 from cowfs.store.chunks import Unavailable, data_blocks
 from cowfs.store.journal import sync_path
+from cowfs.store.overwritten import SUFFIX, Overwritten
 from cowfs.store.records import BLOCK, Change, mtime_of
 
 MISSING = "its saved contents are missing from the store"
 ALTERED = "its saved contents were altered in the store"
+
+LARGE_BYTES = 8 << 20
 
 _MOST_FILES = 250_000
 _WRITE_BACK_NS = 60 * 10**9  # The kernel writes a dirty page within about 35 s.
@@ -36,15 +41,19 @@ def has_writers(fd: int) -> bool:
 
     The kernel refuses a read lease just then. It also refuses one to all but the owner and root.
     """
+    return not _can_lease(fd, fcntl.F_RDLCK)
+
+
+def _can_lease(fd: int, kind: int) -> bool:
     try:
         # An open during the lease signals us, and SIGIO would kill. SIGURG is ignored by default.
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, kind)
     except OSError:
-        return True
+        return False
     with contextlib.suppress(BlockingIOError):
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-    return False
+    return True
 
 
 def _require_as_found(change: Change, info: os.stat_result) -> None:
@@ -66,7 +75,12 @@ class Held:
         self._path = f"{store_directory}/held"
         self.files: dict[int, int] = {}  # by seq, oldest first: the disk that each takes
         self.size = 0
-        self.empty_until = 0.0  # on the monotonic clock
+        self.waiting_since = 0.0  # on the monotonic clock: since when some file has not been large
+        # Whether a program may have this inode open through the mount. The recorder knows.
+        self.is_in_use: Callable[[os.stat_result], bool] = lambda info: True
+        self._large: set[int] = set()
+        self._overwritten = Overwritten(self._path)
+        self._contents_lock = threading.Lock()  # keeps a file and its overwritten blocks in step for readers
         self._seqs: dict[int, int] = {}  # by inode number, for as long as the name exists
         self._maybe_dirty: list[int] = []
         self._moves = self._synced_moves = 0
@@ -82,10 +96,17 @@ class Held:
             self._takes_inodes = (
                 filesystems.is_local(self._fd) and libc.filesystem_magic(self._fd) != filesystems.OVERLAY
             )
-            for seq in sorted(
-                int(name) for name in os.listdir(self._path) if name.isdecimal() and len(name) < 15
-            ):
-                self._add(seq, os.stat(b"%d" % seq, dir_fd=self._fd, follow_symlinks=False))
+            self._load()
+
+    def _load(self) -> None:
+        names = os.listdir(self._path)
+        for seq in sorted(int(name) for name in names if name.isdecimal() and len(name) < 15):
+            self._add(seq, os.stat(b"%d" % seq, dir_fd=self._fd, follow_symlinks=False))
+        for stem in (name.removesuffix(SUFFIX) for name in names if name.endswith(SUFFIX)):
+            if stem.isdecimal():
+                self._overwritten.load(int(stem))
+                if int(stem) not in self.files:
+                    self._overwritten.remove(int(stem))
 
     def close(self) -> None:
         if self._fd >= 0:
@@ -93,14 +114,19 @@ class Held:
         self._fd = self._device = -1
 
     def _add(self, seq: int, info: os.stat_result) -> None:
-        if not self.files:
-            self.empty_until = time.monotonic()
+        if not self.has_small_files():
+            self.waiting_since = time.monotonic()
         self.files[seq] = taken = info.st_blocks * 512
+        if taken > LARGE_BYTES:
+            self._large.add(seq)
         self.size += taken
         self._seqs[info.st_ino] = seq
         self._moves += 1
         if info.st_ctime_ns > time.time_ns() - _WRITE_BACK_NS:
             self._maybe_dirty.append(seq)
+
+    def has_small_files(self) -> bool:
+        return len(self.files) > len(self._large)
 
     def shares_a_mount_with(self, directory: int) -> bool:
         """rename(2) compares the mounts before it refuses ".", so this asks and moves nothing."""
@@ -163,6 +189,8 @@ class Held:
         return is_whole
 
     def move_out(self, seq: int, directory: int, name: bytes, info: os.stat_result) -> None:
+        if seq in self._overwritten.blocks:
+            raise CannotHold(errno.EBUSY, "it has been written to since it was deleted")
         try:
             libc.renameat2(self._fd, b"%d" % seq, directory, name, libc.RENAME_NOREPLACE)
         except OSError as error:
@@ -174,6 +202,7 @@ class Held:
     def let_go(self, seq: int) -> None:
         """No record needs the file any more. `unlink` it once that is durable."""
         self.size -= self.files.pop(seq, 0)
+        self._large.discard(seq)
 
     def unlink(self, seq: int) -> None:
         """Call without the lock where the file may be large: freeing its blocks takes a while."""
@@ -185,30 +214,41 @@ class Held:
                 self._seqs.pop(os.fstat(fd).st_ino, None)
             finally:
                 os.close(fd)
+        with self._contents_lock:
+            self._overwritten.remove(seq)
+
+    # Reading
 
     @contextlib.contextmanager
     def opened(self, change: Change) -> Iterator[int]:
-        """Raises Unavailable unless the file is as the change found it, once it has been read too."""
-        try:
-            fd = os.open(b"%d" % change.seq, _OPEN_FLAGS, dir_fd=self._fd)
-        except FileNotFoundError:
-            raise Unavailable(MISSING) from None
-        except PermissionError:
-            raise Unavailable(ALTERED) from None
-        try:
-            yield fd
-            info = os.fstat(fd)
-        finally:
-            os.close(fd)
-        _require_as_found(change, info)
+        """Raises Unavailable unless the file is as the change found it, once it has been read too.
+
+        One that has been written to since its deletion is not verified, and only `read` gives its pre-image.
+        """
+        with self._contents_lock:
+            try:
+                fd = os.open(b"%d" % change.seq, _OPEN_FLAGS, dir_fd=self._fd)
+            except FileNotFoundError:
+                raise Unavailable(MISSING) from None
+            except PermissionError:
+                raise Unavailable(ALTERED) from None
+            try:
+                yield fd
+                info = os.fstat(fd)
+            finally:
+                os.close(fd)
+            if change.seq not in self._overwritten.blocks:
+                _require_as_found(change, info)
 
     def as_found(self, change: Change) -> os.stat_result:
         """Raises Unavailable as `opened` does."""
-        try:
-            info = os.stat(b"%d" % change.seq, dir_fd=self._fd, follow_symlinks=False)
-        except FileNotFoundError:
-            raise Unavailable(MISSING) from None
-        _require_as_found(change, info)
+        with self._contents_lock:
+            try:
+                info = os.stat(b"%d" % change.seq, dir_fd=self._fd, follow_symlinks=False)
+            except FileNotFoundError:
+                raise Unavailable(MISSING) from None
+            if change.seq not in self._overwritten.blocks:
+                _require_as_found(change, info)
         return info
 
     def data_blocks(self, change: Change) -> Iterable[int]:
@@ -216,11 +256,76 @@ class Held:
         if not change.before.sparse:
             return range(change.before_blocks.first, change.before_blocks.end)
         with self.opened(change) as fd:
-            return list(data_blocks(fd, change.before_blocks.first, change.before_blocks.end))
+            return list(self._data_blocks(change, fd, change.before_blocks.first))
+
+    def _data_blocks(self, change: Change, fd: int, first: int) -> Iterable[int]:
+        assert change.before_blocks is not None
+        end = change.before_blocks.end
+        in_file = data_blocks(fd, first, end)
+        copied = self._overwritten.blocks.get(change.seq)
+        return sorted({*in_file, *(each for each in copied if first <= each < end)}) if copied else in_file
 
     def read(self, change: Change, number: int) -> bytes:
         with self.opened(change) as fd:
-            return os.pread(fd, BLOCK, number * BLOCK)
+            return self._block(change, fd, number)
+
+    def read_some(self, change: Change, first: int, most: int) -> list[tuple[int, bytes]]:
+        """The numbered blocks, from `first` on, that may hold anything but zeros."""
+        with self.opened(change) as fd:
+            numbers = islice(self._data_blocks(change, fd, first), most)
+            return [(number, self._block(change, fd, number)) for number in numbers]
+
+    def _block(self, change: Change, fd: int, number: int) -> bytes:
+        assert change.before is not None
+        if number not in self._overwritten.blocks.get(change.seq, ()):
+            return os.pread(fd, max(0, min(BLOCK, change.before.size - number * BLOCK)), number * BLOCK)
+        try:
+            return self._overwritten.read(change.seq, number)
+        except FileNotFoundError:
+            raise Unavailable(MISSING) from None
+
+    # Writes to a deleted file that is still open
+
+    def written_to(self) -> list[int]:
+        return list(self._overwritten.blocks)
+
+    def blocks_kept_apart(self, seq: int) -> set[int] | None:
+        """The blocks that may be overwritten now. None if the file may not even be appended to yet."""
+        return self._overwritten.blocks.get(seq)
+
+    def keep_apart(self, change: Change, numbers: Iterable[int]) -> None:
+        """Lets the file be appended to, and these blocks be overwritten. Call without the gate's lock."""
+        with self.opened(change) as fd:
+            if change.seq in self.files:
+                if change.seq not in self._overwritten.blocks:
+                    _require_as_found(change, os.fstat(fd))
+                blocks = ((number, self._block(change, fd, number)) for number in numbers)
+                self._overwritten.save(change.seq, blocks)
+
+    def revert_writes(self, change: Change) -> bool:
+        """Makes the file its pre-image again, once nothing has it open. Returns whether it now is."""
+        seq, before = change.seq, change.before
+        if seq not in self._overwritten.blocks or before is None:
+            return True
+        with (
+            self._contents_lock,
+            contextlib.suppress(OSError),
+            open(os.open(b"%d" % seq, _OPEN_FLAGS | os.O_RDWR, dir_fd=self._fd), "r+b") as file,
+        ):
+            # The kernel grants a write lease only while no other descriptor or mapping has the file.
+            info = os.fstat(file.fileno())
+            if not self.is_in_use(info) and _can_lease(file.fileno(), fcntl.F_WRLCK):
+                file.truncate(before.size)
+                for number in self._overwritten.blocks.get(seq, ()):
+                    file.seek(number * BLOCK)
+                    file.write(self._overwritten.read(seq, number))
+                file.flush()
+                os.utime(file.fileno(), ns=(info.st_atime_ns, before.mtime))
+                os.fsync(file.fileno())
+                self._overwritten.remove(seq)
+        return seq not in self._overwritten.blocks
+
+    # Durability
 
     def sync(self) -> None:
         """A file that was written just before it came here may not be on the disk yet."""

@@ -126,10 +126,8 @@ class Reader:
             return deltas
         sides = [(delta, side) for delta in deltas for side in (delta.old, delta.new) if side]
         chosen = {delta for delta, side in sides if is_under(side.path, paths)}
-        if len(deltas) < _WORTH_KEEPING or not chosen:
-            unmatched = [top for top in paths if not any(is_under(delta.path, [top]) for delta in chosen)]
-            if unmatched:
-                chosen |= {d for d in deltas if d.new and is_under(self.present_path(d.new), unmatched)}
+        if unmatched := [top for top in paths if not any(_lies_in(delta.path, top) for delta in chosen)]:
+            chosen |= {d for d in deltas if d.new and is_under(self.present_path(d.new), unmatched)}
         return [delta for delta in deltas if delta in chosen]
 
     def assess(self, steps: Sequence[Step], deltas: Sequence[Delta]) -> tuple[Summary, dict[str, Gap], bool]:

@@ -348,11 +348,16 @@ def _find_other_names(reader: Reader, actions: list[Action]) -> None:
     going = Counter(each.node for action in actions for each in (*action.displaced, action.going) if each)
     # Names that are only removed go last, so a link can be made first.
     replaced = {each.node for a in actions for each in (*a.displaced, a.recreates and a.current) if each}
+    changing = {each.node for a in actions for each in (*a.displaced, a.current) if each}
     for action in actions:
         target = action.target
-        if not action.recreates or not target or target.kind == S_IFDIR or target.meta.nlink < 2:
+        if not action.recreates or not target or target.kind == S_IFDIR:
             continue
-        if entry := reader.live.locate(target.oid):
+        if target.meta.nlink < 2:
+            entry = _sibling_that_returned(reader, target)
+            if entry and entry.node not in changing:
+                action.link_to, action.content = entry.node, None
+        elif entry := reader.live.locate(target.oid):
             names = entry.info.st_nlink
             lasts = names > going[entry.node] or (names > 1 and entry.node not in replaced)
             if entry.node.kind == target.kind and lasts:
@@ -370,6 +375,21 @@ def _find_other_names(reader: Reader, actions: list[Action]) -> None:
             _link_to_survivor(reader, action, entry)
         if not sought:
             return
+
+
+def _sibling_that_returned(reader: Reader, target: Version) -> Entry | None:
+    """For the last name of a hard-linked file: an earlier name that a restore has brought back already.
+
+    After `rm a; rm b`, undoing the removals in either order must leave `a` and `b` one file.
+    """
+    change = target.change
+    entry = reader.live.locate(target.oid) if change and change.previous else None
+    while entry and change and (change := reader.store.change(change.previous)):
+        is_one_of_several = change.before and change.before.nlink > 1
+        if is_one_of_several and not change.linked and change.unlinked and change.unlinked[1] == entry.name:
+            present = Version(reader.live.meta(entry.node), node=entry.node)
+            return entry if reader.versions.same(target, present) else None
+    return None
 
 
 def _link_to_survivor(reader: Reader, action: Action, entry: Entry) -> None:

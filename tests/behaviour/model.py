@@ -170,9 +170,9 @@ class Model(RuleBasedStateMachine):
         if expected:
             self.applied(report, expected)
         else:
-            self.unpredicted(report, stays)
+            self.unpredicted(report, stays, self.changes[ref][0] if ref else None)
 
-    def unpredicted(self, report, stays=False):
+    def unpredicted(self, report, stays=False, earlier=None):
         self.note(f"# {report['outcome']} {report['conflicts']!a}")
         if not report["ref"]:
             assert report["outcome"] != "done"
@@ -184,6 +184,8 @@ class Model(RuleBasedStateMachine):
         if stays:
             self.tried.update(each["ref"].split(".")[0] for each in report["targets"])
             self.redoable.append(self.now)
+            if earlier:
+                self.scanner.recognise_links(earlier, self.now)
             self.arrive_at(self.scanner.scan())
         else:
             done(self.call("redo"))

@@ -76,6 +76,17 @@ class Scanner:
         """Takes the files now at the snapshot's paths for the snapshot's own."""
         self.known = {(self.directory / path).lstat().st_ino: node for path, node in snapshot.paths().items()}
 
+    def recognise_links(self, earlier, previous):
+        """A name of a hard-linked file that has come back since `previous` is that file again."""
+        for path, identity in earlier.paths().items():
+            is_linked = list(earlier.names.values()).count(identity) > 1
+            if is_linked and identity not in previous.nodes and os.path.lexists(self.directory / path):
+                info = (self.directory / path).lstat()
+                is_new = self.known.get(info.st_ino) not in previous.nodes
+                is_same = _node(self.directory / path, info) == earlier.nodes[identity]
+                if is_new and is_same and identity not in self.known.values():
+                    self.known[info.st_ino] = identity
+
 
 def _node(path, info):
     keys = sorted(os.listxattr(path, follow_symlinks=False))

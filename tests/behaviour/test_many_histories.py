@@ -16,8 +16,7 @@ from behaviour.unmounted import scratch_directory, served
 from cowfs.service import bulk
 
 SEEDS = range(*map(int, os.environ.get("COWFS_HISTORIES", "0-150").split("-")))
-# Two undos bring a file's two names back apart, and a third then refuses where the model would go on.
-STOPS_AT_A_CONFLICT = 4505
+ONCE_FAILED = [4505]
 RULES_PER_HISTORY = 12
 
 
@@ -117,7 +116,7 @@ def shortened(first, evicting, rules):
 
 @pytest.mark.timeout(120 + len(SEEDS))
 def test_many_random_histories(root):
-    for seed in (seed for seed in SEEDS if seed != STOPS_AT_A_CONFLICT):
+    for seed in (*ONCE_FAILED, *SEEDS):
         if failure(*script(seed)):
             error = failure(*shortened(*script(seed)))
             error.add_note(f"seed {seed}")

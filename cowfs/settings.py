@@ -19,11 +19,7 @@ SECRET_PATTERNS = (
     *(".env", ".env.*", "*.pem", "*.key", "*.p12", "*.pfx", "*.ppk"),
     *("id_rsa", "id_dsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_sk"),
 )
-NEVER_REWOUND = (
-    *("~/.cache", "$XDG_CACHE_HOME", "~/.npm"),
-    *("~/.claude", "~/.claude.json*", "$CLAUDE_CONFIG_DIR", "~/.codex", "$CODEX_HOME", "~/.gemini"),
-    *("~/.local/s*/opencode", "~/.dsh"),
-)
+NEVER_REWOUND = ("~/.cache", "$XDG_CACHE_HOME", "~/.npm")
 
 
 @dataclass(frozen=True)

@@ -72,21 +72,42 @@ def test_a_config_file_cannot_be_planted(home):
 
 def test_a_harness_keeps_its_state_but_for_what_was_deleted(home):
     home.sh(
-        """cd ~; mkdir -p .codex/sessions .cache/x; echo 1 | tee .codex/{log,auth,sessions/old} .cache/x/y
-        sqlite3 .codex/db 'pragma journal_mode=wal; create table t(x)' '.dbconfig no_ckpt_on_close on'"""
+        """cd ~; mkdir -p .codex/sessions .cache/x
+        echo 1 | tee .codex/{log,auth.json,sessions/old} .cache/x/y
+        sqlite3 .codex/state_5.sqlite 'pragma journal_mode=wal' \\
+            'create table t(x)' '.dbconfig no_ckpt_on_close on'"""
     )
     run(
         home,
-        """cd ~; echo 2 >>.codex/log; echo 2 >.codex/new; mv .codex/new .codex/auth; echo 2 >.codex/made
-        rm -r .codex/sessions .cache/x; echo 2 >.bashrc; sqlite3 .codex/db 'insert into t values (2)'""",
+        """cd ~; echo 2 >>.codex/log; echo 2 >.codex/new; mv .codex/new .codex/auth.json
+        echo 2 >.codex/history.jsonl
+        rm -r .codex/sessions .cache/x; echo 2 >.bashrc
+        sqlite3 .codex/state_5.sqlite 'insert into t values (2)'""",
     )
     home.sh("echo 3 >>~/.codex/log")
-    assert "~/.codex: " in home.cowfs("undo").stdout
-    read = """cd ~; cat .bashrc .cache/x/y .codex/{sessions/old,log,auth,made}
-        sqlite3 .codex/db 'select x from t'"""
+    assert "~/.codex/auth.json: " in home.cowfs("undo").stdout
+    read = """cd ~; cat .bashrc .cache/x/y .codex/{sessions/old,log,auth.json,history.jsonl}
+        sqlite3 .codex/state_5.sqlite 'select x from t'"""
     assert home.sh(read).split() == ["rc", "1", "1", "1", "2", "3", "2", "2", "2"]
-    home.cowfs("restore", 1, home.root / ".codex/auth")
-    assert (home.root / ".codex/auth").read_text() == "1\n"
+    home.cowfs("restore", 1, home.root / ".codex/auth.json")
+    assert (home.root / ".codex/auth.json").read_text() == "1\n"
+
+
+def test_a_harnesses_settings_go_back_and_so_does_a_garbled_login(home):
+    settings = ".codex/config.toml .claude/settings.json .claude/skills/sessions/SKILL.md .gemini/GEMINI.md"
+    home.sh(
+        f"""cd ~; mkdir -p .codex .claude/skills/sessions .gemini; echo good | tee {settings}
+        echo '{{"token":1}}' | tee .claude.json .codex/auth.json"""
+    )
+    run(
+        home,
+        f"""cd ~; echo garbage | tee {settings} .claude.json .codex/hooks.json
+        echo '{{"token":2}}' >.codex/auth.json""",
+    )
+    home.cowfs("undo")
+    assert home.sh(f"cd ~; cat {settings}").split() == ["good"] * 4
+    assert home.sh("cd ~; cat .claude.json .codex/auth.json").split() == ['{"token":1}', '{"token":2}']
+    assert not (home.root / ".codex/hooks.json").exists()
 
 
 def test_sockets_and_mounts_in_the_home_directory_go_on_working(home):

@@ -7,7 +7,6 @@ unlinked, and one that moved still has its old name until it is renamed.
 import contextlib
 import errno
 import os
-import threading
 from array import array
 from collections.abc import Iterator, Mapping
 from stat import S_IFDIR, S_IFREG
@@ -36,8 +35,8 @@ class Charade(Passthrough):
         self._pretended: Mapping[tuple[Node, bytes], Node | None] = {}
         self._is_believed = False
 
-    def play_to_this_thread(self) -> None:
-        self.thread = self.shared_thread[0] = threading.get_native_id()
+    def play_to(self, thread: int) -> None:
+        self.thread = self.shared_thread[0] = thread
 
     @contextlib.contextmanager
     def pretending(self, names: Mapping[tuple[Node, bytes], Node | None]) -> Iterator[None]:

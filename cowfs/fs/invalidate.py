@@ -5,10 +5,10 @@ pre-image holds its directory for as long as that takes. So never call with the 
 """
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from cowfs.linux.threads import inside_the_mount
+from cowfs.linux.isolated import IsolatedThreads
 
 Stale = dict[int, set[bytes]]  # inodes by id, each with the names in it to drop first
 _MOST_BLOCKED = 64
@@ -16,8 +16,9 @@ _MOST_BLOCKED = 64
 
 class Invalidator:
     def __init__(self) -> None:
-        self.drop_node: Callable[[int], None] = lambda node_id: None
-        self.drop_name: Callable[[int, bytes], None] = lambda node_id, name: None
+        self.notify_node: Callable[[int], None] = lambda node_id: None
+        self.notify_name: Callable[[int, bytes], None] = lambda node_id, name: None
+        self.use_connections(())
         self._changed = threading.Condition()
         self._waiting: Stale = {}
         self._under_way: Stale = {}
@@ -25,6 +26,16 @@ class Invalidator:
         self._workers = ThreadPoolExecutor(_MOST_BLOCKED, "invalidate")
         self._hired = 0
         self._is_closed = False
+
+    def use_connections(self, connections: Collection[int]) -> None:
+        """Names the descriptors that `notify_node` and `notify_name` write to."""
+        self.notifiers = IsolatedThreads(2 * _MOST_BLOCKED, connections)
+
+    def drop_node(self, node_id: int) -> None:
+        self.notifiers.call(self.notify_node, node_id)
+
+    def drop_name(self, directory: int, name: bytes) -> None:
+        self.notifiers.call(self.notify_name, directory, name)
 
     @property
     def is_behind(self) -> bool:
@@ -70,8 +81,10 @@ class Invalidator:
                 self._changed.notify_all()
 
     def _drop(self, stale: Mapping[int, set[bytes]]) -> None:
-        with inside_the_mount():
+        def notify_all() -> None:
             for node_id, names in stale.items():
                 for name in names:
-                    self.drop_name(node_id, name)
-                self.drop_node(node_id)
+                    self.notify_name(node_id, name)
+                self.notify_node(node_id)
+
+        self.notifiers.call(notify_all)

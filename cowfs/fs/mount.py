@@ -25,6 +25,7 @@ from cowfs.fs.replay import Replayer
 from cowfs.fs.roll import Roll
 from cowfs.fs.watch import Watcher
 from cowfs.linux import libc
+from cowfs.linux.isolated import IsolatedThreads
 from cowfs.linux.threads import inside_the_mount
 from cowfs.linux.unmount import unmount
 from cowfs.locate import find_mount, mounts
@@ -65,6 +66,7 @@ class Mount(Kernel):
         self._replayer = Replayer(recorder, self._invalidator, self._charade)
         self.watcher.on_news = self._replayer.tell_later
         self._barriers = threading.Lock()
+        self._inside = IsolatedThreads(1).call  # with `_barriers` held
         self._nested = NestedMounts(recorder)
         self._why_slow = ""
         self.why_mortal = ""  # why no other daemon could take over from this accelerator
@@ -76,8 +78,14 @@ class Mount(Kernel):
         self.on_annex: Callable[[Callable[[], None]], None] = lambda serve: None
         self._door = self._take_over(fs, inherited) if inherited else self._open_a_door(fs)
         self.is_accelerated = isinstance(self._door, Accelerator)
-        self._invalidator.drop_node = self._drop_node
-        self._invalidator.drop_name = self._drop_name
+        self._invalidator.notify_node = self._drop_node
+        self._invalidator.notify_name = self._drop_name
+        self._connection = inherited.descriptors["connection"] if inherited else _device_descriptor()
+        self._note_connections()
+
+    def _note_connections(self) -> None:
+        annexed = [annex.connection for annex in self._annexes.doors]
+        self._invalidator.use_connections([self._connection, *annexed])
 
     def _drop_node(self, node_id: int) -> None:
         for door in (self._door, *self._annexes.doors.values()):
@@ -93,7 +101,9 @@ class Mount(Kernel):
     def annex(self, path: str) -> None:
         """pyfuse3 serves one connection in a process, so this takes the accelerator."""
         if self.is_accelerated:
-            self.on_annex(self._annexes.server(self._annexes.open(path, self._options())))
+            annex = self._annexes.open(path, self._options())
+            self._note_connections()
+            self.on_annex(self._annexes.server(annex))
 
     def inherited_annexes(self) -> list[Callable[[], None]]:
         """Each serves one until it is unmounted."""
@@ -212,8 +222,12 @@ class Mount(Kernel):
     def barrier(self) -> None:
         if not self._recorder.is_closed:
             with self._barriers, inside_the_mount():
-                self._door.barrier()
-                self._annexes.barrier()
+                if self.is_accelerated:
+                    self._inside(self._door.barrier)
+                else:
+                    self._invalidator.notifiers.call(self._door.barrier)
+                if self._annexes.doors:
+                    self._inside(self._annexes.barrier)
                 self._nested.note_writes(self.device)
 
     def refresh(self, touched: Sequence[Touched]) -> None:

@@ -17,7 +17,7 @@ from cowfs.capture.recorder import Recorder
 from cowfs.fs.charade import Charade
 from cowfs.fs.invalidate import Invalidator
 from cowfs.linux import libc
-from cowfs.linux.threads import inside_the_mount
+from cowfs.linux.isolated import IsolatedThreads
 from cowfs.tree.nodes import Node
 
 _WAITED_FOR = 100
@@ -45,12 +45,26 @@ def _news(touched: Sequence[Touched]) -> Iterator[_News]:
         yield _News(departure)
 
 
+def _open_directory(top: str, names: Sequence[bytes]) -> int:
+    flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+    directory = os.open(top, flags)
+    for name in names:
+        above = directory
+        try:
+            directory = os.open(name, flags, dir_fd=above)
+        finally:
+            os.close(above)
+    return directory
+
+
 class Replayer:
     def __init__(self, recorder: Recorder, invalidator: Invalidator, charade: Charade) -> None:
         self._recorder = recorder
         self._invalidator = invalidator
         self._charade = charade
         self._waiting: queue.SimpleQueue[_News | threading.Event] = queue.SimpleQueue()
+        # It makes each system call on the mount, and holds the descriptors that those open.
+        self._inside = IsolatedThreads(1).call
         self.in_the_mount = threading.Lock()  # which it would keep busy
 
     def tell(self, touched: Sequence[Touched]) -> None:
@@ -68,12 +82,13 @@ class Replayer:
                 self._waiting.put(item)
 
     def run_once(self) -> None:
-        self._charade.play_to_this_thread()
         item = self._waiting.get()
         if isinstance(item, threading.Event):
             item.set()
             return
-        with self.in_the_mount, inside_the_mount():
+        if self._charade.thread < 0:
+            self._charade.play_to(self._inside(threading.get_native_id))
+        with self.in_the_mount:
             if item.moved_from and self._attempt(item.change, item.moved_from):
                 return
             for change in filter(None, (item.moved_from, item.change)):
@@ -101,18 +116,11 @@ class Replayer:
             exists = os.access(change.name, os.F_OK, dir_fd=tree.fd(change.directory), follow_symlinks=False)
         if exists == (change.event == "deleted"):
             raise FileNotFoundError
-        flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
         top, names = way
-        directory = os.open(top or recorder.path, flags)
-        for name in names:
-            above = directory
-            try:
-                directory = os.open(name, flags, dir_fd=above)
-            finally:
-                os.close(above)
-        opened.callback(os.close, directory)
+        directory = self._inside(_open_directory, top or recorder.path, names)
+        opened.callback(self._inside, os.close, directory)
         # Were this not our mount, the calls that follow would be real.
-        if not recorder.kernel.serves(os.fstat(directory).st_dev):
+        if not recorder.kernel.serves(self._inside(os.fstat, directory).st_dev):
             raise FileNotFoundError
         return directory
 
@@ -130,14 +138,17 @@ class Replayer:
             node.lookups += 1  # The kernel may forget it as its names are dropped.
         try:
             with self._pretending((old, node), (new, None)):
-                os.rename(old.name, new.name, src_dir_fd=old_directory, dst_dir_fd=new_directory)
+                self._inside(
+                    os.rename, old.name, new.name, src_dir_fd=old_directory, dst_dir_fd=new_directory
+                )
         finally:
             with self._recorder.lock:
                 tree.forget(node, 1)
 
     def _remove(self, change: Touched, directory: int) -> None:
         with self._pretending((change, self._charade.phantom(change.node.kind))):
-            (os.rmdir if change.node.kind == S_IFDIR else os.unlink)(change.name, dir_fd=directory)
+            remove = os.rmdir if change.node.kind == S_IFDIR else os.unlink
+            self._inside(remove, change.name, dir_fd=directory)
 
     def _make_or_modify(self, change: Touched, directory: int) -> None:
         name, kind = change.name, change.node.kind
@@ -145,13 +156,16 @@ class Replayer:
         if change.event == "created":
             with self._pretending((change, None)):
                 if kind == S_IFDIR:
-                    os.mkdir(name, dir_fd=directory)
+                    self._inside(os.mkdir, name, dir_fd=directory)
                 elif kind == S_IFREG:
-                    os.mknod(name, dir_fd=directory)
+                    self._inside(os.mknod, name, dir_fd=directory)
                 else:
-                    os.symlink(b".", name, dir_fd=directory)
+                    self._inside(os.symlink, b".", name, dir_fd=directory)
+        self._inside(self._touch, directory, name, kind)
+
+    def _touch(self, directory: int, name: bytes, kind: int) -> None:
         # Setting the mtime alone raises IN_MODIFY; closing a writable descriptor, IN_CLOSE_WRITE.
-        path = b"/proc/self/fd/%d/%b" % (directory, name)
+        path = b"/proc/thread-self/fd/%d/%b" % (directory, name)
         info = os.stat(name, dir_fd=directory, follow_symlinks=False)
         if not self._recorder.kernel.serves(info.st_dev):
             return  # Something is mounted on it.

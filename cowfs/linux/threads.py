@@ -13,9 +13,14 @@ from cowfs.linux import libc
 _INSIDE = b"cowfs-in-mount"
 
 
+def mark_as_inside_the_mount() -> None:
+    libc.name_thread(_INSIDE)
+
+
 @contextlib.contextmanager
 def inside_the_mount() -> Iterator[None]:
-    libc.name_thread(_INSIDE)
+    """Prefer `IsolatedThreads`: a thread that is only marked keeps a container from stopping."""
+    mark_as_inside_the_mount()
     try:
         yield
     finally:

@@ -46,9 +46,10 @@ def import_history(
         trees = {
             path: stack.enter_context(_opened(path)) for path in (workspace, *_with_steps(workspace, also))
         }
-        identity = location.identity_of(trees[workspace].root.fd)
-        known = location.store_by_identity(workspace, identity)
-        directory = os.path.realpath(chosen.store or known or location.new_store_path(workspace, identity))
+        known = location.store_of(workspace, trees[workspace].root.fd)
+        directory = os.path.realpath(
+            chosen.store or known or location.new_store_path(workspace, trees[workspace].root.fd)
+        )
         for existing in {directory, known or directory}:
             _refuse_history(existing, workspace)
         scratch = stack.enter_context(_building_in(directory, workspace))

@@ -70,6 +70,6 @@ def store_of(directory: str) -> str | None:
     except OSError:
         return None
     try:
-        return location.store_by_identity(directory, location.identity_of(fd))
+        return location.store_of(directory, fd)
     finally:
         os.close(fd)

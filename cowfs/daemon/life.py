@@ -123,9 +123,8 @@ class Daemon:
         self._supervisor.stir()
         self._mount.watcher.patrol()
         if self._mount.follow_rename():
-            identity = location.identity_of(self._recorder.tree.root.fd)
-            location.remember(self._recorder.path, identity, self._will.store)
             registry.note_workspace(self._will.store, self._recorder.path)
+            location.remember(self._recorder.path, self._recorder.tree.root.fd, self._will.store)
 
     def _on_change(self) -> None:
         """The first change after a rest. A daemon that gets this far is not failing to start."""

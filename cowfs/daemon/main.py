@@ -75,14 +75,13 @@ def _socket_path(workspace: str, store: str, settings: Settings) -> str:
 def _open(path: str, settings: Settings) -> tuple[Workspace, list[str]]:
     root_fd = opening.open_directory(path)
     launch.refuse_if_mounted(path)
-    identity = location.identity_of(root_fd)
-    known = location.store_by_identity(path, identity)
+    known = location.store_of(path, root_fd)
     earlier = None if known or settings.store else location.store_by_path(path)
     directory = (
         settings.store
         or known
         or (earlier if settings.adopt else None)
-        or location.new_store_path(path, identity)
+        or location.new_store_path(path, root_fd)
     )
     workspace = opening.open_workspace(
         path, root_fd, os.path.realpath(directory), settings, lambda: launch.refuse_if_mounted(path)

@@ -90,10 +90,9 @@ def _find(directory: str, store: str | None) -> tuple[str, str, Settings]:
         except OSError:
             continue
         try:
-            identity = location.identity_of(fd)
+            found = location.store_of(path, fd) or location.store_by_path(path)
         finally:
             os.close(fd)
-        found = location.store_by_identity(path, identity) or location.store_by_path(path)
         if found and (named.store is None or os.path.realpath(named.store) == found):
             return path, found, configuration.load(path, {"store": store})
     if named.store and os.path.exists(f"{named.store}/format"):

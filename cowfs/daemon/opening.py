@@ -43,14 +43,13 @@ def open_workspace(
 ) -> Workspace:
     """Takes over `root_fd`. What a crash left half done is put right before this returns."""
     try:
-        identity = location.identity_of(root_fd)
         location.prepare(directory, path)
-        store = location.open_store(directory, path, identity, settings.adopt, while_waiting)
+        store = location.open_store(directory, path, root_fd, settings.adopt, while_waiting)
     except BaseException:
         os.close(root_fd)
         raise
-    location.remember(path, identity, directory)
     registry.note_workspace(directory, path)
+    location.remember(path, root_fd, directory)
     workspace = Workspace(
         Recorder(path, root_fd, store, settings if to_mount else as_last_mounted(store, settings))
     )

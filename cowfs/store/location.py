@@ -9,11 +9,12 @@ import time
 from collections.abc import Callable
 
 from cowfs.errors import CowfsError
-from cowfs.linux import filesystems, libc, mounts
+from cowfs.linux import filesystems, libc, mounts, volumes
 from cowfs.locate import is_within
 from cowfs.settings import state_home
+from cowfs.store import whereabouts
 from cowfs.store.directory import Locked
-from cowfs.store.pointers import follow, pointer
+from cowfs.store.pointers import follow, pointer, pointers, twin_pointer
 from cowfs.store.pointers import short_hash as short_hash
 from cowfs.store.store import OUT_OF_SPACE, Store
 
@@ -37,8 +38,16 @@ def store_by_path(workspace: str) -> str | None:
     return follow(workspace)
 
 
-def store_by_identity(workspace: str, identity: tuple[int, int]) -> str | None:
-    return follow(_identity_key(workspace, identity))
+def store_of(workspace: str, fd: int) -> str | None:
+    """The store of the very directory that `fd` has open, at whatever path that was last seen."""
+    link = _own_pointer(_identity_key(workspace, identity_of(fd)), workspace, fd)
+    return link and os.path.realpath(link)
+
+
+def _own_pointer(key: str, workspace: str, fd: int) -> str | None:
+    ranked = [(whereabouts.likeness(os.path.realpath(link), workspace, fd), link) for link in pointers(key)]
+    likeness, link = max(ranked, default=(0, ""))
+    return link if likeness else None
 
 
 def _identity_key(workspace: str, identity: tuple[int, int]) -> str:
@@ -46,12 +55,18 @@ def _identity_key(workspace: str, identity: tuple[int, int]) -> str:
     return f"{identity}" if all(identity) else f"{identity}{workspace}"
 
 
-def new_store_path(workspace: str, identity: tuple[int, int]) -> str:
+def new_store_path(workspace: str, fd: int) -> str:
+    """The same each time, so that two commands that start together meet at the store's lock."""
     name = re.sub(r"[^\w.-]", "_", os.path.basename(workspace), flags=re.ASCII)[:40]
-    return f"{state_home()}/stores/{name}-{short_hash(_identity_key(workspace, identity))}"
+    key = _identity_key(workspace, identity_of(fd))
+    while True:
+        store = f"{state_home()}/stores/{name}-{short_hash(key)}"
+        if not os.path.exists(f"{store}/format") or whereabouts.likeness(store, workspace, fd):
+            return store
+        key += f"{workspace}{volumes.subvolume_of(fd)}"  # A twin with the same name has that one.
 
 
-def remember(workspace: str, identity: tuple[int, int], store: str) -> None:
+def remember(workspace: str, fd: int, store: str) -> None:
     """Lets later commands find `store` without being told. A home that cannot be written only loses that."""
     with contextlib.suppress(OSError):
         if mounts.overlap(f"{os.path.realpath(state_home())}/workspaces", workspace):
@@ -60,11 +75,14 @@ def remember(workspace: str, identity: tuple[int, int], store: str) -> None:
         # A relative link still holds when the home is a volume, mounted elsewhere next time.
         inside = is_within(store, os.path.realpath(state_home()))
         target = os.path.relpath(store, os.path.realpath(f"{state_home()}/workspaces")) if inside else store
-        for key in (workspace, _identity_key(workspace, identity)):
-            if follow(key) != store:
-                scratch = f"{pointer(key)}.{os.getpid()}"
+        key = _identity_key(workspace, identity_of(fd))
+        # A directory that is given another store gives up its link to the last. Twins keep theirs.
+        own = _own_pointer(key, workspace, fd)
+        for link in (pointer(workspace), own or (twin_pointer(key, store) if follow(key) else pointer(key))):
+            if os.path.realpath(link) != store:
+                scratch = f"{link}.{os.getpid()}"
                 os.symlink(target, scratch)
-                os.rename(scratch, pointer(key))
+                os.rename(scratch, link)
 
 
 def _make_private(directory: str) -> None:
@@ -117,11 +135,12 @@ def unusable(directory: str, error: OSError) -> CowfsError:
 def open_store(
     directory: str,
     workspace: str,
-    identity: tuple[int, int] | None,
+    fd: int | None,
     adopt: bool,
     while_waiting: Callable[[], None],
 ) -> Store:
-    """Waits a while for another command to finish with the store. No `identity` skips that check."""
+    """Waits a while for another command to finish with the store. With `fd`, it must be that directory's."""
+    identity = None if fd is None else identity_of(fd)
     deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
     while True:
         try:
@@ -139,15 +158,20 @@ def open_store(
                 ) from None
             time.sleep(0.01)
     state = store.state
-    if identity and (state.identity, state.workspace) != (identity, os.fsencode(workspace)):
-        if state.identity not in (identity, _UNKNOWN) and not adopt:
-            store.abandon()
-            raise CowfsError(
-                "wrong_workspace",
-                f"the store {directory} holds the history of another directory, "
-                f"last seen at {os.fsdecode(state.workspace)}, not of this {workspace}",
-                "name the right directory with `-C DIR`; if this one is a copy of it, set COWFS_ADOPT=1",
-            )
+    if fd is None or identity is None:
+        return store
+    last_seen_at = os.fsdecode(state.workspace)
+    is_own = state.identity == identity and whereabouts.likeness(directory, workspace, fd, last_seen_at)
+    if not is_own and state.identity != _UNKNOWN and not adopt:
+        store.abandon()
+        raise CowfsError(
+            "wrong_workspace",
+            f"the store {directory} holds the history of another directory, "
+            f"last seen at {last_seen_at}, not of this {workspace}",
+            "name the right directory with `-C DIR`; if this one is a copy of it, set COWFS_ADOPT=1",
+        )
+    if (state.identity, last_seen_at) != (identity, workspace):
         state.identity, state.workspace = identity, os.fsencode(workspace)
         store.put_state()
+    whereabouts.note(directory, fd)
     return store

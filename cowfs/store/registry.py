@@ -11,7 +11,7 @@ from cowfs.errors import CowfsError
 from cowfs.settings import state_home
 
 _OWN_NAMES = re.compile(
-    r"(format|workspace)(\.new)?|lock|(data|lock|damaged)\.mdb|journal\.\d+|daemon\.log(\.1)?"
+    r"(format|workspace|volume)(\.new)?|lock|(data|lock|damaged)\.mdb|journal\.\d+|daemon\.log(\.1)?"
     r"|export\.\w+|importing|pins|reserve|empty|compacted|held|\w+\.sock"
 )
 

@@ -74,6 +74,7 @@ class Harness:
         self.subagents: dict[StepId, str] = {}  # of this turn's steps
         self.earlier_tasks: set[str] = set()  # background tasks that earlier turns started
         self.tasks: set[str] = set()
+        self.persons_commands: set[int] = set()  # the pids of its children that a person started in a turn
         self._commands: dict[int, int] = {}  # by thread: the harness's child above it, or 0
         self._sightings: dict[int, tuple[float, bool]] = {}  # by child: its start, and if after an interrupt
 
@@ -94,6 +95,7 @@ class Harness:
         started, follows_an_interrupt = self._sightings[command]
         if follows_an_interrupt:
             ledger.end(turn)
+            self.persons_commands.add(command)
             return False
         if not self.announces_commands or self.may_be_in_a_call or any(step.marked for step in turn.steps):
             return True

@@ -11,6 +11,7 @@ from cowfs.store.store import Store
 from cowfs.text.secrets import mask
 
 Kind = Literal["marked", "run", "unmarked", "undo", "restore", "redo", "rollback"]
+_WRITE_SECONDS = 0.3  # Under a lease, writes go on for nearly this long after `last_write`.
 _GAP_PATHS_KEPT = 10
 _GAP_PATHS_COUNTED = 50_000
 
@@ -21,6 +22,11 @@ def turn_ref(turn: int) -> str:
 
 def step_ref(step: tuple[int, int]) -> str:
     return f"{step[0]}.{step[1]}" if step[0] > 0 else turn_ref(step[0])
+
+
+def unmarked_key(record: Turn) -> tuple[str, int, int]:
+    """Unmarked changes share a turn if they have the same session, user and turn that started them."""
+    return record.session, record.uid, record.started_by
 
 
 class OpenStep:
@@ -58,7 +64,8 @@ class OpenTurn:
         self.step_count = 0
         self.is_plain = False  # it claims whatever no session owns
         self.is_guests = False
-        self.is_agents = record.kind in ("marked", "run")  # or a restore that an agent asked for
+        # Also true of a restore that an agent asked for.
+        self.is_agents = record.kind in ("marked", "run") or bool(record.started_by)
         self._last_write = 0.0
 
     def last_write(self) -> float:
@@ -75,7 +82,7 @@ class Ledger:
         self._streaks = streaks
         self._machine = machine
         self.marked: dict[str, OpenTurn] = {}  # by session, oldest first
-        self.unmarked: dict[tuple[str, int], OpenTurn] = {}  # by session and user
+        self.unmarked: dict[tuple[str, int, int], OpenTurn] = {}  # by `unmarked_key`
         self.listeners: list[Callable[[str, str, str, str], None]] = []
 
     def announce(self, event: str, ref: str, label: str = "", session: str = "") -> None:
@@ -94,8 +101,16 @@ class Ledger:
         return self._store.tick()
 
     def begin(
-        self, kind: Kind, label: str, session: str, uid: int, key: str = "", within: str = ""
+        self,
+        kind: Kind,
+        label: str,
+        session: str,
+        uid: int,
+        key: str = "",
+        within: str = "",
+        origin: Turn | None = None,
     ) -> OpenTurn:
+        """`origin` makes it the background work of that turn, which is bound by the same protection."""
         state = self._store.state
         if kind != "unmarked":
             self.end_unmarked()
@@ -107,6 +122,8 @@ class Ledger:
             number, state.next_restore = -state.next_restore, state.next_restore + 1
         record = Turn(number, kind, label, session, key, uid, time.time(), self.point())
         record.after_turn, record.within = state.next_turn - 1, within
+        if origin:
+            record.started_by, record.within, record.protect = origin.id, origin.within, origin.protect
         return self._open(record)
 
     def reopen(self, record: Turn) -> OpenTurn:
@@ -120,7 +137,7 @@ class Ledger:
     def _open(self, record: Turn) -> OpenTurn:
         state, turn = self._store.state, OpenTurn(record)
         if record.kind == "unmarked":
-            self.unmarked[record.session, record.uid] = turn
+            self.unmarked[unmarked_key(record)] = turn
         elif record.id > 0:
             self.marked[record.session] = turn
             state.ever_marked = True
@@ -133,6 +150,8 @@ class Ledger:
         return turn
 
     def begin_step(self, turn: OpenTurn, label: str = "", key: str = "", marked: bool = True) -> OpenStep:
+        if marked:
+            self._end_unmarked_steps()
         turn.step_count += 1
         record = Step((turn.record.id, turn.step_count), label, key, time.time(), self.point())
         step = OpenStep(turn, record, marked)
@@ -147,6 +166,18 @@ class Ledger:
         step.turn.remove(step)
         step.record.ended = time.time()
         self._store.put_step(step.record)
+        if step.marked:
+            self._end_unmarked_steps()
+
+    def _end_unmarked_steps(self) -> None:
+        """Keeps what other processes change during a tool call apart from what they change around it."""
+        for turn in self.unmarked.values():
+            for step in list(turn.steps):
+                self.end_step(step)
+                # A time between its last write and now must find it finished.
+                wrote_at = time.time() - (time.monotonic() - step.last_write)
+                step.record.ended = max(step.record.started, min(time.time(), wrote_at + _WRITE_SECONDS))
+                self._store.put_step(step.record)
 
     def end(self, turn: OpenTurn) -> None:
         record = turn.record
@@ -154,9 +185,10 @@ class Ledger:
             self.end_step(step)
         record.ended = time.time()
         if record.kind == "unmarked":
-            del self.unmarked[record.session, record.uid]
+            del self.unmarked[unmarked_key(record)]
         elif record.id > 0:
             del self.marked[record.session]
+            self._end_unmarked_steps()
         self._store.state.open.remove(record.id)
         self._store.put_state()
         self._store.put_turn(record)

@@ -33,7 +33,7 @@ class Recorder:
         self.streaks = Streaks(store, self.tree, self.policy)
         self.machine = describe_machine(processes.boot_id(), store.directory)
         self.ledger = Ledger(store, self.streaks, self.machine)
-        self.sessions = Sessions(self.ledger, self.tree, path)
+        self.sessions = Sessions(store, self.ledger, self.tree, path)
         self.roots = Roots(path, store, self.tree, self.lock)
         self.guard = Guard(store, self.tree, self.roots, self.sessions, settings)
         self.gate = Gate(store, self.tree, self.policy, self.streaks, self.guard, self.lock)

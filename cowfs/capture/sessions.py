@@ -6,10 +6,13 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from cowfs.capture.background import Ancestor, Background, Origin
 from cowfs.capture.deferred import Deferred
 from cowfs.capture.interrupts import Harness
 from cowfs.capture.ledger import Ledger, OpenStep, OpenTurn
+from cowfs.capture.programs import Programs
 from cowfs.linux import processes
+from cowfs.store.store import Store
 from cowfs.tree.nodes import Node, Tree
 
 _REMEMBERED_PROCESSES = 4096
@@ -20,6 +23,7 @@ class Claim:
         self.started = started  # the root process's start time
         self.sessions: dict[str, set[bytes]] = {}  # each with the "NAME=value" that mark its children
         self.is_for_a_step = False
+        self.run = 0  # the turn of the `run` whose keeper this process is
 
 
 class Run(NamedTuple):
@@ -39,7 +43,10 @@ _NOBODY = Owner((), ())
 class Sessions:
     """Callers hold the lock."""
 
-    def __init__(self, ledger: Ledger, tree: Tree, workspace: str) -> None:
+    def __init__(self, store: Store, ledger: Ledger, tree: Tree, workspace: str) -> None:
+        self._store = store
+        self._programs = Programs(store)
+        self.background = Background(store)
         self._ledger = ledger
         self._tree = tree
         self.workspace = workspace
@@ -58,6 +65,7 @@ class Sessions:
         if claim is None or claim.started != started:
             claim = self.claims[pid] = Claim(started)
         claim.sessions[session] = claim.sessions.pop(session, set()) | ({env} if env else set())
+        self.background.note_id(env.partition(b"=")[2], session)
         self.forget_processes()
         return claim
 
@@ -66,6 +74,8 @@ class Sessions:
         self._owners.clear()
         self._environments.clear()
         self._mappers.clear()
+        self._programs.forget_processes()
+        self.background.forget_processes()
         self.harnesses = {name: each for name, each in self.harnesses.items() if each.pid in self.claims}
         for harness in self.harnesses.values():
             harness.forget_processes()
@@ -119,7 +129,7 @@ class Sessions:
             alarm()
         if self.pause:
             raise Deferred(self.pause.wait)
-        owner = _NOBODY
+        owner, is_write_back = _NOBODY, not thread
         if self.claims:
             thread = thread or self._mapper(node)
             owner = self._owners.get(thread) or self.owner(thread)
@@ -133,8 +143,19 @@ class Sessions:
                 self._turn_among(sessions, self._tree.path(node, name)) if sessions else self.plain_turn(uid)
             )
         harness = self.harnesses.get(turn.record.session) if turn and sessions else None
-        if turn is None or (harness and not harness.is_agents(thread, turn, self._ledger)):
-            turn = self._turn_between_turns(sessions[-1] if sessions else "", owner, uid)
+        if turn and harness and not harness.is_agents(thread, turn, self._ledger):
+            turn = self._rest_of_run(sessions[-1], owner)
+        elif turn is None:
+            turn = self._rest_of_run(sessions[-1], owner) if sessions else None
+            turn = turn or self._turn_of_leftover(thread, uid, sessions, owner, is_write_back)
+        elif len(sessions) > 1 and turn.record.kind == "run":
+            # The `run` around a harness adopts the orphans of the harness's turns.
+            inner = tuple(session for session in sessions if session != turn.record.session)
+            turn = self._turn_of_leftover(thread, uid, inner, owner, is_write_back) or turn
+        if turn is None:
+            session = sessions[-1] if sessions else ""
+            turn = self._ledger.unmarked.get((session, uid, 0))
+            turn = turn or self._ledger.begin("unmarked", "", session, uid)
         steps = turn.steps
         step = (
             steps[0]
@@ -142,15 +163,58 @@ class Sessions:
             else self._step_among(turn, owner, self._tree.path(node, name))
         )
         step.last_write = time.monotonic()
+        if turn.record.kind == "unmarked":
+            self._programs.note(step, thread)
         return step
 
-    def _turn_between_turns(self, session: str, owner: Owner, uid: int) -> OpenTurn:
+    def _rest_of_run(self, session: str, owner: Owner) -> OpenTurn | None:
         """What a `run` writes outside the turns that its command marks is still the run's work."""
         for run in self.runs.values():
             began = run.turn.record
             if began.session == session and run.pid in owner.roots and not run.step:
                 return self._ledger.begin("marked", began.label, session, began.uid, within=session)
-        return self._ledger.unmarked.get((session, uid)) or self._ledger.begin("unmarked", "", session, uid)
+        return None
+
+    def _turn_of_leftover(
+        self, thread: int, uid: int, sessions: tuple[str, ...], owner: Owner, is_write_back: bool
+    ) -> OpenTurn | None:
+        """The turn for a process that an earlier turn started and left running. None for other processes."""
+        background, ledger = self.background, self._ledger
+        if not sessions and background.session_ids and not is_write_back:
+            sessions = background.sessions_named_by(thread, self._programs.writer(thread).group)
+        if not sessions:
+            return None
+        lineage = background.lineage(thread, owner.roots, is_write_back)
+        origin = background.origin(thread, lineage, sessions) or self._ended_run(lineage, owner)
+        if origin is None:
+            return None
+        session = origin.turn.session
+        if (harness := self.harnesses.get(session)) and lineage[0].pid in harness.persons_commands:
+            return None
+        turn = ledger.marked.get(session) or self._turn_of_client(lineage, owner)
+        turn = turn or ledger.unmarked.get((session, uid, origin.turn.id))
+        return turn or ledger.begin("unmarked", origin.command, session, uid, origin=origin.turn)
+
+    def _ended_run(self, lineage: list[Ancestor], owner: Owner) -> Origin | None:
+        """Whatever is left under the keeper of a `run` is that run's, whenever it started."""
+        keeper = owner.roots[0] if owner.roots else 0
+        if not lineage or not self.outlives_its_run(keeper):
+            return None
+        turn = self._store.turn(self.claims[keeper].run)
+        return Origin(turn, lineage[0].command) if turn else None
+
+    def outlives_its_run(self, pid: int) -> bool:
+        """Whether `pid` is the keeper of a `run` that has ended."""
+        claim = self.claims.get(pid)
+        return bool(claim and claim.run) and all(run.pid != pid for run in self.runs.values())
+
+    def _turn_of_client(self, lineage: list[Ancestor], owner: Owner) -> OpenTurn | None:
+        """A harness may run its tools in a service that one `run` started and later ones connect to."""
+        for run in reversed(self.runs.values()) if any(map(self.outlives_its_run, owner.roots)) else ():
+            turn = self._ledger.marked.get(run.turn.record.session)
+            if turn and self.background.serves(lineage, run.pid):
+                return turn
+        return None
 
     def plain_turn(self, uid: int) -> OpenTurn | None:
         for turn in reversed(self._ledger.marked.values()):

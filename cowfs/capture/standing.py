@@ -7,7 +7,7 @@ import time
 
 import msgspec
 
-from cowfs.capture.ledger import Ledger, OpenStep, OpenTurn
+from cowfs.capture.ledger import Ledger, OpenStep, OpenTurn, unmarked_key
 from cowfs.capture.sessions import Claim, Run, Sessions
 from cowfs.store.store import Store
 
@@ -29,6 +29,7 @@ class _Claim(msgspec.Struct):
     started: int
     sessions: dict[str, set[bytes]]
     is_for_a_step: bool
+    run: int = 0
 
 
 class _Run(msgspec.Struct):
@@ -53,7 +54,9 @@ def describe(ledger: Ledger, sessions: Sessions) -> bytes:
         )
         for turn in ledger.marked.values()
     }
-    claims = {pid: _Claim(c.started, c.sessions, c.is_for_a_step) for pid, c in sessions.claims.items()}
+    claims = {
+        pid: _Claim(c.started, c.sessions, c.is_for_a_step, c.run) for pid, c in sessions.claims.items()
+    }
     runs = {
         ref: _Run(run.pid, run.turn.record.id, run.step.id[1] if run.step else 0)
         for ref, run in sessions.runs.items()
@@ -77,12 +80,12 @@ def resume(store: Store, ledger: Ledger, sessions: Sessions, described: bytes) -
                 step.last_write = last_write if step_record.last else 0.0
                 turn.steps.append(step)
         if record.kind == "unmarked":
-            ledger.unmarked[record.session, record.uid] = turn
+            ledger.unmarked[unmarked_key(record)] = turn
         else:
             ledger.marked[record.session] = turn
     for pid, claimed in standing.claims.items():
         claim = sessions.claims[pid] = Claim(claimed.started)
-        claim.sessions, claim.is_for_a_step = claimed.sessions, claimed.is_for_a_step
+        claim.sessions, claim.is_for_a_step, claim.run = claimed.sessions, claimed.is_for_a_step, claimed.run
     sessions.runs.update(
         {ref: run for ref, began in standing.runs.items() if (run := _resume_run(store, ledger, began))}
     )

@@ -18,6 +18,17 @@ def children(parent: int) -> list[int]:
     return [each.pid for each in map(processes.describe, _all()) if each and each.parent == parent]
 
 
+def descendants(root: int) -> list[int]:
+    """Parents come before their children, and `root` is left out."""
+    by_parent: dict[int, list[int]] = {}
+    for process in filter(None, map(processes.describe, _all())):
+        by_parent.setdefault(process.parent, []).append(process.pid)
+    found = by_parent.pop(root, [])
+    for pid in found:
+        found += by_parent.pop(pid, [])
+    return found
+
+
 def started_at(pid: int) -> float:
     """In seconds since the epoch; 0 once it has exited."""
     ticks = processes.start_time(pid)

@@ -98,7 +98,7 @@ def _open(workspace: Workspace, peer: Peer, given: Follow, harness: Harness, tur
         opening = params.Begin(
             label=label, session=given.session, pid=pid, key=given.prompt_key, env=given.env
         )
-        marking.begin(workspace, peer, opening)
+        marking.begin(workspace, peer, opening, from_hook=True)
         harness.may_be_in_a_call, harness.subagents = False, {}
         harness.earlier_tasks = set(harness.tasks)
     if given.transcript and not (given.subagent or given.reports_interrupts):
@@ -107,10 +107,11 @@ def _open(workspace: Workspace, peer: Peer, given: Follow, harness: Harness, tur
         call = params.Step(
             label=given.label, session=given.session, pid=pid, key=given.key, paths=given.paths
         )
-        marking.step(workspace, peer, call)
+        marking.step(workspace, peer, call, from_hook=True)
         harness.announces_commands = not given.reports_interrupts
     with workspace.lock:
         harness.forget_processes()
+        workspace.sessions.background.note_id(given.session.encode(errors="replace"), given.session)
         if pid in workspace.sessions.claims:
             workspace.sessions.harnesses[given.session] = harness
         turn = workspace.ledger.marked.get(given.session)

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import shlex
 import time
 
 from cowfs import api, settings
+from cowfs.capture import background
 from cowfs.capture.ledger import Kind, OpenStep, OpenTurn, step_ref, turn_ref
 from cowfs.capture.sessions import Run
 from cowfs.errors import CowfsError
@@ -49,18 +51,51 @@ def _enclosing_run(workspace: Workspace, pid: int) -> Run | None:
     return next((runs[root] for root in roots if root in runs), None)
 
 
+def _run_using_service(workspace: Workspace, pid: int | None) -> Run | None:
+    """The `run` that is connected to `pid`, where that is a service which an earlier `run` left."""
+    sessions = workspace.sessions
+    if not pid or not sessions.runs:
+        return None
+    with workspace.lock:
+        is_left = any(map(sessions.outlives_its_run, sessions.owner(pid).roots))
+        runs = list(sessions.runs.values()) if is_left else []
+    return next((run for run in reversed(runs) if background.is_client(run.pid, [pid])), None)
+
+
+def _require_sole_claim(workspace: Workspace, session: str, given: params.Begin) -> None:
+    """Call with the lock held. Only `env` tells apart the writes of two sessions in one process tree."""
+    claim = workspace.sessions.claims.get(given.pid or 0)
+    for other, marks in claim.sessions.items() if claim and not claim.run else ():
+        turn = workspace.ledger.marked.get(other)
+        if turn and other != session and not (marks and given.env):
+            raise CowfsError(
+                "busy",
+                f"process {given.pid} is claimed by session {other!r}, whose turn {turn.record.id} is open, "
+                "and the writes of two sessions in it could not be told apart",
+                "run each session's commands with `cowfs run --session NAME`, give each session an `env` "
+                f"that its commands carry, or close that turn: `cowfs end --session {shlex.quote(other)}`",
+            )
+
+
 def _too_many(what: str, limit: int) -> CowfsError:
     return CowfsError("too_large", f"{limit} {what} are open already", "close some with `cowfs end`")
 
 
 def _begin(
-    workspace: Workspace, peer: Peer, kind: Kind, session: str, given: params.Begin, started: int, uid: int
+    workspace: Workspace,
+    peer: Peer,
+    kind: Kind,
+    session: str,
+    given: params.Begin,
+    started: int,
+    uid: int,
+    client: Run | None = None,
 ) -> OpenTurn:
     sessions, ledger = workspace.sessions, workspace.ledger
     if len(ledger.marked) >= _MOST_OPEN_TURNS and session not in ledger.marked:
         raise _too_many("turns", _MOST_OPEN_TURNS)
     roots = sessions.owner(peer.pid).roots
-    run = _enclosing_run(workspace, given.pid or peer.pid) if kind == "marked" else None
+    run = _enclosing_run(workspace, given.pid or peer.pid) or client if kind == "marked" else None
     within = run.turn.record.session if run else ""
     turn = ledger.begin(kind, given.label, session, uid, given.key, within)
     turn.is_guests = peer.is_guest
@@ -83,19 +118,26 @@ def _share_a_job(one: int, other: int) -> bool:
     return first is not None and second is not None and first.group == second.group
 
 
-def begin(workspace: Workspace, peer: Peer, given: params.Begin) -> api.Turn:
+def begin(workspace: Workspace, peer: Peer, given: params.Begin, from_hook: bool = False) -> api.Turn:
+    """A hook is never refused: its harness may have left another conversation's turn open by an interrupt."""
     started = start_time(peer, given.pid)
+    client = _run_using_service(workspace, given.pid)
     workspace.kernel.barrier()
     with workspace.lock:
         session = session_name(workspace, peer, given.session)
         turn = open_turn(workspace, peer, session)
         if not (turn and given.key and turn.record.key == given.key):
-            turn = _begin(workspace, peer, "marked", session, given, started, peer.uid)
+            if not from_hook:
+                _require_sole_claim(workspace, session, given)
+            turn = _begin(workspace, peer, "marked", session, given, started, peer.uid, client)
+            # A plugin that gives a `key` and an `env` marks tool calls as the hooks do.
+            turn.record.announces_tools = from_hook or bool(given.key and given.env)
+            workspace.store.put_turn(turn.record)
             workspace.flush()
         return describe.turn(turn.record)
 
 
-def step(workspace: Workspace, peer: Peer, given: params.Step) -> api.Step:
+def step(workspace: Workspace, peer: Peer, given: params.Step, from_hook: bool = False) -> api.Step:
     started = start_time(peer, given.pid)
     inside = [
         path
@@ -108,6 +150,9 @@ def step(workspace: Workspace, peer: Peer, given: params.Step) -> api.Step:
         sessions, ledger = workspace.sessions, workspace.ledger
         session = session_name(workspace, peer, given.session)
         turn = open_turn(workspace, peer, session)
+        claim = sessions.claims.get(given.pid or 0)
+        if not from_hook and not (turn and claim and session in claim.sessions):
+            _require_sole_claim(workspace, session, given)
         if turn is None:
             opening = params.Begin(label=given.label, pid=given.pid, env=given.env)
             turn = _begin(workspace, peer, "marked", session, opening, started, peer.uid)
@@ -162,6 +207,7 @@ def run(workspace: Workspace, peer: Peer, given: params.Run) -> api.Run:
                 sessions.guest_roots.add(given.pid)
             ref, began = turn_ref(turn.record.id), Run(given.pid, turn, None)
         sessions.runs[ref] = began
+        sessions.claims[given.pid].run = turn.record.id
         if given.protect:
             turn.record.protect = [
                 *turn.record.protect,

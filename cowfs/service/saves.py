@@ -2,6 +2,9 @@
 
 Nothing tells the two apart but their rate. So each name has an allowance of steps, which a person seldom
 uses up and a server soon does. After that the server's file no longer ends a step, nor keeps one open.
+
+The steps of an agent that marks none end in the same way, or hours of its work would be one step, and no
+time within them could be restored.
 """
 
 import time
@@ -43,6 +46,7 @@ class _Allowance:
 
 @dataclass
 class _Watch:
+    is_agents: bool
     reached: int = 0
     costs: dict[Place, float] = field(default_factory=dict)
     is_bulk: bool = False
@@ -56,7 +60,8 @@ class Saves:
         self._recorder = recorder
         self._watches: dict[StepId, _Watch] = {}
         self._by_name: dict[Place, _Allowance] = {}
-        self._overall = _Allowance(_STEPS_AT_ONCE, _SECONDS_FOR_A_STEP)
+        # By whether the steps are an agent's, so that an agent never uses up a person's allowance.
+        self._overall = {each: _Allowance(_STEPS_AT_ONCE, _SECONDS_FOR_A_STEP) for each in (False, True)}
         self._names: dict[int, set[Place] | None] = {}  # of each open turn; None after a bulk change
         self._usual: set[Place] = set()
         self._repeats = 0
@@ -65,9 +70,10 @@ class Saves:
         recorder, now = self._recorder, time.monotonic()
         with recorder.lock:
             turns = list(recorder.ledger.unmarked.values())
-            steps = [step for turn in turns for step in turn.steps]
-        self._watches = {step.id: self._watches.get(step.id) or _Watch() for step in steps}
-        self._names = {turn.record.id: self._names.get(turn.record.id, set()) for turn in turns}
+            steps = self._steps()
+            numbers = [turn.record.id for turn in recorder.ledger.open_turns()]
+        self._watches = {step.id: self._watches.get(step.id) or _Watch(step.turn.is_agents) for step in steps}
+        self._names = {number: self._names.get(number, set()) for number in numbers}
         for step in steps:
             self._look(step, watch := self._watches[step.id])
             if self._wait_for_step(watch, now) <= 0 and self._has_a_finished_save(watch, now):
@@ -83,12 +89,16 @@ class Saves:
         now, waits = time.monotonic(), [float("inf")]
         for turn in self._recorder.ledger.unmarked.values():
             waits.append(self._wait_for_turn(turn, now))
-            for step in turn.steps:
-                watch = self._watches.get(step.id)
-                waits.append(
-                    self._wait_for_step(watch, now) if watch and watch.reached >= step.record.last else 0
-                )
+        for step in self._steps():
+            watch = self._watches.get(step.id)
+            waits.append(
+                self._wait_for_step(watch, now) if watch and watch.reached >= step.record.last else 0
+            )
         return max(0, min(waits))
+
+    def _steps(self) -> list[OpenStep]:
+        """The open steps that a write began, and that no mark is going to end. Hold the gate's lock."""
+        return [step for turn in self._recorder.ledger.open_turns() for step in turn.steps if not step.marked]
 
     def _look(self, step: OpenStep, watch: _Watch) -> None:
         with self._recorder.lock:
@@ -108,7 +118,7 @@ class Saves:
                 watch.costs[place] = max(watch.costs.get(place, 0), _cost(change))
         if len(watch.costs) > known:
             watch.news_at = wrote_at
-            if (names := self._names[step.id[0]]) is not None:
+            if (names := self._names[step.id[0]]) is not None and step.turn.record.kind == "unmarked":
                 names.update(watch.costs)
 
     def _lasting_name(self, change: Change) -> Place | None:
@@ -121,7 +131,7 @@ class Saves:
     def _wait_for_step(self, watch: _Watch, now: float) -> float:
         names = (self._by_name[place].wait(now) if place in self._by_name else 0 for place in watch.costs)
         by_name = 0 if watch.is_bulk else min(names, default=float("inf"))
-        return max(by_name, self._overall.wait(now), watch.news_at + QUIET_SECONDS - now)
+        return max(by_name, self._overall[watch.is_agents].wait(now), watch.news_at + QUIET_SECONDS - now)
 
     def _has_a_finished_save(self, watch: _Watch, now: float) -> bool:
         recorder, long_ago = self._recorder, time.time_ns() - QUIET_SECONDS * 10**9
@@ -143,7 +153,7 @@ class Saves:
             last_change = recorder.store.stamps.last_change / 1e9
             step.record.ended = max(step.record.started, min(time.time(), last_change))
             recorder.store.put_step(step.record)
-        self._overall.spend(1, now)
+        self._overall[watch.is_agents].spend(1, now)
         for place, cost in watch.costs.items():
             allowance = self._by_name.pop(place, _Allowance(_SAVES_AT_ONCE, _SECONDS_FOR_A_SAVE))
             self._by_name[place] = allowance

@@ -5,26 +5,14 @@ itself for a database's only user, and SQLite then deletes the log of the other.
 """
 
 import contextlib
-import fcntl
 import os
-import struct
 from stat import S_IFREG
 
 from cowfs import units
+from cowfs.linux.outer_locks import holder_of as holder_of
 from cowfs.tree.nodes import READ, Node, Tree
 
-_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
-_WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 _OPEN_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-
-
-def holder_of(fd: int) -> int | None:
-    """A process with a lock on any part of the file. Zero or less where the kernel does not say which."""
-    try:
-        kind, *_, pid = _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _WHOLE_FILE))
-    except OSError:
-        return None
-    return None if kind == fcntl.F_UNLCK else int(pid)
 
 
 def holder_of_file(tree: Tree, node: Node, info: os.stat_result) -> int | None:

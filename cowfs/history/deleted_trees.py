@@ -58,7 +58,7 @@ class _Names:
     def has(self, name: bytes) -> bool:
         return name in self._names
 
-    def begins(self, name: bytes, prefix: bytes) -> bool:
+    def begins(self, name: bytes, prefix: bytes, offset: int = 0) -> bool:
         return name in self._names
 
     def names(self) -> Iterable[bytes]:

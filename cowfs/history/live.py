@@ -137,6 +137,10 @@ class Live:
                     yield from self.walk(entry.node)
                 yield entry
 
+    def stat(self, node: Node) -> os.stat_result:
+        with self._lock:
+            return self.tree.stat(node)
+
     def meta(self, node: Node) -> Meta:
         with self._lock:
             xattrs = self.tree.xattrs(node)

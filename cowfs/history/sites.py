@@ -62,12 +62,12 @@ class Markers:
     def has(self, name: bytes) -> bool:
         return name in self._site.children or name in self._past or self.entry(name) is not None
 
-    def begins(self, name: bytes, prefix: bytes) -> bool:
-        entry = self.entry(name)
+    def begins(self, name: bytes, prefix: bytes, offset: int = 0) -> bool:
+        entry, read = self.entry(name), self._reader.versions.read
         present = [Version(meta_of(entry.info, None), node=entry.node)] if entry else []
         for version in (*present, *self._past.get(name, ())):
             try:
-                if version.kind == S_IFREG and self._reader.versions.read(version, 0, len(prefix)) == prefix:
+                if version.kind == S_IFREG and read(version, offset, len(prefix)) == prefix:
                     return True
             except Unavailable:
                 continue

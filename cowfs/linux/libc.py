@@ -29,6 +29,7 @@ _AT_STATX_DONT_SYNC = 0x4000
 _CLONE_FILES = 0x400
 _SYS_CLONE = {"x86_64": 56, "aarch64": 220, "riscv64": 220, "loongarch64": 220}
 _STATX_DEVICE_OFFSET = 136
+_STATX_INO, _STATX_INODE_OFFSET = 0x100, 32
 _MFD_CLOEXEC = 1
 _PR_SET_NAME = 15
 _STATX_BTIME = 0x800
@@ -108,10 +109,15 @@ def fork_sharing_descriptors() -> int:
 
 
 def device_of(fd: int) -> int:
+    return device_and_inode_of(fd)[0]
+
+
+def device_and_inode_of(fd: int) -> tuple[int, int]:
     """Unlike `fstat`, it sends a FUSE mount no request."""
     answer = ctypes.create_string_buffer(256)
-    _checked(_libc.statx(fd, b"", _AT_EMPTY_PATH | _AT_STATX_DONT_SYNC, 0, answer))
-    return os.makedev(*struct.unpack_from("=II", answer, _STATX_DEVICE_OFFSET))
+    _checked(_libc.statx(fd, b"", _AT_EMPTY_PATH | _AT_STATX_DONT_SYNC, _STATX_INO, answer))
+    (inode,) = struct.unpack_from("=Q", answer, _STATX_INODE_OFFSET)
+    return os.makedev(*struct.unpack_from("=II", answer, _STATX_DEVICE_OFFSET)), inode
 
 
 def set_times(file: int | bytes, atime: tuple[int, int], mtime: tuple[int, int], follow: bool = True) -> None:

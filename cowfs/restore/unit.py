@@ -8,7 +8,7 @@ from cowfs.capture.policy import Policy
 from cowfs.history.deltas import Delta
 from cowfs.history.reader import Reader, is_under
 from cowfs.history.sites import Survey
-from cowfs.linux.holders import OpenFiles
+from cowfs.restore.in_use import Users
 from cowfs.restore.judge import Judge
 from cowfs.restore.plan import Action, Options, Plan, Problem
 from cowfs.store.chunks import Unavailable
@@ -25,6 +25,7 @@ class Surroundings:
     relative: Callable[[str], bytes | None] = lambda path: None  # None for a path outside every root
     device: int = 0  # of the mount
     turns: Sequence[Turn] = ()  # those that are undone whole, with their steps that changed nothing here
+    is_mount: Callable[[int], bool] = lambda device: False  # also true for the mounts of further roots
 
 
 class Bench:
@@ -38,8 +39,9 @@ class Bench:
         self.options = options
         self.survey = survey
         self.around = around
-        self.open_files = OpenFiles()
+        self.users = Users(reader, around.workspace, around.device, around.is_mount)
         self.survivors: set[bytes] = set()  # git directories that the work made, and that stay
+        self.keeps_commits = False  # some ref that the work moved stays where it is
         self.held_back: set[bytes] = set()  # units that were to go back, and cannot
 
     def judge(self, findings: Plan, merge: bool = False) -> Judge:

@@ -1,8 +1,10 @@
 """Takes back a unit that has no parts worth judging apart, such as a database."""
 
+import contextlib
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain
 from operator import attrgetter
 from stat import S_IFDIR, S_IFREG
 from typing import NamedTuple
@@ -13,7 +15,9 @@ from cowfs.history.live import Entry
 from cowfs.history.sites import Site
 from cowfs.history.versions import Version, links_up, same_attributes
 from cowfs.linux import holders
+from cowfs.restore.in_use import file_of
 from cowfs.restore.plan import Action, Plan
+from cowfs.restore.servers import servers_of
 from cowfs.restore.unit import Bench, Unit
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change, meta_of
@@ -39,6 +43,10 @@ class Whole(Unit):
         self._holders: list[int] = []
         self._is_at_stake = False
 
+    @cached_property
+    def _later(self) -> list[Delta]:
+        return self.bench.reader.net(self.kept)
+
     def plan(self, chosen: Sequence[Delta], plan: Plan) -> list[Action]:
         reader, options = self.bench.reader, self.bench.options
         files = list(self._files())
@@ -47,7 +55,7 @@ class Whole(Unit):
             return [] if self._holders or self.kept else self._judged(self.deltas, Plan(), force=False)
         strangers = [(path, entry) for path, entry in files if self._is_unaccounted_for(path, entry)]
         # The newest is named. An older one may be an undo's, which a redo has since taken back.
-        later = sorted(filter(self._matters, reader.net(self.kept)), key=lambda each: -_cause(each).seq)
+        later = sorted(filter(self._matters, self._later), key=lambda each: -_cause(each).seq)
         obstacles = [(delta.path, self._blame(delta)) for delta in later]
         obstacles += [(self._path(entry), "changed underneath the mount") for _, entry in strangers]
         deltas: Sequence[Delta] = self.deltas
@@ -89,7 +97,7 @@ class Whole(Unit):
     def _judged(self, deltas: Sequence[Delta], findings: Plan, force: bool) -> list[Action]:
         judge, lenient = self.bench.judge(findings), self.bench.judge(Plan())
         found = (
-            judge.judge(delta, force)
+            judge.judge(delta, force or self._was_only_refreshed(delta))
             if self._matters(delta) or _is_folder(delta)
             else lenient.judge(delta, True)
             for delta in deltas
@@ -103,6 +111,9 @@ class Whole(Unit):
             return False
         if delta.kind == "metadata" and old and new and same_attributes(old.version.meta, new.version.meta):
             return delta in self.deltas and self._holds_data(delta)
+        if delta.kind == "modified" and old and new and self.kind.stat_cache:
+            path = self._inner(self.bench.survey.path(new.place))
+            return self._holds_data(delta) and not self._is_refresh(path, old.version, new.version)
         return self._holds_data(delta)
 
     def _holds_data(self, delta: Delta) -> bool:
@@ -138,6 +149,8 @@ class Whole(Unit):
         if min(info.st_mtime_ns, info.st_ctime_ns) < self.bench.span[0] or self.kind.is_scratch(
             path, info.st_size
         ):
+            return False
+        if path == self.kind.stat_cache and any(map(self._was_only_refreshed, [*self.deltas, *self._later])):
             return False
         oid = self.bench.survey.oid_of(entry)
         last = reader.store.change(reader.chains.object(oid).last) if oid else None
@@ -186,23 +199,55 @@ class Whole(Unit):
         return actions
 
     def _find_holders(self, entries: list[Entry]) -> list[int]:
-        files = [(entry.name, entry.info.st_ino) for entry in entries]
-        devices = {self.bench.around.device, *(entry.info.st_dev for entry in entries)}
-        pids = self.bench.open_files.holders(files, devices)
-        for entry in entries:
-            if entry.name == self.kind.pid_file and (pid := self._pid_in(entry)):
-                pids = {pid} if holders.works_in(pid, entry.parent.name) else pids
-        return sorted(pids)
-
-    def _pid_in(self, entry: Entry) -> int:
-        try:
-            head = self.bench.reader.versions.read(Version(meta_of(entry.info, None), node=entry.node), 0, 10)
-        except Unavailable:
-            return 0
-        return int(digits[0]) if (digits := re.match(rb"\d+", head)) else 0
+        users = self.bench.users
+        pids = {pid for locking in users.locking(entries).values() for pid in locking}
+        files = [file_of(entry) for entry in entries]
+        if not self.kind.survives_replacement:
+            # A server goes on writing to files that were deleted under it, and would never see them return.
+            gone = (delta.old for delta in self.deltas if delta.old and delta.old.version.kind == S_IFREG)
+            files += [holders.File(old.place[1], 0, *[old.version.meta.ino] * 2) for old in gone]
+        for file in files:
+            pids |= users.open_files.having_open(file)
+        for part in self.parts:
+            pids.update(servers_of(self.bench, *part))
+        return sorted(pids - {holders.UNKNOWN} or pids)
 
     def _users(self) -> str:
-        return ", ".join(f"{holders.command_of(pid)} (pid {pid})" for pid in self._holders[:3])
+        return holders.describe(self._holders)
+
+    def _stat_cache_meaning(self, version: Version, deltas: Iterable[Delta]) -> object | None:
+        """`deltas` supply the files that this version refers to, where those have since been removed."""
+        markers = self.bench.survey.markers(self.parts[0].site)
+
+        def read(name: bytes) -> bytes | None:
+            entry = markers.entry(name)
+            present = [Version(meta_of(entry.info, None), node=entry.node)] if entry else []
+            sides = (side for delta in deltas for side in (delta.new, delta.old) if side)
+            past = (side.version for side in sides if side.place[1] == name)
+            for each in [version] if name == self.kind.stat_cache else chain(present, past):
+                with contextlib.suppress(Unavailable):
+                    return self.bench.reader.versions.read(each)
+            return None
+
+        return self.kind.meaning_of_stat_cache(read)
+
+    def _is_refresh(self, path: bytes, one: Version, other: Version) -> bool:
+        """Whether the two differ only as a command such as `hg status` leaves the file at `path`."""
+        if path != self.kind.stat_cache or not one.kind == other.kind == S_IFREG:
+            return False
+        deltas = [*self.deltas, *self._later]
+        meaning = self._stat_cache_meaning(one, deltas)
+        return meaning is not None and meaning == self._stat_cache_meaning(other, deltas)
+
+    def _was_only_refreshed(self, delta: Delta) -> bool:
+        """Since `delta` left it, through the mount or underneath."""
+        path = self._inner(self.bench.survey.path(delta.new.place)) if delta.new else b""
+        if not delta.new or path != self.kind.stat_cache:
+            return False
+        entry = self.bench.reader.live.at(delta.new.place)
+        present = entry and Version(meta_of(entry.info, None), node=entry.node)
+        pairs = [*delta.interludes, (delta.new.version, present)]
+        return all(one and other and self._is_refresh(path, one, other) for one, other in pairs)
 
     def give_up(self, plan: Plan) -> None:
         super().give_up(plan)

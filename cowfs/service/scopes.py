@@ -117,7 +117,7 @@ def plan_of(
     turns = [
         work.turn for work in works if work.is_whole and refs.is_marked(work.turn) and not work.is_undone
     ]
-    around = Surroundings(changes, paths, workspace.path, relative, device, turns)
+    around = Surroundings(changes, paths, workspace.path, relative, device, turns, workspace.kernel.serves)
     plan = make_plan(
         reader, workspace.policy, options, everything, deltas, lambda: _kept_since(reader, changes), around
     )

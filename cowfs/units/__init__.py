@@ -1,5 +1,6 @@
 """Units: files that only make sense together. Each kind has a module, and is known by its marker files."""
 
+from cowfs.units.duckdb import DuckDB
 from cowfs.units.git import Git
 from cowfs.units.jj import Jujutsu
 from cowfs.units.kind import Directory
@@ -7,13 +8,16 @@ from cowfs.units.kind import Kind as Kind
 from cowfs.units.leveldb import LevelDB
 from cowfs.units.lmdb import LMDB
 from cowfs.units.mercurial import Mercurial
+from cowfs.units.mongodb import MongoDB
+from cowfs.units.mysql import MySQL
 from cowfs.units.postgres import PostgreSQL
+from cowfs.units.redis import Redis
 from cowfs.units.sqlite import SQLite
 
 GIT = Git()
-_DIRECTORIES = (GIT, Jujutsu(), Mercurial(), PostgreSQL())
+_DIRECTORIES = (GIT, Jujutsu(), Mercurial(), PostgreSQL(), MySQL(), MongoDB())
 SQLITE = SQLite()
-_FILES = (SQLITE, LevelDB(), LMDB())
+_FILES = (SQLITE, LevelDB(), LMDB(), DuckDB(), Redis())
 
 
 def kind_of_directory(directory: Directory) -> Kind | None:

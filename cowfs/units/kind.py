@@ -1,6 +1,6 @@
 """What a kind of unit must say about itself."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 
@@ -9,8 +9,8 @@ class Directory(Protocol):
 
     def has(self, name: bytes) -> bool: ...
 
-    def begins(self, name: bytes, prefix: bytes) -> bool:
-        """Whether there is a regular file of that name that begins so."""
+    def begins(self, name: bytes, prefix: bytes, offset: int = 0) -> bool:
+        """Whether there is a regular file of that name that has those bytes at `offset`."""
 
     def names(self) -> Iterable[bytes]: ...
 
@@ -20,7 +20,10 @@ class Kind:
 
     name = ""  # in JSON
     title = ""  # in a sentence
-    pid_file = b""  # names a server that uses the directory, though it may have no file open
+    # A server may have no file open. It is then found by its working directory.
+    servers: tuple[str, ...] = ()  # the names of its programs, as `ps` shows them
+    pid_file = b""  # holds its pid, in its own pid namespace, for as long as it runs
+    stat_cache = b""  # a file that reading rewrites, to note sizes and times. See `meaning_of_stat_cache`.
     survives_replacement = False  # a program that has it open does no harm to new files under its names
 
     def is_top(self, directory: Directory) -> bool:
@@ -50,6 +53,14 @@ class Kind:
     def is_scratch(self, path: bytes, size: int) -> bool:
         """Whether the file holds no data, so that mere reading may change it."""
         return False
+
+    def server_stands_above(self, main: bytes) -> bool:
+        """Whether the server's working directory is the parent of the one that holds the unit."""
+        return False
+
+    def meaning_of_stat_cache(self, read: Callable[[bytes], bytes | None]) -> object | None:
+        """What `stat_cache` says besides sizes and times, or None if it is damaged. `read` takes a name."""
+        return None
 
     def is_log(self, path: bytes) -> bool:
         """Whether an earlier state of the unit is whole without this file of a later one."""

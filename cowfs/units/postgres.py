@@ -6,6 +6,7 @@ from cowfs.units.kind import Directory, Kind
 class PostgreSQL(Kind):
     name = "postgresql"
     title = "PostgreSQL data directory"
+    servers = ("postgres", "postmaster")
     pid_file = b"postmaster.pid"
 
     def is_top(self, directory: Directory) -> bool:

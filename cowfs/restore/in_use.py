@@ -1,0 +1,126 @@
+"""Files that another process uses: one that it has locked is a conflict, and a program keeps its old file."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Sequence
+from functools import cached_property
+from stat import S_IFREG
+
+from cowfs.history.live import Entry
+from cowfs.history.reader import Reader
+from cowfs.history.versions import Version
+from cowfs.linux import holders, outer_locks
+from cowfs.restore.plan import Action, Plan
+from cowfs.store.chunks import Unavailable
+from cowfs.store.records import meta_of
+from cowfs.tree.nodes import Node
+
+_ELF = b"\x7fELF"
+# A shell reads its script as it goes, and Java and Python do the same with an archive.
+_READ_AS_THEY_RUN = (b"#!", b"PK\x03\x04")
+_SCRIPT_SUFFIXES = (b".sh", b".bash", b".zsh")
+_HARD_LINK_KEPT = "a program is running from it, so it was replaced, and its other hard links keep the change"
+
+
+def file_of(entry: Entry) -> holders.File:
+    return holders.File(entry.name, entry.info.st_dev, entry.info.st_ino, entry.node.id)
+
+
+class Users:
+    """The other processes that use the files of one plan. `device` is that of the workspace's mount."""
+
+    def __init__(self, reader: Reader, workspace: str, device: int, is_mount: Callable[[int], bool]) -> None:
+        self._live = reader.live
+        self._workspace = os.fsencode(workspace)
+        self._device = device
+        self.open_files = holders.OpenFiles(is_mount)
+
+    @cached_property
+    def _some_are_unseen(self) -> bool:
+        return bool(self._device) and outer_locks.may_exist(self._device)
+
+    def locking(self, entries: Iterable[Entry]) -> dict[Node, set[int]]:
+        """For those of the files that are locked, the processes."""
+        found: dict[Node, set[int]] = {}
+        unsure: dict[bytes, Node] = {}
+        for entry in entries:
+            if pids := self.open_files.locking(file_of(entry)):
+                found[entry.node] = pids
+            # Nobody can lock a file through the mount unless the kernel has looked it up.
+            elif self._some_are_unseen and entry.node.kind == S_IFREG and entry.node.lookups:
+                unsure[self._workspace + b"/" + self._live.path(entry.parent, entry.name)] = entry.node
+        found.update((unsure[path], {holders.UNKNOWN}) for path in outer_locks.locked(unsure))
+        return found
+
+
+def _entries(action: Action) -> list[Entry]:
+    return [*action.displaced, action.current] if action.current else action.displaced
+
+
+def without_locked_files(users: Users, actions: Sequence[Action], plan: Plan) -> list[Action]:
+    """Adds a conflict for each action that would change a locked file, and returns the others."""
+    locked = users.locking(action.current for action in actions if action.current)
+    free = []
+    for action in actions:
+        if action.current and action.current.node in locked:
+            plan.conflicts.append((action.path, ""))  # `name_lock_holders` gives the reason.
+        else:
+            free.append(action)
+    return free
+
+
+def name_lock_holders(reader: Reader, users: Users, units: Container[bytes], plan: Plan) -> set[bytes]:
+    """Adds to the reason of each conflict that is at a locked file, and returns their paths."""
+    entries = {
+        path: entry
+        for path, _ in plan.conflicts
+        if path not in units and (entry := reader.live.at_path(path))
+    }
+    locked = users.locking(entries.values())
+    found = set()
+    for index, (path, reason) in enumerate(plan.conflicts):
+        pids = locked.get(entries[path].node) if path in entries else None
+        if pids or not reason:
+            holder = f"it is locked by {holders.describe(pids or ())}; stop that first"
+            plan.conflicts[index] = path, f"{reason}, and {holder}" if reason else holder
+            plan.ruled_out.append((path, "merge"))
+            found.add(path)
+    return found
+
+
+def replace_files_in_use(reader: Reader, users: Users, plan: Plan, is_forced: bool) -> None:
+    """Has a new file take the name of each one that would otherwise be rewritten under a process.
+
+    The kernel's ETXTBSY does not protect a program here: the restore writes underneath the mount.
+    """
+    actions = [action for action in plan.actions if action.current or action.displaced]
+    locked = users.locking(each for action in actions for each in _entries(action)) if is_forced else {}
+    in_units = {action for _, bound in plan.bundles for action in bound} if locked else set()
+    rewritten: defaultdict[Node, list[Action]] = defaultdict(list)
+    for action in actions:
+        if action.current and action.content and not action.recreates:
+            rewritten[action.current.node].append(action)
+        pids = {pid for each in _entries(action) for pid in locked.get(each.node, ())}
+        if pids and action.kind != "metadata" and action not in in_units:
+            stale = f"{holders.describe(pids)} still has the file that was here open and locked; restart it"
+            plan.notes.append((action.path, stale))
+    for node, names in rewritten.items():
+        entry = names[0].current
+        assert entry is not None
+        has_other_names = entry.info.st_nlink > len(names)
+        if node in locked or _may_be_running(reader, users, entry, has_other_names):
+            for action in names:
+                action.recreates = True
+            plan.left += [(names[0].path, _HARD_LINK_KEPT)] * has_other_names
+
+
+def _may_be_running(reader: Reader, users: Users, entry: Entry, has_other_names: bool) -> bool:
+    try:
+        head = reader.versions.read(Version(meta_of(entry.info, None), node=entry.node), 0, len(_ELF))
+    except Unavailable:
+        return False
+    if head == _ELF:
+        # Not every user's processes can be looked at, so it is replaced wherever that loses nothing.
+        return not has_other_names or users.open_files.may_be_mapped(file_of(entry))
+    is_program = head.startswith(_READ_AS_THEY_RUN) or entry.name.endswith(_SCRIPT_SUFFIXES)
+    return is_program and bool(users.open_files.having_open(file_of(entry)))

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import chain
 from operator import attrgetter
 from stat import S_IFDIR, S_IFREG
@@ -13,10 +14,15 @@ from cowfs.history.chains import NOW
 from cowfs.history.deltas import Delta
 from cowfs.history.live import Entry
 from cowfs.history.reader import Reader
+from cowfs.history.rebuildable import Rebuildable
 from cowfs.history.sites import Survey
 from cowfs.history.versions import Version, before
+from cowfs.restore import dvc
 from cowfs.restore.caches import Caches
+from cowfs.restore.dependencies import plan_dependency_trees
 from cowfs.restore.dividing import plan_units, without_split_units
+from cowfs.restore.ignored import leave_ignored_conflicts
+from cowfs.restore.in_use import name_lock_holders, replace_files_in_use, without_locked_files
 from cowfs.restore.judge import OTHER_USER, Judge
 from cowfs.restore.plan import Action, Folder, Options, Plan, Problem
 from cowfs.restore.unit import Bench, Surroundings, Unit
@@ -42,13 +48,18 @@ def make_plan(
     plan = Plan()
     judge = Judge(reader, policy, options, plan)
     around = around or Surroundings()
-    caches = Caches(reader, {delta.path for delta in everything if Caches.is_tag(delta.path)}, around.paths)
+    kept = cache(kept) if kept else None
+    rebuildable = Rebuildable(reader, around.changes)
+    caches = Caches(reader, rebuildable, around.paths)
     actions: list[Action] = []
     units: list[Unit] = []
     loose = deltas
-    if kept:
-        bench = Bench(reader, policy, options, Survey(reader, everything), around)
+    bench = Bench(reader, policy, options, Survey(reader, everything), around) if kept else None
+    if bench and kept:
         units, actions, loose = plan_units(bench, deltas, kept, plan)
+        loose = dvc.keeping_objects(bench, loose, kept, plan)
+        trees, installs, loose = plan_dependency_trees(bench, rebuildable, loose, kept, plan)
+        units, actions = [*units, *trees], [*actions, *installs]
     unforced = Judge(reader, policy, replace(options, merge=False), plan)
     for delta in loose:
         if delta.kind:
@@ -66,6 +77,8 @@ def make_plan(
     }
     known = len(plan.conflicts)
     actions = _one_for_each_name(actions, plan)
+    if bench and not options.force:
+        actions = without_locked_files(bench.users, actions, plan)
     actions = without_split_units(units, actions, plan.conflicts[known:], plan)
     # An action that cannot go ahead leaves a name taken that another was counting on.
     while (layout := _Layout(reader, judge, options, actions, successors)).blocked:
@@ -76,13 +89,17 @@ def make_plan(
         actions = without_split_units(units, actions, [*layout.conflicts, *layout.failures], plan)
     plan.actions = sorted(layout.actions, key=attrgetter("path"))
     plan.notes += layout.notes
+    locked = name_lock_holders(reader, bench.users, {unit.path for unit in units}, plan) if bench else set()
     for unit in units:
         unit.report(plan)
     plan.bundles = [(unit.path, unit.bound) for unit in units if unit.bound]
-    if kept:
+    if bench and kept:
         caches.sum_up(plan, kept)
+        leave_ignored_conflicts(bench, loose, locked, plan)
     plan.conflicts = sorted(set(plan.conflicts))
     _find_other_names(reader, plan.actions)
+    if bench:
+        replace_files_in_use(reader, bench.users, plan, options.force)
     return plan
 
 

@@ -170,6 +170,12 @@ class Restore(TypedDict):
 Unmounted = TypedDict("Unmounted", {"from": float, "to": float | None, "after_turn": int})
 
 
+class ExpiredPath(TypedDict):
+    path: str
+    ref: str  # the newest turn or restore of which a version has expired
+    time: float
+
+
 class Log(TypedDict):
     turns: list[Turn]
     more: bool  # pass the last id as `before` for the next page
@@ -177,6 +183,7 @@ class Log(TypedDict):
     checkpoints: list[Checkpoint]  # all of them, newest first
     unmounted: list[Unmounted]  # the spans among these turns when nothing was recorded, newest first
     unsearched: NotRequired[list[Problem]]  # the first few files that a search could not read
+    expired: NotRequired[list[ExpiredPath]]  # of the paths that were asked for
 
 
 class Show(TypedDict):
@@ -339,6 +346,7 @@ class Report(TypedDict):
     gaps: list[Gap]
     git: NotRequired[list[GitEvent]]
     units: NotRequired[list[Unit]]
+    rebuild: NotRequired[list[str]]  # caches and dependency trees that stay, as their contents expired
     ways_out: NotRequired[list[str]]  # of "merge", "skip_conflicts" and "force", those that do no harm here
     plan: str  # of a dry run; pass it as `expect` to apply only this very plan
     patch: NotRequired[str]
@@ -420,6 +428,42 @@ class Roots(TypedDict):
     warnings: list[str]
 
 
+QuotaState = Literal["met", "evicting", "exceeded"]
+UsageKind = Literal[
+    "originals", "checkpoints", "newest", "other_versions", "large_versions", "rebuildable", "records"
+]
+
+
+class Moment(TypedDict):
+    ref: str
+    time: float
+
+
+class KeptOriginals(TypedDict):
+    """Originals that one turn or restore destroyed."""
+
+    path: str  # the file, or the directory that holds them all
+    ref: str
+    files: int
+    size: int
+    kept_until: float  # whatever the quota
+
+
+class Usage(TypedDict):
+    oldest: Moment | None  # the oldest turn that is kept
+    unbroken_since: Moment | None  # no turn after this one has expired
+    bytes: dict[UsageKind, int]  # estimates, largest first
+    expiring_next: list[KeptOriginals]
+    largest: list[KeptOriginals]
+
+
+class ExpiryNotice(TypedDict):
+    """Any result may have one, as `expiry_notice`. Show it to the person, and then call `noticed`."""
+
+    text: str
+    through: int
+
+
 class Status(TypedDict):
     mounted: bool
     recording: bool  # mounted, with room in the store
@@ -434,6 +478,7 @@ class Status(TypedDict):
     turns: int
     store_size: int
     max_store_size: int
+    quota: NotRequired[QuotaState]
     settings: dict[str, Any]
     bypassers: list[Bypasser]
     roots: NotRequired[list[RootStatus]]
@@ -463,8 +508,26 @@ class Damage(TypedDict):
     reason: str
 
 
+class ErasedVersion(TypedDict):
+    path: str
+    ref: str  # the step or restore that saved it
+    time: float
+    size: int
+
+
+class Erased(TypedDict):
+    dry_run: bool
+    versions: list[ErasedVersion]  # the newest thousand
+    total: int
+    size: int
+    checkpoints: list[str]  # the named ones that lose a file
+    still_held: list[Problem]  # other files of the history that have the same bytes
+    store_size: int
+
+
 class Collected(TypedDict):
     evicted_turns: int
+    expired_versions: NotRequired[int]
     size_before: int
     store_size: int
 

@@ -80,6 +80,8 @@ class Client:
         self.on_interrupted: Callable[[api.Restore], None] | None = (
             None  # told of a restore that was cut short
         )
+        # Shows the person which originals are about to expire. They are kept until that has been done.
+        self.on_expiry_notice: Callable[[str], None] | None = None
         self.on_older_daemon: Callable[[CowfsError], None] | None = None  # told before the first call
         self._timeout = timeout
         self._connection: Connection | None = None
@@ -114,6 +116,10 @@ class Client:
         if self.on_interrupted and isinstance(result, dict):
             for restore in result.get("interrupted", ()):
                 self.on_interrupted(restore)
+        if self.on_expiry_notice and isinstance(result, dict) and (notice := result.get("expiry_notice")):
+            self.on_expiry_notice(notice["text"])
+            with suppress(CowfsError):  # The call itself has succeeded, and the notice will come again.
+                self._call("noticed", {"through": notice["through"]}, None)
         return result
 
     def _call(self, method: str, given: dict[str, Any], on_progress: OnProgress | None) -> Any:
@@ -182,6 +188,10 @@ class Client:
 
     def status(self) -> api.Status:
         return cast(api.Status, self.call("status"))
+
+    def usage(self) -> api.Usage:
+        """How far back the history goes, what fills the store, and which originals expire next."""
+        return cast(api.Usage, self.call("usage"))
 
     def log(
         self,
@@ -332,10 +342,18 @@ class Client:
     def quarantine_restore(self, entry: str, **options: Unpack[RestoreOptions]) -> api.Report:
         return cast(api.Report, self.call("quarantine.restore", {"id": entry, **options}))
 
-    def purge(self, entries: Sequence[str] | None = None, *, session: str | None = None) -> api.Purged:
-        """Erases those quarantine entries; with None, all of `session` or all there are."""
+    def erase(self, path: str, ref: Ref | None = None, *, dry_run: bool = False) -> api.Erased:
+        """Erases the saved contents of a file or directory, or only those that `ref` destroyed."""
+        return cast(api.Erased, self.call("erase", {"path": path, "ref": ref, "dry_run": dry_run}))
+
+    def purge(
+        self, entries: Sequence[str] | None = None, *, session: str | None = None, all: bool = False
+    ) -> api.Purged:
+        """Erases those quarantine entries, those of `session`, or `all`. One of the three is required."""
         ids = None if entries is None else list(entries)
-        return cast(api.Purged, self.call("quarantine.purge", {"ids": ids, "session": session}))
+        return cast(
+            api.Purged, self.call("quarantine.purge", {"ids": ids, "session": session, "all": all or None})
+        )
 
     def check(self) -> api.Check:
         return cast(api.Check, self.call("check"))

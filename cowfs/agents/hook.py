@@ -209,6 +209,8 @@ def _mark(event: Event, mount: Mount) -> dict[str, Any]:
         from cowfs.agents import unprotected
 
         reply = _warning(unprotected.underneath(mount.workspace, event.session, event.program()))
+    if notice := followed.get("expiry_notice"):
+        reply = _warning(f"{reply.get('systemMessage', '')} cowfs: {notice['text']}.")
     if event.meaning == "start":
         from cowfs.agents import variables
 

@@ -109,6 +109,7 @@ class Invocation:
             directory = os.path.dirname(directory)
         client = (Client if self.json else PersonsClient)(directory, store=self.store)
         client.on_interrupted = lambda restore: self.warn(interruption(restore))
+        client.on_expiry_notice = lambda text: self.warn(self.pastable(text))
         client.on_older_daemon = self._warn_of_older_daemon
         return client
 

@@ -11,6 +11,7 @@ from cowfs.history.recovery import recover
 from cowfs.restore.apply import Applier
 from cowfs.restore.plan import Options, Plan
 from cowfs.restore.planner import make_plan
+from cowfs.service.syncing import sync_restore
 from cowfs.service.workspace import Workspace
 from cowfs.store.records import Change, StepId
 
@@ -41,11 +42,18 @@ def apply(
     finally:
         with workspace.lock:
             workspace.ledger.end_step(step)
+    try:
+        sync_restore(workspace.recorder, plan, touched)
+    except OSError as error:
+        applier.failures.append((b".", f"restored, but a power cut could still take it: {error.strerror}"))
     return applier
 
 
 def finish(workspace: Workspace, turn: OpenTurn, flips: Iterable[tuple[StepId, bool]] = ()) -> None:
-    """Sets each step's `undone` and ends the restore, in one commit."""
+    """Sets each step's `undone` and ends the restore, in one commit.
+
+    It is synced, since a restore that is still open on the disk is taken back after a power cut.
+    """
     with workspace.lock:
         for step_id, undone in flips:
             step = workspace.store.step(step_id)
@@ -55,6 +63,7 @@ def finish(workspace: Workspace, turn: OpenTurn, flips: Iterable[tuple[StepId, b
                 workspace.store.put_step(step)
         workspace.ledger.end(turn)
         workspace.flush()
+    workspace.store.tables.sync()
 
 
 def take_back_interrupted(workspace: Workspace, touched: list[Touched]) -> None:

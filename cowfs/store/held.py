@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from cowfs.linux import filesystems, libc
+from cowfs.linux.syncing import fsync_each, is_syncfs_cheaper
 from cowfs.store.chunks import Unavailable, data_blocks
-from cowfs.store.journal import sync_path
 from cowfs.store.overwritten import SUFFIX, Overwritten
 from cowfs.store.records import BLOCK, Change, mtime_of
 
@@ -28,7 +28,6 @@ LARGE_BYTES = 8 << 20
 
 _MOST_FILES = 250_000
 _WRITE_BACK_NS = 60 * 10**9  # The kernel writes a dirty page within about 35 s.
-_SYNCED_ONE_BY_ONE = 64
 _OPEN_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC
 
 
@@ -327,18 +326,25 @@ class Held:
 
     # Durability
 
+    def _open_each(self, seqs: list[int]) -> Iterator[int]:
+        for seq in seqs:
+            try:
+                yield os.open(b"%d" % seq, _OPEN_FLAGS, dir_fd=self._fd)
+            except FileNotFoundError:
+                pass  # It has been folded or moved back.
+            except OSError:  # such as for want of a descriptor
+                return libc.syncfs(self._fd)
+
     def sync(self) -> None:
         """A file that was written just before it came here may not be on the disk yet."""
         with self._syncing:
             moves, dirty = self._moves, self._maybe_dirty[:]
             if moves == self._synced_moves:
                 return
-            if len(dirty) > _SYNCED_ONE_BY_ONE:
+            if is_syncfs_cheaper(len(dirty)):
                 libc.syncfs(self._fd)
             else:
-                for seq in dirty:
-                    with contextlib.suppress(FileNotFoundError, PermissionError):
-                        sync_path(f"{self._path}/{seq}")
+                fsync_each(self._open_each(dirty))
             os.fsync(self._fd)
             del self._maybe_dirty[: len(dirty)]
             self._synced_moves = moves

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from cowfs.errors import CowfsError
 from cowfs.locate import is_within
+from cowfs.patterns import readings
 
 MAX_CONFIG_SIZE = 64 << 10
 MIN_STORE_SIZE = 64 << 10
@@ -145,10 +146,22 @@ def _directories(value: object) -> tuple[str, ...]:
     return tuple(os.path.realpath(_path(item)) for item in _strings(value))
 
 
+def _lines(value: object) -> tuple[str, ...]:
+    return tuple(line for item in _strings(value) for line in re.findall(r"[^\r\n]+", item))
+
+
+def _paths_or_patterns(value: object) -> tuple[str, ...]:
+    for line in _lines(value):
+        # A byte that is not UTF-8 arrives as U+DC80 to U+DCFF. No file name has any other surrogate.
+        if not readings(line) or re.search("[\ud800-\udc7f\udd00-\udfff]", line):
+            raise ValueError(f"paths or gitignore patterns, which {line!r} is not")
+    return _lines(value)
+
+
 def _patterns(value: object) -> tuple[str, ...]:
     import pathspec
 
-    patterns = tuple(line for item in _strings(value) for line in re.findall(r"[^\r\n]+", item))
+    patterns = _lines(value)
     for pattern in patterns:
         try:
             pathspec.GitIgnoreSpec.from_lines([pattern])
@@ -192,11 +205,16 @@ _PARSERS: dict[str, _Parser] = {
     "guest_uid": _or_none(_whole_number(0, 2**32 - 2)),
     "adopt": _switch,
     "also": _directories,
-    "protect": _patterns,
+    "protect": _paths_or_patterns,
     "never_rewound": _patterns,
 }
 # Between the items of a list in a variable.
-_SEPARATORS: dict[_Parser, str] = {_patterns: r"[,\n]", _directories: r"[:,\n]", _strings: r"\n"}
+_SEPARATORS: dict[_Parser, str] = {
+    _patterns: r"[,\n]",
+    _paths_or_patterns: r"[,\n]",
+    _directories: r"[:,\n]",
+    _strings: r"\n",
+}
 
 
 def _name(key: str) -> str:

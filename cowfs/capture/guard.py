@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from stat import S_IFDIR, S_IFREG, S_IRWXU
 from typing import Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 from cowfs.capture import locks
 from cowfs.capture.intents import Intent
@@ -17,7 +18,7 @@ from cowfs.linux import processes
 from cowfs.settings import Settings
 from cowfs.store.records import Refused
 from cowfs.store.store import Store
-from cowfs.tree.nodes import Tree, is_further_root
+from cowfs.tree.nodes import Node, Tree, is_further_root
 
 _MOST_REFUSALS_KEPT = 100
 
@@ -47,7 +48,7 @@ class Guard:
         self._sessions = sessions
         self._patterns = list(settings.protect)
         self._guest = settings.guest_uid
-        self._compiled: tuple[object, Protection] | None = None
+        self._compiled: WeakKeyDictionary[OpenTurn, tuple[object, Protection]] = WeakKeyDictionary()
 
     def _is_agents(self, turn: OpenTurn) -> bool:
         """A container's guest stays an agent though it ends its turn. As root, its session tells it apart."""
@@ -57,14 +58,28 @@ class Guard:
     def _protection(self, step: OpenStep) -> Protection | None:
         patterns = self._patterns
         for run in self._sessions.runs.values():
-            patterns = patterns + run.turn.record.protect
+            patterns = patterns + [os.fsdecode(each) for each in run.turn.record.protect]
         if not patterns or not self._is_agents(step.turn):
             return None
         key = (patterns, len(self._tree.grafted))  # A pattern may name a path in a root that came later.
-        if self._compiled is None or self._compiled[0] != key:
-            lines = [line for line in map(self._roots.pattern, patterns) if line]
-            self._compiled = key, Protection(self._tree, lines)
-        return self._compiled[1]
+        compiled = self._compiled.get(step.turn)
+        if compiled is None or compiled[0] != key:
+            compiled = self._compiled[step.turn] = key, Protection(self._tree, self._roots, patterns)
+        return compiled[1]
+
+    def note_symlink(self, node: Node) -> None:
+        """Call when the kernel reads a symlink. The target of a protected one is protected too."""
+        for turn, (_, protection) in list(self._compiled.items()):
+            if turn.record.ended is None:
+                protection.note_symlink(node)
+            else:
+                del self._compiled[turn]
+
+    def check_creation(self, step: OpenStep, path: bytes, kind: int) -> None:
+        """As `check`, for a name that a restore makes in a directory that it has just made."""
+        protection = self._protection(step)
+        if protection and protection.covers(path, kind == S_IFDIR):
+            self._refuse(step, "create", _Refusal(path, "protected"))
 
     def check(self, step: OpenStep, intents: Sequence[Intent]) -> None:
         """Raises, having noted it in the step, if the operation must not go ahead."""
@@ -74,12 +89,15 @@ class Guard:
                 raise OSError(errno.ENOENT, "its root is gone")
             refusal = self._needed_by_cowfs(step, intent) if self._roots.immovable else None
             if protection and not refusal:
-                refusal = self._protected(protection, step, intent)
+                refusal = self._protected(protection, intent)
             if not refusal and not step.is_restore:
                 refusal = self._locked(intent)
             if refusal:
-                self._note(step, _operation(intents[-1]), refusal)
-                raise OSError(refusal.code, os.strerror(refusal.code))
+                self._refuse(step, _operation(intents[-1]), refusal)
+
+    def _refuse(self, step: OpenStep, operation: str, refusal: _Refusal) -> None:
+        self._note(step, operation, refusal)
+        raise OSError(refusal.code, os.strerror(refusal.code))
 
     def _paths(self, intent: Intent) -> list[bytes]:
         """The names that the operation gives or takes and, where it changes the inode, all that it has."""
@@ -106,7 +124,7 @@ class Guard:
                 return _Refusal(path, "cowfs")
         return None
 
-    def _protected(self, protection: Protection, step: OpenStep, intent: Intent) -> _Refusal | None:
+    def _protected(self, protection: Protection, intent: Intent) -> _Refusal | None:
         node, info = intent.node, intent.info
         is_directory = intent.kind == S_IFDIR
         path = next((path for path in self._paths(intent) if protection.covers(path, is_directory)), None)
@@ -114,7 +132,7 @@ class Guard:
             if is_directory and intent.unlinked and intent.linked:
                 path = protection.moved_with(node, self._tree.path(*intent.linked))
             elif not is_directory and not intent.unlinked and info.st_nlink > len(self._tree.names(node)):
-                path = protection.other_name(node, step.id[0])
+                path = protection.other_name(node, info)
         if path is not None and node and node.kind == S_IFREG:
             self._tree.outdated.add(node)  # A refused store into a mapping is still in the kernel's page.
         return None if path is None else _Refusal(path, "protected")

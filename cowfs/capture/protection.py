@@ -1,76 +1,143 @@
-"""The paths that agents may not change. Callers hold the lock."""
+"""The paths that an agent may not change during one turn. Callers hold the lock.
 
+A file is protected if any way to it is: its path, a symlink that leads to it, or another hard link.
+"""
+
+import contextlib
 import os
-import re
-from collections.abc import Iterator, Sequence
-from stat import S_IFDIR
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from stat import S_IFLNK
 
+from cowfs.capture import symlinks
+from cowfs.capture.deferred import Deferred
 from cowfs.capture.policy import matcher
-from cowfs.tree.nodes import Node, Tree
+from cowfs.capture.roots import Roots
+from cowfs.patterns import WILDCARD, readings
+from cowfs.tree.nodes import READ, Node, Tree
 
-_WILDCARD = re.compile(r"[*?\[\\]")
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 
 
-def _fixed_beginning(pattern: str) -> bytes:
-    """What every path that the pattern matches begins with."""
-    is_anchored = "/" in pattern.rstrip("/ ")
-    return os.fsencode(_WILDCARD.split(pattern.lstrip("/").rstrip("/ "))[0]) if is_anchored else b""
+def _fixed_beginning(line: str) -> bytes:
+    """What every path that the line matches begins with."""
+    is_anchored = "/" in line.rstrip("/ ")
+    return os.fsencode(WILDCARD.split(line.lstrip("/").rstrip("/ "))[0]) if is_anchored else b""
+
+
+def named_path(line: str) -> bytes:
+    """The line read as a path from the top of the workspace, up to its first name with `*` or `?`."""
+    names = line.strip("/").split("/")
+    count = next((index for index, name in enumerate(names) if "*" in name or "?" in name), len(names))
+    return os.fsencode("/".join(names[:count]))
 
 
 class Protection:
-    def __init__(self, tree: Tree, patterns: Sequence[str]) -> None:
+    def __init__(self, tree: Tree, roots: Roots, patterns: Sequence[str]) -> None:
         self._tree = tree
-        self._matches = matcher(patterns)
-        self._beginnings = [_fixed_beginning(each) for each in patterns if not each.startswith("!")]
-        self._linked: dict[int, bytes] = {}
-        self._linked_in_turn = 0
+        self._roots = roots
+        lines = [line for line in map(roots.pattern, patterns) if line]
+        self._matches = matcher([reading for line in lines for reading in readings(line)])
+        lines = [line for line in lines if not line.startswith("!")]
+        self._beginnings = [_fixed_beginning(line) for line in lines]
+        self._aliases: set[tuple[bytes, bytes]] = set()  # a real path, and a way to it through symlinks
+        self._symlinks: set[bytes] = set()  # repointing one of these would change what a protected path holds
+        self._hard_linked: dict[Node, dict[tuple[int, int], bytes]] = {}  # by root, then by device and inode
+        self._searching = threading.Lock()
+        for path in filter(None, map(named_path, lines)):
+            self._follow(path)
+        for node in [node for node in tree.nodes.values() if node.kind == S_IFLNK]:
+            self.note_symlink(node)
+
+    def note_symlink(self, node: Node) -> None:
+        """The kernel reads a symlink before it follows it, so finding those that match takes no search."""
+        for path in [self._tree.path(*name) for name in self._tree.names(node)]:
+            leads_into = any(each.startswith(path + b"/") for each in self._beginnings)
+            if leads_into or self.covers(path, False) or self.covers(path, True):
+                self._follow(path)
+
+    def _follow(self, path: bytes) -> None:
+        target, links = symlinks.resolve(self._tree, self._roots, path)
+        # These make new sets, as a search may be reading the old ones.
+        self._symlinks = {*self._symlinks, *links}
+        if links and target is not None:
+            self._aliases = {*self._aliases, (target, path)}
 
     def covers(self, path: bytes, is_directory: bool) -> bool:
-        return self._matches(os.fsdecode(path + b"/" if is_directory else path))
+        ways = [path]
+        for target, way in self._aliases:
+            if not target or (path + b"/").startswith(target + b"/"):
+                ways.append(os.path.join(way, path[len(target) :].lstrip(b"/")).rstrip(b"/"))
+        return path in self._symlinks or any(
+            self._matches(os.fsdecode(way + b"/" if is_directory else way)) for way in ways
+        )
 
     def _may_reach_into(self, directory: bytes) -> bool:
         inside = directory + b"/" if directory else b""
-        return any(inside.startswith(each) or each.startswith(inside) for each in self._beginnings)
+        beginnings = (*self._beginnings, *(target for target, _ in self._aliases), *self._symlinks)
+        return any(inside.startswith(each) or each.startswith(inside) for each in beginnings)
 
-    def _beneath(self, top: Node, paths: Sequence[bytes]) -> Iterator[tuple[bytes, Node, os.stat_result]]:
-        """What would be protected below `top`, were that at any of `paths`."""
-        tree = self._tree
-        waiting = [(top, paths)]
-        held = []
+    def _beneath(
+        self, parent: int, name: str, paths: Sequence[bytes], grafts: Mapping[bytes, int]
+    ) -> Iterator[tuple[bytes, os.DirEntry[str] | None]]:
+        """What would be protected below a directory, were that at any of `paths`. This needs no lock.
+
+        A directory that cannot be read comes with None. `grafts` gives a descriptor for each directory
+        whose name may lead into the mount.
+        """
+        if not any(map(self._may_reach_into, paths)):
+            return
+        if paths[0] in grafts:
+            parent, name = grafts[paths[0]], "."
         try:
-            while waiting:
-                directory, paths = waiting.pop()
-                for name in tree.listing(directory) if any(map(self._may_reach_into, paths)) else ():
-                    try:
-                        node, info = tree.lookup(directory, name)
-                    except FileNotFoundError:
-                        continue
-                    node.lookups += 1
-                    held.append(node)
-                    inner = [os.path.join(path, name) for path in paths]
-                    yield from ((p, node, info) for p in inner if self.covers(p, node.kind == S_IFDIR))
-                    if node.kind == S_IFDIR and node.parent is directory:
-                        waiting.append((node, inner))
+            fd = os.open(name, _DIRECTORY, dir_fd=parent)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        except PermissionError:
+            yield paths[0], None
+            return
+        try:
+            for entry in list(os.scandir(fd)):
+                inner = [os.path.join(path, os.fsencode(entry.name)) for path in paths]
+                is_directory = inner[0] in grafts or entry.is_dir(follow_symlinks=False)
+                yield from ((path, entry) for path in inner if self.covers(path, is_directory))
+                if is_directory:
+                    yield from self._beneath(fd, entry.name, inner, grafts)
         finally:
-            for node in reversed(held):
-                node.lookups -= 1
-                tree.prune(node)
+            os.close(fd)
+
+    def _grafts(self) -> dict[bytes, int]:
+        """These descriptors stay open for as long as the tree does."""
+        return {self._tree.path(node): self._tree.fd(node, READ) for node in self._tree.grafted}
 
     def moved_with(self, directory: Node, destination: bytes) -> bytes | None:
         """A protected path that the directory's move would take away, or make."""
-        found = self._beneath(directory, [self._tree.path(directory), destination])
-        return next((path for path, _, _ in found), None)
+        paths = [self._tree.path(directory), destination]
+        found = self._beneath(self._tree.fd(directory, READ), ".", paths, self._grafts())
+        return next((path for path, _ in found), None)
 
-    def other_name(self, node: Node, turn: int) -> bytes | None:
-        """A protected name of a hard-linked file. Only a search finds one, so it is made once a turn."""
-        if self._linked_in_turn != turn:
-            tree = self._tree
-            tops = {tree.root, *(each for each in tree.ancestry(node) if each in tree.grafted)}
-            self._linked = {
-                each.id: path
-                for directory in tops
-                for path, each, info in self._beneath(directory, [tree.path(directory)])
-                if info.st_nlink > 1
-            }
-            self._linked_in_turn = turn
-        return self._linked.get(node.id)
+    def other_name(self, node: Node, info: os.stat_result) -> bytes | None:
+        """A protected name of a hard-linked file.
+
+        Only a search finds one. It is made once a turn and without the lock, so only this write waits for it.
+        """
+        tree = self._tree
+        for top in (tree.root, *(each for each in tree.ancestry(node) if each in tree.grafted)):
+            if top not in self._hard_linked:
+                raise Deferred(partial(self._search, top, tree.fd(top, READ), tree.path(top), self._grafts()))
+            if path := self._hard_linked[top].get((info.st_dev, info.st_ino)):
+                return path
+        return None
+
+    def _search(self, top: Node, fd: int, path: bytes, grafts: Mapping[bytes, int]) -> None:
+        with self._searching:
+            if top in self._hard_linked:
+                return
+            found = {}
+            for inner, entry in self._beneath(fd, ".", [path], grafts):
+                with contextlib.suppress(OSError):
+                    info = entry.stat(follow_symlinks=False) if entry and inner not in grafts else None
+                    if info and info.st_nlink > 1:
+                        found[info.st_dev, info.st_ino] = inner
+            self._hard_linked[top] = found

@@ -64,7 +64,7 @@ class Roots:
     """Its methods take the lock themselves, as opening a directory may have to wait."""
 
     def __init__(self, workspace: str, store: Store, tree: Tree, lock: threading.Lock) -> None:
-        self._workspace = workspace
+        self.workspace = workspace
         self._store = store
         self._tree = tree
         self._lock = lock
@@ -94,7 +94,7 @@ class Roots:
 
     def relative(self, path: str) -> bytes | None:
         """An absolute path as history spells it; None where it lies in no root."""
-        tops = {**{path: name for name, path in self.missing().items()}, self._workspace: b""}
+        tops = {**{path: name for name, path in self.missing().items()}, self.workspace: b""}
         tops |= {top: node.name for top, node in self._nodes.items()}
         top = max((top for top in tops if is_within(path, top)), key=len, default=None)
         if top is None:
@@ -110,7 +110,7 @@ class Roots:
         if text == "~" or text.startswith("~/"):
             text = self._home + text[1:]
         elif text.split("/")[0] in (".", ".."):
-            text = os.path.join(self._workspace, text)
+            text = os.path.join(self.workspace, text)
         elif not text.startswith("/"):
             return given
         path = self.relative(os.path.normpath(text))
@@ -196,11 +196,11 @@ class Roots:
         if self._store.tables.get(_SERVED_KEY):
             self._store.tables.stage(_SERVED_KEY, None)
         for root in self._load():
-            moved_along = os.path.normpath(os.path.join(self._workspace, os.fsdecode(root.name)))
+            moved_along = os.path.normpath(os.path.join(self.workspace, os.fsdecode(root.name)))
             for path in (moved_along, os.fsdecode(root.path)):
                 with contextlib.suppress(OSError, CowfsError):
                     fd = _open(path)
-                    if location.identity_of(fd) == root.identity and not is_within(path, self._workspace):
+                    if location.identity_of(fd) == root.identity and not is_within(path, self.workspace):
                         self._attach(root.name, path, fd)
                         break
                     os.close(fd)
@@ -208,7 +208,7 @@ class Roots:
 
     def show(self, path: str) -> None:
         """Serves the directory at this real path, which becomes a root unless it lies in one."""
-        if path in self.shown or is_within(path, self._workspace):
+        if path in self.shown or is_within(path, self.workspace):
             return
         if not any(is_within(path, top) for top in self._nodes):
             self._add(path)
@@ -242,13 +242,13 @@ class Roots:
         self._require_recordable(path)
         # Each directory between a root and the workspace is a root too, so that every path is the shortest.
         between = [path]
-        while is_within(self._workspace, between[-1]) and between[-1] != os.path.dirname(self._workspace):
-            below = os.path.relpath(self._workspace, between[-1]).split("/")[0]
+        while is_within(self.workspace, between[-1]) and between[-1] != os.path.dirname(self.workspace):
+            below = os.path.relpath(self.workspace, between[-1]).split("/")[0]
             between.append(os.path.join(between[-1], below))
         try:
             for top in reversed(between):
                 if top not in self._nodes:
-                    self._attach(os.fsencode(os.path.relpath(top, self._workspace)), top, _open(top))
+                    self._attach(os.fsencode(os.path.relpath(top, self.workspace)), top, _open(top))
         except OSError as error:
             hint = "give `--also` a directory that you can list"
             if error.errno == errno.ENOTCONN:
@@ -292,7 +292,7 @@ class Roots:
                 if parent := self._directory_at(above):
                     self._tree.graft(node, parent, os.fsencode(name))
                     self._anchor(parent)
-        self.cover([self._workspace, self._store.directory])
+        self.cover([self.workspace, self._store.directory])
 
     def _directory_at(self, path: str) -> Node | None:
         """None outside the further roots. Anything below a stand-in is that stand-in."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cowfs import api, settings
-from cowfs.cli import roots, surroundings
+from cowfs.cli import protecting, roots, surroundings
 from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation, absolute
 from cowfs.cli.options import SETTINGS, Option
@@ -17,6 +17,8 @@ from cowfs.locate import find_mount
 def given_settings(call: Invocation, options: Mapping[str, Any]) -> dict[str, object]:
     """Only the flags that were given, so that variables and the config file decide the rest."""
     flags = {**options, "store": call.store, "socket": options["socket"] and absolute(options["socket"])}
+    if options.get("protect"):
+        flags["protect"] = protecting.from_directory(options["protect"], call.directory)
     return {name: value for name, value in flags.items() if value is not None}
 
 

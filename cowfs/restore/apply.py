@@ -280,10 +280,12 @@ class Applier:
             other_name is None and oid and self._reader.chains.object(oid).names and self._live.locate(oid)
         )
         held = action.content.held if action.content and not other_name and not is_alive else 0
+        if other_name:
+            patiently(self._lock, lambda: editor.link(step, other_name, parent, name))
         with self._lock:
             returned = editor.bring_back(step, held, parent, name, oid) if held else None
             if other_name:
-                node, info = other_name, editor.link(step, other_name, parent, name)
+                node, info = other_name, self._tree.stat(other_name)
                 if self._tree.id_of(info) != node.id:
                     # overlayfs copied it up to link it, and one that had other names gets a new number.
                     node, info = self._tree.lookup(parent, name)
@@ -377,8 +379,7 @@ class Applier:
         try:
             self._allocate(node, libc.FALLOC_KEEP_SIZE, offset, length)
         except OSError:
-            with self._lock:
-                self._editor.set_attributes(self._step, node, size=offset)
+            patiently(self._lock, lambda: self._editor.set_attributes(self._step, node, size=offset))
             raise
 
     def _allocate(self, node: Node, mode: int, offset: int, length: int) -> bool:
@@ -391,30 +392,32 @@ class Applier:
         return True
 
     def _set_attributes(self, node: Node, wanted: Meta, mtime: int) -> None:
+        patiently(self._lock, lambda: self._change_attributes(node, wanted, mtime))
+
+    def _change_attributes(self, node: Node, wanted: Meta, mtime: int) -> None:
         editor, step = self._editor, self._step
-        with self._lock:
-            present = meta_of(self._tree.stat(node), None)
-            if (present.uid, present.gid) != (wanted.uid, wanted.gid):
-                # First, as a chown drops capabilities and setuid bits.
-                try:
-                    editor.set_attributes(step, node, uid=wanted.uid, gid=wanted.gid)
-                except PermissionError:
-                    reason = f"restored, but only root can give it back to {wanted.uid}:{wanted.gid}"
-                    self.failures.append((self._tree.path(node), reason))
-                    wanted = msgspec.structs.replace(wanted, mode=wanted.mode & ~0o6000)
-                present.mode = -1
-            if wanted.xattrs is not None and (xattrs := self._tree.xattrs(node)) != wanted.xattrs:
-                for key in xattrs.keys() | wanted.xattrs.keys():
-                    # A security module labels every new file, and will not have the label removed.
-                    if xattrs.get(key) != wanted.xattrs.get(key) and (
-                        key in wanted.xattrs or key != b"security.selinux"
-                    ):
-                        editor.set_xattr(step, node, key, wanted.xattrs.get(key))
-                present.mode = -1
-            mode = None if present.mode == wanted.mode or node.kind == S_IFLNK else wanted.mode
-            when: Time = OMIT if present.mtime == mtime else divmod(mtime, _SECOND)
-            if mode is not None or when != OMIT:
-                editor.set_attributes(step, node, mode=mode, mtime=when)
+        present = meta_of(self._tree.stat(node), None)
+        if (present.uid, present.gid) != (wanted.uid, wanted.gid):
+            # First, as a chown drops capabilities and setuid bits.
+            try:
+                editor.set_attributes(step, node, uid=wanted.uid, gid=wanted.gid)
+            except PermissionError:
+                reason = f"restored, but only root can give it back to {wanted.uid}:{wanted.gid}"
+                self.failures.append((self._tree.path(node), reason))
+                wanted = msgspec.structs.replace(wanted, mode=wanted.mode & ~0o6000)
+            present.mode = -1
+        if wanted.xattrs is not None and (xattrs := self._tree.xattrs(node)) != wanted.xattrs:
+            for key in xattrs.keys() | wanted.xattrs.keys():
+                # A security module labels every new file, and will not have the label removed.
+                if xattrs.get(key) != wanted.xattrs.get(key) and (
+                    key in wanted.xattrs or key != b"security.selinux"
+                ):
+                    editor.set_xattr(step, node, key, wanted.xattrs.get(key))
+            present.mode = -1
+        mode = None if present.mode == wanted.mode or node.kind == S_IFLNK else wanted.mode
+        when: Time = OMIT if present.mtime == mtime else divmod(mtime, _SECOND)
+        if mode is not None or when != OMIT:
+            editor.set_attributes(step, node, mode=mode, mtime=when)
 
     def _finish_directory(self, action: Action, directory_mtimes: dict[int, int]) -> None:
         target = action.target

@@ -185,6 +185,8 @@ def run(workspace: Workspace, peer: Peer, given: params.Run) -> api.Run:
     started = start_time(peer, given.pid)
     if peer.is_guest and given.uid is not None:
         raise forbidden("only the daemon's user may open a turn for another")
+    # Parsed first, so that a bad pattern leaves no turn open.
+    protect = [*map(os.fsencode, settings.from_flags({"protect": given.protect or None}).get("protect", ()))]
     workspace.kernel.barrier()
     with workspace.lock:
         sessions = workspace.sessions
@@ -208,11 +210,8 @@ def run(workspace: Workspace, peer: Peer, given: params.Run) -> api.Run:
             ref, began = turn_ref(turn.record.id), Run(given.pid, turn, None)
         sessions.runs[ref] = began
         sessions.claims[given.pid].run = turn.record.id
-        if given.protect:
-            turn.record.protect = [
-                *turn.record.protect,
-                *settings.from_flags({"protect": given.protect})["protect"],
-            ]
+        if protect:
+            turn.record.protect = [*turn.record.protect, *protect]
             workspace.store.put_turn(turn.record)
         workspace.flush()
         return {"id": turn.record.id, "ref": ref, "session": turn.record.session}

@@ -5,6 +5,8 @@ import os
 from collections.abc import Sequence
 
 from cowfs import api, installation
+from cowfs.capture import symlinks
+from cowfs.capture.protection import named_path
 from cowfs.errors import CowfsError
 from cowfs.linux import binds
 from cowfs.locate import is_within, mounts
@@ -24,11 +26,30 @@ def roots(workspace: Workspace, peer: Peer, given: params.Roots) -> api.Roots:
 
 
 def unreached(workspace: Workspace, patterns: Sequence[str]) -> list[str]:
-    return [
-        f"{pattern} is NOT protected: it lies outside the workspace. Add `--also` with a directory above it"
-        for pattern in patterns
-        if workspace.recorder.roots.pattern(pattern) is None
-    ]
+    advice = "Add `--also` with a directory above it"
+    causes = {pattern: _why_unreached(workspace, pattern) for pattern in patterns if pattern[:1] != "!"}
+    return [f"{pattern} is NOT protected: {cause}. {advice}" for pattern, cause in causes.items() if cause]
+
+
+def _why_unreached(workspace: Workspace, pattern: str) -> str:
+    roots = workspace.recorder.roots
+    line = roots.pattern(pattern)
+    # To gitignore a leading slash is the top of the workspace, but `/srv/data` may be meant as it stands.
+    is_elsewhere = line == pattern and pattern.startswith("/") and _exists_only_outside(workspace, pattern)
+    if line is None or is_elsewhere:
+        return "it lies outside the workspace"
+    with workspace.lock:
+        target, links = symlinks.resolve(workspace.recorder.tree, roots, named_path(line))
+    return "a symlink leads from it out of the workspace" if links and target is None else ""
+
+
+def _exists_only_outside(workspace: Workspace, pattern: str) -> bool:
+    path = named_path(pattern)
+    with workspace.lock:
+        names = workspace.recorder.tree.listing(workspace.recorder.tree.root)
+    if not path or path.split(b"/")[0] in names:
+        return False
+    return os.path.lexists(b"/" + (os.path.dirname(path) or path))
 
 
 def serve(workspace: Workspace, also: Sequence[str]) -> api.Roots:

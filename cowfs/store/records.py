@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Iterator
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -196,7 +196,7 @@ class Turn(msgspec.Struct, array_like=True):
     interrupted_kind: str = ""  # its `kind`, before it became part of a rollback
     targets: list[str] = []  # the first few REFs that it took back
     attempt: Attempt | None = None
-    protect: list[str] = []  # the patterns that a `run` added, for as long as it lasts
+    protect: list[Any] = []  # the patterns that a `run` added, while it lasts: bytes, or str before format 3
     stranded: list[bytes] = []  # of an interrupted restore, the first few paths that could not be taken back
     # For an agent's background work, which is an unmarked turn: the turn that started the process.
     started_by: int = 0

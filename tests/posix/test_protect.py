@@ -4,6 +4,7 @@ import os
 
 import pytest
 from behaviour.scenes import done
+from behaviour.unmounted import scratch_directory, served
 from workspaces import eventually
 
 FILES = """
@@ -107,3 +108,70 @@ def test_an_agent_cannot_restore_over_a_protected_file(ws):
     assert (ws / ".env").read_text() == "mine\n"
     done(ws.client.restore("start"))
     assert (ws / ".env").read_text() == "k\n"
+
+
+def is_refused(ws, flag, script, cwd=""):
+    before = ws.tree()
+    said = ws.cowfs("-C", ws / cwd, "run", "--protect", flag, "--", "bash", "-ec", script, status=None)
+    return "Operation not permitted" in said.stderr and ws.tree() == before
+
+
+def test_a_path_is_taken_from_the_current_directory(ws):
+    ws.sh("mkdir -p pkg/data data; echo k | tee pkg/data/f data/f")
+    ws.mount()
+    for flag in ("./data", "data/f", "data/*", "../pkg/data/", "."):
+        assert is_refused(ws, flag, "echo x >data/f", "pkg"), flag
+    assert not is_refused(ws, "./data", "echo x >../data/f", "pkg")
+
+
+def test_a_name_is_protected_whatever_it_holds(ws):
+    names = ["app/[id]/page.tsx", "app/[user-id]/page.tsx", "#notes#", "back\\slash", "caf\udce9"]
+    for name in names:
+        (ws / name).parent.mkdir(parents=True, exist_ok=True)
+        (ws / name).write_text("keep")
+    ws.mount()
+    for name in names:
+        assert is_refused(ws, name, f"echo x >'{name}'"), ascii(name)
+    assert is_refused(ws, "./page.tsx", "rm page.tsx", "app/[id]")
+    assert ws.client.status()["open_turns"] == []
+    ws.unmount()
+    ws.mount("--protect", names[-1]).turn("if rm caf*; then exit 1; fi")
+
+
+def test_what_a_protected_symlink_leads_to_is_protected(both):
+    both.sh(
+        """mkdir config deep store; echo k | tee config/{env,key} store/row
+        ln -s config/env middle; ln -s middle .env; ln -s ../config/key deep/a.pem; ln -s store data"""
+    )
+    both.mount()
+    assert is_refused(both, "*.pem", "touch -c absent; echo x >deep/a.pem")
+    for script in ("echo x >.env", "echo x >config/env", "rm middle", "mv config other"):
+        assert is_refused(both, ".env", script), script
+    assert is_refused(both, "data/", "rm store/row")
+    assert not is_refused(both, ".env", "echo x >config/key")
+
+
+def test_what_lies_outside_is_said_to_be_unprotected(ws):
+    ws.sh("echo k >$OUT/key; ln -s $OUT/key link")
+    for flag in ("link", "../out/key", ws.out / "key"):
+        assert "NOT protected" in ws.cowfs("run", "--protect", flag, "--", "true").stderr
+
+
+def test_the_search_for_a_hard_link_leaves_the_lock_free(root, monkeypatch):
+    with scratch_directory() as path:
+        (path / "key.pem").write_text("k")
+        os.link(path / "key.pem", path / "other")
+        with served(path, protect=("*.pem",)) as (client, editing):
+            lock, scandir, was_locked = editing._recorder.lock, os.scandir, []
+            with monkeypatch.context() as patch, client.turn(), pytest.raises(PermissionError):
+                patch.setattr(os, "scandir", lambda fd: was_locked.append(lock.locked()) or scandir(fd))
+                editing.append("other", 1, 1)
+        assert was_locked == [False]
+
+
+def test_an_agent_cannot_restore_a_protected_file_by_its_hard_link(ws):
+    ws.sh("echo k >key.pem; ln key.pem other")
+    ws.mount("--protect", "*.pem").sh("chmod 600 other")
+    ws.unmount()
+    report = ws.mount("--protect", "*.pem").client.undo(1, ["other"], agent="model")
+    assert (report["outcome"], (ws / "key.pem").stat().st_mode & 0o777) == ("partial", 0o600)

@@ -8,6 +8,7 @@ from cowfs.client import Client
 from cowfs.dialogue import tools, wording
 from cowfs.errors import CowfsError
 from cowfs.past import results
+from cowfs.text.secrets import mask_contents
 
 _DEFAULT_SECONDS = 300
 _OUTPUT_KEPT = 2000
@@ -27,7 +28,7 @@ def run(client: Client, given: dict[str, Any]) -> tools.Answer:
                 output.truncate(output.seek(0))
 
         def with_output(text: str) -> str:
-            last = printed.get("bad", "").strip()
+            last = mask_contents(printed.get("bad", "").strip())
             return (
                 f"{text}\nThe end of its output where it failed: {wording.quoted(last, _OUTPUT_KEPT)}"
                 if last

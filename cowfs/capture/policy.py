@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 from cowfs.settings import Settings
-from cowfs.text.secrets import backed_up
+from cowfs.text.secret_names import SecretNames
 
 EXCLUDED = "excluded by a pattern"
 SECRET = "its name looks secret, and secret_contents is skip"
@@ -33,10 +32,7 @@ class Policy:
         self.looks_at_paths = bool(settings.exclude) or self.skips_secrets
         self.max_file_size = settings.max_file_size
         self.writes_on_when_full = settings.when_full == "unrecorded"
-
-    @cached_property
-    def _secret(self) -> Callable[[str], bool]:
-        return matcher([pattern.lower() for pattern in self._settings.secret_patterns])
+        self.secret_names = SecretNames(settings.secret_patterns)
 
     def is_excluded(self, path: bytes, is_directory: bool) -> bool:
         return bool(self._excluded and self._excluded(os.fsdecode(path + b"/" if is_directory else path)))
@@ -47,10 +43,8 @@ class Policy:
         return directory != destination and (names_directories or self.is_excluded(destination, True))
 
     def is_secret(self, path: bytes) -> bool:
-        name: str | None = os.fsdecode(path).lower()
-        while name and not self._secret(name):
-            name = backed_up(name)
-        return bool(name)
+        """By this name alone. `history.secrecy` also knows the names that a file had before."""
+        return self.secret_names(os.fsdecode(path))
 
     def withholds(self, path: bytes) -> str:
         """Why this file's contents must stay out of the store, or ""."""

@@ -20,6 +20,7 @@ from typing import Any
 import cowfs
 from cowfs.errors import CowfsError
 from cowfs.service.dispatch import Service
+from cowfs.service.labels import Masker
 from cowfs.service.workspace import Peer, forbidden
 
 MAX_MESSAGE = 1 << 20
@@ -242,6 +243,7 @@ class Server:
 
     def _on_event(self, event: str, ref: str, label: str, session: str) -> None:
         for client in self._subscribers.copy():
+            label = Masker(self._workspace).masked(label)
             told = (
                 {"label": "", "session": ""} if client.peer.is_guest else {"label": label, "session": session}
             )

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from cowfs import api
 from cowfs.errors import CowfsError
+from cowfs.text.secrets import mask_contents, mask_patch, mask_tokens
 
 MAX_TEXT = 16_000
 PAGE = 50
@@ -27,11 +28,12 @@ _PLANNED = {"undo": "undo", "restore": "take back", "redo": "reverse"}
 
 
 def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else json.dumps(letter)[1:-1] for letter in text)
+    return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in mask_tokens(text))
 
 
 def quoted(text: str, limit: int = _MAX_PATH) -> str:
     """A JSON string on one line. Harnesses wrap notices in tags, which a name must not be able to close."""
+    text = mask_tokens(text)  # before the cut, which could leave a token too short to be recognised
     cut = text if len(text) <= limit else text[:limit] + "…"
     return printable(json.dumps(cut, ensure_ascii=False)).replace("<", "\\u003c")
 
@@ -165,12 +167,17 @@ def diff(page: api.Diff) -> str:
     )
     if page["next"] is not None:
         lines.append(f"For the next page pass offset {page['next']}.")
-    return "\n".join([*lines, page["patch"]])
+    patch = mask_patch(page["patch"])
+    if patch != page["patch"]:
+        lines.append("What looks like a credential reads *** here. The files hold the real text.")
+    return "\n".join([*lines, patch])
 
 
 def blame(found: api.Blame, session: str) -> str:
     """Each run of lines under the step that wrote it."""
     lines = [f"{quoted(found['path'])} has {plural(found['total'], 'line')}."]
+    masked = mask_contents("\n".join(line["text"] for line in found["lines"]), found["path"])
+    texts = iter(masked.split("\n"))
     for (ref, why), run in groupby(found["lines"], lambda line: (line["ref"], line.get("why"))):
         first, *rest = run
         whose = (
@@ -181,7 +188,7 @@ def blame(found: api.Blame, session: str) -> str:
             else "a person's"
         )
         lines.append(f"{named(ref)} {label(first['label'])} ({whose}):" if ref else f"No step ({why}):")
-        lines += [f"  {line['number']}: {printable(line['text'][:_MAX_LINE])}" for line in (first, *rest)]
+        lines += [f"  {line['number']}: {printable(next(texts)[:_MAX_LINE])}" for line in (first, *rest)]
     if found["lines"] and (end := found["lines"][-1]["number"]) < found["total"]:
         lines.append(f"For the next lines pass line {end + 1}.")
     return "\n".join(lines)

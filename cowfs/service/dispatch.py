@@ -23,7 +23,7 @@ from cowfs.service import (
     states,
     status,
 )
-from cowfs.service.labels import mask_labels
+from cowfs.service.labels import Masker
 from cowfs.service.workspace import Peer, Workspace, forbidden
 from cowfs.store.store import OUT_OF_SPACE
 
@@ -117,7 +117,7 @@ class Service:
             if name not in _READ_BY_NO_PERSON and not peer.is_guest and isinstance(result, dict):
                 interruptions.tell_once(self.workspace, result)
             if not parsed.secrets:
-                mask_labels(result)
+                Masker(self.workspace, may_wait=name not in _READ_BY_NO_PERSON).mask_result(result)
             return result
         except OSError as error:
             if error.errno in OUT_OF_SPACE:

@@ -8,6 +8,7 @@ from stat import S_IFLNK, S_IFREG
 
 from cowfs import api
 from cowfs.history.reader import Reader
+from cowfs.history.secrecy import Secrecy
 from cowfs.restore.judge import OTHER_USER
 from cowfs.service import describe, params
 from cowfs.service.pairs import File, Pair
@@ -17,7 +18,7 @@ from cowfs.store.chunks import Unavailable
 
 __all__ = ["pairs_of_plan", "render"]
 
-SECRET = "its name looks secret; --secrets shows it"
+SECRET = "its name looks secret, or once did; --secrets shows it"
 _LARGEST_PAGE = 64 << 20
 
 
@@ -53,8 +54,9 @@ def page(workspace: Workspace, reader: Reader, peer: Peer, listed: Listing, give
     texts: list[bytes] = []
     files: list[api.FileDiff] = []
     size = 0
+    secrecy = Secrecy(reader, workspace.policy.is_secret)
     for pair in describe.page(shown, given):
-        text, file = _one_file(workspace, reader, peer, pair, given)
+        text, file = _one_file(secrecy, reader, peer, pair, given)
         if not given.stat:
             size += len(text)
             if size > budget and files:
@@ -76,18 +78,23 @@ def _wants_contents(given: params.Patch) -> bool:
     return isinstance(given, params.Diff) and given.contents
 
 
+def _is_secret(secrecy: Secrecy, pair: Pair) -> bool:
+    return any(secrecy.covers(*file) for file in (pair.old, pair.new) if file) or any(
+        secrecy.covers(name, None) for name in (pair.came_from, pair.went_to) if name
+    )
+
+
 def _one_file(
-    workspace: Workspace, reader: Reader, peer: Peer, pair: Pair, given: params.Patch
+    secrecy: Secrecy, reader: Reader, peer: Peer, pair: Pair, given: params.Patch
 ) -> tuple[bytes, api.FileDiff]:
     """Its entry, and its patch or whatever else it takes of the page."""
     entry = _entry(pair)
     files = [file for file in (pair.old, pair.new) if file]
     withhold = None
     if not pair.same_contents or _wants_contents(given):
-        names = [*(file.path for file in files), *filter(None, [pair.came_from, pair.went_to])]
         if peer.is_guest and any(file.version.meta.uid != peer.uid for file in files):
             withhold = OTHER_USER
-        elif not given.secrets and any(map(workspace.policy.is_secret, names)):
+        elif not given.secrets and _is_secret(secrecy, pair):
             withhold, entry["secret"] = SECRET, True
     if not withhold and not given.stat and (given.hunks or _wants_contents(given)):
         try:

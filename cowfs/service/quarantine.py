@@ -14,6 +14,7 @@ from cowfs.history.authors import author
 from cowfs.history.deltas import Delta, Side
 from cowfs.history.erasing import PURGED as PURGED
 from cowfs.history.reader import Reader
+from cowfs.history.secrecy import Secrecy
 from cowfs.service import collecting, describe, folding, params, reading, restoring, selecting
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.records import Change, Checkpoint, Turn
@@ -73,7 +74,10 @@ def _is_of(maker: Turn | None, session: str | None) -> bool:
 def entries(workspace: Workspace, peer: Peer, given: params.QuarantineList) -> api.Quarantine:
     with workspace.reading() as reader:
         everything = [(entry, author(reader, entry.side.version)) for entry in _entries(reader, peer)]
-    chosen = [(entry, maker) for entry, maker in everything if _is_of(maker, given.session)]
+        chosen = [(entry, maker) for entry, maker in everything if _is_of(maker, given.session)]
+        listed = describe.page(chosen, given)
+        secrecy = Secrecy(reader, workspace.policy.is_secret)
+        secret = {entry.id for entry, _ in listed if secrecy.covers(entry.side.path, entry.side.version)}
     return {
         "entries": [
             {
@@ -86,9 +90,9 @@ def entries(workspace: Workspace, peer: Peer, given: params.QuarantineList) -> a
                 "turns": entry.restore.targets,
                 "session": maker.session if maker else "",
                 "time": entry.restore.started,
-                "secret": workspace.policy.is_secret(entry.side.path),
+                "secret": entry.id in secret,
             }
-            for entry, maker in describe.page(chosen, given)
+            for entry, maker in listed
         ],
         "total": len(chosen),
         "sessions": dict(Counter(maker.session if maker else "" for _, maker in everything)),

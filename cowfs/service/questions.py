@@ -11,6 +11,7 @@ from cowfs.errors import CowfsError
 from cowfs.history import blame as blaming
 from cowfs.history.lineage import Edition, editions
 from cowfs.history.reader import Reader
+from cowfs.history.secrecy import Secrecy
 from cowfs.past.results import OLDER_THAN_THE_HISTORY
 from cowfs.service import describe, params, subjects
 from cowfs.service.workspace import Peer, Workspace
@@ -58,14 +59,16 @@ def _described(reader: Reader, origin: blaming.Origin) -> dict[str, object]:
 def blame(workspace: Workspace, peer: Peer, given: params.Blame) -> api.Blame:
     path = _one_path(workspace, "blame", given)
     name = os.fsdecode(path) or "."
-    if workspace.policy.is_secret(path) and not given.secrets:
-        raise CowfsError("secret", f"{name} is not shown: its name looks secret", "--secrets shows it")
     with workspace.reading() as reader:
         point = reader.horizon
         if given.ref is not None:
             point = subjects.resolve(reader, peer, given.ref).point(reader, given.after)
         found = editions(reader, path, point)
         newest = next(found, None) if path else None
+        secrecy = Secrecy(reader, workspace.policy.is_secret)
+        if not given.secrets and secrecy.covers(path, newest and newest.version):
+            message = f"{name} is not shown: its name looks secret, or once did"
+            raise CowfsError("secret", message, "--secrets shows it")
         text = _text_of(reader, newest, name, given)
         assert newest is not None
         read = count(1)
@@ -135,9 +138,10 @@ def versions(workspace: Workspace, peer: Peer, given: params.Versions) -> api.Ve
                 entry["ref"], entry["after"] = step_ref(newer.step), False
             listed.append(entry)
         page = list(describe.page(listed, given))
+        secrecy = Secrecy(reader, workspace.policy.is_secret)
         return {
             "path": os.fsdecode(path),
-            "secret": workspace.policy.is_secret(path),
+            "secret": any(secrecy.covers(path, edition.version) for edition in found),
             "versions": page,
             "more": given.offset + len(page) < len(found),
         }

@@ -12,6 +12,7 @@ from cowfs.history.deltas import Delta
 from cowfs.history.gitevents import events_of
 from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
+from cowfs.history.secrecy import Secrecy
 from cowfs.history.snapshot import Snapshot
 from cowfs.history.versions import Version
 from cowfs.service import clutter, describe, pairs, params, patches, selecting, subjects
@@ -47,7 +48,7 @@ def steps_of(reader: Reader, work: Work, counted: bool = True) -> list[api.Step]
     return found
 
 
-def _change(workspace: Workspace, delta: Delta) -> api.Change:
+def _change(secrecy: Secrecy, delta: Delta) -> api.Change:
     side = delta.new or delta.old
     assert side is not None and delta.kind is not None
     entry: api.Change = {
@@ -67,9 +68,7 @@ def _change(workspace: Workspace, delta: Delta) -> api.Change:
             entry["new_size"] = delta.new.version.meta.size
     if isinstance(delta, telling.Replacing):
         entry["replaced"] = True
-    if any(
-        workspace.policy.is_secret(path) for path in {each.path for each in (delta.old, delta.new) if each}
-    ):
+    if any(secrecy.covers(each.path, each.version) for each in (delta.old, delta.new) if each):
         entry["secret"] = True
     return entry
 
@@ -94,6 +93,7 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
             folded += more
         work = subject.works[0] if subject.is_single else None
         listed = describe.page(shown, given)
+        secrecy = Secrecy(reader, workspace.policy.is_secret)
         result: api.Show = {
             "id": subject.id,
             "label": work.label if work else "",
@@ -108,7 +108,7 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
             "steps": steps_of(reader, work, len(steps) <= _MOST_STEPS_COUNTED)
             if work and work.turn.id > 0
             else [],
-            "changes": [_change(workspace, delta) for delta in listed],
+            "changes": [_change(secrecy, delta) for delta in listed],
             "folded": folded,
             "total": len(shown),
             "refused": describe.refusals(steps),

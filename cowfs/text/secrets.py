@@ -1,4 +1,7 @@
-"""Credentials in prompts and commands, and the backups that editors make of files that hold them."""
+"""Recognises credentials by their form: in prompts and commands, and in the contents of files.
+
+The patterns are compiled on first use, because most commands that import this module mask nothing.
+"""
 
 import re
 from functools import lru_cache
@@ -7,7 +10,7 @@ MASK = "***"
 
 # `KEY` and `apiKey`, but not `monkey`.
 _WORD_START = r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z]))|(?<=api)|(?<=ssh)|(?<=db)|(?<=access)|(?<=private))"
-_NAME = rf"""(?: token | secrets? | passw(?:or)?d | passphrase | credentials? | secretkey | (?<=_)pwd
+_NAME = rf"""(?: token | secrets? | passw(?:or)?d | passphrase | credentials? | secretkey | (?<=_)pwd?
                | {_WORD_START} (?:keys?|pass|auth) )
              (?![_-](?:file|path|dir|name|stdin)\b) (?:[_-][\w-]{{0,40}}|\d+|value)?"""
 # A label may be cut inside its quotes.
@@ -32,41 +35,91 @@ _INTRODUCED = [
     (r"\b(?:sshpass|(?:docker|podman)\ login)\b[^|;&\n]{0,500}? (?-i:(?<=\s)-p)\s*", _VALUE),
 ]
 # By the prefixes that their issuers give them.
-_ISSUED = re.compile(
-    r"""(?<![\w-]) (?: (?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|npm_|pypi-)
-                       (?=[\w-]*[A-Z\d]) [\w-]{16,}
-                     | A[KS]IA[A-Z\d]{16} | AIza[\w-]{30,} | eyJ[\w-]{8,}\.[\w.-]{8,} )""",
-    re.VERBOSE,
+_ISSUED = r"""(?<![\w-]) (?:
+      (?: sk- | [sr]k_(?:live|test)_ | whsec_ | gh[pousr]_ | github_pat_ | gl(?:pat|dt|rt|ptt)- | xox[a-z]-
+        | xapp- | hf_ | npm_ | pypi- | do[opr]_v1_ | shp(?:at|ca|pa|ss)_ | sq0(?:atp|csp)- | dckr_pat_ | gsk_
+        | xai- | pplx- | r8_ | sbp_ | lin_api_ | ntn_ | glsa_ | sntry[su]_ | tskey- | pul- | PMAK- | GOCSPX-
+        | ATATT | AGE-SECRET-KEY- | hv[sb]\. | ya29\. | dp\.(?:pt|st)\. )
+      (?=[\w-]{0,200}[A-Z\d]) [\w-]{16,}
+    | A[KS]IA[A-Z\d]{16} | AIza[\w-]{30,} | eyJ[\w-]{8,}\.[\w.-]{8,} | SG\.[\w-]{16,}\.[\w-]{16,}
+    | (?:SK|dapi|key-)[\da-f]{32}\b | \d{8,10}:AA[\w-]{33} )
+    | (?<=hooks\.slack\.com/services/) [\w/]{20,} | (?<=discord\.com/api/webhooks/) [\w/-]{20,}"""
+_LONG_RUN = r"[A-Za-z\d+/_-]{24,}={0,2}"
+_SYLLABLE = r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+"
+_FLAGS = re.IGNORECASE | re.VERBOSE
+
+# In a file a value ends with its line, and an empty string or a reference to a variable is no credential.
+_ASSIGNED = rf"{_NAME} [\"']? \]? (?: :[ ]*&?[a-z]+[ ]*(?==) )? [ \t]* (?:=>|:=|=|:) [ \t]*"
+_REFERENCE = r"""(?: \$[({A-Z_] | \{\{ | \*\*\* )"""
+_STRING = rf"""(?<=") (?!(?-i:{_REFERENCE})) (?:[^"\\\n]|\\.)+ | (?<=') (?!(?-i:{_REFERENCE})) [^'\n]+"""
+_IN_ANY_FILE = [
+    (r"://[^\s/:@]{0,200}:", rf"(?!(?-i:{_REFERENCE})|\{{) [^\s/]{{1,200}}(?=@)"),
+    (r"\b(?:bearer|basic)[ ]", r"(?=[\w.+/=-]{0,200}[\d=]) [\w.+/=-]{8,}"),
+    (rf"{_ASSIGNED} [bru]?[\"']", _STRING),
+    (rf"{_NAME} [\"'] [ ]* (?:value=|,[ ]*\"value\":[ ]*) [\"']", _STRING),
+    (rf"<[\w.-]{{0,40}}?{_NAME}>", r"[^<\n$]+(?=</)"),
+]
+# In a program, `token = name` names a variable. Anywhere else it gives the token.
+_OUTSIDE_PROGRAMS = [
+    (_ASSIGNED, rf"""(?!(?-i:{_REFERENCE}) | (?:true|false|null|none)\b) [^\s"'=:>|{{\[] [^\r\n]*"""),
+    (r"\b(?:login|machine)[ \t]+\S+[ \t]+password[ \t]+ | ^[ \t]*password[ \t]+(?=\S+\r?$)", r"\S+"),
+    (rf"(?<![\w-]) --[\w-]{{0,40}}? {_NAME} [ ]+", rf"(?![-*]) {_NO_VARIABLE} [\"']? {_WORD} [\"']?"),
+]
+_PROGRAM = (
+    r"\.(?:pyi?|[cm]?[jt]sx?|vue|svelte|go|rs|rb|php|java|kts?|scala|swift|[ch](?:pp)?|cc|cs|dart|lua|exs?)$"
 )
-_LONG_RUN = re.compile(r"[A-Za-z\d+/_-]{24,}={0,2}")
-_SYLLABLE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
-_BACKUP_ENDING = re.compile(
-    r"(?:\.~\d+~|~|[._-](?:bak|backup|old|orig|save|tmp|copy)\d*|\.\d+| copy| \(\d+\))$"
-)
-_EDITORS_COPY = re.compile(r"#(.+)#|\.(.+)\.sw[a-p]")
+_PRIVATE_KEY = r"(-----BEGIN[A-Z ]{1,30}PRIVATE KEY[A-Z ]{0,10}-----)(.*?)(?=-----END|\Z)"
+_KEY_LINE = r"(?m)^([ \t]*+)(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[A-Za-z\d+/]{60,}={0,2}(?=\r?$)"
 
 
 def _looks_random(run: str) -> bool:
     """Generated keys mix both cases and digits in short bursts. Names, paths and hexadecimal ids do not."""
     upper, lower = sum(map(str.isupper, run)), sum(map(str.islower, run))
     is_mixed = min(upper, lower) * 5 >= len(run) and any(map(str.isdigit, run))
-    return is_mixed and len(run) < 3.7 * len(_SYLLABLE.findall(run))
+    return is_mixed and len(run) < 3.7 * len(re.findall(_SYLLABLE, run))
+
+
+def mask_tokens(text: str) -> str:
+    """Masks only what has a known issuer's prefix, so it is safe for file names and any other text."""
+    return re.sub(_ISSUED, MASK, text, flags=re.VERBOSE)
 
 
 @lru_cache(maxsize=1024)
 def mask(text: str) -> str:
-    """`text` with whatever looks like a credential replaced by `MASK`."""
+    """A prompt or a command, with whatever looks like a credential replaced by `MASK`."""
     for lead, value in _INTRODUCED if text else ():
-        text = re.sub(
-            f"({lead})(?:{value})", rf"\1{MASK}", text, flags=re.IGNORECASE | re.VERBOSE | re.DOTALL
-        )
-    text = _ISSUED.sub(MASK, text)
-    return _LONG_RUN.sub(lambda run: MASK if _looks_random(run[0]) else run[0], text)
+        text = re.sub(f"({lead})(?:{value})", rf"\1{MASK}", text, flags=_FLAGS | re.DOTALL)
+    return re.sub(_LONG_RUN, lambda run: MASK if _looks_random(run[0]) else run[0], mask_tokens(text))
 
 
-def backed_up(path: str) -> str | None:
-    """The file that `path` is named as a backup of, such as `.env` for `.env~`. Give it in lower case."""
-    directory, slash, name = path.rpartition("/")
-    copy = _EDITORS_COPY.fullmatch(name)
-    original = (copy[1] or copy[2]) if copy else _BACKUP_ENDING.sub("", name)
-    return directory + slash + original if original and original != name else None
+def mask_contents(text: str, path: str = "") -> str:
+    """Lines of the file `path`, with their credentials masked. The number of lines stays the same."""
+
+    def key_body(block: re.Match[str]) -> str:
+        return block[1] + re.sub(r"[A-Za-z\d+/]{16,}=*|[A-Za-z\d+/]{1,15}=+(?!\S)", MASK, block[2])
+
+    def long_run(run: re.Match[str]) -> str:
+        is_checksum = re.match(r"sha\d+-", run[0])
+        return MASK if not is_checksum and _looks_random(run[0]) else run[0]
+
+    text = re.sub(_PRIVATE_KEY, key_body, text, flags=re.DOTALL)
+    # A hunk or a page may hold the middle of a key, without the line that announces it.
+    text = re.sub(_KEY_LINE, rf"\1{MASK}", text)
+    for lead, value in _IN_ANY_FILE + ([] if re.search(_PROGRAM, path) else _OUTSIDE_PROGRAMS):
+        text = re.sub(f"({lead})(?:{value})", rf"\1{MASK}", text, flags=_FLAGS | re.MULTILINE)
+    return re.sub(_LONG_RUN, long_run, mask_tokens(text))
+
+
+def mask_patch(patch: str) -> str:
+    """A patch in git's format, with the credentials in its hunks masked."""
+    masked, path = [], ""
+    parts = re.split(r"(?m)^(diff --git .*\n(?:(?!@@|diff --git ).*\n)*|@@ .*\n|# .*\n)", patch)
+    for number, part in enumerate(parts):
+        if number % 2:
+            path = part.partition("\n")[0].rstrip('"') if part.startswith("diff") else path
+            masked.append(mask_tokens(part))
+        elif part:
+            lines = part.removesuffix("\n").split("\n")
+            bare = mask_contents("\n".join(line[1:] for line in lines), path).split("\n")
+            masked += [f"{line[:1]}{rest}\n" for line, rest in zip(lines, bare, strict=True)]
+    return "".join(masked)

@@ -14,7 +14,7 @@ from cowfs.cli.phrases import shell_word
 from cowfs.client import Client
 from cowfs.daemon import enabled, launch
 from cowfs.errors import CowfsError
-from cowfs.locate import find_mount, is_within
+from cowfs.locate import find_mount, is_within, mounts
 
 _START_UP_LINES = {
     "bash": 'eval "$(cowfs shell-init bash)" in ~/.bashrc',
@@ -37,6 +37,7 @@ def enable(call: Invocation, operands: list[str], **options: object) -> int:
         workspace = toolchains.repository_of(workspace) or workspace
     _refuse_overlap(workspace)
     flags = _lasting(workspace, given_settings(call, options))
+    _refuse_shared_roots(workspace, flags)
     before = enabled.flags_of(workspace)
     enabled.add(workspace, flags)
     try:
@@ -67,6 +68,36 @@ def _refuse_overlap(workspace: str) -> None:
                 f"{other} is enabled, and overlaps {workspace}",
                 f"only one of the two can be mounted: `cowfs disable {shell_word(other)}` makes way",
             )
+
+
+def _further_roots(workspace: str, flags: Mapping[str, object] | None) -> list[str]:
+    also = (flags or {}).get("also")
+    paths = map(os.path.realpath, also) if isinstance(also, list | tuple) else ()
+    return [path for path in paths if not is_within(path, workspace)]
+
+
+def _refuse_shared_roots(workspace: str, flags: Mapping[str, object]) -> None:
+    """A root cannot lie in another workspace. Without this check, only some later mount would fail."""
+    others = [other for other in enabled.workspaces() if other != workspace]
+    with Client(workspace) as client:
+        is_mounted = any(mount.workspace == workspace for mount in mounts())
+        own = [root["path"] for root in client.status()["roots"]] if is_mounted and flags.get("also") else []
+    mounted = [mount.workspace for mount in mounts() if mount.workspace not in (workspace, *own)]
+    for path in _further_roots(workspace, flags):
+        if other := next((top for top in (*others, *mounted) if is_within(path, top)), None):
+            raise CowfsError(
+                "bad_setting",
+                f"cannot record {path} too: it belongs to the workspace {other}",
+                f"leave it out of `--also`; `cowfs -C {shell_word(other)} log` lists its changes",
+            )
+    for other in others:
+        for path in _further_roots(other, enabled.flags_of(other)):
+            if is_within(path, workspace):
+                raise CowfsError(
+                    "already_mounted",
+                    f"{other} is enabled with `--also {path}`, which lies in {workspace}",
+                    f"run `cowfs disable {shell_word(other)}`, then enable it again without that",
+                )
 
 
 def _lasting(workspace: str, flags: Mapping[str, object]) -> dict[str, object]:

@@ -33,6 +33,8 @@ def ask_for(client: Client, flags: Mapping[str, Any]) -> api.Roots:
 
 def unrecorded_git_directory(status: api.Status) -> Iterator[str]:
     """A linked worktree, or a submodule, keeps its refs and objects outside."""
+    from cowfs.daemon import enabled
+
     workspace = status["workspace"]
     try:
         gitdir = Path(workspace, ".git").read_bytes().removeprefix(b"gitdir:").strip()
@@ -46,7 +48,17 @@ def unrecorded_git_directory(status: api.Status) -> Iterator[str]:
         workspace,
         *(each["path"] for each in status.get("roots", []) if each["recorded"] != "missing"),
     ]
-    if not any(is_within(real, top) for top in recorded):
+    if any(is_within(real, top) for top in recorded):
+        return
+    # A directory has one history, so `--also` would fail whenever that other workspace is mounted.
+    mount = find_mount(real)
+    others = [mount.workspace] if mount else [top for top in enabled.workspaces() if is_within(real, top)]
+    if others:
+        yield (
+            f"this worktree's git directory lies in the workspace {others[0]}, which records its commits and "
+            f"branches; `cowfs -C {shell_word(others[0])} log` lists them"
+        )
+    else:
         yield (
             "this worktree's git directory lies outside it, so commits and branches are not recorded; "
             f"`--also {shell_word(real)}` covers them"

@@ -114,7 +114,7 @@ class Checkout:
         is_in_the_way = self._index not in self.paths or self._index_would_change
         if is_in_the_way and self.index_has_moved() and not self._was_only_refreshed(stock):
             return False
-        self.index_is_lost = not all(map(stock.has, self._needed()))
+        self.index_is_lost = not all(map(stock.has, self.objects_to_stage()))
         return not self.index_is_lost
 
     def _was_only_refreshed(self, stock: Stock) -> bool:
@@ -128,7 +128,8 @@ class Checkout:
             return commit is not None and staged_tree(self._read(self._present_index)) == commit.tree
         return False
 
-    def _needed(self) -> Iterator[bytes]:
+    def objects_to_stage(self) -> Iterator[bytes]:
+        """Those that the earlier index names, and the present one does not."""
         with contextlib.suppress(Unknown):  # Taking the file back fails then, and says why.
             if self._index in self.paths:
                 indexes = (self._earlier[self._index], self._present_index)

@@ -12,7 +12,7 @@ from cowfs.git.objects import TREE, Object, Objects, is_intact
 from cowfs.git.refs import Refs, is_id
 from cowfs.history.deltas import Delta, Side
 from cowfs.history.gitviews import GitDirectory, View
-from cowfs.history.versions import Version, before, same_attributes
+from cowfs.history.versions import before, same_attributes
 from cowfs.restore.git.files import Editing
 from cowfs.restore.plan import Action
 from cowfs.store.records import BLOCK, Change
@@ -53,9 +53,8 @@ class Stock:
         self._revived: set[bytes] = set()
         self._whole: dict[bytes, bool] = {}
         self._allowance = _UNLIMITED if self._graves or editing.findings.failures else _COMMITS_SAMPLED
-        self._shallow: set[bytes] = set()
         self._is_readable = cache(self._read_through)
-        self.graph = Graph(self._read, self._shallow)
+        self.graph = Graph(self._read)
 
     def _damage(self) -> Iterator[Delta]:
         """What the work did to objects, other than add them or freshen their times."""
@@ -97,13 +96,14 @@ class Stock:
     def was_pruned(self) -> bool:
         return bool(self._graves)
 
-    def cut_history_at(self, shallow: Version | None) -> None:
-        try:
-            self._shallow.update(
-                (View(self._directory, {b"shallow": shallow}).read(b"shallow") or b"").split()
-            )
-        except Unknown:
-            return
+    @property
+    def has_pruned_lfs_objects(self) -> bool:
+        return any(path.startswith(b"lfs/") for path in self._graves)
+
+    def cut_history_at(self, shallow: Iterable[bytes]) -> None:
+        """At these commits, and no others, parents count as absent."""
+        self.graph = Graph(self._read, frozenset(shallow))
+        self.__dict__.pop("in_use", None)
 
     def _read(self, object_id: bytes) -> Object | None:
         return self._objects.read(object_id) or (self._buried.read(object_id) if self._graves else None)
@@ -132,11 +132,12 @@ class Stock:
         for objects, view in ((self._objects, self._view), (self._buried, self._buried_view)):
             files = objects.files_holding(object_id)
             if files and all(self._is_readable(view, path) for path in files):
-                self._revive(files)
+                self.revive(files)
                 return True
         return object_id in _BUILT_IN or self._borrows
 
-    def _revive(self, files: list[bytes]) -> None:
+    def revive(self, files: list[bytes]) -> None:
+        """Brings back those of the files that were pruned since."""
         promisor = files[0].removesuffix(b"pack") + b"promisor"
         for path in (*files, promisor):
             if path in self._graves and path not in self._revived:

@@ -29,7 +29,10 @@ class Verdicts:
 
 
 class Tribunal:
-    def __init__(self, timeline: Timeline, stock: Stock, is_chosen: Callable[[bytes], bool]) -> None:
+    def __init__(
+        self, timeline: Timeline, stock: Stock, is_chosen: Callable[[bytes], bool], pushed: set[bytes]
+    ) -> None:
+        self.pushed = pushed
         self._timeline = timeline
         self._now = timeline.now
         self._stock = stock
@@ -45,6 +48,8 @@ class Tribunal:
         """Whether it is where it should be, or nothing that is kept stands in its way there."""
         if ref not in self.wanted:
             return ref in self._timeline.moves or not self._timeline.was_moved_by_others(ref)
+        if ref in self.pushed:
+            return False
         value = self.wanted[ref]
         return (
             value != UNKNOWN and not self._timeline.was_moved_by_others(ref) and self._stock.is_whole(value)
@@ -91,7 +96,9 @@ class Tribunal:
                     continue
                 # A detached HEAD is all that names its commits, unless some branch does.
                 is_kept = not is_shared(ref) and tip in self._stock.in_use
-                holders = (self._now.resolve(ref), new)
+                holders = [self._now.resolve(ref), new]
+                if ref in self.pushed:
+                    holders += verdicts.update.values.values()  # The local branch usually returns to it.
                 if not is_kept and not any(self._leads_to(each, tip) for each in holders):
                     self._rescue(ref, old)
 

@@ -6,12 +6,13 @@ from functools import cached_property
 
 from cowfs.git.graph import Graph
 from cowfs.git.layout import Role, split_worktree
+from cowfs.git.refs import STASH
 from cowfs.history.deltas import Delta
 from cowfs.history.gitevents import Narrator, short_name
 from cowfs.history.gitviews import GitDirectory, Timeline
 from cowfs.history.reader import is_under
 from cowfs.history.sites import Site
-from cowfs.restore.git import catalogues, settings
+from cowfs.restore.git import catalogues, lfs, pushes, settings, shallow
 from cowfs.restore.git.checkouts import Checkout, judge_checkouts
 from cowfs.restore.git.files import Editing
 from cowfs.restore.git.objects import Stock
@@ -112,6 +113,7 @@ class Repository(Unit):
             self._tell_of_whole(exists=False)
             return self._bind(actions, plan)
         self.bench.survivors.update(each.path for each in checkouts)
+        self.bench.keeps_commits = True
         return []
 
     def _take_back_ref_by_ref(self, selection: Selection, plan: Plan) -> list[Action]:
@@ -125,20 +127,33 @@ class Repository(Unit):
             plan.notes.append((self.path, f"{_LEFT_ALONE}: its refs go back only with .jj"))
             return stock.actions
         lists = catalogues.going_back(directory, timeline, editing, stock, selection)
-        stock.cut_history_at(
-            directory.sides(lists, after=False).get(b"shallow", directory.present(b"shallow"))
-        )
-        tribunal = Tribunal(timeline, stock, selection.has_ref)
+        cuts = self._cut_history(selection, stock, lists)
+        tribunal = Tribunal(timeline, stock, selection.has_ref, pushes.pushed_refs(self.bench, timeline))
         verdicts = tribunal.decide(judge_checkouts(self._checkouts, selection, tribunal, stock))
+        stashed = (entry.new for entry in verdicts.update.logs.get(STASH, ()))
+        staged = (blob for each in self._checkouts if each.goes_back for blob in each.objects_to_stage())
+        lfs.bring_back(stock, [*verdicts.update.values.values(), *stashed], staged)
         storage = Storage(directory, timeline, editing, self._checkouts)
         is_exact = selection.is_all and not verdicts.staying and not verdicts.failures
         is_exact = is_exact and storage.can_be_put_back(verdicts.update)
         state = storage.put_back() if is_exact else storage.edit(verdicts.update, selection)
-        state += [action for each in self._checkouts for action in each.actions()] + editing.force(lists)
+        state += (
+            [action for each in self._checkouts for action in each.actions()] + editing.force(lists) + cuts
+        )
         others = editing.if_as_left(delta for _, delta in self._files(selection, Role.OTHER, Role.LOCK))
         self._sum_up(tribunal, Narrator(self._site, stock.graph, True))
         state = self._bind(state, plan, stock.actions)
         return [*state, *others, *stock.actions, *self._settings(selection, is_exact, plan)]
+
+    def _cut_history(self, selection: Selection, stock: Stock, lists: list[Delta]) -> list[Action]:
+        """Settles where the history will be shallow. `lists` are the catalogues that go back as they were."""
+        directory, editing, name = self._directory, self._editing, shallow.SHALLOW
+        returning = directory.sides(lists, after=False)
+        is_changed = any(path == name for path, _ in editing.by_role[Role.CATALOGUE])
+        if is_changed and name not in returning and selection.has_file(name):
+            return shallow.take_back(directory, self._timeline, editing, stock, self._outcome)
+        stock.cut_history_at(shallow.present_entries(directory, returning.get(name, directory.present(name))))
+        return []
 
     def _files(self, selection: Selection, *roles: Role) -> Iterator[tuple[bytes, Delta]]:
         taken = {delta for each in self._checkouts if each.comes_or_goes for delta in each.deltas}
@@ -181,7 +196,9 @@ class Repository(Unit):
     def _sum_up(self, tribunal: Tribunal, narrator: Narrator) -> None:
         outcome, verdicts = self._outcome, tribunal.verdicts
         outcome.git += tribunal.events(narrator)
-        staying = dict.fromkeys(verdicts.staying)
+        staying = dict.fromkeys(ref for ref in verdicts.staying if ref not in tribunal.pushed)
+        self.bench.keeps_commits |= bool(verdicts.staying)
+        self._tell_of_remotes(tribunal)
         for each in self._checkouts:
             at_stake = each.at_stake(tribunal) if each.is_chosen else []
             if each.is_new and not each.goes_back:
@@ -205,7 +222,22 @@ class Repository(Unit):
             if event["kind"] == "rescued":
                 ref, _ = verdicts.rescues[os.fsencode(event["ref"])]
                 reason = f"later work holds this name; `{event['command']}` gives you the dropped commits"
-                outcome.left.append((self._site.path_of(ref), reason))
+                outcome.left += [(self._site.path_of(ref), reason)] * (ref not in tribunal.pushed)
+
+    def _tell_of_remotes(self, tribunal: Tribunal) -> None:
+        outcome, verdicts = self._outcome, tribunal.verdicts
+        for ref in verdicts.staying:
+            if ref in tribunal.pushed:
+                outcome.left.append((self._site.path_of(ref), pushes.why_it_stays(ref, tribunal.wanted[ref])))
+        now = self._timeline.now
+        returning = [
+            ref for ref in verdicts.update.values if ref.startswith(pushes.TRACKING) and not now.get(ref)
+        ]
+        if returning:
+            reason = (
+                "the remote itself may no longer have what comes back here; `git fetch --prune` finds out"
+            )
+            outcome.notes.append((self._site.path_of(pushes.TRACKING.rstrip(b"/")), reason))
 
     def give_up(self, plan: Plan) -> None:
         super().give_up(plan)

@@ -1,0 +1,70 @@
+"""Git LFS and DVC keep a file's contents outside git, where a commit only points to them."""
+
+import pytest
+from behaviour.scenes import REPOSITORY, done, paths
+
+LFS = """git init -q -b main; git lfs install --local; git lfs track '*.bin'; git add -A; git commit -qm start
+git init -q --bare $OUT/remote; git remote add origin file://$OUT/remote; git push -q origin main"""
+PRUNE = "git -c lfs.fetchrecentrefsdays=0 -c lfs.pruneoffsetdays=0 lfs prune"
+# What `dvc add` does: the file moves into the cache under its MD5, and a copy and a pointer take its place.
+DVC_ADD = """sum=$(md5sum <data | cut -c-32); mkdir -p .dvc/cache/files/md5/${sum::2}
+mv data .dvc/cache/files/md5/${sum::2}/${sum:2}; cp .dvc/cache/files/md5/${sum::2}/${sum:2} data
+echo "md5: $sum" >data.dvc; git add data.dvc; git commit -qm data"""
+DVC_INIT = "mkdir .dvc; echo /cache >.dvc/.gitignore"
+
+
+def commit(name, text):
+    return f"echo {text} >{name}; git add {name}; git commit -qm {text}"
+
+
+def lfs_objects(ws):
+    return sorted(ws.sh("find .git/lfs/objects -type f -exec cat {} +").split())
+
+
+def test_a_commit_that_stays_keeps_its_lfs_objects(ws):
+    ws.sh(LFS)
+    turn = ws.mount().turn(commit("a.bin", "agents"))
+    ws.sh(commit("mine.txt", "mine"))
+    done(ws.client.undo(turn))
+    assert ws.sh("git checkout -q .; git lfs fsck >&2; cat a.bin") == "agents"
+
+
+def test_a_branch_gets_back_just_the_pruned_objects_that_it_needs(ws):
+    ws.sh(
+        f"""{LFS}; git switch -qc junk; {commit("a.bin", "junk")}; git switch -qc feat main
+        {commit("a.bin", "first")}; {commit("a.bin", "second")}; git switch -q main"""
+    )
+    turn = ws.mount().turn("git branch -D feat")
+    ws.sh(f"git branch -D junk; {PRUNE}")
+    assert lfs_objects(ws) == []
+    done(ws.client.undo(turn))
+    assert lfs_objects(ws) == ["first", "second"]
+    assert ws.sh("git switch -q feat; cat a.bin") == "second"
+
+
+@pytest.mark.parametrize("loss", ["git stash -q", "git reset -q --hard"])
+def test_a_stash_or_an_index_gets_back_its_lfs_objects(ws, loss):
+    ws.sh(f"{LFS}; echo staged >a.bin; git add a.bin")
+    if "stash" in loss:
+        ws.sh(loss)
+    turn = ws.mount().turn("git stash clear" if "stash" in loss else loss)
+    ws.sh(PRUNE)
+    assert lfs_objects(ws) == []
+    done(ws.client.undo(turn))
+    assert lfs_objects(ws) == ["staged"]
+
+
+@pytest.mark.parametrize("is_new_project", [False, True])
+def test_a_commit_that_stays_keeps_its_dvc_objects(ws, is_new_project):
+    ws.sh(f"echo /data >.gitignore; {REPOSITORY}; echo rows >data; {'' if is_new_project else DVC_INIT}")
+    turn = ws.mount().turn(f"{DVC_INIT if is_new_project else ':'}; {DVC_ADD}")
+    ws.sh(commit("mine.txt", "mine"))
+    assert ".dvc/cache" in paths(done(ws.client.undo(turn))["notes"])
+    assert ws.sh("cat data .dvc/cache/files/md5/*/*").split() == ["rows", "rows"]
+
+
+def test_a_dvc_project_that_nothing_needs_goes_with_its_cache(ws):
+    ws.sh(f"echo /data >.gitignore; {REPOSITORY}; echo rows >data")
+    before = ws.mount().tree(skip=[".git"])
+    done(ws.client.undo(ws.turn(f"{DVC_INIT}; {DVC_ADD}")))
+    assert ws.tree(skip=[".git"]) == before

@@ -100,6 +100,33 @@ class Refusal(TypedDict):
     count: int
 
 
+class Meanwhile(TypedDict):
+    """What one other program changed while an agent's command ran. An undo of that command leaves it."""
+
+    during: str  # the agent's turn or step
+    ref: str  # the unmarked turn, or its steps, that holds these changes
+    program: str  # "" where it is not known
+    paths: list[str]  # the first few; a database stands for all its files
+    total: int
+    databases: list[str]
+    command: str  # takes them back
+
+
+class Running(TypedDict):
+    """A process that undone work started, and that may write again."""
+
+    pid: int
+    command: str
+    turn: int
+
+
+class Writers(TypedDict, total=False):
+    """Who made an unmarked turn."""
+
+    programs: list[str]  # the first few
+    started_by: int  # of an agent's background work: the turn that started the process
+
+
 class Step(TypedDict):
     id: str  # "7.2"
     turn: int
@@ -115,12 +142,12 @@ class Step(TypedDict):
     patch: NotRequired[str]
 
 
-class Turn(TypedDict):
+class Turn(Writers):
     id: int
     label: str
     masked: NotRequired[bool]
     key: str
-    session: str  # "" for a person's edits
+    session: str  # "" for changes from outside any session
     marked: bool
     started: float
     ended: float | None
@@ -186,7 +213,7 @@ class Log(TypedDict):
     expired: NotRequired[list[ExpiredPath]]  # of the paths that were asked for
 
 
-class Show(TypedDict):
+class Show(Writers):
     id: int | str  # 7, "7.2" or "r3"
     label: str
     masked: NotRequired[bool]
@@ -205,6 +232,7 @@ class Show(TypedDict):
     folded: list["Folded"]
     total: int  # changes before `offset` and `limit`
     refused: NotRequired[list[Refusal]]
+    meanwhile: NotRequired[list[Meanwhile]]
     turns: NotRequired[list[int]]  # of a range, a session or the time since a point, oldest first
     git: NotRequired[list[GitEvent]]
 
@@ -308,7 +336,7 @@ class Bytes(TypedDict):
     eof: bool
 
 
-class Target(TypedDict):
+class Target(Writers):
     ref: str
     label: str
     masked: NotRequired[bool]
@@ -346,6 +374,9 @@ class Report(TypedDict):
     gaps: list[Gap]
     git: NotRequired[list[GitEvent]]
     units: NotRequired[list[Unit]]
+    meanwhile: NotRequired[list[Meanwhile]]
+    running: NotRequired[list[Running]]  # each is in `notes` too
+    reached: NotRequired[str]  # of a restore to a time: the time whose state it gives, as a REF
     rebuild: NotRequired[list[str]]  # caches and dependency trees that stay, as their contents expired
     ways_out: NotRequired[list[str]]  # of "merge", "skip_conflicts" and "force", those that do no harm here
     plan: str  # of a dry run; pass it as `expect` to apply only this very plan

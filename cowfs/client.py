@@ -61,6 +61,13 @@ class RestoreOptions(Page, total=False):
     agent: str
 
 
+def _may_be_in_a_worktree(directory: str) -> bool:
+    """Only then is the daemon told the directory, as one from before an upgrade refuses that parameter."""
+    if os.path.isdir(f"{directory}/.git/worktrees") or os.path.isfile(f"{directory}/.git"):
+        return True
+    return directory != "/" and _may_be_in_a_worktree(os.path.dirname(directory))
+
+
 class Client:
     """Talks to the workspace that holds `directory`. Failures raise `CowfsError`; a conflict is a result."""
 
@@ -111,6 +118,8 @@ class Client:
                 given[name] = times.in_my_zone(str(given[name]), time.time())
         if on_progress:
             given["progress"] = True
+        if method in ("undo", "redo") and _may_be_in_a_worktree(self.directory):
+            given.setdefault("directory", self.directory)
         result = self._call(method, given, on_progress)
         fill_in(method, result)
         if self.on_interrupted and isinstance(result, dict):
@@ -156,8 +165,11 @@ class Client:
             raise
         return self._ask_the_daemon(method, params, on_progress, tries - 1)
 
-    def begin(self, label: str = "", *, pid: int | None = None, key: str | None = None) -> api.Turn:
-        params = {"label": label, "session": self.session, "pid": pid, "key": key}
+    def begin(
+        self, label: str = "", *, pid: int | None = None, key: str | None = None, env: str | None = None
+    ) -> api.Turn:
+        """Sessions that share a `pid` each need an `env`, a `NAME=value` that their commands are given."""
+        params = {"label": label, "session": self.session, "pid": pid, "key": key, "env": env}
         return cast(api.Turn, self.call("begin", params))
 
     def begin_step(self, label: str = "", *, pid: int | None = None, key: str | None = None) -> api.Step:
@@ -168,8 +180,8 @@ class Client:
         return cast(api.Ended, self.call("end", {"session": self.session, "ref": ref}))
 
     @contextmanager
-    def turn(self, label: str = "", *, pid: int | None = None) -> Iterator[api.Turn]:
-        turn = self.begin(label, pid=pid)
+    def turn(self, label: str = "", *, pid: int | None = None, env: str | None = None) -> Iterator[api.Turn]:
+        turn = self.begin(label, pid=pid, env=env)
         try:
             yield turn
         finally:

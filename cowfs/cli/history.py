@@ -17,6 +17,7 @@ from cowfs.cli.progress import progress_bar
 from cowfs.cli.refs import ref_and_paths, with_any_ref
 from cowfs.cli.terminal import Stream, visible
 from cowfs.errors import CowfsError
+from cowfs.text import writers
 
 if TYPE_CHECKING:
     from cowfs.cli.terminal import Span
@@ -126,7 +127,9 @@ def _outcome(restore: api.Restore | api.Show) -> list[Span]:
 
 
 def _turn_rows(turn: api.Turn) -> list[_Row]:
-    text = _label_and_state(turn, "(no label)" if turn["marked"] else "(unmarked)")
+    text = _label_and_state(turn, "(no label)" if turn["marked"] else f"(unmarked, {writers.phrase(turn)})")
+    if turn["label"] and not turn["marked"]:
+        text.append((f" ({writers.phrase(turn)})", "dim"))
     if turn.get("coverage", "full") != "full":
         text.append((f" [coverage: {turn['coverage']}]", "yellow"))
     row = _Row((str(turn["id"]), "bold"), turn["started"], turn["session"], turn.get("counts"), text)
@@ -185,6 +188,7 @@ def show(call: Invocation, operands: list[str], everything: bool, **given: Any) 
     title = titled(shown["id"], shown["label"])
     out.line((title[0].upper() + title[1:], "bold"), *_outcome(shown), *_state(shown))
     author = f"session {shown['session']}" if shown["session"] else "no session"
+    author += "" if shown["marked"] else f", {writers.phrase(shown)}"
     author = counted(len(shown["turns"]), "turn") if "turns" in shown else author
     out.line(f"{moment(shown['started'])}, {author}, ", *listing.tally(shown["counts"]))
     if len(shown["steps"]) > 1:
@@ -196,6 +200,7 @@ def show(call: Invocation, operands: list[str], everything: bool, **given: Any) 
     listing.print_changes(out, shown)
     listing.print_refusals(out, shown.get("refused", []), everything)
     listing.print_git(out, shown, everything)
+    listing.print_meanwhile(out, shown)
     listing.print_coverage(out, shown)
     return 0
 

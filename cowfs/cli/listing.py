@@ -107,6 +107,23 @@ def print_refusals(out: Stream, refused: Sequence[api.Refusal], everything: bool
     print_problems(out, "refused", "red", problems, everything)
 
 
+def print_meanwhile(out: Stream, result: api.Show | api.Report) -> None:
+    entries = result.get("meanwhile", [])
+    if entries:
+        stays = ", and left as they are" if "action" in result else ""
+        out.line((f"Changed by other processes while it ran{stays}:", "yellow"))
+    for entry in entries[:SHORT_LIST]:
+        more = entry["total"] - len(entry["paths"])
+        paths = ", ".join(entry["paths"]) + (f" and {more:,} more" if more else "")
+        out.line(f"  by {entry['program'] or 'an unknown program'}: ", paths)
+        out.line(
+            (f"    to take this back{' too' * (result.get('outcome') != 'conflict')}: ", "dim"),
+            entry["command"],
+        )
+    if len(entries) > SHORT_LIST:
+        out.line((f"  ... and {len(entries) - SHORT_LIST:,} more (--json lists them)", "dim"))
+
+
 def print_coverage(out: Stream, result: api.Show | api.Report) -> None:
     coverage = result["coverage"]
     out.line("Coverage: ", (coverage, {"full": "green", "partial": "yellow", "none": "red"}[coverage]))

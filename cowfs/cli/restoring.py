@@ -63,7 +63,7 @@ def undo(
     "restore", "REF [PATH...]", "return the workspace, or those paths, to just before REF", AFTER, *RESTORING
 )
 def restore(call: Invocation, operands: list[str], **switches: bool) -> int:
-    """Unlike `undo REF`, it also takes back all that came later, your own edits included. Given a
+    """Unlike `undo REF`, it also takes back all that came later, whoever made it. Given a
     checkpoint or a time, it returns to that. `cowfs redo` reverses it.
     """
     with ref_and_paths(call, operands) as params:
@@ -155,6 +155,8 @@ def print_report(
 ) -> None:
     """`retry` is the command that asks for this restore again; `subject` stands in for its targets."""
     outcome = report["outcome"]
+    if "reached" in report:
+        subject = f"to {titled(report['reached'])}"
     out.line(
         (
             _headline(report, subject or _targets(report)),
@@ -168,10 +170,13 @@ def print_report(
     listing.print_problems(out, "failed", "red", report["failures"], everything)
     listing.print_problems(out, "left", "yellow", report["left"], everything)
     listing.print_problems(out, "note", "cyan", report["notes"], everything)
+    listing.print_meanwhile(out, report)
     for target in report["passed_over"]:
         out.line(f"Passed over {titled(target['ref'], target['label'])}: {target.get('reason')}.")
     if report["passed_over"]:
         call.hint(f"`cowfs undo {report['passed_over'][0]['ref']}` asks for that one", out)
+    if outcome == "conflict" and report.get("meanwhile") and not report.get("ways_out"):
+        call.hint("if those changes are to stay, name an earlier turn: `cowfs log` lists them", out)
     if outcome == "conflict":
         for flag, effect in _WAYS_OUT.items():
             is_safe = "ways_out" not in report or flag[2:].replace("-", "_") in report["ways_out"]

@@ -257,6 +257,8 @@ def _print_summary(call: Invocation, client: Client, opened: api.Run) -> None:
         advice = f"; coverage is {shown['coverage']}, `cowfs show {opened['ref']}` says why"
     elif any(shown["counts"].values()) and not shown["undone"]:
         advice = f"; `cowfs undo {opened['ref']}` takes it back"
+    elif shown.get("meanwhile"):
+        advice = f"; other processes changed files while it ran, `cowfs show {opened['ref']}` names them"
     else:
         call.err.line(*lead, " left nothing to undo")
         return

@@ -91,7 +91,9 @@ def _run(call: Call, words: list[str], session: str, name: str, default: str) ->
         for path in params.get("paths", []):
             _require_changed(call, path)
     text = wording.report(report)
-    if report["outcome"] == "conflict":
+    if report["outcome"] == "conflict" and report.get("ways_out") == []:
+        text += f"\n`{name} undo N` takes back turn N, whether that is one of these or an earlier one."
+    elif report["outcome"] == "conflict":
         *ways, last = (_WAYS_OUT[way] for way in report.get("ways_out", _WAYS_OUT))
         text += f"\nAdd {''.join(f'{way}, ' for way in ways)}{'or ' * bool(ways)}{last}."
     elif report["outcome"] == "nothing" and "refs" not in params:

@@ -108,7 +108,8 @@ def _take_back(call: Call, method: str, arguments: dict[str, Any], session: str)
     if theirs := _edits_by_a_person(call, result, arguments.get("paths", [])):
         raise CowfsError(
             "forbidden",
-            f"this would take back what a person did in {wording.targets(theirs)}; nothing was changed",
+            f"this would take back what a person or another program did in {wording.targets(theirs)}; "
+            "nothing was changed",
             "undo your own steps by ref, name only the paths that you changed, or ask the user",
         )
     if not arguments.get("dry_run") and result["outcome"] != "conflict":

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from cowfs import api
 from cowfs.errors import CowfsError
+from cowfs.text import writers
 from cowfs.text.secrets import mask_contents, mask_patch, mask_tokens
 
 MAX_TEXT = 16_000
@@ -97,6 +98,18 @@ def git(events: Sequence[api.GitEvent]) -> list[str]:
     return ["In git:", *lines, *and_more(len(shown), len(events))] if events else []
 
 
+def meanwhile(entries: Sequence[api.Meanwhile]) -> list[str]:
+    shown = entries[:_MAX_PROBLEMS]
+    lines = [
+        f"  by {quoted(each['program'] or 'an unknown program')}: {', '.join(map(quoted, each['paths'][:3]))}"
+        + (f" and {each['total'] - 3:,} more" if each["total"] > 3 else "")
+        + f"; the user can take this back with {quoted(each['command'], 1000)}"
+        for each in shown
+    ]
+    heading = "Changed by other processes while it ran, perhaps at its request. Undoing it leaves these:"
+    return [heading, *lines, *and_more(len(shown), len(entries))] if entries else []
+
+
 def gaps(found: Iterable[api.Gap]) -> list[str]:
     return [
         f"Cannot be brought back ({printable(gap['reason'])}): {plural(gap['count'], 'path')}"
@@ -124,7 +137,7 @@ def log(history: api.Log, session: str | None) -> str:
     for turn in history["turns"]:
         remarks = ["in progress"] if turn["ended"] is None else []
         if not turn["marked"]:
-            remarks.append("edits outside any agent's turn")
+            remarks.append(f"outside any agent's turn, {printable(writers.phrase(turn))}")
         elif turn["session"] != session:
             remarks.append("another session")
         if turn["coverage"] != "full":
@@ -151,6 +164,8 @@ def show(shown: api.Show, offset: int) -> str:
     end = offset + len(shown["changes"])
     if end < shown["total"]:
         lines.append(f"  and {shown['total'] - end:,} more; pass offset {end}")
+    lines += [] if shown["marked"] else [f"It is unmarked, {printable(writers.phrase(shown))}."]
+    lines += meanwhile(shown.get("meanwhile", []))
     return "\n".join([*lines, *_folded(shown["folded"]), *git(shown.get("git", [])), *gaps(shown["gaps"])])
 
 
@@ -185,7 +200,7 @@ def blame(found: api.Blame, session: str) -> str:
             if first["session"] == session
             else "another agent's"
             if first["session"]
-            else "a person's"
+            else "outside any agent's turn"
         )
         lines.append(f"{named(ref)} {label(first['label'])} ({whose}):" if ref else f"No step ({why}):")
         lines += [f"  {line['number']}: {printable(next(texts)[:_MAX_LINE])}" for line in (first, *rest)]
@@ -205,12 +220,17 @@ def targets(taken: Sequence[api.Target]) -> str:
 def report(result: api.Report) -> str:
     action, counts, taken = result["action"], result["counts"], targets(result["targets"])
     remarks = [*problems("Notes:", result["notes"]), *gaps(result["gaps"])]
-    remarks += [f"Passed over {targets([each])}: {each.get('reason')}." for each in result["passed_over"]]
+    remarks += (by_others := meanwhile(result.get("meanwhile", [])))
+    remarks += [f"The state is that of {quoted(result['reached'])}."] if "reached" in result else []
+    remarks += [
+        f"Passed over {targets([each])}: {printable(each.get('reason', ''))}."
+        for each in result["passed_over"]
+    ]
     if result["outcome"] == "nothing":
         return "\n".join([f"Nothing to {action}.", *remarks])
     if result["outcome"] == "conflict":
         heading = f"Cannot {_PLANNED[action]} {taken}; nothing was changed. Conflicts:"
-        return "\n".join(problems(heading, result["conflicts"]))
+        return "\n".join(problems(heading, result["conflicts"]) + by_others)
     effect = f"{counts['added'] + counts['modified']:,} restored, {counts['deleted']:,} removed"
     if result["dry_run"]:
         lines = [f"Preview; nothing was changed. Would {_PLANNED[action]} {taken}: {effect}."]

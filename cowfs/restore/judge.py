@@ -12,6 +12,7 @@ from cowfs.errors import CowfsError
 from cowfs.history.chains import NOW
 from cowfs.history.deltas import Delta, Side
 from cowfs.history.live import Entry
+from cowfs.history.meanwhile import program_of
 from cowfs.history.reader import Reader
 from cowfs.history.versions import Version, same_attributes, same_xattrs
 from cowfs.restore.plan import Action, Options, Plan
@@ -248,7 +249,9 @@ class Judge:
         turn = self._reader.store.turn(change.step[0])
         if turn is None or turn.id < 0:
             return f"by restore {turn_ref(change.step[0])}"
-        return f"in turn {turn.id}" + (", outside any marked turn" if turn.kind == "unmarked" else "")
+        program = program_of(self._reader.store, change)
+        by = f" by {program}" if program else ""
+        return f"in turn {turn.id}{by}" + (", outside any marked turn" if turn.kind == "unmarked" else "")
 
     def check_allowed(self, action: Action) -> None:
         # Overwriting it would either destroy its contents or put them in the store.

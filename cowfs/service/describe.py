@@ -31,8 +31,15 @@ def mode(meta: Meta) -> str:
     return f"{S_IMODE(meta.mode):03o}"
 
 
+def add_writers(entry: api.Writers, record: Turn) -> None:
+    if record.kind == "unmarked":
+        entry["programs"] = list(record.programs)
+    if record.started_by:
+        entry["started_by"] = record.started_by
+
+
 def turn(record: Turn, undone: bool = False) -> api.Turn:
-    return {
+    entry: api.Turn = {
         "id": record.id,
         "label": record.label,
         "key": record.key,
@@ -42,6 +49,8 @@ def turn(record: Turn, undone: bool = False) -> api.Turn:
         "ended": record.ended,
         "undone": undone,
     }
+    add_writers(entry, record)
+    return entry
 
 
 def step(record: Step, session: str) -> api.Step:

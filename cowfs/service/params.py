@@ -184,6 +184,7 @@ class Undo(Restoring):
     count: Positive | None = None
     steps: Positive | None = None
     session: Name | None = None
+    directory: str = ""  # where the caller stands
 
 
 class Restore(Restoring, kw_only=True):
@@ -195,6 +196,7 @@ class Restore(Restoring, kw_only=True):
 class Redo(Restoring):
     all: bool = False
     session: Name | None = None
+    directory: str = ""
 
 
 class QuarantineList(Page):

@@ -15,7 +15,7 @@ from cowfs.history.refs import Work
 from cowfs.history.secrecy import Secrecy
 from cowfs.history.snapshot import Snapshot
 from cowfs.history.versions import Version
-from cowfs.service import clutter, describe, pairs, params, patches, selecting, subjects
+from cowfs.service import clutter, describe, meanwhile, pairs, params, patches, selecting, subjects
 from cowfs.service.marking import session_name
 from cowfs.service.sieve import Sieve
 from cowfs.service.subjects import Subject
@@ -117,7 +117,9 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
         for entry, delta in zip(result["changes"], listed, strict=True) if given.mark_ignored else ():
             if sieve.is_ignored(delta):
                 entry["ignored"] = True
+        result["meanwhile"] = meanwhile.changes_during(workspace, reader, peer, subject.works, paths)
         if work:
+            describe.add_writers(result, work.turn)
             _mark_undone(reader, result, work, listed)
             if work.turn.id < 0:
                 result["outcome"] = describe.outcome(work.turn, workspace.is_dead)

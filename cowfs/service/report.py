@@ -64,13 +64,15 @@ def _add_gaps(result: api.Report, gaps: dict[str, Gap]) -> None:
 def _target(work: Work) -> api.Target:
     turn = work.turn
     is_marked = turn.kind != "unmarked"
-    return {
+    target: api.Target = {
         "ref": work.ref,
         "label": work.label,
         "session": turn.session,
         "agent": turn.agent,
         "marked": is_marked,
     }
+    describe.add_writers(target, turn)
+    return target
 
 
 def _targets(reader: Reader, given: params.Restoring, works: Sequence[Work]) -> list[api.Target]:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 from cowfs import api
@@ -14,17 +14,33 @@ from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
 from cowfs.restore.apply import Applier
 from cowfs.restore.plan import Plan
-from cowfs.service import applying, bulk, on_restore, outcomes, params, report, scopes, selecting, subjects
+from cowfs.service import (
+    applying,
+    bulk,
+    describe,
+    leftovers,
+    meanwhile,
+    on_restore,
+    outcomes,
+    params,
+    report,
+    scopes,
+    selecting,
+    subjects,
+    worktrees,
+)
 from cowfs.service.retrying import Retries
 from cowfs.service.scopes import Request as Request
 from cowfs.service.workspace import Peer, Workspace, forbidden
+from cowfs.text import writers
 
 _BUSY_SECONDS = 1.0
 _REFS_NAMED = 20
 _PATHS_NAMED = 3
 _UNMARKED_NAMED = 5
 _EMPTY_LOOKED_AT = 20
-_UNMARKED = "it is unmarked, such as your own edits"
+_REST_STAYS = "only its changes outside this worktree, which stay"
+_OTHER_CHECKOUT = "it changed nothing in this worktree"
 
 
 def naming(paths: Sequence[bytes]) -> str:
@@ -60,16 +76,27 @@ def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
     def choose(reader: Reader) -> Request:
         plan_of = _planner(workspace, peer, given, reader, "undo")
         retries = Retries(reader, given, plan_of)
+        is_bare = given.ref is None and given.refs is None
+        worktree = worktrees.around(workspace, reader, given.directory) if is_bare and not paths else None
         if given.ref is not None and subjects.is_several(reader, given.ref):
             works = subjects.standing(subjects.resolve(reader, peer, given.ref))
         else:
-            works = selecting.for_undo(reader, peer, given, paths, session, iter if paths else retries.sift)
-        request = _request("undo", "undo", works, paths)
-        is_bare = given.ref is None and given.refs is None
+            admits = worktree.admits if worktree else lambda _: True
+            works = selecting.for_undo(
+                reader, peer, given, paths, session, iter if paths else retries.sift, admits
+            )
+        request = _request("undo", "undo", works, worktree.limits(works) if worktree else paths)
         if is_bare and session is None:
             unmarked = islice(selecting.unmarked_since(reader, peer, works, paths), _UNMARKED_NAMED)
-            request.passed_over = [(work, _UNMARKED) for work in unmarked]
+            request.passed_over = [
+                (work, f"it is unmarked, {writers.phrase(describe.turn(work.turn))}") for work in unmarked
+            ]
         request.passed_over += retries.passed_over
+        if worktree:
+            request.passed_over += [(work, _REST_STAYS) for work in works if worktree.limits([work])]
+            request.passed_over += [
+                (work, _OTHER_CHECKOUT) for work in worktree.passed_over[:_UNMARKED_NAMED]
+            ]
         if is_bare and not paths and not given.steps:
             for work in islice(selecting.empty_since(reader, peer, works, session), _EMPTY_LOOKED_AT):
                 request.passed_over += [(work, reason) for _, reason in plan_of(work).left[:1]]
@@ -83,7 +110,12 @@ def redo(workspace: Workspace, peer: Peer, given: params.Redo) -> api.Report:
         if given.all:
             return _request("redo", "take back", selecting.all_for_redo(reader, peer, given.session))
         retries = Retries(reader, given, _planner(workspace, peer, given, reader, "redo"))
-        request = _request("redo", "take back", selecting.for_redo(reader, peer, given.session, retries.sift))
+        worktree = worktrees.around(workspace, reader, given.directory)
+
+        def sift(works: Iterable[Work]) -> Iterator[Work]:
+            return retries.sift(filter(worktree.admits, works) if worktree else works)
+
+        request = _request("redo", "take back", selecting.for_redo(reader, peer, given.session, sift))
         request.passed_over = retries.passed_over
         return request
 
@@ -94,8 +126,13 @@ def restore(workspace: Workspace, peer: Peer, given: params.Restore) -> api.Repo
     paths = workspace.paths(given.paths)
     verb = f"restore {naming(paths)}" if paths else "restore"
 
+    reached = ""
+
     def choose(reader: Reader) -> Request:
+        nonlocal reached
         subject = subjects.for_a_state(reader, peer, given.ref)
+        if subject.is_a_point and not reader.store.checkpoint(str(subject.id)):
+            reached = str(subject.id)
         point = subject.point(reader, given.after)
         works = selecting.everything_since(reader, peer, point)
         label = f"{verb}{' to' * bool(paths or not subject.is_a_point)} {subject.title(given.after)}"
@@ -105,7 +142,10 @@ def restore(workspace: Workspace, peer: Peer, given: params.Restore) -> api.Repo
             session = given.agent or (works[-1].turn.session if works else "")
         return Request("restore", label, works, paths, point, session=session, when=subject.time(given.after))
 
-    return perform(workspace, peer, given, choose)
+    result = perform(workspace, peer, given, choose)
+    if reached:
+        result["reached"] = reached
+    return result
 
 
 def perform(
@@ -126,7 +166,8 @@ def perform(
             with contextlib.nullcontext() if given.dry_run else workspace.paused():
                 try:
                     with workspace.reading() as reader:
-                        result = _perform(workspace, peer, given, reader, choose(reader), touched)
+                        request = choose(reader)
+                        result = _perform(workspace, peer, given, reader, request, touched)
                 except Exception:
                     if not given.dry_run:
                         applying.take_back_interrupted(workspace, touched)
@@ -134,6 +175,8 @@ def perform(
         finally:
             # Only now: a change that the pause held back may hold a kernel lock that this needs.
             workspace.kernel.refresh(touched)
+    if result["outcome"] != "conflict":
+        leftovers.add_to_report(workspace, peer, request.works, result)
     if result["ref"]:
         with workspace.lock:
             workspace.ledger.announce("restore", result["ref"], result["label"], result["session"])
@@ -158,7 +201,11 @@ def _perform(
             "the workspace has changed since that plan was made; nothing was changed",
             "preview it again",
         )
-    if plan.conflicts and not (given.skip_conflicts or given.force):
+    must_stop = False
+    if isinstance(given, params.Undo):
+        is_bare, asked_for = given.ref is None and given.refs is None, workspace.paths(given.paths)
+        must_stop = meanwhile.add_to_undo(workspace, reader, peer, request.works, asked_for, is_bare, result)
+    if must_stop or (plan.conflicts and not (given.skip_conflicts or given.force)):
         result["outcome"] = "conflict"
         return result
     marks = outcomes.marks(request, scope, plan)

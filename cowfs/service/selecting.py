@@ -9,13 +9,15 @@ from cowfs.history import moments, refs
 from cowfs.history.gitevents import events_of
 from cowfs.history.reader import Reader, is_under, unrecorded
 from cowfs.history.refs import Work
-from cowfs.service import params
+from cowfs.history.significance import has_significant, significant
+from cowfs.service import meanwhile, params
 from cowfs.service.workspace import Peer, forbidden
 from cowfs.store.records import Checkpoint, Turn
 from cowfs.text import times
 from cowfs.units import SQLITE
 
 Sift = Callable[[Iterable[Work]], Iterator[Work]]
+_TURNS_SEARCHED = 50
 
 
 def is_of_session(turn: Turn, session: str | None) -> bool:
@@ -53,11 +55,17 @@ def resolve(reader: Reader, peer: Peer, ref: params.Ref) -> Work | Checkpoint:
         if isinstance(found, Work):
             peer.require(found.turn)
         return found
+    background = None
     for turn in visible_turns(reader, peer):
-        if _counts_for_undo(reader, turn, None) and has_changed(
+        if turn.started_by:
+            if not background and has_significant(reader, reader.store.steps(turn.id)):
+                background = refs.whole(reader.store, turn)
+        elif _counts_for_undo(reader, turn, None) and has_changed(
             reader, work := refs.whole(reader.store, turn)
         ):
-            return work
+            return background if background and background.turn.started_by != turn.id else work
+    if background:
+        return background
     raise CowfsError("unknown_ref", "no turn has changed anything yet", "`cowfs log` lists the turns")
 
 
@@ -110,26 +118,34 @@ def for_undo(
     paths: Sequence[bytes],
     session: str | None,
     sift: Sift = iter,
+    admits: Callable[[Work], bool] = lambda _: True,
 ) -> list[Work]:
-    """Newest first, each with just the steps to take back. `sift` applies where no REF is given."""
+    """Newest first, each with just the steps to take back. The last two apply where no REF is given."""
     named = given.refs if given.refs is not None else [] if given.ref is None else [given.ref]
     ways = [given.refs is not None, given.ref is not None, given.count is not None, given.steps is not None]
     if sum(ways) > 1:
         raise CowfsError("usage", "a REF, --count and --steps each say what to undo", "give only one of them")
     if given.refs is not None:
         works = [_to_take_back(reader, peer, ref) for ref in named]
-        return [work for work in works if refs.pending(work.steps)]
+        return [
+            work
+            for work in works
+            if refs.pending(work.steps) or meanwhile.stops_a_bare_undo(reader, peer, work)
+        ]
     if named:
         work = _to_take_back(reader, peer, named[0])
         return [*_aftermath(reader, peer, work.turn, None), work] if work.is_whole else [work]
-    found = (_pending_steps if given.steps else _pending_turns)(reader, peer, session)
-    found = sift(work for work in found if not paths or touches(reader, work, paths))
-    chosen = islice(found, given.steps or given.count or 1)
-    return [
-        each
-        for work in chosen
+
+    def is_wanted(work: Work) -> bool:
+        return (not paths or touches(reader, work, paths)) and admits(work)
+
+    found = (_pending_steps if given.steps else _pending_turns)(reader, peer, session, is_wanted)
+    by_ref = {
+        each.ref: each
+        for work in islice(sift(found), given.steps or given.count or 1)
         for each in (*(_aftermath(reader, peer, work.turn, session) if work.is_whole else ()), work)
-    ]
+    }
+    return list(by_ref.values())
 
 
 def _to_take_back(reader: Reader, peer: Peer, ref: params.Ref) -> Work:
@@ -145,40 +161,76 @@ def _to_take_back(reader: Reader, peer: Peer, ref: params.Ref) -> Work:
 
 
 def _aftermath(reader: Reader, peer: Peer, turn: Turn, session: str | None) -> list[Work]:
-    """What a `run`'s background children wrote after it had ended, before its session's next turn."""
-    if not refs.is_marked(turn) or (turn.kind != "run" and session is None):
+    """What a turn's background processes wrote after it had ended, before its session's next turn."""
+    if not refs.is_marked(turn):
         return []
+    # Older stores do not say which turn started a process. All that the session wrote next stands in.
+    origins = (turn.id, 0) if turn.kind == "run" or session is not None else (turn.id,)
     found: list[Work] = []
     for later in visible_turns(reader, peer):
         if later.id <= turn.id:
             break
-        if later.session == turn.session:
+        if later.session == turn.session and (refs.is_marked(later) or later.started_by in origins):
             steps = refs.pending(reader.store.steps(later.id))
             found = [] if refs.is_marked(later) else [*found, Work(later, steps, True)] if steps else found
     return found
 
 
-def _pending_turns(reader: Reader, peer: Peer, session: str | None) -> Iterator[Work]:
+def _pending_turns(
+    reader: Reader, peer: Peer, session: str | None, is_wanted: Callable[[Work], bool]
+) -> Iterator[Work]:
+    """Background work stands by itself, unless it goes back with the turn that comes next here."""
+    background: list[Work] = []
     for turn in visible_turns(reader, peer, session):
-        if _counts_for_undo(reader, turn, session):
-            work = refs.whole(reader.store, turn)
-            steps = refs.pending(work.steps)
-            if not steps:
-                continue
-            if any(step.undone for step in work.steps):
-                changed = reader.assess(steps, reader.deltas(steps))[0].changed
-            else:
-                changed = has_changed(reader, work)
-            if changed:
-                yield Work(turn, steps, is_whole=True)
+        if turn.started_by:
+            background.append(Work(turn, refs.pending(reader.store.steps(turn.id)), is_whole=True))
+        elif _counts_for_undo(reader, turn, session):
+            whole = refs.whole(reader.store, turn)
+            work = Work(turn, refs.pending(whole.steps), is_whole=True)
+            is_pending = _has_standing_changes(reader, whole, work) and is_wanted(work)
+            if is_pending and not any(map(reader.attempts.on_all_of, work.steps)):
+                background = [each for each in background if each.turn.started_by != turn.id]
+            yield from (each for each in background if _is_worth_undoing(reader, each) and is_wanted(each))
+            background = []
+            if is_pending or (meanwhile.stops_a_bare_undo(reader, peer, work) and is_wanted(work)):
+                yield work
+    yield from (each for each in background if _is_worth_undoing(reader, each) and is_wanted(each))
 
 
-def _pending_steps(reader: Reader, peer: Peer, session: str | None) -> Iterator[Work]:
+def _has_standing_changes(reader: Reader, whole: Work, standing: Work) -> bool:
+    if not standing.steps:
+        return False
+    if any(step.undone for step in whole.steps):
+        return reader.assess(standing.steps, reader.deltas(standing.steps))[0].changed
+    return has_changed(reader, whole)
+
+
+def _is_worth_undoing(reader: Reader, background: Work) -> bool:
+    """A server that keeps writing its log, or files that were just undone, must not use up each undo."""
+    if not has_significant(reader, background.steps):
+        return False
+    turn, store = background.turn, reader.store
+    earlier = takewhile(lambda each: each.id > turn.started_by, islice(store.turns(turn.id), _TURNS_SEARCHED))
+    same = (each for each in earlier if each.started_by == turn.started_by)
+    undone = [step for each in same for step in store.steps(each.id) if step.undone]
+    tried = {delta.path for delta in reader.deltas(undone)}
+    return not tried or any(each.delta.path not in tried for each in significant(reader, background.steps))
+
+
+def _pending_steps(
+    reader: Reader, peer: Peer, session: str | None, is_wanted: Callable[[Work], bool]
+) -> Iterator[Work]:
     for turn in visible_turns(reader, peer, session):
-        if _counts_for_undo(reader, turn, session):
-            steps = refs.pending(reader.store.steps(turn.id))
-            for step in sorted(steps, key=lambda step: step.last or step.point, reverse=True):
-                if has_changed(reader, work := Work(turn, [step], is_whole=False)):
+        if turn.started_by or _counts_for_undo(reader, turn, session):
+            steps = sorted(
+                reader.store.steps(turn.id), key=lambda step: step.last or step.point, reverse=True
+            )
+            for work in [Work(turn, [step], is_whole=False) for step in steps] or [Work(turn, [], True)]:
+                if not refs.pending(work.steps):
+                    is_pending = False
+                else:
+                    is_pending = (_is_worth_undoing if turn.started_by else has_changed)(reader, work)
+                if (is_pending or meanwhile.stops_a_bare_undo(reader, peer, work)) and is_wanted(work):
                     yield work
 
 

@@ -25,6 +25,19 @@ def without_privileges(mode: int) -> int:
     return mode & ~(S_ISUID | (S_ISGID if mode & S_IXGRP else 0))
 
 
+def create_entry(directory: int, name: bytes, kind: int, bits: int, rdev: int, target: bytes) -> int:
+    """Returns a descriptor for a regular file, and otherwise -1."""
+    if kind == S_IFREG:
+        return os.open(name, _CREATE_FLAGS, bits, dir_fd=directory)
+    if kind == S_IFDIR:
+        os.mkdir(name, bits, dir_fd=directory)
+    elif kind == S_IFLNK:
+        os.symlink(target, name, dir_fd=directory)
+    else:
+        os.mknod(name, kind | bits, rdev, dir_fd=directory)
+    return -1
+
+
 class Editor:
     """Callers hold the lock. A method that raises `Deferred` has done nothing."""
 
@@ -60,9 +73,11 @@ class Editor:
         bits = mode & (0o1777 if owner else 0o7777)
         with self._gate.admit(step, intent):
             try:
-                fd = self._create(parent, name, kind, bits, rdev, target)
+                fd = create_entry(tree.fd(parent), name, kind, bits, rdev, target)
             except PermissionError:
-                fd = tree.with_access(parent, lambda: self._create(parent, name, kind, bits, rdev, target))
+                fd = tree.with_access(
+                    parent, lambda: create_entry(tree.fd(parent), name, kind, bits, rdev, target)
+                )
             if fd < 0:
                 node, info = tree.lookup(parent, name)
             else:
@@ -78,19 +93,6 @@ class Editor:
                 finally:
                     info = intent.after = tree.stat(node)
         return node, info
-
-    def _create(self, parent: Node, name: bytes, kind: int, bits: int, rdev: int, target: bytes) -> int:
-        """Returns a descriptor for a regular file, and otherwise -1."""
-        directory = self._tree.fd(parent)
-        if kind == S_IFREG:
-            return os.open(name, _CREATE_FLAGS, bits, dir_fd=directory)
-        if kind == S_IFDIR:
-            os.mkdir(name, bits, dir_fd=directory)
-        elif kind == S_IFLNK:
-            os.symlink(target, name, dir_fd=directory)
-        else:
-            os.mknod(name, kind | bits, rdev, dir_fd=directory)
-        return -1
 
     def bring_back(
         self, step: OpenStep, seq: int, parent: Node, name: bytes, oid: int

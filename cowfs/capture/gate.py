@@ -1,10 +1,10 @@
-"""The one gate: the real directory changes only inside `with gate.admit(...)`, or under a lease."""
+"""The one gate: the real directory changes only inside `admit` or `admit_batch`, or under a lease."""
 
 import contextlib
 import errno
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from stat import S_IFDIR, S_IFLNK, S_IFREG
 from time import time_ns
 from typing import Self
@@ -15,7 +15,7 @@ from cowfs.capture.deferred import Deferred
 from cowfs.capture.exclusion import Exclusion
 from cowfs.capture.guard import Guard
 from cowfs.capture.identity import Identities
-from cowfs.capture.intents import Intent, Name
+from cowfs.capture.intents import Intent, Name, Recreation
 from cowfs.capture.ledger import OpenStep
 from cowfs.capture.loans import Loans
 from cowfs.capture.policy import Policy
@@ -96,6 +96,64 @@ class Gate:
                     self._done(self._step, intent)
         finally:
             self._stamps.last_change = time_ns()
+
+    @contextlib.contextmanager
+    def admit_batch(self, step: OpenStep, batch: Sequence[Recreation]) -> Iterator[None]:
+        """As `admit`, with one journal record for all. Inside `with`, make each that has no `failure`.
+
+        These destroy nothing, and need no node or streak. `seal_made` each once it is complete. Those that
+        were not made are taken off the record: here, or by recovery after a kill.
+        """
+        admitted = self._record_batch(step, batch)
+        self._stamps.last_change = time_ns() + _OPERATION_NS
+        try:
+            yield
+        finally:
+            record = step.record
+            for each, change in admitted:
+                if each.is_made:
+                    record.first, record.last = record.first or change.seq, change.seq
+                else:
+                    self.identities.retract([change])
+                if each.is_made and each.moves_back:
+                    self._store.folder.returned.add(each.deletion.seq)
+                elif each.deletion.seq in self._store.held.files:
+                    self._store.folder.give_up(each.deletion.seq)
+            self._stamps.last_change = time_ns()
+
+    def _record_batch(self, step: OpenStep, batch: Sequence[Recreation]) -> list[tuple[Recreation, Change]]:
+        store = self._store
+        writes: Writes = {}
+        admitted = []
+        for each in batch:
+            gone = each.deletion
+            try:
+                self._guard.check_creation(step, each.path, gone.kind)
+            except OSError as refusal:
+                each.failure = refusal
+                continue
+            change = each.change = Change(
+                store.tick(), step.id, gone.oid, 0, gone.kind, None, None, gone.unlinked
+            )
+            if each.moves_back:
+                change.is_return, writes[returned_key(gone.seq)] = True, b"1"
+            admitted.append((each, change))
+        try:
+            if admitted:
+                store.commit_urgently(writes, [change for _, change in admitted])
+        except OSError as error:
+            for each, _ in admitted:
+                each.failure = error
+            return []
+        store.tables.derive()
+        return admitted
+
+    def seal_made(self, made: Recreation, info: os.stat_result, target: bytes = b"") -> None:
+        """Notes the state in which a batch left one of its objects."""
+        change = made.change
+        assert change is not None
+        change.after, change.wrote, change.is_return = meta_of(info, None, target), True, made.moves_back
+        self._store.put_change(change)
 
     def lease(self, step: OpenStep, node: Node, thread: int, offset: int = 0) -> None:
         """Lets `thread`, which has just changed the node, go on where there is nothing more to save.

@@ -5,10 +5,13 @@ import os
 import msgspec
 
 from cowfs.capture.streaks import Streak
+from cowfs.errors import CowfsError
+from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change, Xattrs
 from cowfs.tree.nodes import Node
 
 Name = tuple[Node, bytes]
+Failure = OSError | Unavailable | CowfsError
 EVERYTHING = (0, 2**63)
 
 
@@ -36,3 +39,14 @@ class Intent(msgspec.Struct, eq=False, gc=False):
     # Set by the editor, where it knows them. Otherwise the gate fills in `after`.
     after: os.stat_result | None = None
     xattrs: Xattrs | None = None
+
+
+class Recreation(msgspec.Struct, eq=False, gc=False):
+    """A deleted object that a restore puts back, in a batch, into a directory that it has just made."""
+
+    deletion: Change
+    path: bytes
+    moves_back: bool = False  # the store holds its inode, and the editor will move that
+    change: Change | None = None  # set by the gate, unless it refuses
+    is_made: bool = False  # set by the editor, once the name exists for good
+    failure: Failure | None = None

@@ -37,6 +37,7 @@ class DeletedTrees:
     places: list[Place] = field(default_factory=list)  # where the outermost of those were
     mtimes: dict[int, int] = field(default_factory=dict)  # of directories, before they were emptied
     steps: set[StepId] = field(default_factory=set)
+    stranded: set[int] = field(default_factory=set)  # the objects in those tops that a plan does not make
 
     def __len__(self) -> int:
         return sum(map(len, self.contents.values()))
@@ -67,12 +68,17 @@ class _Names:
 
 def set_apart(
     reader: Reader, start: int, steps: Container[StepId] | None
-) -> tuple[list[Change], DeletedTrees]:
-    """Divides the changes of `steps`, or of all, from `start` on."""
+) -> tuple[list[Change], list[Change], DeletedTrees]:
+    """Divides the changes from `start` on into the rest of `steps` (None is all), the kept and the trees."""
     sorting = _Sorting(reader)
+    kept = []
     for change in reader.store.changes(start, reader.horizon):
-        sorting.add(change, start, steps is None or change.step in steps)
-    return sorting.finish()
+        is_ours = steps is None or change.step in steps
+        sorting.add(change, start, is_ours)
+        if not is_ours:
+            kept.append(change)
+    others, trees = sorting.finish()
+    return others, kept, trees
 
 
 class _Sorting:

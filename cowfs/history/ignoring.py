@@ -128,6 +128,12 @@ class Ignores:
             return False
         return not (above.repository and above.repository.tracks(absolute))
 
+    def tracks(self, path: bytes) -> bool:
+        """Whether git's index lists the path, or a file below it."""
+        absolute = os.path.normpath(self._workspace + b"/" + path)
+        repository = self._directory(absolute.rpartition(b"/")[0]).repository
+        return bool(repository and repository.tracks(absolute))
+
     def root_of(self, path: bytes) -> bytes | None:
         """The outermost ignored directory that holds `path`."""
         names = path.split(b"/")

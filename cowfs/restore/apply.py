@@ -11,10 +11,10 @@ import msgspec
 
 from cowfs.capture.deferred import patiently
 from cowfs.capture.editor import OMIT, Time
+from cowfs.capture.intents import Failure
 from cowfs.capture.kernel import Touched
 from cowfs.capture.ledger import OpenStep
 from cowfs.capture.recorder import Recorder
-from cowfs.capture.refilling import Failure
 from cowfs.errors import CowfsError
 from cowfs.history.live import Entry
 from cowfs.history.reader import Reader, add_gap

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from stat import S_IFDIR
@@ -12,6 +12,7 @@ from cowfs import api
 from cowfs.history.deleted_trees import DeletedTrees, Gone
 from cowfs.history.deltas import Kind
 from cowfs.history.live import Entry
+from cowfs.history.reader import is_under
 from cowfs.history.versions import Content, Version
 from cowfs.store.records import Place
 from cowfs.tree.nodes import Node
@@ -154,6 +155,15 @@ class Plan:
             and action.folder
             and action.folder.maker is action
         }
+
+    def add_trees(self, trees: DeletedTrees, path_of: Callable[[int], bytes]) -> None:
+        """A tree stays away if its top does, as in a dependency tree that must stay whole."""
+        self.trees = trees
+        reported = [path for path, _ in (*self.conflicts, *self.failures, *self.left)]
+        for oid in sorted(set(trees.tops).difference(self.tops())):
+            trees.stranded.update(gone.oid for _, gone in trees.beneath(oid, b""))
+            if not is_under(path_of(oid), reported):
+                self.conflicts.append((path_of(oid), "this directory cannot be made anew"))
 
     def listing(self) -> Sequence[Action | Returning]:
         """Sorted by path."""

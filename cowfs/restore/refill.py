@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable, Iterator
 from stat import S_IFDIR, S_IFREG
 
+from cowfs.capture.intents import Failure, Recreation
 from cowfs.capture.kernel import Touched
 from cowfs.capture.ledger import OpenStep
 from cowfs.capture.recorder import Recorder
-from cowfs.capture.refilling import Failure, Refiller
+from cowfs.capture.refilling import Refiller
 from cowfs.history.deleted_trees import DeletedTrees, Gone
 from cowfs.history.live import Live
 from cowfs.store.records import Change, damaged
@@ -32,12 +33,13 @@ class Refill:
         recorder = self._recorder
         with recorder.lock:
             fd = os.dup(recorder.tree.fd(directory, READ))
-            refiller = Refiller(recorder.store, recorder.gate.identities, self._step, oid, fd, self._mtime_of)
+            path = recorder.tree.path(directory)
+            refiller = Refiller(recorder.store, recorder.gate, self._step, oid, fd, self._mtime_of)
         try:
-            for batch in self._batches(oid):
+            for batch in self._batches(oid, path):
                 with recorder.lock:
                     # Read under the lock, as a held file may be folded at any other moment.
-                    refiller.put_back([self._deletion(gone) for gone in batch])
+                    refiller.put_back([Recreation(self._deletion(gone), inner) for inner, gone in batch])
                 advance(len(batch))
         finally:
             with recorder.lock:
@@ -55,11 +57,11 @@ class Refill:
         assert deletion.before is not None
         return self._trees.mtimes.get(deletion.oid, deletion.before.mtime)
 
-    def _batches(self, oid: int) -> Iterator[list[Gone]]:
-        batch: list[Gone] = []
+    def _batches(self, oid: int, path: bytes) -> Iterator[list[tuple[bytes, Gone]]]:
+        batch: list[tuple[bytes, Gone]] = []
         size = 0
-        for _, gone in self._trees.beneath(oid, b""):
-            batch.append(gone)
+        for inner, gone in self._trees.beneath(oid, path):
+            batch.append((inner, gone))
             size += gone.size if gone.kind == S_IFREG else 0
             if len(batch) == _BATCH_FILES or size > _BATCH_BYTES:
                 yield batch

@@ -41,8 +41,8 @@ def marks(
         c.oid for c in (scope.changes if left else ()) if c.linked in places or c.unlinked in places
     )
     unfinished = {change.step for change in (scope.changes if left else ()) if change.oid in objects}
-    if failed_objects:
-        objects.update(failed_objects)
+    if failed_objects or plan.trees.stranded:
+        objects.update(failed_objects, plan.trees.stranded)
         unfinished |= plan.trees.steps
     undone: dict[StepId, bool] = {}
     tried: list[StepId] = []

@@ -3,12 +3,17 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from operator import attrgetter
 from stat import S_IFDIR
 from typing import NamedTuple
 
 from cowfs import api
 from cowfs.errors import CowfsError
 from cowfs.history import refs, unmounted
+from cowfs.history.attempts import objects_of
+from cowfs.history.chains import NOW
+from cowfs.history.deleted_trees import DeletedTrees
 from cowfs.history.deltas import Delta
 from cowfs.history.mending import RECORDS_LOST
 from cowfs.history.reader import Reader
@@ -17,11 +22,12 @@ from cowfs.restore.never_rewound import NeverRewound
 from cowfs.restore.outside import escaped_edits
 from cowfs.restore.plan import Options, Plan, Problem
 from cowfs.restore.planner import make_plan
+from cowfs.restore.sources import ReturningSources
 from cowfs.restore.times import freshen_replacements
 from cowfs.restore.unit import Surroundings
 from cowfs.service import params, selecting
 from cowfs.service.workspace import Peer, Workspace
-from cowfs.store.records import Change, Step
+from cowfs.store.records import ROOT, Change, Step
 
 _DOUBTFUL = "the store was damaged, so it may have existed before; --force removes it"
 _ROOT_GONE = "this root is gone or was replaced; `cowfs run --also DIR -- true` accepts the one that is there"
@@ -53,6 +59,8 @@ class Scope(NamedTuple):
     everything: Sequence[Delta]  # their net effect
     remaining: Sequence[Delta]  # without what earlier attempts took back
     deltas: Sequence[Delta]  # what to take back now
+    trees: DeletedTrees | None = None  # deletions that are left out of all those, to come back in batches
+    kept: list[Change] | None = None  # other steps' changes since, where they have been read already
 
 
 def scope_of(reader: Reader, request: Request) -> Scope:
@@ -118,9 +126,18 @@ def plan_of(
         work.turn for work in works if work.is_whole and refs.is_marked(work.turn) and not work.is_undone
     ]
     around = Surroundings(changes, paths, workspace.path, relative, device, turns, workspace.kernel.serves)
-    plan = make_plan(
-        reader, workspace.policy, options, everything, deltas, lambda: _kept_since(reader, changes), around
-    )
+
+    @cache
+    def kept() -> list[Change]:
+        return _kept_since(reader, changes) if scope.kept is None else scope.kept
+
+    def staying() -> list[Change]:
+        if not paths:
+            return kept() if request.point is None else []
+        asked = objects_of(deltas)
+        return sorted([*kept(), *(each for each in changes if each.oid not in asked)], key=attrgetter("seq"))
+
+    plan = make_plan(reader, workspace.policy, options, everything, deltas, kept, around)
     plan.failures += [(delta.path, _DOUBTFUL) for delta in doubtful]
     if spared:
         spared.settle(plan)
@@ -128,6 +145,10 @@ def plan_of(
     plan.ruled_out += [(name, way) for name in gone for way in ("merge", "force")]
     if not given.keep_times:
         freshen_replacements(reader, plan, guest)
+        ReturningSources(reader, workspace.path, everything, staying).freshen(plan, guest)
+    if scope.trees:
+        chains = reader.chains
+        plan.add_trees(scope.trees, lambda oid: chains.path(chains.place_at(oid, NOW) or (ROOT, b"."), NOW))
     plan.left += escaped_edits(reader, deltas, plan.actions)
     return plan
 

@@ -78,6 +78,46 @@ def test_a_file_that_cannot_come_back_is_named_and_the_turn_is_not_marked(delete
     assert paths(client.undo(1)["failures"]) == ["top/1/blocks"]
 
 
+@pytest.mark.parametrize("fewest", [1, 10**9], ids=["in batches", "one by one"])
+def test_an_agent_brings_back_no_protected_path(root, monkeypatch, fewest):
+    monkeypatch.setattr(bulk, "FEWEST_CHANGES", fewest)
+    with scratch_directory() as path:
+        script = "mkdir -p top/{keys,src}; touch top/{a.pem,keys/k,src/b.pem,src/c}"
+        subprocess.run(["bash", "-ec", script], cwd=path, check=True)
+        with served(path, protect=("*.pem", "keys/")) as (client, editing):
+            editing.remove("top")
+            report = client.undo(1, agent="model")
+            assert sorted(paths(report["failures"])) == [
+                "top/a.pem",
+                "top/keys",
+                "top/keys/k",
+                "top/src/b.pem",
+            ]
+            assert sorted(manifest(path)) == [b"top", b"top/src", b"top/src/c"]
+            done(client.undo(1))
+            assert len(manifest(path)) == 7
+            assert client.check()["ok"]
+
+
+@pytest.mark.parametrize("fewest", [1, 10**9], ids=["in batches", "one by one"])
+def test_a_package_stays_away_with_its_dependency_tree_until_forced(root, monkeypatch, fewest):
+    monkeypatch.setattr(bulk, "FEWEST_CHANGES", fewest)
+    with scratch_directory() as path:
+        subprocess.run(
+            ["bash", "-ec", "mkdir -p node_modules/a; touch node_modules/a/{1,2}"], cwd=path, check=True
+        )
+        before = manifest(path)
+        with served(path) as (client, editing):
+            with client.turn():
+                editing.remove("node_modules/a")
+            editing.mkdir("node_modules/b")
+            report = client.undo(1)
+            assert (report["outcome"], paths(report["left"])) == ("partial", ["node_modules"])
+            assert os.listdir(path / "node_modules") == ["b"]
+            done(client.undo(1, force=True))
+            assert manifest(path) == before
+
+
 DIE_IN_A_BATCH = """
 import itertools, os, sys
 from cowfs import Client

@@ -1,12 +1,13 @@
 """Each object's changes are linked, newest first. Walking back gives its names at any point."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from cowfs.store.records import ROOT, Change, Object, Place, damaged
 from cowfs.store.store import Store
 
 NOW = 2**63
+_SHORT = 8  # A walk through no more changes than this is not worth remembering.
 
 
 @dataclass(slots=True)
@@ -14,6 +15,15 @@ class Trail:
     place: Place
     is_alive: bool = True
     replaced_a_file: bool = False
+
+
+@dataclass(slots=True)
+class _Namings:
+    """Those of an object's changes that give or take a name, newest first, and its names before each."""
+
+    changes: list[Change] = field(default_factory=list)
+    names_before: list[list[Place]] = field(default_factory=list)
+    scanned: int = 0  # how many changes of the whole chain have been looked at
 
 
 class Chains:
@@ -24,7 +34,11 @@ class Chains:
         self._objects: dict[int, Object] = {}
         self._chains: dict[int, list[Change]] = {}  # newest first
         self._paths: dict[tuple[int, int], bytes] = {}
+        self._namings: dict[int, _Namings] = {}
+        self._trails: dict[tuple[int, Place, bool], Trail] = {}  # where a name at that change ends up
         self.changes_read = 0
+        self.rereads = 0  # how many of those lie at or after `read_before_from`
+        self.read_before_from = NOW  # a caller that has dropped a cache says here what that had reached
 
     def object(self, oid: int) -> Object:
         record = self._objects.get(oid)
@@ -49,6 +63,7 @@ class Chains:
                 raise damaged(f"change {seq} is missing")
             chain.append(change)
             self.changes_read += 1
+            self.rereads += seq >= self.read_before_from
             seq = change.previous
         return chain
 
@@ -60,13 +75,24 @@ class Chains:
         later = _count_from(chain, change.seq + 1)
         return chain[later - 1] if later else None
 
+    def _namings_since(self, oid: int, point: int) -> tuple[_Namings, int]:
+        """Its namings, and how many of them lie at or after `point`. A long chain is scanned only once."""
+        chain = self._load(oid, point)
+        namings = self._namings.get(oid) or _Namings()
+        for change in chain[namings.scanned :]:
+            if change.linked or change.unlinked:
+                after = namings.names_before[-1] if namings.changes else self.object(oid).names
+                names = [place for place in after if place not in (change.linked, change.unlinked)]
+                namings.changes.append(change)
+                namings.names_before.append([*names, change.unlinked] if change.unlinked else names)
+        namings.scanned = len(chain)
+        if len(chain) > _SHORT:
+            self._namings[oid] = namings
+        return namings, _count_from(namings.changes, point)
+
     def names_at(self, oid: int, point: int) -> list[Place]:
-        names = self.object(oid).names
-        for change in reversed(self.since(oid, point)):
-            names = [place for place in names if place not in (change.linked, change.unlinked)]
-            if change.unlinked:
-                names.append(change.unlinked)
-        return names
+        namings, later = self._namings_since(oid, point)
+        return namings.names_before[later - 1] if later else self.object(oid).names
 
     def place_at(self, oid: int, point: int) -> Place | None:
         """Where the object was then or, if it did not exist, where it was nearest to then."""
@@ -103,13 +129,22 @@ class Chains:
 
     def _retrace(self, oid: int, place: Place, point: int) -> Trail:
         trail = Trail(place)
-        waiting = self.since(oid, point)[::-1]
+        namings, left = self._namings_since(oid, point)
         heir = None
-        while waiting or heir:
-            if not waiting and heir:
-                waiting, trail.is_alive, heir = self.since(heir.oid, heir.seq + 1)[::-1], True, None
+        passed = []
+        while left or heir:
+            if not left and heir:
+                namings, left = self._namings_since(heir.oid, heir.seq + 1)
+                trail.is_alive, heir = True, None
                 continue
-            change = waiting.pop()
+            left -= 1
+            change = namings.changes[left]
+            if trail.is_alive:
+                # The trail of a file that every turn saves anew would otherwise be walked once for each turn.
+                passed.append(key := (change.seq, trail.place, trail.replaced_a_file))
+                if known := self._trails.get(key):
+                    trail = replace(known)
+                    break
             if trail.is_alive and change.unlinked == trail.place:
                 trail.place, trail.is_alive = change.linked or trail.place, change.linked is not None
                 trail.replaced_a_file = change.joined and change.step[0] > 0
@@ -117,9 +152,14 @@ class Chains:
                 heir = following if following and following.joined else None
             elif not trail.is_alive and change.linked and change.step[0] < 0:
                 # Of a file with several names, each comes back as itself, perhaps in a later restore.
-                comes_later = any(each.linked == trail.place and each.step[0] < 0 for each in waiting)
-                if change.linked == trail.place or (change.before is None and not comes_later):
+                later = (namings.changes[index] for index in reversed(range(left)))
+                if change.linked == trail.place or (
+                    change.before is None
+                    and not any(each.linked == trail.place and each.step[0] < 0 for each in later)
+                ):
                     trail, heir = Trail(change.linked), None
+        if len(passed) > _SHORT:
+            self._trails.update(dict.fromkeys(passed, replace(trail)))
         return trail
 
 

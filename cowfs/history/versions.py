@@ -18,6 +18,8 @@ from cowfs.store.records import BLOCK, HASH_SIZE, Change, Extent, Meta, Xattrs, 
 from cowfs.tree.nodes import KIND_MASK, Node
 
 _HANDLE = Struct(">xQQ")  # the change that holds a block, and its number: longer than any hash
+_LONG_WALK = 16
+_GATHERED_KEPT = 4
 _INHERITED_XATTRS = (b"system.", b"security.")
 
 
@@ -95,6 +97,19 @@ class Content:
         elif taken:
             self.stored.update(each for each in blocks if spans.overlap(taken, each[0], each[0] + 1))
 
+    def take_rest_from(self, later: "Content") -> bool:
+        """`later` is a version from before which nothing else was saved. False if it is too short to help."""
+        if self.in_file[-1][1] > block_count(later.size):
+            return False
+        wanted = self.in_file
+        self.stored.update(
+            each for each in later.stored.items() if spans.overlap(wanted, each[0], each[0] + 1)
+        )
+        self.in_file = [span for first, end in wanted for span in spans.overlap(later.in_file, first, end)]
+        if self.in_file:
+            self.node, self.seen = later.node, later.seen
+        return True
+
 
 class Versions:
     def __init__(self, chunks: Chunks, chains: Chains, live: Live) -> None:
@@ -103,6 +118,9 @@ class Versions:
         self._live = live
         self._store = live.store
         self._holder: tuple[int, Change | Content | None] = (0, None)  # of the handle that was last read
+        # By object and seq: the contents before a few changes, where gathering them took a long walk. Without
+        # them, reading every version of a growing log would take quadratic time.
+        self._gathered: dict[int, dict[int, Content]] = {}
 
     def content(self, version: Version) -> Content:
         """Raises Unavailable. Reads no contents, so a damaged chunk shows only later."""
@@ -112,18 +130,26 @@ class Versions:
             content.data = version.data
         elif change is None:
             content.node, content.seen = version.node, version.meta
-        else:
-            self._gather(content, change, version.is_after)
+        elif self._gather(content, change, version.is_after) > _LONG_WALK and not version.is_after:
+            known = self._gathered.setdefault(change.oid, {})
+            known[change.seq] = content
+            if len(known) > _GATHERED_KEPT:
+                del known[next(iter(known))]
         return content
 
-    def _gather(self, content: Content, change: Change, skip_saved: bool) -> None:
+    def _gather(self, content: Content, change: Change, skip_saved: bool) -> int:
+        """Returns how many later changes it went through."""
+        walked = 0
+        known = self._gathered.get(change.oid) or {}
         while content.in_file:
+            if change.seq in known and not skip_saved and content.take_rest_from(known[change.seq]):
+                break
             if not skip_saved and change.before_blocks and change.before_blocks.is_held:
                 if self._take_held(content, change):
                     skip_saved = True
                 else:
                     self._gather_since_held(content, change.seq)
-                    return
+                    break
             if not skip_saved:
                 saved = change.before_blocks
                 if change.why_unsaved and (
@@ -135,7 +161,7 @@ class Versions:
             if content.in_file and change.after_blocks:
                 content.take_from(change.after_blocks)
             if not content.in_file:
-                return
+                break
             following = self._chains.following(change)
             if following is None:
                 entry = self._live.locate(change.oid)
@@ -143,10 +169,11 @@ class Versions:
                 if entry is None or not (links_up(change.after, seen) or self._was_lent(change, seen)):
                     raise Unavailable(CHANGED_UNDERNEATH)
                 content.node, content.seen = entry.node, seen
-                return
+                break
             if not following.continues and not links_up(change.after, following.before):
                 raise Unavailable(CHANGED_UNDERNEATH)
-            change, skip_saved = following, False
+            change, skip_saved, walked = following, False, walked + 1
+        return walked
 
     def _take_held(self, content: Content, change: Change) -> bool:
         held, extent, meta = self._store.held, change.before_blocks, change.before
@@ -168,7 +195,8 @@ class Versions:
         """The file has been folded or moved back, perhaps since this query read the records."""
         change = self._store.change(seq)
         if change and not (change.before_blocks and change.before_blocks.is_held):
-            return self._gather(content, change, False)
+            self._gather(content, change, False)
+            return
         chains = Chains(self._store)
         following = change and chains.following(change)
         if not following or not following.is_return:

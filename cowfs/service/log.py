@@ -19,7 +19,7 @@ from cowfs.service.sieve import Sieve
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.chunks import Unavailable
 
-_TURNS_BETWEEN_RELEASES = 500
+_CHANGES_PER_TURN = 2  # what a turn counts for when it has a summary, so that no change is read
 _CHANGES_BETWEEN_RELEASES = 1000
 _UNSEARCHED_NAMED = 10
 _SEARCHED_FOR_A_GONE_FILE = 50_000
@@ -95,9 +95,8 @@ def _steps_of(work: Work) -> list[Work]:
 
 def _matching(reader: Reader, peer: Peer, given: params.Log, wanted: _Filter) -> Iterator[Work]:
     turns = selecting.visible_turns(reader, peer, given.session, given.before or 2**62)
-    most_for_one = 0
+    released_at = 0
     for number, turn in enumerate(turns, 1):
-        read_before = reader.chains.changes_read
         work = refs.whole(reader.store, turn)
         # Each save of a person's stands by itself, though the next may have taken it back.
         by_step = len(work.steps) > 1 and (given.steps or not refs.is_marked(turn))
@@ -106,11 +105,13 @@ def _matching(reader: Reader, peer: Peer, given: params.Log, wanted: _Filter) ->
         if is_listed and any(map(wanted.passes, parts)):
             yield work
         peer.progress(number, reader.store.state.turns)
-        # A file that every turn changes is read again after each release, so those must grow rarer with it.
-        most_for_one = max(most_for_one, reader.chains.changes_read - read_before)
-        is_full = reader.chains.changes_read > _CHANGES_BETWEEN_RELEASES + 2 * most_for_one
-        if is_full or number % _TURNS_BETWEEN_RELEASES == 0:
+        # A file that many turns change is read again after each release, back from its newest change. So
+        # a release waits until more has been read for the first time than again, which keeps the cost linear.
+        chains = reader.chains
+        progress = chains.changes_read - chains.rereads + (number - released_at) * _CHANGES_PER_TURN
+        if progress > _CHANGES_BETWEEN_RELEASES + chains.rereads:
             reader.forget()
+            reader.chains.read_before_from, released_at = turn.point, number
 
 
 def log(workspace: Workspace, peer: Peer, given: params.Log) -> api.Log:

@@ -35,6 +35,10 @@ class Connection:
 
     def _connect(self) -> None:
         mount, timeout = self._mount, self._timeout
+        # Any user can make a FUSE mount that names any socket. Root, serving a user, must not call that one.
+        if os.environ.get("SERVED_SOCKET_OF_COWFS", mount.socket) != mount.socket:
+            message = f"the mount over {mount.workspace} is not that of root's daemon"
+            raise CowfsError("forbidden", message, "`fusermount3 -u` unmounts it")
         self._received = bytearray()
         self.was_hung_up_on = False
         self.left_unread = False  # the daemon went without reading the last request

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Literal
 
 from cowfs.errors import CowfsError
+from cowfs.linux import fuse_conf
 from cowfs.locate import is_within
 from cowfs.patterns import readings
 
@@ -21,6 +22,15 @@ SECRET_PATTERNS = (
     *("id_rsa", "id_dsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_sk"),
 )
 NEVER_REWOUND = ("~/.cache", "$XDG_CACHE_HOME", "~/.npm")
+
+# None of these names a path for root to use or lets in another user. `on_restore` commands run as the user.
+FOR_A_ROOT_DAEMON = frozenset(
+    {
+        *("accelerator", "exclude", "max_store_size", "keep_turns", "keep_age", "keep_originals"),
+        *("max_file_size", "secret_patterns", "secret_contents", "when_full", "on_restore", "notices"),
+        *("protect", "never_rewound", "fold_patterns", "fold_ignored"),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +61,45 @@ class Settings:
 
 def load(workspace: str, flags: Mapping[str, object]) -> Settings:
     """A flag that is None was not given. A list replaces the one that it overrides."""
-    return Settings(**{**_from_file(os.path.realpath(workspace)), **_from_variables(), **from_flags(flags)})
+    if _is_root_for_a_user():
+        return _sent_to_root(flags)
+    defaults = {"allow_other": lets_others_in_by_default()}
+    return Settings(**{**defaults, **_configured(workspace), **from_flags(flags)})
+
+
+def _configured(workspace: str) -> dict[str, Any]:
+    return {**_from_file(os.path.realpath(workspace)), **_from_variables()}
+
+
+def lets_others_in_by_default() -> bool:
+    """Without `allow_other` not even root can enter a user's mount, so no container engine can."""
+    return os.geteuid() != 0 and fuse_conf.allows_others()
+
+
+def _is_root_for_a_user() -> bool:
+    if os.geteuid() != 0:
+        return False
+    from cowfs.linux import served
+
+    return served.user() is not None
+
+
+def for_a_root_daemon(workspace: str) -> dict[str, object]:
+    """What this user's file and variables set, as flags, without those that a root daemon refuses."""
+    chosen = _configured(workspace).items()
+    return {name: "none" if value is None else value for name, value in chosen if name in FOR_A_ROOT_DAEMON}
+
+
+def _sent_to_root(flags: Mapping[str, object]) -> Settings:
+    """Root reads no file of the user's, and takes only values that matter inside the workspace alone."""
+    from cowfs.linux import served
+
+    sent = {**served.preferences().get("settings", {}), **flags}
+    given = {_name(name): value for name, value in sent.items() if value is not None}
+    given.pop("allow_other", None)
+    if refused := sorted(given.keys() - FOR_A_ROOT_DAEMON):
+        raise served.refusal(f"the setting {refused[0]}")
+    return Settings(**from_flags(given), allow_other=True, socket=os.environ[served.SOCKET_VARIABLE])
 
 
 def state_home() -> str:

@@ -18,6 +18,8 @@ import msgspec
 
 from cowfs.errors import CowfsError
 from cowfs.linux import filesystems, mounts
+from cowfs.linux.served import refusal as root_refusal
+from cowfs.linux.served import user as user_served
 from cowfs.locate import HIDDEN_ROOT_PREFIX, find_mount, is_within
 from cowfs.store import location
 from cowfs.store.records import Decoder, encode
@@ -196,6 +198,8 @@ class Roots:
         if self._store.tables.get(_SERVED_KEY):
             self._store.tables.stage(_SERVED_KEY, None)
         for root in self._load():
+            if user_served():
+                break  # Root reaches nothing outside the workspace for a user, whatever a history says.
             moved_along = os.path.normpath(os.path.join(self.workspace, os.fsdecode(root.name)))
             for path in (moved_along, os.fsdecode(root.path)):
                 with contextlib.suppress(OSError, CowfsError):
@@ -262,6 +266,8 @@ class Roots:
             self._store.tables.commit({_KEY: encode(list(self._known.values()))})
 
     def _require_recordable(self, path: str) -> None:
+        if user_served():
+            raise root_refusal("`--also`")
         store = self._store.directory
         if path == "/" or any(is_within(path, top) for top in _NOT_FILES):
             raise _refusal(path, "it holds the kernel's own files", "give `--also` a directory of yours")

@@ -97,27 +97,37 @@ def _stream(client: Client, store: str, sink: IO[bytes]) -> Exported:
             shutil.copyfileobj(pipe, sink, 1 << 20)
         sink.flush()
 
-    name = f"export.{os.urandom(8).hex()}"
     info = os.fstat(sink.fileno())
+    # While this end is open the pipe has no end, though the daemon has yet to open its own.
+    with _pipe(store) as (name, reading, until_the_call_ends), ThreadPoolExecutor(1) as pool:
+        copying = pool.submit(copy)
+        try:
+            inode = info.st_ino if stat.S_ISREG(info.st_mode) else None
+            result: Exported = client.call("export", {"pipe": name, "output_inode": inode})
+        finally:
+            os.close(until_the_call_ends)
+            client.close()
+            copying.result()  # If the output failed, that is why the call did.
+    return result
+
+
+@contextlib.contextmanager
+def _pipe(store: str) -> Iterator[tuple[str | int, int, int]]:
+    """What the daemon knows it by, and its ends for reading and writing, which the caller closes."""
+    if not os.access(store, os.W_OK):  # It is root's.
+        reading, writing = os.pipe()
+        yield writing, reading, writing
+        return
+    name = f"export.{os.urandom(8).hex()}"
     os.mkfifo(f"{store}/{name}", 0o600)
     try:
         if os.geteuid() == 0:
             os.chown(f"{store}/{name}", os.stat(store).st_uid, -1)
         reading = os.open(f"{store}/{name}", os.O_RDONLY | os.O_NONBLOCK)
         os.set_blocking(reading, True)
-        # While this end is open the pipe has no end, though the daemon has yet to open its own.
-        with ThreadPoolExecutor(1) as pool, open(f"{store}/{name}", "wb") as until_the_call_ends:
-            copying = pool.submit(copy)
-            try:
-                inode = info.st_ino if stat.S_ISREG(info.st_mode) else None
-                result: Exported = client.call("export", {"pipe": name, "output_inode": inode})
-            finally:
-                until_the_call_ends.close()
-                client.close()
-                copying.result()  # If the output failed, that is why the call did.
+        yield name, reading, os.open(f"{store}/{name}", os.O_WRONLY)
     finally:
         os.unlink(f"{store}/{name}")
-    return result
 
 
 @command(

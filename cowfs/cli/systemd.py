@@ -1,12 +1,13 @@
 """The systemd user unit that mounts an enabled workspace at login."""
 
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 from cowfs import settings
 from cowfs.daemon import enabled
+from cowfs.daemon.system.unit import quoted, systemctl
+from cowfs.daemon.system.unit import unit_name as unit_name
 
 # The daemon's pid changes when it is replaced, so the unit lives while any of its processes does, and an
 # out-of-memory kill does not stop it. SIGTERM unmounts. An ExecStop would also run where the start found the
@@ -26,11 +27,6 @@ ExecStart={command}
 [Install]
 WantedBy=default.target
 """
-_PLAIN = bytes(range(32, 127)).translate(None, b'"\\')
-
-
-def unit_name(workspace: str) -> str:
-    return f"cowfs-{enabled.name_of(workspace)}.service"
 
 
 def _config_home() -> Path:
@@ -43,12 +39,6 @@ def _files(workspace: str) -> tuple[Path, Path]:
     return folder / unit_name(workspace), folder / "default.target.wants" / unit_name(workspace)
 
 
-def _quoted(word: str) -> str:
-    """As systemd.syntax(7) has it, with specifiers switched off."""
-    text = "".join(chr(byte) if byte in _PLAIN else f"\\x{byte:02x}" for byte in os.fsencode(word))
-    return f'"{text.replace("%", "%%")}"'
-
-
 def _unit(workspace: str) -> str:
     variables = {
         "COWFS_HOME": settings.state_home(),
@@ -58,17 +48,13 @@ def _unit(workspace: str) -> str:
     arguments = [word.replace("$", "$$") for word in ("-P", "-m", "cowfs", "mount", workspace)]
     return _UNIT.format(
         name=enabled.name_of(workspace).rpartition("-")[0],
-        environment=" ".join(_quoted(f"{name}={value}") for name, value in variables.items()),
-        command=" ".join(map(_quoted, [sys.executable, *arguments])),
+        environment=" ".join(quoted(f"{name}={value}") for name, value in variables.items()),
+        command=" ".join(map(quoted, [sys.executable, *arguments])),
     )
 
 
 def _systemctl(*arguments: str) -> bool:
-    try:
-        done = subprocess.run(["systemctl", "--user", *arguments], capture_output=True, cwd="/", timeout=120)
-    except (OSError, subprocess.TimeoutExpired):
-        return False
-    return done.returncode == 0
+    return systemctl("--user", *arguments)
 
 
 def has_a_user_manager() -> bool:

@@ -11,6 +11,7 @@ from cowfs.cli.enabling import named_workspace
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.phrases import shell_word, size
 from cowfs.daemon import known
+from cowfs.daemon.system import places
 from cowfs.errors import CowfsError
 from cowfs.locate import find_mount, is_within
 from cowfs.store import registry
@@ -50,6 +51,9 @@ def forget(call: Invocation, operands: list[str]) -> int:
     not exist any more, and may also be the store itself.
     """
     path = named_workspace(call, operands[0])
+    if any(path == each.workspace or is_within(path, str(each.folder)) for each in places.of_this_user()):
+        hint = "`cowfs disable` in the workspace hands it to you; then `cowfs forget` erases it"
+        raise CowfsError("busy", f"root keeps the history of {path} while it is enabled", hint)
     everything = known.workspaces()
     own = None if find_mount(path) else known.store_of(path)
     chosen = [

@@ -15,6 +15,7 @@ from cowfs import settings
 from cowfs.capture.policy import Policy
 from cowfs.capture.roots import Root
 from cowfs.daemon import opening
+from cowfs.daemon.system import asking, places
 from cowfs.errors import CowfsError
 from cowfs.locate import find_mount, is_within
 from cowfs.moving import archive
@@ -41,6 +42,10 @@ def import_history(
     """`workspace` and `also` are real paths. With `force`, files that differ count as changed underneath."""
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _DEEPEST_RECURSION))
     _refuse_mounts(workspace, also)
+    if system := places.holding(workspace):
+        message = f"root keeps a history of {system.workspace} already"
+        hint = f"`cowfs disable` it, import, and then `{asking.enabling_command(system.workspace)}`"
+        raise CowfsError("has_history", message, hint)
     chosen = settings.load(workspace, {"store": store})
     with contextlib.ExitStack() as stack:
         trees = {

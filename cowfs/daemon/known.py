@@ -6,6 +6,7 @@ from typing import Literal, TypedDict
 
 from cowfs.connection import Connection
 from cowfs.daemon import enabled
+from cowfs.daemon.system import asking, places
 from cowfs.errors import CowfsError
 from cowfs.locate import mounts
 from cowfs.store import location, registry
@@ -44,6 +45,19 @@ def workspaces() -> list[Known]:
                 path=path, state=state, mounted=store in served, enabled=is_on, store=store, store_size=size
             )
         )
+    for system in places.of_this_user():
+        with contextlib.suppress(CowfsError):
+            status = asking.ask(system, "status", {})
+            found.append(
+                Known(
+                    path=system.workspace,
+                    state=status["state"],
+                    mounted=status["mounted"],
+                    enabled=True,
+                    store=status["store"],
+                    store_size=status["store_size"],
+                )
+            )
     for path in set(switched_on) - {each["path"] for each in found}:
         state = "unmounted" if os.path.isdir(path) else "missing"
         found.append(Known(path=path, state=state, mounted=False, enabled=True, store=None, store_size=0))

@@ -25,7 +25,7 @@ from cowfs.daemon.supervisor import Supervisor
 from cowfs.daemon.will import Will
 from cowfs.errors import CowfsError
 from cowfs.fs.mount import Mount
-from cowfs.linux import libc, processes
+from cowfs.linux import libc, processes, served
 from cowfs.linux.threads import inside_the_mount
 from cowfs.service import chores, collecting, folding, marking, params, resting, roots
 from cowfs.service.status import status as describe_status
@@ -229,7 +229,7 @@ class Daemon:
         will = self._will
         with self._stopping:
             command = will.command
-            if given.installation:
+            if given.installation and not served.user():  # Root runs only its own copy.
                 command = succession.command(msgspec.to_builtins(given.installation), covered(workspace))
             if not will.descriptors or not command:
                 cause = "without the accelerator" if command else "from a Python that lies inside it"

@@ -28,7 +28,8 @@ from cowfs.dialogue.methods import METHODS as AGENT_METHODS
 from cowfs.errors import CowfsError
 from cowfs.fs import inheritance
 from cowfs.fs.mount import Mount
-from cowfs.linux import descriptors, libc
+from cowfs.linux import descriptors, libc, served
+from cowfs.linux.isolated import IsolatedThreads
 from cowfs.linux.keepsake import Keepsake
 from cowfs.linux.threads import inside_the_mount
 from cowfs.locate import is_within
@@ -138,7 +139,7 @@ def start(will: Will, guardian: Guardian, on_ready: OnReady) -> NoReturn:
         imports.read_from_underneath(covered(workspace))
         _prepare_process(workspace)
         will.socket = _socket_path(path, will.store, settings)
-        listener = listen(will.socket, settings.guest_uid)
+        listener = listen(will.socket, user.uid if (user := served.user()) else settings.guest_uid)
         undo.callback(os.unlink, will.socket)
         workspace.recorder.kernel = mount = Mount(workspace.recorder, will.socket)
         undo.pop_all()
@@ -153,7 +154,7 @@ def start(will: Will, guardian: Guardian, on_ready: OnReady) -> NoReturn:
 
     def announce(daemon: Daemon) -> None:
         with inside_the_mount():
-            os.statvfs(path)  # It returns once the mount serves.
+            IsolatedThreads(1).call(os.statvfs, path)  # It returns once the mount serves.
             if not will.is_transient:
                 roots.show_everywhere(workspace)
         status = daemon.status(workspace, Peer(os.getpid(), os.geteuid()), params.Params())

@@ -10,9 +10,10 @@ from cowfs import settings as configuration
 from cowfs.capture.recorder import Recorder
 from cowfs.connection import Connection
 from cowfs.daemon import launch, opening
+from cowfs.daemon.system import asking, places
 from cowfs.dialogue.methods import METHODS as AGENT_METHODS
 from cowfs.errors import CowfsError
-from cowfs.locate import Mount, find_mount
+from cowfs.locate import Mount, find_mount, is_within
 from cowfs.service.dispatch import Service
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.settings import Settings
@@ -49,8 +50,13 @@ def call(
     method: str,
     params: dict[str, Any],
     on_progress: Callable[[int, int], None] | None,
+    caller: Peer | None = None,
 ) -> Any:
-    peer = Peer(os.getpid(), os.geteuid())
+    """Where root keeps the history, its broker makes this call instead, and names us as the `caller`."""
+    system = places.holding(directory)
+    if system and (store is None or is_within(store, str(system.folder))):
+        return asking.ask(system, method, params, on_progress)
+    peer = Peer(caller.pid, caller.uid) if caller else Peer(os.getpid(), os.geteuid())
     if on_progress:
         peer.progress = on_progress
     with _one_call_at_a_time:
@@ -63,13 +69,13 @@ def call(
             else:
                 if mount:
                     launch.clear_dead_mount(mount)
-                opened = _unmounted(directory, store)
+                opened = unmounted(directory, store)
             with opened as workspace:
                 return Service(workspace, AGENT_METHODS).call(peer, method, params)
         except _MountedMeanwhile:
             mount = find_mount(directory)
     if mount is None:
-        return call(directory, store, method, params, on_progress)
+        return call(directory, store, method, params, on_progress, caller)
     with contextlib.closing(Connection(mount)) as connection:
         return connection.call(method, params, on_progress)
 
@@ -108,7 +114,7 @@ def _find(directory: str, store: str | None) -> tuple[str, str, Settings]:
 
 
 @contextlib.contextmanager
-def _unmounted(directory: str, store: str | None) -> Iterator[Workspace]:
+def unmounted(directory: str, store: str | None) -> Iterator[Workspace]:
     def yield_to_a_mount() -> None:
         if find_mount(directory):
             raise _MountedMeanwhile

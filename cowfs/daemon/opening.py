@@ -10,10 +10,12 @@ from collections.abc import Callable
 from cowfs.capture.recorder import Recorder
 from cowfs.errors import CowfsError
 from cowfs.history import mending, recovery, unmounted
+from cowfs.linux import served
+from cowfs.locate import is_within
 from cowfs.service import folding
 from cowfs.service.applying import recover_workspace
 from cowfs.service.workspace import Workspace
-from cowfs.settings import Settings, config_path
+from cowfs.settings import Settings, config_path, state_home
 from cowfs.store import location, registry
 from cowfs.store.store import Store
 
@@ -26,11 +28,18 @@ _LASTING_SETTINGS = (
 
 def open_directory(path: str) -> int:
     try:
-        return os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
         raise CowfsError(
             "no_workspace", f"cannot open {path}: {error.strerror}", "name an existing directory"
         ) from None
+    try:
+        if not is_within(path, state_home()):
+            served.require_users_directory(fd, path)
+    except CowfsError:
+        os.close(fd)
+        raise
+    return fd
 
 
 def open_workspace(

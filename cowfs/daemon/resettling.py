@@ -7,6 +7,7 @@ from typing import Any
 
 from cowfs import settings
 from cowfs.errors import CowfsError
+from cowfs.linux import served
 from cowfs.linux.threads import inside_the_mount
 from cowfs.service import params
 from cowfs.service.workspace import Workspace
@@ -33,6 +34,8 @@ def _differences(workspace: Workspace, wanted: Settings) -> list[str]:
         for name, value in dataclasses.asdict(wanted).items()
         if value != getattr(present, name)
         and name != "adopt"
+        # fuse.conf may have come to allow it since the mount was made.
+        and not (name == "allow_other" and value and settings.lets_others_in_by_default())
         and not (name in same_places and value in (None, same_places[name]))
     ]
 
@@ -54,9 +57,7 @@ def resettle(
     """The next daemon's flags and settings. The config file is read again, and earlier flags hold."""
     flags = {**flags, **given.flags}
     earlier = dict(os.environ)
-    os.environ.update(
-        {k: v for k, v in given.variables.items() if k.startswith("COWFS_") and k != "COWFS_HOME"}
-    )
+    os.environ.update({name: value for name, value in given.variables.items() if _may_be_set(name)})
     try:
         with inside_the_mount():
             wanted = settings.load(workspace.path, flags)
@@ -70,4 +71,10 @@ def resettle(
         os.environ.clear()
         os.environ.update(earlier)
         raise
-    return flags, dataclasses.asdict(wanted)
+    return flags, dataclasses.asdict(dataclasses.replace(wanted, allow_other=workspace.settings.allow_other))
+
+
+def _may_be_set(variable: str) -> bool:
+    if served.user():
+        return variable == served.PREFERENCES_VARIABLE
+    return variable.startswith("COWFS_") and variable != "COWFS_HOME"

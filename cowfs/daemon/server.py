@@ -19,6 +19,7 @@ from typing import Any
 
 import cowfs
 from cowfs.errors import CowfsError
+from cowfs.linux import served
 from cowfs.service.dispatch import Service
 from cowfs.service.labels import Masker
 from cowfs.service.workspace import Peer, forbidden
@@ -84,17 +85,17 @@ def unpack(request: Any) -> tuple[str, dict[str, Any]]:
     return request["method"], params
 
 
-def _failure(request_id: object, error: CowfsError) -> dict[str, Any]:
+def failure(request_id: object, error: CowfsError) -> dict[str, Any]:
     code = error.rpc_code if isinstance(error, Malformed) else _RPC_CODES.get(error.code, -32000)
     body = {"code": code, "message": error.message, "data": error.as_json()}
     return {"jsonrpc": "2.0", "id": request_id, "error": body}
 
 
-def _line(message: object) -> bytes:
+def line_of(message: object) -> bytes:
     return json.dumps(message, separators=(",", ":")).encode() + b"\n"
 
 
-def listen(path: str, guest: int | None) -> socket.socket:
+def listen(path: str, owner: int | None) -> socket.socket:
     def refuse(cause: object) -> CowfsError:
         hint = "set COWFS_SOCKET to a short path in a directory of yours"
         return CowfsError("mount_failed", f"cannot make the control socket {path}: {cause}", hint)
@@ -110,8 +111,8 @@ def listen(path: str, guest: int | None) -> socket.socket:
             os.unlink(path)
         os.fchmod(listener.fileno(), 0o600)
         listener.bind(path)
-        if guest is not None:
-            os.chown(path, guest, -1, follow_symlinks=False)
+        if owner is not None:
+            os.chown(path, owner, -1, follow_symlinks=False)
         listener.listen(MAX_CONNECTIONS * 2)
     except OSError as error:
         raise refuse(error.strerror) from None
@@ -124,7 +125,7 @@ def _until_readable(connection: socket.socket) -> None:
     poller.poll()
 
 
-class _Client:
+class Caller:
     def __init__(self, connection: socket.socket) -> None:
         pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         connection.settimeout(SEND_PATIENCE_SECONDS)
@@ -165,7 +166,7 @@ class _Client:
     def notify(self, method: str, params: object) -> None:
         """Never waits, as its callers hold up the whole workspace."""
         if self._notifications.qsize() < MAX_UNREAD_EVENTS:
-            self._notifications.put(_line({"jsonrpc": "2.0", "method": method, "params": params}))
+            self._notifications.put(line_of({"jsonrpc": "2.0", "method": method, "params": params}))
         else:
             self._hang_up()
 
@@ -206,8 +207,8 @@ class Server:
         self._service = service
         self._workspace = service.workspace
         self._listener = listener
-        self._clients: set[_Client] = set()
-        self._subscribers: set[_Client] = set()
+        self._clients: set[Caller] = set()
+        self._subscribers: set[Caller] = set()
         self._accepting = threading.Lock()
         self.around_calls: Callable[[], None] = lambda: None  # called before each, and after it
         self._workspace.ledger.listeners.append(self._on_event)
@@ -227,9 +228,9 @@ class Server:
     def accept(self) -> None:
         _until_readable(self._listener)
         with self._accepting:
-            self._greet(_Client(self._listener.accept()[0]))
+            self._greet(Caller(self._listener.accept()[0]))
 
-    def _greet(self, client: _Client) -> None:
+    def _greet(self, client: Caller) -> None:
         try:
             self._admit(client.peer)
             self._clients.add(client)
@@ -239,7 +240,7 @@ class Server:
             with contextlib.closing(client), contextlib.suppress(OSError):
                 if not isinstance(error, CowfsError):
                     raise
-                client.send(_line(_failure(None, error)))
+                client.send(line_of(failure(None, error)))
 
     def _on_event(self, event: str, ref: str, label: str, session: str) -> None:
         for client in self._subscribers.copy():
@@ -251,7 +252,8 @@ class Server:
 
     def _admit(self, peer: Peer) -> None:
         guest = self._workspace.settings.guest_uid
-        if peer.uid not in (0, os.geteuid(), guest):
+        user = served.user()
+        if peer.uid not in (0, os.geteuid(), guest, user and user.uid):
             raise forbidden(f"user {peer.uid} may not use this workspace's socket")
         if sum(each.peer.uid == peer.uid for each in self._clients.copy()) >= MAX_CONNECTIONS:
             raise CowfsError(
@@ -262,7 +264,7 @@ class Server:
                 peer.pid
             )
 
-    def _converse(self, client: _Client) -> None:
+    def _converse(self, client: Caller) -> None:
         try:
             self._answer_lines(client)
             if client in self._subscribers:
@@ -276,7 +278,7 @@ class Server:
             self._clients.discard(client)
             client.close()
 
-    def _answer_lines(self, client: _Client) -> None:
+    def _answer_lines(self, client: Caller) -> None:
         try:
             for line in client.lines():
                 client.is_busy = client.has_called = True
@@ -286,20 +288,20 @@ class Server:
                 client.is_busy = False
                 self.around_calls()
         except Malformed as error:
-            client.send(_line(_failure(None, error)))
+            client.send(line_of(failure(None, error)))
 
-    def _reply_to(self, client: _Client, line: bytes) -> bytes:
+    def _reply_to(self, client: Caller, line: bytes) -> bytes:
         try:
             message = decode(line)
         except CowfsError as error:
-            return _line(_failure(None, error))
+            return line_of(failure(None, error))
         if isinstance(message, list) and message:
             replies = [reply for request in message if (reply := self._call(client, request))]
-            return _line(replies) if replies else b""
+            return line_of(replies) if replies else b""
         reply = self._call(client, message)
-        return _line(reply) if reply else b""
+        return line_of(reply) if reply else b""
 
-    def _call(self, client: _Client, request: Any) -> dict[str, Any] | None:
+    def _call(self, client: Caller, request: Any) -> dict[str, Any] | None:
         request_id = request.get("id") if isinstance(request, dict) else None
         try:
             method, params = unpack(request)
@@ -317,11 +319,11 @@ class Server:
                 result = self._service.call(peer, method, params)
             reply = {"jsonrpc": "2.0", "id": request_id, "result": result}
         except Malformed as error:
-            return _failure(request_id, error)
+            return failure(request_id, error)
         except CowfsError as error:
-            reply = _failure(request_id, error)
+            reply = failure(request_id, error)
         except Exception as error:
             log.exception("a call failed")
             hint = f"this is a bug in cowfs; {self._workspace.store.directory}/daemon.log has the details"
-            reply = _failure(request_id, CowfsError("internal", f"the call failed: {error!r}", hint))
+            reply = failure(request_id, CowfsError("internal", f"the call failed: {error!r}", hint))
         return reply if "id" in request else None

@@ -24,7 +24,7 @@ from cowfs.fs.pyfuse_door import PyfuseDoor
 from cowfs.fs.replay import Replayer
 from cowfs.fs.roll import Roll
 from cowfs.fs.watch import Watcher
-from cowfs.linux import libc
+from cowfs.linux import libc, served
 from cowfs.linux.isolated import IsolatedThreads
 from cowfs.linux.threads import inside_the_mount
 from cowfs.linux.unmount import unmount
@@ -196,10 +196,12 @@ class Mount(Kernel):
 
     def _mount(self, operations: PyfuseDoor) -> None:
         path, options = self._recorder.path, {*self._options(), "subtype=cowfs"}
+        # Root mounts on the directory that was checked, as its user could make the path a symlink.
+        target = f"/proc/self/fd/{self._recorder.tree.root.fd}" if served.user() else path
         with open(libc.memfd_create(b"stderr"), "rb") as said:
             try:
                 with _stderr_into(said.fileno()):
-                    pyfuse3.init(operations, path, options)
+                    pyfuse3.init(operations, target, options)
             except RuntimeError:
                 said.seek(0)
                 cause = " ".join(os.fsdecode(said.read()).split()) or "libfuse gave no reason"

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple, TypedDict
 
 from cowfs.linux import libc
@@ -102,9 +102,9 @@ def _target(link: str) -> str:
         return ""
 
 
-def any_uses(top: str, device: int) -> bool:
+def any_uses(top: str, device: int, apart_from: Container[int] = ()) -> bool:
     """Whether a process that we may see stands, or has a file open, in the mount of that device at `top`."""
-    for pid in _all_pids():
+    for pid in (pid for pid in _all_pids() if pid not in apart_from):
         with contextlib.suppress(OSError):
             links = [f"/proc/{pid}/cwd", *(f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd"))]
             if any(is_within(_target(link), top) and _device_behind(link) == device for link in links):

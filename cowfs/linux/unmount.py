@@ -6,11 +6,12 @@ import os
 import subprocess
 
 from cowfs.errors import CowfsError
-from cowfs.linux import binds, libc, processes
+from cowfs.linux import binds, libc, processes, served
 from cowfs.linux.mounts import MountPoint
 from cowfs.locate import find_mount, is_within
 
 _MNT_EXPIRE = 4
+_UMOUNT_NOFOLLOW = 8
 
 
 def unmount(path: str, lazily: bool) -> bool:
@@ -41,13 +42,20 @@ def _is_in_use(mount: MountPoint) -> bool:
     return False
 
 
+def _umount(path: str, flags: int) -> None:
+    with served.without_symlinks(path) as exactly:
+        libc.umount(exactly, flags | _UMOUNT_NOFOLLOW)
+
+
 def _unmount_one(path: str, lazily: bool) -> bool:
     try:
-        libc.umount(path, libc.MNT_DETACH if lazily else 0)
+        _umount(path, libc.MNT_DETACH if lazily else 0)
         return True
     except OSError as error:
         if error.errno == errno.EBUSY:
             return False
+        if served.user():
+            raise  # fusermount3 would take the path as it now is.
     try:
         command = ["fusermount3", "-uz" if lazily else "-u", "--", path]
         done = subprocess.run(command, capture_output=True, cwd="/", env={**os.environ, "LC_ALL": "C"})
@@ -80,6 +88,6 @@ def _abort_one(path: str, device: int) -> None:
         # A forced unmount aborts first. This descriptor then makes the unmount itself fail.
         keeping_it_busy = os.open(path, os.O_PATH)
         try:
-            libc.umount(path, libc.MNT_FORCE)
+            _umount(path, libc.MNT_FORCE)
         finally:
             os.close(keeping_it_busy)

@@ -19,6 +19,7 @@ from cowfs.service import (
     questions,
     reading,
     restoring,
+    root_limits,
     roots,
     states,
     status,
@@ -109,6 +110,7 @@ class Service:
             )
         if peer.is_guest and not method.is_for_guests:
             raise forbidden(f"only the user who mounted the workspace may call {name}")
+        root_limits.require_reviewed(name)
         self.workspace.require_open()
         try:
             parsed = params.parse(method.params, name, given)

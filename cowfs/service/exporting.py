@@ -1,4 +1,4 @@
-"""The `export` method: writes the archive into a pipe that the caller has made in the store."""
+"""The `export` method: writes the archive into a pipe that the caller has made."""
 
 import os
 import select
@@ -32,13 +32,17 @@ _CHUNKS_AT_ONCE = 20
 
 
 class Export(params.Params):
-    pipe: Annotated[str, Meta(pattern=r"^export\.[0-9a-f]{1,32}$")]
+    # The name of a pipe in the store, or the caller's descriptor of a pipe, where it cannot write there.
+    pipe: Annotated[str, Meta(pattern=r"^export\.[0-9a-f]{1,32}$")] | params.Count
     output_inode: int = 0  # of the file that the archive goes to, which may lie in the workspace
 
 
 def export(workspace: Workspace, peer: Peer, given: Export) -> Exported:
     store, encoder = workspace.store, archive.Encoder()
-    pipe = os.open(f"{store.directory}/{given.pipe}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    if isinstance(given.pipe, int):
+        pipe = _callers_pipe(peer, given.pipe)
+    else:
+        pipe = os.open(f"{store.directory}/{given.pipe}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     try:
         if not stat.S_ISFIFO(os.fstat(pipe).st_mode):
             raise CowfsError("usage", f"{given.pipe} is no pipe", "make one in the store with mkfifo")
@@ -61,6 +65,18 @@ def export(workspace: Workspace, peer: Peer, given: Export) -> Exported:
         os.close(pipe)
     is_whole = not damaged and not store.losses()
     return {"workspace": workspace.path, "turns": turns, "size": encoder.size, "whole": is_whole}
+
+
+def _callers_pipe(peer: Peer, descriptor: int) -> int:
+    """Checked before it is opened: the caller can hold a descriptor of a file that it may not write."""
+    handle = os.open(f"/proc/{peer.pid}/fd/{descriptor}", os.O_PATH)
+    try:
+        path = f"/proc/self/fd/{handle}"
+        if not os.readlink(path).startswith("pipe:") or os.fstat(handle).st_uid != peer.uid:
+            raise CowfsError("usage", f"descriptor {descriptor} is no pipe of yours", "make one with pipe(2)")
+        return os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+    finally:
+        os.close(handle)
 
 
 def _all_but_chunks(workspace: Workspace, output_inode: int) -> Iterator[archive.Frame]:

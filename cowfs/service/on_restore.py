@@ -5,8 +5,10 @@ import os
 import signal
 import subprocess
 from collections.abc import Sequence
+from typing import Any
 
 from cowfs import api
+from cowfs.linux import served
 
 PATIENCE_SECONDS = 30
 USERS_PATH = "PATH_BEFORE_COWFS"  # The daemon keeps the workspace off its own.
@@ -29,9 +31,12 @@ def _run_one(command: str, workspace: str, report: bytes) -> str:
     variables = dict(os.environ)
     if USERS_PATH in variables:
         variables["PATH"] = variables.pop(USERS_PATH)
+    options: dict[str, Any] = {"env": variables}
+    if user := served.user():
+        options = user.popen_options({"PATH": str(served.preferences().get("path") or os.defpath)})
     try:
         process = subprocess.Popen(
-            script, env=variables, stdin=subprocess.PIPE, stdout=2, start_new_session=True, umask=0o022
+            script, stdin=subprocess.PIPE, stdout=2, start_new_session=True, umask=0o022, **options
         )
     except OSError as error:
         return f"could not start: {error.strerror}"

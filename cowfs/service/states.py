@@ -18,9 +18,11 @@ from cowfs.history.reader import Reader
 from cowfs.history.retention import PINS
 from cowfs.history.snapshot import Found
 from cowfs.history.states import TICK_NS, Changes, State
+from cowfs.linux import served
 from cowfs.past import results
 from cowfs.service import describe, params, subjects
 from cowfs.service.workspace import Peer, Workspace
+from cowfs.settings import state_home
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import BLOCK, block_count
 from cowfs.tree.nodes import Node
@@ -36,6 +38,18 @@ def _keep(key: str, changes: Changes) -> Changes:
     for oldest in list(_kept)[:-_MOST_KEPT]:
         del _kept[oldest]
     return changes
+
+
+def _within_reach(pins: str) -> str:
+    """The user whom root serves cannot enter the store, and so gets a second name for the file, to read."""
+    if (user := served.user()) is None:
+        return pins
+    os.chown(pins, 0, user.gid)
+    os.chmod(pins, 0o640)
+    link = f"{os.path.dirname(state_home())}/{PINS}.{os.stat(pins).st_ino}"
+    with contextlib.suppress(FileExistsError):
+        os.link(pins, link)
+    return link
 
 
 def open_state(workspace: Workspace, peer: Peer, given: params.State) -> results.OpenState:
@@ -54,6 +68,7 @@ def open_state(workspace: Workspace, peer: Peer, given: params.State) -> results
         pins = os.path.join(workspace.store.directory, PINS)
         with contextlib.suppress(OSError):
             os.close(os.open(pins, os.O_CREAT | os.O_RDONLY, 0o600))
+            pins = _within_reach(pins)
         gaps = [*_unrecorded(reader, state.changes)]
         is_doubtful = given.assess and any(state.known_gaps())
         tree = workspace.recorder.tree

@@ -1,0 +1,93 @@
+"""What a root daemon will not do to a file for the user whom it serves.
+
+The mount is nosuid and nodev, but the directory underneath need not be. The user decides what a restore
+writes, by a merge or an imported history. So a restore must neither make nor alter anything that lends
+another user's rights: a setuid or setgid program, a file with capabilities, or a device.
+"""
+
+import contextlib
+import errno
+import os
+from collections.abc import Collection
+from stat import S_IFBLK, S_IFCHR, S_IFMT, S_ISDIR, S_ISGID, S_ISREG, S_ISUID
+
+import msgspec
+
+from cowfs.linux import served
+from cowfs.store.records import Meta
+
+WITHHELD = "restored without its setuid or setgid bit or its privileged attributes, which only root may set"
+_ORDINARY_XATTRS = (b"user.", b"system.posix_acl_", b"security.selinux")
+
+
+def foreign_bits(mode: int, uid: int, gid: int, own_uid: int, own_groups: Collection[int]) -> int:
+    """The setuid and setgid bits of a file that would lend someone with these ids any others."""
+    if S_ISDIR(mode):
+        return 0
+    return mode & ((S_ISUID if uid != own_uid else 0) | (S_ISGID if gid not in own_groups else 0))
+
+
+def restorable(meta: Meta) -> Meta:
+    """`meta` without what a restore may not set."""
+    if (user := served.user()) is None:
+        return meta
+    mode = meta.mode & ~foreign_bits(meta.mode, meta.uid, meta.gid, user.uid, user.groups)
+    xattrs = meta.xattrs and {k: v for k, v in meta.xattrs.items() if k.startswith(_ORDINARY_XATTRS)}
+    return msgspec.structs.replace(meta, mode=mode, xattrs=xattrs)
+
+
+class RestoreLimits:
+    """Each method raises PermissionError. `handle` is a path that leads to the very inode of `info`."""
+
+    def __init__(self, user: served.User) -> None:
+        self._user = user
+
+    def check_new(self, mode: int) -> None:
+        if _is_device(mode) or (mode & (S_ISUID | S_ISGID) and not S_ISDIR(mode)):
+            raise _refusal("make a device or a setuid file")
+
+    def check_contents(self, info: os.stat_result, handle: bytes) -> None:
+        if self._foreign_bits(info.st_mode, info) or _has_capabilities(info, handle):
+            raise _refusal("change a file that is setuid, setgid or has capabilities")
+
+    def check_owner_and_mode(
+        self, info: os.stat_result, handle: bytes, mode: int | None, chown: bool
+    ) -> None:
+        self._check_whose(info)
+        if mode is None:
+            return  # A chown alone takes the privileges away.
+        mode |= S_IFMT(info.st_mode)
+        is_set_id = mode & (S_ISUID | S_ISGID) and not S_ISDIR(mode)
+        if self._foreign_bits(mode, info) or (chown and is_set_id) or _has_capabilities(info, handle):
+            raise _refusal("set the mode of a file that is setuid, setgid or has capabilities")
+
+    def check_xattr(self, info: os.stat_result, handle: bytes, key: bytes, value: bytes | None) -> None:
+        self._check_whose(info)
+        if key.startswith(_ORDINARY_XATTRS):
+            self.check_contents(info, handle)  # An ACL could let the user write to it.
+        elif value is not None:
+            raise _refusal(f"set {os.fsdecode(key)}")
+
+    def _check_whose(self, info: os.stat_result) -> None:
+        if _is_device(info.st_mode):
+            raise _refusal("change a device")
+        # Its other name may be outside the workspace.
+        if info.st_nlink > 1 and not S_ISDIR(info.st_mode) and info.st_uid != self._user.uid:
+            raise _refusal("change the owner or permissions of another user's hard-linked file")
+
+    def _foreign_bits(self, mode: int, info: os.stat_result) -> int:
+        return foreign_bits(mode, info.st_uid, info.st_gid, self._user.uid, self._user.groups)
+
+
+def _is_device(mode: int) -> bool:
+    return S_IFMT(mode) in (S_IFBLK, S_IFCHR)
+
+
+def _has_capabilities(info: os.stat_result, handle: bytes) -> bool:
+    with contextlib.suppress(OSError):
+        return S_ISREG(info.st_mode) and bool(os.getxattr(handle, "security.capability"))
+    return False
+
+
+def _refusal(action: str) -> PermissionError:
+    return PermissionError(errno.EPERM, f"a daemon that runs as root for you does not {action}")

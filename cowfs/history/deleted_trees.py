@@ -16,6 +16,7 @@ from cowfs import units
 from cowfs.history.reader import Reader
 from cowfs.history.sites import Survey
 from cowfs.store.records import Change, Place, StepId, block_count
+from cowfs.text.rebuildable import VENV_CONFIG
 
 _LARGEST = 2 << 20  # The lock is held while such a file is written.
 _DEEPEST = 100  # Each level holds a descriptor meanwhile.
@@ -120,7 +121,7 @@ class _Sorting:
         meta, saved, kind = change.before, change.before_blocks, change.kind
         assert meta is not None and change.unlinked is not None
         name = change.unlinked[1]
-        if meta.xattrs != {} or change.why_unsaved or name == b".git":
+        if meta.xattrs != {} or change.why_unsaved or name in (b".git", VENV_CONFIG):
             return False
         if self._owner[0] and (meta.uid, meta.gid) != self._owner:
             return False

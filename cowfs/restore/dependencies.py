@@ -5,7 +5,8 @@ make the tree again, so one that must stay does not stop the rest of a restore.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from operator import attrgetter
 from stat import S_IFDIR
 
@@ -43,7 +44,7 @@ def plan_dependency_trees(
         for path, changes in _by_tree(bench, rebuildable, kept()).items():
             if path in trees:
                 trees[path].kept = changes
-    if bench.options.force and any(tree.kept for tree in trees.values()):
+    if any(tree.kept for tree in trees.values()):
         for path, changes in _by_tree(bench, rebuildable, bench.around.changes).items():
             if path in trees:
                 trees[path].ours = changes
@@ -92,11 +93,10 @@ class DependencyTree(Unit):
             return self._judged(deltas, Plan(), force=False)
         # An edit by hand can go back beside a later install. An install cannot: the later one relies on it.
         is_install = any(delta.kind in ("added", "deleted", "renamed") for delta in essential)
-        if is_install and (later := next(self._later_installs(), None)):
+        if is_install and (later := self._later_install()):
             if not force:
                 return self._stay(later)
-            deltas = bench.reader.net(sorted([*self.ours, *self.kept], key=attrgetter("seq")))
-            deltas = [delta for delta in deltas if delta.kind and self._holds(delta)]
+            deltas = self._since_before_the_work
         findings = Plan()
         actions = self._judged(deltas, findings, force)
         if obstacle := next(iter(findings.conflicts), None) or next(self._strangers(actions), None):
@@ -110,21 +110,30 @@ class DependencyTree(Unit):
         self._touched = {path for action in actions for path in (action.path, action.from_path)}
         return actions
 
-    def _holds(self, delta: Delta) -> bool:
-        sides = (side for side in (delta.old, delta.new) if side)
-        return any(is_under(self.bench.survey.path(side.place), [self.path]) for side in sides)
+    @cached_property
+    def _since_before_the_work(self) -> list[Delta]:
+        """The net effect on the tree of the work and of all that came later."""
+        deltas = self.bench.reader.net(sorted([*self.ours, *self.kept], key=attrgetter("seq")))
+        return [delta for delta in deltas if delta.kind and self._paths(delta)]
 
-    def _later_installs(self) -> Iterator[Problem]:
-        for delta in self.bench.reader.net(self.kept):
+    def _paths(self, delta: Delta) -> set[bytes]:
+        paths = (self.bench.survey.path(side.place) for side in (delta.old, delta.new) if side)
+        return {path for path in paths if is_under(path, [self.path])}
+
+    def _installed(self, deltas: Iterable[Delta]) -> Iterator[tuple[bytes, Delta]]:
+        for delta in deltas:
+            if delta.kind not in (None, "metadata") and not self.bench.is_back_in_place(delta):
+                yield from ((path, delta) for path in self._paths(delta) if not self._is_by_product(path))
+
+    def _later_install(self) -> Problem | None:
+        """A later change that only took back a part of this work is none."""
+        later = list(self._installed(self.bench.reader.net(self.kept)))
+        changed = dict(self._installed(self._since_before_the_work if later else ()))
+        for path, delta in later:
             side = delta.new or delta.old
-            is_own_move = delta.kind == "renamed" and delta.path == self.path
-            if (
-                delta.kind not in (None, "metadata")
-                and not self._is_by_product(delta.path)
-                and not is_own_move
-            ):
-                assert side and side.version.change
-                yield delta.path, f"changed {self.bench.judge(Plan()).author(side.version.change)}"
+            if path in changed and side and side.version.change:
+                return path, f"changed {self.bench.judge(Plan()).author(side.version.change)}"
+        return None
 
     def _judged(self, deltas: Sequence[Delta], findings: Plan, force: bool) -> list[Action]:
         """A by-product never stands in the way. One that was written again since is left as it is."""

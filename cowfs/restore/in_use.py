@@ -1,16 +1,19 @@
 """Files that another process uses: one that it has locked is a conflict, and a program keeps its old file."""
 
+import bisect
 import os
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from functools import cached_property
+from itertools import islice
+from operator import attrgetter
 from stat import S_IFREG
 
 from cowfs.history.live import Entry
 from cowfs.history.reader import Reader
 from cowfs.history.versions import Version
 from cowfs.linux import holders, outer_locks
-from cowfs.restore.plan import Action, Plan
+from cowfs.restore.plan import Action, Folder, Plan
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import meta_of
 from cowfs.tree.nodes import Node
@@ -19,7 +22,7 @@ _ELF = b"\x7fELF"
 # A shell reads its script as it goes, and Java and Python do the same with an archive.
 _READ_AS_THEY_RUN = (b"#!", b"PK\x03\x04")
 _SCRIPT_SUFFIXES = (b".sh", b".bash", b".zsh")
-_HARD_LINK_KEPT = "a program is running from it, so it was replaced, and its other hard links keep the change"
+_HARD_LINK_KEPT = "it is in use, so it was replaced, and its hard link outside the workspace keeps the change"
 
 
 def file_of(entry: Entry) -> holders.File:
@@ -111,7 +114,24 @@ def replace_files_in_use(reader: Reader, users: Users, plan: Plan, is_forced: bo
         if node in locked or _may_be_running(reader, users, entry, has_other_names):
             for action in names:
                 action.recreates = True
-            plan.left += [(names[0].path, _HARD_LINK_KEPT)] * has_other_names
+            if has_other_names:
+                _replace_other_names(reader, names[0], entry, plan)
+
+
+def _replace_other_names(reader: Reader, model: Action, file: Entry, plan: Plan) -> None:
+    """A file's other hard links follow when it is rewritten, but not when it is replaced."""
+    live, root = reader.live, reader.live.tree.root
+    top = (root.grafts or {}).get(live.tree.split(model.path)[0], root)
+    planned = {(each.parent, each.name) for action in plan.actions for each in _entries(action)}
+    names = list(islice((each for each in live.walk(top) if each.node is file.node), file.info.st_nlink))
+    for entry in names:
+        if (entry.parent, entry.name) not in planned:
+            action = Action(live.path(entry.parent, entry.name), entry, model.target, None)
+            action.destination = Folder(entry.parent), entry.name
+            action.recreates, action.content, action.fresh_time = True, model.content, model.fresh_time
+            bisect.insort(plan.actions, action, key=attrgetter("path"))
+    if len(names) < file.info.st_nlink:
+        plan.left.append((model.path, _HARD_LINK_KEPT))
 
 
 def _may_be_running(reader: Reader, users: Users, entry: Entry, has_other_names: bool) -> bool:

@@ -8,6 +8,7 @@ from cowfs.capture.policy import Policy
 from cowfs.history.deltas import Delta
 from cowfs.history.reader import Reader, is_under
 from cowfs.history.sites import Survey
+from cowfs.history.versions import same_attributes
 from cowfs.restore.in_use import Users
 from cowfs.restore.judge import Judge
 from cowfs.restore.plan import Action, Options, Plan, Problem
@@ -54,6 +55,14 @@ class Bench:
         steps = [step for each in ids if (step := self.reader.store.step(each))]
         started = min((step.started for step in steps), default=2**33)
         return int(started * 1e9), int(max((step.ended or 2**33 for step in steps), default=0) * 1e9)
+
+    def is_back_in_place(self, delta: Delta) -> bool:
+        """A file that returns to a directory which was removed and made again looks as if it had moved."""
+        old, new = delta.old, delta.new
+        if delta.kind != "renamed" or delta.rewritten or not old or not new:
+            return False
+        is_at_its_path = self.survey.path(old.place) == self.survey.path(new.place)
+        return is_at_its_path and same_attributes(old.version.meta, new.version.meta)
 
     def lost_contents(self, actions: Sequence[Action]) -> list[Problem]:
         """A damaged chunk would otherwise show only once part of the unit had been written."""

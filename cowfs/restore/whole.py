@@ -109,6 +109,8 @@ class Whole(Unit):
         old, new = delta.old, delta.new
         if delta.kind is None or (delta.kind == "renamed" and self.has_moved and not delta.rewritten):
             return False
+        if self.bench.is_back_in_place(delta):
+            return False
         if delta.kind == "metadata" and old and new and same_attributes(old.version.meta, new.version.meta):
             return delta in self.deltas and self._holds_data(delta)
         if delta.kind == "modified" and old and new and self.kind.stat_cache:

@@ -63,7 +63,8 @@ class Holder(TypedDict):
 class Unit(TypedDict):
     """Files that a restore takes together or not at all."""
 
-    kind: str  # "sqlite", "postgresql", "leveldb", "lmdb", "jj" or "mercurial"
+    # "sqlite", "duckdb", "postgresql", "mysql", "mongodb", "redis", "leveldb", "lmdb", "jj" or "mercurial"
+    kind: str
     title: str  # "SQLite database"
     path: str  # its main file or its directory
     paths: list[str]  # the first few of its files that changed

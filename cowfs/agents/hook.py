@@ -215,7 +215,7 @@ def _mark(event: Event, mount: Mount) -> dict[str, Any]:
         from cowfs.agents import variables
 
         directory = event.cwd if is_within(event.cwd, mount.workspace) else mount.workspace
-        if text := variables.hand_over(mount.workspace, directory):
+        if text := variables.hand_over(mount.workspace, directory, event.session):
             reply["hookSpecificOutput"] = {"hookEventName": event.name, "additionalContext": text}
     if event.carries_notices() and (event.hears_stale_notice() or followed["ref"]):
         asked = {"session": event.session, "step": followed["ref"], "stale": event.hears_stale_notice()}

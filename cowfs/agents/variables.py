@@ -5,13 +5,15 @@ import os
 from cowfs import toolchains
 
 
-def hand_over(workspace: str, directory: str) -> str:
+def hand_over(workspace: str, directory: str, session: str) -> str:
     """Call as a session starts. Returns what to tell the model, where the harness has no better way."""
     remedies = toolchains.remedies(workspace, directory)
     # Claude Code runs this file before each shell command. Codex and Gemini CLI have nothing like it.
     if script := os.environ.get("CLAUDE_ENV_FILE"):
         with open(script, "a", errors="surrogateescape") as file:
             file.writelines(toolchains.as_exports(remedy.variables) for remedy in remedies)
+            # By this the daemon knows a background process whose parent has exited.
+            file.write(toolchains.as_exports({"COWFS_HARNESS_SESSION": session}))
         return ""
     if not (tools := [remedy.tool for remedy in remedies if remedy.is_needed]):
         return ""

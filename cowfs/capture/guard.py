@@ -57,8 +57,10 @@ class Guard:
 
     def _protection(self, step: OpenStep) -> Protection | None:
         patterns = self._patterns
-        for run in self._sessions.runs.values():
-            patterns = patterns + [os.fsdecode(each) for each in run.turn.record.protect]
+        turns = [run.turn for run in self._sessions.runs.values()]
+        # A process that a `run` left running stays bound by that run's patterns.
+        for turn in [*turns, step.turn] if step.turn.record.started_by else turns:
+            patterns = patterns + [os.fsdecode(each) for each in turn.record.protect]
         if not patterns or not self._is_agents(step.turn):
             return None
         key = (patterns, len(self._tree.grafted))  # A pattern may name a path in a root that came later.

@@ -115,7 +115,11 @@ def _take_back(call: Call, method: str, arguments: dict[str, Any], session: str)
     if not arguments.get("dry_run") and result["outcome"] != "conflict":
         result = call(method, {**params, "expect": result["plan"]})
     text = wording.report(result)
-    if result["outcome"] == "conflict":
+    if result["outcome"] == "conflict" and result.get("meanwhile") and not result["total"]:
+        text += (
+            "\nTell the user, who alone can take those back. To go past this, undo an earlier step by ref."
+        )
+    elif result["outcome"] == "conflict":
         text += "\nUndo your own later steps first, name other paths, or ask the user, who alone can force."
     elif result["outcome"] == "nothing" and "session" in params:
         text += "\nThat is for your own work; log lists everyone's."

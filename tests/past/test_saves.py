@@ -1,8 +1,10 @@
 """Unmarked steps: a person's saves each get one, and a server's writes do not."""
 
 import time
+from datetime import datetime
 
 import pytest
+from behaviour.scenes import done, running, texts
 from workspaces import eventually
 
 from cowfs.capture.recorder import Recorder
@@ -34,6 +36,14 @@ def test_each_save_can_be_had_while_a_server_writes(ws):
     assert [ws.client.cat(step["id"], "f", after=True) for step in steps] == [b"1\n", b"2\n"]
     assert len(ws.client.log()["turns"]) == 1
     assert {"+1", "+2"} <= set(ws.cowfs("log", "-p", "f").stdout.splitlines())
+
+
+def test_a_time_inside_a_run_can_be_restored(ws):
+    with running(ws.mount(), "echo 1 >f; echo work >new; pause; echo 2 >f; rm new"):
+        eventually(lambda: ws.client.show(1)["steps"][0]["ended"], 60)
+        moment = f"@{datetime.now().isoformat()}"
+    report = done(ws.client.restore(moment))
+    assert (texts(ws), report["reached"][:20]) == ({"f": "1", "new": "work"}, moment[:20])
 
 
 class Day:

@@ -170,7 +170,7 @@ def test_a_restore_calls_out_edits_by_hand_first(ws, serve, page):
     page.goto(f"{serve().url}#checkpoint=safe")
     press(page, "Restore to here")
     first = page.locator(".dialog-body > *").first
-    expect(first).to_contain_text(re.compile("edits made by hand.*thesis.tex"))
+    expect(first).to_contain_text(re.compile("changes made outside any turn.*by .*thesis.tex"))
 
 
 def test_a_purge_names_the_checkpoint_that_keeps_an_entry(ws, serve, page):

@@ -1,7 +1,7 @@
 // What a turn or a plan means beyond single files: git's refs, units, and changes that were refused.
 
 import { h } from "./dom.js";
-import { plural, shownPath, visible } from "./format.js";
+import { number, plural, shownPath, visible, writers } from "./format.js";
 import { badge, notice, problems } from "./widgets.js";
 
 const SHORT_ID = 7;
@@ -49,6 +49,24 @@ function unit({ title, path, paths, goes_back: goesBack, holders }) {
 
 export const units = (found = []) =>
   found.length > 0 && h("section.effects", { ariaLabel: "Units" }, h("h2", {}, "Units"), found.map(unit));
+
+export function meanwhile(entries = []) {
+  const entry = ({ program, paths, total, command }) =>
+    h(
+      "div",
+      {},
+      h(
+        "p.scope",
+        {},
+        `${writers({ programs: program ? [program] : [] })}:`,
+        paths.map((path) => h("code", {}, shownPath(path))),
+        total > paths.length && `and ${number(total - paths.length)} more`,
+      ),
+      h("p.scope", {}, "To take this back:", h("code", {}, visible(command))),
+    );
+  const heading = "Other processes changed files while this ran. Undoing it leaves them.";
+  return entries.length > 0 && notice("warn", heading, entries.map(entry));
+}
 
 export function refusals(refused = []) {
   const line = ({ path, operation, count }) => ({

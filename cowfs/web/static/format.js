@@ -64,6 +64,12 @@ export function refKind(ref) {
 export const rangeOf = (ref) =>
   refKind(ref) === "range" ? ref.split("..").map((end) => parseInt(end)) : null;
 
+// Who made an unmarked turn.
+export function writers({ programs = [], started_by: origin }) {
+  const by = `by ${programs.map(visible).join(", ") || "an unknown program"}`;
+  return origin ? `background work of turn ${origin}, ${by}` : by;
+}
+
 export function title(entry) {
   if (entry.label) return visibleText(entry.label);
   if (entry.marked === false) return "Edits outside any turn";

@@ -17,6 +17,10 @@ const CONFLICT_CHOICES = [
   ["force", "Overwrite", "What they hold now goes to quarantine."],
 ];
 
+// No choice about conflicts helps where the turn has nothing of its own to take back.
+const changedOnlyByOthers = (plan) =>
+  plan.outcome === "conflict" && plan.meanwhile?.length > 0 && plan.ways_out?.length === 0 && !plan.total;
+
 class PlanDialog {
   merge = false;
   otherwise = "stop";
@@ -53,7 +57,7 @@ class PlanDialog {
     try {
       const plan = await call(`plan/${this.method}`, request);
       if (mine !== this.newestPreview) return;
-      const blocked = plan.outcome === "conflict";
+      const blocked = plan.outcome === "conflict" && !changedOnlyByOthers(plan);
       const properties = { style: "primary", key: "A", disabled: plan.outcome !== "planned" };
       fill(this.dialog.body, this.doubt(), warning, this.describe(plan, request));
       const apply = button("Apply", () => this.apply(request, plan.plan), properties);
@@ -84,6 +88,7 @@ class PlanDialog {
   }
 
   describe(plan, request) {
+    if (changedOnlyByOthers(plan)) return caveats(plan);
     this.hadConflicts ||= plan.conflicts.length > 0;
     if (plan.outcome === "nothing" && !this.hadConflicts) {
       return [empty("Nothing to take back", "This would change no files."), caveats(plan)];

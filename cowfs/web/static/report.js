@@ -2,9 +2,9 @@
 
 import { layoutButton } from "./diff.js";
 import { h } from "./dom.js";
-import { gitEvents, units } from "./effects.js";
+import { gitEvents, meanwhile, units } from "./effects.js";
 import { diffBody, fileCard } from "./file.js";
-import { number, plural, refKind, shownPath, title, visible } from "./format.js";
+import { number, plural, refKind, shownPath, title, visible, writers } from "./format.js";
 import { secretCover } from "./secrets.js";
 import { badge, button, counts, gapsNotice, load, notice, pager, problems } from "./widgets.js";
 
@@ -34,15 +34,19 @@ function listed(targets, describe) {
   return [h("ul.targets", {}, targets.slice(0, FEW).map(item)), targets.length > FEW && rest];
 }
 
-// A person's own edits come first, as they are what a restore takes back without being asked to.
+// Changes that no agent made come first, as a restore takes them back without being asked to.
 export function targetList({ action, targets }) {
   const restores = targets.filter(({ ref }) => refKind(ref) === "restore");
-  const byHand = targets.filter((target) => !target.marked && !restores.includes(target));
-  const turns = targets.filter((target) => target.marked && !restores.includes(target));
-  const files = ({ paths = [] }) => paths.map((path) => [h("code", {}, shownPath(path)), " "]);
-  const heading = `This ${action === "restore" ? "also " : ""}takes back edits made by hand`;
+  const isAgents = (target) => target.marked || target.started_by;
+  const unmarked = targets.filter((target) => !isAgents(target) && !restores.includes(target));
+  const turns = targets.filter((target) => isAgents(target) && !restores.includes(target));
+  const files = (target) => [
+    `${writers(target)} `,
+    (target.paths ?? []).map((path) => [h("code", {}, shownPath(path)), " "]),
+  ];
+  const heading = `This ${action === "restore" ? "also " : ""}takes back changes made outside any turn`;
   return [
-    byHand.length > 0 && notice("warn", heading, listed(byHand, files)),
+    unmarked.length > 0 && notice("warn", heading, listed(unmarked, files)),
     turns.length + restores.length > 0 &&
       h(
         "div",
@@ -59,6 +63,7 @@ export function caveats(report) {
     report.failures.length > 0 && notice("bad", failed, problems(report.failures)),
     report.left.length > 0 &&
       notice("warn", report.dry_run ? "This will stay changed" : "This stays changed", problems(report.left)),
+    meanwhile(report.meanwhile),
     report.passed_over.length > 0 &&
       notice(
         "info",

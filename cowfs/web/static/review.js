@@ -5,8 +5,8 @@ import { Cards } from "./changes.js";
 import { openCommit } from "./commit.js";
 import { layoutButton } from "./diff.js";
 import { fill, h } from "./dom.js";
-import { gitEvents, refusals } from "./effects.js";
-import { plural, refKind, SESSION, shownPath, title, visible, when } from "./format.js";
+import { gitEvents, meanwhile, refusals } from "./effects.js";
+import { plural, refKind, SESSION, shownPath, title, visible, when, writers } from "./format.js";
 import { openPlan } from "./plan.js";
 import { amend, link, packed, recall, remember, unpacked } from "./route.js";
 import { labels, offerLabels } from "./secrets.js";
@@ -109,6 +109,7 @@ export class Review {
       interruption(shown),
       gapsNotice(shown),
       refusals(shown.refused),
+      meanwhile(shown.meanwhile),
       gitEvents(shown.git),
       within && h("p.scope", {}, "Only", h("code", {}, shownPath(within)), showAll),
       paging(),
@@ -139,6 +140,7 @@ export class Review {
         {},
         h("strong.kind", {}, this.name),
         session && this.kind !== "session" && h("a.badge", toSession, visible(session)),
+        !shown.marked && badge(writers(shown), "person"),
         when(shown.started),
         counts(shown.counts),
         coverageBadge(shown.coverage) ?? badge("fully covered", "good"),

@@ -3,7 +3,7 @@
 import { call } from "./api.js";
 import { fill, h } from "./dom.js";
 import { Filters } from "./filters.js";
-import { rangeOf, refKind, SESSION, title, visible, when } from "./format.js";
+import { rangeOf, refKind, SESSION, title, visible, when, writers } from "./format.js";
 import { Place } from "./place.js";
 import { address, amend, FILTERS, go, link, listing, recall, remember, route, unpacked } from "./route.js";
 import { labels, offerLabels } from "./secrets.js";
@@ -64,7 +64,7 @@ function isAmong(turn, ref) {
 }
 
 function turnEntries(turn, steps) {
-  const who = turn.marked ? badge(visible(turn.session)) : badge("by hand", "person");
+  const who = turn.marked ? badge(visible(turn.session)) : badge(writers(turn), "person");
   const worthListing = steps.length > 1 || steps.some((step) => step.label && step.label !== turn.label);
   const element = work(turn, turn.marked ? "turn" : "unmarked", who);
   element.classList.toggle("among", isAmong(turn, route().ref ?? ""));

@@ -18,8 +18,18 @@ from cowfs.patterns import readings
 MAX_CONFIG_SIZE = 64 << 10
 MIN_STORE_SIZE = 64 << 10
 SECRET_PATTERNS = (
-    *(".env", ".env.*", "*.pem", "*.key", "*.p12", "*.pfx", "*.ppk"),
-    *("id_rsa", "id_dsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_sk"),
+    *(".env.*", "*.env", ".envrc", ".envrc.*", ".flaskenv", ".dev.vars", ".secrets", "*.secret"),
+    *("*.pem", "*.key", "*.p8", "*.p12", "*.pfx", "*.ppk", "*.jks", "*.keystore", "*.keytab", "*.kdbx"),
+    *("id_rsa", "id_dsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_sk", "**/.ssh/id_*"),
+    *(".netrc", "_netrc", ".npmrc", ".pypirc", ".git-credentials", ".pgpass", ".my.cnf", ".htpasswd"),
+    *("credentials", "*credentials.json", "credentials.toml", "credentials.y*ml", "credentials.tfrc.json"),
+    *("secrets.json", "secrets.toml", "secrets.y*ml", "auth.json", "oauth_creds.json", ".claude.json"),
+    *("client_secret*.json", "service*account*.json", ".s3cfg", ".boto", ".vault-token", "rclone.conf"),
+    *("*.tfvars", "*.tfvars.json", "*.tfstate", ".terraformrc", "kubeconfig", "*.kubeconfig", ".dockercfg"),
+    *("**/.kube/config", "**/.docker/config.json", "**/gh/hosts.yml", "**/huggingface/token", "**/.gnupg/*"),
+    # Templates, public keys, source directories and translations that the patterns above would match.
+    *("!.env*.example*", "!.env*.sample*", "!.env*.template*", "!.env*.dist", "!example.env", "!sample.env"),
+    *("!*.pub", "!credentials/", "!**/locales/**/auth.json", "!**/i18n/**/auth.json"),
 )
 NEVER_REWOUND = ("~/.cache", "$XDG_CACHE_HOME", "~/.npm")
 

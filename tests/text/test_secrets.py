@@ -1,8 +1,12 @@
+import shlex
+
 import pytest
 
 from cowfs.capture.policy import Policy
 from cowfs.settings import Settings
-from cowfs.text.secrets import mask
+from cowfs.text.secret_labels import mask_arguments, mentions_a_secret_file
+from cowfs.text.secret_names import SecretNames
+from cowfs.text.secrets import mask, mask_contents, mask_patch
 
 # Joined here, so that no scanner takes this file for a leak.
 TAIL = "4eC39HqLyjWDarjtT1zdp7dc"
@@ -65,3 +69,95 @@ def test_backups_of_secret_files_are_secret():
     assert [name for name in backups if not policy.is_secret(name.encode())] == []
     others = ["env~", "main.py.bak", "id_rsa.pub", "id_rsa.pub~", "~", ".bak", ".environment"]
     assert [name for name in others if policy.is_secret(name.encode())] == []
+
+
+def test_common_credential_files_are_secret_and_their_templates_are_not():
+    is_secret = SecretNames(Settings().secret_patterns)
+    secret = (
+        "../home/.aws/credentials .codex/auth.json .envrc a/.npmrc .netrc prod.env x.auto.tfvars .env.local"
+    )
+    secret += " .docker/config.json .git-credentials terraform.tfstate.backup config/secrets.yml .ssh/id_work"
+    assert [name for name in secret.split() if not is_secret(name)] == []
+    others = ".env.example .env.local.sample example.env .env.template~ config.json src/credentials/load.py"
+    others += " locales/en/auth.json terraform.tfvars.example secrets.py .ssh/id_work.pub"
+    assert [name for name in others.split() if is_secret(name)] == []
+
+
+def test_a_users_patterns_follow_gitignore():
+    is_secret = SecretNames(["/top", "vault/", "a/**", "[!x]y", r"\#z", "!a/open"])
+    assert all(map(is_secret, ["top", "b/vault/c", "a/b/c", "zy", "#z"]))
+    assert not any(map(is_secret, ["b/top", "vault", "xy", "a/open"]))
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "masked"),
+    [
+        ("a.py", 'db_password: str = "open sesame"  # why', 'db_password: str = "***"  # why'),
+        ("a.js", "headers['apiKey'] = 'abc';", "headers['apiKey'] = '***';"),
+        ("a.go", f'use("sk_live_{TAIL}", "mysql://me:abc@db")', 'use("***", "mysql://me:***@db")'),
+        ("a.json", '{"client_secret": "abc", "user": "me"}', '{"client_secret": "***", "user": "me"}'),
+        ("a.yml", "password: open sesame\r\nsecrets:\r\n  - a", "password: ***\r\nsecrets:\r\n  - a"),
+        ("copy", "export MAIL_PW=abc\nHOST=mail", "export MAIL_PW=***\nHOST=mail"),
+        ("copy", "machine host login me password abc", "machine host login me password ***"),
+        ("pom.xml", "<db.password>abc</db.password>", "<db.password>***</db.password>"),
+        ("a.sh", "login --password abc -v", "login --password *** -v"),
+        (
+            "a",
+            "-----BEGIN PRIVATE" + " KEY-----\n" + "a" * 20 + "\nab==",
+            "-----BEGIN PRIVATE" + " KEY-----\n***\n***",
+        ),
+        ("a", "Aaaaaaaaaaaaaaa1" * 4, "***"),
+    ],
+)
+def test_credentials_in_files_are_masked(path, text, masked):
+    assert mask_contents(text, path) == masked
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("a.py", 'token = other\nkey = cache.key(name)\npassword = ""\nif token == "x": pass'),
+        ("a.yml", "token: ${{ secrets.TOKEN }}\nauth: true\npassword: $PASSWORD"),
+        ("lock.json", f'"integrity": "sha512-{TAIL}{TAIL}=="'),
+        ("a.md", "The password is asked for once. See basic usage."),
+    ],
+)
+def test_ordinary_contents_are_left_alone(path, text):
+    assert mask_contents(text, path) == text
+
+
+def test_a_patch_is_masked_by_the_type_of_each_file():
+    def patch(name, value):
+        return f"diff --git a/{name} b/{name}\n--- a/{name}\n+++ b/{name}\n@@ -1 +1 @@\n-token = {value}\n+\n"
+
+    assert mask_patch(patch("a.py", "x") + patch("a.ini", "x")) == patch("a.py", "x") + patch("a.ini", "***")
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        "sed -i s/quince/medlar/ .env",
+        "cd api && sed -i -e 's|quince|medlar|g' ./.env.local",
+        "echo MAIL=quince >>.env",
+        "printf '%s\\n' quince | tee ~/.netrc",
+        "Bash: grep quince prod.env",
+        "cat >.env <<'EOF'\nquince\nmedlar\nEOF",
+        "tee .env <<< quince",
+        shlex.join(["sh", "-c", "tool 'quince medlar' > .env"]),
+        shlex.join(["python", "-c", "open('.env', 'w').write('quince')"]),
+        'Put "quince" in .env.',
+    ],
+)
+def test_a_label_that_mentions_a_secret_file_keeps_the_name_and_no_value(label):
+    is_secret = SecretNames(Settings().secret_patterns)
+    assert mentions_a_secret_file(label, is_secret)
+    masked = mask_arguments(label, is_secret)
+    assert "quince" not in masked and "medlar" not in masked
+    assert mentions_a_secret_file(masked, is_secret)
+
+
+@pytest.mark.parametrize(
+    "label", ["Don't commit .env, it's mine", "cp .env.example .env", "echo .env >>.gitignore"]
+)
+def test_a_label_with_no_value_is_left_alone(label):
+    assert mask_arguments(label, SecretNames([".env"])) == label

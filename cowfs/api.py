@@ -37,6 +37,7 @@ class Problem(TypedDict):
 class GitCommit(TypedDict):
     id: str
     subject: str
+    masked: NotRequired[bool]
     dropped: bool  # else the ref gains it
 
 
@@ -283,6 +284,8 @@ FileDiff = TypedDict(
 
 
 class Diff(TypedDict):
+    outcome: Literal["done", "partial"]  # partial where this page's patch lacks a change, or there are gaps
+    gaps: list[Gap]  # changes that were not recorded
     id: int | str
     patch: str
     files: list[FileDiff]

@@ -42,6 +42,8 @@ class DiffOptions(ShowOptions, total=False):
     stat: bool
     hunks: bool
     contents: bool
+    names: bool
+    no_undone: bool
     binary: bool
     max_bytes: int
 
@@ -66,6 +68,17 @@ def _may_be_in_a_worktree(directory: str) -> bool:
     if os.path.isdir(f"{directory}/.git/worktrees") or os.path.isfile(f"{directory}/.git"):
         return True
     return directory != "/" and _may_be_in_a_worktree(os.path.dirname(directory))
+
+
+def join_diff(pages: Iterator[api.Diff]) -> api.Diff:
+    every = list(pages)
+    return {
+        **every[0],
+        "outcome": "partial" if any(page["outcome"] == "partial" for page in every) else "done",
+        "patch": "".join(page["patch"] for page in every),
+        "files": [file for page in every for file in page["files"]],
+        "next": None,
+    }
 
 
 class Client:
@@ -232,7 +245,18 @@ class Client:
     def diff(
         self, ref: Ref | None = None, paths: Sequence[str] = (), **options: Unpack[DiffOptions]
     ) -> api.Diff:
-        return cast(api.Diff, self.call("diff", {"ref": ref, "paths": list(paths), **options}))
+        """The whole patch, or one page where the options ask for one. `outcome` says if it lacks a change."""
+        params = {"ref": ref, "paths": list(paths), **options}
+        first = cast(api.Diff, self.call("diff", params))
+        is_one_page = options.keys() & {"offset", "limit", "max_bytes"}
+        return first if is_one_page else join_diff(self.diff_pages(first, params))
+
+    def diff_pages(self, first: api.Diff, params: Mapping[str, object]) -> Iterator[api.Diff]:
+        """`first`, which the method `diff` gave for `params`, and the pages that follow it."""
+        yield (page := first)
+        while page["next"] is not None:
+            # By its id, as `last` may come to mean another turn between two pages.
+            yield (page := self.call("diff", {**params, "ref": first["id"], "offset": page["next"]}))
 
     def blame(
         self,
@@ -339,11 +363,20 @@ class Client:
         return bisect.bisect(self, run, good, bad, on_trial)
 
     def commit(
-        self, ref: Ref, paths: Sequence[str] = (), *, message: str | None = None, dry_run: bool = False
+        self,
+        ref: Ref,
+        paths: Sequence[str] = (),
+        *,
+        message: str | None = None,
+        dry_run: bool = False,
+        secrets: bool = False,
+        trust_hooks: bool = False,
+        on_output: Callable[[str], None] = lambda line: None,
     ) -> results.Committed:
-        from cowfs.past.commit import commit
+        """`on_output` is given each line that git's hooks print."""
+        from cowfs.past.commit import Options, commit
 
-        return commit(self, ref, paths, message, dry_run)
+        return commit(self, ref, paths, Options(message, dry_run, secrets, trust_hooks, on_output))
 
     def quarantine(self, session: str | None = None) -> api.Quarantine:
         return cast(api.Quarantine, self.call("quarantine.list", {"session": session}))

@@ -35,6 +35,9 @@ def fill_in(method: str, result: dict[str, Any]) -> None:
     """Gives an older daemon's answer the fields that it lacks, so that `log` and `undo` work with it."""
     if method == "log":
         result.setdefault("unmounted", [])
+    elif method == "diff" and "outcome" not in result:
+        is_whole = not any("omitted" in file for file in result["files"])
+        result.update(outcome="done" if is_whole else "partial", gaps=[])
     elif method in ("undo", "restore", "redo", "quarantine.restore") and "left" not in result:
         result.update(left=[], passed_over=[], mounted=True)
         for target in result["targets"]:

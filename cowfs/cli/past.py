@@ -18,6 +18,20 @@ from cowfs.past import results
 
 _EXIT_CODES = {"conflict": 3, "partial": 4}
 _ALL = Option("--all", "", "list every path that is not as it was", name="everything")
+_WHY_NOT_COMMITTED = {
+    "head": (
+        "it does not apply to HEAD",
+        "`cowfs commit FIRST..{turn}` includes the turns that it builds on; or name the other paths",
+    ),
+    "index": (
+        "it conflicts with what is staged",
+        "`git diff --cached` shows that; commit it, or unstage it with `git restore --staged PATH`",
+    ),
+    "programs": (
+        "an agent changed a hook, a filter or the signing program, or git's settings for them",
+        "read those files; then `cowfs undo TURN PATH` takes the change back, or --trust-hooks accepts it",
+    ),
+}
 _VERDICT_STYLES = {"good": "green", "bad": "red", "skip": "yellow"}
 
 
@@ -151,17 +165,25 @@ def _print_culprit(call: Invocation, found: results.Bisected) -> None:
     "make a git commit of just the changes of a turn, a step or a range",
     Option("--message", "MESSAGE", "the commit's message (default: the label)", short="-m", multiple=True),
     Option("--dry-run", "", "say what would be committed, and change nothing"),
+    Option("--secrets", "", "commit files that look secret too"),
+    Option("--trust-hooks", "", "run hooks, filters and the signing program though an agent changed them"),
 )
-def commit(call: Invocation, operands: list[str], message: list[str] | None, dry_run: bool) -> int:
-    """Files that git ignores are left out. Your files, later edits and what you had staged stay as they are.
-    No hook or filter is run, and the commit is not signed.
+def commit(call: Invocation, operands: list[str], message: list[str] | None, **switches: bool) -> int:
+    """It runs `git commit`, with your hooks, filters and signature. It leaves out ignored files, secret files
+    and what was undone. Your files, later edits and what you had staged stay as they are.
 
-    If the changes do not apply to HEAD, nothing is changed and it exits with 3.
+    It changes nothing, and exits with 3, if the changes do not apply to HEAD or to what is staged, or if an
+    agent changed a program that git would run.
     """
+
+    def pass_on(line: str) -> None:
+        call.err.line(line, keep="\t")
+        call.err.flush()
+
     text = "\n\n".join(message) if message else None
     with ref_and_paths(call, operands):
         paths = [call.path(operand) for operand in operands[1:]]
-        done = call.client().commit(operands[0], paths, message=text, dry_run=dry_run)
+        done = call.client().commit(operands[0], paths, message=text, on_output=pass_on, **switches)
     if call.json:
         call.print_json(done)
     else:
@@ -172,16 +194,14 @@ def commit(call: Invocation, operands: list[str], message: list[str] | None, dry
 def _print_commit(call: Invocation, done: results.Committed) -> None:
     out, what = call.out, titled(done["ref"])
     if done["conflicts"]:
-        out.line((f"Cannot commit {what}: it does not apply to HEAD. Nothing was changed.", "red"))
+        cause, hint = _WHY_NOT_COMMITTED[done["cause"]]
+        out.line((f"Cannot commit {what}: {cause}. Nothing was changed.", "red"))
         listing.print_problems(out, "conflict", "red", done["conflicts"], everything=False)
         turn = shell_word(str(done["ref"]).rpartition("..")[2])
-        call.hint(
-            f"`cowfs commit FIRST..{turn}` includes the turns that it builds on; or name the other paths",
-            out,
-        )
+        call.hint(hint.format(turn=turn), out)
         return
     if not done["paths"]:
-        out.line(f"Nothing to commit: HEAD has all that {what} changed, ignored files aside.")
+        out.line(f"Nothing to commit: what {what} changed is in HEAD, ignored, undone or left out.")
     else:
         verb = f"Committed {what} as {done['commit'][:7]}" if done["commit"] else f"Would commit {what}"
         subject = done["message"].partition("\n")[0]
@@ -191,3 +211,4 @@ def _print_commit(call: Invocation, done: results.Committed) -> None:
         if len(done["paths"]) > listing.SHORT_LIST:
             out.line((f"  ... and {len(done['paths']) - listing.SHORT_LIST:,} more", "dim"))
     listing.print_problems(out, "left out", "yellow", done["left_out"], everything=False)
+    listing.print_problems(out, "passed over", "dim", done["passed_over"], everything=False)

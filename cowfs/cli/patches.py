@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import stat as file_modes
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,10 +17,11 @@ from cowfs.cli.options import ALL, NO_IGNORED, SECRETS, Option
 from cowfs.cli.phrases import counted, size
 from cowfs.cli.refs import ref_and_paths, with_any_ref
 from cowfs.cli.terminal import Stream
-from cowfs.client import Client
+from cowfs.client import join_diff
 
 _FILES_PER_PAGE = 2000
 _BAR_WIDTH = 30
+_INCOMPLETE = 4
 
 
 @command(
@@ -41,7 +43,10 @@ def diff(
     secrets: bool,
     everything: bool,
 ) -> int:
-    """Where others changed a file in between, the patch holds only this work's lines, or warns."""
+    """Where others changed a file in between, the patch holds only this work's lines, or warns.
+
+    It exits with 4, and names them, if the patch lacks some changes.
+    """
     for_a_person = not call.json and (call.out.is_terminal or stat)
     options = {
         "stat": stat,
@@ -55,17 +60,18 @@ def diff(
     client = call.client()
     with ref_and_paths(call, with_any_ref(call, operands) if session else operands) as params:
         first: api.Diff = client.call("diff", params | options)
-    # By its id, as `last` may come to mean another turn between two pages.
-    pages = _pages(client, first, params | options | {"ref": first["id"]})
+    pages = client.diff_pages(first, params | options)
+    files: list[api.FileDiff] = []
     if call.json:
-        call.print_json(_joined(pages))
-    elif stat:
-        whole = _joined(pages)
+        call.print_json(whole := join_diff(pages))
+        return _INCOMPLETE if whole["outcome"] == "partial" else 0
+    if stat:
+        whole = join_diff(pages)
         with pager(call.out) as out:
             print_stat(out, whole["files"], whole["folded"], whole["total"])
         warn_of_omissions(call, [file for file in whole["files"] if "shared" in file])
-    elif first["total"] or first["folded"]:
-        files: list[api.FileDiff] = []
+        return 0
+    if first["total"] or first["folded"]:
         with pager(call.out) as out:
             for page in pages:
                 print_patch(out, page["patch"])
@@ -73,9 +79,24 @@ def diff(
             if for_a_person:
                 listing.print_folded(out, first["folded"], "Not shown: ")
         warn_of_omissions(call, files)
-    elif for_a_person:
+    elif for_a_person and not first["gaps"]:
         call.out.line("No changes.")
-    return 0
+    for gap in first["gaps"]:
+        named = f", such as {gap['paths'][0]}" if gap["paths"] else ""
+        call.warn(f"the patch leaves out {counted(gap['count'], 'path')}{named}: {gap['reason']}")
+    return _INCOMPLETE if first["gaps"] else exit_code(call, files)
+
+
+def exit_code(call: Invocation, files: Sequence[api.FileDiff]) -> int:
+    """For a patch that has been printed.
+
+    A secret that is hidden from a reader, on a terminal or in a pipe to `less` or `grep`, is only warned of.
+    """
+    omitted = [file for file in files if "omitted" in file]
+    if all(file.get("secret") for file in omitted):
+        is_saved = file_modes.S_ISREG(os.fstat(call.out.file.fileno()).st_mode)
+        return _INCOMPLETE if omitted and is_saved else 0
+    return _INCOMPLETE
 
 
 def print_diff(call: Invocation, out: Stream, params: dict[str, object]) -> None:
@@ -83,24 +104,10 @@ def print_diff(call: Invocation, out: Stream, params: dict[str, object]) -> None
     client = call.client()
     params = params | {"binary": False, "fold": out.is_terminal, "limit": _FILES_PER_PAGE}
     first: api.Diff = client.call("diff", params)
-    for page in _pages(client, first, params):
+    for page in client.diff_pages(first, params):
         print_patch(out, page["patch"])
     listing.print_folded(out, first["folded"], "Not shown: ")
     out.line()
-
-
-def _pages(client: Client, page: api.Diff, params: dict[str, object]) -> Iterator[api.Diff]:
-    yield page
-    while page["next"] is not None:
-        page = client.call("diff", params | {"offset": page["next"]})
-        yield page
-
-
-def _joined(pages: Iterator[api.Diff]) -> api.Diff:
-    every = list(pages)
-    patch = "".join(page["patch"] for page in every)
-    files = [file for page in every for file in page["files"]]
-    return {**every[0], "patch": patch, "files": files, "next": None}
 
 
 def print_patch(out: Stream, patch: str) -> None:
@@ -123,8 +130,6 @@ def warn_of_omissions(call: Invocation, files: Sequence[api.FileDiff]) -> None:
         call.warn(f"the patch leaves out {file['path']}: {file['omitted']}")
     if len(omitted) > listing.SHORT_LIST:
         call.warn(f"it leaves out {len(omitted) - listing.SHORT_LIST:,} more (--json lists them)")
-    if any("secret" in file["omitted"] and "--secrets" not in file["omitted"] for file in omitted):
-        call.hint("--secrets shows files with secret-looking names")
 
 
 def _stat_name(file: api.FileDiff) -> str:

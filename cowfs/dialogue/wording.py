@@ -180,6 +180,7 @@ def diff(page: api.Diff) -> str:
     lines += problems(
         "Not its changes alone:", [{"path": file["path"], "reason": file["shared"]} for file in shared]
     )
+    lines += gaps(page["gaps"])
     if page["next"] is not None:
         lines.append(f"For the next page pass offset {page['next']}.")
     patch = mask_patch(page["patch"])

@@ -1,228 +1,193 @@
-"""A git commit of just some work's changes, on top of HEAD. The work tree is not touched."""
+"""A git commit of just some work's changes, on top of HEAD. This chooses the files, and git does the rest."""
 
 import base64
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cowfs import api
 from cowfs.errors import CowfsError
 from cowfs.past import results
-from cowfs.past.plumbing import Blob, Git
-from cowfs.text.merge import merge
+from cowfs.past.plumbing import Git, as_input, failure, records
+from cowfs.past.programs import Programs
+from cowfs.past.trees import File, Trees, directories_above
 
-_SYMLINK, _SUBMODULE, _PLAIN, _EXECUTABLE = b"120000", b"160000", b"100644", b"100755"
 _UNDER_WAY = {"MERGE_HEAD": "merge", "CHERRY_PICK_HEAD": "cherry-pick", "REVERT_HEAD": "revert"}
-_WHOLE_FILES = {"contents": True, "no_ignored": True, "secrets": True}
 _LONGEST_SUBJECT = 72
+_SUBMODULE = "160000"
+# Fetching this many bytes of unwanted files costs less than another call.
+_BYTES_WORTH_A_CALL = 1 << 20
+_BYTES_OF_AN_ENTRY = 1 << 10
+_NOT_ON_HEAD = "it builds on changes that HEAD lacks, or HEAD has changed the same lines"
+_STAGED_OTHERWISE = "another version of it is staged, which would reverse this commit"
 
 
-class File(NamedTuple):
-    mode: bytes
-    text: bytes
+class Options(NamedTuple):
+    message: str | None
+    dry_run: bool
+    secrets: bool
+    trust_hooks: bool
+    on_output: Callable[[str], None]
 
 
-class Edit(NamedTuple):
-    """Paths are the repository's. `source` differs from `path` in a rename."""
+class _Edit(NamedTuple):
+    """One entry of the diff, with the repository's path for each side that git is given."""
 
-    path: bytes
-    source: bytes
-    old: File | None
-    new: File | None
-
-
-class _Clash(Exception):
-    pass
+    number: int
+    file: api.FileDiff
+    old: str | None
+    new: str | None
 
 
-def _merged(base: File | None, ours: File | None, theirs: File | None) -> File | None:
-    if ours in (base, theirs):
-        return theirs
-    if base == theirs:
-        return ours
-    if base is None:
-        raise _Clash("HEAD has another file there")
-    if ours is None:
-        raise _Clash("it is not in HEAD")
-    has_link = _SYMLINK in (base.mode, ours.mode, theirs and theirs.mode)
-    text = None if theirs is None or has_link else merge(base.text, ours.text, theirs.text)
-    if theirs is None or text is None:
-        raise _Clash("it builds on changes that HEAD lacks, or HEAD has changed the same lines")
-    return File(ours.mode if theirs.mode == base.mode else theirs.mode, text)
+class _Selection:
+    """Sorts the changed files into those to commit and those to leave out."""
 
+    def __init__(self, git: Git, workspace: str, result: results.Committed) -> None:
+        self._git, self._workspace, self._result = git, workspace, result
+        self._is_foreign: dict[str, bool] = {}  # by directory
 
-class _Committer:
-    def __init__(self, git: Git, workspace: str, scratch: str) -> None:
-        self._git, self._workspace, self._scratch = git, workspace, scratch
-        self.head = git.value("rev-parse", "-q", "--verify", "HEAD^{commit}")
-        self._tree = git.tree_of(self.head)
-        self._index, is_unmerged = git.index()
-        doing = [name for ref, name in _UNDER_WAY.items() if git.value("rev-parse", "-q", "--verify", ref)]
-        if doing or is_unmerged:
-            message = f"a {(*doing, 'merge')[0]} is under way in {git.top}; nothing was committed"
-            raise CowfsError("busy", message, "finish or abort it first; `git status` says how")
-        self._has_modes = git.value("config", "--type=bool", "core.fileMode") != b"false"
-        self._texts: dict[bytes, bytes] = {}
-        self.conflicts: list[api.Problem] = []
-        self.left_out: list[api.Problem] = []
-        self.changes: dict[bytes, File | None] = {}
+    def shown(self, path: str) -> str:
+        return os.path.relpath(os.path.join(self._git.top, path), self._workspace)
 
-    def shown(self, path: bytes) -> str:
-        return os.path.relpath(os.path.join(self._git.top, os.fsdecode(path)), self._workspace)
-
-    def _ours(self, path: str) -> bytes | None:
+    def in_repository(self, path: str) -> str | None:
         """None for a path of another repository, or of none."""
         inner = os.path.relpath(os.path.join(self._workspace, path), self._git.top)
-        if inner.split("/")[0] == "..":
-            return None
-        for above in _directories(os.fsencode(inner)):
-            is_submodule = above in self._tree and self._tree[above].mode == _SUBMODULE
-            if is_submodule or os.path.lexists(os.path.join(self._git.top, os.fsdecode(above), ".git")):
+        for above in directories_above(inner):
+            if above not in self._is_foreign:
+                self._is_foreign[above] = above == ".." or os.path.lexists(f"{self._git.top}/{above}/.git")
+            if self._is_foreign[above]:
                 return None
-        return os.fsencode(inner)
+        return inner
 
-    def edits(self, files: Sequence[api.FileDiff]) -> list[Edit]:
-        found = []
-        for file in files:
-            is_moved = "from" in file and not file.get("replaced")
-            path, source = self._ours(file["path"]), self._ours(file["from" if is_moved else "path"])
-            if path is None and source is None:
-                self.left_out.append({"path": file["path"], "reason": "it is not in this repository"})
-            elif file.get("omitted") == "a special file":
-                self.left_out.append({"path": file["path"], "reason": "git keeps no special files"})
-            elif reason := file.get("omitted") or file.get("shared"):
-                self.conflicts.append({"path": file["path"], "reason": reason})
-            else:
-                old = (
-                    _file(file.get("old_data"), file.get("old_type"), file.get("old_mode"))
-                    if source
-                    else None
-                )
-                new = (
-                    _file(file.get("new_data"), file.get("new_type"), file.get("new_mode")) if path else None
-                )
-                found.append(Edit(path or source or b"", source or path or b"", old, new))
-        return self._as_stored(found)
+    def _tracked(self) -> tuple[set[str], set[str]]:
+        """The paths in HEAD or the index, and those of them whose changes git has been told to overlook."""
+        tracked = set(records(self._git.attempt("ls-tree", "-rz", "--name-only", "HEAD").stdout))
+        overlooked = set()
+        for line in records(self._git.run("ls-files", "-svz")):
+            facts, _, path = line.partition("\t")
+            tag, mode, _, stage = facts.split()
+            if stage != "0":
+                raise _under_way("merge", self._git)
+            tracked.add(path)
+            if tag == "S" or tag.islower():  # skip-worktree, or assume-unchanged
+                overlooked.add(path)
+            if mode == _SUBMODULE:
+                self._is_foreign[path] = True
+        return tracked, overlooked
 
-    def _as_stored(self, edits: list[Edit]) -> list[Edit]:
-        attributes = self._git.attributes({path for edit in edits for path in (edit.path, edit.source)})
+    def _ignored(self, paths: set[str]) -> set[str]:
+        """check-ignore refuses a path below what is now a symlink, so it is asked about the symlink."""
+        above = {directory for path in paths for directory in directories_above(path)}
+        links = {directory for directory in above if os.path.islink(f"{self._git.top}/{directory}")}
+        asked = {
+            path: "./" + min(links.intersection(directories_above(path)), key=len, default=path)
+            for path in paths
+        }
+        done = self._git.attempt(
+            "check-ignore", "--no-index", "--stdin", "-z", given=as_input(asked.values())
+        )
+        if done.returncode > 1:
+            raise failure("check-ignore", done.stderr)
+        ignored = set(records(done.stdout))
+        return {path for path in paths if asked[path] in ignored}
 
-        def stored(path: bytes, file: File | None) -> File | None:
-            if file is None or file.mode == _SYMLINK:
-                return file
-            mode = file.mode if self._has_modes else self._tree.get(path, Blob(_PLAIN, b"")).mode
-            is_converted = b"\r\n" in file.text or path in attributes
-            return File(
-                mode, self._git.as_stored(path, file.text, self._scratch) if is_converted else file.text
-            )
+    def edits(self, files: Sequence[api.FileDiff], secrets: bool) -> Iterator[_Edit]:
+        tracked, overlooked = self._tracked()
+        edits = [self._edit(number, file) for number, file in enumerate(files)]
+        ignored = self._ignored({path for edit in edits for path in (edit.old, edit.new) if path} - tracked)
+        for number, file, old, new in edits:
+            if not old and not new:
+                self._leave_out(file, "it is not in this repository")
+                continue
+            new = None if new in ignored else new
+            old = old if old in tracked or (new and old not in ignored) else None
+            if old in overlooked or new in overlooked:
+                reason = "git overlooks it (skip-worktree or assume-unchanged)"
+                self._result["passed_over"].append({"path": file["path"], "reason": reason})
+            elif new and file.get("secret") and not secrets:
+                self._leave_out(file, "it looks secret; --secrets commits it")
+            elif old or new:
+                yield _Edit(number, file, old, new)
 
-        found = []
-        for edit in edits:
-            if any(b"filter" in attributes.get(path, ()) for path in (edit.path, edit.source)):
-                reason = "it goes through a git filter, which cowfs never runs: commit it with git"
-                self.conflicts.append({"path": self.shown(edit.path), "reason": reason})
-            else:
-                found.append(
-                    edit._replace(old=stored(edit.source, edit.old), new=stored(edit.path, edit.new))
-                )
-        return found
+    def _edit(self, number: int, file: api.FileDiff) -> _Edit:
+        source = file["path"] if file.get("replaced") else file.get("from", file["path"])
+        old = self.in_repository(source) if "old_mode" in file else None
+        return _Edit(number, file, old, self.in_repository(file["path"]) if "new_mode" in file else None)
 
-    def _file_in(self, tree: dict[bytes, Blob], path: bytes) -> File | None:
-        blob = tree.get(path)
-        return File(blob.mode, self._texts.get(blob.id, blob.id)) if blob else None
+    def _leave_out(self, file: api.FileDiff, reason: str) -> None:
+        self._result["left_out"].append({"path": file["path"], "reason": reason})
 
-    def plan(self, edits: Sequence[Edit]) -> None:
-        paths = {path for edit in edits for path in (edit.path, edit.source)}
-        blobs = (tree.get(path) for tree in (self._tree, self._index) for path in paths)
-        self._texts = self._git.read(blob.id for blob in blobs if blob and blob.mode != _SUBMODULE)
-        for edit in edits:
-            try:
-                self._plan_one(edit)
-            except _Clash as clash:
-                self.conflicts.append({"path": self.shown(edit.path), "reason": str(clash)})
-        self.changes = {p: file for p, file in self.changes.items() if file != self._file_in(self._tree, p)}
-        after = {*self._tree, *self.changes} - {path for path, file in self.changes.items() if file is None}
-        for path in _tangled(after):
-            reason = "HEAD has a file where it needs a directory, or the other way round"
-            self.conflicts.append({"path": self.shown(path), "reason": reason})
-
-    def _plan_one(self, edit: Edit) -> None:
-        at_source, at_path = (self._file_in(self._tree, path) for path in (edit.source, edit.path))
-        if edit.source == edit.path or (at_source is None and at_path):
-            self.changes[edit.path] = _merged(edit.old, at_path, edit.new)
-        elif at_source is None:
-            raise _Clash(f"{self.shown(edit.source)}, which it was renamed from, is not in HEAD")
-        elif at_path:
-            raise _Clash("HEAD has another file there")
-        else:
-            self.changes |= {edit.source: None, edit.path: _merged(edit.old, at_source, edit.new)}
-
-    def _staged(self) -> dict[bytes, File | None]:
-        """The index moves along with HEAD, so that what was staged is what is staged."""
-        found = {}
-        for path, file in self.changes.items():
-            with suppress(_Clash):
-                found[path] = _merged(self._file_in(self._tree, path), self._file_in(self._index, path), file)
-        after = {*self._index, *found} - {path for path, file in found.items() if file is None}
-        for top in _tangled(after):
-            found = {path: file for path, file in found.items() if not (path + b"/").startswith(top + b"/")}
-        return found
-
-    def commit(self, message: str) -> bytes:
-        git, staged = self._git, self._staged()
-        git.run("var", "GIT_AUTHOR_IDENT")
-        texts = list({file.text for each in (self.changes, staged) for file in each.values() if file})
-        ids = dict(zip(texts, git.write(texts, self._scratch), strict=True))
-
-        def blobs(files: dict[bytes, File | None]) -> dict[bytes, Blob | None]:
-            return {path: Blob(file.mode, ids[file.text]) if file else None for path, file in files.items()}
-
-        index = f"{self._scratch}/index"
-        apart = {b"GIT_INDEX_FILE": os.fsencode(index)}
-        git.run("read-tree", self.head or b"--empty", variables=apart)
-        git.stage(blobs(self.changes), index)
-        tree = git.run("write-tree", variables=apart).strip()
-        parents = [b"-p", self.head] if self.head else []
-        text = message.encode(errors="surrogateescape")
-        made = git.run("commit-tree", "--no-gpg-sign", *parents, tree, given=text + b"\n").strip()
-        git.stage(blobs(staged))
-        try:
-            git.run(
-                "update-ref", "-m", b"commit: " + text.partition(b"\n")[0], "HEAD", made, self.head or b""
-            )
-        except BaseException:
-            git.stage({path: self._index.get(path) for path in staged})
-            raise
-        return made
+    def gaps(self, shown: api.Show) -> None:
+        """Names what the work changed with no record, unless git ignores it anyway."""
+        for gap in shown["gaps"]:
+            inner = {path: self.in_repository(path) for path in gap["paths"]}
+            ignored = self._ignored({path for path in inner.values() if path})
+            for path in gap["paths"] or [""]:
+                if inner.get(path) not in ignored:
+                    self._result["left_out"].append({"path": path, "reason": gap["reason"]})
 
 
-def _directories(path: bytes) -> Iterator[bytes]:
-    while path := path.rpartition(b"/")[0]:
-        yield path
+def _under_way(operation: str, git: Git) -> CowfsError:
+    message = f"a {operation} is under way in {git.top}; nothing was committed"
+    return CowfsError("busy", message, "finish or abort it first; `git status` says how")
 
 
-def _tangled(paths: set[bytes]) -> list[bytes]:
-    """Those that are files, and that others need as directories."""
-    directories = {path.rpartition(b"/")[0] for path in paths}
-    return sorted(paths & {*directories, *(above for path in directories for above in _directories(path))})
-
-
-def _file(data: str | None, kind: str | None, mode: str | None) -> File | None:
-    if data is None:
-        return None
-    git_mode = _SYMLINK if kind == "symlink" else _EXECUTABLE if int(mode or "0", 8) & 0o100 else _PLAIN
-    return File(git_mode, base64.b64decode(data))
-
-
-def _files(client: results.Service, ref: int | str, paths: Sequence[str]) -> list[api.FileDiff]:
+def _pages(
+    client: results.Service, params: dict[str, object], start: int, end: int | None
+) -> list[api.FileDiff]:
     files: list[api.FileDiff] = []
-    offset: int | None = 0
-    while offset is not None:
-        page = client.call("diff", {"ref": ref, "paths": list(paths), "offset": offset, **_WHOLE_FILES})
+    offset: int | None = start
+    while offset is not None and (end is None or offset < end):
+        page = client.call("diff", {**params, "offset": offset, "limit": end and end - offset})
         files, offset = files + page["files"], page["next"]
     return files
+
+
+def _with_contents(
+    client: results.Service, params: dict[str, object], files: Sequence[api.FileDiff], edits: Sequence[_Edit]
+) -> Iterator[_Edit]:
+    """Fetches runs of the listing, so that an ignored `node_modules` in between is never read."""
+    runs: list[list[_Edit]] = []
+    for edit in edits:
+        between = files[runs[-1][-1].number + 1 : edit.number] if runs else []
+        cost = sum(_BYTES_OF_AN_ENTRY + each.get("old_size", 0) + each.get("new_size", 0) for each in between)
+        if not runs or cost > _BYTES_WORTH_A_CALL:
+            runs.append([])
+        runs[-1].append(edit)
+    for run in runs:
+        fetched = _pages(
+            client, params | {"contents": True, "secrets": True}, run[0].number, run[-1].number + 1
+        )
+        by_path = {file["path"]: file for file in fetched}
+        for edit in run:
+            if edit.file["path"] not in by_path:
+                raise CowfsError("busy", "that turn is still changing files", "commit it once it has ended")
+            yield edit._replace(file=by_path[edit.file["path"]])
+
+
+def _file(data: str, mode: str, kind: api.FileType) -> File:
+    return File(base64.b64decode(data), int(mode, 8), kind == "symlink")
+
+
+def _sides(
+    edits: Iterator[_Edit], result: results.Committed
+) -> tuple[dict[str, File | None], dict[str, File | None]]:
+    """Every path that the work changed, as it found it and as it left it."""
+    before: dict[str, File | None] = {}
+    after: dict[str, File | None] = {}
+    for _, file, old, new in edits:
+        if file.get("omitted") == "a special file":
+            result["left_out"].append({"path": file["path"], "reason": "git keeps no special files"})
+        elif reason := file.get("omitted") or file.get("shared"):
+            result["conflicts"].append({"path": file["path"], "reason": reason})
+        else:
+            if old:
+                before[old] = _file(file["old_data"], file["old_mode"], file["old_type"])
+            if new:
+                after[new] = _file(file["new_data"], file["new_mode"], file["new_type"])
+    absent: dict[str, File | None] = dict.fromkeys([*before, *after])
+    return absent | before, absent | after
 
 
 def _default_message(client: results.Service, shown: api.Show) -> str:
@@ -242,8 +207,9 @@ def _default_message(client: results.Service, shown: api.Show) -> str:
 
 
 def commit(
-    client: results.Service, ref: int | str, paths: Sequence[str], message: str | None, dry_run: bool
+    client: results.Service, ref: int | str, paths: Sequence[str], options: Options
 ) -> results.Committed:
+    message = options.message
     if message is not None and (not message.strip() or "\0" in message):
         raise CowfsError("usage", "the message is empty, or holds a NUL", "leave it out to use the label")
     shown: api.Show = client.call("show", {"ref": ref, "paths": list(paths), "limit": 0})
@@ -252,33 +218,70 @@ def commit(
             "no_such_path", f"{ref} changed none of those paths", f"`cowfs show {ref}` lists them"
         )
     git = Git(client.directory)
-    message = message.strip() if message else _default_message(client, shown)
-    with tempfile.TemporaryDirectory(prefix="cowfs-") as scratch:
-        workspace = client.call("status")["workspace"]
-        committer = _Committer(git, workspace, scratch)
-        committer.plan(committer.edits(_files(client, shown["id"], paths)))
-        left_out = committer.left_out + list(_gaps(git, workspace, shown))
-        branch = git.value("symbolic-ref", "-q", "--short", "HEAD")
-        result: results.Committed = {
-            "outcome": "conflict" if committer.conflicts else "planned" if committer.changes else "nothing",
-            "ref": shown["id"],
-            "commit": None,
-            "branch": os.fsdecode(branch) if branch else None,
-            "message": message,
-            "paths": sorted(map(committer.shown, committer.changes)),
-            "conflicts": committer.conflicts,
-            "left_out": left_out,
-        }
-        if result["outcome"] == "planned" and not dry_run:
-            result["commit"], result["outcome"] = committer.commit(message).decode(), "done"
-    if left_out and not dry_run and result["outcome"] != "conflict":
+    for name, operation in _UNDER_WAY.items():
+        if git.value("rev-parse", "-q", "--verify", name):
+            raise _under_way(operation, git)
+    result: results.Committed = {
+        "outcome": "nothing",
+        "ref": shown["id"],
+        "commit": None,
+        "branch": git.value("symbolic-ref", "-q", "--short", "HEAD"),
+        "message": message.strip() if message else _default_message(client, shown),
+        "paths": [],
+        "conflicts": [],
+        "left_out": [],
+        "passed_over": [],
+    }
+    _commit(client, git, shown, paths, options, result)
+    if result["conflicts"]:
+        result["outcome"] = "conflict"
+    elif result["left_out"] and not options.dry_run:
         result["outcome"] = "partial"
+    elif result["paths"]:
+        result["outcome"] = "planned" if options.dry_run else "done"
     return result
 
 
-def _gaps(git: Git, workspace: str, shown: api.Show) -> Iterator[api.Problem]:
-    """What the work changed with no record, unless git ignores it anyway."""
-    for gap in shown["gaps"]:
-        for path in gap["paths"] or [""]:
-            if not path or git.attempt("check-ignore", "-q", "--", os.path.join(workspace, path)).returncode:
-                yield {"path": path, "reason": gap["reason"]}
+def _commit(
+    client: results.Service,
+    git: Git,
+    shown: api.Show,
+    paths: Sequence[str],
+    options: Options,
+    result: results.Committed,
+) -> None:
+    """Fills in `result`, and stops at the first kind of conflict."""
+    status: api.Status = client.call("status")
+    selection = _Selection(git, status["workspace"], result)
+    params: dict[str, object] = {"ref": shown["id"], "paths": list(paths), "no_undone": True}
+    files = _pages(client, params | {"names": True}, 0, None)
+    edits = list(selection.edits(files, options.secrets))
+    selection.gaps(shown)
+    if not edits:
+        return
+    if not options.trust_hooks:
+        directories = {above for edit in edits for above in directories_above(edit.new or edit.old or "")}
+        if untrusted := Programs(git, directories).changed_by_agents(client, status):
+            result["conflicts"], result["cause"] = untrusted, "programs"
+            return
+    before, after = _sides(_with_contents(client, params, files, edits), result)
+    with tempfile.TemporaryDirectory(prefix="cowfs-") as scratch:
+        trees = Trees(git, scratch)
+        new = trees.merge(trees.head_with(before), trees.head, trees.head_with(after))
+        result["conflicts"] += [
+            {"path": selection.shown(path), "reason": _NOT_ON_HEAD} for path in new.conflicts
+        ]
+        if result["conflicts"]:
+            result["cause"] = "head"
+            return
+        staged = trees.merge(trees.head, trees.staged, new.tree)
+        if staged.conflicts:
+            result["cause"] = "index"
+            result["conflicts"] = [
+                {"path": selection.shown(path), "reason": _STAGED_OTHERWISE} for path in staged.conflicts
+            ]
+            return
+        tree = new.tree
+        if tree != trees.head and not options.dry_run:
+            result["commit"], tree = trees.commit(tree, staged.tree, result["message"], options.on_output)
+        result["paths"] = sorted(map(selection.shown, trees.differences(trees.head, tree)))

@@ -66,7 +66,10 @@ class Committed(TypedDict):
     message: str
     paths: list[str]
     conflicts: list[Problem]
+    # With conflicts: they are with HEAD, with the index, or changes by an agent to what git runs.
+    cause: NotRequired[Literal["head", "index", "programs"]]
     left_out: list[Problem]  # ignored files aside
+    passed_over: list[Problem]  # files that git has been told to overlook
 
 
 class View(TypedDict):

@@ -118,6 +118,8 @@ class Diff(Patch):
     no_ignored: bool = False
     mark_ignored: bool = False
     contents: bool = False
+    names: bool = False
+    no_undone: bool = False
 
 
 class Read(Params):

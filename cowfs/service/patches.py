@@ -64,7 +64,10 @@ def page(workspace: Workspace, reader: Reader, peer: Peer, listed: Listing, give
             texts += [] if given.hunks or _wants_contents(given) else [text]
         files.append(file)
     following = given.offset + len(files)
+    lacks_some = any("omitted" in file or (file["binary"] and not given.binary) for file in files)
     return {
+        "outcome": "partial" if lacks_some and not given.stat else "done",
+        "gaps": [],
         "id": 0,
         "patch": os.fsdecode(b"".join(texts)),
         "files": files,
@@ -89,6 +92,8 @@ def _one_file(
 ) -> tuple[bytes, api.FileDiff]:
     """Its entry, and its patch or whatever else it takes of the page."""
     entry = _entry(pair)
+    if isinstance(given, params.Diff) and given.names:
+        return b"", {**entry, "secret": True} if _is_secret(secrecy, pair) else entry
     files = [file for file in (pair.old, pair.new) if file]
     withhold = None
     if not pair.same_contents or _wants_contents(given):

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from stat import S_IFDIR, S_IFLNK, S_IFREG
 
 from cowfs import api
+from cowfs.capture.policy import UNCERTAIN
 from cowfs.errors import CowfsError
 from cowfs.history import refs, telling
 from cowfs.history.deltas import Delta
 from cowfs.history.gitevents import events_of
-from cowfs.history.reader import Reader
+from cowfs.history.reader import Reader, is_under, unrecorded
 from cowfs.history.refs import Work
 from cowfs.history.secrecy import Secrecy
 from cowfs.history.snapshot import Snapshot
@@ -21,7 +22,7 @@ from cowfs.service.sieve import Sieve
 from cowfs.service.subjects import Subject
 from cowfs.service.workspace import Peer, Workspace, forbidden
 from cowfs.store.chunks import Unavailable
-from cowfs.store.records import Summary
+from cowfs.store.records import Gap, Summary
 
 _DAMAGED = Summary(0, 0, 0, "none", True)
 _MOST_STEPS_COUNTED = 200
@@ -156,12 +157,13 @@ def diff_of(
     sieve = Sieve(reader, workspace.path, given.no_ignored)
     # Pairing every file again for each page would take quadratic time.
     steps = [(step.id, step.last) for step in subject.steps]
-    key = (steps, subject.start, subject.end, list(paths), given.fold, given.no_ignored)
+    key = (steps, subject.start, subject.end, list(paths), given.fold, given.no_ignored, given.no_undone)
     kept = workspace.recent.listing
     if given.offset and kept and kept[0] == key:
         listed: patches.Listing = kept[1]
     else:
-        deltas, start = subject.deltas(reader), subject.first_change
+        deltas = subject.standing_deltas(reader) if given.no_undone else subject.deltas(reader)
+        start = subject.first_change
         found = pairs.of_deltas(reader, deltas, sieve.chosen(deltas, paths, start), start, sieve.passes)
         listed = patches.listing(found, given, paths)
     result = patches.page(workspace, reader, peer, listed, given)
@@ -172,10 +174,26 @@ def diff_of(
         )
         workspace.recent.listing = (key, listed) if is_of_records else None
     result["id"] = subject.id
+    result["gaps"] = describe.gaps(_unrecorded_in(subject, paths, sieve))
+    if result["gaps"] and not given.stat:
+        result["outcome"] = "partial"
     for file in result["files"] if given.mark_ignored else ():
         if sieve.ignores.matches(os.fsencode(file["path"])):
             file["ignored"] = True
     return result
+
+
+def _unrecorded_in(subject: Subject, paths: Sequence[bytes], sieve: Sieve) -> dict[str, Gap]:
+    """The gaps that may hold a change which was asked for. A gap names only its first few paths."""
+    return {
+        reason: gap
+        for reason, gap in unrecorded(subject.steps).items()
+        if reason not in UNCERTAIN
+        and (
+            gap.count > len(gap.paths)
+            or any((not paths or is_under(path, paths)) and sieve.passes(path) for path in gap.paths)
+        )
+    }
 
 
 def cat(workspace: Workspace, peer: Peer, given: params.Cat) -> api.Bytes:

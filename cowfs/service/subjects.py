@@ -43,6 +43,16 @@ class Subject:
             return reader.deltas(self.steps)
         return reader.net(list(reader.store.changes(self.start, self.end)))
 
+    def standing_deltas(self, reader: Reader) -> Sequence[Delta]:
+        """Without what restores have taken back, and so without those restores, unless it is one itself."""
+        steps = [step for step in self.steps if not step.undone and (self.is_single or step.id[0] > 0)]
+        if len(steps) == len(self.steps) and not any(map(reader.attempts.is_partly_undone, self.works)):
+            return self.deltas(reader)
+        changes = (
+            each for each in reader.changes(steps) if not self.end or self.start <= each.seq < self.end
+        )
+        return reader.net([change for change in changes if not reader.attempts.took_back(change)])
+
     def point(self, reader: Reader, after: bool) -> int:
         if not after or self.is_a_point:
             return self.start

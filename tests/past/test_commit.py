@@ -42,10 +42,10 @@ def test_only_the_turn_is_committed(repo):
 def test_what_does_not_apply_changes_nothing(repo):
     repo.turn("sed -i 3s/.*/first/ f; echo 1 >untracked", "first")
     repo.turn("sed -i 3s/.*/second/ f; echo 2 >>untracked; echo 1 >>g", "second")
-    before = repo.tree(times=True)
+    before = repo.tree()
     refused = repo.json("commit", 2, status=3)
     assert [conflict["path"] for conflict in refused["conflicts"]] == ["f", "untracked"]
-    assert repo.tree(times=True) == before
+    assert repo.tree() == before
     repo.cowfs("commit", 2, "g", "-m", "Only g")
     repo.cowfs("commit", "1..2", "f", "untracked")
     assert repo.sh("git status -s; git log --format=%B -2").split() == ["first", "second", "Only", "g"]
@@ -62,22 +62,6 @@ def test_a_locked_index_or_a_merge_is_left_alone(repo):
         assert repo.sh("git log --format=%s; git status -s") == "0\n M f"
 
 
-def test_nothing_that_the_repository_names_is_run(repo):
-    repo.sh(
-        """printf '#!/bin/sh\\necho $0 >>%s/ran; cat' $OUT >$OUT/spy; chmod +x $OUT/spy
-        git add g; touch -d +1hour g .git/index
-        for hook in pre-commit commit-msg post-commit reference-transaction post-index-change; do
-            cp $OUT/spy .git/hooks/$hook; done
-        echo 'g filter=a=b' >.git/info/attributes; git config filter.a=b.clean $OUT/spy
-        git config core.fsmonitor $OUT/spy; git config gpg.program $OUT/spy; git config commit.gpgSign true"""
-    )
-    repo.cowfs("commit", repo.turn("echo 1 >>f"))
-    assert "filter" in repo.cowfs("commit", repo.turn("echo 1 >>g"), status=3).stdout
-    assert not (repo.out / "ran").exists()
-    repo.sh("git add g </dev/null")
-    assert (repo.out / "ran").exists()
-
-
 def test_the_first_commit_line_endings_and_other_repositories(ws):
     ws.sh("git init -q; git config core.autocrlf true; git init -q inner")
     ws.mount().turn("printf 'a\\r\\nb\\r\\n' >f; touch inner/x")
@@ -89,3 +73,138 @@ def test_the_first_commit_line_endings_and_other_repositories(ws):
         ws.sh("git cat-file -s HEAD:f; git status -s f; git log --format=%s")
         == "6\nChanges of 2.1\nChanges of 1"
     )
+
+
+def hook(name, body):
+    return f"printf '#!/bin/sh\\n%s\\n' '{body}' >.git/hooks/{name}; chmod +x .git/hooks/{name}"
+
+
+def test_the_users_hooks_filters_and_signature_apply(repo):
+    repo.sh(
+        f"""ssh-keygen -q -t ed25519 -N '' -f $OUT/key; git config gpg.format ssh
+        git config user.signingkey $OUT/key.pub; git config commit.gpgsign true
+        echo 'tr a-z A-Z' >shout; git config filter.shout.clean 'sh ./shout'
+        echo 'g filter=shout' >.gitattributes
+        {hook("pre-commit", "echo checking; echo formatted >>new; git add new")}
+        {hook("commit-msg", "echo Reviewed >>$1")}"""
+    )
+    turn = repo.turn("echo quiet >>g; echo 1 >new; git config user.name agent", "Work")
+    assert "checking" in repo.cowfs("commit", turn).stderr
+    assert repo.sh("git show HEAD:g | tail -1; git show HEAD:new").split() == ["QUIET", "1", "formatted"]
+    assert repo.sh("git log -1 --format=%B; git status -s -uno") == "Work\nReviewed"
+    assert "gpgsig" in repo.sh("git cat-file commit HEAD")
+
+
+def test_a_hook_that_refuses_leaves_the_index_as_it_was(repo):
+    repo.sh(hook("pre-commit", "echo too untidy; exit 1"))
+    turn = repo.turn("echo 1 >>f; rm gone; echo 1 >new; git add -N new")
+    before = repo.sh("git status -s; git log --oneline")
+    assert "too untidy" in repo.json("commit", turn, status=1)["error"]["message"]
+    assert repo.sh("git status -s; git log --oneline") == before
+
+
+@pytest.mark.parametrize(
+    ("change", "path"),
+    [
+        (hook("post-commit", "touch ran"), ".git/hooks/post-commit"),
+        ("rm .git/hooks/pre-commit", ".git/hooks/pre-commit"),
+        ("chmod -x .git/hooks/pre-commit", ".git/hooks/pre-commit"),
+        ("echo touch ran >>lint", "lint"),
+        ("git config core.fsmonitor 'touch ran'", ".git/config"),
+        ("git config -f included filter.x.clean 'touch ran; cat'", "included"),
+        ("git config --unset commit.gpgsign", ".git/config"),
+    ],
+)
+def test_a_program_that_an_agent_changed_is_not_run(repo, change, path):
+    repo.sh(f"echo true >lint; {hook('pre-commit', 'sh lint')}; echo 'f filter=x' >.gitattributes")
+    repo.sh("git config include.path ../included; git config commit.gpgsign false")
+    earlier = repo.turn(change)
+    turn = repo.turn("echo 1 >>f")
+    refused = repo.json("commit", turn, status=3)
+    assert (refused["cause"], [each["path"] for each in refused["conflicts"]]) == ("programs", [path])
+    assert not (repo / "ran").exists()
+    assert repo.client.commit(turn, trust_hooks=True, dry_run=True)["outcome"] == "planned"
+    repo.client.undo(earlier)
+    assert repo.client.commit(turn)["outcome"] == "done"
+
+
+def test_a_later_edit_of_the_config_does_not_vouch_for_an_agents(repo):
+    turn = repo.turn("echo 1 >>f; git config core.hooksPath elsewhere")
+    repo.sh("git config user.name me")
+    assert repo.client.commit(turn)["cause"] == "programs"
+    repo.sh("git config --unset core.hooksPath")
+    assert repo.client.commit(turn)["outcome"] == "done"
+
+
+def test_secret_ignored_and_overlooked_files_stay_out(repo):
+    repo.sh(
+        """echo '*.draft' >$OUT/ignore; git config -f $OUT/more core.excludesFile $OUT/ignore
+        git config include.path $OUT/more; git update-index --skip-worktree g
+        git update-index --assume-unchanged moved
+        echo A=1 >.envrc"""
+    )
+    turn = repo.turn("echo 1 | tee -a f g moved :a.draft .env.example; echo A=2 >.env; mv .envrc harmless")
+    done = repo.json("commit", turn, status=4)
+    assert done["paths"] == [".env.example", "f"]
+    assert [each["path"] for each in done["left_out"]] == [".env", "harmless"]
+    assert [each["path"] for each in done["passed_over"]] == ["g", "moved"]
+    repo.sh("if git cat-file -e $(git hash-object .env); then exit 1; fi")
+    assert repo.json("commit", turn, ".env", "--secrets")["paths"] == [".env"]
+
+
+@pytest.mark.parametrize("way", [["undo", "1", "g"], ["restore", "1", "g"]])
+def test_what_was_undone_stays_out(repo, way):
+    repo.turn("sed -i 1s/.*/x/ f g")
+    repo.cowfs(*way)
+    rejected = repo.turn("echo 1 >rejected")
+    repo.client.undo()
+    assert repo.client.commit(rejected)["outcome"] == "nothing"
+    assert repo.client.commit(1, dry_run=True)["paths"] == ["f"]
+    assert repo.client.commit(f"1..{rejected}")["paths"] == ["f"]
+    assert repo.sh("git status -s") == ""
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "echo 1 >new; touch empty; git add -N new empty",
+        "git mv f renamed; echo 1 >>renamed",
+        "git rm -q g; mkdir g; echo 1 >g/inner",
+        "echo 1 >>f; git add f; sed -i 1d f",
+    ],
+)
+def test_the_index_follows_the_commit(repo, script):
+    repo.cowfs("commit", repo.turn(script))
+    assert repo.sh("git status -s; git fsck --strict --no-dangling") == ""
+
+
+def test_a_staged_draft_stops_the_commit(repo):
+    turn = repo.turn("echo draft >f; git add f; echo final >f")
+    before = repo.tree()
+    assert repo.json("commit", turn, status=3)["cause"] == "index"
+    assert repo.tree() == before
+
+
+def test_crlf_that_the_index_has_is_kept(ws):
+    ws.sh("git init -q; printf 'a\\r\\nb\\r\\n' >f; git add f; git commit -qm 0")
+    ws.sh("echo '* text=auto' >.gitattributes")
+    ws.mount().cowfs("commit", ws.turn("sed -i s/b/c/ f; cp f new"))
+    assert ws.sh("git cat-file -s HEAD:f; git cat-file -s HEAD:new; git status -s -uno") == "6\n4"
+
+
+def test_a_sparse_partial_clone_fetches_nothing(ws):
+    ws.sh(
+        """git init -q $OUT/origin; cd $OUT/origin; mkdir in out; seq 30 >in/f; echo 2 >out/f
+        git add -A; git commit -qm 0
+        git config uploadpack.allowFilter true; cd -
+        git clone -q --filter=blob:none --sparse file://$OUT/origin .; git sparse-checkout set in
+        rm -r $OUT/origin
+        sed -i 1d in/f; git add in/f"""
+    )
+    ws.mount().cowfs("commit", ws.turn("echo 31 >>in/f"))
+    assert ws.sh("git ls-tree -r --name-only HEAD; git show HEAD:in/f | wc -l").split() == [
+        "in/f",
+        "out/f",
+        "31",
+    ]
+    assert ws.sh("git status -s") == "M  in/f"

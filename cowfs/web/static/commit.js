@@ -10,7 +10,7 @@ export function openCommit(name, params, { label, masked }) {
   const { body, footer, close } = openDialog(`Commit ${name}`);
   const message = h("textarea", { rows: 4, value: masked ? "" : label, ariaLabel: "Commit message" });
   const what = params.paths.length ? `the ${plural(params.paths.length, "ticked path")}` : "these changes";
-  const text = `Commits only ${what}, without ignored files. Later edits and what is staged stay as they are.`;
+  const text = `Commits only ${what}, without ignored, secret or undone files. Your hooks run. Later edits and what is staged stay as they are.`;
   const trouble = h("div");
   const confirm = button("Commit", commit, { style: "primary" });
 
@@ -32,13 +32,19 @@ export function openCommit(name, params, { label, masked }) {
   message.focus();
 }
 
-function outcome({ commit, branch, paths, conflicts, left_out: leftOut }) {
+const WHY_NOT = {
+  head: "this does not apply to HEAD",
+  index: "this conflicts with what is staged",
+  programs: "an agent changed what git runs. Undo that, or use cowfs commit --trust-hooks",
+};
+
+function outcome({ commit, branch, paths, conflicts, cause, left_out, passed_over }) {
+  const leftOut = [...left_out, ...passed_over];
   const heading = commit && `Committed ${commit.slice(0, 7)}${branch ? ` on ${visible(branch)}` : ""}`;
-  const nothing = h("p", {}, "Git has these changes already, or ignores them.");
+  const nothing = h("p", {}, "These changes are in git already, or are ignored, undone or left out.");
   return [
     commit && notice("good", heading, problems(paths.map((path) => ({ path })))),
-    conflicts.length > 0 &&
-      notice("bad", "Nothing was committed: this does not apply to HEAD", problems(conflicts)),
+    conflicts.length > 0 && notice("bad", `Nothing was committed: ${WHY_NOT[cause]}`, problems(conflicts)),
     !commit && !conflicts.length && notice("info", "Nothing to commit", nothing),
     leftOut.length > 0 && notice("info", "Left out", problems(leftOut)),
   ];

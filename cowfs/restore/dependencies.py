@@ -103,7 +103,7 @@ class DependencyTree(Unit):
             return self._stay(obstacle)
         if failures := findings.failures or bench.lost_contents(actions):
             plan.failures += failures
-            plan.notes.append((self.path, "this dependency tree stays whole as it is; install it again"))
+            plan.left.append((self.path, "this dependency tree cannot come back whole; install it again"))
             return []
         plan.notes += findings.notes
         self.bound = actions

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 
 from cowfs import api
 from cowfs.cli import listing, surroundings
@@ -11,9 +12,21 @@ from cowfs.cli.options import Option
 from cowfs.cli.phrases import counted, moment, shell_word, size, titled
 from cowfs.client import Client
 from cowfs.daemon import enabled
+from cowfs.errors import CowfsError
 from cowfs.settings import Settings
 
 _CHECK_SECONDS = 20
+_POLL_SECONDS = 0.2
+_ORIGINALS_SHOWN = 3
+_USAGE_KINDS = {
+    "originals": "originals that agents and restores destroyed",
+    "checkpoints": "what named checkpoints need",
+    "newest": "the newest turn and restore, and open turns",
+    "other_versions": "other versions of files",
+    "large_versions": "large versions that were overwritten or rotated",
+    "rebuildable": "caches and dependency trees",
+    "records": "records of changes",
+}
 _ROOT_STATES = {"always": "", "run": ", under `cowfs run` only", "missing": ", which is gone or was replaced"}
 _STATES = {
     "mounted": ("mounted and recording", "green"),
@@ -26,7 +39,7 @@ _STATES = {
     "status",
     "",
     "say whether changes are being recorded, and what is wrong",
-    Option("--check", "", "exit with 1 unless the workspace is mounted and recording"),
+    Option("--check", "", "exit with 1 unless it is mounted, recording and within its quota"),
     Option("--settings", "", "list every setting, not only those that differ from the defaults"),
     Option("--secrets", "", "show labels with their credentials unmasked"),
 )
@@ -34,12 +47,21 @@ def status(call: Invocation, check: bool, settings: bool, secrets: bool) -> int:
     client = call.client()
     if check:
         client = Client(client.directory, store=call.store, timeout=_CHECK_SECONDS)
-    found = surroundings.without(client.call("status", {"secrets": secrets or None}), [os.getpid()])
+    else:
+        client.on_expiry_notice = lambda text: None  # It is printed below, among the warnings.
+    deadline = time.monotonic() + _CHECK_SECONDS
+    found = client.call("status", {"secrets": secrets or None})
+    while check and found.get("quota") == "evicting" and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        found = client.call("status", {"secrets": secrets or None})
+    found = surroundings.without(found, [os.getpid()])
+    usage = None if check else _usage(client)
     is_recording = found.get("recording", found["mounted"])
     is_enabled = found["workspace"] in enabled.workspaces()
+    exit_code = int(check and (not is_recording or found.get("quota") == "exceeded"))
     if call.json:
-        call.print_json({**found, "enabled": is_enabled})
-        return int(check and not is_recording)
+        call.print_json({**found, "enabled": is_enabled, "usage": usage})
+        return exit_code
     out = call.out
     is_failing = found["mounted"] and not is_recording
     state = ("mounted, but NOT recording", "red") if is_failing else _STATES[found["state"]]
@@ -49,14 +71,53 @@ def status(call: Invocation, check: bool, settings: bool, secrets: bool) -> int:
         lasting = "" if is_enabled else f"; `cowfs enable {shell_word(found['workspace'])}` keeps it on"
         call.hint(f"`cowfs mount {shell_word(found['workspace'])}` mounts it{lasting}", out)
     if not check:
-        rows = _rows(found, is_enabled) + _setting_rows(found, every_one=settings)
+        rows = _rows(found, is_enabled, usage) + _setting_rows(found, every_one=settings)
         listing.print_table(out, [[[(f"  {name}", "dim")], [value]] for name, value in rows])
-    return int(check and not is_recording)
+    if usage and found["warnings"]:
+        _hint_at_releasing(call, usage, found["workspace"])
+    return exit_code
 
 
-def _rows(found: api.Status, is_enabled: bool) -> list[tuple[str, str]]:
+def _usage(client: Client) -> api.Usage | None:
+    """The rest of the status is still wanted from a busy or older daemon, a damaged store, or by a guest."""
+    try:
+        return client.usage()
+    except CowfsError:
+        return None
+
+
+def _hint_at_releasing(call: Invocation, usage: api.Usage, workspace: str) -> None:
+    for each in usage["largest"][:_ORIGINALS_SHOWN]:
+        if each["size"] * 20 >= sum(usage["bytes"].values()):
+            path = each["path"]
+            if not path.startswith(("/", "~/")):
+                path = os.path.relpath(os.path.join(workspace, path), call.directory)
+            command = f"cowfs erase {shell_word('./' * path.startswith('-') + path)} {each['ref']}"
+            call.hint(f"`{command}` releases {size(each['size'])} for good", call.out)
+
+
+def _usage_rows(usage: api.Usage) -> list[tuple[str, str]]:
+    rows = []
+    if oldest := usage["oldest"]:
+        reach = f"turn {oldest['ref']}, of {moment(oldest['time'])}"
+        if (unbroken := usage["unbroken_since"]) and unbroken != oldest:
+            reach += f"; some turns before turn {unbroken['ref']} have expired"
+        rows += [("back to", reach)]
+    filling = [f"{size(count)}: {_USAGE_KINDS[kind]}" for kind, count in usage["bytes"].items()]
+    expiring = [
+        f"{each['path']} ({counted(each['files'], 'file')}, {size(each['size'])}), which "
+        f"{titled(each['ref'])} destroyed, may expire after {moment(each['kept_until'])}"
+        for each in usage["expiring_next"][:_ORIGINALS_SHOWN]
+    ]
+    for name, lines in (("holds", filling if oldest else []), ("originals", expiring)):
+        rows += [("" if index else name, line) for index, line in enumerate(lines)]
+    return rows
+
+
+def _rows(found: api.Status, is_enabled: bool, usage: api.Usage | None) -> list[tuple[str, str]]:
     quota = f" of {size(found['max_store_size'])}" if found["max_store_size"] else ""
     rows = [("history", f"{counted(found['turns'], 'turn')}, {size(found['store_size'])}{quota}")]
+    rows += _usage_rows(usage) if usage else []
     for turn in found["open_turns"]:
         author = f"session {turn['session']}" if turn["marked"] else "unmarked"
         rows += [("open", f"{titled(turn['id'], turn['label'])}, {author}, since {moment(turn['started'])}")]

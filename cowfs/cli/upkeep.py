@@ -1,5 +1,8 @@
 """`check` and `gc`."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from cowfs import api
 from cowfs.cli import listing
 from cowfs.cli.declaring import command
@@ -33,11 +36,11 @@ def check(call: Invocation, everything: bool) -> int:
 @command(
     "gc",
     "",
-    "drop turns past their limits, and free disk",
+    "drop history past its limits, and free disk",
     Option("--all", "", "in every workspace that `cowfs workspaces` lists", name="every_one"),
 )
 def gc(call: Invocation, every_one: bool) -> int:
-    """The limits are the settings max_store_size, keep_turns and keep_age."""
+    """The limits are the settings max_store_size, keep_originals, keep_turns and keep_age."""
     if every_one:
         from cowfs.cli import workspaces
 
@@ -45,7 +48,7 @@ def gc(call: Invocation, every_one: bool) -> int:
             call,
             ("mounted", "unmounted"),
             lambda each: Client(each["path"], store=each["store"]).gc(),
-            _collected,
+            lambda result: _collected(result, with_notice=True),
         )
     result = call.client().gc()
     if call.json:
@@ -55,6 +58,11 @@ def gc(call: Invocation, every_one: bool) -> int:
     return 0
 
 
-def _collected(result: api.Collected) -> str:
+def _collected(result: Mapping[str, Any], with_notice: bool = False) -> str:
     sizes = f"{size(result['size_before'])} to {size(result['store_size'])}"
-    return f"Evicted {counted(result['evicted_turns'], 'turn')}. The store went from {sizes}."
+    evicted = counted(result["evicted_turns"], "turn")
+    if versions := result.get("expired_versions"):
+        evicted += f" and the contents of {counted(versions, 'version')}"
+    notice = result.get("expiry_notice") if with_notice else None
+    warning = f" However, {notice['text']}." if notice else ""
+    return f"Evicted {evicted}. The store went from {sizes}.{warning}"

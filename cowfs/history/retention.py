@@ -1,77 +1,101 @@
-"""Eviction, oldest first. Records go before their chunks, so a crash in between leaves only garbage."""
+"""Keeps the store within its limits: says when eviction is due, and carries it out.
+
+`eviction` chooses what goes, `expiry` removes it, and `forewarning` sees that the person hears of it first.
+"""
 
 import contextlib
 import math
+import os
 import threading
 import time
-from bisect import bisect_right
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 
-from cowfs.errors import CowfsError
-from cowfs.history import unmounted
+from cowfs.history import eviction, expiry
+from cowfs.history.eviction import LARGE_BYTES, UNREAD, Promises, Rank, Ranking, Tier
+from cowfs.history.forewarning import Forewarning, Notice
+from cowfs.history.inventory import FileVersion, Inventory
+from cowfs.history.reader import Reader
 from cowfs.history.refs import is_marked
 from cowfs.linux.pins import held
 from cowfs.settings import Settings
-from cowfs.store.keys import change_key, object_key
-from cowfs.store.records import BLOCK, HASH_SIZE, Change, Extent, Turn, block_count
+from cowfs.store.records import Extent, Turn
 from cowfs.store.store import Store
 
 PINS = "pins"
-EXPIRED = "its pre-image has expired"
-_LOW_WATER = 0.8
-_RECORD_BYTES = 200
 _SWEEP_AT_FRACTION = 8
-_UNPINNED_KEPT = 100
+_MOST_ROUNDS = 4  # Sizes are estimates, so one round may fall short.
+_PAUSE_PER_WORK = 5  # Queries wait while eviction reads the history, so it leaves them most of the time.
+_LONGEST_UNPAUSED_SECONDS = 0.5
+_NEARLY_FULL_BYTES = 2 << 30  # free, or a tenth of a smaller disk
+_MAKING_ROOM_SECONDS = 300  # For this long after the disk was nearly full, a person deletes to make room.
+_OVERSHOOT_FOR_A_NOTICE = 1.25
+_PATHS_IN_A_NOTICE = 3
+_REASONS = {Tier.REBUILDABLE: expiry.REBUILDABLE_EXPIRED, Tier.OWN_DELETION: expiry.RELEASED}
 
 
-def _weight(change: Change) -> int:
-    """An upper bound, as chunks are compressed and may be shared."""
-    total = 0
-    for extent, meta in ((change.before_blocks, change.before), (change.after_blocks, change.after)):
-        if extent and meta and extent.is_held:
-            total += min(meta.size, (extent.end - extent.first) * BLOCK)
-        elif extent and meta:
-            total += min(meta.size, sum(len(hashes) for _, hashes in extent.runs) // HASH_SIZE * BLOCK)
-    return total
-
-
-def _ends_the_search(change: Change) -> bool:
-    """Whether a version from before this change can be read without looking past it."""
-    if change.is_return or (change.unlinked and change.before_blocks and change.before_blocks.is_held):
-        return False  # Until it is folded, an inode that was moved back is read through later changes.
-    if change.before is None or (change.why_unsaved and not change.before_blocks):
-        return True
-    copies = ((change.before_blocks, change.before), (change.after_blocks, change.after))
-    return any(
-        each and meta and not each.first and each.end >= block_count(meta.size) for each, meta in copies
-    )
+@dataclass
+class Evicted:
+    turns: int = 0
+    versions: int = 0  # whose contents went, with their turn or without
 
 
 class Retention:
     """Callers hold the history lock, not the gate's."""
 
-    def __init__(self, store: Store, settings: Settings, gate_lock: threading.Lock) -> None:
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        gate_lock: threading.Lock,
+        reading: Callable[[], AbstractContextManager[Reader]],
+    ) -> None:
         self._store = store
         self._settings = settings
         self._lock = gate_lock
+        self._reading = reading
+        self.forewarning = Forewarning(store, settings.keep_originals)
         self._settled_at: tuple[int, int, int] | None = None
-        self._next_expiry = 0.0
-        self._next_eviction = 0.0
-        self._pins: list[int] | None = None
-        self.over_quota = False
+        self._used_when_settled = 0
+        self._next_expiry = 0.0 if settings.keep_age is not None else math.inf  # when time alone frees more
+        self._paused_until = 0.0
+        self._disk_was_full_at = 0.0
+        self._cleared_for: list[int] | None = None  # the pinned points at the last deletion of records
+        self.over_quota = False  # and nothing more can be evicted
 
-    def is_due(self) -> bool:
-        store, settings = self._store, self._settings
-        if settings.keep_age is not None and time.time() >= self._next_expiry:
-            return True
+    def disk_shortage(self) -> int:
+        """The bytes that the store's disk lacks to be no longer nearly full."""
+        disk = os.statvfs(self._store.directory)
+        shortage = (
+            min(disk.f_blocks * disk.f_frsize // 10, _NEARLY_FULL_BYTES) - disk.f_bavail * disk.f_frsize
+        )
+        if shortage > 0:
+            self._disk_was_full_at = time.time()
+        return max(0, shortage)
+
+    def is_making_room(self) -> bool:
+        return self.disk_shortage() > 0 or time.time() < self._disk_was_full_at + _MAKING_ROOM_SECONDS
+
+    def is_due(self, at_once: bool = False) -> bool:
+        return self._is_wanted() and (at_once or time.time() >= self._paused_until)
+
+    def _is_wanted(self) -> bool:
+        store, settings, used = self._store, self._settings, self._store.used()
         too_many = settings.keep_turns is not None and store.state.turns > settings.keep_turns
-        too_large = store.used() > settings.max_store_size
+        too_large = used > settings.max_store_size
         self.over_quota &= too_large
+        self._used_when_settled = min(self._used_when_settled, used)
+        if self.is_making_room() and used >= self._used_when_settled + LARGE_BYTES:
+            return True
+        if time.time() >= self._next_expiry:
+            return True
         return (too_many or too_large) and self._settled_at != self._situation()
 
     def seconds_until_due(self) -> float:
         """If the history does not change meanwhile."""
-        return math.inf if self._settings.keep_age is None else self._next_eviction - time.time()
+        return max(self._paused_until, 0 if self._is_wanted() else self._next_expiry) - time.time()
 
     def reconsider(self) -> None:
         self._settled_at = None
@@ -82,83 +106,217 @@ class Retention:
         growth = self._store.used() * 16 // self._settings.max_store_size
         return state.next_turn + state.next_restore, len(state.open), growth
 
-    def apply(self) -> int:
-        """Returns how many turns it evicted."""
-        store, settings = self._store, self._settings
-        with self._lock:
-            started = store.state.clock
-            still_open = set(store.state.open)
-        everything = [*store.turns(reverse=False), *store.restores(reverse=False)]
-        everything = sorted(
-            (turn for turn in everything if turn.point < started), key=lambda turn: turn.point
+    def apply(self, is_asked_for: bool = False) -> Evicted:
+        """`is_asked_for` by `gc`, which is the person's word that what they destroyed themselves may go."""
+        store, quota = self._store, self._settings.max_store_size
+        started, evicted = time.monotonic(), Evicted()
+        if store.used() > quota:
+            self._fold()
+        if store.state.garbage and store.used() > quota:
+            self.sweep()
+        self._next_expiry, is_settled = math.inf, False
+        try:
+            for _ in range(_MOST_ROUNDS):
+                situation, used = self._situation(), store.used()
+                with self._reading() as reader:
+                    has_evicted = self._evict_once(reader, evicted, is_asked_for)
+                is_pressed = store.used() > quota or self.is_making_room()
+                if (has_evicted and is_pressed) or store.state.garbage > store.used() // _SWEEP_AT_FRACTION:
+                    self.sweep()
+                    self._fold()
+                if not has_evicted or not (store.used() > quota or self.is_making_room()):
+                    is_settled = True
+                    break
+        finally:
+            took = time.monotonic() - started
+            if took > _LONGEST_UNPAUSED_SECONDS:
+                self._paused_until = time.time() + took * _PAUSE_PER_WORK
+        # What came in after the history was read has not been considered.
+        self._settled_at = situation if is_settled else None
+        self._used_when_settled = min(used, store.used())
+        self.over_quota = is_settled and store.used() > quota
+        return evicted
+
+    def _fold(self) -> None:
+        """Records count for more in the journal than in LMDB, and deleted ones count until a fold."""
+        if self._store.has_room_to_fold():
+            self._store.tables.fold_if_there_is_room()
+
+    def promises(self, reader: Reader, inventory: Inventory) -> Promises:
+        store = self._store
+        kept = [turn for turn in inventory.turns.values() if not turn.expired]
+        kept.sort(key=lambda turn: turn.point, reverse=True)
+        steps = {turn.id: store.steps(turn.id) for turn in kept}
+
+        def changed(turn: Turn) -> bool:
+            return turn.summary.changed if turn.summary else any(step.first for step in steps[turn.id])
+
+        unfinished = [turn for turn in kept if turn.ended is None or turn.point >= reader.horizon]
+        newest = [
+            *(turn for turn in unfinished if turn.kind != "unmarked"),
+            next((turn for turn in kept if is_marked(turn) and turn.ended and changed(turn)), None),
+            next((turn for turn in kept if turn.id < 0 and turn.kind != "rollback"), None),
+        ]
+        listed = [
+            *unfinished,
+            next((turn for turn in kept if turn.id > 0), None),
+            next((turn for turn in kept if turn.id > 0 and changed(turn)), None),
+        ]
+        return Promises(
+            keep_originals=self._settings.keep_originals,
+            checkpoints=[checkpoint.point for checkpoint in store.checkpoints() if checkpoint.pinned],
+            pins=held(f"{store.directory}/{PINS}"),
+            newest={turn.id for turn in newest if turn},
+            listed={turn.id for turn in listed if turn},
+            ends={turn.id: max([turn.point, *(step.last for step in steps[turn.id])]) for turn in kept},
         )
-        kept = [turn for turn in everything if not turn.expired]
-        protected = self._protected(kept) | still_open
-        candidates = [turn for turn in kept if turn.id not in protected]
-        turns_before = sum(turn.id > 0 for turn in kept)
-        excess = turns_before - settings.keep_turns if settings.keep_turns is not None else 0
-        oldest_kept = time.time() - settings.keep_age if settings.keep_age is not None else 0
-        count = 0
-        for turn in candidates:
-            if excess <= 0 and (turn.ended or 0) >= oldest_kept:
+
+    def _evict_once(self, reader: Reader, evicted: Evicted, is_asked_for: bool) -> bool:
+        """Returns whether it removed anything."""
+        store = self._store
+        used = store.used()
+        inventory = Inventory.of_everything(reader)
+        promises = self.promises(reader, inventory)
+        promises.is_disk_full = self.is_making_room()
+        turns = self._past_count_or_age(inventory, promises)
+        expiry.mark_expired(store, self._lock, turns)
+        for turn in turns:
+            del promises.ends[turn.id]
+        ranking = Ranking(inventory, promises)
+        chosen: set[Rank] = set()
+        if not turns:  # Otherwise the next round measures what those have freed.
+            ranking, chosen = self._choose(ranking, promises, used, is_asked_for)
+            turns = [inventory.turns[turn] for rank, turn in ranking.turn_at.items() if rank in chosen]
+            expiry.mark_expired(store, self._lock, turns)
+        chosen.add(UNREAD)
+        why = {
+            copy: _REASONS.get(rank[0], expiry.EXPIRED)
+            for copy, rank in ranking.of_copy.items()
+            if rank in chosen
+        }
+        lost = [v for v in inventory.versions() if any(c in why and not c.is_after for c in v.copies)]
+        ids = {turn.id for turn in turns}
+        unlisted = (version for version in inventory.versions() if version.step[0] in ids)
+        expiry.note_paths(store, inventory, [*lost, *unlisted], max(100, self._settings.max_store_size >> 14))
+        expiry.drop_copies(store, self._lock, inventory, why)
+        pinned = [*promises.checkpoints, *promises.pins]
+        if turns or (store.state.expired_before and pinned != self._cleared_for):
+            self._cleared_for = pinned
+            points = [turn.point for turn in inventory.turns.values() if not turn.expired]
+            expiry.delete_records(store, self._lock, inventory, sorted([*points, *pinned, reader.horizon]))
+        evicted.turns += sum(turn.id > 0 for turn in turns)
+        evicted.versions += len(lost)
+        return bool(turns or why)
+
+    def _past_count_or_age(self, inventory: Inventory, promises: Promises) -> list[Turn]:
+        """The turns that `keep_turns` and `keep_age` evict. The person set those, so originals go too."""
+        most, age, now = self._settings.keep_turns, self._settings.keep_age, time.time()
+        excess = sum(turn > 0 for turn in promises.ends) - most if most is not None else 0
+        candidates = [
+            inventory.turns[turn] for turn in promises.ends.keys() - promises.newest - promises.listed
+        ]
+        found = []
+        for turn in sorted(candidates, key=lambda turn: turn.point):
+            if excess <= 0 and (age is None or (turn.ended or 0) >= now - age):
                 break
             excess -= turn.id > 0
-            count += 1
-        self._evict(candidates[:count], everything, started)
-        if store.used() > settings.max_store_size:
-            self.sweep()
-            while count < len(candidates) and store.used() > settings.max_store_size * _LOW_WATER:
-                batch = self._enough_for_quota(candidates[count:])
-                count += len(batch)
-                self._evict(batch, everything, started)
-                self.sweep()
-        elif store.state.garbage > store.used() // _SWEEP_AT_FRACTION:
-            self.sweep()
-        ends = [turn.ended or 0 for turn in candidates[count:]]
-        self._next_expiry = min([time.time() + 60, *(end + (settings.keep_age or 0) for end in ends)])
-        self._next_expiry = min(self._next_expiry, time.time() + max(1, settings.keep_age or 0))
-        now, age = time.time(), max(1, settings.keep_age or 0)
-        self._next_eviction = min(moment for end in (now, *ends) if (moment := end + age) > now)
-        self._settled_at = self._situation()
-        self.over_quota = store.used() > settings.max_store_size
-        return sum(turn.id > 0 for turn in candidates[:count])
+            found.append(turn)
+        if age is not None:
+            ends = (inventory.turns[turn].ended or now for turn in promises.ends)
+            self._expire_by(min((end + age for end in ends if end + age > now), default=now + age))
+        return found
 
-    def _protected(self, kept: list[Turn]) -> set[int]:
-        def changed(turn: Turn) -> bool:
-            return (
-                turn.summary.changed
-                if turn.summary
-                else any(step.first for step in self._store.steps(turn.id))
-            )
+    def _expire_by(self, moment: float) -> None:
+        self._next_expiry = min(self._next_expiry, max(moment, time.time() + 1))
 
-        newest = kept[::-1]
-        found = [
-            next((turn for turn in newest if turn.id > 0), None),
-            next((turn for turn in newest if is_marked(turn) and changed(turn)), None),
-            next((turn for turn in newest if turn.id > 0 and changed(turn)), None),
-            next((turn for turn in newest if turn.id < 0 and turn.kind != "rollback"), None),
+    def _choose(
+        self, ranking: Ranking, promises: Promises, used: int, is_asked_for: bool
+    ) -> tuple[Ranking, set[Rank]]:
+        """The ranks to evict for the quota and the disk, less those that must wait for a notice."""
+        quota = self._settings.max_store_size
+        if used <= quota and not promises.is_disk_full:
+            self._announce(ranking, [])
+            return ranking, set()
+        sizes = ranking.content_bytes(below=Tier.CHECKPOINT)
+        sizes.update(ranking.record_bytes())
+        unevictable = used - sizes.total()
+        # Where the quota cannot be met, emptying the rest of the history would not help. It is only bounded.
+        room = quota - unevictable if unevictable < quota else quota // 4
+        chosen = eviction.choose(sizes, sizes.total() - room, room)
+        if promises.is_disk_full:
+            chosen |= self._for_the_disk(ranking, sizes)
+        waiting = [
+            version
+            for version in ranking.originals_lost_with(chosen)
+            if self._needs_notice(ranking, version, used, is_asked_for)
         ]
-        return {turn.id for turn in found if turn}
+        self._announce(ranking, waiting, ranking.protected_originals if unevictable >= quota else [])
+        if ranking.protected_originals:
+            self._expire_by(min(map(ranking.protected_until, ranking.protected_originals)))
+        if not waiting:
+            return ranking, chosen
+        chosen -= {ranking.of_version[version] for version in waiting}
+        return Ranking(ranking.inventory, replace(promises, awaiting_notice=set(waiting))), chosen
 
-    def _changes_of(self, turn: Turn) -> Iterator[Change]:
-        steps = [step for step in self._store.steps(turn.id) if step.first]
-        if steps:
-            first, last = min(step.first for step in steps), max(step.last for step in steps)
-            yield from (
-                each for each in self._store.readable_changes(first, last + 1) if each.step[0] == turn.id
-            )
+    def _for_the_disk(self, ranking: Ranking, sizes: Counter[Rank]) -> set[Rank]:
+        """What the person has just deleted, and whatever else is needed and helps."""
+        inventory, recently = ranking.inventory, time.time() - _MAKING_ROOM_SECONDS
+        chosen = {
+            rank
+            for version, rank in ranking.of_version.items()
+            if rank[0] == Tier.OWN_DELETION and sizes[rank] >= LARGE_BYTES
+            if (turn := inventory.turn_of(version)) and (turn.ended or math.inf) > recently
+        }
+        shortage = self.disk_shortage() - self._store.tables.reusable() - sum(sizes[rank] for rank in chosen)
+        # Others fill disks too. Whole turns go only once the store cannot record, and if that ends it.
+        takes_turns = bool(self._store.full) and sizes.total() > shortage
+        others = Counter(
+            {
+                rank: size
+                for rank, size in sizes.items()
+                if rank not in chosen and (takes_turns or (rank[0] < Tier.TURN and size >= LARGE_BYTES))
+            }
+        )
+        return chosen | eviction.choose(others, shortage, shortage) if shortage > 0 else chosen
 
-    def _enough_for_quota(self, candidates: list[Turn]) -> list[Turn]:
-        wanted = self._store.used() - self._settings.max_store_size * _LOW_WATER
-        # Each round ends in a sweep of the whole store, so rounds must be few.
-        least = len(candidates) // 32
-        for index, turn in enumerate(candidates):
-            wanted -= _RECORD_BYTES + sum(
-                _RECORD_BYTES + _weight(change) for change in self._changes_of(turn)
+    def _needs_notice(self, ranking: Ranking, version: FileVersion, used: int, is_asked_for: bool) -> bool:
+        """Whether an original that is next to go must wait until the person has been told."""
+        told_at, tier = self.forewarning.told_at(version.seq), ranking.of_version[version][0]
+        if not ranking.inventory.is_changed_by_person(version):
+            if told_at is None:
+                return True
+            if is_asked_for or time.time() >= told_at + self.forewarning.grace:
+                return False
+            self._expire_by(told_at + self.forewarning.grace)
+            return True
+        if told_at or is_asked_for or tier == Tier.OWN_DELETION:
+            return False
+        # A server's writes count as a person's, and nobody may be there to be told. So of what was both
+        # written and destroyed outside any agent's turn, only a limited amount waits.
+        is_within_limit = tier == Tier.TURN and used < self._settings.max_store_size * _OVERSHOOT_FOR_A_NOTICE
+        return not version.written_at or is_within_limit
+
+    def _announce(
+        self, ranking: Ranking, waiting: Collection[FileVersion], protected: Collection[FileVersion] = ()
+    ) -> None:
+        """`protected` originals keep the store over its quota, so they will go when their time is up."""
+        forewarning, everything = self.forewarning, [*waiting, *protected]
+        untold = sum(version.size for version in protected if not forewarning.told_at(version.seq))
+        is_news = untold > self._settings.max_store_size // 10 or any(
+            not forewarning.told_at(version.seq) for version in waiting
+        )
+        notice = forewarning.notice if everything else None
+        if is_news:
+            everything.sort(key=lambda version: version.size, reverse=True)
+            notice = Notice(
+                through=max(version.seq for version in everything),
+                count=len(everything),
+                size=sum(version.size for version in everything),
+                paths=[ranking.inventory.path(version) for version in everything[:_PATHS_IN_A_NOTICE]],
+                kept_until=0 if waiting else min(map(ranking.protected_until, protected)),
             )
-            if wanted <= 0 and index >= least:
-                return candidates[: index + 1]
-        return candidates
+        with self._lock:
+            forewarning.announce(notice)
 
     def _pinned(self) -> list[int]:
         """The points of named checkpoints, and of the states that a checkout or a command is reading."""
@@ -173,75 +331,6 @@ class Retention:
         )
         points = [*self._pinned(), *(turn.point for turn in oldest if turn and not turn.expired)]
         return point > self._store.state.expired_before or any(each <= point for each in points)
-
-    def _evict(self, turns: list[Turn], everything: list[Turn], started: int) -> None:
-        """Deletes what lies before every point that can still be restored, and thins what lies after."""
-        store, state = self._store, self._store.state
-        for turn in turns:
-            turn.expired = True
-        kept = {turn.id: turn.point for turn in everything if not turn.expired}
-        pins = self._pinned()
-        points = sorted([*pins, *kept.values(), started])
-        with self._lock:
-            for turn in turns:
-                store.put_turn(turn)
-                state.turns -= turn.id > 0
-                state.expired_before = max(
-                    [state.expired_before, *(step.last for step in store.steps(turn.id))]
-                )
-            store.put_state()
-        if pins != self._pins:
-            turns = [turn for turn in everything if turn.expired]
-        self._pins = pins
-        for turn in turns:
-            for change in self._changes_of(turn):
-                if change.seq >= points[0] and _weight(change) and not self._is_needed(change, points, kept):
-                    self._thin(change.seq)
-        self._delete_before(points[0])
-        unmounted.forget_before(store, points[0])
-        for turn in [turn for turn in everything if turn.expired and turn.point < points[0]]:
-            if all(step.last < points[0] for step in store.steps(turn.id)):
-                with self._lock:
-                    store.delete_turn(turn.id)
-        for checkpoint in store.checkpoints()[_UNPINNED_KEPT:]:
-            if not checkpoint.pinned and checkpoint.point < state.expired_before:
-                store.delete_checkpoint(checkpoint.name)
-
-    def _is_needed(self, change: Change, points: list[int], kept: dict[int, int]) -> bool:
-        """Whether reading the object at one of `points` would come to this change."""
-        while bisect_right(points, change.previous) == bisect_right(points, change.seq):
-            earlier = self._store.change(change.previous) if change.before or change.is_return else None
-            if earlier is None:
-                return False
-            if earlier.step[0] in kept:
-                return True
-            if _ends_the_search(earlier):
-                return False
-            change = earlier
-        return True
-
-    def _thin(self, seq: int) -> None:
-        with self._lock:
-            if change := self._store.change(seq):
-                self._store.state.garbage += _weight(change)
-                change.why_unsaved = EXPIRED if change.before_blocks else change.why_unsaved
-                change.before_blocks = change.after_blocks = None
-                self._store.put_change(change)
-
-    def _delete_before(self, floor: int) -> None:
-        store = self._store
-        for seq, value in store.encoded_changes(0, floor):
-            with self._lock:
-                store.tables.stage(change_key(seq), None)
-                try:
-                    change = store.decode_change(seq, value)
-                    record = store.object(change.oid)
-                except CowfsError:
-                    continue
-                store.state.garbage += _weight(change)
-                is_dead = record and not record.names and change.unlinked and not change.after
-                if is_dead and record and record.last == seq:
-                    store.tables.stage(object_key(change.oid), None)
 
     def sweep(self) -> None:
         store = self._store

@@ -36,7 +36,8 @@ def tidy(workspace: Workspace) -> None:
     is_folding = folding.fold_if_due(workspace)
     if store.tables.unfolded > (0 if is_quiet else FOLD_AT) and store.has_room_to_fold():
         store.tables.fold()
-    if is_folding and store.tables.used() <= workspace.settings.max_store_size < store.used():
+    may_fit = store.tables.used() <= workspace.settings.max_store_size < store.used()
+    if is_folding and may_fit and not workspace.retention.disk_shortage():
         return  # Folding may yet bring it under the quota.
     if (store.chunks.abandoned or workspace.retention.is_due()) and workspace.history_lock.acquire(
         blocking=False

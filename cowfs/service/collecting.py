@@ -1,4 +1,4 @@
-"""Giving disk back: the `gc` method, retention, and erasing after a purge."""
+"""Giving disk back: the `gc` method, retention, and clearing what was erased."""
 
 import contextlib
 from collections.abc import Iterator
@@ -27,12 +27,17 @@ def gc(workspace: Workspace, peer: Peer, given: params.Params) -> api.Collected:
                 for key in store.losses():
                     store.note_loss(None, key)
             folding.fold_everything(workspace, "large")
-            evicted = workspace.retention.apply()
+            evicted = workspace.retention.apply(is_asked_for=True)
             workspace.recent.clear()
             _shrink(workspace)
     with workspace.lock:
         workspace.ledger.announce("gc", "")
-    return {"evicted_turns": evicted, "size_before": before, "store_size": store.size_on_disk()}
+    return {
+        "evicted_turns": evicted.turns,
+        "expired_versions": evicted.versions,
+        "size_before": before,
+        "store_size": store.size_on_disk(),
+    }
 
 
 @contextlib.contextmanager
@@ -71,7 +76,7 @@ def _give_back_free_pages(workspace: Workspace) -> None:
 
 
 def give_back_disk(workspace: Workspace, must_erase: bool = True) -> None:
-    """For purge: once this returns, no file of the store holds its bytes. Call with the history lock held."""
+    """Once this returns, no file of the store holds what was erased. Call with the history lock held."""
     try:
         with _room_to_work(workspace):
             _shrink(workspace)
@@ -80,18 +85,22 @@ def give_back_disk(workspace: Workspace, must_erase: bool = True) -> None:
             raise
         raise CowfsError(
             "store_full",
-            "the store's disk is too full even to erase from, so it may still hold the purged bytes",
-            "free a few megabytes there, then run `cowfs quarantine purge` again",
+            "the store's disk is too full even to erase from, so it may still hold the erased bytes",
+            "free a few megabytes there, then run `cowfs gc`",
         ) from None
 
 
 def apply_retention(workspace: Workspace) -> None:
-    store, tables = workspace.store, workspace.store.tables
+    store, tables, retention = workspace.store, workspace.store.tables, workspace.retention
     failed_save = store.chunks.abandoned
     if failed_save:
-        workspace.retention.sweep()
-    if workspace.retention.is_due() and workspace.retention.apply():
-        workspace.recent.clear()
+        retention.sweep()
+    if retention.is_due(at_once=True):
+        with _room_to_work(workspace) if retention.disk_shortage() else contextlib.nullcontext():
+            retention.apply()
+            workspace.recent.clear()
+            if retention.is_making_room() and tables.reusable() > _LEAST_WASTE:
+                tables.erase_unused()  # Compacting would need room for a copy.
     quota = workspace.settings.max_store_size
     is_bloated = (
         tables.reusable() > max(tables.used(), _WASTE_WORTH_COMPACTING) or store.size_on_disk() > quota * 1.5

@@ -6,9 +6,11 @@ import os
 import cowfs
 from cowfs import api
 from cowfs.linux import processes, underneath
-from cowfs.service import describe, interruptions, params, roots
+from cowfs.service import describe, expiry_notices, interruptions, params, roots
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.text.notices import interruption
+
+_HOW_TO_RELEASE = "`cowfs erase PATH` releases what an agent destroyed"
 
 
 def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status:
@@ -23,13 +25,19 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
         effect = "go on unrecorded" if workspace.policy.writes_on_when_full else "are refused (ENOSPC)"
         warnings.append(
             f"the disk under the store is full{cause}; changes that cannot be saved {effect}. "
-            "Free some disk, or run `cowfs gc` or `cowfs quarantine purge`"
+            f"Free some disk, or run `cowfs gc`. {_HOW_TO_RELEASE}"
         )
-    if workspace.retention.over_quota:
+    elif workspace.retention.disk_shortage():
+        warnings.append(f"the disk under the store is nearly full. {_HOW_TO_RELEASE}")
+    quota = _quota_state(workspace)
+    if quota == "exceeded":
         warnings.append(
-            "the store is over its quota with what must be kept: named checkpoints, open turns, the newest "
-            "turn and the newest restore. `cowfs checkpoint --delete NAME` releases a checkpoint"
+            "the store is over its quota with what must be kept: originals that agents destroyed, named "
+            f"checkpoints, and the newest turn and restore. {_HOW_TO_RELEASE}, and "
+            "`cowfs checkpoint --delete NAME` a checkpoint"
         )
+    if (notice := workspace.retention.forewarning.notice) and not peer.is_guest:
+        warnings.append(expiry_notices.text_of(notice))
     if store.losses():
         warnings.append("the store has been damaged: `cowfs check` names what is lost")
     if not peer.is_guest:
@@ -50,6 +58,7 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
         "turns": store.state.turns,
         "store_size": store.size_on_disk(),
         "max_store_size": workspace.settings.max_store_size,
+        "quota": quota,
         "settings": {
             name: list(value) if isinstance(value, tuple) else value
             for name, value in dataclasses.asdict(workspace.settings).items()
@@ -63,6 +72,14 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
         "requests": kernel.requests(),
         "warnings": warnings,
     }
+
+
+def _quota_state(workspace: Workspace) -> api.QuotaState:
+    retention = workspace.retention
+    if workspace.store.used() <= workspace.settings.max_store_size:
+        return "met"
+    is_pending = workspace.kernel.is_mounted and not retention.over_quota and retention.is_due(at_once=True)
+    return "evicting" if is_pending else "exceeded"
 
 
 def _obstacles(workspace: Workspace) -> list[api.Obstacle]:

@@ -50,7 +50,7 @@ class Workspace:
         self.ledger, self.sessions = recorder.ledger, recorder.sessions
         self.is_dead = False  # a dead mount hides the real directory
         self.history_lock = threading.RLock()  # held through a query, restore or eviction, and taken first
-        self.retention = Retention(self.store, self.settings, self.lock)
+        self.retention = Retention(self.store, self.settings, self.lock, self.reading)
         self.on_boundary: Callable[[], None] = lambda: None
         self.saves = Saves(recorder)
         self.recent = Recent()

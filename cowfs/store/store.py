@@ -101,10 +101,11 @@ class Store(Catalog):
         return self.tables.used() + self.held.size
 
     def size_on_disk(self) -> int:
+        """Without the reserve, which holds nothing and is no part of the quota."""
         total = self.held.size
         for entry in os.scandir(self.directory):
             with contextlib.suppress(FileNotFoundError):
-                total += entry.stat().st_blocks * 512
+                total += entry.stat().st_blocks * 512 if entry.name != "reserve" else 0
         return total
 
     def spend_reserve(self, down_to: int = 0) -> bool:

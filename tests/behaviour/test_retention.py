@@ -45,7 +45,7 @@ def test_the_quota_holds_unasked(ws):
     for _ in range(20):
         before = ws.tree()
         ws.turn("head -c 2M /dev/urandom >blob")
-    eventually(lambda: 1 < len(turn_ids(ws)) < 8 and ws.client.status()["store_size"] <= 24 * MIB)
+    eventually(lambda: (status := ws.client.status())["quota"] == "met" and status["store_size"] <= 24 * MIB)
     assert stored_size(ws) <= 24 * MIB
     done(ws.client.undo())
     assert ws.tree() == before

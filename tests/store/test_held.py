@@ -115,7 +115,8 @@ def test_held_files_count_against_the_quota(ws):
     ws.mount("--max-store-size", "16M")
     for number in range(6):
         ws.turn(f"rm f{number}")
-    eventually(lambda: ws.client.status()["turns"] < 5, 60)
+    assert ws.client.status()["store_size"] >= 24 << 20
+    eventually(lambda: ws.client.status()["quota"] == "exceeded", 60)
     done(ws.client.undo())
     assert (ws / "f5").read_bytes() == noise(4 << 20, 5)
 

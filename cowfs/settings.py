@@ -100,15 +100,21 @@ def for_a_root_daemon(workspace: str) -> dict[str, object]:
     return {name: "none" if value is None else value for name, value in chosen if name in FOR_A_ROOT_DAEMON}
 
 
+def refuse_for_a_root_daemon(flags: Mapping[str, object]) -> None:
+    from cowfs.linux import served
+
+    for name, value in flags.items():
+        if value is not None and _name(name) not in (*FOR_A_ROOT_DAEMON, "allow_other"):
+            raise served.refusal(f"the setting {_name(name)[:100]}")
+
+
 def _sent_to_root(flags: Mapping[str, object]) -> Settings:
     """Root reads no file of the user's, and takes only values that matter inside the workspace alone."""
     from cowfs.linux import served
 
     sent = {**served.preferences().get("settings", {}), **flags}
-    given = {_name(name): value for name, value in sent.items() if value is not None}
-    given.pop("allow_other", None)
-    if refused := sorted(given.keys() - FOR_A_ROOT_DAEMON):
-        raise served.refusal(f"the setting {refused[0]}")
+    refuse_for_a_root_daemon(sent)
+    given = {name: value for name, value in sent.items() if _name(name) in FOR_A_ROOT_DAEMON}
     return Settings(**from_flags(given), allow_other=True, socket=os.environ[served.SOCKET_VARIABLE])
 
 

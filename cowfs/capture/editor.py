@@ -8,7 +8,8 @@ from stat import S_IFDIR, S_IFLNK, S_IFREG, S_IMODE, S_ISGID, S_ISUID, S_IXGRP
 from cowfs.capture.gate import Gate
 from cowfs.capture.intents import EVERYTHING, Intent, Name
 from cowfs.capture.ledger import OpenStep
-from cowfs.linux import libc
+from cowfs.capture.privileges import RestoreLimits
+from cowfs.linux import libc, served
 from cowfs.store.chunks import Unavailable
 from cowfs.store.held import CannotHold
 from cowfs.store.store import Store
@@ -47,6 +48,7 @@ class Editor:
         self._tree = tree
         self._gate = gate
         self.changed = gate.changed
+        self._limits = RestoreLimits(user) if (user := served.user()) else None
 
     def _require_free(self, parent: Node, name: bytes) -> None:
         """Asked first: after a kill, a file that has the name is taken for the one that was to be made."""
@@ -69,6 +71,8 @@ class Editor:
         kind = mode & KIND_MASK
         intent = Intent(kind, None, None, None, None, (parent, name), False, oid, target=target)
         self._require_free(parent, name)
+        if self._limits and step.is_restore:
+            self._limits.check_new(mode)
         # Until it has its owner, a new file must not be setuid to the daemon's user.
         bits = mode & (0o1777 if owner else 0o7777)
         with self._gate.admit(step, intent):
@@ -80,6 +84,8 @@ class Editor:
                 )
             if fd < 0:
                 node, info = tree.lookup(parent, name)
+                if node.kind != kind:
+                    raise stale()  # It was replaced underneath, and the newcomer must not get the owner.
             else:
                 info = os.fstat(fd)
                 node = tree.enter(parent, name, info)
@@ -273,6 +279,8 @@ class Editor:
         drop_privileges: bool = False,
     ) -> int:
         info = self._current(node, WRITE)
+        if self._limits and step.is_restore:
+            self._limits.check_contents(info, self._tree.handle(node))
         if append and node.end_has_moved:
             # The kernel appends at the size that it last knew. Only a file changed behind its back is
             # corrected, since a write with RWF_NOAPPEND carries the O_APPEND flag too.
@@ -305,6 +313,11 @@ class Editor:
     ) -> os.stat_result:
         tree = self._tree
         info = self._current(node, PATH if size is None else WRITE)
+        if self._limits and step.is_restore:
+            if size is not None:
+                self._limits.check_contents(info, tree.handle(node))
+            if mode is not None or (uid, gid) != (-1, -1):
+                self._limits.check_owner_and_mode(info, tree.handle(node), mode, (uid, gid) != (-1, -1))
         intent = Intent(node.kind, node, info, None if size is None else (size, EVERYTHING[1]), mode=mode)
         intent.writes = size is not None or (node.kind == S_IFDIR and mtime != OMIT)
         with self._gate.admit(step, intent):
@@ -327,6 +340,8 @@ class Editor:
         if mode & ~(libc.FALLOC_KEEP_SIZE | libc.FALLOC_PUNCH_HOLE | libc.FALLOC_ZERO_RANGE):
             raise OSError(errno.EOPNOTSUPP, "unsupported fallocate mode")
         info = self._current(node, WRITE)
+        if self._limits and step.is_restore:
+            self._limits.check_contents(info, self._tree.handle(node))
         destroys = (offset, offset + length) if mode & ~libc.FALLOC_KEEP_SIZE else None
         with self._gate.admit(step, Intent(S_IFREG, node, info, destroys, writes=True)):
             if drop_privileges and without_privileges(info.st_mode) != info.st_mode:
@@ -335,7 +350,10 @@ class Editor:
 
     def set_xattr(self, step: OpenStep, node: Node, key: bytes, value: bytes | None, flags: int = 0) -> None:
         """A value of None removes the attribute."""
-        intent = Intent(node.kind, node, self._current(node))
+        info = self._current(node)
+        if self._limits and step.is_restore:
+            self._limits.check_xattr(info, self._tree.handle(node), key, value)
+        intent = Intent(node.kind, node, info)
 
         def change() -> None:
             if value is None:

@@ -37,7 +37,7 @@ def restorable(meta: Meta) -> Meta:
 
 
 class RestoreLimits:
-    """Each method raises PermissionError. `handle` is a path that leads to the very inode of `info`."""
+    """Each method raises PermissionError. `handle` leads to the very inode of `info`."""
 
     def __init__(self, user: served.User) -> None:
         self._user = user
@@ -46,12 +46,12 @@ class RestoreLimits:
         if _is_device(mode) or (mode & (S_ISUID | S_ISGID) and not S_ISDIR(mode)):
             raise _refusal("make a device or a setuid file")
 
-    def check_contents(self, info: os.stat_result, handle: bytes) -> None:
+    def check_contents(self, info: os.stat_result, handle: int | bytes) -> None:
         if self._foreign_bits(info.st_mode, info) or _has_capabilities(info, handle):
             raise _refusal("change a file that is setuid, setgid or has capabilities")
 
     def check_owner_and_mode(
-        self, info: os.stat_result, handle: bytes, mode: int | None, chown: bool
+        self, info: os.stat_result, handle: int | bytes, mode: int | None, chown: bool
     ) -> None:
         self._check_whose(info)
         if mode is None:
@@ -61,7 +61,7 @@ class RestoreLimits:
         if self._foreign_bits(mode, info) or (chown and is_set_id) or _has_capabilities(info, handle):
             raise _refusal("set the mode of a file that is setuid, setgid or has capabilities")
 
-    def check_xattr(self, info: os.stat_result, handle: bytes, key: bytes, value: bytes | None) -> None:
+    def check_xattr(self, info: os.stat_result, handle: int | bytes, key: bytes, value: bytes | None) -> None:
         self._check_whose(info)
         if key.startswith(_ORDINARY_XATTRS):
             self.check_contents(info, handle)  # An ACL could let the user write to it.
@@ -83,7 +83,7 @@ def _is_device(mode: int) -> bool:
     return S_IFMT(mode) in (S_IFBLK, S_IFCHR)
 
 
-def _has_capabilities(info: os.stat_result, handle: bytes) -> bool:
+def _has_capabilities(info: os.stat_result, handle: int | bytes) -> bool:
     with contextlib.suppress(OSError):
         return S_ISREG(info.st_mode) and bool(os.getxattr(handle, "security.capability"))
     return False

@@ -12,10 +12,13 @@ from contextlib import suppress
 from typing import Literal, TypedDict
 
 from cowfs import api, settings, toolchains
+from cowfs.cli import surroundings
 from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.phrases import shell_word
-from cowfs.daemon import launch
+from cowfs.client import Client
+from cowfs.daemon import enabled, launch
+from cowfs.daemon.system import asking, places
 from cowfs.errors import CowfsError
 from cowfs.locate import find_mount, mounts
 
@@ -45,6 +48,7 @@ def doctor(call: Invocation) -> int:
     findings += _c_library()
     findings += _dead_mounts()
     findings += _tools(call.directory)
+    findings += _containers(_workspace_at(call.directory))
     if _nothing_stands_in_the_way(findings):
         findings += _trial_mount(_workspace_at(call.directory))
     ok = _nothing_stands_in_the_way(findings)
@@ -169,6 +173,29 @@ def _tools(directory: str) -> Iterator[Finding]:
     for remedy in toolchains.remedies(_workspace_at(directory), directory):
         if remedy.is_needed or (os.path.exists(f"{directory}/uv.lock") and remedy.tool == "uv"):
             yield _warning(remedy.tool, remedy.trouble, remedy.fix)
+
+
+def _containers(workspace: str) -> Iterator[Finding]:
+    if os.geteuid() == 0 or not (file := surroundings.container_file(workspace)):
+        return
+    if places.holding(workspace):
+        yield _ok("containers", "can use this project, as its daemon is root")
+    elif _lets_others_in(workspace):
+        yield _ok("containers", "can enter the mount, and the files that they make are yours")
+    else:
+        yield _warning(
+            "containers", surroundings.containers_shut_out(file), asking.enabling_command(workspace)
+        )
+
+
+def _lets_others_in(workspace: str) -> bool:
+    """As it is mounted, or else as it would be."""
+    with suppress(CowfsError):
+        if not find_mount(workspace):
+            return settings.load(workspace, enabled.with_flags(workspace, {})).allow_other
+        with Client(workspace) as client:
+            return bool(client.status()["settings"]["allow_other"])
+    return False
 
 
 def _workspace_at(directory: str) -> str:

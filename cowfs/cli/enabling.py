@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from importlib import resources
 
 from cowfs import api, settings, toolchains
-from cowfs.cli import systemd
+from cowfs.cli import sudo, systemd
 from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.mounting import announce, given_settings
@@ -13,7 +13,10 @@ from cowfs.cli.options import SETTINGS, Option
 from cowfs.cli.phrases import shell_word
 from cowfs.client import Client
 from cowfs.daemon import enabled, launch
+from cowfs.daemon.system import asking, places
+from cowfs.daemon.system.unit import is_installed, unit_name
 from cowfs.errors import CowfsError
+from cowfs.linux.served import User
 from cowfs.locate import find_mount, is_within, mounts
 
 _START_UP_LINES = {
@@ -29,15 +32,33 @@ def enable(call: Invocation, operands: list[str], **options: object) -> int:
     hold for every later mount of it, until it is enabled again or disabled.
 
     At login a systemd user unit mounts it. Where there is no systemd, `cowfs shell-init` does.
+
+    Under sudo, a system unit mounts it at boot with a daemon that is root, so that containers work in it.
+    The history is still yours, and no other command needs sudo.
     """
-    if operands:
-        call.enter(operands[0])
-    workspace = call.directory
-    if not operands:
-        workspace = toolchains.repository_of(workspace) or workspace
-    _refuse_overlap(workspace)
-    flags = _lasting(workspace, given_settings(call, options))
-    _refuse_shared_roots(workspace, flags)
+    user = sudo.asking_user()
+
+    def choose() -> tuple[str, dict[str, object]]:
+        if operands:
+            call.enter(operands[0])
+        workspace = call.directory
+        if not operands:
+            workspace = toolchains.repository_of(workspace) or workspace
+        _refuse_overlap(workspace)
+        flags = _lasting(workspace, given_settings(call, options))
+        if user or places.holding(workspace):
+            settings.refuse_for_a_root_daemon(flags)
+        _refuse_shared_roots(workspace, flags)
+        return workspace, flags
+
+    # Root cannot look into a user's own mount, and does not read the user's settings.
+    workspace, flags = sudo.as_user(user, choose) if user else choose()
+    if user or places.holding(workspace):
+        return _enable_through_root(call, workspace, flags, user)
+    return _enable_own_daemon(call, workspace, flags)
+
+
+def _enable_own_daemon(call: Invocation, workspace: str, flags: Mapping[str, object]) -> int:
     before = enabled.flags_of(workspace)
     enabled.add(workspace, flags)
     try:
@@ -50,14 +71,70 @@ def enable(call: Invocation, operands: list[str], **options: object) -> int:
             enabled.add(workspace, before)
         raise
     status["warnings"] += warnings
-    unit = systemd.unit_name(workspace) if has_unit else None
-    lasting = "now and from every login on" if unit else "now"
-    announce(call, status, f"Enabled {workspace}. Changes made in it are recorded {lasting}.", unit=unit)
+    unit = unit_name(workspace) if has_unit else None
+    _tell_enabled(call, status, "now and from every login on" if unit else "now", unit)
     if not call.json and not unit:
         line = _START_UP_LINES.get(os.path.basename(os.environ.get("SHELL", "")), _START_UP_LINES["bash"])
         call.out.labelled("warning", "yellow", "no systemd user manager is in reach to mount it at login")
         call.hint(f"for a shell to mount it on entering, put {line}", call.out)
     return 0
+
+
+def _enable_through_root(
+    call: Invocation, workspace: str, flags: Mapping[str, object], user: User | None
+) -> int:
+    """`user` is the one who ran sudo. With none, root serves the workspace already."""
+
+    def note_as_enabled() -> None:
+        systemd.remove(workspace)
+        enabled.add(workspace, flags)
+
+    mount = find_mount(workspace)
+    was_served = bool(mount and mount.workspace == workspace and places.holding(workspace))
+    warnings = []
+    if user:
+        warnings = sudo.set_up(user, workspace, note_as_enabled)
+        sudo.become(user)
+    else:
+        note_as_enabled()
+    if mount and was_served and launch.is_alive(mount):
+        try:
+            status = launch.restart(workspace, {})
+        except CowfsError as error:
+            if error.code not in ("unsupported", "bad_setting"):
+                raise
+            warnings.append("it keeps its daemon and its settings until `cowfs unmount` and `cowfs mount`")
+            with Client(workspace) as client:
+                status = client.status()
+    else:
+        status = launch.mount(workspace, flags)
+    configured = settings.load(workspace, {})
+    if configured.also:
+        warnings.append(
+            f"a root daemon serves no further root, so NOT recorded: {', '.join(configured.also)}"
+        )
+    unit = unit_name(workspace) if is_installed(workspace) else None
+    if not unit:
+        warnings.append(
+            f"systemd does not run here: after a reboot, run `{asking.enabling_command(workspace)}`"
+        )
+    status["warnings"] += warnings
+    _tell_enabled(call, status, "now and from every boot on, by root" if unit else "now, by root", unit)
+    if user and not call.json:
+        call.hint('`cd "$PWD"` moves this shell into the mount; no other command needs sudo', call.out)
+    return 0
+
+
+def _tell_enabled(call: Invocation, status: api.Status, when: str, unit: str | None) -> None:
+    workspace = status["workspace"]
+    backups = (
+        "a backup that stays on one file system, as with --one-file-system, now leaves this project out: "
+        f"add {workspace} to the paths that it backs up"
+    )
+    headline = f"Enabled {workspace}. Changes made in it are recorded {when}."
+    announce(call, status, headline, unit=unit, notes=[backups])
+    if not call.json:
+        call.out.labelled("note", "cyan", backups)
 
 
 def _refuse_overlap(workspace: str) -> None:
@@ -124,7 +201,7 @@ def _mount_now(workspace: str, has_unit: bool) -> tuple[api.Status, list[str]]:
     was_mounted = mount is not None and launch.is_alive(mount)
     warnings = []
     if has_unit and not was_mounted and not systemd.start(workspace):
-        journal = f"journalctl --user -u {systemd.unit_name(workspace)}"
+        journal = f"journalctl --user -u {unit_name(workspace)}"
         warnings.append(f"systemd could not mount it, and may not at login either: `{journal}` says why")
     try:
         return launch.mount(workspace, enabled.with_flags(workspace, {})), warnings
@@ -154,10 +231,14 @@ def disable(call: Invocation, operands: list[str], force: bool) -> int:
     """The history is kept. A workspace that is in use stays mounted for now. DIR need not exist any more."""
     workspace = named_workspace(call, operands[0]) if operands else call.directory
     holding = [each for each in enabled.workspaces() if is_within(workspace, each)]
+    if system := places.holding(workspace):
+        holding = [system.workspace]
     if holding and operands and holding != [workspace]:
         message = f"{workspace} is only a part of the enabled workspace {holding[0]}"
         raise CowfsError("no_workspace", message, f"`cowfs disable {shell_word(holding[0])}` disables that")
     workspace = holding[0] if holding else workspace
+    if system:
+        _take_back_from_root(call, system, force)
     _switch_off(workspace)
     is_mounted = (mount := find_mount(workspace)) is not None and mount.workspace == workspace
     if holding and is_mounted:
@@ -178,6 +259,21 @@ def disable(call: Invocation, operands: list[str], force: bool) -> int:
     else:
         call.out.line(f"Disabled {workspace}. Its history is kept; new changes are not recorded.")
     return 0
+
+
+def _take_back_from_root(call: Invocation, system: places.SystemWorkspace, force: bool) -> None:
+    """Root's daemon cannot outlast this, as it hands the history over. A workspace in use is an error."""
+    if os.geteuid() == 0:
+        os.environ.update(system.users_variables)
+        sudo.become(User.with_uid(system.uid))
+    if (mount := find_mount(system.workspace)) and mount.workspace == system.workspace:
+        launch.unmount(system.workspace, force=force)
+    for store in asking.ask(system, "disable", {})["stores"]:
+        try:
+            with Client(system.workspace, store=store) as client:
+                client.status()  # Opening it lets later commands find it.
+        except CowfsError:
+            call.warn(f"the history of a directory that is no longer at {system.workspace} is in {store}")
 
 
 def named_workspace(call: Invocation, operand: str) -> str:

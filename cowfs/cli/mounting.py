@@ -65,6 +65,7 @@ def announce(call: Invocation, status: api.Status, headline: str, **more: object
     for look in (surroundings.partial_repository, surroundings.nested_histories, surroundings.failing_tools):
         status["warnings"] = [*status["warnings"], *look(status["workspace"])]
     status["warnings"] += [*roots.unrecorded_git_directory(status), *roots.seen_only_by_run(status)]
+    status["warnings"] += surroundings.blocked_containers(status)
     if call.json:
         call.print_json({**status, **more})
     else:

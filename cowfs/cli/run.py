@@ -146,6 +146,7 @@ def _warn(
         status["warnings"] += surroundings.partial_repository(status["workspace"])
         status["roots"] = client.status().get("roots", []) if mounted else status.get("roots", [])
         status["warnings"] += roots.unrecorded_git_directory(status)
+        status["warnings"] += surroundings.blocked_containers(status)
     status["warnings"] = list(dict.fromkeys([*status["warnings"], *more]))
     if mounted:
         status["warnings"] += surroundings.nested_histories(status["workspace"])

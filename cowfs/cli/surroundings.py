@@ -1,5 +1,6 @@
 """What lies around and underneath a mount, and leaves something unprotected or in the way."""
 
+import glob
 import os
 from collections.abc import Container, Iterator
 
@@ -8,11 +9,14 @@ from cowfs.cli import listing
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.phrases import counted, shell_word, shortened
 from cowfs.cli.terminal import Stream
+from cowfs.daemon.system import asking
+from cowfs.linux import fuse_conf
 from cowfs.locate import is_within
 from cowfs.store import registry
 from cowfs.text.notices import obstacles
 
 _MOST_NAMED = 5
+_CONTAINER_FILES = ("compose*.y*ml", "docker-compose*.y*ml", ".devcontainer", ".devcontainer.json")
 
 
 def partial_repository(workspace: str) -> Iterator[str]:
@@ -39,6 +43,25 @@ def failing_tools(workspace: str) -> Iterator[str]:
     for remedy in toolchains.remedies(workspace, workspace):
         if remedy.is_needed:
             yield f"{remedy.tool} {remedy.trouble}. The remedy: {remedy.fix}"
+
+
+def container_file(workspace: str) -> str | None:
+    """A Compose or dev container file, at the top of the project or in a directory there."""
+    patterns = [f"{above}{name}" for above in ("", "*/") for name in _CONTAINER_FILES]
+    return next((path for pattern in patterns for path in glob.iglob(pattern, root_dir=workspace)), None)
+
+
+def containers_shut_out(file: str) -> str:
+    return (
+        f"Docker cannot enter the mount, so a container of {file} that binds this project will not start "
+        f"({fuse_conf.PATH} lacks user_allow_other, or the mount does not use it)"
+    )
+
+
+def blocked_containers(status: api.Status) -> Iterator[str]:
+    workspace = status["workspace"]
+    if os.geteuid() != 0 and not status["settings"]["allow_other"] and (file := container_file(workspace)):
+        yield f"{containers_shut_out(file)}. `{asking.enabling_command(workspace)}` mends that"
 
 
 def without(status: api.Status, pids: Container[int]) -> api.Status:

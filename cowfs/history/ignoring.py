@@ -9,7 +9,7 @@ from stat import S_IFDIR, S_IFLNK, S_IFMT, S_IFREG
 from typing import TYPE_CHECKING, NamedTuple
 
 from cowfs.history.live import Live
-from cowfs.linux import mounts
+from cowfs.linux import mounts, served
 from cowfs.locate import FILESYSTEM_TYPE
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import block_count
@@ -26,6 +26,11 @@ class _Spot(NamedTuple):
     path: bytes  # with no symlink in it
     kind: int
     node: Node | None  # inside a root
+
+
+@served.users_rights()
+def _link_outside(path: bytes) -> bytes:
+    return os.readlink(path)
 
 
 class _Disk:
@@ -49,7 +54,7 @@ class _Disk:
             elif (spot := self._child(trail[-1], name)) is None or followed > _MOST_SYMLINKS:
                 return None
             elif spot.kind == S_IFLNK:
-                target = self._live.meta(spot.node).target if spot.node else os.readlink(spot.path)
+                target = self._live.meta(spot.node).target if spot.node else _link_outside(spot.path)
                 del trail[1 if target.startswith(b"/") else len(trail) :]
                 waiting += target.split(b"/")[::-1]
                 followed += 1
@@ -64,7 +69,8 @@ class _Disk:
         if parent.kind != S_IFDIR or path in self._barred:
             return None
         if parent.node is None:
-            return _Spot(path, S_IFMT(os.lstat(path).st_mode), None)
+            with served.users_rights():
+                return _Spot(path, S_IFMT(os.lstat(path).st_mode), None)
         entry = self._live.child(parent.node, name)
         return _Spot(path, entry.node.kind, entry.node) if entry else None
 
@@ -76,7 +82,7 @@ class _Disk:
                 blocks = range(block_count(min(meta.size, _LARGEST)))
                 return b"".join(self._live.read(spot.node, number, meta) for number in blocks)
             if spot and spot.kind == S_IFREG:
-                with open(spot.path, "rb") as file:
+                with served.users_rights(), open(spot.path, "rb") as file:
                     return file.read(_LARGEST)
         return None
 

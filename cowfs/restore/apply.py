@@ -9,6 +9,7 @@ from typing import Literal
 
 import msgspec
 
+from cowfs.capture import privileges
 from cowfs.capture.deferred import patiently
 from cowfs.capture.editor import OMIT, Time
 from cowfs.capture.intents import Failure
@@ -394,9 +395,19 @@ class Applier:
     def _set_attributes(self, node: Node, wanted: Meta, mtime: int) -> None:
         patiently(self._lock, lambda: self._change_attributes(node, wanted, mtime))
 
+    def _has_already(self, node: Node, wanted: Meta) -> bool:
+        """Whether it has that owner, mode and xattrs, as the very inode that was deleted does."""
+        info = self._tree.stat(node)
+        is_same = (info.st_mode, info.st_uid, info.st_gid) == (wanted.mode, wanted.uid, wanted.gid)
+        return is_same and wanted.xattrs in (None, self._tree.xattrs(node))
+
     def _change_attributes(self, node: Node, wanted: Meta, mtime: int) -> None:
         editor, step = self._editor, self._step
         present = meta_of(self._tree.stat(node), None)
+        if (allowed := privileges.restorable(wanted)) != wanted and not self._has_already(node, wanted):
+            if (failure := (self._tree.path(node), privileges.WITHHELD)) not in self.failures:
+                self.failures.append(failure)
+            wanted = allowed
         if (present.uid, present.gid) != (wanted.uid, wanted.gid):
             # First, as a chown drops capabilities and setuid bits.
             try:

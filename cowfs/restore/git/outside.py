@@ -12,6 +12,7 @@ from stat import S_IFREG
 from cowfs.history.deltas import Delta
 from cowfs.history.sites import Site
 from cowfs.history.versions import Version
+from cowfs.linux import served
 from cowfs.linux.deadline import within
 from cowfs.locate import find_mount
 from cowfs.restore.plan import Plan
@@ -63,6 +64,7 @@ def _open_above(path: str) -> int:
     return fd
 
 
+@served.users_rights()
 def _glance(path: str) -> os.stat_result | None:
     """None where nothing is."""
     try:
@@ -82,6 +84,7 @@ def is_gone(path: str) -> bool:
         return False
 
 
+@served.users_rights()
 def _logged_seconds(path: str) -> list[int]:
     """The times of the newest entries of a reflog."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as opened:

@@ -61,7 +61,7 @@ class Bench:
         old, new = delta.old, delta.new
         if delta.kind != "renamed" or delta.rewritten or not old or not new:
             return False
-        is_at_its_path = self.survey.path(old.place) == self.survey.path(new.place)
+        is_at_its_path = old.path == new.path or self.survey.path(old.place) == self.survey.path(new.place)
         return is_at_its_path and same_attributes(old.version.meta, new.version.meta)
 
     def lost_contents(self, actions: Sequence[Action]) -> list[Problem]:

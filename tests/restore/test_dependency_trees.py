@@ -45,11 +45,12 @@ def test_an_install_while_nothing_was_mounted_holds_the_tree_too(ws):
     assert ws.tree() == installed
 
 
-def test_installs_go_back_one_after_the_other(ws):
+@pytest.mark.parametrize("first", [":", "mv node_modules/six node_modules/six.retired"], ids=["pip", "npm"])
+def test_installs_go_back_one_after_the_other(ws, first):
     ws.sh(install("node_modules", "six", 14))
     before = ws.mount().tree()
     for version in (15, 16):
-        ws.turn(install("node_modules", "six", version))
+        ws.turn(f"{first}; {install('node_modules', 'six', version)}")
     done(ws.client.undo())
     done(ws.client.undo())
     assert ws.tree() == before

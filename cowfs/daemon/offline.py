@@ -14,10 +14,12 @@ from cowfs.daemon.system import asking, places
 from cowfs.dialogue.methods import METHODS as AGENT_METHODS
 from cowfs.errors import CowfsError
 from cowfs.locate import Mount, find_mount, is_within
-from cowfs.service.dispatch import Service
+from cowfs.service.dispatch import Service, is_a_restore
+from cowfs.service.history_lock import Abandoned
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.settings import Settings
 from cowfs.store import location
+from cowfs.store.directory import Requests
 
 _SYNC_SECONDS = 0.4
 _ONLY_READING = frozenset(
@@ -65,19 +67,37 @@ def call(
             if mount and launch.is_alive(mount):
                 raise _MountedMeanwhile
             if mount and (method in _ONLY_READING or method.startswith("state.")):
-                opened = _behind_a_dead_mount(mount, store)
-            else:
-                if mount:
-                    launch.clear_dead_mount(mount)
-                opened = unmounted(directory, store)
-            with opened as workspace:
-                return Service(workspace, AGENT_METHODS).call(peer, method, params)
+                with _behind_a_dead_mount(mount, store) as workspace:
+                    return Service(workspace, AGENT_METHODS).call(peer, method, params)
+            if mount:
+                launch.clear_dead_mount(mount)
+            return _call_unmounted(directory, store, peer, method, params)
         except _MountedMeanwhile:
             mount = find_mount(directory)
     if mount is None:
         return call(directory, store, method, params, on_progress, caller)
     with contextlib.closing(Connection(mount)) as connection:
         return connection.call(method, params, on_progress)
+
+
+def _call_unmounted(
+    directory: str, store: str | None, peer: Peer, method: str, params: dict[str, Any]
+) -> Any:
+    """Only one process can have the store open, so a query closes it for a restore, and then starts again."""
+    found = _find(directory, store)[1]
+    try:
+        requests = Requests(found)
+    except OSError as error:
+        raise location.unusable(found, error) from None
+    with contextlib.closing(requests):
+        if is_a_restore(method):
+            requests.make()
+        elif method != "export":  # Its reader would take the closing of the pipe for the end.
+            peer.has_gone = requests.is_any_made
+        while True:
+            with contextlib.suppress(Abandoned), unmounted(directory, store) as workspace:
+                return Service(workspace, AGENT_METHODS).call(peer, method, params)
+            requests.wait_for_none()
 
 
 def _upward(directory: str) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The control socket: JSON-RPC 2.0, one message a line."""
 
 import contextlib
+import dataclasses
 import errno
 import json
 import logging
@@ -129,7 +130,7 @@ class Caller:
     def __init__(self, connection: socket.socket) -> None:
         pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         connection.settimeout(SEND_PATIENCE_SECONDS)
-        self.peer = Peer(pid, uid)
+        self.peer = Peer(pid, uid, has_gone=lambda: self.wait_until_hung_up(0))
         self.is_busy = False
         self.has_called = False
         self._socket = connection
@@ -186,11 +187,11 @@ class Caller:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def wait_until_hung_up(self) -> None:
+    def wait_until_hung_up(self, milliseconds: int | None = None) -> bool:
         """socat may close only its sending side. POLLHUP comes once both are shut."""
         poller = select.poll()
         poller.register(self._socket, select.POLLHUP)
-        poller.poll()
+        return bool(poller.poll(milliseconds))
 
     def close(self) -> None:
         if self._notifier:
@@ -315,7 +316,7 @@ class Server:
                 peer = client.peer
                 if params.get("progress"):
                     client.start_notifying()
-                    peer = Peer(peer.pid, peer.uid, peer.is_guest, client.report_progress)
+                    peer = dataclasses.replace(peer, progress=client.report_progress)
                 result = self._service.call(peer, method, params)
             reply = {"jsonrpc": "2.0", "id": request_id, "result": result}
         except Malformed as error:

@@ -12,6 +12,7 @@ from cowfs.capture import spans
 from cowfs.capture.spans import Spans
 from cowfs.history.chains import Chains
 from cowfs.history.live import CHANGED_UNDERNEATH, Live
+from cowfs.store import stopping
 from cowfs.store.chunks import Chunks, Unavailable
 from cowfs.store.held import MISSING
 from cowfs.store.records import BLOCK, HASH_SIZE, Change, Extent, Meta, Xattrs, block_count
@@ -124,6 +125,7 @@ class Versions:
 
     def content(self, version: Version) -> Content:
         """Raises Unavailable. Reads no contents, so a damaged chunk shows only later."""
+        stopping.check()
         content = Content(version.meta.size if version.kind == S_IFREG else 0)
         change = version.change
         if version.data is not None:
@@ -232,6 +234,7 @@ class Versions:
         return stored is not None and links_up(stored.after, seen)
 
     def block(self, content: Content, number: int) -> bytes:
+        stopping.check()
         length = max(0, min(BLOCK, content.size - number * BLOCK))
         if content.data is not None:
             data = content.data[number * BLOCK : number * BLOCK + BLOCK]

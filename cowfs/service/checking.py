@@ -11,7 +11,7 @@ from cowfs.history.reader import Reader
 from cowfs.history.versions import Version
 from cowfs.service import folding, params
 from cowfs.service.workspace import Peer, Workspace
-from cowfs.store import held
+from cowfs.store import held, stopping
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change
 
@@ -48,7 +48,7 @@ def mend(workspace: Workspace) -> None:
     store = workspace.store
     store.tables.repair(thoroughly=True)
     if mending.needs_mending(store) or next(store.damaged_records(), None):
-        with workspace.paused(), workspace.reading() as reader:
+        with stopping.shielded(), workspace.paused(), workspace.reading() as reader:
             mending.mend(store, reader.live, workspace.lock)
         workspace.recent.clear()
         with workspace.lock:

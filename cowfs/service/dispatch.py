@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from cowfs.errors import CowfsError
@@ -36,6 +37,7 @@ class Method(NamedTuple):
     function: Callable[[Workspace, Peer, Any], Any]
     params: type[params.Params]
     is_for_guests: bool = True
+    is_query: bool = False  # it may be stopped at any read of the store, and run again
 
 
 METHODS = {
@@ -48,26 +50,26 @@ METHODS = {
     "whoami": Method(marking.whoami, params.Whoami),
     "follow": Method(following.follow, following.Follow),
     "status": Method(status.status, params.Params),
-    "log": Method(log.log, params.Log),
-    "show": Method(reading.show, params.Show),
-    "diff": Method(reading.diff, params.Diff),
-    "cat": Method(reading.cat, params.Cat),
-    "blame": Method(questions.blame, params.Blame, is_for_guests=False),
-    "versions": Method(questions.versions, params.Versions, is_for_guests=False),
+    "log": Method(log.log, params.Log, is_query=True),
+    "show": Method(reading.show, params.Show, is_query=True),
+    "diff": Method(reading.diff, params.Diff, is_query=True),
+    "cat": Method(reading.cat, params.Cat, is_query=True),
+    "blame": Method(questions.blame, params.Blame, is_for_guests=False, is_query=True),
+    "versions": Method(questions.versions, params.Versions, is_for_guests=False, is_query=True),
     "state.open": Method(states.open_state, params.State, is_for_guests=False),
     "state.find": Method(states.find, params.StateFind, is_for_guests=False),
     "state.read": Method(states.read, params.StateRead, is_for_guests=False),
     "state.close": Method(states.close_state, params.OfState, is_for_guests=False),
-    "state.between": Method(states.between, params.Between, is_for_guests=False),
+    "state.between": Method(states.between, params.Between, is_for_guests=False, is_query=True),
     "stale": Method(reading.stale, params.Stale),
     "undo": Method(restoring.undo, params.Undo),
     "restore": Method(restoring.restore, params.Restore),
     "redo": Method(restoring.redo, params.Redo),
-    "quarantine.list": Method(quarantine.entries, params.QuarantineList),
-    "quarantine.cat": Method(quarantine.cat, params.QuarantineCat),
+    "quarantine.list": Method(quarantine.entries, params.QuarantineList, is_query=True),
+    "quarantine.cat": Method(quarantine.cat, params.QuarantineCat, is_query=True),
     "quarantine.restore": Method(quarantine.restore, params.QuarantineRestore),
     "quarantine.purge": Method(quarantine.purge, params.Purge, is_for_guests=False),
-    "check": Method(checking.check, params.Params, is_for_guests=False),
+    "check": Method(checking.check, params.Params, is_for_guests=False, is_query=True),
     "export": Method(exporting.export, exporting.Export, is_for_guests=False),
     "gc": Method(collecting.gc, params.Params, is_for_guests=False),
 }
@@ -76,6 +78,15 @@ METHODS = {
 _READ_BY_NO_PERSON = frozenset(
     {"follow", "begin", "step", "end", "whoami", "stale", "status", "unmount", "keep", "restart"}
 )
+
+
+def is_a_restore(name: str) -> bool:
+    method = METHODS.get(_canonical(name))
+    return method is not None and issubclass(method.params, params.Restoring)
+
+
+def _canonical(name: str) -> str:
+    return name.replace(" ", ".").replace("_", ".")
 
 
 def _translate_pid(given: params.Params, peer: Peer) -> None:
@@ -99,10 +110,20 @@ class Service:
         self.methods = dict(METHODS)
         self._composed = composed
 
+    def _run(self, method: Method, peer: Peer, parsed: params.Params) -> Any:
+        run = partial(method.function, self.workspace, peer, parsed)
+        if method.is_query or (isinstance(parsed, params.Restoring) and parsed.dry_run):
+            return self.workspace.history_lock.query(run, peer.has_gone)
+        return run()
+
     def call(self, peer: Peer, name: str, given: dict[str, Any]) -> Any:
+        with self.workspace.history_lock.urgently(is_a_restore(name)):
+            return self._call(peer, name, given)
+
+    def _call(self, peer: Peer, name: str, given: dict[str, Any]) -> Any:
         if name in self._composed:
             return self._composed[name](lambda name, given: self.call(peer, name, given), given)
-        method = self.methods.get(name.replace(" ", ".").replace("_", "."))
+        method = self.methods.get(_canonical(name))
         if method is None:
             known = ", ".join([*self.methods, "events", "version", *self._composed])
             raise CowfsError(
@@ -115,7 +136,7 @@ class Service:
         try:
             parsed = params.parse(method.params, name, given)
             _translate_pid(parsed, peer)
-            result = method.function(self.workspace, peer, parsed)
+            result = self._run(method, peer, parsed)
             if name not in _READ_BY_NO_PERSON and not peer.is_guest and isinstance(result, dict):
                 interruptions.tell_once(self.workspace, result)
             if not parsed.secrets:

@@ -20,6 +20,7 @@ from cowfs.service import params
 from cowfs.service.checking import mend
 from cowfs.service.folding import fold_everything
 from cowfs.service.workspace import Peer, Workspace
+from cowfs.store import stopping
 from cowfs.store.chunks import Unavailable
 from cowfs.store.keys import name_key
 from cowfs.store.pages import AFTER_EVERY_KEY
@@ -38,7 +39,7 @@ class Export(params.Params):
 
 
 def export(workspace: Workspace, peer: Peer, given: Export) -> Exported:
-    store, encoder = workspace.store, archive.Encoder()
+    store = workspace.store
     if isinstance(given.pipe, int):
         pipe = _callers_pipe(peer, given.pipe)
     else:
@@ -46,23 +47,33 @@ def export(workspace: Workspace, peer: Peer, given: Export) -> Exported:
     try:
         if not stat.S_ISFIFO(os.fstat(pipe).st_mode):
             raise CowfsError("usage", f"{given.pipe} is no pipe", "make one in the store with mkfifo")
-        # While this lock is held no chunk is deleted, so changes need wait only for the rest.
-        with workspace.history_lock, tempfile.TemporaryFile(dir=store.directory) as spool:
-            workspace.require_open()
-            mend(workspace)
-            fold_everything(workspace, "all")
-            workspace.kernel.barrier()
-            with workspace.paused():
-                for frame in _all_but_chunks(workspace, given.output_inode):
-                    spool.write(encoder.encode(frame))
-                turns = store.state.turns
-            spool.seek(0)
+        return workspace.history_lock.query(
+            partial(_write, workspace, pipe, given.output_inode), peer.has_gone
+        )
+    finally:
+        os.close(pipe)
+
+
+def _write(workspace: Workspace, pipe: int, output_inode: int) -> Exported:
+    """Until it begins to send, a restore makes it start again. After that the two run side by side."""
+    store, encoder = workspace.store, archive.Encoder()
+    # While this lock is held no chunk is deleted, so changes need wait only for the rest.
+    with workspace.history_lock, tempfile.TemporaryFile(dir=store.directory) as spool:
+        workspace.require_open()
+        mend(workspace)
+        fold_everything(workspace, "all")
+        workspace.kernel.barrier()
+        with workspace.paused():
+            for frame in _all_but_chunks(workspace, output_inode):
+                stopping.check()
+                spool.write(encoder.encode(frame))
+            turns = store.state.turns
+        spool.seek(0)
+        with workspace.history_lock.lent_to_restores():
             for data in iter(partial(spool.read, 1 << 20), b""):
                 _send(pipe, data)
             damaged = _send_chunks(workspace, encoder, pipe)
             _send(pipe, encoder.encode(archive.End()))
-    finally:
-        os.close(pipe)
     is_whole = not damaged and not store.losses()
     return {"workspace": workspace.path, "turns": turns, "size": encoder.size, "whole": is_whole}
 
@@ -138,7 +149,7 @@ def _send_chunks(workspace: Workspace, encoder: archive.Encoder, pipe: int) -> i
 
 
 def _send(pipe: int, data: bytes) -> None:
-    """A reader that has stalled must not keep every `undo` waiting for ever."""
+    """A reader that has stalled must not keep queries and eviction waiting for ever."""
     poller, left = select.poll(), memoryview(data)
     poller.register(pipe, select.POLLOUT)
     while left:

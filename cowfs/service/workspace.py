@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from cowfs.errors import CowfsError
 from cowfs.history.live import Live
 from cowfs.history.reader import Reader, Recent
 from cowfs.history.retention import Retention
+from cowfs.service.history_lock import HistoryLock
 from cowfs.service.saves import Saves
 from cowfs.store.records import Turn
 
@@ -26,6 +26,7 @@ class Peer:
     uid: int
     is_guest: bool = False
     progress: Callable[[int, int], None] = lambda done, total: None
+    has_gone: Callable[[], bool] = lambda: False  # A query then stops.
 
     def may_see(self, turn: Turn) -> bool:
         return not self.is_guest or turn.uid == self.uid
@@ -49,7 +50,7 @@ class Workspace:
         self.lock, self.policy = recorder.lock, recorder.policy
         self.ledger, self.sessions = recorder.ledger, recorder.sessions
         self.is_dead = False  # a dead mount hides the real directory
-        self.history_lock = threading.RLock()  # held through a query, restore or eviction, and taken first
+        self.history_lock = HistoryLock(self.lock)  # taken before `lock`
         self.retention = Retention(self.store, self.settings, self.lock, self.reading)
         self.on_boundary: Callable[[], None] = lambda: None
         self.saves = Saves(recorder)

@@ -1,5 +1,6 @@
 """A store's directory, as one process has it: locked, and of a format that this cowfs reads."""
 
+import contextlib
 import ctypes
 import fcntl
 import mmap
@@ -40,6 +41,35 @@ class Lock:
         # The mapping has a copy of the descriptor, which would keep the lock.
         fcntl.flock(self._fd, fcntl.LOCK_UN)
         os.close(self._fd)
+
+
+class Requests:
+    """How a restore tells a query in another process, which has the store open, to let go of it.
+
+    The restore holds a shared `flock` on the store's directory for as long as it needs the store.
+    """
+
+    def __init__(self, directory: str) -> None:
+        self._fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def make(self) -> None:
+        with contextlib.suppress(OSError):
+            fcntl.flock(self._fd, fcntl.LOCK_SH)
+
+    def is_any_made(self) -> bool:
+        try:
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)  # NFS has no exclusive lock on a directory.
+        fcntl.flock(self._fd, fcntl.LOCK_UN)
+        return False
+
+    def wait_for_none(self) -> None:
+        fcntl.flock(self._fd, fcntl.LOCK_EX)
+        fcntl.flock(self._fd, fcntl.LOCK_UN)
 
 
 def write_format(directory: str) -> None:

@@ -14,6 +14,7 @@ from itertools import islice
 from typing import Literal
 
 from cowfs.errors import CowfsError
+from cowfs.store import stopping
 from cowfs.store.catalog import Catalog
 from cowfs.store.chunks import Chunks, Saving, Unavailable
 from cowfs.store.held import LARGE_BYTES, Held
@@ -126,7 +127,8 @@ class Folder:
         """Returns whether it got anywhere."""
         if self._tables.is_read_only:
             return False
-        with self._folding:
+        stopping.check()
+        with self._folding, stopping.shielded():
             writes: Writes = {}
             try:
                 results = dict(self._chunked(seqs, read, writes))

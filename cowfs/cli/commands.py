@@ -58,6 +58,7 @@ GROUPS = {
     "Maintain": {
         "check": "upkeep.check",
         "gc": "upkeep.gc",
+        "erase": "erase.erase",
         "export": "moving.export",
         "import": "moving.import_",
         "doctor": "doctor.doctor",

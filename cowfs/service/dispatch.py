@@ -10,6 +10,8 @@ from cowfs.linux import pids
 from cowfs.service import (
     checking,
     collecting,
+    erase,
+    expiry_notices,
     exporting,
     following,
     interruptions,
@@ -24,6 +26,7 @@ from cowfs.service import (
     roots,
     states,
     status,
+    usage,
 )
 from cowfs.service.labels import Masker
 from cowfs.service.workspace import Peer, Workspace, forbidden
@@ -71,12 +74,28 @@ METHODS = {
     "quarantine.purge": Method(quarantine.purge, params.Purge, is_for_guests=False),
     "check": Method(checking.check, params.Params, is_for_guests=False, is_query=True),
     "export": Method(exporting.export, exporting.Export, is_for_guests=False),
+    "erase": Method(erase.erase, erase.Erase, is_for_guests=False),
+    "usage": Method(usage.usage, params.Params, is_for_guests=False),
+    "noticed": Method(expiry_notices.noticed, expiry_notices.Noticed, is_for_guests=False),
     "gc": Method(collecting.gc, params.Params, is_for_guests=False),
 }
 
 # `status` has the news among its warnings instead, for as long as nothing else has told it.
 _READ_BY_NO_PERSON = frozenset(
-    {"follow", "begin", "step", "end", "whoami", "stale", "status", "unmount", "keep", "restart"}
+    {
+        "follow",
+        "begin",
+        "step",
+        "end",
+        "whoami",
+        "stale",
+        "status",
+        "unmount",
+        "keep",
+        "restart",
+        "usage",
+        "noticed",
+    }
 )
 
 
@@ -139,6 +158,9 @@ class Service:
             result = self._run(method, peer, parsed)
             if name not in _READ_BY_NO_PERSON and not peer.is_guest and isinstance(result, dict):
                 interruptions.tell_once(self.workspace, result)
+            may_warn = name not in _READ_BY_NO_PERSON or name in ("follow", "status")
+            if may_warn and not peer.is_guest and isinstance(result, dict):
+                expiry_notices.attach(self.workspace, name, parsed, result)
             if not parsed.secrets:
                 Masker(self.workspace, may_wait=name not in _READ_BY_NO_PERSON).mask_result(result)
             return result

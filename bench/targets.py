@@ -38,6 +38,7 @@ _FLAT = Target(("cowfs",), 1.5, sizes=("large", "aged"), against_size="small", n
 _BOUNDARY = (Target(("shadow-git",), 1 / 25, sizes=("small",)), _FLAT)
 _AHEAD = Target(("shadow-git", "walk"), 1, name="faster checkpointer")
 _STARTS_FAST = (Target(("python -c pass",), 3),)
+_TEN_TIMES_AS_MANY = (Target(("30,000 files",), None),)
 _COMPACT = (Target(("shadow-git",), 1),)
 
 MEASURES = {
@@ -68,6 +69,10 @@ MEASURES = {
     "heap-restore-files": Measure(
         "heap to undo find -type f -delete, per path", (Target((), 1024),), "bytes"
     ),
+    "rm-many": Measure("rm -rf of 300,000 files", _TEN_TIMES_AS_MANY),
+    "undo-many": Measure("undo of that", _TEN_TIMES_AS_MANY),
+    "heap-rm-many": Measure("peak heap in rm -rf of 300,000 files", _TEN_TIMES_AS_MANY, "MB"),
+    "heap-undo-many": Measure("peak heap in the undo of that", _TEN_TIMES_AS_MANY, "MB"),
     "diff-stat": Measure("diff --stat of 100,000 deleted files", (Target(("10,000 files",), 12),)),
     "blame": Measure("blame of 200 versions among 10,000 steps", (Target(("git blame",), 3),)),
     "search": Measure("log -S through 10,000 steps", (Target(("1,000 steps",), None),)),

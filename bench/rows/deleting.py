@@ -2,13 +2,14 @@
 
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from bench import inputs
 from bench.contenders import COWFS, Cowfs, timed
 from bench.rows.files import SEARCH
 from bench.rows.footprint import heap, peak_heap
-from bench.trial import Row, Trial, copy_of, work_tree
+from bench.trial import Fill, Row, Trial, copy_of, work_tree
 
 _SMALL_FILES = 5
 # A lock file would be a change, and the daemon does not fold so soon after one.
@@ -108,14 +109,40 @@ def _heap_of_restores(trial: Trial) -> None:
                 trial.record(measure, size, "cowfs", grown / (_count_paths(place) - left))
 
 
-def _time_diff_stat(trial: Trial, files: int) -> float:
+def _numbered_files(files: int) -> Fill:
     def fill(workspace: Path) -> None:
         for number in range(files):
             directory = workspace / f"d{number // 100}"
             directory.mkdir(exist_ok=True)
             (directory / f"f{number}").write_text(f"{number}\n")
 
-    with trial.cowfs(fill) as place:
+    return fill
+
+
+def _rm_many_once(trial: Trial, contender: str, files: int) -> None:
+    """The undo follows at once, as a person's would, so some files are still held and some are folded."""
+
+    def measure(name: str, work: Callable[[], object]) -> None:
+        def timed_work() -> None:
+            trial.record(name, "small", contender, timed(work))
+
+        trial.record(f"heap-{name}", "small", contender, peak_heap(place.pid, timed_work) / 1e6)
+
+    with trial.cowfs(_numbered_files(files)) as place:
+        measure("rm-many", lambda: place.work("rm -rf ./*"))
+        measure("undo-many", place.client.undo)
+        with trial.place("plain", _numbered_files(files)) as plain:
+            _require_same(plain.path, place)
+
+
+def _rm_many(trial: Trial) -> None:
+    for _ in range(trial.repeats):
+        _rm_many_once(trial, "30,000 files", 30_000)
+        _rm_many_once(trial, "cowfs", 300_000)
+
+
+def _time_diff_stat(trial: Trial, files: int) -> float:
+    with trial.cowfs(_numbered_files(files)) as place:
         place.work("rm -rf ./*")
         place.client.gc()
         return timed(inputs.run, COWFS, "-C", place.path, "diff", "--stat")
@@ -133,5 +160,6 @@ ROWS = {
     "undo-rm-held": _undo_rm("undo-rm-held"),
     "undo-rm": _undo_rm("undo-rm"),
     "heap-restore": Row(_heap_of_restores, sizes=("large",), repeats=1, every_mode=False),
+    "rm-many": Row(_rm_many, possible_sizes=("small",), repeats=1, every_mode=False),
     "diff-stat": Row(_diff_stat, possible_sizes=("small",), repeats=1, every_mode=False),
 }

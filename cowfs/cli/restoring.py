@@ -175,10 +175,12 @@ def print_report(
     listing.print_problems(out, "left", "yellow", report["left"], everything)
     listing.print_problems(out, "note", "cyan", report["notes"], everything)
     listing.print_meanwhile(out, report)
-    for target in report["passed_over"]:
+    named = {entry["ref"] for entry in report.get("meanwhile", [])}
+    passed_over = [target for target in report["passed_over"] if target["ref"] not in named]
+    for target in passed_over:
         out.line(f"Passed over {titled(target['ref'], target['label'])}: {target.get('reason')}.")
-    if report["passed_over"]:
-        call.hint(f"`cowfs undo {report['passed_over'][0]['ref']}` asks for that one", out)
+    if passed_over:
+        call.hint(f"`cowfs undo {passed_over[0]['ref']}` asks for that one", out)
     if outcome == "conflict" and report.get("meanwhile") and not report.get("ways_out"):
         call.hint("if those changes are to stay, name an earlier turn: `cowfs log` lists them", out)
     if outcome == "conflict":

@@ -31,9 +31,10 @@ def mode(meta: Meta) -> str:
     return f"{S_IMODE(meta.mode):03o}"
 
 
-def add_writers(entry: api.Writers, record: Turn) -> None:
+def add_writers(entry: api.Writers, record: Turn, only: Step | None = None) -> None:
     if record.kind == "unmarked":
-        entry["programs"] = list(record.programs)
+        names = (program for _, program in only.writers if program) if only else record.programs
+        entry["programs"] = list(dict.fromkeys(names))
     if record.started_by:
         entry["started_by"] = record.started_by
 

@@ -120,7 +120,7 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
                 entry["ignored"] = True
         result["meanwhile"] = meanwhile.changes_during(workspace, reader, peer, subject.works, paths)
         if work:
-            describe.add_writers(result, work.turn)
+            describe.add_writers(result, work.turn, None if work.is_whole else work.steps[0])
             _mark_undone(reader, result, work, listed)
             if work.turn.id < 0:
                 result["outcome"] = describe.outcome(work.turn, workspace.is_dead)

@@ -161,6 +161,17 @@ def test_a_second_run_owns_what_the_first_runs_service_does_for_it(ws, hook, fam
     assert texts(ws) == {"a": "1", "key": "keep"}
 
 
+def test_a_turn_that_the_service_marks_ends_with_the_run_that_asked_for_it(ws, hook):
+    harness = ["--", sys.executable, "-c", HARNESS, "AF_UNIX"]
+    ws.mount().cowfs("run", *harness, "true")
+    try:
+        ws.cowfs("run", *harness, "cowfs begin --session chat --pid $PPID; touch f")
+        turns = ws.client.log(session="run-2")["turns"]
+    finally:
+        subprocess.run([*harness[1:], ""], check=True)
+    assert [(turn["session"], bool(turn["ended"])) for turn in turns] == [("chat", True), ("run-2", True)]
+
+
 def test_two_sessions_in_one_process_are_refused_unless_env_tells_them_apart(ws):
     ws.mount()
     with Client(ws.path, session="A") as one, Client(ws.path, session="B") as other:

@@ -82,3 +82,4 @@ def test_with_hooks_only_the_time_of_a_tool_call_counts(ws, monkeypatch):
     hook("Stop")
     (entry,) = ws.client.show(1)["meanwhile"]
     assert (entry["paths"], entry["command"]) == (["during"], "cowfs undo 2.2")
+    assert ws.client.show("2.2")["programs"] == ["touch"]

@@ -73,12 +73,17 @@ function Report({ report }) {
     path: gap.paths.join(", "),
     reason: `${gap.reason} (${plural(gap.count, "path")})`,
   }));
+  const byOthers = (report.meanwhile ?? []).map(({ paths, program, command }) => ({
+    path: paths.join(", "),
+    reason: `by ${program || "an unknown program"}; \`${command}\` takes this back`,
+  }));
   const unlisted = report.total - report.changes.length;
   return h(
     Fragment,
     null,
     problems("Cannot be brought back", [...gaps, ...report.failures]),
     problems("Stays changed", report.left),
+    problems("Changed by other processes meanwhile, and stays", byOthers),
     h(Section, { title: "Git", rows: (report.git ?? []).map(({ text }) => [printable(text)]) }),
     h(Section, {
       title: "Taken whole or not at all",

@@ -9,18 +9,21 @@ import errno
 import os
 import time
 from collections.abc import Callable, Sequence
-from stat import S_IFDIR, S_IMODE, S_ISREG
+from stat import S_IFDIR, S_IMODE, S_ISLNK, S_ISREG
 from typing import NamedTuple
 
 from cowfs.capture.editor import create_entry
 from cowfs.capture.gate import Gate
 from cowfs.capture.intents import Failure, Recreation
 from cowfs.capture.ledger import OpenStep
+from cowfs.capture.privileges import RestoreLimits
 from cowfs.errors import CowfsError
+from cowfs.linux import served
 from cowfs.store.chunks import Unavailable
 from cowfs.store.held import CannotHold
 from cowfs.store.records import BLOCK, Change, Meta
 from cowfs.store.store import Store
+from cowfs.tree.nodes import stale
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 
@@ -151,6 +154,8 @@ def _give_owner_and_mode(fd: int, info: os.stat_result, meta: Meta) -> bool:
     """Returns whether it had to: a umask, or a setgid directory, may have had a say."""
     if (info.st_mode, info.st_uid, info.st_gid) == (meta.mode, meta.uid, meta.gid):
         return False
+    if user := served.user():
+        RestoreLimits(user).check_owner_and_mode(info, fd, S_IMODE(meta.mode), chown=True)
     os.fchown(fd, meta.uid, meta.gid)
     os.fchmod(fd, S_IMODE(meta.mode))
     return True
@@ -173,6 +178,13 @@ def _settle(parent: int, name: bytes, meta: Meta) -> os.stat_result:
         finally:
             os.close(fd)
     else:
-        os.chown(name, meta.uid, meta.gid, dir_fd=parent, follow_symlinks=False)
-        os.utime(name, ns=(time.time_ns(), meta.mtime), dir_fd=parent, follow_symlinks=False)
+        # By descriptor, so that a file which has taken the symlink's place does not get its owner.
+        fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+        try:
+            if not S_ISLNK(os.fstat(fd).st_mode):
+                raise stale()
+            os.chown(f"/proc/self/fd/{fd}", meta.uid, meta.gid)
+            os.utime(f"/proc/self/fd/{fd}", ns=(time.time_ns(), meta.mtime))
+        finally:
+            os.close(fd)
     return os.stat(name, dir_fd=parent, follow_symlinks=False)

@@ -9,7 +9,7 @@ from stat import S_IFDIR, S_IFLNK, S_IFREG
 from time import time_ns
 from typing import Self
 
-from cowfs.capture import locks, spans
+from cowfs.capture import locks, making_room, spans
 from cowfs.capture import policy as gaps
 from cowfs.capture.deferred import Deferred
 from cowfs.capture.exclusion import Exclusion
@@ -51,6 +51,7 @@ class Gate:
     ) -> None:
         self._store = store
         self._stamps = store.stamps
+        self._store_device = os.stat(store.directory).st_dev
         self._tree = tree
         self._policy = policy
         self._streaks = streaks
@@ -221,20 +222,30 @@ class Gate:
         if store.tables.unfolded > store.tables.fold_by and not step.is_restore:
             raise Deferred(store.tables.fold_if_there_is_room)  # Readers need not wait with this writer.
         try:
-            if store.reserve_spent and not step.is_restore and not store.refill_reserve():
+            if (
+                store.reserve_spent
+                and not self._may_use_reserve(step, intents)
+                and not store.refill_reserve()
+            ):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             self._record(step, intents, "")
         except OSError as error:
             if error.errno not in OUT_OF_SPACE:
                 raise
             store.full = f"there was no room to save {os.fsdecode(path_of(self._tree, intents[0]))}"
-            if step.is_restore or not self._policy.writes_on_when_full:
+            makes_room = making_room.is_own_deletion(
+                step, intents, self._store_device
+            ) and not making_room.may_hold_an_original(store, intents[0].oid)
+            if step.is_restore or not (self._policy.writes_on_when_full or makes_room):
                 raise OSError(
                     errno.ENOSPC, "the store's disk has no room to keep its present contents"
                 ) from None
             self._record_without_contents(step, intents)
         else:
             store.full = ""
+
+    def _may_use_reserve(self, step: OpenStep, intents: Sequence[Intent]) -> bool:
+        return step.is_restore or making_room.is_own_deletion(step, intents, self._store_device)
 
     def _record_without_contents(self, step: OpenStep, intents: Sequence[Intent]) -> None:
         try:
@@ -260,7 +271,7 @@ class Gate:
         if not changes:
             return
         changes[0].directory_mtimes = self._directory_mtimes(step, intents)
-        if step.is_restore or why_unsaved:
+        if why_unsaved or self._may_use_reserve(step, intents):
             self._store.commit_urgently(writes, changes)
         else:
             self._store.tables.commit(writes, changes)

@@ -59,7 +59,8 @@ def log(call: Invocation, operands: list[str], search: str | None, patch: bool, 
     filtered = bool(paths or given["session"] or search or given["no_ignored"])
     if filtered:
         found["unmounted"] = []
-    if not found["turns"]:
+    expired = found.get("expired", [])
+    if not found["turns"] and not expired:
         call.out.line("No turn matches." if filtered or given["before"] else "No turns yet.")
     rows = (
         list(_timeline(found, given["before"])) if found["turns"] or found["restores"] or not filtered else []
@@ -70,6 +71,11 @@ def log(call: Invocation, operands: list[str], search: str | None, patch: bool, 
         _print_rows(call.out, rows)
     if found["more"]:
         call.out.line(("... older turns follow (-n 0 lists them all)", "dim"))
+    for each in expired:
+        newest = f"{titled(each['ref'])}, of {moment(each['time'])}"
+        call.out.line(
+            (f"Versions of {each['path']} have expired, the newest of them from {newest}.", "yellow")
+        )
     for problem in found.get("unsearched", []):
         call.warn(f"a version of {problem['path']} was not searched: {problem['reason']}")
     return 0

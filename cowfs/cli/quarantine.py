@@ -1,7 +1,7 @@
 """`quarantine list`, `cat`, `restore` and `purge`."""
 
 from cowfs import api
-from cowfs.cli import history, listing, restoring
+from cowfs.cli import confirming, history, listing, restoring
 from cowfs.cli.declaring import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import ALL, OF_SESSION, RESTORING, Option
@@ -58,11 +58,17 @@ def restore(call: Invocation, operands: list[str], **switches: bool) -> int:
     "[ID...]",
     "erase files from the quarantine for good",
     OF_SESSION,
-    Option("--all", "", "in the report, list every path whose bytes are still needed", name="everything"),
+    Option("--all", "", "every entry, unless IDs or --session choose some", name="everything"),
+    confirming.YES,
 )
-def purge(call: Invocation, operands: list[str], session: str | None, everything: bool) -> int:
-    """With no ID and no --session it erases the whole quarantine, without asking."""
-    purged = call.client().purge(operands or None, session=session)
+def purge(call: Invocation, operands: list[str], session: str | None, everything: bool, yes: bool) -> int:
+    """It needs IDs, --session or --all. On a terminal it asks before it erases the whole quarantine."""
+    client = call.client()
+    is_whole = everything and not operands and session is None
+    must_ask = is_whole and not yes and confirming.is_on_a_terminal()
+    if must_ask and (total := client.call("quarantine.list", {"limit": 1})["total"]):
+        confirming.confirm(call, f"Erase the whole quarantine ({counted(total, 'entry', 'entries')})?")
+    purged = client.purge(operands or None, session=session, all=is_whole)
     if call.json:
         call.print_json(purged)
         return 0

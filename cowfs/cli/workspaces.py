@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from cowfs.cli import listing
+from cowfs.cli import confirming, listing
 from cowfs.cli.declaring import command
 from cowfs.cli.enabling import named_workspace
 from cowfs.cli.invocation import Invocation
@@ -45,10 +45,10 @@ def _row(workspace: known.Known) -> list[list[Span]]:
     ]
 
 
-@command("forget", "DIR", "erase a workspace's history for good")
-def forget(call: Invocation, operands: list[str]) -> int:
+@command("forget", "DIR", "erase a workspace's history for good", confirming.YES)
+def forget(call: Invocation, operands: list[str], yes: bool) -> int:
     """It must not be mounted. Its files stay as they are; its turns, checkpoints and quarantine go. DIR need
-    not exist any more, and may also be the store itself.
+    not exist any more, and may also be the store itself. On a terminal it asks first.
     """
     path = named_workspace(call, operands[0])
     if any(path == each.workspace or is_within(path, str(each.folder)) for each in places.of_this_user()):
@@ -71,6 +71,9 @@ def forget(call: Invocation, operands: list[str]) -> int:
     if held := next((each for each in chosen if each["state"] in ("mounted", "dead")), None):
         way_out = f"cowfs {'disable' if held['enabled'] else 'unmount'} {shell_word(held['path'])}"
         raise CowfsError("busy", f"{held['path']} is mounted, so its history stays", f"`{way_out}` first")
+    if not yes and confirming.is_on_a_terminal():
+        total = size(sum(each["store_size"] for each in chosen))
+        confirming.confirm(call, f"Erase the whole history of {path} ({total}), with its quarantine?")
     stores = [each["store"] for each in chosen if each["store"]]
     left = [f"{store}/{name}" for store in stores for name in registry.erase(store)]
     freed = sum(each["store_size"] for each in chosen) - sum(map(registry.size_of, stores))

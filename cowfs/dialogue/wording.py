@@ -154,6 +154,10 @@ def log(history: api.Log, session: str | None) -> str:
         f"checkpoint {quoted(checkpoint['name'])} after turn {checkpoint['after_turn']}"
         for checkpoint in history["checkpoints"][:_MAX_STEPS]
     ]
+    lines += [
+        f"versions of {quoted(each['path'])} have expired, the newest of them from {each['ref']}"
+        for each in history.get("expired", [])
+    ]
     return "\n".join(lines)
 
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, takewhile
 
 from cowfs import api
+from cowfs.capture.ledger import turn_ref
 from cowfs.errors import CowfsError
-from cowfs.history import refs, telling, unmounted
+from cowfs.history import expiry, refs, telling, unmounted
 from cowfs.history.deltas import Delta
 from cowfs.history.lineage import editions
 from cowfs.history.reader import Reader, is_under, unrecorded
@@ -146,6 +147,12 @@ def log(workspace: Workspace, peer: Peer, given: params.Log) -> api.Log:
         }
         if given.search:
             result["unsearched"] = describe.problems(wanted.unsearched.items())
+        if given.paths and not peer.is_guest:
+            result["expired"] = [
+                {"path": os.fsdecode(path) or ".", "ref": turn_ref(last.turn), "time": last.time}
+                for path in workspace.paths(given.paths)
+                if (last := expiry.last_expired(store, path))
+            ]
         return result
 
 

@@ -216,6 +216,7 @@ class QuarantineRestore(Restoring, kw_only=True):
 class Purge(Params):
     ids: list[Name] | None = None
     session: Name | None = None
+    all: bool = False
 
 
 class Installation(msgspec.Struct):

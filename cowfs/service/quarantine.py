@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cowfs import api
 from cowfs.capture.ledger import turn_ref
 from cowfs.errors import CowfsError
-from cowfs.history import erasing
+from cowfs.history import erasing, expiry
 from cowfs.history.authors import author
 from cowfs.history.deltas import Delta, Side
 from cowfs.history.erasing import PURGED as PURGED
@@ -20,6 +20,7 @@ from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.records import Change, Checkpoint, Turn
 
 _HOLDERS_NAMED = 1000
+_NO_LONGER_KEPT = (PURGED, expiry.ERASED, expiry.EXPIRED, expiry.REBUILDABLE_EXPIRED)
 
 
 class Entry(NamedTuple):
@@ -39,7 +40,7 @@ def _entries_of(reader: Reader, restore: Turn) -> Iterator[Entry]:
         old = delta.old
         if old and old.version.kind != S_IFDIR and (delta.rewritten or not delta.new):
             change = old.version.change
-            if change and change.why_unsaved != PURGED and change.seq not in seen:
+            if change and change.why_unsaved not in _NO_LONGER_KEPT and change.seq not in seen:
                 seen.add(change.seq)
                 yield Entry(restore, delta, old, change)
 
@@ -118,6 +119,12 @@ def restore(workspace: Workspace, peer: Peer, given: params.QuarantineRestore) -
 
 
 def purge(workspace: Workspace, peer: Peer, given: params.Purge) -> api.Purged:
+    if given.ids is None and given.session is None and not given.all:
+        raise CowfsError(
+            "usage",
+            "purge erases for good, so it must be told which entries; nothing was erased",
+            "give ids from `cowfs quarantine list`, or --session NAME, or --all",
+        )
     with workspace.history_lock:
         folding.fold_everything(workspace)
         with workspace.reading() as reader:

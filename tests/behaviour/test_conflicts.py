@@ -181,7 +181,7 @@ def test_a_purge_spares_what_a_named_checkpoint_needs(ws):
     ws.client.checkpoint("good")
     ws.turn("mv f g")
     done(ws.client.undo(1))
-    purged = ws.client.purge()
+    purged = ws.client.purge(all=True)
     assert (purged["purged"], purged["still_held"]) == (0, ["g"])
     done(ws.client.restore("good"))
     assert texts(ws) == {"f": "one"}
@@ -195,7 +195,7 @@ def test_a_purge_of_some_blocks_leaves_older_versions_of_a_large_file_readable(w
         ws.turn("head -c 99 /dev/urandom | dd of=big conv=notrunc status=none")
         done(ws.client.restore("good"))
         assert ws.tree() == original
-        assert ws.client.purge()["purged"] == 1
+        assert ws.client.purge(all=True)["purged"] == 1
         assert "purged" in ws.client.redo()["failures"][0]["reason"]
         assert ws.tree() == original
 
@@ -205,7 +205,7 @@ def test_a_purge_says_when_history_still_needs_the_bytes(ws):
     deletion = ws.mount().turn("rm original")
     ws.turn("cp $OUT/copy copy")
     done(ws.client.undo())
-    assert ws.client.purge()["still_held"]
+    assert ws.client.purge(all=True)["still_held"]
     assert ws.client.quarantine()["total"] == 0
     done(ws.client.undo(deletion))
     ws.sh("cmp original $OUT/copy")

@@ -102,7 +102,7 @@ def test_a_failure_is_no_gap_is_tried_again_and_is_then_passed_over(ws):
 def test_a_redo_that_restored_nothing_is_not_done(ws):
     ws.mount().turn("echo 1 >f")
     done(ws.client.undo())
-    ws.client.purge()
+    ws.client.purge(all=True)
     for _ in range(2):
         assert ws.cowfs("redo", status=4).stdout.startswith("Cannot take back restore r1")
     log = ws.client.log()

@@ -20,7 +20,7 @@ def test_files_that_stay_held_for_want_of_room_are_erased_and_named_all_the_same
         first, twin = (each["id"] for each in client.quarantine()["entries"])
         assert len(os.listdir(path.parent / "store/held")) == 2
         assert twin in [each["ref"] for each in client.purge([first])["holders"]]
-        assert client.purge()["holders"] == []
+        assert client.purge(all=True)["holders"] == []
 
 
 def test_entries_with_the_same_bytes_stay_and_are_named(ws):
@@ -42,7 +42,7 @@ def test_a_turn_that_stands_again_can_be_undone_after_a_purge(ws, script, size):
     ws.mount().turn(script)
     done(ws.client.undo())
     done(ws.client.redo())
-    assert ws.client.purge()["purged"] == 2
+    assert ws.client.purge(all=True)["purged"] == 2
     done(ws.client.undo())
     assert (ws / "f").read_bytes() == original
 
@@ -53,7 +53,7 @@ def test_what_was_appended_goes_and_what_it_was_appended_to_stays(ws):
     ws.mount().client.checkpoint("good")
     ws.turn("cat $OUT/secret >>f")
     done(ws.client.undo())
-    purged = ws.client.purge()
+    purged = ws.client.purge(all=True)
     assert (purged["purged"], purged["still_held"]) == (1, [])
     assert secret[1000:1032] not in stored_bytes(ws)
     assert ws.client.cat("good", "f") == b"0\n"
@@ -65,7 +65,7 @@ def test_a_turn_that_was_left_in_part_keeps_only_what_is_left_of_it(ws):
     ws.mount().turn("echo 1 >f; cp $OUT/secret .")
     ws.sh("echo mine >>f")
     ws.client.undo(skip_conflicts=True)
-    ws.client.purge()
+    ws.client.purge(all=True)
     assert secret[1000:1032] not in stored_bytes(ws)
     done(ws.client.undo(force=True))
     assert texts(ws) == {"f": "0"}
@@ -75,10 +75,10 @@ def test_the_checkpoint_that_holds_an_entry_is_named_with_the_way_to_release_it(
     ws.mount().turn("echo one >f")
     ws.client.checkpoint("good")
     done(ws.client.undo())
-    assert ws.client.purge()["kept"] == [{"id": entry(ws, "f"), "path": "f", "checkpoint": "good"}]
-    assert "checkpoint --delete good" in ws.cowfs("quarantine", "purge").stdout
+    assert ws.client.purge(all=True)["kept"] == [{"id": entry(ws, "f"), "path": "f", "checkpoint": "good"}]
+    assert "checkpoint --delete good" in ws.cowfs("quarantine", "purge", "--all").stdout
     ws.cowfs("checkpoint", "--delete", "good")
-    assert ws.client.purge()["purged"] == 1
+    assert ws.client.purge(all=True)["purged"] == 1
 
 
 def test_what_a_person_made_is_not_filed_under_an_agent(ws):

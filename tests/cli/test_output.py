@@ -147,7 +147,7 @@ def test_a_conflict_exits_with_3_and_its_hints_lead_to_the_quarantine(ws):
     assert pasted(ws, listed, "quarantine cat") == "mine"
     pasted(ws, listed, "quarantine restore")
     assert ws.sh("cat f") == "mine"
-    assert ws.cowfs("quarantine", "purge").stdout.startswith("Purged")
+    assert ws.cowfs("quarantine", "purge", "--all").stdout.startswith("Purged")
     assert ws.json("quarantine list")["entries"] == []
 
 

@@ -116,7 +116,7 @@ def test_purge_erases_on_a_full_disk(small, folded):
         small.unmount()
     assert all(holds(small.root / "state", secret[100:132]) for secret in secrets)
     fill(small.root / "state")
-    assert small.client.call("quarantine.purge")["purged"] == 2
+    assert small.client.purge(all=True)["purged"] == 2
     assert [holds(small.root / "state", secret[100:132]) for secret in secrets] == [[], []]
     assert small.client.undo(1)["outcome"] == "done"
     assert small.tree() == before

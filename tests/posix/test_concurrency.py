@@ -91,7 +91,9 @@ def test_restores_eviction_and_queries_under_eight_writers_that_get_killed(both,
         callers = [
             pool.submit(repeat, ("begin", {}), ("step", {}), ("status", {}), ("end", {})),
             pool.submit(repeat, ("undo", force), ("redo", force), ("restore", {"ref": "start", **force})),
-            pool.submit(repeat, ("gc", {}), ("log", {}), ("diff", {"stat": True}), ("quarantine.purge", {})),
+            pool.submit(
+                repeat, ("gc", {}), ("log", {}), ("diff", {"stat": True}), ("quarantine.purge", {"all": True})
+            ),
         ]
         while time.monotonic() < deadline:
             time.sleep(0.1)

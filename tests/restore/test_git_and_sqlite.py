@@ -238,7 +238,7 @@ class Sequence(RuleBasedStateMachine):
     @precondition(lambda self: not self.works[0].may_be_purged)
     @rule(method=st.sampled_from(["quarantine.purge", "gc"]))
     def forget(self, method):
-        self.client.call(method, {})
+        self.client.call(method, {} if method == "gc" else {"all": True})
         self.tally[method] += 1
         for work in self.works:
             work.may_be_purged |= method != "gc"

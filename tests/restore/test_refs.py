@@ -292,7 +292,7 @@ def test_refs_that_were_purged_are_not_claimed_to_be_back(repo, script):
     repo.sh(MINE)
     done(repo.undo(turn))
     redo = done(repo.client.redo())["ref"]
-    repo.client.call("quarantine.purge", {})
+    repo.client.purge(all=True)
     report = repo.client.restore(redo)
     assert report["outcome"] == "partial" and "refs/heads/old" not in repo.state().refs
     assert all("purged" in failure["reason"] for failure in report["failures"])

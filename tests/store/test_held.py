@@ -127,7 +127,7 @@ def test_a_purge_reaches_held_files(ws):
         (ws / "secret").write_bytes(secret)
     done(ws.client.undo())
     assert holds(store_of(ws), secret[100:132])
-    assert ws.client.call("quarantine.purge")["purged"] == 1
+    assert ws.client.purge(all=True)["purged"] == 1
     assert holds(store_of(ws), secret[100:132]) == []
 
 

@@ -1,12 +1,14 @@
 """The real directory as it is now, for readers of history. Each call takes the lock only briefly."""
 
 import contextlib
+import fcntl
 import os
 import threading
 from collections.abc import Iterable, Iterator
-from stat import S_IFDIR, S_IFLNK
+from stat import S_IFDIR, S_IFLNK, S_IFREG, S_IRUSR
 from typing import Self
 
+from cowfs.linux.leases import can_lease
 from cowfs.store.chunks import Unavailable, data_blocks
 from cowfs.store.keys import inode_key, name_key
 from cowfs.store.records import BLOCK, ROOT, Meta, Place, meta_of
@@ -140,6 +142,15 @@ class Live:
     def stat(self, node: Node) -> os.stat_result:
         with self._lock:
             return self.tree.stat(node)
+
+    def is_surely_closed(self, entry: Entry) -> bool:
+        """Whether no other process has the real file open, underneath any mount. False if in doubt."""
+        # Opening an unreadable file would lend it permissions, and so change it.
+        if entry.node.kind != S_IFREG or not entry.info.st_mode & S_IRUSR:
+            return False
+        with self._lock, contextlib.suppress(OSError):
+            return can_lease(self.tree.fd(entry.node, READ), fcntl.F_WRLCK)
+        return False
 
     def meta(self, node: Node) -> Meta:
         with self._lock:

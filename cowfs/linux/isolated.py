@@ -39,6 +39,15 @@ class IsolatedThreads:
         """
         return self._pool.submit(function, *args, **kwargs).result()
 
+    def call_within(self, seconds: float, function: Callable[[], Result]) -> Result | None:
+        """As `call`, but None if it takes longer. A function that has started is left to finish alone."""
+        outcome = self._pool.submit(function)
+        try:
+            return outcome.result(seconds)
+        except TimeoutError:
+            outcome.cancel()
+            return None
+
 
 def _isolate(connections: Collection[int]) -> None:
     # Python's signal handler writes to a wake-up descriptor, which this thread will not have.

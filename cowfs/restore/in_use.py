@@ -7,17 +7,18 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from functools import cached_property
 from itertools import islice
 from operator import attrgetter
-from stat import S_IFREG
+from stat import S_IFLNK, S_IFREG
 
 from cowfs.history.live import Entry
 from cowfs.history.reader import Reader
 from cowfs.history.versions import Version
-from cowfs.linux import holders, outer_locks
+from cowfs.linux import holders, probes
 from cowfs.restore.plan import Action, Folder, Plan
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import meta_of
 from cowfs.tree.nodes import Node
 
+_MOST_PROBED = 100
 _ELF = b"\x7fELF"
 # A shell reads its script as it goes, and Java and Python do the same with an archive.
 _READ_AS_THEY_RUN = (b"#!", b"PK\x03\x04")
@@ -40,19 +41,32 @@ class Users:
 
     @cached_property
     def _some_are_unseen(self) -> bool:
-        return bool(self._device) and outer_locks.may_exist(self._device)
+        return bool(self._device) and probes.may_have_unseen_users(self._device)
 
-    def locking(self, entries: Iterable[Entry]) -> dict[Node, set[int]]:
+    def _path_in_mount(self, entry: Entry) -> bytes:
+        return self._workspace + b"/" + self._live.path(entry.parent, entry.name)
+
+    def _are_surely_closed(self, entries: Sequence[Entry]) -> bool:
+        """A shortcut: reading /proc/locks waits for an RCU grace period, which outlasts a small undo."""
+        if len(entries) > _MOST_PROBED or not all(map(self._live.is_surely_closed, entries)):
+            return False
+        # Nobody can have a file open through the mount unless the kernel has looked it up.
+        paths = [self._path_in_mount(entry) for entry in entries if entry.node.lookups]
+        return not (self._device and paths) or probes.surely_closed(paths, self._device)
+
+    def locking(self, files: Iterable[Entry]) -> dict[Node, set[int]]:
         """For those of the files that are locked, the processes."""
+        entries = [entry for entry in files if entry.node.kind != S_IFLNK]
+        if self._are_surely_closed(entries):
+            return {}
         found: dict[Node, set[int]] = {}
         unsure: dict[bytes, Node] = {}
         for entry in entries:
             if pids := self.open_files.locking(file_of(entry)):
                 found[entry.node] = pids
-            # Nobody can lock a file through the mount unless the kernel has looked it up.
             elif self._some_are_unseen and entry.node.kind == S_IFREG and entry.node.lookups:
-                unsure[self._workspace + b"/" + self._live.path(entry.parent, entry.name)] = entry.node
-        found.update((unsure[path], {holders.UNKNOWN}) for path in outer_locks.locked(unsure))
+                unsure[self._path_in_mount(entry)] = entry.node
+        found.update((unsure[path], {holders.UNKNOWN}) for path in probes.locked(unsure))
         return found
 
 

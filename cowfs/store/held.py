@@ -9,13 +9,13 @@ import contextlib
 import errno
 import fcntl
 import os
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from cowfs.linux import filesystems, libc
+from cowfs.linux.leases import can_lease
 from cowfs.linux.syncing import fsync_each, is_syncfs_cheaper
 from cowfs.store.chunks import Unavailable, data_blocks
 from cowfs.store.overwritten import SUFFIX, Overwritten
@@ -40,19 +40,7 @@ def has_writers(fd: int) -> bool:
 
     The kernel refuses a read lease just then. It also refuses one to all but the owner and root.
     """
-    return not _can_lease(fd, fcntl.F_RDLCK)
-
-
-def _can_lease(fd: int, kind: int) -> bool:
-    try:
-        # An open during the lease signals us, and SIGIO would kill. SIGURG is ignored by default.
-        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, kind)
-    except OSError:
-        return False
-    with contextlib.suppress(BlockingIOError):
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-    return True
+    return not can_lease(fd, fcntl.F_RDLCK)
 
 
 def _require_as_found(change: Change, info: os.stat_result) -> None:
@@ -313,7 +301,7 @@ class Held:
         ):
             # The kernel grants a write lease only while no other descriptor or mapping has the file.
             info = os.fstat(file.fileno())
-            if not self.is_in_use(info) and _can_lease(file.fileno(), fcntl.F_WRLCK):
+            if not self.is_in_use(info) and can_lease(file.fileno(), fcntl.F_WRLCK):
                 file.truncate(before.size)
                 for number in self._overwritten.blocks.get(seq, ()):
                     file.seek(number * BLOCK)

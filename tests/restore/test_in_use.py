@@ -52,6 +52,16 @@ def test_a_locked_file_is_a_conflict_that_names_the_process(ws, lock):
     done(ws.client.undo())
 
 
+@pytest.mark.parametrize("others", [0, 200])
+@pytest.mark.parametrize("side", ["path", "under"])
+def test_a_lock_counts_on_either_side_of_the_mount_in_a_restore_of_any_size(both, side, others):
+    both.sh("echo 0 >index")
+    both.mount().turn(f"echo 1 >index; seq {others} | xargs -r touch")
+    with waiting(*locking("flock"), cwd=getattr(both, side)):
+        assert paths(both.json("undo", status=3)["conflicts"]) == ["index"]
+    done(both.client.undo())
+
+
 def test_a_lock_counts_with_nothing_mounted_and_force_gives_the_name_to_a_new_file(ws):
     ws.sh("echo 0 >index")
     ws.mount().turn("echo 1 >index")

@@ -1,0 +1,21 @@
+"""Asks the kernel whether anyone else has a file open, by taking a lease and giving it back at once."""
+
+import contextlib
+import fcntl
+import signal
+
+
+def can_lease(fd: int, kind: int) -> bool:
+    """F_RDLCK is refused while the file is open for writing, and F_WRLCK while it is open at all elsewhere.
+
+    Both are refused to all but the file's owner and root.
+    """
+    try:
+        # An open during the lease signals us, and SIGIO would kill. SIGURG is ignored by default.
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, kind)
+    except OSError:
+        return False
+    with contextlib.suppress(BlockingIOError):
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return True

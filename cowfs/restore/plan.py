@@ -133,6 +133,7 @@ class Plan:
     failures: list[Problem] = field(default_factory=list)
     left: list[Problem] = field(default_factory=list)  # what stays changed, beyond any restore's reach
     notes: list[Problem] = field(default_factory=list)
+    rebuild: list[bytes] = field(default_factory=list)  # trees that stay, as their contents have expired
     git: list[api.GitEvent] = field(default_factory=list)
     units: list[api.Unit] = field(default_factory=list)
     bundles: list[tuple[bytes, list[Action]]] = field(default_factory=list)  # each unit's path and actions

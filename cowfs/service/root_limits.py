@@ -11,7 +11,7 @@ REVIEWED = frozenset(
         *("begin", "step", "end", "run", "roots", "checkpoint", "whoami", "follow", "status"),
         *("log", "show", "diff", "cat", "blame", "versions", "stale"),
         *("state.open", "state.find", "state.read", "state.close", "state.between"),
-        *("undo", "restore", "redo", "erase", "usage"),
+        *("undo", "restore", "redo", "erase", "usage", "noticed"),
         *("quarantine.list", "quarantine.cat", "quarantine.restore", "quarantine.purge"),
         *("check", "export", "gc", "unmount", "restart", "keep"),
     }

@@ -181,9 +181,12 @@ export class Timeline {
     const none = this.filtered && !log.turns.length;
     const advice =
       "Give a session's whole name, a path from the top of the workspace, or text in its exact case.";
-    this.#place.keep(() =>
-      fill(this.#entries, none ? empty("No turn matches", advice) : entries(log, chosen, before)),
-    );
+    const expired = log.expired?.[0];
+    const nothing = () =>
+      expired
+        ? empty("Its history has expired", `The last change was in ${expired.ref}, which retention evicted.`)
+        : empty("No turn matches", advice);
+    this.#place.keep(() => fill(this.#entries, none ? nothing() : entries(log, chosen, before)));
     if (this.#listed !== (this.#listed = address(listing())))
       this.#place.follow(`timeline ${this.#listed}`, this.#entries);
     this.#filters.suggestSessions(log.turns);

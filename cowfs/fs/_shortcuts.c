@@ -31,7 +31,20 @@
 /* Headers before Linux 5.11 lack these two. */
 #define SETATTR_KILLS_PRIVILEGES (1 << 11)
 #define WRITE_KILLS_PRIVILEGES (1 << 2)
+/* FUSE_STATX, from Linux 6.6. Its answer is a head and then a struct statx, which older headers lack. */
+#define OPCODE_STATX 52
+#define STATX_WITH_BIRTH_TIME 0xFFF
+struct statx_answer {
+    uint64_t attr_valid, unused[3];
+    uint32_t mask, blksize;
+    uint64_t attributes;
+    uint32_t nlink, uid, gid, mode;
+    uint64_t ino, rest[27];
+};
 #define DEVICE_SHIFT 52 /* as in tree/nodes.py */
+#define NO_FD (-1) /* as in tree/inode.py */
+#define HASH_MODULUS ((1LL << 31) - 19) /* likewise */
+#define HANDLE_FOR_IDENTITY 0x200 /* AT_HANDLE_FID, from Linux 6.5 */
 #define DECLINED (-100000)
 #define NO_ANSWER (-100001)
 
@@ -57,7 +70,7 @@ typedef struct {
     unsigned long long top;
     dev_t real_device;
     ino_t real_root;
-    int has_stable_offsets;
+    int has_stable_offsets, ceiling;
     Py_buffer request, last_change, bypassing_thread;
     char *answer;
     unsigned long long counts[COUNTED_OPCODES];
@@ -135,10 +148,12 @@ static uint64_t node_id(PyObject *node)
     return id == Py_None ? 0 : PyLong_AsUnsignedLongLong(id);
 }
 
+/* With no descriptor to keep its number taken, only a node that is unchanged is known to be the same file. */
 static int is_same_file(Shortcuts *self, PyObject *node, const struct stat *info)
 {
     uint64_t id = id_of(self, info);
-    return id && node_id(node) == id && number(node, kind_) == (info->st_mode & S_IFMT);
+    return id && node_id(node) == id && number(node, kind_) == (info->st_mode & S_IFMT) &&
+           (number(node, fd_) >= 0 || number(node, stamp_) == stamp(info));
 }
 
 static void describe(struct fuse_attr *attr, uint64_t id, const struct stat *info)
@@ -163,8 +178,42 @@ static long attributes(Shortcuts *self, uint64_t id, const struct stat *info)
 
 /* Reading. Each shortcut returns the length of its answer, a negative errno, or DECLINED. */
 
+/* As in tree/inode.py. */
+static int handle_hash(int fd)
+{
+    _Alignas(struct file_handle) char room[sizeof(struct file_handle) + MAX_HANDLE_SZ];
+    struct file_handle *handle = (void *)room;
+    int mount_id;
+    handle->handle_bytes = MAX_HANDLE_SZ;
+    if (name_to_handle_at(fd, "", handle, &mount_id, AT_EMPTY_PATH | HANDLE_FOR_IDENTITY) &&
+        (errno != EINVAL || name_to_handle_at(fd, "", handle, &mount_id, AT_EMPTY_PATH)))
+        return NO_FD;
+    long long hash = 0;
+    for (unsigned at = 0; at < handle->handle_bytes; at++)
+        hash = (hash * 256 + handle->f_handle[at]) % HASH_MODULUS;
+    return (int)(NO_FD - 1 - hash);
+}
+
+/* `Tree.new_node` and `Tree.hold`: the node has a descriptor, or a hash if the table is full. */
+static PyObject *new_held_node(Shortcuts *self, PyObject *parent, int directory, PyObject *name, uint64_t id,
+                               const struct stat *info)
+{
+    struct stat opened;
+    int fd = openat(directory, PyBytes_AsString(name), O_PATH | O_NOFOLLOW | O_CLOEXEC);
+    if (fd < 0)
+        return NULL;
+    PyObject *node = NULL;
+    if (!fstat(fd, &opened) && id_of(self, &opened) == id && stamp(&opened) == stamp(info))
+        node = PyObject_CallFunction(self->new_node, "KILOOi", (unsigned long long)id, (unsigned)info->st_mode,
+                                     stamp(info), parent, name, fd < self->ceiling ? fd : handle_hash(fd));
+    if (fd >= self->ceiling || (!node && !PyErr_Occurred()))
+        close(fd);
+    Py_XDECREF(node); /* The tree has a reference. */
+    return node;
+}
+
 /* `Tree.enter` and `Passthrough.hand_out`, for a file that is new to us or just as we knew it. */
-static int hand_out(Shortcuts *self, PyObject *parent, PyObject *name, const struct stat *info,
+static int hand_out(Shortcuts *self, PyObject *parent, int directory, PyObject *name, const struct stat *info,
                     struct fuse_entry_out *out)
 {
     PyObject *children = borrowed(parent, children_);
@@ -175,14 +224,11 @@ static int hand_out(Shortcuts *self, PyObject *parent, PyObject *name, const str
     if (node) {
         if (!is_same_file(self, node, info) || number(node, stamp_) != stamp(info) || number(node, is_reborn_))
             return 0;
-    } else {
-        if (by_number(self->nodes, id) || PyErr_Occurred())
+        if (number(node, fd_) == NO_FD && !number(node, lookups_))
             return 0;
-        node = PyObject_CallFunction(self->new_node, "KILOO", (unsigned long long)id, (unsigned)info->st_mode,
-                                     stamp(info), parent, name);
-        Py_XDECREF(node);
-        if (!node)
-            return 0;
+    } else if (by_number(self->nodes, id) || PyErr_Occurred() ||
+               !(node = new_held_node(self, parent, directory, name, id, info))) {
+        return 0;
     }
     long long seconds = LONG_SECONDS;
     if ((S_ISDIR(info->st_mode) || info->st_nlink > 1) && number(node, watch_) <= 0) {
@@ -213,7 +259,7 @@ static long lookup(Shortcuts *self, PyObject *parent, const char *text)
     PyObject *children = borrowed(parent, children_);
     int answered = 0;
     if (!error) {
-        answered = hand_out(self, parent, name, &info, out);
+        answered = hand_out(self, parent, directory, name, &info, out);
     } else if (error == ENOENT && PyDict_Check(children) && PyDict_Contains(children, name) == 0) {
         *out = (struct fuse_entry_out){.entry_valid = LONG_SECONDS};
         answered = 1;
@@ -264,7 +310,7 @@ static long list(Shortcuts *self, PyObject *directory, uint64_t id, const struct
             struct stat info;
             PyObject *name = PyErr_Occurred() ? NULL : PyBytes_FromStringAndSize(entry->d_name, name_length);
             int is_plain = name && !fstatat(fd, entry->d_name, &info, AT_SYMLINK_NOFOLLOW) &&
-                           hand_out(self, directory, name, &info, &out->entry_out);
+                           hand_out(self, directory, fd, name, &info, &out->entry_out);
             Py_XDECREF(name);
             if (!is_plain)
                 break;
@@ -297,6 +343,23 @@ static long get_attributes(Shortcuts *self, PyObject *node, PyObject *parent, ui
     return S_ISDIR(info.st_mode) || number(node, stamp_) == stamp(&info) ? attributes(self, id, &info) : DECLINED;
 }
 
+static long get_extended_attributes(Shortcuts *self, PyObject *node, PyObject *parent, uint64_t id)
+{
+    struct statx_answer *out = (void *)self->answer;
+    long checked = get_attributes(self, node, parent, id);
+    int fd = (int)number(node, fd_);
+    if (checked < 0 || (fd < 0 && parent == Py_None))
+        return DECLINED;
+    const char *name = fd >= 0 ? "" : PyBytes_AsString(borrowed(node, name_));
+    *out = (struct statx_answer){.attr_valid = LONG_SECONDS};
+    if (!name || syscall(SYS_statx, fd >= 0 ? fd : (int)number(parent, fd_), name,
+                         AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW, STATX_WITH_BIRTH_TIME, &out->mask))
+        return DECLINED;
+    out->mask &= STATX_WITH_BIRTH_TIME;
+    out->ino = id;
+    return sizeof *out;
+}
+
 /* Most files are read whole by their first request, and are not worth a place among the open descriptors. */
 static int open_for_one_read(Shortcuts *self, PyObject *node, PyObject *parent, const struct fuse_read_in *in)
 {
@@ -313,7 +376,7 @@ static int open_for_one_read(Shortcuts *self, PyObject *node, PyObject *parent, 
 
 static long read_file(Shortcuts *self, PyObject *node, PyObject *parent, const struct fuse_read_in *in)
 {
-    int own = number(node, fd_) < 0 ? open_for_one_read(self, node, parent, in) : -1;
+    int own = number(node, access_) < ACCESS_READ ? open_for_one_read(self, node, parent, in) : -1;
     int fd = own >= 0 ? own : descriptor(self, node, ACCESS_READ);
     long length = -1;
     Py_BEGIN_ALLOW_THREADS
@@ -487,6 +550,8 @@ static long choose(Shortcuts *self, const struct fuse_in_header *header)
     switch (header->opcode) {
     case FUSE_GETATTR:
         return get_attributes(self, node, parent, header->nodeid);
+    case OPCODE_STATX:
+        return get_extended_attributes(self, node, parent, header->nodeid);
     case FUSE_READ:
         return read_file(self, node, parent, body);
     case FUSE_WRITE:
@@ -519,7 +584,7 @@ static long answer(Shortcuts *self, const struct fuse_in_header *header)
     case FUSE_IOCTL: /* Unlike other refusals this is not remembered, and every isatty() sends one. */
         return -ENOTTY;
     case FUSE_LOOKUP: case FUSE_READDIRPLUS: case FUSE_GETATTR: case FUSE_READ: case FUSE_GETXATTR:
-    case FUSE_WRITE: case FUSE_SETATTR: case FUSE_FORGET:
+    case FUSE_WRITE: case FUSE_SETATTR: case FUSE_FORGET: case OPCODE_STATX:
         break;
     default:
         return DECLINED;
@@ -602,13 +667,13 @@ static PyObject *counts(Shortcuts *self, PyObject *Py_UNUSED(nothing))
 /* One is made for each mount and lives as long as the process, so nothing is ever released. */
 static int initialise(Shortcuts *self, PyObject *args, PyObject *keywords)
 {
-    static char *names[] = {"device", "top", "request", "real_root", "has_stable_offsets", "last_change",
-                            "bypassing_thread", PARTS(KEYWORD) NULL};
+    static char *names[] = {"device", "top", "request", "real_root", "has_stable_offsets", "ceiling",
+                            "last_change", "bypassing_thread", PARTS(KEYWORD) NULL};
     struct stat root;
     int real_root;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iKw*ipw*y*" PARTS(FORMAT), names, &self->device, &self->top,
-                                     &self->request, &real_root, &self->has_stable_offsets, &self->last_change,
-                                     &self->bypassing_thread PARTS(ADDRESS)))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iKw*ipiw*y*" PARTS(FORMAT), names, &self->device, &self->top,
+                                     &self->request, &real_root, &self->has_stable_offsets, &self->ceiling,
+                                     &self->last_change, &self->bypassing_thread PARTS(ADDRESS)))
         return -1;
     PARTS(RETAIN)
     if (fstat(real_root, &root) || !(self->answer = malloc(ANSWER_BYTES))) {

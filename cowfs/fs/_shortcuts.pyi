@@ -15,13 +15,14 @@ class Shortcuts:
         request: bytearray | mmap.mmap,
         real_root: int,
         has_stable_offsets: bool,  # on that root's filesystem, where `sorted_batch` is then not asked
+        ceiling: int,  # `Tree.ceiling`
         last_change: Stamps,
         bypassing_thread: array[int],  # one thread id, whose requests all go to the handlers
         acquire: Callable[[], object],
         release: Callable[[], None],
         nodes: dict[int, Node],
         other_devices: dict[int, int],
-        new_node: Callable[[int, int, int, Node, bytes], Node],
+        new_node: Callable[[int, int, int, Node, bytes, int], Node],
         open_node: Callable[[Node, int], int],
         start_watching: Callable[[Node], int],  # returns the seconds for which it may be cached
         sorted_batch: Callable[[int, int, int], bytes | None],

@@ -29,7 +29,7 @@ _MAX_WRITE = 1 << 20
 REQUEST_BYTES = _MAX_WRITE + 4096
 _MAX_BACKGROUND = 64
 _NEEDED = Feature.NO_OPEN_SUPPORT | Feature.NO_OPENDIR_SUPPORT | Feature.DO_READDIRPLUS
-_WANTED = sum(Feature) - Feature.POSIX_ACL
+_WANTED = sum(Feature)
 _MOST_WAITING = 512
 _BARRIER_SECONDS = 5
 
@@ -69,10 +69,9 @@ class Accelerator:
         major, _, readahead, offered = wire.INIT_IN.unpack_from(request, IN_HEADER.size)
         if opcode != Opcode.INIT or major != wire.MAJOR or offered & _NEEDED != _NEEDED:
             raise Unsupported("it needs Linux 5.1 or later")
-        wanted = _WANTED | (Feature.POSIX_ACL if self._recorder.settings.allow_other else 0)
         pages = _MAX_WRITE // os.sysconf("SC_PAGE_SIZE")
         limits = (_MAX_BACKGROUND, _MAX_BACKGROUND, _MAX_WRITE, 1, pages)
-        self._reply(unique, wire.INIT_OUT.pack(wire.MAJOR, wire.MINOR, readahead, offered & wanted, *limits))
+        self._reply(unique, wire.INIT_OUT.pack(wire.MAJOR, wire.MINOR, readahead, offered & _WANTED, *limits))
 
     def requests(self) -> dict[str, int]:
         names = {opcode.value: opcode.name.lower() for opcode in Opcode}

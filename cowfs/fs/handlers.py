@@ -77,6 +77,17 @@ class Handlers:
         node = self._fs.node(node_id)
         return _attributes(node, self._fs.getattr(node), self._fs.lifetime(node))
 
+    def _statx(self, caller: Caller, node_id: int, body: Body) -> bytes:
+        node = self._fs.node(node_id)
+        info, born = self._fs.getattr(node), self._fs.birth_time(node)
+        times = (info.st_atime_ns, born, info.st_ctime_ns, info.st_mtime_ns)
+        return wire.STATX_HEAD.pack(self._fs.lifetime(node)) + wire.STATX.pack(
+            wire.STATX_BASIC_STATS | (wire.STATX_BTIME if born else 0), info.st_blksize,
+            info.st_nlink, info.st_uid, info.st_gid, info.st_mode, node.id, info.st_size, info.st_blocks,
+            *(part for time in times for part in divmod(time, _SECOND)),
+            os.major(info.st_rdev), os.minor(info.st_rdev),
+        )  # fmt: skip
+
     def _setattr(self, caller: Caller, node_id: int, body: Body) -> bytes:
         valid, size, atime, mtime, atime_ns, mtime_ns, mode, uid, gid = wire.SETATTR_IN.unpack_from(body)
         if valid & wire.SET_SIZE and valid & wire.SET_MTIME_NOW:
@@ -109,10 +120,18 @@ class Handlers:
         return self._fs.readlink(self._fs.node(node_id))
 
     def _make(
-        self, caller: Caller, node_id: int, name: bytes, mode: int, rdev: int = 0, target: bytes = b""
+        self,
+        caller: Caller,
+        node_id: int,
+        name: bytes,
+        mode: int,
+        rdev: int = 0,
+        umask: int = 0,
+        target: bytes = b"",
     ) -> bytes:
-        node, info = self._fs.make(caller, self._fs.node(node_id), name, mode, rdev, target)
-        return entry(node, info, self._fs.hand_out(node, info))
+        fs, parent = self._fs, self._fs.node(node_id)
+        node, info = fs.make(caller, parent, name, fs.masked(parent, mode, umask), rdev, target)
+        return entry(node, info, fs.hand_out(node, info))
 
     def _symlink(self, caller: Caller, node_id: int, body: Body) -> bytes:
         name, target, *_ = _names(body)
@@ -124,11 +143,13 @@ class Handlers:
         )
 
     def _mkdir(self, caller: Caller, node_id: int, body: Body) -> bytes:
-        (mode,) = wire.MKDIR_IN.unpack_from(body)
-        return self._make(caller, node_id, bytes(body[wire.MKDIR_IN.size : -1]), mode | S_IFDIR)
+        mode, umask = wire.MKDIR_IN.unpack_from(body)
+        return self._make(caller, node_id, bytes(body[wire.MKDIR_IN.size : -1]), mode | S_IFDIR, umask=umask)
 
     def _tmpfile(self, caller: Caller, node_id: int, body: Body) -> bytes:
-        node, info = self._fs.make_nameless(caller, self._fs.node(node_id), *wire.CREATE_IN.unpack_from(body))
+        parent = self._fs.node(node_id)
+        mode = self._fs.masked(parent, *wire.CREATE_IN.unpack_from(body))
+        node, info = self._fs.make_nameless(caller, parent, mode)
         return entry(node, info, self._fs.hand_out(node, info)) + wire.OPENED
 
     def _link(self, caller: Caller, node_id: int, body: Body) -> bytes:
@@ -198,7 +219,7 @@ class Handlers:
         return b"".join(parts)
 
     def _statfs(self, caller: Caller, node_id: int, body: Body) -> bytes:
-        disk = self._fs.statfs()
+        disk = self._fs.statfs(node_id)
         counts = (disk.f_blocks, disk.f_bfree, disk.f_bavail, disk.f_files, disk.f_ffree)
         return wire.STATFS_OUT.pack(*counts, disk.f_bsize, disk.f_namemax, disk.f_frsize)
 

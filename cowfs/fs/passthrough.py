@@ -3,6 +3,7 @@
 Files are known by node and not by handle, since under the accelerator nothing is ever opened.
 """
 
+import contextlib
 import errno
 import logging
 import mmap
@@ -13,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from cowfs.capture.recorder import Recorder
 from cowfs.fs.watch import Watcher
-from cowfs.linux import filesystems
+from cowfs.linux import filesystems, libc
 from cowfs.tree.listings import Listings
-from cowfs.tree.nodes import KIND_MASK, READ, Node, stale
+from cowfs.tree.nodes import KIND_MASK, NO_FD, READ, Node, stale
 
 if TYPE_CHECKING:
     from array import array
@@ -26,6 +27,8 @@ Caller = tuple[int, int, int]  # uid, gid, thread id
 Found = tuple[Node, os.stat_result]
 # A cached answer is dropped when it goes out of date, so it need never expire unless it is unwatched.
 LONG_SECONDS = 86400
+_DEFAULT_ACL = b"system.posix_acl_default"
+_ACLS = (b"system.posix_acl_access", _DEFAULT_ACL)
 _UNINDEXED_FIELDS = ("st_atime_ns", "st_mtime_ns", "st_ctime_ns", "st_blksize", "st_blocks", "st_rdev")
 
 log = logging.getLogger(__name__)
@@ -65,6 +68,7 @@ class Passthrough:
             request,
             real_root=tree.root.fd,
             has_stable_offsets=filesystems.has_stable_offsets(tree.root.fd),
+            ceiling=tree.ceiling,
             last_change=recorder.store.stamps,
             bypassing_thread=bypassing_thread,
             acquire=recorder.lock.acquire,
@@ -98,6 +102,8 @@ class Passthrough:
         if node.is_reborn:
             node.is_reborn = False
             self._tree.on_name(node, node.parent or node, node.name)
+        if node.fd == NO_FD and node.parent:
+            self._tree.hold(node)
         if not node.watch and (node.kind == S_IFDIR or info.st_nlink > 1):
             self._watcher.watch(node)
         return self.lifetime(node) if self._watcher.has_gaps or not node.parent else LONG_SECONDS
@@ -179,7 +185,13 @@ class Passthrough:
     def seek(self, node: Node, offset: int, whence: int) -> int:
         return os.lseek(self._tree.fd(node, READ), offset, whence)
 
-    def statfs(self) -> os.statvfs_result:
+    def birth_time(self, node: Node) -> int:
+        return libc.birth_time(self._tree.fd(node))
+
+    def statfs(self, node_id: int) -> os.statvfs_result:
+        """A further root, or a filesystem that was mounted inside before cowfs, is on a disk of its own."""
+        with contextlib.suppress(OSError):
+            return os.fstatvfs(self._tree.fd(self.node(node_id)))
         return os.fstatvfs(self._tree.root.fd)
 
     def getxattr(self, node: Node, key: bytes) -> bytes:
@@ -187,6 +199,11 @@ class Passthrough:
             return os.getxattr(self._tree.handle(node), key)
         except PermissionError:
             return self._tree.with_access(node, lambda: os.getxattr(self._tree.handle(node), key))
+        except OSError as error:
+            # The kernel reads the ACL to check access, and any error but ENODATA would fail that check.
+            if error.errno == errno.EOPNOTSUPP and key in _ACLS:
+                raise OSError(errno.ENODATA, "") from None
+            raise
 
     def listxattr(self, node: Node) -> list[bytes]:
         return [os.fsencode(key) for key in os.listxattr(self._tree.handle(node))]
@@ -203,6 +220,15 @@ class Passthrough:
                 os.close(fd)
 
         return sync
+
+    def masked(self, parent: Node, mode: int, umask: int) -> int:
+        """A directory's default ACL takes the place of the umask, and the real filesystem applies that."""
+        if mode & umask:
+            try:
+                os.getxattr(self._tree.handle(parent), _DEFAULT_ACL)
+            except OSError:
+                return mode & ~umask
+        return mode
 
     def make(
         self, caller: Caller, parent: Node, name: bytes, mode: int, rdev: int = 0, target: bytes = b""

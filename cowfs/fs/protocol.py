@@ -43,11 +43,13 @@ class Opcode(enum.IntEnum):
     RENAME2 = 45
     LSEEK = 46
     TMPFILE = 51  # Linux 6.1 sends it whatever version was agreed
+    STATX = 52  # and so does Linux 6.6, when a birth time is asked for
 
 
 class Feature(enum.IntFlag):
     ASYNC_READ = 1 << 0
     BIG_WRITES = 1 << 5
+    DONT_MASK = 1 << 6
     DO_READDIRPLUS = 1 << 13
     NO_OPEN_SUPPORT = 1 << 17
     PARALLEL_DIROPS = 1 << 18
@@ -71,15 +73,19 @@ OUT_HEADER = Struct("=IiQ")  # length, error, unique
 ENTRY_HEAD = Struct("=QQQQ8x")  # node, generation, seconds for the name, and for the attributes
 ENTRY_OUT = Struct(ENTRY_HEAD.format + _ATTR)
 ATTR_HEAD = Struct("=Q8x")  # seconds
+STATX_HEAD = Struct("=Q24x")  # seconds
+# mask, blksize, nlink, uid, gid, mode, ino, size, blocks, atime, btime, ctime, mtime, the two halves of rdev
+STATX = Struct("=II8xIIIH2xQQQ8x" + "qI4x" * 4 + "II120x")
+STATX_BASIC_STATS, STATX_BTIME = 0x7FF, 0x800
 DIRENT = Struct("=QqII")  # ino, cookie, length of the name, type
 INIT_IN = Struct("=IIII")  # major, minor, max_readahead, flags
 INIT_OUT = Struct("=IIIIHHIIH34x")  # the same, max_background, congestion, max_write, time_gran, max_pages
 SETATTR_IN = Struct("=I12xQ8xqq8xII4xI4xII4x")  # valid, size, atime, mtime, their nanoseconds, mode, uid, gid
 IO_IN = Struct("=8xqII8xI4x")  # offset, size, write flags, open flags
-MKNOD_IN = Struct("=II8x")  # mode, rdev
-CREATE_IN = Struct("=4xI8x")  # mode
+MKNOD_IN = Struct("=III4x")  # mode, rdev, umask
+CREATE_IN = Struct("=4xII4x")  # mode, umask
 OPENED = Struct("=QI4x").pack(0, 1 << 1)  # no handle, and FOPEN_KEEP_CACHE
-MKDIR_IN = Struct("=I4x")
+MKDIR_IN = Struct("=II")  # mode, umask
 RENAME2_IN = Struct("=QI4x")  # new directory, flags
 FALLOCATE_IN = Struct("=8xqqI4x")  # offset, length, mode
 LSEEK_IN = Struct("=8xqI4x")  # offset, whence

@@ -19,7 +19,7 @@ from cowfs.capture.recorder import Recorder
 from cowfs.fs.charade import Charade
 from cowfs.fs.passthrough import Caller, Found, Passthrough, errno_of
 from cowfs.linux import libc
-from cowfs.tree.nodes import KIND_MASK, Node, stale
+from cowfs.tree.nodes import KIND_MASK, ROOT_ID, Node, stale
 
 Result = TypeVar("Result")
 _LISTING_BATCH_BYTES = 2048
@@ -86,9 +86,9 @@ class _Unfreezer(trio.abc.Instrument):
 
 class PyfuseDoor(pyfuse3.Operations):
     supports_dot_lookup = False
+    enable_acl = True
 
     def __init__(self, recorder: Recorder, fs: Passthrough, charade: Charade) -> None:
-        self.enable_acl = recorder.settings.allow_other
         self._lock = recorder.lock
         self._fs = fs
         self._charade = charade
@@ -320,7 +320,8 @@ class PyfuseDoor(pyfuse3.Operations):
         await self._sync(await self._do(lambda: self._fs.node(fh)), datasync)
 
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
-        disk, answer = await self._do(self._fs.statfs), pyfuse3.StatvfsData()
+        """pyfuse3 does not say which file was asked about."""
+        disk, answer = await self._do(lambda: self._fs.statfs(ROOT_ID)), pyfuse3.StatvfsData()
         for field in ("bsize", "frsize", "blocks", "bfree", "bavail", "files", "ffree", "favail", "namemax"):
             setattr(answer, f"f_{field}", getattr(disk, f"f_{field}"))
         return answer

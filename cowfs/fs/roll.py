@@ -17,7 +17,9 @@ from typing import NamedTuple
 
 from cowfs.errors import CowfsError
 from cowfs.linux import libc
-from cowfs.tree.nodes import PATH, READ, UNCOUNTED, WRITE, Node, Tree, stamp_of
+from cowfs.tree import overlay_links
+from cowfs.tree.inode import handle_hash
+from cowfs.tree.nodes import NO_FD, PATH, READ, UNCOUNTED, WRITE, Node, Tree, stamp_of
 
 _ENTRY = Struct("=QQqI?H")  # node, directory, stamp, generation, is reborn, length of the name that follows
 _HEAD_BYTES = 8  # the offset at which whole entries end
@@ -34,7 +36,11 @@ class Recalled(NamedTuple):
 
 
 def _entry(node: Node, directory: Node, name: bytes) -> bytes:
-    return _ENTRY.pack(node.id, directory.id, node.stamp, node.generation, node.is_reborn, len(name)) + name
+    entry = _ENTRY.pack(node.id, directory.id, node.stamp, node.generation, node.is_reborn, len(name)) + name
+    if node.fd >= NO_FD:
+        return entry
+    # An entry with no name has no directory either, and that field has the node's hash, made positive.
+    return entry + _ENTRY.pack(node.id, -node.fd, node.stamp, node.generation, node.is_reborn, 0)
 
 
 class Roll:
@@ -42,6 +48,8 @@ class Roll:
 
     def __init__(self, tree: Tree, inherited: int | None = None) -> None:
         self._tree = tree
+        self._hashes: dict[int, int] = {}  # by node id, while the last daemon's nodes are recalled
+        self._inherited: dict[int, int] = {}  # its descriptors, likewise
         self.fd = libc.memfd_create(b"cowfs-roll") if inherited is None else inherited
         if inherited is None:
             self._write_afresh()
@@ -58,6 +66,7 @@ class Roll:
     def keep_up(self) -> None:
         """From now on, notes each name that the tree learns."""
         self._tree.on_name = self._note
+        self._tree.on_hash = lambda node: self._tree.on_name(node, node, b"")
 
     def _note(self, node: Node, directory: Node, name: bytes) -> None:
         memory = self._memory
@@ -98,6 +107,8 @@ class Roll:
             nodes[node_id] = stamp, generation, is_reborn
             if length:
                 names[directory][data[position - length : position]] = node_id
+            elif directory != node_id:
+                self._hashes[node_id] = -directory
         return nodes, names
 
     def recall(
@@ -110,10 +121,11 @@ class Roll:
 
         `in_flight` are the names in its unanswered requests: it may have changed them too late to note that,
         and the answers will tell the kernel. `descriptors` are all that it had open, and are closed unless
-        they hold a file that has no name.
+        they hold the inode of a node.
         """
         tree = self._tree
         known, names = self._read()
+        self._sort_descriptors(descriptors, known)
         for directory_id, name in in_flight:
             names[directory_id].setdefault(name, 0)
         doubtful: dict[tuple[Node, bytes], Node | None] = {}
@@ -123,8 +135,8 @@ class Roll:
             if not directory.watch:
                 watch(directory)  # First, so that nothing can change unseen after its names were checked.
             for name, noted in names.pop(directory.id, {}).items():
-                node = self._recall_name(directory, name, known, watch)
-                if node is None or node.id != noted:
+                node = self._recall_name(directory, name, noted, known, watch)
+                if node is None or node.id != noted or node.is_reborn:
                     doubtful[directory, name] = node
                 if node and node.kind == S_IFDIR:
                     waiting.append(node)
@@ -133,9 +145,29 @@ class Roll:
         for directory_id, name in in_flight:
             if (parent := tree.nodes.get(directory_id)) and (node := doubtful.pop((parent, name), None)):
                 self._note(node, parent, name)
-        nameless = [node for fd in descriptors if (node := self._recall_nameless(fd, known))]
+        nameless = [
+            node for each in list(self._inherited) if (node := self._recall_nameless(each, known[each]))
+        ]
+        self._hashes.clear()
         nameless += [self._recall_lost(each, known[each]) for each in known.keys() - tree.nodes.keys()]
         return Recalled(nameless, doubtful)
+
+    def _sort_descriptors(self, descriptors: Iterable[int], known: Collection[int]) -> None:
+        tree = self._tree
+        for fd in descriptors:
+            with contextlib.suppress(OSError):  # A network filesystem may have lost the file.
+                info = os.fstat(fd)
+                node_id = tree.id_of(info)
+                # A hard link in a lower layer shares its number with another node.
+                is_usable = node_id in known and not tree.may_be_lower_link(info, fd)
+                if is_usable and self._inherited.setdefault(node_id, fd) == fd:
+                    continue
+            os.close(fd)
+
+    def _give_descriptor(self, node: Node) -> None:
+        fd = self._inherited.pop(node.id)
+        flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+        self._tree.keep(node, fd, PATH if flags & os.O_PATH else WRITE if flags & os.O_RDWR else READ)
 
     def _recall_lost(self, node_id: int, was: Known) -> Node:
         """The kernel may still have its pages. A file that gets its number must be a new generation."""
@@ -144,18 +176,28 @@ class Roll:
         return node
 
     def _recall_name(
-        self, directory: Node, name: bytes, known: dict[int, Known], watch: Callable[[Node], None]
+        self, directory: Node, name: bytes, noted: int, known: dict[int, Known], watch: Callable[[Node], None]
     ) -> Node | None:
         tree = self._tree
         try:
+            if overlay_links.is_alias(noted) and noted not in tree.nodes:
+                tree.new_alias(noted, directory, name)
             node, info = tree.lookup(directory, name)
         except OSError:
             return None
         if (was := known.get(node.id)) is None:
             tree.prune(node)
             return None
-        stamp, node.generation, node.is_reborn = was
-        node.lookups = UNCOUNTED
+        if not node.lookups:
+            _, node.generation, node.is_reborn = was
+        node.lookups, stamp = UNCOUNTED, was[0]
+        hashed = self._hashes.pop(node.id, None)
+        if node.fd < 0 and node.id in self._inherited:
+            self._give_descriptor(node)
+        elif node.fd < 0 and hashed is not None:
+            node.fd = hashed if stamp == node.stamp else handle_hash(tree.fd(directory), name)
+            if node.fd != hashed:  # The number has passed to another file.
+                node.generation, node.is_reborn = node.generation + 1, True
         if stamp != node.stamp:
             tree.notice_change(node, info)
         if info.st_nlink > 1 and node.kind != S_IFDIR and not node.watch:
@@ -172,16 +214,14 @@ class Roll:
                 return [name for name in tree.listing(directory) if name not in taken]
         return []
 
-    def _recall_nameless(self, fd: int, known: dict[int, Known]) -> Node | None:
+    def _recall_nameless(self, node_id: int, was: Known) -> Node | None:
         tree = self._tree
-        info = os.fstat(fd)
-        node_id = tree.id_of(info)
-        if node_id in tree.nodes or node_id not in known:
-            os.close(fd)
+        if node_id in tree.nodes:
+            os.close(self._inherited.pop(node_id))
             return None
+        info = os.fstat(self._inherited[node_id])
         node = tree.nodes[node_id] = Node(node_id, info.st_mode, stamp_of(info))
-        node.lookups, node.generation = UNCOUNTED, known[node_id][1]
-        flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-        tree.keep(node, fd, PATH if flags & os.O_PATH else WRITE if flags & os.O_RDWR else READ)
+        node.lookups, node.generation = UNCOUNTED, was[1]
+        self._give_descriptor(node)
         tree.pin(node)
         return node

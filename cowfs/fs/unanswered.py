@@ -153,7 +153,7 @@ class Hindsight:
         body = request.body
         match request.opcode:
             case Opcode.MKNOD:
-                mode, _ = wire.MKNOD_IN.unpack_from(body)
+                mode, *_ = wire.MKNOD_IN.unpack_from(body)
                 return self._made(request, mode)
             case Opcode.MKDIR:
                 return self._made(request, S_IFDIR)

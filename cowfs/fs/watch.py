@@ -154,7 +154,9 @@ class Watcher:
         # The name may have passed to another inode since it was looked up.
         if self._watched.get(watch, node) is not node:
             return -1
-        if tree.id_of(info) != node.id or self._is_on_a_shared_filesystem(node, info.st_dev):
+        if (node.fd < 0 and tree.id_of(info) != node.id) or self._is_on_a_shared_filesystem(
+            node, info.st_dev
+        ):
             libc.inotify_rm_watch(self._fd, watch)
             return -1
         if node.stamp != stamp_of(info):

@@ -7,6 +7,7 @@ from cowfs.linux import libc
 
 # As statfs(2) gives them.
 OVERLAY = 0x794C7630
+NFS = 0x6969
 _TMPFS = 0x01021994
 _STABLE_OFFSETS = {
     "ext2, ext3, ext4": 0xEF53,
@@ -29,11 +30,12 @@ _LOCAL = {
     "squashfs": 0x73717368,
     "erofs": 0xE0F5E1E2,
 }
+LOCAL = frozenset(_LOCAL.values())
 
 
 def is_local(fd: int) -> bool:
     """Whether every change passes through this kernel, so that inotify reports it."""
-    return libc.filesystem_magic(fd) in _LOCAL.values()
+    return libc.filesystem_magic(fd) in LOCAL
 
 
 def has_stable_offsets(fd: int) -> bool:

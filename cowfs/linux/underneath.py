@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from cowfs.linux.holders import other_processes
 from cowfs.locate import is_within
 
 _LOCK = re.compile(rb"(POSIX|OFDLCK|FLOCK) +\w+ +\w+ +(-?\d+) (\w+):(\w+):(\d+)")
@@ -69,9 +70,9 @@ def _read(path: str) -> bytes:
 
 
 def _descriptors() -> Iterator[tuple[int, str, str]]:
-    for pid in sorted(int(name) for name in os.listdir("/proc") if name.isdigit()):
+    for pid in sorted(other_processes()):
         with contextlib.suppress(OSError):
-            for fd in os.listdir(f"/proc/{pid}/fd") if pid != os.getpid() else ():
+            for fd in os.listdir(f"/proc/{pid}/fd"):
                 with contextlib.suppress(OSError):
                     yield pid, fd, os.readlink(f"/proc/{pid}/fd/{fd}")
 

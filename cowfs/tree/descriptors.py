@@ -1,4 +1,12 @@
-"""Descriptors for nodes: a bounded number stay open, and the rest are opened again by name.
+"""Descriptors for nodes.
+
+The daemon is not told which files are open, so it keeps an O_PATH descriptor of every inode that the kernel
+knows. The inode then outlives its names, and its number cannot pass to another file. Descriptors that can
+read or write are a small cache on top of that.
+
+The kernel hands out the lowest free descriptor, so one at or above `ceiling` means that the table is full.
+A node then gets a hash of its file handle instead, and is opened again by name. If the name has passed to
+another inode, the hash differs and the request fails with ESTALE.
 
 Every access is one name below a directory's descriptor and follows no symlink: a path that climbed
 back to the workspace would land in our own mount and deadlock.
@@ -14,7 +22,8 @@ from collections.abc import Callable, Iterator
 from stat import S_IFDIR, S_IFREG, S_IMODE
 from typing import TypeVar
 
-from cowfs.tree.inode import KIND_MASK, Node, stale, stamp_of
+from cowfs.linux import filesystems, libc
+from cowfs.tree.inode import KIND_MASK, NO_FD, Node, handle_hash, stale, stamp_of
 
 PATH, READ, WRITE = range(3)
 OPEN_FLAGS = [
@@ -22,6 +31,7 @@ OPEN_FLAGS = [
     for flags in (os.O_PATH, os.O_RDONLY, os.O_RDWR)
 ]
 _MOST_DESCRIPTORS = 2048
+_PINS_BETWEEN_SEARCHES = 1000
 
 Result = TypeVar("Result")
 
@@ -43,7 +53,13 @@ class Descriptors(ABC):
         self._pinned: set[Node] = set()
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_open = max(16, min(limit // 4, _MOST_DESCRIPTORS))
-        self._most_pinned = limit // 2
+        self.ceiling = limit - 2 * self._most_open  # The rest is for that cache, the store and the socket.
+        self.most_pinned = self.ceiling * 7 // 8
+        self._expendable: list[Node] = []
+        self._pins_until_search = 0
+        self._magics: dict[int, int] = {}  # by device
+        self.nodes: dict[int, Node] = {}
+        self.on_hash: Callable[[Node], None] = lambda node: None
         self._uid = os.geteuid()
         self.on_restamp: Callable[[Node, os.stat_result, os.stat_result], None] = lambda *_: None
         self.while_lent: Callable[[Node, os.stat_result, int], contextlib.AbstractContextManager[None]] = (
@@ -65,15 +81,97 @@ class Descriptors(ABC):
             yield node
             node = node.parent
 
+    def magic(self, device: int, fd: int) -> int:
+        """The type of the filesystem that `fd` is on."""
+        if device not in self._magics:
+            self._magics[device] = libc.filesystem_magic(fd)
+        return self._magics[device]
+
+    def is_local(self, node: Node) -> bool:
+        fd = self.fd(node)
+        return self.magic(libc.device_of(fd), fd) in filesystems.LOCAL
+
+    def is_same(self, node: Node, info: os.stat_result, fd: int, name: bytes = b"") -> bool:
+        """Whether the node is the inode that `info` describes, which is `fd`, or `name` below it."""
+        if info.st_mode & KIND_MASK != node.kind:
+            return False
+        if self.id_of(info) == node.id:
+            return node.fd >= NO_FD or node.fd == handle_hash(fd, name)
+        # overlayfs gives a hard-linked file a new number when it copies it up. The descriptor follows.
+        return node.fd >= 0 and self._has_overlay() and os.path.samestat(os.fstat(node.fd), info)
+
+    def _has_overlay(self) -> bool:
+        return filesystems.OVERLAY in self._magics.values()
+
+    def hold(self, node: Node) -> None:
+        """Call when the kernel is given a node that has neither a descriptor nor a hash."""
+        with contextlib.suppress(OSError):
+            self._replace(node, self._open_node(node, PATH), PATH)
+            self._retire(node)
+
     def pin(self, node: Node) -> None:
-        """Keeps the descriptor of a node that has lost its name: it may be open, and cannot be reopened."""
-        if node in self._open and len(self._pinned) < self._most_pinned:
-            del self._open[node]
-            self._pinned.add(node)
+        """Keeps the descriptor of a node that may be open and cannot be reopened, as it has lost its name.
+
+        If the table is full, a node that can be reopened gives up its place.
+        """
+        if node.fd < 0 or node in self._pinned or len(self._pinned) >= self.most_pinned:
+            return
+        if node.fd >= self.ceiling:
+            self._make_room()
+            if (lower := os.dup(node.fd)) >= self.ceiling:
+                _let_go(lower)
+                return
+            _let_go(node.fd)
+            node.fd = lower
+        self._open.pop(node, None)
+        self._pinned.add(node)
 
     def unpin(self, node: Node) -> None:
         self._pinned.discard(node)
         self._open[node] = None
+
+    def _is_expendable(self, node: Node) -> bool:
+        is_named = node.parent is not None and node not in self._pinned
+        return is_named and 0 <= node.fd < self.ceiling and node not in self._open
+
+    def _make_room(self) -> None:
+        self._pins_until_search -= 1
+        if not self._expendable and self._pins_until_search < 0:
+            # Directories go last, as a caller may have borrowed one's descriptor.
+            found = filter(self._is_expendable, self.nodes.values())
+            self._expendable = sorted(found, key=lambda node: node.kind != S_IFDIR)
+            self._pins_until_search = 0 if self._expendable else _PINS_BETWEEN_SEARCHES
+        while self._expendable:
+            if self._is_expendable(node := self._expendable.pop()):
+                self._swap_for_hash(node)
+                return
+
+    def _retire(self, node: Node) -> None:
+        """Takes a node out of the cache, keeping what is needed to find the same inode again."""
+        self._open.pop(node, None)
+        if node.lookups:
+            with contextlib.suppress(OSError):
+                # On a network or FUSE filesystem, a descriptor keeps neither the inode nor its number.
+                magic = self.magic(os.fstat(node.fd).st_dev, node.fd)
+                if magic in filesystems.LOCAL and node.fd < self.ceiling:
+                    if node.access > PATH:
+                        self._replace(node, self._open_node(node, PATH), PATH)
+                    return
+                # Other filesystems' handles may change whenever the kernel forgets the inode.
+                if magic in filesystems.LOCAL or magic == filesystems.NFS:
+                    self._swap_for_hash(node)
+                    return
+        self._close(node)
+
+    def _swap_for_hash(self, node: Node) -> None:
+        hashed = handle_hash(node.fd)
+        self._close(node)
+        node.fd = hashed
+        self.on_hash(node)
+
+    def close_unless_pinned(self, node: Node) -> None:
+        if node.fd >= 0 and node not in self._pinned:
+            self._close(node)
 
     def fd(self, node: Node, access: int = PATH) -> int:
         """Borrowed: it stays open through the next few calls, and no longer."""
@@ -83,6 +181,8 @@ class Descriptors(ABC):
             return node.fd
         if node.kind != S_IFREG and access > (READ if node.kind == S_IFDIR else PATH):
             raise OSError(errno.EISDIR if node.kind == S_IFDIR else errno.EINVAL, "not a regular file")
+        if access == WRITE and node.fd < 0 and self._has_overlay():
+            self.fd(node)  # Check its identity first, as the copy-up may change its number.
         # A directory is listed or changed soon after it is entered, so it is opened once for all of that.
         tried = READ if node.kind == S_IFDIR else access
         try:
@@ -90,19 +190,30 @@ class Descriptors(ABC):
         except PermissionError:
             fd = self._open_with_access(node, access)
         self.keep(node, fd, access)
-        return fd
+        return node.fd
 
     def keep(self, node: Node, fd: int, access: int) -> None:
-        if node.fd >= 0:
-            _let_go(node.fd)
-        node.fd, node.access = fd, access
-        if access == WRITE:
-            self._writable.add(node)
+        """Takes over `fd`. The node's descriptor may then have another number."""
+        self._replace(node, fd, access)
         if node not in self._pinned:
             self._open[node] = None
             self._open.move_to_end(node)
             if len(self._open) > self._most_open:
-                self._close(next(iter(self._open)))
+                self._retire(next(iter(self._open)))
+
+    def _replace(self, node: Node, fd: int, access: int) -> None:
+        if 0 <= node.fd < self.ceiling <= fd:
+            os.dup2(fd, node.fd, inheritable=False)  # The node keeps its place below the ceiling.
+            _let_go(fd)
+        else:
+            if node.fd >= 0:
+                _let_go(node.fd)
+            node.fd = fd
+        node.access = access
+        if access == WRITE:
+            self._writable.add(node)
+        else:
+            self._writable.discard(node)
 
     def _open_node(self, node: Node, access: int) -> int:
         if node.fd >= 0:
@@ -123,8 +234,7 @@ class Descriptors(ABC):
             if error.errno in (errno.ENOENT, errno.ELOOP, errno.EISDIR, errno.ENXIO):
                 return -1
             raise
-        info = os.fstat(fd)
-        if self.id_of(info) == node.id and info.st_mode & KIND_MASK == node.kind:
+        if self.is_same(node, os.fstat(fd), fd):
             return fd
         os.close(fd)
         return -1
@@ -142,7 +252,7 @@ class Descriptors(ABC):
         for node in reversed(closed):
             self.fd(node)
             if opened_here and node.parent:
-                self._close(node.parent)
+                self._retire(node.parent)
             opened_here = True
 
     def _open_with_access(self, node: Node, access: int) -> int:
@@ -184,7 +294,7 @@ class Descriptors(ABC):
         self._pinned.discard(node)
         self._writable.discard(node)
         _let_go(node.fd)
-        node.fd = node.access = -1
+        node.fd, node.access = NO_FD, -1
 
     def stop_writing(self) -> None:
         """A file that we hold open for writing cannot be executed underneath the mount (ETXTBSY)."""
@@ -192,4 +302,4 @@ class Descriptors(ABC):
             self._writable.discard(node)
             if node.access == WRITE:
                 with contextlib.suppress(OSError):
-                    self.keep(node, self._open_node(node, PATH), PATH)
+                    self._replace(node, self._open_node(node, PATH), PATH)

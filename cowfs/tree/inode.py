@@ -4,7 +4,11 @@ import errno
 import os
 from stat import S_IFDIR
 
+from cowfs.linux.file_handles import file_handle
+
 KIND_MASK = 0o170000
+NO_FD = -1
+_HASH_MODULUS = 2**31 - 19  # a prime, as in fs/_shortcuts.c
 _KINDS = [bits << 12 for bits in range(16)]  # shared, so that a node holds no integer of its own for it
 
 
@@ -16,6 +20,15 @@ def stale() -> OSError:
 def stamp_of(info: os.stat_result) -> int:
     """Differs after any change to the inode, as no process can set a ctime."""
     return info.st_ctime_ns + info.st_size
+
+
+def handle_hash(fd: int, name: bytes = b"") -> int:
+    """Tells an inode from a later one with the same number. NO_FD if the filesystem cannot.
+
+    It is negative and fits a C int, so that it can take the place of a node's descriptor and costs no memory.
+    """
+    handle = file_handle(fd, name)
+    return NO_FD - 1 - int.from_bytes(handle) % _HASH_MODULUS if handle else NO_FD
 
 
 class Node:
@@ -54,6 +67,6 @@ class Node:
         self.is_reborn = False  # the kernel still means the generation before
         self.end_has_moved = False  # behind the back of the kernel, which may append at the old one
         self.oid = 0  # 0 until history has been asked who this is
-        self.fd = -1
+        self.fd = NO_FD  # Below that, it is the `handle_hash` of an inode that has no descriptor.
         self.access = -1
         self.watch = 0

@@ -5,12 +5,15 @@ import os
 from collections.abc import Callable
 from stat import S_IFDIR, S_IFREG
 
+from cowfs.linux import filesystems
 from cowfs.store.records import ROOT, Xattrs
+from cowfs.tree import overlay_links
 from cowfs.tree.descriptors import OPEN_FLAGS, PATH, READ, WRITE, Descriptors
-from cowfs.tree.inode import KIND_MASK, Node, stale, stamp_of
+from cowfs.tree.inode import KIND_MASK, NO_FD, Node, stale, stamp_of
 
 __all__ = [
     "KIND_MASK",
+    "NO_FD",
     "PATH",
     "READ",
     "ROOT_ID",
@@ -41,10 +44,11 @@ class Tree(Descriptors):
         super().__init__()
         info = os.fstat(root_fd)
         self._device, self._root_ino = info.st_dev, info.st_ino
+        self.magic(info.st_dev, root_fd)
         self.other_devices: dict[int, int] = {}
         self.root = Node(ROOT_ID, info.st_mode, stamp_of(info))
         self.root.fd, self.root.access, self.root.oid, self.root.lookups = root_fd, READ, ROOT, 1
-        self.nodes = {ROOT_ID: self.root}
+        self.nodes[ROOT_ID] = self.root
         self.grafted: set[Node] = set()
         self.outdated: set[Node] = set()  # changed underneath, and still in the kernel's cache
         self.outdated_names: set[tuple[Node, bytes]] = set()
@@ -52,8 +56,9 @@ class Tree(Descriptors):
         self.on_drop: Callable[[Node], None] = lambda node: None
 
     def close(self) -> None:
-        for node in [*self._open, *self._pinned, self.root]:
-            self._close(node)
+        for node in self.nodes.values():
+            if node.fd >= 0:
+                self._close(node)
 
     # Identity and names
 
@@ -95,7 +100,7 @@ class Tree(Descriptors):
     def opened(self, parent: Node, name: bytes) -> tuple[Node, os.stat_result]:
         """As `lookup`, and the node then has a descriptor."""
         node = parent.children.get(name) if parent.children else None
-        if node and node.fd < 0 and node.kind == S_IFREG and not parent.grafts:
+        if node and node.access < READ and node.fd >= NO_FD and node.kind == S_IFREG and not parent.grafts:
             try:
                 fd = os.open(name, OPEN_FLAGS[READ], dir_fd=self.fd(parent))
             except OSError:
@@ -123,7 +128,8 @@ class Tree(Descriptors):
         node_id = self.id_of(info)
         node = children.get(name)
         if node is not None:
-            if node.id == node_id and node.kind == info.st_mode & KIND_MASK:
+            is_plain = node.id == node_id and node.kind == info.st_mode & KIND_MASK and node.fd >= NO_FD
+            if is_plain or self.is_same(node, info, self.fd(parent), name):
                 if node.stamp != info.st_ctime_ns + info.st_size:
                     self.notice_change(node, info)
                 return node
@@ -131,14 +137,44 @@ class Tree(Descriptors):
         node = self.nodes.get(node_id)
         if node is None:
             return self.new_node(node_id, info.st_mode, info.st_ctime_ns + info.st_size, parent, name)
+        if self._is_separate_on_overlay(node, parent, name, info):
+            return self.new_alias(overlay_links.new_alias(), parent, name)
         self._found_elsewhere(node, parent, info)
         self.attach(node, parent, name)
         return node
 
-    def new_node(self, node_id: int, mode: int, stamp: int, parent: Node, name: bytes) -> Node:
+    def may_be_lower_link(self, info: os.stat_result, fd: int) -> bool:
+        """Whether this is a hard-linked file on overlayfs. `fd` is the file or its directory."""
+        is_linked = info.st_nlink > 1 and info.st_mode & KIND_MASK == S_IFREG
+        return is_linked and self.magic(os.fstat(fd).st_dev, fd) == filesystems.OVERLAY
+
+    def _is_separate_on_overlay(self, node: Node, parent: Node, name: bytes, info: os.stat_result) -> bool:
+        if node.kind != S_IFREG or not self.may_be_lower_link(info, self.fd(parent)):
+            return False
+        try:
+            return overlay_links.are_separate(self.fd(node), self.fd(parent), name)
+        except OSError:
+            return False
+
+    def new_alias(self, node_id: int, parent: Node, name: bytes) -> Node:
+        """A node whose id is not its inode number, so that only its descriptor identifies it."""
+        fd = os.open(name, OPEN_FLAGS[PATH], dir_fd=self.fd(parent))
+        info = os.fstat(fd)
+        self.magic(info.st_dev, fd)
+        node = self.new_node(node_id, info.st_mode, stamp_of(info), parent, name)
+        self.keep(node, fd, PATH)
+        self.pin(node)
+        return node
+
+    def new_node(
+        self, node_id: int, mode: int, stamp: int, parent: Node, name: bytes, fd: int = NO_FD
+    ) -> Node:
+        """`fd` may be an O_PATH descriptor below the ceiling, or a `handle_hash`."""
         assert parent.children is not None
         node = self.nodes[node_id] = parent.children[name] = Node(node_id, mode, stamp)
-        node.parent, node.name = parent, name
+        node.parent, node.name, node.fd = parent, name, fd
+        if fd >= 0:
+            node.access = PATH
         self.on_name(node, parent, name)
         return node
 
@@ -189,6 +225,7 @@ class Tree(Descriptors):
             # With no descriptor to keep the number taken, it may be another file's now. A new generation
             # makes the kernel fail what is still open on the old one, rather than write to this.
             node.generation += 1
+            node.fd = NO_FD
             node.is_reborn = node.lookups > 0
             for name in list(node.children or ()):
                 self.lost_underneath(node, name, keep_parent=True)
@@ -203,7 +240,7 @@ class Tree(Descriptors):
             info = os.stat(name, dir_fd=self.fd(directory), follow_symlinks=False)
         except OSError:
             return False
-        return self.id_of(info) == node.id and info.st_mode & KIND_MASK == node.kind
+        return self.is_same(node, info, self.fd(directory), name)
 
     @staticmethod
     def names(node: Node) -> list[tuple[Node, bytes]]:
@@ -281,7 +318,7 @@ class Tree(Descriptors):
         if node.fd < 0 and (parent := node.parent) is not None:
             try:
                 info = os.stat(node.name, dir_fd=self.fd(parent), follow_symlinks=False)
-                if self.id_of(info) == node.id and info.st_mode & KIND_MASK == node.kind:
+                if self.is_same(node, info, self.fd(parent), node.name):
                     return info
             except (FileNotFoundError, PermissionError):
                 pass

@@ -32,6 +32,13 @@ class Run(NamedTuple):
     step: OpenStep | None  # where it began inside an open turn
 
 
+class GuestScope(NamedTuple):
+    """The part of the history that a `run` for another user may see: its own and its session's."""
+
+    first_turn: int
+    session: str
+
+
 class Owner(NamedTuple):
     roots: tuple[int, ...]  # the claimed processes at or above the writer, nearest first
     sessions: tuple[str, ...]  # those that claim the nearest
@@ -53,6 +60,7 @@ class Sessions:
         self.claims: dict[int, Claim] = {}
         self.runs: dict[str, Run] = {}  # by the REF of the turn or step that each began as
         self.guest_roots: set[int] = set()  # of the runs that were opened for another user
+        self.guest_scopes: dict[int, GuestScope] = {}  # by the same roots
         self.harnesses: dict[str, Harness] = {}  # by session
         self._owners: dict[int, Owner] = {}
         self._environments: dict[int, list[bytes]] = {}
@@ -115,6 +123,11 @@ class Sessions:
             return False
         lineage = list(processes.lineage(pid))
         return not lineage or lineage[-1].parent != 0 or any(each.pid in self.guest_roots for each in lineage)
+
+    def guest_scope(self, pid: int) -> GuestScope | None:
+        """Of the guest's run that `pid` is in. A process that was started beside them gets the newest."""
+        above = (self.guest_scopes.get(each.pid) for each in processes.lineage(pid)) if pid else ()
+        return next(filter(None, above), None) or max(self.guest_scopes.values(), default=None)
 
     def session_of(self, thread: int) -> str | None:
         """Of several sessions in one process, the one that is at work."""

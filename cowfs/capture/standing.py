@@ -8,7 +8,7 @@ import time
 import msgspec
 
 from cowfs.capture.ledger import Ledger, OpenStep, OpenTurn, unmarked_key
-from cowfs.capture.sessions import Claim, Run, Sessions
+from cowfs.capture.sessions import Claim, GuestScope, Run, Sessions
 from cowfs.store.store import Store
 
 
@@ -43,6 +43,7 @@ class _Standing(msgspec.Struct):
     claims: dict[int, _Claim] = {}
     runs: dict[str, _Run] = {}
     guest_roots: set[int] = set()
+    guest_scopes: dict[int, GuestScope] = {}
 
 
 def describe(ledger: Ledger, sessions: Sessions) -> bytes:
@@ -61,7 +62,7 @@ def describe(ledger: Ledger, sessions: Sessions) -> bytes:
         ref: _Run(run.pid, run.turn.record.id, run.step.id[1] if run.step else 0)
         for ref, run in sessions.runs.items()
     }
-    return msgspec.msgpack.encode(_Standing(turns, claims, runs, sessions.guest_roots))
+    return msgspec.msgpack.encode(_Standing(turns, claims, runs, sessions.guest_roots, sessions.guest_scopes))
 
 
 def resume(store: Store, ledger: Ledger, sessions: Sessions, described: bytes) -> None:
@@ -90,6 +91,7 @@ def resume(store: Store, ledger: Ledger, sessions: Sessions, described: bytes) -
         {ref: run for ref, began in standing.runs.items() if (run := _resume_run(store, ledger, began))}
     )
     sessions.guest_roots |= standing.guest_roots
+    sessions.guest_scopes |= standing.guest_scopes
 
 
 def _resume_run(store: Store, ledger: Ledger, began: _Run) -> Run | None:

@@ -264,6 +264,7 @@ class Server:
             peer.is_guest = guest not in (0, os.geteuid()) or self._workspace.sessions.is_in_a_guests_run(
                 peer.pid
             )
+            peer.scope = self._workspace.sessions.guest_scope(peer.pid) if peer.is_guest else None
 
     def _converse(self, client: Caller) -> None:
         try:

@@ -141,7 +141,7 @@ def log(workspace: Workspace, peer: Peer, given: params.Log) -> api.Log:
                 describe.checkpoint(each)
                 for each in store.checkpoints()
                 if (each.pinned or each.point >= store.state.expired_before)
-                and (not peer.is_guest or each.uid == peer.uid)
+                and peer.may_see_checkpoint(each, store.turn(each.after_turn))
             ],
             "unmounted": [describe.unmounted(span) for span in spans if span.after_turn < before],
         }

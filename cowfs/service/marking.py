@@ -8,7 +8,7 @@ import time
 from cowfs import api, settings
 from cowfs.capture import background
 from cowfs.capture.ledger import Kind, OpenStep, OpenTurn, step_ref, turn_ref
-from cowfs.capture.sessions import Run
+from cowfs.capture.sessions import GuestScope, Run
 from cowfs.errors import CowfsError
 from cowfs.history import refs
 from cowfs.linux import processes
@@ -207,6 +207,7 @@ def run(workspace: Workspace, peer: Peer, given: params.Run) -> api.Run:
             )
             if given.uid is not None:
                 sessions.guest_roots.add(given.pid)
+                sessions.guest_scopes[given.pid] = GuestScope(turn.record.id, session)
             ref, began = turn_ref(turn.record.id), Run(given.pid, turn, None)
         sessions.runs[ref] = began
         sessions.claims[given.pid].run = turn.record.id
@@ -338,8 +339,8 @@ def checkpoint(workspace: Workspace, peer: Peer, given: params.Checkpoint) -> ap
     workspace.kernel.barrier()
     with workspace.history_lock, workspace.lock:
         existing = store.checkpoint(name) if name else None
-        if existing and peer.is_guest and existing.uid != peer.uid:
-            raise forbidden(f"the checkpoint {name} belongs to another user")
+        if existing and not peer.may_see_checkpoint(existing, store.turn(existing.after_turn)):
+            raise forbidden(f"the checkpoint {name} belongs to another user or session")
         if given.delete:
             if existing is None:
                 raise refs.unknown(name or "")

@@ -273,7 +273,10 @@ def stale(workspace: Workspace, peer: Peer, given: params.Stale) -> api.Stale:
             if record and not record.expired and record.kind != "rollback" and record.agent != session
         ]
         works = [
-            work for work in works if peer.may_see(work.turn) or selecting.is_of_session(work.turn, session)
+            work
+            for work in works
+            if peer.may_see(work.turn)
+            or (selecting.is_of_session(work.turn, session) and peer.is_in_scope(work.turn))
         ]
         exists = _paths_restored(reader, works) if workspace.settings.notices else {}
         with workspace.lock:

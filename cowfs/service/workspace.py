@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 from cowfs.capture.kernel import Kernel
 from cowfs.capture.recorder import Recorder
+from cowfs.capture.sessions import GuestScope
 from cowfs.errors import CowfsError
 from cowfs.history.live import Live
 from cowfs.history.reader import Reader, Recent
 from cowfs.history.retention import Retention
 from cowfs.service.history_lock import HistoryLock
 from cowfs.service.saves import Saves
-from cowfs.store.records import Turn
+from cowfs.store.records import Checkpoint, Turn
 
 _DEEPEST_RECURSION = 50_000  # Paths are built a directory at a time, and a tree may be thousands deep.
 
@@ -27,13 +28,26 @@ class Peer:
     is_guest: bool = False
     progress: Callable[[int, int], None] = lambda done, total: None
     has_gone: Callable[[], bool] = lambda: False  # A query then stops.
+    scope: GuestScope | None = None  # of a guest in a container, whose user other containers share
 
     def may_see(self, turn: Turn) -> bool:
-        return not self.is_guest or turn.uid == self.uid
+        return not self.is_guest or (turn.uid == self.uid and self.is_in_scope(turn))
+
+    def is_in_scope(self, turn: Turn) -> bool:
+        """A guest may give its turns any session's name, so only the name that its run was given counts."""
+        if self.scope is None or (turn.id if turn.id > 0 else turn.after_turn) >= self.scope.first_turn:
+            return True
+        return (turn.within or turn.session) == self.scope.session
+
+    def may_see_checkpoint(self, checkpoint: Checkpoint, turn_before: Turn | None) -> bool:
+        if not self.is_guest:
+            return True
+        is_recent = self.scope is None or checkpoint.after_turn >= self.scope.first_turn
+        return checkpoint.uid == self.uid and (is_recent or bool(turn_before and self.may_see(turn_before)))
 
     def require(self, turn: Turn) -> None:
         if not self.may_see(turn):
-            raise forbidden("that part of the history belongs to another user")
+            raise forbidden("that part of the history belongs to another user or session")
 
 
 def forbidden(why: str) -> CowfsError:

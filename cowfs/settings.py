@@ -18,7 +18,7 @@ from cowfs.patterns import readings
 MAX_CONFIG_SIZE = 64 << 10
 MIN_STORE_SIZE = 64 << 10
 SECRET_PATTERNS = (
-    *(".env.*", "*.env", ".envrc", ".envrc.*", ".flaskenv", ".dev.vars", ".secrets", "*.secret"),
+    *(".env", ".env.*", "*.env", ".envrc", ".envrc.*", ".flaskenv", ".dev.vars", ".secrets", "*.secret"),
     *("*.pem", "*.key", "*.p8", "*.p12", "*.pfx", "*.ppk", "*.jks", "*.keystore", "*.keytab", "*.kdbx"),
     *("id_rsa", "id_dsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_sk", "**/.ssh/id_*"),
     *(".netrc", "_netrc", ".npmrc", ".pypirc", ".git-credentials", ".pgpass", ".my.cnf", ".htpasswd"),

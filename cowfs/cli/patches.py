@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import stat as file_modes
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -84,19 +83,18 @@ def diff(
     for gap in first["gaps"]:
         named = f", such as {gap['paths'][0]}" if gap["paths"] else ""
         call.warn(f"the patch leaves out {counted(gap['count'], 'path')}{named}: {gap['reason']}")
-    return _INCOMPLETE if first["gaps"] else exit_code(call, files)
+    return _INCOMPLETE if first["gaps"] else exit_code(files)
 
 
-def exit_code(call: Invocation, files: Sequence[api.FileDiff]) -> int:
+def exit_code(files: Sequence[api.FileDiff]) -> int:
     """For a patch that has been printed.
 
     A secret that is hidden from a reader, on a terminal or in a pipe to `less` or `grep`, is only warned of.
     """
     omitted = [file for file in files if "omitted" in file]
-    if all(file.get("secret") for file in omitted):
-        is_saved = file_modes.S_ISREG(os.fstat(call.out.file.fileno()).st_mode)
-        return _INCOMPLETE if omitted and is_saved else 0
-    return _INCOMPLETE
+    if not all(file.get("secret") for file in omitted):
+        return _INCOMPLETE
+    return _INCOMPLETE if omitted and os.path.isfile("/proc/self/fd/1") else 0
 
 
 def print_diff(call: Invocation, out: Stream, params: dict[str, object]) -> None:

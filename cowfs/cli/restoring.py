@@ -119,7 +119,7 @@ def apply(
         if is_cut := report.get("next") is not None:
             call.warn("the patch is too long, and stops early; name fewer paths")
         if report["outcome"] == "planned":
-            return _EXIT_CODES["partial"] if is_cut else patches.exit_code(call, report.get("files", []))
+            return _EXIT_CODES["partial"] if is_cut else patches.exit_code(report.get("files", []))
     else:
         print_report(call, call.out, report, _as_typed(call), subject, everything)
     if not call.json and report["ref"] and _stands_in_a_deleted_directory():

@@ -13,6 +13,7 @@ MAX_TEXT = 16_000
 PAGE = 50
 _MAX_PATH = 240
 _MAX_LINE = 120
+_MAX_SCANNED = 1000  # of a line, for credentials; more than is shown, so that the cut splits none
 _MAX_LABEL = 100
 _MAX_STEPS = 10
 _MAX_PROBLEMS = 10
@@ -196,7 +197,7 @@ def diff(page: api.Diff) -> str:
 def blame(found: api.Blame, session: str) -> str:
     """Each run of lines under the step that wrote it."""
     lines = [f"{quoted(found['path'])} has {plural(found['total'], 'line')}."]
-    masked = mask_contents("\n".join(line["text"] for line in found["lines"]), found["path"])
+    masked = mask_contents("\n".join(line["text"][:_MAX_SCANNED] for line in found["lines"]), found["path"])
     texts = iter(masked.split("\n"))
     for (ref, why), run in groupby(found["lines"], lambda line: (line["ref"], line.get("why"))):
         first, *rest = run

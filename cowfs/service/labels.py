@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from stat import S_IFREG
 from weakref import WeakKeyDictionary
 
@@ -35,6 +35,7 @@ class Masker:
     def __init__(self, workspace: Workspace, may_wait: bool = False) -> None:
         self._workspace, self._may_wait = workspace, may_wait
         self._values: dict[int, set[str]] = {}  # by turn
+        self._masked = cache(self.masked)  # Every line of a blame repeats its step's label.
 
     def mask_result(self, result: object) -> None:
         """Masks each label and commit subject in place, and marks each object that this changed."""
@@ -49,7 +50,7 @@ class Masker:
                     self.mask_result(value)
             for field, ref in (("label", result.get("ref") or result.get("id")), ("subject", None)):
                 text = result.get(field)
-                if isinstance(text, str) and (shown := self.masked(text, str(ref or ""))) != text:
+                if isinstance(text, str) and (shown := self._masked(text, str(ref or ""))) != text:
                     result.update({field: shown, "masked": True})
 
     def masked(self, label: str, ref: str = "") -> str:

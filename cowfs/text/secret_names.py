@@ -3,7 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 _BACKUP_ENDING = r"(?:\.~\d+~|~|[._-](?:bak|backup|old|orig|save|tmp|copy)\d*|\.\d+| copy| \(\d+\))$"
 _EDITORS_COPY = r"#(.+)#|\.(.+)\.sw[a-p]"
@@ -38,7 +38,7 @@ class SecretNames:
         ends = (each.rstrip("/ ").rpartition("/")[2] for each in self._patterns if not each.startswith("!"))
         # fnmatch reads escapes and character classes differently from git.
         globs = ("*" if "\\" in end or "[" in end else end for end in ends)
-        return re.compile("|".join(map(fnmatch.translate, globs))).match
+        return lru_cache(maxsize=1024)(re.compile("|".join(map(fnmatch.translate, globs))).match)
 
     def __call__(self, path: str) -> bool:
         name: str | None = path.lower()

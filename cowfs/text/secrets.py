@@ -48,8 +48,10 @@ _LONG_RUN = r"[A-Za-z\d+/_-]{24,}={0,2}"
 _SYLLABLE = r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+"
 _FLAGS = re.IGNORECASE | re.VERBOSE
 
+# A plain `key` with a short value is that of a map or a keyboard.
+_NO_LOOKUP_KEY = r"""(?! (?-i:(?<![\w-])keys?) ["']?[ ]*[:=][ ]*["']? [^"'\n]{0,11} (?:["']|$) )"""
 # In a file a value ends with its line, and an empty string or a reference to a variable is no credential.
-_ASSIGNED = rf"{_NAME} [\"']? \]? (?: :[ ]*&?[a-z]+[ ]*(?==) )? [ \t]* (?:=>|:=|=|:) [ \t]*"
+_ASSIGNED = rf"{_NO_LOOKUP_KEY} {_NAME} [\"']? \]? (?: :[ ]*&?[a-z]+[ ]*(?==) )? [ \t]* (?:=>|:=|=|:) [ \t]*"
 _REFERENCE = r"""(?: \$[({A-Z_] | \{\{ | \*\*\* )"""
 _STRING = rf"""(?<=") (?!(?-i:{_REFERENCE})) (?:[^"\\\n]|\\.)+ | (?<=') (?!(?-i:{_REFERENCE})) [^'\n]+"""
 _IN_ANY_FILE = [

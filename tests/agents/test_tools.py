@@ -129,7 +129,7 @@ def test_blame_names_steps_and_keeps_secrets(ws, steps, tool):
     turn = steps("echo mine >> f; echo KEY=hunter2 > .env", "seq 200 >> f")
     text = tool("blame", path="f")
     assert "No step (older than the history):\n  1: old\n" in text
-    assert f'step {turn}.1 "echo mine >> f; echo KEY=***' in text and "(yours):\n  2: mine" in text
+    assert f'step {turn}.1 "echo *** >> f; echo KEY=***' in text and "(yours):\n  2: mine" in text
     assert "pass line 101" in text
     assert tool("blame", path="f", line=202).endswith("202: 200")
     assert "hunter2" not in text + tool("blame", True, path=".env")

@@ -119,6 +119,7 @@ def test_credentials_in_files_are_masked(path, text, masked):
         ("a.py", 'token = other\nkey = cache.key(name)\npassword = ""\nif token == "x": pass'),
         ("a.yml", "token: ${{ secrets.TOKEN }}\nauth: true\npassword: $PASSWORD"),
         ("lock.json", f'"integrity": "sha512-{TAIL}{TAIL}=="'),
+        ("a.js", 'button({ key: "Enter" })'),
         ("a.md", "The password is asked for once. See basic usage."),
     ],
 )

@@ -13,12 +13,14 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
+from cowfs.capture.policy import Policy
 from cowfs.history import eviction, expiry
 from cowfs.history.eviction import LARGE_BYTES, UNREAD, Promises, Rank, Ranking, Tier
 from cowfs.history.forewarning import Forewarning, Notice
 from cowfs.history.inventory import FileVersion, Inventory
 from cowfs.history.reader import Reader
 from cowfs.history.refs import is_marked
+from cowfs.history.secrecy import Secrecy
 from cowfs.linux.pins import held
 from cowfs.settings import Settings
 from cowfs.store.records import Extent, Turn
@@ -203,7 +205,9 @@ class Retention:
         if turns or (store.state.expired_before and pinned != self._cleared_for):
             self._cleared_for = pinned
             points = [turn.point for turn in inventory.turns.values() if not turn.expired]
-            expiry.delete_records(store, self._lock, inventory, sorted([*points, *pinned, reader.horizon]))
+            points = sorted([*points, *pinned, reader.horizon])
+            Secrecy(reader, Policy(self._settings).is_secret).preserve(points[0], self._lock)
+            expiry.delete_records(store, self._lock, inventory, points)
         evicted.turns += sum(turn.id > 0 for turn in turns)
         evicted.versions += len(lost)
         return bool(turns or why)

@@ -1,5 +1,6 @@
 """Whether a file is secret. It is if it ever had a secret name, or took the place of a file that had one."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -32,6 +33,20 @@ class Secrecy:
             return False
         return self._was_secret(version.oid, NOW) if version.oid else self._is_secret_now(path, version)
 
+    def preserve(self, first_kept: int, lock: threading.Lock) -> None:
+        """Marks the files whose secrecy rests on changes before `first_kept`, which eviction deletes."""
+        store = self._reader.store
+        named = {
+            each.oid for each in store.readable_changes(0, first_kept) if each.linked and each.kind != S_IFDIR
+        }
+        for oid in named:
+            known = self._reader.chains.object(oid)
+            if (known.names or known.last >= first_kept) and self._was_secret(oid, NOW):
+                with lock:
+                    if record := store.object(oid):
+                        record.was_secret = True
+                        store.put_object(oid, record)
+
     @cached_property
     def _present(self) -> Snapshot:
         return Snapshot(self._reader.store, self._reader.live, self._reader.horizon)
@@ -62,7 +77,7 @@ class Secrecy:
             # A name that a restore took away was a mistake, such as an undone `mv main.py main.key`.
             places = {change.unlinked for change in changes if change.unlinked and change.step[0] > 0}
             places.update(self._reader.chains.names_at(*key))
-            verdict = any(map(self._is_secret_place, places))
+            verdict = self._reader.chains.object(key[0]).was_secret or any(map(self._is_secret_place, places))
             replaced = self._replaced_by(changes)
             key = (replaced.oid, replaced.seq) if replaced else None
         self._verdicts.update(dict.fromkeys(walked, verdict))

@@ -74,10 +74,13 @@ class Masker:
             known = _remembered.setdefault(self._workspace, {}) if work.turn.ended else {}
             key = (work.turn.id, work.turn.ended, label)
             if key not in known:
-                if work.turn.id not in self._values:
-                    found = (self._values_of(reader, step) for step in work.steps)
-                    self._values[work.turn.id] = set().union(*found)
-                known[key] = secret_labels.mask_values(label, self._values[work.turn.id])
+                try:
+                    if work.turn.id not in self._values:
+                        found = (self._values_of(reader, step) for step in work.steps)
+                        self._values[work.turn.id] = set().union(*found)
+                    known[key] = secret_labels.mask_values(label, self._values[work.turn.id])
+                except Unavailable:  # Erasing a secret file must not bring its values back into view.
+                    return secret_labels.mask_words(label, self._workspace.policy.secret_names)
             return known[key]
 
     def _values_of(self, reader: Reader, step: Step) -> set[str]:
@@ -86,6 +89,5 @@ class Masker:
         for side in (side for delta in reader.deltas([step]) for side in (delta.old, delta.new) if side):
             is_small_file = side.version.kind == S_IFREG and side.version.meta.size <= _LARGEST_SECRET_FILE
             if is_small_file and self._workspace.policy.is_secret(side.path):
-                with suppress(Unavailable):
-                    values |= secret_labels.values_in(os.fsdecode(reader.versions.read(side.version)))
+                values |= secret_labels.values_in(os.fsdecode(reader.versions.read(side.version)))
         return values

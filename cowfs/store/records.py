@@ -119,6 +119,7 @@ class Object(msgspec.Struct, array_like=True, gc=False):
     last_place: Place | None = None  # where it was last unlinked
     # The size and mtime of contents that an agent wrote, once the record of that write has been evicted.
     left_by_agent: tuple[int, int] | None = None
+    was_secret: bool = False  # by a former name, once the record of that name has been evicted
 
     def remember_place(self, place: Place) -> None:
         """A directory may come back under its last name, which must not be a restore's temporary one."""

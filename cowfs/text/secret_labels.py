@@ -66,3 +66,13 @@ def mask_values(label: str, values: Iterable[str]) -> str:
     for value in sorted((each for each in values if each in label), key=len, reverse=True):
         label = re.sub(rf"(?<![^\W_]){re.escape(value)}(?![^\W_])", MASK, label)
     return label
+
+
+def mask_words(label: str, is_secret: IsSecret) -> str:
+    """For when the values are unknown: keeps only the first word, short words and the secret files' names."""
+
+    def word(found: re.Match[str]) -> str:
+        is_kept = found.start() == 0 or MASK in found[0] or mentions_a_secret_file(found[0], is_secret)
+        return found[0] if is_kept else MASK
+
+    return re.sub(rf"\S{{{_SHORTEST_VALUE},}}", word, label)

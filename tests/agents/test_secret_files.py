@@ -83,3 +83,19 @@ def test_a_label_that_mentions_a_secret_file_loses_its_values(ws):
         "sed -i s/***/***/ .env",
     ]
     assert "damson" in ws.client.show(secrets=True)["label"]
+
+
+def test_erasing_a_secret_file_unmasks_no_label(ws):
+    ws.sh("echo MAIL=quince >.env")
+    ws.mount().turn("rm .env", "Delete .env now that quince has leaked")
+    ws.cowfs("erase", ".env", "--yes")
+    assert ws.client.show(1)["label"] == "Delete .env now *** *** has ***"
+
+
+def test_a_secret_outlasts_the_record_of_its_rename(ws):
+    ws.sh("echo quince >.env")
+    ws.mount("--keep-turns", "1").turn("mv .env b; sed -i s/x/x/ b")
+    ws.turn("echo more >>b")
+    ws.client.gc()
+    assert len(ws.client.log()["turns"]) == 1
+    assert [file.get("secret") for file in ws.client.diff()["files"]] == [True]

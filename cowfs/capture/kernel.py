@@ -32,6 +32,9 @@ class Kernel:
     def barrier(self) -> None:
         """Returns once all that was stored into shared mappings has passed the gate."""
 
+    def catch_up(self) -> None:
+        """Returns once every change underneath the mount that inotify has reported is noted."""
+
     def refresh(self, touched: Sequence[Touched]) -> None:
         """Returns once the kernel has dropped what it cached of these."""
 

@@ -14,8 +14,10 @@ NAMELESS = "changed through a descriptor whose name is unknown"
 POWER_CUT = "the machine stopped during this turn; changes of its last second may be unrecorded"
 OTHER_MOUNT = "written under another mount inside the workspace, where nothing is recorded"
 OTHER_MOUNT_UNSEARCHED = "another mount lies inside the workspace; any writes under it are not recorded"
+THROUGH_SYMLINK = "changed behind a symlink that leads out of the workspace; `--also` would record its target"
+THROUGH_SYMLINK_UNSEARCHED = "a symlink leads out of the workspace; any writes through it are not recorded"
 # These lower the coverage, but name nothing that a restore is known to leave.
-UNCERTAIN = frozenset({POWER_CUT, OTHER_MOUNT_UNSEARCHED})
+UNCERTAIN = frozenset({POWER_CUT, OTHER_MOUNT_UNSEARCHED, THROUGH_SYMLINK_UNSEARCHED})
 
 
 def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:

@@ -57,7 +57,7 @@ class Invalidator:
             for queue in (self._waiting, self._under_way, self._again):
                 for node_id, names in queue.items():
                     stale.setdefault(node_id, set()).update(names)
-        self._drop(stale)
+        self.drop(stale)
 
     def close(self, patience: float) -> None:
         """A thread that is inside the kernel when the process exits would keep it from ever dying."""
@@ -73,14 +73,14 @@ class Invalidator:
                     return
                 node_id, names = self._waiting.popitem()
                 self._under_way[node_id] = names
-            self._drop({node_id: names})
+            self.drop({node_id: names})
             with self._changed:
                 del self._under_way[node_id]
                 if node_id in self._again:
                     self._waiting[node_id] = self._again.pop(node_id)
                 self._changed.notify_all()
 
-    def _drop(self, stale: Mapping[int, set[bytes]]) -> None:
+    def drop(self, stale: Mapping[int, set[bytes]]) -> None:
         def notify_all() -> None:
             for node_id, names in stale.items():
                 for name in names:

@@ -18,7 +18,8 @@ from cowfs.fs.accelerator import REQUEST_BYTES, Accelerator, Unsupported
 from cowfs.fs.charade import Charade
 from cowfs.fs.inheritance import Inheritance, Takeover
 from cowfs.fs.invalidate import Invalidator
-from cowfs.fs.nested import NestedMounts
+from cowfs.fs.nested import NestedMounts, note_gaps
+from cowfs.fs.outward_links import OutwardLinks
 from cowfs.fs.passthrough import Passthrough
 from cowfs.fs.pyfuse_door import PyfuseDoor
 from cowfs.fs.replay import Replayer
@@ -73,6 +74,7 @@ class Mount(Kernel):
         self._bequest: dict[str, int] = {}
         self._takeover: Takeover | None = None
         self._real_path = self._read_real_path()
+        self._outward = OutwardLinks(recorder, self.serves)
         fs = Passthrough(recorder, self.watcher)
         self._annexes = annexes.Annexes(recorder, fs, self._charade)
         self.on_annex: Callable[[Callable[[], None]], None] = lambda serve: None
@@ -166,6 +168,7 @@ class Mount(Kernel):
         if self._takeover:
             with self._barriers:
                 self._takeover.finish(self._invalidator)
+                self._outward.note_all_known()
 
     def jobs(self) -> list[Callable[[], None]]:
         """Each waits for work, does it, and is then to be called again."""
@@ -231,6 +234,13 @@ class Mount(Kernel):
                 if self._annexes.doors:
                     self._inside(self._annexes.barrier)
                 self._nested.note_writes(self.device)
+                self._note_writes_through_symlinks()
+
+    def _note_writes_through_symlinks(self) -> None:
+        if released := self._outward.release():
+            self._invalidator.drop({node.id: set() for node in released})
+        elif (links := self._outward.followed()) and (gaps := self._inside(self._outward.gaps, links)):
+            note_gaps(self._recorder, gaps)
 
     def refresh(self, touched: Sequence[Touched]) -> None:
         if not touched:

@@ -5,18 +5,18 @@ import os
 import select
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import islice
 
 from cowfs.capture.policy import OTHER_MOUNT, OTHER_MOUNT_UNSEARCHED
 from cowfs.capture.recorder import Recorder
 from cowfs.linux import mounts
 
-_MOST_SEARCHED = 2000
+MOST_SEARCHED = 2000
 _TICK_NS = 10**7  # A file is stamped by a clock that may be this far behind ours.
 # Searching a network's or another program's filesystem could hold up a boundary for good.
 _LOCAL = frozenset({"tmpfs", "ramfs", "ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "overlay"})
-_WITHOUT_FILES = frozenset({"proc", "sysfs", "devtmpfs", "devpts", "cgroup2", "nsfs", "mqueue"})
+WITHOUT_FILES = frozenset({"proc", "sysfs", "devtmpfs", "devpts", "cgroup2", "nsfs", "mqueue"})
 
 
 class NestedMounts:
@@ -55,7 +55,7 @@ class NestedMounts:
                 for each in table.values()
                 if each.device != ours
                 and each.is_writable
-                and each.type not in _WITHOUT_FILES
+                and each.type not in WITHOUT_FILES
                 and is_inside(each)
             ]
         return self._found
@@ -67,29 +67,31 @@ class NestedMounts:
         gaps = []
         for mount, top in self._writable(device):
             stamps = list(
-                islice(_stamps(os.fsencode(mount.path), top), _MOST_SEARCHED * (mount.type in _LOCAL))
+                islice(ctimes_beneath(os.fsencode(mount.path), top), MOST_SEARCHED * (mount.type in _LOCAL))
             )
             new = {path: stamp for path, stamp in stamps if stamp >= since}
             self._seen |= new
             gaps += [(OTHER_MOUNT, path) for path, stamp in new.items() if seen.get(path) != stamp]
-            if mount.type not in _LOCAL or len(stamps) == _MOST_SEARCHED:
+            if mount.type not in _LOCAL or len(stamps) == MOST_SEARCHED:
                 gaps.append((OTHER_MOUNT_UNSEARCHED, top))
         if gaps:
-            self._note(gaps)
-
-    def _note(self, gaps: list[tuple[str, bytes]]) -> None:
-        """Nothing says whose write it was, so every open turn has the gap."""
-        recorder = self._recorder
-        with recorder.lock:
-            for turn in recorder.ledger.marked.values():
-                step = turn.steps[-1] if turn.steps else recorder.ledger.begin_step(turn, marked=False)
-                for reason, path in gaps:
-                    step.note_gap(reason, path)
-                recorder.store.put_step(step.record)
+            note_gaps(self._recorder, gaps)
 
 
-def _stamps(top: bytes, shown_as: bytes) -> Iterator[tuple[bytes, int]]:
-    """The ctime of everything on the filesystem that is mounted at `top`, which may be a single file."""
+def note_gaps(recorder: Recorder, gaps: list[tuple[str, bytes]]) -> None:
+    """Nothing says whose write it was, so every open turn has the gap."""
+    with recorder.lock:
+        for turn in recorder.ledger.marked.values():
+            step = turn.steps[-1] if turn.steps else recorder.ledger.begin_step(turn, marked=False)
+            for reason, path in gaps:
+                step.note_gap(reason, path)
+            recorder.store.put_step(step.record)
+
+
+def ctimes_beneath(
+    top: bytes, shown_as: bytes, skipped: Container[bytes] = ()
+) -> Iterator[tuple[bytes, int]]:
+    """The ctime of everything at or below `top` on its filesystem. It may be a single file."""
     try:
         info = os.lstat(top)
     except OSError:
@@ -98,7 +100,7 @@ def _stamps(top: bytes, shown_as: bytes) -> Iterator[tuple[bytes, int]]:
     waiting = [top]
     while waiting:
         with contextlib.suppress(OSError), os.scandir(waiting.pop()) as entries:
-            for entry in entries:
+            for entry in (entry for entry in entries if entry.path not in skipped):
                 found = entry.stat(follow_symlinks=False)
                 if found.st_dev == info.st_dev:
                     yield shown_as + entry.path[len(top) :], found.st_ctime_ns

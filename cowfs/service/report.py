@@ -12,7 +12,7 @@ from cowfs.history.refs import Work
 from cowfs.restore.apply import Applier
 from cowfs.restore.plan import Action, Plan, Returning
 from cowfs.service import describe, params, patches
-from cowfs.service.scopes import Request, Scope, changed_while_unmounted
+from cowfs.service.scopes import Request, Scope, changed_with_no_record
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.records import Gap
 
@@ -110,7 +110,7 @@ def of_plan(
     plan: Plan,
 ) -> api.Report:
     works = request.works
-    left = [*plan.left, *changed_while_unmounted(workspace, reader, request, scope, plan)]
+    left = [*plan.left, *changed_with_no_record(workspace, reader, request, scope, plan)]
     quarantined = [
         entry for each in plan.actions if each.current or each.displaced for entry in each.quarantined()
     ]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cowfs import api
 from cowfs.errors import CowfsError
-from cowfs.history import refs, unmounted
+from cowfs.history import refs, underneath, unmounted
 from cowfs.history.attempts import objects_of
 from cowfs.history.chains import NOW
 from cowfs.history.deleted_trees import DeletedTrees
@@ -161,16 +161,19 @@ def _never_rewound(workspace: Workspace, request: Request) -> NeverRewound | Non
     return NeverRewound(roots, workspace.settings.never_rewound, request.paths)
 
 
-def changed_while_unmounted(
+def changed_with_no_record(
     workspace: Workspace, reader: Reader, request: Request, scope: Scope, plan: Plan
 ) -> list[Problem]:
+    """What a return to a point leaves, as it changed underneath the mount or while nothing was mounted."""
     if request.point is None:
         return []
+    workspace.kernel.catch_up()
     settled = {path for path, _ in plan.conflicts}
     settled.update(each.from_path for each in plan.actions if each.removes or each.file_kind != S_IFDIR)
     settled.update(d.path for d in scope.deltas if d.kind and d.new and d.new.version.kind != S_IFDIR)
-    changed = unmounted.changed_since(
-        reader, workspace.policy, request.point, request.when, request.paths, settled
+    asked = (reader, workspace.policy, request.point, request.when, request.paths, settled)
+    changed = sorted(
+        {**dict(underneath.changed_since(*asked)), **dict(unmounted.changed_since(*asked))}.items()
     )
     spared = _never_rewound(workspace, request)
     return [(path, reason) for path, reason in changed if not (spared and spared.covers(path))]

@@ -1,0 +1,92 @@
+"""Notes of the changes that the watcher saw underneath the mount, so that a restore can name them.
+
+Such a change has no pre-image. There is one note for each path.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from stat import S_IFDIR, S_IFMT
+
+import msgspec
+
+from cowfs.capture.recorder import Recorder
+from cowfs.errors import CowfsError
+from cowfs.store.keys import name_key, named_key
+from cowfs.store.records import Decoder, encode
+from cowfs.store.store import Store
+from cowfs.tree.nodes import Node
+
+_TABLE = b"w"
+
+
+class Sighting(msgspec.Struct, array_like=True):
+    path: bytes
+    ctime: int  # of the file, or of its directory if the file is gone
+    is_gone: bool
+    created: int  # the ctime at which it was seen to be made, or 0
+    first_point: int  # the store's clock when it was first seen, and last
+    point: int
+    oid: int  # the object that history has under that name, or 0
+
+
+_decode = Decoder(Sighting)
+
+
+def note(recorder: Recorder, directory: Node, name: bytes, is_created: bool, is_chmod: bool) -> None:
+    """For an event that no change of cowfs's own explains. Call with the lock held."""
+    store, tree = recorder.store, recorder.tree
+    path = tree.path(directory, name)
+    *_, top = tree.ancestry(directory)
+    # Other programs work underneath a further root all the time, and are meant to.
+    if top is not tree.root or path.startswith(b"../"):
+        return
+    with contextlib.suppress(OSError, CowfsError):
+        try:
+            info = os.stat(name, dir_fd=tree.fd(directory), follow_symlinks=False)
+        except FileNotFoundError:
+            info = None
+        parent = recorder.gate.identities.if_met(directory)
+        oid = store.id_at(name_key((parent, name))) if parent else 0
+        if info and (_is_recorded(recorder, oid, info) or (is_chmod and _may_have_been_lent(info))):
+            return
+        key, clock = named_key(_TABLE, os.fsdecode(path)), store.state.clock
+        ctime = (info or tree.stat(directory)).st_ctime_ns
+        seen = Sighting(path, ctime, not info, ctime if is_created else 0, clock, clock, oid)
+        if saved := store.tables.get(key):
+            earlier = _decode(saved)
+            if not (earlier.is_gone and earlier.created):
+                seen.created, seen.first_point = earlier.created, earlier.first_point
+        # A temporary file that came and went between two points in the history matters to no restore.
+        is_trivial = seen.is_gone and seen.created and seen.first_point == clock and not oid
+        store.tables.stage(key, None if is_trivial else encode(seen))
+
+
+def _is_recorded(recorder: Recorder, oid: int, info: os.stat_result) -> bool:
+    record = recorder.store.object(oid) if oid else None
+    last = recorder.store.change(record.last) if record else None
+    if last is None:
+        return False
+    # A change with no `after` is still going on, and the next one will notice any difference.
+    return last.after is None or (last.after.ino, last.after.ctime) == (info.st_ino, info.st_ctime_ns)
+
+
+def _may_have_been_lent(info: os.stat_result) -> bool:
+    """A daemon that is not root gives itself missing permissions for a moment, which looks like a chmod."""
+    needed = 0o700 if S_IFMT(info.st_mode) == S_IFDIR else 0o600
+    return os.geteuid() != 0 and info.st_mode & needed != needed
+
+
+def _all(store: Store) -> Iterator[tuple[bytes, Sighting]]:
+    for key, value in store.tables.scan(_TABLE, b"x"):
+        with contextlib.suppress(CowfsError):
+            yield key, _decode(value)
+
+
+def since(store: Store, point: int) -> list[Sighting]:
+    return [seen for _, seen in _all(store) if seen.point >= point]
+
+
+def forget_before(store: Store, point: int) -> None:
+    for key in [key for key, seen in _all(store) if seen.point < point]:
+        store.tables.stage(key, None)

@@ -1,0 +1,115 @@
+"""Symlinks that lead out of the workspace. Writes through one never reach the mount, so each is a gap.
+
+The kernel asks for a symlink's text before it follows it. The targets of those that it has asked for are
+looked at again at each boundary, until no turn is open.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from stat import S_IFLNK, S_ISDIR, S_ISREG
+from typing import NamedTuple
+
+from cowfs.capture.policy import THROUGH_SYMLINK, THROUGH_SYMLINK_UNSEARCHED
+from cowfs.capture.recorder import Recorder
+from cowfs.fs.nested import MOST_SEARCHED, WITHOUT_FILES, ctimes_beneath
+from cowfs.linux import mounts
+from cowfs.locate import FILESYSTEM_TYPE, is_within
+from cowfs.tree.nodes import Node
+
+_CLOCK_REALTIME_COARSE = 5  # No later write gets a ctime before this clock's time.
+# A boundary must not wait for a server that may be gone.
+_REMOTE = ("nfs", "cifs", "smb", "ceph", "9p", "afs", "lustre", "autofs", "fuse")
+
+
+class _Link(NamedTuple):
+    path: bytes
+    target: str  # absolute
+    since: int  # a later ctime is news
+
+
+class OutwardLinks:
+    def __init__(self, recorder: Recorder, is_ours: Callable[[int], bool]) -> None:
+        """`is_ours` says whether this daemon serves a device."""
+        self._recorder = recorder
+        self._is_ours = is_ours
+        self._links: dict[Node, _Link] = {}
+        self._seen: dict[bytes, int] = {}  # the ctimes that have been reported
+
+    def note(self, node: Node, text: bytes) -> None:
+        """Call with the lock held, when the kernel reads a symlink."""
+        if node in self._links or not (text.startswith(b"/") or b".." in text):
+            return
+        workspace, path = self._recorder.path, self._recorder.tree.path(node)
+        target = os.path.normpath(
+            os.path.join(workspace, os.fsdecode(os.path.join(os.path.dirname(path), text)))
+        )
+        if not self._is_recorded(target):
+            self._links[node] = _Link(path, target, time.clock_gettime_ns(_CLOCK_REALTIME_COARSE))
+
+    def note_all_known(self) -> None:
+        """After a takeover, the kernel may still have the text that it got from the last daemon."""
+        tree = self._recorder.tree
+        with self._recorder.lock:
+            for node in [node for node in tree.nodes.values() if node.kind == S_IFLNK]:
+                try:
+                    self.note(node, tree.readlink(node))
+                except OSError:
+                    continue
+
+    def _is_recorded(self, path: str) -> bool:
+        return any(is_within(path, top) for top in (self._recorder.path, *tuple(self._recorder.roots.shown)))
+
+    def release(self) -> list[Node]:
+        """With no turn open, forgets the links. The caller makes the kernel forget their text too."""
+        with self._recorder.lock:
+            if self._recorder.ledger.marked:
+                return []
+            nodes, self._links, self._seen = list(self._links), {}, {}
+        return nodes
+
+    def followed(self) -> list[_Link]:
+        with self._recorder.lock:
+            return list(self._links.values())
+
+    def gaps(self, links: Sequence[_Link]) -> list[tuple[str, bytes]]:
+        """What has changed behind these since the last call. The way there may lead through the mount."""
+        table, budget, found = mounts.table(), MOST_SEARCHED, []
+        for link in links:
+            target = link.target if _is_remote(_holder(table, link.target)) else os.path.realpath(link.target)
+            mount = _holder(table, target)
+            is_unwritable = mount and (not mount.is_writable or mount.type in WITHOUT_FILES)
+            if is_unwritable or self._is_recorded(target):
+                continue
+            if _is_remote(mount):
+                found.append((THROUGH_SYMLINK_UNSEARCHED, link.path))
+                continue
+            ctimes = list(islice(self._ctimes(target, link.path), budget + 2))
+            if len(ctimes) == budget + 2:
+                found.append((THROUGH_SYMLINK_UNSEARCHED, link.path))
+            budget = max(0, budget - len(ctimes))
+            new = {path: ctime for path, ctime in ctimes if link.since <= ctime != self._seen.get(path)}
+            self._seen |= new
+            found += [(THROUGH_SYMLINK, path) for path in new]
+        return found
+
+    def _ctimes(self, target: str, shown_as: bytes) -> Iterator[tuple[bytes, int]]:
+        try:
+            info = os.lstat(target)
+        except OSError:
+            return
+        if self._is_ours(info.st_dev) or not (S_ISREG(info.st_mode) or S_ISDIR(info.st_mode)):
+            return
+        skipped = [os.fsencode(path) for path in (self._recorder.path, self._recorder.store.directory)]
+        yield from ctimes_beneath(os.fsencode(target), shown_as, skipped)
+
+
+def _holder(table: Sequence[mounts.MountPoint], path: str) -> mounts.MountPoint | None:
+    """Of several mounts on one directory, the last in the table is on top."""
+    above = [mount for mount in reversed(table) if is_within(path, mount.path)]
+    return max(above, key=lambda mount: len(mount.path), default=None)
+
+
+def _is_remote(mount: mounts.MountPoint | None) -> bool:
+    return bool(mount and mount.type != FILESYSTEM_TYPE and mount.type.startswith(_REMOTE))

@@ -1,0 +1,78 @@
+"""What was changed underneath the mount since a point, and so is not brought back by a restore to it.
+
+Nothing here scans the tree. The watcher's notes tell of some changes, and pre-images of others.
+"""
+
+import os
+from collections.abc import Container, Iterator, Sequence
+from stat import S_IFDIR
+
+from cowfs.capture import sightings
+from cowfs.capture.policy import Policy
+from cowfs.capture.sightings import Sighting
+from cowfs.history.reader import Reader, is_under
+from cowfs.history.rebuildable import Rebuildable
+from cowfs.store.records import Change
+
+CHANGED = "it changed underneath the mount, and what it was before is not known"
+MADE = "it was made underneath the mount"
+REMOVED = "it was removed underneath the mount, so it was not saved"
+
+
+def changed_since(
+    reader: Reader, policy: Policy, point: int, when: float, paths: Sequence[bytes], settled: Container[bytes]
+) -> list[tuple[bytes, str]]:
+    """The arguments are those of `unmounted.changed_since`."""
+    since = int(when * 1e9)
+    seen = [each for each in sightings.since(reader.store, point) if each.ctime > since]
+    found = dict.fromkeys(_edited_before_being_recorded(reader, point, since, seen), CHANGED)
+    for each in seen:
+        is_new = each.created > since
+        if each.path in settled or (is_new and each.is_gone) or _plan_accounts_for(reader, each, point):
+            continue
+        found[each.path] = REMOVED if each.is_gone else MADE if is_new else CHANGED
+    rebuildable = Rebuildable(reader)
+
+    def counts(path: bytes) -> bool:
+        if paths and not is_under(path, paths) and not any(is_under(top, [path]) for top in paths):
+            return False
+        entry = reader.live.at_path(path)
+        is_directory = bool(entry and entry.node.kind == S_IFDIR)
+        tree = rebuildable.tree_of(path, is_directory)
+        is_cache = tree and not tree.is_dependency_tree
+        is_told = found.get(os.path.dirname(path)) == REMOVED
+        return not (is_cache or is_told or path.startswith(b"../") or policy.is_excluded(path, is_directory))
+
+    return sorted((path, reason) for path, reason in found.items() if counts(path))
+
+
+def _plan_accounts_for(reader: Reader, seen: Sighting, point: int) -> bool:
+    """Between two recorded changes, an edit is a conflict. A file that was made since may well be gone."""
+    changes = reader.chains.since(seen.oid, point) if seen.oid else []
+    if not changes or changes[0].seq >= seen.first_point:
+        return False
+    return changes[-1].seq >= seen.point or (seen.is_gone and changes[0].before is None)
+
+
+def _edited_before_being_recorded(
+    reader: Reader, point: int, since: int, seen: Sequence[Sighting]
+) -> Iterator[bytes]:
+    """A file's first pre-image since the point is what a restore brings back. It may be newer than that."""
+    sighted = {each.ctime for each in seen}
+    for change in reader.store.changes(point, reader.horizon):
+        before = change.before
+        if change.previous >= point or not before or before.ctime <= since or change.kind == S_IFDIR:
+            continue
+        # A ctime alone also moves when the workspace is copied, or when a link is made from outside.
+        is_edited = since < before.mtime <= before.ctime or before.ctime in sighted
+        if is_edited and not _is_as_last_recorded(reader, change):
+            place = change.unlinked or reader.chains.place_at(change.oid, point)
+            yield from [reader.chains.path(place, point)] if place else []
+
+
+def _is_as_last_recorded(reader: Reader, change: Change) -> bool:
+    previous = reader.store.change(change.previous) if change.previous else None
+    left, found = previous and previous.after, change.before
+    return bool(
+        left and found and (left.mtime, left.size, left.mode) == (found.mtime, found.size, found.mode)
+    )

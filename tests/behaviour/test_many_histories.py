@@ -1,21 +1,20 @@
 """The model's rules again, with no mount and no Hypothesis, so that thousands of histories can run.
 
-COWFS_HISTORIES=0-5000 runs those seeds. A history that fails is cut down, and printed with its seed.
+COWFS_HISTORIES=0-5000 runs those seeds at each level of the thresholds. A history that fails is cut down,
+and printed with its seed.
 """
 
 import os
 import random
-from unittest import mock
 
 import pytest
 from behaviour.model import KEEP_TURNS, Model
 from behaviour.operations import aim, perform
 from behaviour.snapshots import Scanner
+from behaviour.thresholds import LEVELS, forced
 from behaviour.unmounted import scratch_directory, served
 
-from cowfs.service import bulk
-
-SEEDS = range(*map(int, os.environ.get("COWFS_HISTORIES", "0-150").split("-")))
+SEEDS = range(*map(int, os.environ.get("COWFS_HISTORIES", "0-80").split("-")))
 ONCE_FAILED = [4505]
 RULES_PER_HISTORY = 12
 
@@ -92,10 +91,6 @@ def failure(first, evicting, rules):
     history = History(first, evicting)
     try:
         try:
-            # Half of the histories treat even the smallest restore as a large one.
-            history.cleanup.enter_context(
-                mock.patch.object(bulk, "FEWEST_CHANGES", 10**6 if len(first) % 2 else 1)
-            )
             for rule, arguments in rules:
                 if history.allows(rule):
                     getattr(history, rule)(*arguments)
@@ -115,12 +110,14 @@ def shortened(first, evicting, rules):
 
 
 @pytest.mark.timeout(120 + len(SEEDS))
-def test_many_random_histories(root):
-    for seed in (*ONCE_FAILED, *SEEDS):
-        if failure(*script(seed)):
-            error = failure(*shortened(*script(seed)))
-            error.add_note(f"seed {seed}")
-            raise error
+@pytest.mark.parametrize("level", LEVELS)
+def test_many_random_histories(root, level):
+    with forced(level):
+        for seed in (*ONCE_FAILED, *SEEDS):
+            if failure(*script(seed)):
+                error = failure(*shortened(*script(seed)))
+                error.add_note(f"seed {seed}")
+                raise error
 
 
 def test_an_edit_is_taken_back_though_one_of_the_files_names_has_gone_since(root):

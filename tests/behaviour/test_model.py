@@ -7,6 +7,7 @@ import os
 import shutil
 import stat
 import subprocess
+from pathlib import Path
 
 import pytest
 from behaviour.model import KEEP_TURNS, Model, pick, picks
@@ -108,8 +109,16 @@ class History(Model):
 
 
 @pytest.mark.timeout(60 + 20 * RUNS)
-@pytest.mark.parametrize("accelerated", [True, False], ids=["accelerated", "stock"])
-def test_random_histories(accelerated):
+@pytest.mark.parametrize(
+    ("accelerated", "level"),
+    [(True, "default"), (False, "default"), (True, "low"), (True, "high")],
+    ids=["accelerated", "stock", "low thresholds", "high thresholds"],
+)
+def test_random_histories(accelerated, level, monkeypatch):
+    if level != "default":
+        here = Path(__file__).parent
+        monkeypatch.setenv("PYTHONPATH", f"{here / 'forced'}:{here.parent}")
+        monkeypatch.setenv("THRESHOLDS", level)
     machine = seed(2 * SEED + accelerated)(lambda: History(accelerated))
     options = settings(
         max_examples=RUNS,

@@ -262,6 +262,7 @@ class Whole(Unit):
             )
             plan.notes.append((self.path, stale))
         if self._is_at_stake:
+            named = [pid for pid in self._holders if pid != holders.UNKNOWN]
             changed = [delta.path for delta in self.deltas if delta.kind]
             plan.units.append(
                 {
@@ -270,7 +271,7 @@ class Whole(Unit):
                     "path": os.fsdecode(self.path) or ".",
                     "paths": [os.fsdecode(path) for path in changed[:_PATHS_LISTED]],
                     "goes_back": bool(self.bound),
-                    "holders": [{"pid": pid, "command": holders.command_of(pid)} for pid in self._holders],
+                    "holders": [{"pid": pid, "command": holders.command_of(pid)} for pid in named],
                 }
             )
 

@@ -2,9 +2,11 @@
 
 import errno
 import os
+import time
 from functools import partial
 from stat import S_IFDIR, S_IFLNK, S_IFREG, S_IMODE, S_ISGID, S_ISUID, S_IXGRP
 
+from cowfs.capture.deferred import Deferred
 from cowfs.capture.gate import Gate
 from cowfs.capture.intents import EVERYTHING, Intent, Name
 from cowfs.capture.ledger import OpenStep
@@ -13,12 +15,14 @@ from cowfs.linux import libc, served
 from cowfs.store.chunks import Unavailable
 from cowfs.store.held import CannotHold
 from cowfs.store.store import Store
+from cowfs.tree.hidden_names import HiddenNames
 from cowfs.tree.nodes import KIND_MASK, PATH, WRITE, Node, Tree, stale
 
 Time = tuple[int, int]
 OMIT: Time = (0, libc.UTIME_OMIT)
 _CREATE_FLAGS = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
 _NO_NAME = b"/"
+_RMDIR_RETRY_SECONDS = 0.002
 
 
 def without_privileges(mode: int) -> int:
@@ -47,6 +51,7 @@ class Editor:
         self._held = store.held
         self._tree = tree
         self._gate = gate
+        self._hidden_names = HiddenNames(tree)
         self.changed = gate.changed
         self._limits = RestoreLimits(user) if (user := served.user()) else None
 
@@ -181,6 +186,8 @@ class Editor:
         node, info = tree.opened(parent, name)
         if (node.kind == S_IFDIR) != directory:
             raise stale()
+        if directory and self._hidden_names.are_about_to_go(node):
+            raise Deferred(partial(time.sleep, _RMDIR_RETRY_SECONDS))
         intent = Intent(node.kind, node, info, EVERYTHING, (parent, name), None, True)
         try:
             with self._gate.admit(step, intent):
@@ -199,8 +206,11 @@ class Editor:
     def _lost_a_name(self, step: OpenStep, node: Node) -> None:
         if not node.lookups:
             self._tree.prune(node)
-        # A restore may remove more files than there are descriptors before the kernel can forget any.
-        elif node.parent is None and not step.is_restore:
+        elif step.is_restore and node.fd >= 0 and not self._tree.is_local(node):
+            # The kernel forgets nothing until the restore ends, and the file's hidden name would fail an
+            # rmdir before that. Those that programs have open were pinned beforehand.
+            self._tree.close_unless_pinned(node)
+        elif node.parent is None:
             self._tree.pin(node)
 
     def rename(

@@ -224,7 +224,7 @@ static int hand_out(Shortcuts *self, PyObject *parent, int directory, PyObject *
     if (node) {
         if (!is_same_file(self, node, info) || number(node, stamp_) != stamp(info) || number(node, is_reborn_))
             return 0;
-        if (number(node, fd_) == NO_FD && !number(node, lookups_))
+        if (number(node, fd_) == NO_FD)
             return 0;
     } else if (by_number(self->nodes, id) || PyErr_Occurred() ||
                !(node = new_held_node(self, parent, directory, name, id, info))) {

@@ -8,6 +8,7 @@ import contextlib
 import os
 import queue
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from stat import S_IFDIR, S_IFREG
 from typing import NamedTuple
@@ -16,12 +17,14 @@ from cowfs.capture.kernel import Touched
 from cowfs.capture.recorder import Recorder
 from cowfs.fs.charade import Charade
 from cowfs.fs.invalidate import Invalidator
+from cowfs.fs.moved_directories import DirectoryMover
 from cowfs.linux import libc
 from cowfs.linux.isolated import IsolatedThreads
 from cowfs.tree.nodes import Node
 
 _WAITED_FOR = 100
 _MOST_BEHIND = 20_000
+_MOUNTS_TRUSTED_SECONDS = 0.5
 
 
 class _News(NamedTuple):
@@ -66,9 +69,13 @@ class Replayer:
         # It makes each system call on the mount, and holds the descriptors that those open.
         self._inside = IsolatedThreads(1).call
         self.in_the_mount = threading.Lock()  # which it would keep busy
+        self.mover = DirectoryMover(recorder)
+        self._holding_mounts: set[Node] = set()
+        self._mounts_expire = 0.0
 
     def tell(self, touched: Sequence[Touched]) -> None:
         """Returns once the first few have been told; the rest follow."""
+        self._mounts_expire = 0.0
         news, told = list(_news(touched)), threading.Event()
         items: list[_News | threading.Event] = [*news[:_WAITED_FOR], told, *news[_WAITED_FOR:]]
         for item in items:
@@ -79,6 +86,7 @@ class Replayer:
         """A program underneath can outrun the replay for ever, so a backlog drops what is new."""
         if self._waiting.qsize() < _MOST_BEHIND:
             for item in _news(touched):
+                self._mounts_expire = 0.0
                 self._waiting.put(item)
 
     def run_once(self) -> None:
@@ -89,10 +97,21 @@ class Replayer:
         if self._charade.thread < 0:
             self._charade.play_to(self._inside(threading.get_native_id))
         with self.in_the_mount:
-            if item.moved_from and self._attempt(item.change, item.moved_from):
+            if self._holds_a_mount(item.change):
+                # Pretending that it is missing would detach the mount.
+                item = item._replace(change=item.change._replace(event="modified"))
+            elif item.moved_from and self._attempt(item.change, item.moved_from):
                 return
             for change in filter(None, (item.moved_from, item.change)):
                 self._attempt(change, None)
+
+    def _holds_a_mount(self, change: Touched) -> bool:
+        if change.event != "created" or change.node.kind != S_IFDIR or not change.node.lookups:
+            return False
+        if time.monotonic() > self._mounts_expire:
+            self._mounts_expire = time.monotonic() + _MOUNTS_TRUSTED_SECONDS
+            self._holding_mounts = self.mover.holding_mounts()
+        return change.node in self._holding_mounts
 
     def _attempt(self, change: Touched, moved_from: Touched | None) -> bool:
         with contextlib.suppress(OSError), contextlib.ExitStack() as opened:

@@ -1,7 +1,9 @@
 """What may be assumed of the filesystem under a descriptor. One that is not listed here gets no trust."""
 
+import fcntl
 import os
 import re
+import struct
 
 from cowfs.linux import libc
 
@@ -31,11 +33,28 @@ _LOCAL = {
     "erofs": 0xE0F5E1E2,
 }
 LOCAL = frozenset(_LOCAL.values())
+IGNORES_CASE = frozenset(_LOCAL[name] for name in ("vfat", "exfat"))
+HAS_CASEFOLD_FLAG = frozenset(_LOCAL[name] for name in ("ext2, ext3, ext4", "f2fs", "bcachefs", "tmpfs"))
+_FS_IOC_GETFLAGS = 0x80006601 | struct.calcsize("l") << 16
+_FS_CASEFOLD_FL = 0x40000000
 
 
 def is_local(fd: int) -> bool:
     """Whether every change passes through this kernel, so that inotify reports it."""
     return libc.filesystem_magic(fd) in LOCAL
+
+
+def has_casefold_flag(directory: int) -> bool:
+    """Whether `chattr +F` has made the directory ignore case. The descriptor may be O_PATH."""
+    try:
+        fd = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=directory)
+        try:
+            (flags,) = struct.unpack_from("i", fcntl.ioctl(fd, _FS_IOC_GETFLAGS, bytes(8)))
+        finally:
+            os.close(fd)
+    except OSError:
+        return False
+    return bool(flags & _FS_CASEFOLD_FL)
 
 
 def has_stable_offsets(fd: int) -> bool:

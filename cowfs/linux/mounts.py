@@ -23,9 +23,12 @@ class MountPoint(NamedTuple):
 
 def table() -> list[MountPoint]:
     with open("/proc/self/mountinfo", "rb") as file:
-        lines = file.read().split(b"\n")[:-1]
+        return parse(file.read())
+
+
+def parse(mountinfo: bytes) -> list[MountPoint]:
     found = []
-    for line in lines:
+    for line in mountinfo.split(b"\n")[:-1]:
         own, _, filesystem = line.partition(b" - ")
         number, parent, device, root, path, options, *_ = own.split(b" ")
         kind, source, *_ = filesystem.split(b" ")

@@ -21,6 +21,7 @@ from cowfs.history.live import Entry
 from cowfs.history.reader import Reader, add_gap
 from cowfs.history.versions import Content, Version
 from cowfs.linux import libc
+from cowfs.restore.open_files import pin_open_files
 from cowfs.restore.plan import Action, Plan, Problem
 from cowfs.restore.refill import Refill
 from cowfs.restore.times import fresh_times
@@ -65,6 +66,7 @@ class Applier:
         self, plan: Plan, directory_mtimes: dict[int, int], progress: Callable[[int, int], None]
     ) -> None:
         actions = plan.actions
+        pin_open_files(self._recorder)
         self._times = {} if self._keep_times else fresh_times(self._reader.versions, plan)
         removals = [action for action in actions if action.removes]
         for action in actions:

@@ -24,6 +24,7 @@ from cowfs.restore.dividing import plan_units, without_split_units
 from cowfs.restore.ignored import leave_ignored_conflicts
 from cowfs.restore.in_use import name_lock_holders, replace_files_in_use, without_locked_files
 from cowfs.restore.judge import OTHER_USER, Judge
+from cowfs.restore.mount_points import MountPoints
 from cowfs.restore.plan import Action, Folder, Options, Plan, Problem
 from cowfs.restore.unit import Bench, Surroundings, Unit
 from cowfs.store.chunks import Unavailable
@@ -81,9 +82,11 @@ def make_plan(
         actions = without_locked_files(bench.users, actions, plan)
     actions = without_split_units(units, actions, plan.conflicts[known:], plan)
     # An action that cannot go ahead leaves a name taken that another was counting on.
-    while (layout := _Layout(reader, judge, options, actions, successors)).blocked:
+    mount_points = MountPoints(reader.live.tree, around)
+    while (layout := _Layout(reader, judge, options, actions, successors, mount_points)).blocked:
         plan.conflicts += layout.conflicts
         plan.failures += layout.failures
+        plan.ruled_out += layout.ruled_out
         assert not layout.blocked.isdisjoint(actions)
         actions = [action for action in actions if action not in layout.blocked]
         actions = without_split_units(units, actions, [*layout.conflicts, *layout.failures], plan)
@@ -125,6 +128,7 @@ class _Layout:
         options: Options,
         actions: list[Action],
         successors: dict[int, int],
+        mount_points: MountPoints,
     ) -> None:
         self._reader = reader
         self._live = reader.live
@@ -134,6 +138,7 @@ class _Layout:
         self.blocked: set[Action] = set()
         self.conflicts: list[Problem] = []
         self.failures: list[Problem] = []
+        self.ruled_out: list[tuple[bytes, str]] = []
         self._kept_directories: dict[Spot, Problem] = {}
         self._needless: set[Action] = set()
         self._implied: list[Action] = []
@@ -155,6 +160,10 @@ class _Layout:
                 self._block(mover, self.conflicts, "the directory that it came from has been moved inside it")
         self.actions = [action for action in (*actions, *self._implied) if action not in self._needless]
         self.notes = [note for spot, note in self._kept_directories.items() if spot not in self._vacated]
+        for action in self.actions:
+            if action not in self.blocked and (reason := mount_points.why_blocked(action)):
+                self._block(action, self.conflicts, reason)
+                self.ruled_out += [(action.path, "merge"), (action.path, "force")]
         self._spare_what_comes_back()
         for action in self.actions:
             if action.destination and action not in self.blocked:

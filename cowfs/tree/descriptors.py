@@ -54,7 +54,7 @@ class Descriptors(ABC):
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_open = max(16, min(limit // 4, _MOST_DESCRIPTORS))
         self.ceiling = limit - 2 * self._most_open  # The rest is for that cache, the store and the socket.
-        self.most_pinned = self.ceiling * 7 // 8
+        self._most_pinned = self.ceiling * 7 // 8
         self._expendable: list[Node] = []
         self._pins_until_search = 0
         self._magics: dict[int, int] = {}  # by device
@@ -88,8 +88,18 @@ class Descriptors(ABC):
         return self._magics[device]
 
     def is_local(self, node: Node) -> bool:
+        """False on a network or FUSE filesystem."""
+        if self._is_all_local():
+            return True
         fd = self.fd(node)
         return self.magic(libc.device_of(fd), fd) in filesystems.LOCAL
+
+    def _is_all_local(self) -> bool:
+        return filesystems.LOCAL.issuperset(self._magics.values())
+
+    def can_pin_everything(self) -> bool:
+        """Whether every node could lose its name and keep its descriptor, with no harm done."""
+        return len(self.nodes) < self._most_pinned and self._is_all_local()
 
     def is_same(self, node: Node, info: os.stat_result, fd: int, name: bytes = b"") -> bool:
         """Whether the node is the inode that `info` describes, which is `fd`, or `name` below it."""
@@ -114,7 +124,7 @@ class Descriptors(ABC):
 
         If the table is full, a node that can be reopened gives up its place.
         """
-        if node.fd < 0 or node in self._pinned or len(self._pinned) >= self.most_pinned:
+        if node.fd < 0 or node in self._pinned or len(self._pinned) >= self._most_pinned:
             return
         if node.fd >= self.ceiling:
             self._make_room()

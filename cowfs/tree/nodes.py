@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from stat import S_IFDIR, S_IFREG
 
 from cowfs.linux import filesystems
@@ -201,6 +201,17 @@ class Tree(Descriptors):
     def graft(node: Node, parent: Node, name: bytes) -> None:
         """From now on that name leads to `node`, whatever the disk has there."""
         parent.grafts = {**(parent.grafts or {}), name: node}
+
+    @staticmethod
+    def ungraft(parent: Node, name: bytes) -> None:
+        parent.grafts = {each: node for each, node in (parent.grafts or {}).items() if each != name} or None
+
+    def known_at(self, names: Iterable[bytes], top: Node | None = None) -> Node | None:
+        """The node that these names are known to lead to. It does not look at the disk."""
+        node: Node | None = top or self.root
+        for name in names:
+            node = node and ((node.grafts or {}).get(name) or (node.children or {}).get(name))
+        return node
 
     def split(self, path: bytes) -> list[bytes]:
         """The names that lead to `path` from the root. That of a further root, `../lib`, is one."""

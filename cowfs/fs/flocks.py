@@ -1,0 +1,93 @@
+"""Makes a `flock` that was taken before the mount hold inside it too.
+
+The kernel keeps a FUSE mount's locks apart from those on the real files. So the daemon takes the same lock
+through the mount, and holds it until the real file is free.
+"""
+
+import contextlib
+import fcntl
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from cowfs.capture.recorder import Recorder
+from cowfs.linux import libc
+from cowfs.linux.threads import inside_the_mount
+
+_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
+
+
+def is_flocked(fd: int) -> bool:
+    return b" FLOCK " in Path(f"/proc/self/fdinfo/{fd}").read_bytes()
+
+
+class FlockMirrors:
+    """The descriptors are in the process's own table, so that their locks last through a handover."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._changing = threading.RLock()
+        self._held: dict[int, int] = {}  # for the descriptor of each real file, that in the mount
+
+    def mirror(self, paths: Iterable[str]) -> None:
+        """Each is absolute, or relative to the workspace. The mount must be served."""
+        for path in paths:
+            with contextlib.suppress(OSError), inside_the_mount():
+                fd = os.open(os.path.join(self._recorder.path, path), _FLAGS | os.O_NOFOLLOW)
+                # After the first close the kernel sends no more flushes, on which a dying daemon would wait.
+                os.close(os.dup(fd))
+                self.adopt(fd)
+
+    def adopt(self, inside: int) -> None:
+        """Takes over a descriptor in the mount, which an earlier daemon may have locked already."""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
+            undo.callback(os.close, inside)
+            undo.callback(os.close, real := self._open_real(inside))
+            fcntl.flock(inside, _mode_of_holder(real) | fcntl.LOCK_NB)
+            with self._changing:
+                self._held[real] = inside
+            threading.Thread(target=self._release_with, args=(real,), daemon=True).start()
+            undo.pop_all()
+
+    def _open_real(self, inside: int) -> int:
+        recorder, (device, inode) = self._recorder, libc.device_and_inode_of(inside)
+        with recorder.lock:
+            node = recorder.tree.nodes.get(inode) if recorder.kernel.serves(device) else None
+            if node is None:
+                raise FileNotFoundError
+            return os.open(f"/proc/self/fd/{recorder.tree.fd(node)}", _FLAGS)
+
+    def _release_with(self, real: int) -> None:
+        with contextlib.suppress(OSError):
+            fcntl.flock(real, fcntl.LOCK_EX)
+            fcntl.flock(real, fcntl.LOCK_UN)
+        with self._changing:
+            if (inside := self._held.pop(real, None)) is not None:
+                _let_go(inside)
+            os.close(real)
+
+    @contextlib.contextmanager
+    def released(self) -> Iterator[list[str]]:
+        """Closes them all, as they would keep the mount busy. Yields the paths, for `mirror`."""
+        with self._changing:
+            paths = [os.readlink(f"/proc/self/fd/{inside}") for inside in self._held.values()]
+            while self._held:
+                _let_go(self._held.popitem()[1])
+            yield paths
+
+
+def _mode_of_holder(real: int) -> int:
+    try:
+        fcntl.flock(real, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return fcntl.LOCK_EX
+    fcntl.flock(real, fcntl.LOCK_UN)
+    return fcntl.LOCK_SH
+
+
+def _let_go(inside: int) -> None:
+    """Unlocks first, as a child process that is starting may have a copy of the descriptor."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(inside, fcntl.LOCK_UN)
+    os.closerange(inside, inside + 1)  # Unlike `close`, it does not fail on a mount that has gone.

@@ -18,22 +18,22 @@ _FLAGS = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _ATTEMPTS = 20
 
 
+def holding_mounts(recorder: Recorder) -> set[Node]:
+    """The nodes that have a mount on or beneath them. Call without the workspace's lock."""
+    tree, found = recorder.tree, inner_mounts.find(recorder.kernel.serves)
+    with recorder.lock:
+        # The names start at the workspace or at a further root. Trying both can only find too many.
+        tops = [tree.root, *(tree.root.grafts or {}).values()]
+        points = [tree.known_at(each.names, top) for each in found for top in tops]
+        return {node for point in points for node in tree.ancestry(point)}
+
+
 class DirectoryMover:
     """Call without the workspace's lock."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._inside = IsolatedThreads(1).call
-
-    def holding_mounts(self) -> set[Node]:
-        """The nodes that have a mount on or beneath them."""
-        recorder, tree = self._recorder, self._recorder.tree
-        found = inner_mounts.find(recorder.kernel.serves)
-        with recorder.lock:
-            # The names start at the workspace or at a further root. Guessing wrong only spares a directory.
-            tops = [tree.root, *(tree.root.grafts or {}).values()]
-            points = [tree.known_at(each.names, top) for each in found for top in tops]
-            return {node for point in points for node in tree.ancestry(point)}
 
     def move(self, directories: Collection[Node], stale: Stale) -> None:
         """Moves their cached entries to where they now are, and takes the names on the way out of `stale`."""

@@ -13,10 +13,13 @@ from stat import S_IFDIR, S_IFREG, S_ISGID
 from typing import TYPE_CHECKING, Any
 
 from cowfs.capture.recorder import Recorder
+from cowfs.fs import trash
 from cowfs.fs.watch import Watcher
 from cowfs.linux import filesystems, libc
+from cowfs.tree.hidden_names import is_hidden
 from cowfs.tree.listings import Listings
 from cowfs.tree.nodes import KIND_MASK, NO_FD, READ, Node, stale
+from cowfs.tree.spelling import Spellings
 
 if TYPE_CHECKING:
     from array import array
@@ -52,6 +55,7 @@ class Passthrough:
         self._held = recorder.store.held
         self._watcher = watcher
         self._listings = Listings()
+        self._on_disk = Spellings(recorder.tree).on_disk
         self._is_root = os.geteuid() == 0
         self._own_ids = (os.geteuid(), os.getegid())
         self.nodes = recorder.tree.nodes
@@ -123,7 +127,7 @@ class Passthrough:
 
     def lookup(self, caller: Caller, parent: Node, name: bytes) -> Found | None:
         try:
-            return self._tree.lookup(parent, name)
+            return self._tree.lookup(parent, self._on_disk(parent, name))
         except FileNotFoundError:
             return None
 
@@ -162,6 +166,8 @@ class Passthrough:
                     )
                     continue
                 try:
+                    if is_hidden(name) and self._is_deleted(fd, name):
+                        continue
                     node, info = tree.lookup(directory, name)
                 except OSError as error:
                     if error.errno in (errno.ENOENT, errno.ELOOP):
@@ -170,6 +176,11 @@ class Passthrough:
                 yield name, following, node, info
         finally:
             os.close(fd)
+
+    def _is_deleted(self, directory: int, name: bytes) -> bool:
+        """Whether the name exists only because this daemon has a deleted file open."""
+        node = self.nodes.get(self._tree.id_of(os.stat(name, dir_fd=directory, follow_symlinks=False)))
+        return node is not None and node.parent is None and node.fd >= 0
 
     def prune(self, node: Node) -> None:
         self._tree.prune(node)
@@ -241,6 +252,9 @@ class Passthrough:
         except FileExistsError:
             # The kernel had a miss cached, and the name has appeared underneath. Let it look again.
             raise stale() if mode & KIND_MASK == S_IFREG else FileExistsError(errno.EEXIST, "") from None
+        if node.kind == S_IFDIR and trash.is_trash(self._tree, parent, name):
+            trash.have_git_ignore(self._editor, step, node, owner)
+            info = self._tree.stat(node)
         self._lease(step, node, thread)
         return node, info
 
@@ -257,11 +271,13 @@ class Passthrough:
         return node, self._editor.link(self._step_for(caller[2], caller[0], parent, name), node, parent, name)
 
     def remove(self, caller: Caller, parent: Node, name: bytes, directory: bool) -> None:
+        name = self._on_disk(parent, name)
         self._editor.remove(self._step_for(caller[2], caller[0], parent, name), parent, name, directory)
 
     def rename(
         self, caller: Caller, parent: Node, name: bytes, new_parent: Node, new_name: bytes, flags: int
     ) -> None:
+        name, new_name = self._on_disk(parent, name), self._on_disk(new_parent, new_name)
         step = self._step_for(caller[2], caller[0], new_parent, new_name)
         self._editor.rename(step, parent, name, new_parent, new_name, flags)
 

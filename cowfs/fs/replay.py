@@ -17,7 +17,7 @@ from cowfs.capture.kernel import Touched
 from cowfs.capture.recorder import Recorder
 from cowfs.fs.charade import Charade
 from cowfs.fs.invalidate import Invalidator
-from cowfs.fs.moved_directories import DirectoryMover
+from cowfs.fs.moved_directories import holding_mounts
 from cowfs.linux import libc
 from cowfs.linux.isolated import IsolatedThreads
 from cowfs.tree.nodes import Node
@@ -69,7 +69,6 @@ class Replayer:
         # It makes each system call on the mount, and holds the descriptors that those open.
         self._inside = IsolatedThreads(1).call
         self.in_the_mount = threading.Lock()  # which it would keep busy
-        self.mover = DirectoryMover(recorder)
         self._holding_mounts: set[Node] = set()
         self._mounts_expire = 0.0
 
@@ -110,7 +109,7 @@ class Replayer:
             return False
         if time.monotonic() > self._mounts_expire:
             self._mounts_expire = time.monotonic() + _MOUNTS_TRUSTED_SECONDS
-            self._holding_mounts = self.mover.holding_mounts()
+            self._holding_mounts = holding_mounts(self._recorder)
         return change.node in self._holding_mounts
 
     def _attempt(self, change: Touched, moved_from: Touched | None) -> bool:

@@ -20,6 +20,7 @@ from cowfs.capture.gate import Changed, likeness
 from cowfs.capture.kernel import Touched
 from cowfs.capture.recorder import Recorder
 from cowfs.fs.invalidate import Invalidator, Stale
+from cowfs.fs.moved_directories import DirectoryMover
 from cowfs.linux import filesystems, libc
 from cowfs.tree.nodes import PATH, Node, stamp_of
 
@@ -70,6 +71,7 @@ class Watcher:
         self._editor = recorder.editor
         self._roots = recorder.roots
         self._invalidator = invalidator
+        self._mover = DirectoryMover(recorder)
         self._watched: dict[int, Node] = {}
         self._unwatched: set[Node] = set()
         self._device = os.fstat(self._tree.root.fd).st_dev
@@ -159,9 +161,21 @@ class Watcher:
         ):
             libc.inotify_rm_watch(self._fd, watch)
             return -1
+        if node.kind == S_IFDIR and self._ignores_case(node, info.st_dev):
+            # The kernel would cache each spelling by itself, and a change to one would not reach the others.
+            self.why_gaps = "the filesystem ignores case"
+            libc.inotify_rm_watch(self._fd, watch)
+            return -1
         if node.stamp != stamp_of(info):
             tree.notice_change(node, info)
         return watch
+
+    def _ignores_case(self, directory: Node, device: int) -> bool:
+        fd = self._tree.fd(directory)
+        magic = self._tree.magic(device, fd)
+        if magic in filesystems.HAS_CASEFOLD_FLAG:
+            return filesystems.has_casefold_flag(fd)
+        return magic in filesystems.IGNORES_CASE
 
     @cached_property
     def _share_of_watches(self) -> int:
@@ -401,8 +415,12 @@ class Watcher:
                     os.close(fd)
 
     def take_stale(self, nodes: Iterable[Node] = (), names: Iterable[tuple[Node, bytes]] = ()) -> Stale:
-        """These, and all that was found out of date since the last call, as far as the kernel knows them."""
+        """These, and all that was found out of date since the last call, as far as the kernel knows them.
+
+        A directory that has moved with a mount inside is seen to here, so call without the lock.
+        """
         tree = self._tree
+        arrived = set()
         with self._lock:
             stale: Stale = {
                 node.id: set() for node in (*nodes, *tree.outdated, *self.expiring) if node.lookups
@@ -410,7 +428,11 @@ class Watcher:
             for directory, name in (*names, *tree.outdated_names):
                 if directory.lookups:
                     stale.setdefault(directory.id, set()).add(name)
+                if (node := (directory.children or {}).get(name)) and node.kind == S_IFDIR and node.lookups:
+                    arrived.add(node)
             tree.outdated_names.clear()
             tree.outdated.clear()
             self.expiring.clear()
+        if arrived:
+            self._mover.move(arrived, stale)
         return stale

@@ -30,7 +30,7 @@ def find(is_ours: Callable[[int], bool]) -> set[InnerMount]:
 
 
 def _tables() -> Iterator[list[mounts.MountPoint]]:
-    """Each namespace's. Its first line tells it apart, as the link in /proc/PID/ns is closed to other users."""
+    """One for each namespace, told apart by its first line: /proc/PID/ns is closed to other users."""
     seen = set()
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError), open(f"/proc/{pid}/mountinfo", "rb", buffering=0) as file:

@@ -121,7 +121,9 @@ def _let_go(will: Will) -> None:
     """A stuck thread keeps the table of descriptors and its process's mappings, and with them every lock."""
     for fd, target in descriptors.targets().items():
         with contextlib.suppress(OSError):
-            fcntl.flock(fd, fcntl.LOCK_UN)
+            # A lock in the mount stands for another process's, and must last: see fs/flocks.py.
+            if libc.device_of(fd) != will.device:
+                fcntl.flock(fd, fcntl.LOCK_UN)
         if not _is_handed_on(fd, target, will):
             os.close(fd)
 

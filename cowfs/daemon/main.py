@@ -158,6 +158,7 @@ def start(will: Will, guardian: Guardian, on_ready: OnReady) -> NoReturn:
             if not will.is_transient:
                 roots.show_everywhere(workspace)
         status = daemon.status(workspace, Peer(os.getpid(), os.geteuid()), params.Params())
+        mount.flocks.mirror(each["path"] for each in status["obstacles"] if each["kind"] == "flock")
         status["warnings"] += warnings
         on_ready(status)
         if not will.is_foreground:

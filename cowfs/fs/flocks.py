@@ -8,7 +8,7 @@ import contextlib
 import fcntl
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from cowfs.capture.recorder import Recorder
@@ -27,7 +27,7 @@ class FlockMirrors:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._changing = threading.RLock()
+        self._changing = threading.Lock()
         self._held: dict[int, int] = {}  # for the descriptor of each real file, that in the mount
 
     def mirror(self, paths: Iterable[str]) -> None:
@@ -67,14 +67,13 @@ class FlockMirrors:
                 _let_go(inside)
             os.close(real)
 
-    @contextlib.contextmanager
-    def released(self) -> Iterator[list[str]]:
-        """Closes them all, as they would keep the mount busy. Yields the paths, for `mirror`."""
+    def release_all(self) -> list[str]:
+        """For an unmount, which the descriptors would keep busy. Returns the paths, for `mirror`."""
         with self._changing:
             paths = [os.readlink(f"/proc/self/fd/{inside}") for inside in self._held.values()]
             while self._held:
                 _let_go(self._held.popitem()[1])
-            yield paths
+        return paths
 
 
 def _mode_of_holder(real: int) -> int:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from cowfs.capture.recorder import Recorder
 from cowfs.fs import annexes, unanswered
 from cowfs.fs.accelerator import Accelerator
+from cowfs.fs.flocks import FlockMirrors, is_flocked
 from cowfs.fs.invalidate import Invalidator
 from cowfs.fs.roll import Roll
 from cowfs.fs.watch import Watcher
@@ -64,12 +65,12 @@ class Takeover:
         """To the requests that the last daemon had read."""
         wait(self._answers)
 
-    def finish(self, invalidator: Invalidator) -> None:
+    def finish(self, invalidator: Invalidator, flocks: FlockMirrors) -> None:
         """What has to wait until the mount is served. Call after `await_answers`."""
         with inside_the_mount():
             for fd in self._in_the_mount:
                 with contextlib.suppress(OSError):
-                    os.close(fd)
+                    (flocks.adopt if is_flocked(fd) else os.close)(fd)
             # The word that the kernel had let go of one may have died with the last daemon.
             forgotten = [node for node in self._recalled.nameless if not self._is_known(node.id)]
             for (directory, name), found in self._recalled.doubtful.items():

@@ -16,6 +16,7 @@ from cowfs.errors import CowfsError
 from cowfs.fs import annexes, unanswered
 from cowfs.fs.accelerator import REQUEST_BYTES, Accelerator, Unsupported
 from cowfs.fs.charade import Charade
+from cowfs.fs.flocks import FlockMirrors
 from cowfs.fs.inheritance import Inheritance, Takeover
 from cowfs.fs.invalidate import Invalidator
 from cowfs.fs.nested import NestedMounts, note_gaps
@@ -69,6 +70,7 @@ class Mount(Kernel):
         self._barriers = threading.Lock()
         self._inside = IsolatedThreads(1).call  # with `_barriers` held
         self._nested = NestedMounts(recorder)
+        self.flocks = FlockMirrors(recorder)
         self._why_slow = ""
         self.why_mortal = ""  # why no other daemon could take over from this accelerator
         self._bequest: dict[str, int] = {}
@@ -167,7 +169,7 @@ class Mount(Kernel):
         on_answered()
         if self._takeover:
             with self._barriers:
-                self._takeover.finish(self._invalidator)
+                self._takeover.finish(self._invalidator, self.flocks)
                 self._outward.note_all_known()
 
     def jobs(self) -> list[Callable[[], None]]:
@@ -268,7 +270,10 @@ class Mount(Kernel):
         if on_top is None or on_top.device != self.device:
             return True
         with self._barriers, self._replayer.in_the_mount, inside_the_mount():
-            return unmount(on_top.workspace, lazily=force)
+            locked = self.flocks.release_all()
+            if not (is_unmounted := unmount(on_top.workspace, lazily=force)):
+                self.flocks.mirror(locked)
+            return is_unmounted
 
     def stand_down(self) -> None:
         """Lets our own threads out of the kernel for good. One that waited there on a request that nobody is

@@ -126,10 +126,15 @@ class Passthrough:
             self._tree.forget(node, count)
 
     def lookup(self, caller: Caller, parent: Node, name: bytes) -> Found | None:
+        spelled = self._on_disk(parent, name)
         try:
-            return self._tree.lookup(parent, self._on_disk(parent, name))
+            found = self._tree.lookup(parent, spelled)
         except FileNotFoundError:
             return None
+        if spelled != name and found[0].kind != S_IFDIR:
+            # Left in the kernel's cache, this name would keep the file known, and open, after its deletion.
+            self._tree.outdated_names.add((parent, name))
+        return found
 
     def getattr(self, node: Node) -> os.stat_result:
         info = self._tree.stat(node)

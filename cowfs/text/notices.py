@@ -7,8 +7,8 @@ _MOST_OBSTACLES = 20
 _OBSTACLES = {
     "record_lock": "{process} holds a lock on {path} underneath the mount, so changes to it through the "
     "mount are refused until it lets go. Stop it, or restart it inside the mount",
-    "flock": "{process} holds a flock on {path} underneath the mount, which programs inside cannot see, so "
-    "they may take the same lock. Stop it, or restart it inside the mount",
+    "flock": "{process} holds a flock on {path} underneath the mount. Programs inside respect it only if it "
+    "was taken before the mount. If that process locks it again, restart it inside the mount",
     "socket": "{process} bound the socket {path} underneath the mount, and connections through the mount "
     "are refused. Restart it inside the mount",
 }

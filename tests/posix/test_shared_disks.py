@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import pytest
-from workspaces import Workspace
+from workspaces import Workspace, eventually
 
 from tests.posix.rigs import needs_root, shell
 
@@ -54,4 +54,5 @@ def test_a_file_comes_back_under_its_own_spelling(workspace_on):
     before = ws.sh(show)
     ws.mount().turn("echo more >>README; rm src/MAIN.C readme; rmdir SRC; mv mOVED elsewhere")
     ws.cowfs("undo")
-    assert ws.sh(show) == ws.sh(show, ws.under) == before
+    assert ws.sh(show) == before
+    eventually(lambda: ws.sh(show, ws.under) == before)  # A deleted file keeps a hidden name for a moment.

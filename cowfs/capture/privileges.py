@@ -27,6 +27,18 @@ def foreign_bits(mode: int, uid: int, gid: int, own_uid: int, own_groups: Collec
     return mode & ((S_ISUID if uid != own_uid else 0) | (S_ISGID if gid not in own_groups else 0))
 
 
+def granted(mode: int, uid: int, gid: int, caller: tuple[int, int]) -> int:
+    """The mode that a caller of the mount gets, on a file with that owner and group.
+
+    Root's own daemon, and a user's for that user, leave it to the kernel, which knows the caller's groups.
+    """
+    user, daemon = served.user(), os.geteuid()
+    if caller[0] in (0, daemon) or (daemon == 0 and user is None):
+        return mode
+    groups = [caller[1], *(user.groups if user and user.uid == caller[0] else ())]
+    return mode & ~foreign_bits(mode, uid, gid, caller[0], groups)
+
+
 def restorable(meta: Meta) -> Meta:
     """`meta` without what a restore may not set."""
     if (user := served.user()) is None:

@@ -496,6 +496,8 @@ static long set_attributes(Shortcuts *self, PyObject *node, const struct fuse_in
     uint32_t valid = in->valid;
     if (valid & FATTR_SIZE || !is_countable_in_nanoseconds(in->mtime) || number(node, access_) < ACCESS_READ)
         return DECLINED;
+    if (valid & FATTR_MODE && in->mode & (S_ISUID | S_ISGID))
+        return DECLINED; /* Python checks who may set these. */
     int fd = (int)number(node, fd_);
     struct lease *lease = lease_for(self, header, fd, &info);
     if (!lease || (valid & SETATTR_KILLS_PRIVILEGES && info.st_mode & (S_ISUID | S_ISGID)))

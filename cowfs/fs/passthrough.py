@@ -9,9 +9,10 @@ import logging
 import mmap
 import os
 from collections.abc import Callable, Iterator
-from stat import S_IFDIR, S_IFREG, S_ISGID
+from stat import S_IFDIR, S_IFREG, S_ISGID, S_ISUID
 from typing import TYPE_CHECKING, Any
 
+from cowfs.capture import privileges
 from cowfs.capture.recorder import Recorder
 from cowfs.fs import trash
 from cowfs.fs.watch import Watcher
@@ -251,6 +252,7 @@ class Passthrough:
     ) -> Found:
         uid, _, thread = caller
         owner = self._owner(caller, parent)
+        mode = self._mode_of_new(caller, parent, mode)
         step = self._step_for(thread, uid, parent, name)
         try:
             node, info = self._editor.make(step, parent, name, mode, rdev, target, owner)
@@ -263,6 +265,14 @@ class Passthrough:
         self._lease(step, node, thread)
         return node, info
 
+    def _mode_of_new(self, caller: Caller, parent: Node, mode: int) -> int:
+        """A daemon that is not root owns what others make, and that must not be setuid to its user."""
+        if not mode & (S_ISUID | S_ISGID):
+            return mode
+        uid, gid = caller[:2] if self._is_root else self._own_ids
+        above = self._tree.stat(parent)
+        return privileges.granted(mode, uid, above.st_gid if above.st_mode & S_ISGID else gid, caller[:2])
+
     def _owner(self, caller: Caller, parent: Node) -> tuple[int, int] | None:
         """Whom a new file must be given to, if anyone."""
         if not self._is_root or caller[:2] == self._own_ids:
@@ -270,6 +280,7 @@ class Passthrough:
         return caller[0], -1 if self._tree.stat(parent).st_mode & S_ISGID else caller[1]
 
     def make_nameless(self, caller: Caller, parent: Node, mode: int) -> Found:
+        mode = self._mode_of_new(caller, parent, mode)
         return self._editor.make_nameless(parent, mode, self._owner(caller, parent))
 
     def link(self, caller: Caller, node: Node, parent: Node, name: bytes) -> Found:
@@ -302,6 +313,12 @@ class Passthrough:
 
     def setattr(self, caller: Caller, node: Node, **changes: Any) -> os.stat_result:
         """Takes the arguments of `Editor.set_attributes`."""
+        if (changes.get("mode") or 0) & (S_ISUID | S_ISGID):
+            # The kernel checked the caller against an owner that a restore may have changed since.
+            real = self._tree.stat(node)
+            changes["mode"] = privileges.granted(
+                changes["mode"] | node.kind, real.st_uid, real.st_gid, caller[:2]
+            )
         step = self._step_for(caller[2], caller[0], node)
         info = self._editor.set_attributes(step, node, **changes)
         self._lease(step, node, caller[2])

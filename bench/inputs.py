@@ -46,7 +46,7 @@ def run(*command: str | Path, cwd: Path | None = None, stdin: bytes = b"") -> by
     return done.stdout
 
 
-def _cached(name: str, build: Callable[[Path], object]) -> Path:
+def cached(name: str, build: Callable[[Path], object]) -> Path:
     path = CACHE / name
     if not path.exists():
         print(f"preparing {path}", file=sys.stderr)
@@ -63,12 +63,12 @@ def _pip(*arguments: str | Path) -> None:
 
 
 def wheels() -> Path:
-    return _cached("wheels", lambda into: _pip("download", "--no-deps", "--dest", into, *DJANGO))
+    return cached("wheels", lambda into: _pip("download", "--no-deps", "--dest", into, *DJANGO))
 
 
 def libraries() -> Path:
     """What Django imports, kept outside the workspace."""
-    return _cached(
+    return cached(
         "libraries", lambda into: _pip("install", "--no-index", "-f", wheels(), "-t", into, *DJANGO[1:])
     )
 
@@ -89,14 +89,14 @@ def tree(size: str) -> Path:
         (into / "test_slugs.py").write_text(_TEST_MODULE)
         run("sh", "-ec", "git init -qb main; git add -A; git commit -qm start; git gc -q", cwd=into)
 
-    return _cached(f"tree-{size}", build)
+    return cached(f"tree-{size}", build)
 
 
 def tarball(size: str) -> Path:
     def build(into: Path) -> None:
         run("git", "archive", "-o", into / "tree.tar", "HEAD", cwd=tree(size))
 
-    return _cached(f"tarball-{size}", build) / "tree.tar"
+    return cached(f"tarball-{size}", build) / "tree.tar"
 
 
 def lua() -> Path:
@@ -105,7 +105,7 @@ def lua() -> Path:
         with tarfile.open(next(into.glob("*.tar.gz"))) as archive:
             archive.extractall(into, filter="data")
 
-    return next(_cached("lua", build).glob("*/third-party/lua54"))
+    return next(cached("lua", build).glob("*/third-party/lua54"))
 
 
 def npm_project() -> Path:
@@ -120,7 +120,7 @@ def npm_project() -> Path:
         run("npm", "install", *flags, *NPM_PACKAGES, cwd=project)
         shutil.rmtree(project / "node_modules")
 
-    return _cached("npm", build)
+    return cached("npm", build)
 
 
 def write_noise(path: Path, mebibytes: int) -> None:

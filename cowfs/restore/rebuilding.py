@@ -17,11 +17,15 @@ from cowfs.store.records import Change
 _NOTE = "its saved contents have expired, so it stays as it is: rebuild or reinstall it"
 
 
+def may_apply(changes: Sequence[Change]) -> bool:
+    return any(change.why_unsaved == REBUILDABLE_EXPIRED for change in changes)
+
+
 def set_aside(
     reader: Reader, changes: Sequence[Change], deltas: Sequence[Delta], named: Sequence[bytes]
 ) -> tuple[Sequence[Delta], list[bytes]]:
     """The deltas outside such trees, and the trees. Where the user `named` a path in one, it is meant."""
-    if not any(change.why_unsaved == REBUILDABLE_EXPIRED for change in changes):
+    if not may_apply(changes):
         return deltas, []
     rebuildable = Rebuildable(reader, changes)
 

@@ -5,6 +5,7 @@ from cowfs.history.chains import NOW
 from cowfs.history.mending import RECORDS_LOST
 from cowfs.history.reader import Reader
 from cowfs.history.sites import Survey
+from cowfs.restore import rebuilding
 from cowfs.restore.plan import Plan
 from cowfs.restore.sources import ReturningSources
 from cowfs.service import params, scopes
@@ -31,7 +32,7 @@ def _with_trees_apart(
     steps = {step.id for step in request.steps} if request.point is None else None
     start = request.point or min(step.first for step in request.steps if step.first)
     changes, kept, trees = deleted_trees.set_apart(reader, start, steps)
-    if not trees.tops:
+    if not trees.tops or rebuilding.may_apply(changes):
         return None
     deltas = reader.net(changes)
     survey, sources = Survey(reader, deltas), ReturningSources(reader, workspace.path, deltas, lambda: kept)

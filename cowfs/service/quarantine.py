@@ -17,6 +17,7 @@ from cowfs.history.reader import Reader
 from cowfs.history.secrecy import Secrecy
 from cowfs.service import collecting, describe, folding, params, reading, restoring, selecting
 from cowfs.service.workspace import Peer, Workspace
+from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change, Checkpoint, Turn
 
 _HOLDERS_NAMED = 1000
@@ -40,9 +41,20 @@ def _entries_of(reader: Reader, restore: Turn) -> Iterator[Entry]:
         old = delta.old
         if old and old.version.kind != S_IFDIR and (delta.rewritten or not delta.new):
             change = old.version.change
-            if change and change.why_unsaved not in _NO_LONGER_KEPT and change.seq not in seen:
+            if change and change.seq not in seen and not _is_gone(reader, change, old):
                 seen.add(change.seq)
                 yield Entry(restore, delta, old, change)
+
+
+def _is_gone(reader: Reader, change: Change, side: Side) -> bool:
+    """Whether it was purged, erased or evicted. An entry that is damaged is still listed."""
+    if change.why_unsaved or change.unlinked:
+        return change.why_unsaved in _NO_LONGER_KEPT
+    try:
+        reader.versions.content(side.version)
+    except Unavailable as reason:
+        return reason.args[0] in _NO_LONGER_KEPT
+    return False
 
 
 def _entries(reader: Reader, peer: Peer) -> Iterator[Entry]:

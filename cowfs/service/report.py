@@ -134,6 +134,7 @@ def of_plan(
         "notes": describe.problems(plan.notes),
         "git": plan.git,
         "units": plan.units,
+        "rebuild": [os.fsdecode(tree) for tree in plan.rebuild],
         "ways_out": plan.ways_out,
         "quarantined": [
             os.fsdecode(reader.live.path(each.parent, each.name)) for each in quarantined[: given.limit]

@@ -18,6 +18,7 @@ from cowfs.history.deltas import Delta
 from cowfs.history.mending import RECORDS_LOST
 from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
+from cowfs.restore import rebuilding
 from cowfs.restore.never_rewound import NeverRewound
 from cowfs.restore.outside import escaped_edits
 from cowfs.restore.plan import Options, Plan, Problem
@@ -112,6 +113,7 @@ def plan_of(
         deltas = [delta for delta in deltas if tops[delta] not in missing]
     spared = _never_rewound(workspace, request)
     deltas = spared.sift(reader, deltas) if spared else deltas
+    deltas, expired_trees = rebuilding.set_aside(reader, scope.changes, deltas, request.paths)
     guest = peer.uid if peer.is_guest else None
     options = Options(given.merge, given.skip_conflicts, given.force, given.keep_times, guest)
     changes, everything, paths = scope.changes, scope.everything, request.paths
@@ -139,6 +141,7 @@ def plan_of(
 
     plan = make_plan(reader, workspace.policy, options, everything, deltas, kept, around)
     plan.failures += [(delta.path, _DOUBTFUL) for delta in doubtful]
+    rebuilding.name_in(plan, expired_trees)
     if spared:
         spared.settle(plan)
     plan.conflicts += [(name, _ROOT_GONE) for name in gone]

@@ -10,7 +10,7 @@ from cowfs.store.folder import Which
 from cowfs.store.store import OUT_OF_SPACE
 
 _LONGEST_WAIT_SECONDS = 30  # for a quiet moment
-_MOST_WAITING = 100_000
+_BURST_GAP_SECONDS = 0.1  # Files that are deleted closer together than this are part of one `rm -rf`.
 _SLICE_SECONDS = 0.8
 _REST_PER_WORK = 2.5
 _REST_PER_CONTENDED_WORK = 8  # A reader that shares our core loses its caches to us, as well as the time.
@@ -39,14 +39,16 @@ def fold_if_due(workspace: Workspace) -> bool:
         return False
     store.folder.revert_writes()
     # Chunks are smaller than files, so turns must not be evicted for what is merely unfolded.
-    is_urgent = store.used() > workspace.settings.max_store_size or len(held.files) > _MOST_WAITING
+    is_urgent = store.used() > workspace.settings.max_store_size
     is_overdue = time.monotonic() > held.waiting_since + _LONGEST_WAIT_SECONDS
     deadline = time.monotonic() + _SLICE_SECONDS
     while time.monotonic() < deadline:
-        if not is_urgent and not (is_overdue or resting.is_quiet(store)):
+        # Folding beside a long deletion would share the GIL and the disk with it, and slow its undo too.
+        is_in_a_burst = time.monotonic() < held.last_added + _BURST_GAP_SECONDS
+        if not is_urgent and (is_in_a_burst or not (is_overdue or resting.is_quiet(store))):
             return False
         started, preempted = time.thread_time(), _preemptions()
-        if not _fold_a_batch(workspace, is_urgent):
+        if not _fold_a_batch(workspace):
             return False
         if not is_urgent:
             rest = _REST_PER_WORK if _preemptions() == preempted else _REST_PER_CONTENDED_WORK
@@ -59,15 +61,14 @@ def _preemptions() -> int:
     return resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw
 
 
-def _fold_a_batch(workspace: Workspace, is_urgent: bool) -> bool:
+def _fold_a_batch(workspace: Workspace) -> bool:
     store, which = workspace.store, resting.which_to_fold(workspace)
     # Whoever has the history may be an undo, which is quickest while the files are still held.
-    if workspace.history_lock.acquire(blocking=False):
-        try:
-            if holding.fold_some_returned(workspace.reading, store, workspace.lock, which):
-                return True
-        finally:
-            workspace.history_lock.release()
-    elif not is_urgent:
+    if not workspace.history_lock.acquire(blocking=False):
         return False
+    try:
+        if holding.fold_some_returned(workspace.reading, store, workspace.lock, which):
+            return True
+    finally:
+        workspace.history_lock.release()
     return store.folder.fold_some(workspace.lock, which)

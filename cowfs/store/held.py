@@ -63,6 +63,7 @@ class Held:
         self.files: dict[int, int] = {}  # by seq, oldest first: the disk that each takes
         self.size = 0
         self.waiting_since = 0.0  # on the monotonic clock: since when some file has not been large
+        self.last_added = 0.0  # on the same clock
         # Whether a program may have this inode open through the mount. The recorder knows.
         self.is_in_use: Callable[[os.stat_result], bool] = lambda info: True
         self._large: set[int] = set()
@@ -101,8 +102,9 @@ class Held:
         self._fd = self._device = -1
 
     def _add(self, seq: int, info: os.stat_result) -> None:
+        self.last_added = time.monotonic()
         if not self.has_small_files():
-            self.waiting_since = time.monotonic()
+            self.waiting_since = self.last_added
         self.files[seq] = taken = info.st_blocks * 512
         if taken > LARGE_BYTES:
             self._large.add(seq)
@@ -130,7 +132,7 @@ class Held:
             and info.st_nlink == 1
             and info.st_dev == self._device
             and info.st_mode & 0o400 != 0
-            and len(self.files) < _MOST_FILES
+            and (len(self.files) < _MOST_FILES or info.st_size > LARGE_BYTES)
         )
 
     def seq_of(self, info: os.stat_result) -> int:

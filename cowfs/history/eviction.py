@@ -17,7 +17,6 @@ from cowfs.capture.spans import Spans
 from cowfs.history.inventory import Copy, File, FileVersion, Inventory
 from cowfs.store.records import block_count
 
-LARGE_BYTES = 1 << 20
 RECORD_BYTES = 300  # about what a change, or a turn, takes with its keys
 _LOW_WATER = 0.9  # Eviction reads the whole history, so it makes some room to spare.
 _TOO_SMALL_TO_HELP = 100  # less than the room divided by this
@@ -45,6 +44,7 @@ class Promises:
     """What eviction must respect."""
 
     keep_originals: float
+    large_from: int  # the size from which a superseded version goes before any turn does
     checkpoints: list[int]  # the points of the named ones
     pins: list[int]  # the points of the states that running commands are reading
     newest: set[int]  # the turns that must stay undoable: open marked ones, the newest, the newest restore
@@ -52,6 +52,11 @@ class Promises:
     ends: dict[int, int]  # the last point of each turn that has not expired
     is_disk_full: bool = False
     awaiting_notice: set[FileVersion] = field(default_factory=set)
+
+
+def large_from(quota: int) -> int:
+    """1 MiB, or less under a small quota, which a few hundred builds of that size would fill."""
+    return min(max(quota // 256, 128 << 10), 1 << 20)
 
 
 class Ranking:
@@ -113,7 +118,7 @@ class Ranking:
             return Tier.REBUILDABLE, self._tree_orders.setdefault((turn, version.tree), version.seq)
         if turn in promises.newest and not is_intermediate:
             return Tier.NEWEST, 0
-        if version.size >= LARGE_BYTES and version.is_replaced:
+        if version.size >= promises.large_from and version.is_replaced:
             return Tier.LARGE, version.seq
         return latest
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 from cowfs.capture.policy import Policy
 from cowfs.history import eviction, expiry
-from cowfs.history.eviction import LARGE_BYTES, UNREAD, Promises, Rank, Ranking, Tier
+from cowfs.history.eviction import UNREAD, Promises, Rank, Ranking, Tier
 from cowfs.history.forewarning import Forewarning, Notice
 from cowfs.history.inventory import FileVersion, Inventory
 from cowfs.history.reader import Reader
@@ -32,6 +32,7 @@ _MOST_ROUNDS = 4  # Sizes are estimates, so one round may fall short.
 _PAUSE_PER_WORK = 5  # Queries wait while eviction reads the history, so it leaves them most of the time.
 _LONGEST_UNPAUSED_SECONDS = 0.5
 _NEARLY_FULL_BYTES = 2 << 30  # free, or a tenth of a smaller disk
+_WORTH_FREEING = 1 << 20  # on a nearly full disk
 _MAKING_ROOM_SECONDS = 300  # For this long after the disk was nearly full, a person deletes to make room.
 _OVERSHOOT_FOR_A_NOTICE = 1.25
 _PATHS_IN_A_NOTICE = 3
@@ -89,7 +90,7 @@ class Retention:
         too_large = used > settings.max_store_size
         self.over_quota &= too_large
         self._used_when_settled = min(self._used_when_settled, used)
-        if self.is_making_room() and used >= self._used_when_settled + LARGE_BYTES:
+        if self.is_making_room() and used >= self._used_when_settled + _WORTH_FREEING:
             return True
         if time.time() >= self._next_expiry:
             return True
@@ -166,6 +167,7 @@ class Retention:
         ]
         return Promises(
             keep_originals=self._settings.keep_originals,
+            large_from=eviction.large_from(self._settings.max_store_size),
             checkpoints=[checkpoint.point for checkpoint in store.checkpoints() if checkpoint.pinned],
             pins=held(f"{store.directory}/{PINS}"),
             newest={turn.id for turn in newest if turn},
@@ -268,7 +270,7 @@ class Retention:
         chosen = {
             rank
             for version, rank in ranking.of_version.items()
-            if rank[0] == Tier.OWN_DELETION and sizes[rank] >= LARGE_BYTES
+            if rank[0] == Tier.OWN_DELETION and sizes[rank] >= _WORTH_FREEING
             if (turn := inventory.turn_of(version)) and (turn.ended or math.inf) > recently
         }
         shortage = self.disk_shortage() - self._store.tables.reusable() - sum(sizes[rank] for rank in chosen)
@@ -278,7 +280,7 @@ class Retention:
             {
                 rank: size
                 for rank, size in sizes.items()
-                if rank not in chosen and (takes_turns or (rank[0] < Tier.TURN and size >= LARGE_BYTES))
+                if rank not in chosen and (takes_turns or (rank[0] < Tier.TURN and size >= _WORTH_FREEING))
             }
         )
         return chosen | eviction.choose(others, shortage, shortage) if shortage > 0 else chosen

@@ -78,6 +78,7 @@ class Mount(Kernel):
         self._real_path = self._read_real_path()
         self._outward = OutwardLinks(recorder, self.serves)
         fs = Passthrough(recorder, self.watcher)
+        fs.on_readlink = self._outward.note
         self._annexes = annexes.Annexes(recorder, fs, self._charade)
         self.on_annex: Callable[[Callable[[], None]], None] = lambda serve: None
         self._door = self._take_over(fs, inherited) if inherited else self._open_a_door(fs)
@@ -243,6 +244,9 @@ class Mount(Kernel):
             self._invalidator.drop({node.id: set() for node in released})
         elif (links := self._outward.followed()) and (gaps := self._inside(self._outward.gaps, links)):
             note_gaps(self._recorder, gaps)
+
+    def catch_up(self) -> None:
+        self.watcher.catch_up()
 
     def refresh(self, touched: Sequence[Touched]) -> None:
         if not touched:

@@ -60,6 +60,7 @@ class Passthrough:
         self._is_root = os.geteuid() == 0
         self._own_ids = (os.geteuid(), os.getegid())
         self.nodes = recorder.tree.nodes
+        self.on_readlink: Callable[[Node, bytes], None] = lambda node, text: None
 
     def shortcuts(
         self, device: int, top: int, request: "bytearray | mmap.mmap", bypassing_thread: "array[int]"
@@ -192,7 +193,10 @@ class Passthrough:
         self._tree.prune(node)
 
     def readlink(self, node: Node) -> bytes:
-        return self._tree.readlink(node)
+        text = self._tree.readlink(node)
+        self._recorder.guard.note_symlink(node)
+        self.on_readlink(node, text)
+        return text
 
     def read(self, node: Node, offset: int, size: int) -> bytes:
         if self._watcher.has_gaps:

@@ -9,6 +9,7 @@ import errno
 import os
 import select
 import struct
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -16,6 +17,7 @@ from pathlib import Path
 from stat import S_IFDIR, S_IFREG
 from typing import TypeVar
 
+from cowfs.capture import sightings
 from cowfs.capture.gate import Changed, likeness
 from cowfs.capture.kernel import Touched
 from cowfs.capture.recorder import Recorder
@@ -30,7 +32,7 @@ Events = dict[tuple[int, bytes], int]  # the masks of each watch and name, joine
 _MODIFY, _ATTRIB, _CLOSE_WRITE = 0x2, 0x4, 0x8
 _ARRIVED, _LEFT = 0x80 | 0x100, 0x40 | 0x200  # moved to or created; moved from or deleted
 _NAMING = _ARRIVED | _LEFT
-_MOVED_AWAY, _IS_DIR = 0x40, 0x40000000
+_MOVED_AWAY, _CREATED, _IS_DIR = 0x40, 0x100, 0x40000000
 _IGNORED, _DONT_FOLLOW = 0x8000, 0x2000000
 _EVENTS = _MODIFY | _ATTRIB | _CLOSE_WRITE | _NAMING
 _OVERFLOW = (-1, b"")
@@ -66,7 +68,9 @@ def _is_as_we_left_it(node: Node, mask: int) -> bool:
 
 class Watcher:
     def __init__(self, recorder: Recorder, invalidator: Invalidator) -> None:
+        self._recorder = recorder
         self._tree = recorder.tree
+        self._in_a_round = threading.Lock()
         self._lock = recorder.lock
         self._editor = recorder.editor
         self._roots = recorder.roots
@@ -210,6 +214,14 @@ class Watcher:
         """Waits for events, and acts on them."""
         if self._invalidator.is_behind or self._await_events():
             time.sleep(_BATCH_SECONDS)
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Acts on the events so far. Any thread may call this, without the lock."""
+        with self._in_a_round:
+            self._round()
+
+    def _round(self) -> None:
         # In this order, every event of our own is for a node in `ours` or in the editor's new set.
         with self._lock:
             ours = self._editor.changed.copy()
@@ -295,6 +307,9 @@ class Watcher:
         is_our_name = self._is_ours((watched, name), ours)
         if mask & _NAMING and not is_our_name:
             tree.outdated.add(watched)
+        is_ours = is_our_name or (known and not mask & _NAMING and self._is_ours(known, ours))
+        if name and not is_ours and mask & (_NAMING | _MODIFY | _ATTRIB):
+            sightings.note(self._recorder, watched, name, bool(mask & _CREATED), mask & ~_IS_DIR == _ATTRIB)
         if not name:
             self._compare(watched)
         elif known or mask & _ARRIVED or self._was_quiet:

@@ -28,7 +28,7 @@ def changed_since(
     found = dict.fromkeys(_edited_before_being_recorded(reader, point, since, seen), CHANGED)
     for each in seen:
         is_new = each.created > since
-        if each.path in settled or (is_new and each.is_gone) or _plan_accounts_for(reader, each, point):
+        if (is_new and each.is_gone) or _plan_accounts_for(reader, each, point, each.path in settled):
             continue
         found[each.path] = REMOVED if each.is_gone else MADE if is_new else CHANGED
     rebuildable = Rebuildable(reader)
@@ -46,12 +46,13 @@ def changed_since(
     return sorted((path, reason) for path, reason in found.items() if counts(path))
 
 
-def _plan_accounts_for(reader: Reader, seen: Sighting, point: int) -> bool:
-    """Between two recorded changes, an edit is a conflict. A file that was made since may well be gone."""
+def _plan_accounts_for(reader: Reader, seen: Sighting, point: int, is_settled: bool) -> bool:
     changes = reader.chains.since(seen.oid, point) if seen.oid else []
     if not changes or changes[0].seq >= seen.first_point:
-        return False
-    return changes[-1].seq >= seen.point or (seen.is_gone and changes[0].before is None)
+        # The plan may remove a later file of that name, but it has no pre-image of the one that is gone.
+        return is_settled and not seen.is_gone
+    # Between two recorded changes, an edit is a conflict. A file that was made since may well be gone.
+    return is_settled or changes[-1].seq >= seen.point or (seen.is_gone and changes[0].before is None)
 
 
 def _edited_before_being_recorded(

@@ -151,6 +151,12 @@ def test_what_a_protected_symlink_leads_to_is_protected(both):
     assert not is_refused(both, ".env", "echo x >config/key")
 
 
+def test_a_symlink_that_is_first_seen_in_the_turn_is_followed(ws):
+    ws.sh("mkdir deep; echo k >key; ln -s ../key deep/a.pem")
+    ws.mount("--protect", "*.pem").turn("touch first; if echo x >deep/a.pem; then exit 1; fi")
+    assert (ws / "key").read_text() == "k\n"
+
+
 def test_what_lies_outside_is_said_to_be_unprotected(ws):
     ws.sh("echo k >$OUT/key; ln -s $OUT/key link")
     for flag in ("link", "../out/key", ws.out / "key"):

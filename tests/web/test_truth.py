@@ -81,6 +81,21 @@ def test_secrets_are_hidden_until_asked_for_and_can_be_hidden_again(ws, serve, p
         page.keyboard.press("Escape")
 
 
+def test_a_renamed_secret_is_hidden_in_its_diff_and_its_history(ws, serve, page):
+    ws.sh("echo open sesame >.env")
+    ws.mount().turn("mv .env settings")
+    ws.turn("echo more >>settings")
+    page.goto(serve().url)
+    expect(card(page, "settings")).to_contain_text("Hidden")
+    card(page, "settings").get_by_role("link", name="History").click()
+    main = page.get_by_role("main")
+    expect(main).to_contain_text("3 versions")
+    expect(main).to_contain_text("Hidden")
+    assert "sesame" not in page.content()
+    press(main, "Show contents")
+    expect(main).to_contain_text("open sesame")
+
+
 def test_an_open_turn_shows_its_current_diff(ws, serve, page):
     ws.mount()
     with ws.client.turn("at work"):

@@ -32,7 +32,6 @@ THRESHOLDS = {
     "service.chores.FOLD_AT": (0, HUGE),
     "service.chores._MOST_STREAKS": (0, HUGE),
     "service.collecting._WASTE_WORTH_COMPACTING": (0, HUGE),
-    "service.folding._MOST_WAITING": (0, HUGE),
     "service.log._CHANGES_BETWEEN_RELEASES": (0, HUGE),
     "store.chunks._BATCH_BYTES": (1, HUGE),
     "store.copy.COPIED_AT_ONCE": (1, HUGE),

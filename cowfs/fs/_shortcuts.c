@@ -179,14 +179,14 @@ static long attributes(Shortcuts *self, uint64_t id, const struct stat *info)
 /* Reading. Each shortcut returns the length of its answer, a negative errno, or DECLINED. */
 
 /* As in tree/inode.py. */
-static int handle_hash(int fd)
+static int handle_hash(int fd, const char *name)
 {
     _Alignas(struct file_handle) char room[sizeof(struct file_handle) + MAX_HANDLE_SZ];
     struct file_handle *handle = (void *)room;
     int mount_id;
     handle->handle_bytes = MAX_HANDLE_SZ;
-    if (name_to_handle_at(fd, "", handle, &mount_id, AT_EMPTY_PATH | HANDLE_FOR_IDENTITY) &&
-        (errno != EINVAL || name_to_handle_at(fd, "", handle, &mount_id, AT_EMPTY_PATH)))
+    if (name_to_handle_at(fd, name, handle, &mount_id, AT_EMPTY_PATH | HANDLE_FOR_IDENTITY) &&
+        (errno != EINVAL || name_to_handle_at(fd, name, handle, &mount_id, AT_EMPTY_PATH)))
         return NO_FD;
     long long hash = 0;
     for (unsigned at = 0; at < handle->handle_bytes; at++)
@@ -194,41 +194,65 @@ static int handle_hash(int fd)
     return (int)(NO_FD - 1 - hash);
 }
 
-/* `Tree.new_node` and `Tree.hold`: the node has a descriptor, or a hash if the table is full. */
-static PyObject *new_held_node(Shortcuts *self, PyObject *parent, int directory, PyObject *name, uint64_t id,
-                               const struct stat *info)
+struct examined {
+    struct stat info;
+    int held; /* for a new node, as `Tree.hold` would leave it: a descriptor, or a hash */
+    int is_table_full;
+};
+
+/* lstat, which for a name that has no node also takes hold of the inode. Returns an errno, or 0. */
+static int examine(Shortcuts *self, int directory, const char *name, int is_new, struct examined *entry)
 {
-    struct stat opened;
-    int fd = openat(directory, PyBytes_AsString(name), O_PATH | O_NOFOLLOW | O_CLOEXEC);
+    entry->held = NO_FD;
+    if (!is_new || entry->is_table_full) {
+        if (fstatat(directory, name, &entry->info, AT_SYMLINK_NOFOLLOW))
+            return errno;
+        entry->held = is_new ? handle_hash(directory, name) : NO_FD;
+        return 0;
+    }
+    int fd = openat(directory, name, O_PATH | O_NOFOLLOW | O_CLOEXEC);
     if (fd < 0)
-        return NULL;
-    PyObject *node = NULL;
-    if (!fstat(fd, &opened) && id_of(self, &opened) == id && stamp(&opened) == stamp(info))
-        node = PyObject_CallFunction(self->new_node, "KILOOi", (unsigned long long)id, (unsigned)info->st_mode,
-                                     stamp(info), parent, name, fd < self->ceiling ? fd : handle_hash(fd));
-    if (fd >= self->ceiling || (!node && !PyErr_Occurred()))
+        return errno;
+    int error = fstat(fd, &entry->info) ? errno : 0;
+    entry->is_table_full = fd >= self->ceiling;
+    if (!error)
+        entry->held = entry->is_table_full ? handle_hash(fd, "") : fd;
+    if (entry->held != fd)
         close(fd);
-    Py_XDECREF(node); /* The tree has a reference. */
-    return node;
+    return error;
+}
+
+static int is_new_name(PyObject *parent, PyObject *name)
+{
+    PyObject *children = borrowed(parent, children_);
+    return PyDict_Check(children) && PyDict_Contains(children, name) == 0;
 }
 
 /* `Tree.enter` and `Passthrough.hand_out`, for a file that is new to us or just as we knew it. */
-static int hand_out(Shortcuts *self, PyObject *parent, int directory, PyObject *name, const struct stat *info,
+static int hand_out(Shortcuts *self, PyObject *parent, PyObject *name, const struct examined *entry,
                     struct fuse_entry_out *out)
 {
+    const struct stat *info = &entry->info;
     PyObject *children = borrowed(parent, children_);
     uint64_t id = id_of(self, info);
-    if (!PyDict_Check(children) || !id)
+    if (!PyDict_Check(children) || !id || (is_new_name(parent, name) && by_number(self->nodes, id))) {
+        if (entry->held >= 0)
+            close(entry->held);
         return 0;
+    }
     PyObject *node = PyDict_GetItemWithError(children, name);
     if (node) {
         if (!is_same_file(self, node, info) || number(node, stamp_) != stamp(info) || number(node, is_reborn_))
             return 0;
         if (number(node, fd_) == NO_FD)
             return 0;
-    } else if (by_number(self->nodes, id) || PyErr_Occurred() ||
-               !(node = new_held_node(self, parent, directory, name, id, info))) {
-        return 0;
+    } else {
+        if (!PyErr_Occurred())
+            node = PyObject_CallFunction(self->new_node, "KILOOi", (unsigned long long)id, (unsigned)info->st_mode,
+                                         stamp(info), parent, name, entry->held);
+        Py_XDECREF(node);
+        if (!node)
+            return 0;
     }
     long long seconds = LONG_SECONDS;
     if ((S_ISDIR(info->st_mode) || info->st_nlink > 1) && number(node, watch_) <= 0) {
@@ -248,19 +272,19 @@ static int hand_out(Shortcuts *self, PyObject *parent, int directory, PyObject *
 static long lookup(Shortcuts *self, PyObject *parent, const char *text)
 {
     struct fuse_entry_out *out = (void *)self->answer;
-    struct stat info;
+    struct examined entry = {.is_table_full = 0};
     int directory = descriptor(self, parent, ACCESS_PATH), error;
     PyObject *name = directory < 0 ? NULL : PyBytes_FromString(text);
     if (!name)
         return DECLINED;
+    int is_new = is_new_name(parent, name);
     Py_BEGIN_ALLOW_THREADS
-    error = fstatat(directory, text, &info, AT_SYMLINK_NOFOLLOW) ? errno : 0;
+    error = examine(self, directory, text, is_new, &entry);
     Py_END_ALLOW_THREADS
-    PyObject *children = borrowed(parent, children_);
     int answered = 0;
     if (!error) {
-        answered = hand_out(self, parent, directory, name, &info, out);
-    } else if (error == ENOENT && PyDict_Check(children) && PyDict_Contains(children, name) == 0) {
+        answered = hand_out(self, parent, name, &entry, out);
+    } else if (error == ENOENT && is_new) {
         *out = (struct fuse_entry_out){.entry_valid = LONG_SECONDS};
         answered = 1;
     }
@@ -293,6 +317,7 @@ static long list(Shortcuts *self, PyObject *directory, uint64_t id, const struct
         memcpy(batch, PyBytes_AsString(sorted), length);
     }
     Py_XDECREF(sorted);
+    struct examined found = {.is_table_full = 0};
     for (long at = 0; at < length;) {
         const struct dirent *entry = (void *)(batch + at);
         struct fuse_direntplus *out = (void *)(self->answer + used);
@@ -307,15 +332,14 @@ static long list(Shortcuts *self, PyObject *directory, uint64_t id, const struct
             PyObject *parent = borrowed(directory, parent_);
             out->dirent.ino = parent == Py_None ? id : node_id(parent);
         } else if (strcmp(entry->d_name, ".")) {
-            struct stat info;
             PyObject *name = PyErr_Occurred() ? NULL : PyBytes_FromStringAndSize(entry->d_name, name_length);
-            int is_plain = name && !fstatat(fd, entry->d_name, &info, AT_SYMLINK_NOFOLLOW) &&
-                           hand_out(self, directory, fd, name, &info, &out->entry_out);
+            int is_plain = name && !examine(self, fd, entry->d_name, is_new_name(directory, name), &found) &&
+                           hand_out(self, directory, name, &found, &out->entry_out);
             Py_XDECREF(name);
             if (!is_plain)
                 break;
             out->dirent.ino = out->entry_out.nodeid;
-            out->dirent.type = IFTODT(info.st_mode);
+            out->dirent.type = IFTODT(found.info.st_mode);
         }
         used += size;
         at += entry->d_reclen;

@@ -164,7 +164,7 @@ class Descriptors(ABC):
                 # On a network or FUSE filesystem, a descriptor keeps neither the inode nor its number.
                 magic = self.magic(os.fstat(node.fd).st_dev, node.fd)
                 if magic in filesystems.LOCAL and node.fd < self.ceiling:
-                    if node.access > PATH:
+                    if node.access > PATH and node.kind == S_IFREG:
                         self._replace(node, self._open_node(node, PATH), PATH)
                     return
                 # Other filesystems' handles may change whenever the kernel forgets the inode.

@@ -88,3 +88,16 @@ def build(tag, *arguments):
 
 def build_image():
     build(IMAGE, CHECKOUT)
+
+
+def bare_system(top, *folders):
+    """A root filesystem for `--rootfs` that borrows this machine's /usr. It has the user dev, 1000."""
+    for folder in ("/etc", "/tmp", "/usr", *folders):
+        Path(f"{top}{folder}").mkdir(parents=True, exist_ok=True)
+    for name in ("bin", "sbin", "lib", "lib64"):
+        (top / name).symlink_to(f"usr/{name}")
+    (top / "etc/passwd").write_text("root:x:0:0::/:/bin/sh\ndev:x:1000:1000::/home/dev:/bin/bash\n")
+    (top / "etc/group").write_text("root:x:0:\ndev:x:1000:\n")
+    (top / "etc/machine-id").write_text("0123456789abcdef" * 2 + "\n")
+    (top / "etc/mtab").symlink_to("/proc/self/mounts")
+    return top

@@ -1,15 +1,16 @@
-"""`enable` under a real systemd user manager, as a user other than root.
+"""`enable` under a real systemd, as a user other than root.
 
 The container borrows this machine's /usr and this checkout, so there is no image to build.
 """
 
+import contextlib
 import json
 import shlex
 import sys
 from pathlib import Path
 
 import pytest
-from container.engine import CHECKOUT, podman, prepare
+from container.engine import CHECKOUT, bare_system, podman, prepare
 from workspaces import COWFS, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -63,23 +64,16 @@ class Machine:
         return "fuse.cowfs" in self.as_root("cat /proc/self/mounts")
 
 
-@pytest.fixture
-def machine(root):
-    top = root / "rootfs"
+@contextlib.contextmanager
+def started(root, *first_process):
     borrowed = {"/usr", str(CHECKOUT), sys.prefix, sys.base_prefix}
-    for folder in ("/etc", "/home/dev", "/tmp", *borrowed):
-        Path(f"{top}{folder}").mkdir(parents=True, exist_ok=True)
-    for name in ("bin", "sbin", "lib", "lib64"):
-        (top / name).symlink_to(f"usr/{name}")
-    (top / "etc/passwd").write_text("root:x:0:0::/:/bin/sh\ndev:x:1000:1000::/home/dev:/bin/bash\n")
-    (top / "etc/group").write_text("root:x:0:\ndev:x:1000:\n")
-    (top / "etc/machine-id").write_text("0123456789abcdef" * 2 + "\n")
-    (top / "etc/mtab").symlink_to("/proc/self/mounts")
+    top = bare_system(root / "rootfs", "/home/dev", *borrowed)
     prepare(with_base=False)
     flags = ["--device=/dev/fuse", "--cap-add=SYS_ADMIN", "--security-opt=apparmor=unconfined"]
     flags += [f"-v={path}:{path}:ro" for path in sorted(borrowed)]
-    reaper = ["bash", "-c", "sleep infinity; exit"]
-    podman("run", "--detach", f"--name={root.name}", "--systemd=always", *flags, "--rootfs", top, *reaper)
+    podman(
+        "run", "--detach", f"--name={root.name}", "--systemd=always", *flags, "--rootfs", top, *first_process
+    )
     try:
         machine = Machine(root.name)
         machine.as_root(
@@ -89,6 +83,12 @@ def machine(root):
         print(machine.as_root("cat /tmp/manager.log", None))
     finally:
         podman("rm", "--force", "--time=0", root.name)
+
+
+@pytest.fixture
+def machine(root):
+    with started(root, "bash", "-c", "sleep infinity; exit") as running:
+        yield running
 
 
 def test_a_project_is_mounted_from_each_login_until_it_is_disabled(machine):
@@ -116,3 +116,46 @@ def test_a_project_is_mounted_from_each_login_until_it_is_disabled(machine):
     assert "cowfs" not in machine.as_user(
         "find ~/.config/systemd; systemctl --user list-units --all -t service"
     )
+
+
+def test_a_project_enabled_with_sudo_is_mounted_from_each_boot(root):
+    # Without the machine's own units, which /usr brings along.
+    units = root / "rootfs/etc/systemd/system"
+    units.mkdir(parents=True)
+    for name in ("sysinit", "basic", "multi-user"):
+        (units / f"{name}.target").write_text("[Unit]\nDefaultDependencies=no\n")
+    for name in ("shutdown", "halt"):
+        (units / f"{name}.target").write_text("[Unit]\nDefaultDependencies=no\nSuccessAction=exit-force\n")
+    boot = [
+        "env",
+        "SYSTEMD_UNIT_PATH=/etc/systemd/system",
+        "/usr/lib/systemd/systemd",
+        "--unit=multi-user.target",
+    ]
+
+    def has_booted():
+        return machine.as_root("systemctl is-active multi-user.target", None) == "active"
+
+    with started(root, *boot) as machine:
+        eventually(has_booted, 120)
+        machine.as_user('mkdir "$project"; echo a >"$project/f"')
+        enable = f"SUDO_UID=1000 {COWFS} enable {shlex.quote(PROJECT)} --keep-turns 7 --json"
+        said = json.loads(machine.as_root(enable))
+        assert said["warnings"] == []
+        assert said["unit"] in machine.as_root(f"cat /proc/{said['pid']}/cgroup")
+        machine.as_user('cd "$project"; cowfs run -- rm f')
+        machine.as_root(f"systemctl stop {said['unit']}")
+        assert not machine.is_mounted()
+
+        podman("restart", "--time=0", machine.name)
+        eventually(has_booted, 120)
+        eventually(machine.is_mounted, 120)
+        status = json.loads(machine.as_user('cd "$project"; cowfs status --check --json'))
+        assert status["settings"]["keep_turns"] == 7
+        assert machine.as_user('cd "$project"; cowfs undo >/dev/null; cat f') == "a"
+
+        machine.as_user('cowfs disable "$project"')
+        assert not machine.is_mounted()
+        eventually(
+            lambda: "cowfs" not in machine.as_root("find /etc/systemd; systemctl list-units --all"), 60
+        )

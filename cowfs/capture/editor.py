@@ -206,9 +206,9 @@ class Editor:
     def _lost_a_name(self, step: OpenStep, node: Node) -> None:
         if not node.lookups:
             self._tree.prune(node)
-        elif step.is_restore and node.fd >= 0 and not self._tree.is_local(node):
-            # The kernel forgets nothing until the restore ends, and the file's hidden name would fail an
-            # rmdir before that. Those that programs have open were pinned beforehand.
+        elif (step.is_restore or node.parent) and node.fd >= 0 and not self._tree.is_local(node):
+            # The file's hidden name would fail an rmdir, as the kernel forgets no file that has another
+            # name, and none before a restore ends. A restore has pinned those that programs have open.
             self._tree.close_unless_pinned(node)
         elif node.parent is None:
             self._tree.pin(node)

@@ -47,6 +47,12 @@ def test_trees_are_removed_by_rm_and_by_an_undo(workspace_on):
         assert os.listdir(ws.path) == ["tree"]
 
 
+def test_a_directory_is_removed_though_its_file_has_a_hard_link_outside_it(workspace_on):
+    ws = workspace_on(BINDFS)
+    ws.mount().turn("mkdir d; echo a >d/f; ln d/f kept; rm -r d; echo b >>kept")
+    assert ws.sh("ls -A; cat kept") == "kept\na\nb"
+
+
 def test_a_file_comes_back_under_its_own_spelling(workspace_on):
     ws = workspace_on(EXFAT)
     ws.sh("mkdir Src; echo 1 >Src/Main.c; echo 2 >ReadMe; echo 3 >Moved")

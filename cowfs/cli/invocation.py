@@ -40,6 +40,7 @@ class Invocation:
         self.out = Stream(sys.stdout)
         self.err = Stream(sys.stderr)
         self.older_daemon: CowfsError | None = None
+        self.expiry_notice = ""  # the one that this command has printed
         self._named_directory: str | None = None
 
     def take_command(self) -> None:
@@ -109,9 +110,13 @@ class Invocation:
             directory = os.path.dirname(directory)
         client = (Client if self.json else PersonsClient)(directory, store=self.store)
         client.on_interrupted = lambda restore: self.warn(interruption(restore))
-        client.on_expiry_notice = lambda text: self.warn(self.pastable(text))
+        client.on_expiry_notice = self._warn_of_expiry
         client.on_older_daemon = self._warn_of_older_daemon
         return client
+
+    def _warn_of_expiry(self, text: str) -> None:
+        self.expiry_notice = text
+        self.warn(self.pastable(text))
 
     def _warn_of_older_daemon(self, news: CowfsError) -> None:
         self.older_daemon = news

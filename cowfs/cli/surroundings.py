@@ -70,7 +70,8 @@ def without(status: api.Status, pids: Container[int]) -> api.Status:
 
 def print_warnings(call: Invocation, out: Stream, status: api.Status) -> None:
     for warning in (*status["warnings"], *obstacles(status)):
-        out.labelled("warning", "yellow", warning)
+        if warning != call.expiry_notice:
+            out.labelled("warning", "yellow", warning)
     if not (bypassers := status["bypassers"]):
         return
     subject = counted(len(bypassers), "process stands", "processes stand")

@@ -43,6 +43,7 @@ def erase(workspace: Workspace, peer: Peer, given: Erase) -> api.Erased:
             copies = [copy for each in chosen.values() for copy in each]
             expiry.drop_copies(store, workspace.lock, inventory, dict.fromkeys(copies, expiry.ERASED))
             with workspace.lock:
+                workspace.retention.forewarning.announce(None)  # It may name what has just been erased.
                 for seq in store.folder.returned & {copy.seq for copy in copies if not copy.is_after}:
                     store.folder.give_up(seq)
         workspace.recent.clear()

@@ -25,10 +25,17 @@ def text_of(notice: Notice) -> str:
     if notice.kept_until > time.time():
         when = f"begin to expire on {time.strftime('%Y-%m-%d at %H:%M', time.localtime(notice.kept_until))}"
     return (
-        f"the store is over its quota, and the saved contents of {pluralize(notice.count, 'original')} "
+        f"the store is short of room, and the saved contents of {pluralize(notice.count, 'original')} "
         f"({format_size(notice.size, binary=True)}: {names}) {when}. They may be the only copies. "
         "`cowfs undo PATH` brings one back, and a larger max_store_size keeps them"
     )
+
+
+def current(workspace: Workspace) -> Notice | None:
+    """The last notice, unless an erase or a larger quota has since made room."""
+    notice = workspace.retention.forewarning.notice
+    is_over_quota = workspace.store.used() > workspace.settings.max_store_size
+    return notice if notice and (is_over_quota or workspace.retention.disk_shortage()) else None
 
 
 def attach(workspace: Workspace, method: str, given: params.Params, result: dict[str, object]) -> None:
@@ -37,7 +44,7 @@ def attach(workspace: Workspace, method: str, given: params.Params, result: dict
     if isinstance(given, following.Follow) and given.event not in _HOOK_EVENTS_THAT_SHOW:
         return
     channel: Channel = "hook" if is_hook else "command"
-    if notice := workspace.retention.forewarning.pending(channel):
+    if (notice := current(workspace)) and channel not in notice.shown_by:
         result["expiry_notice"] = api.ExpiryNotice(text=text_of(notice), through=notice.through)
         if is_hook or method == "gc":
             _note_shown(workspace, channel, notice.through)

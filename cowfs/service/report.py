@@ -145,6 +145,8 @@ def of_plan(
         "plan": plan.fingerprint([work.ref for work in works]) if given.dry_run or given.expect else "",
     }
     _list_actions(result, given, plan.listing())
+    if plan.rebuild:
+        result["coverage"] = "partial"
     _add_gaps(result, _gaps(reader, request, scope, plan))
     if given.patch:
         diff = patches.render(workspace, reader, peer, patches.pairs_of_plan(reader, plan.actions), given)

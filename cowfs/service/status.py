@@ -36,7 +36,7 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
             f"checkpoints, and the newest turn and restore. {_HOW_TO_RELEASE}, and "
             "`cowfs checkpoint --delete NAME` a checkpoint"
         )
-    if (notice := workspace.retention.forewarning.notice) and not peer.is_guest:
+    if (notice := expiry_notices.current(workspace)) and not peer.is_guest:
         warnings.append(expiry_notices.text_of(notice))
     if store.losses():
         warnings.append("the store has been damaged: `cowfs check` names what is lost")

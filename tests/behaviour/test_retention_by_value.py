@@ -177,4 +177,4 @@ def test_the_hook_and_the_next_command_each_tell_once_and_status_gives_the_way_o
     shown = ws.cowfs("status").stdout
     assert "back to" in shown and "erase data 1`" in shown
     ws.cowfs("erase", "data", "1", "--yes")
-    ws.cowfs("status", "--check")
+    assert "expire" not in ws.cowfs("status", "--check").stdout

@@ -10,7 +10,8 @@ from itertools import islice
 
 from cowfs.capture.policy import OTHER_MOUNT, OTHER_MOUNT_UNSEARCHED
 from cowfs.capture.recorder import Recorder
-from cowfs.linux import mounts
+from cowfs.linux import mounts, served
+from cowfs.linux.isolated import IsolatedThreads
 
 MOST_SEARCHED = 2000
 _TICK_NS = 10**7  # A file is stamped by a clock that may be this far behind ours.
@@ -28,6 +29,7 @@ class NestedMounts:
         self._changes = select.poll()
         self._changes.register(self._table, select.POLLPRI)
         self._looking = threading.Lock()
+        self._inside = IsolatedThreads(1).call
         self._found: list[tuple[mounts.MountPoint, bytes]] | None = None
         self._seen: dict[bytes, int] = {}  # the ctimes of files that were new at the last search
         self._searched_at = time.time_ns()
@@ -66,13 +68,14 @@ class NestedMounts:
         seen, self._seen = self._seen, {}
         gaps = []
         for mount, top in self._writable(device):
-            stamps = list(
-                islice(ctimes_beneath(os.fsencode(mount.path), top), MOST_SEARCHED * (mount.type in _LOCAL))
-            )
+            # Root searches by no path that the user whom it serves could redirect with a symlink.
+            is_searched = mount.type in _LOCAL and not served.user()
+            found = islice(ctimes_beneath(os.fsencode(mount.path), top), MOST_SEARCHED * is_searched)
+            stamps = self._inside(lambda: list(found))  # noqa: B023
             new = {path: stamp for path, stamp in stamps if stamp >= since}
             self._seen |= new
             gaps += [(OTHER_MOUNT, path) for path, stamp in new.items() if seen.get(path) != stamp]
-            if mount.type not in _LOCAL or len(stamps) == MOST_SEARCHED:
+            if not is_searched or len(stamps) == MOST_SEARCHED:
                 gaps.append((OTHER_MOUNT_UNSEARCHED, top))
         if gaps:
             note_gaps(self._recorder, gaps)

@@ -96,6 +96,17 @@ def test_nothing_outside_the_workspace_is_reached_or_run_as_root(desktop):  # no
 
 
 @marked
+def test_a_symlink_out_of_the_workspace_is_searched_with_the_users_rights(desktop):  # noqa: F811
+    desktop.sh(f"mkdir ~/mine; ln -s ~/mine mine; ln -s {desktop.secret} roots")
+    desktop.sudo("enable")
+    desktop.sh("cowfs begin; readlink roots; touch mine/seen")
+    (desktop.secret / "hidden").touch()
+    desktop.sh("cowfs end")
+    shown = desktop.sh("cowfs show 1 --json")
+    assert "mine/seen" in shown and "hidden" not in shown
+
+
+@marked
 def test_a_restore_makes_nothing_that_lends_roots_rights(desktop):  # noqa: F811
     desktop.as_root("echo x | tee setuid setgid capable given; chmod 4755 setuid given; chmod 2755 setgid")
     desktop.as_root("mknod device c 1 3; setcap cap_net_raw=p capable; mkdir -m 2775 group")

@@ -25,6 +25,7 @@ _SYNC_SECONDS = 0.4
 _ONLY_READING = frozenset(
     {
         "status",
+        "usage",
         "log",
         "show",
         "diff",

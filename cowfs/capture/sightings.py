@@ -6,7 +6,8 @@ Such a change has no pre-image. There is one note for each path.
 import contextlib
 import os
 from collections.abc import Iterator
-from stat import S_IFDIR, S_IFMT
+from stat import S_IFDIR, S_IFMT, S_ISDIR
+from typing import Literal
 
 import msgspec
 
@@ -18,6 +19,7 @@ from cowfs.store.store import Store
 from cowfs.tree.nodes import Node
 
 _TABLE = b"w"
+Event = Literal["created", "named", "written", "chmod"]  # "named" is a removal or either end of a move
 
 
 class Sighting(msgspec.Struct, array_like=True):
@@ -33,7 +35,7 @@ class Sighting(msgspec.Struct, array_like=True):
 _decode = Decoder(Sighting)
 
 
-def note(recorder: Recorder, directory: Node, name: bytes, is_created: bool, is_chmod: bool) -> None:
+def note(recorder: Recorder, directory: Node, name: bytes, event: Event) -> None:
     """For an event that no change of cowfs's own explains. Call with the lock held."""
     store, tree = recorder.store, recorder.tree
     path = tree.path(directory, name)
@@ -48,11 +50,17 @@ def note(recorder: Recorder, directory: Node, name: bytes, is_created: bool, is_
             info = None
         parent = recorder.gate.identities.if_met(directory)
         oid = store.id_at(name_key((parent, name))) if parent else 0
-        if info and (_is_recorded(recorder, oid, info) or (is_chmod and _may_have_been_lent(info))):
+        # A write through a descriptor is reported under the name it was opened by, even once that is gone.
+        is_in_place = event in ("written", "chmod")
+        if is_in_place and (not info or (event == "written" and S_ISDIR(info.st_mode))):
+            return
+        if info and (
+            _is_recorded(recorder, oid, info, event) or (event == "chmod" and _may_have_been_lent(info))
+        ):
             return
         key, clock = named_key(_TABLE, os.fsdecode(path)), store.state.clock
         ctime = (info or tree.stat(directory)).st_ctime_ns
-        seen = Sighting(path, ctime, not info, ctime if is_created else 0, clock, clock, oid)
+        seen = Sighting(path, ctime, not info, ctime if event == "created" else 0, clock, clock, oid)
         if saved := store.tables.get(key):
             earlier = _decode(saved)
             if not (earlier.is_gone and earlier.created):
@@ -62,13 +70,16 @@ def note(recorder: Recorder, directory: Node, name: bytes, is_created: bool, is_
         store.tables.stage(key, None if is_trivial else encode(seen))
 
 
-def _is_recorded(recorder: Recorder, oid: int, info: os.stat_result) -> bool:
+def _is_recorded(recorder: Recorder, oid: int, info: os.stat_result, event: Event) -> bool:
     record = recorder.store.object(oid) if oid else None
     last = recorder.store.change(record.last) if record else None
-    if last is None:
-        return False
-    # A change with no `after` is still going on, and the next one will notice any difference.
-    return last.after is None or (last.after.ino, last.after.ctime) == (info.st_ino, info.st_ctime_ns)
+    if last is None or last.after is None:
+        # A change with no `after` is still going on, unless it was a deletion.
+        return bool(last and (last.linked or not last.unlinked))
+    left = last.after
+    if event == "chmod" and S_ISDIR(info.st_mode):  # Its ctime moves with its entries too.
+        return (left.mode, left.uid, left.gid) == (info.st_mode, info.st_uid, info.st_gid)
+    return (left.ino, left.ctime) == (info.st_ino, info.st_ctime_ns)
 
 
 def _may_have_been_lent(info: os.stat_result) -> bool:

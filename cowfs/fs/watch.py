@@ -66,6 +66,12 @@ def _is_as_we_left_it(node: Node, mask: int) -> bool:
     return info.st_nlink > 0 and (is_unchanged or (node.kind == S_IFDIR and not mask & _ATTRIB))
 
 
+def _event_of(mask: int) -> sightings.Event:
+    if mask & _NAMING:
+        return "created" if mask & _CREATED else "named"
+    return "written" if mask & _MODIFY else "chmod"
+
+
 class Watcher:
     def __init__(self, recorder: Recorder, invalidator: Invalidator) -> None:
         self._recorder = recorder
@@ -90,6 +96,7 @@ class Watcher:
         self._tree.outdated_names = _Announcing(self._wake, self._tree.outdated_names)
         self._stamps = recorder.store.stamps
         self._drained_at = time.time_ns()
+        self._ours_unread: Changed = set()  # our own changes whose events may still be in the queue
         self._was_quiet = False  # none of the events in hand is our own
         self._news: list[Touched] = []
         self.on_news: Callable[[list[Touched]], None] = lambda news: None  # what others changed underneath
@@ -230,7 +237,9 @@ class Watcher:
                 # Each connection has a cache of its own, and a hard link can put one file in two.
                 self._tree.outdated.update(each for each in ours if isinstance(each, Node) and each.links)
         drained_at = self._drained_at
-        events = self._read_events()
+        events, is_drained = self._read_events()
+        ours |= self._ours_unread
+        self._ours_unread = set() if is_drained else ours
         self._was_quiet = self._stamps.last_change < drained_at
         unexplained = self._without_our_own(events, ours)
         self._each(unexplained, lambda event: self._on_event(*event[0], event[1], ours))
@@ -257,12 +266,15 @@ class Watcher:
                 for item in items[start : start + per_lock]:
                     act(item)
 
-    def _read_events(self) -> Events:
+    def _read_events(self) -> tuple[Events, bool]:
+        """Also says whether that was all of them."""
         events: Events = {}
         unpack, head = _EVENT.unpack_from, _EVENT.size
         deadline = time.monotonic() + _ROUND_SECONDS
         with contextlib.suppress(BlockingIOError):
-            while self._fd >= 0 and time.monotonic() < deadline:
+            while self._fd >= 0:
+                if time.monotonic() > deadline:
+                    return events, False
                 started = time.time_ns()
                 data = os.read(self._fd, _READ_BYTES)
                 position, end = 0, len(data)
@@ -274,7 +286,7 @@ class Watcher:
                 if end < _READ_BYTES - _LONGEST_EVENT:
                     self._drained_at = started
                     break
-        return events
+        return events, True
 
     def _without_our_own(self, events: Events, ours: Changed) -> list[tuple[tuple[int, bytes], int]]:
         """Drops those that our own changes explain, which during heavy writing is nearly all."""
@@ -309,7 +321,7 @@ class Watcher:
             tree.outdated.add(watched)
         is_ours = is_our_name or (known and not mask & _NAMING and self._is_ours(known, ours))
         if name and not is_ours and mask & (_NAMING | _MODIFY | _ATTRIB):
-            sightings.note(self._recorder, watched, name, bool(mask & _CREATED), mask & ~_IS_DIR == _ATTRIB)
+            sightings.note(self._recorder, watched, name, _event_of(mask))
         if not name:
             self._compare(watched)
         elif known or mask & _ARRIVED or self._was_quiet:

@@ -106,3 +106,15 @@ def test_a_target_in_a_further_root_comes_back(ws):
     done(ws.client.undo())
     assert (ws.out / "env").read_text() == "key\n"
     assert os.path.islink(ws / ".env")
+
+
+def test_cowfss_own_changes_are_never_taken_for_changes_underneath(ws):
+    marked(ws)
+    for _ in range(3):
+        ws.turn(
+            """ln g twin; exec 3>>g; echo x >&3; rm g; sleep 0.1; echo y >&3
+            rm -r d; chmod 700 e; touch e/new; mkdir -p made/deep; seq -f made/deep/%g 100 | xargs touch"""
+        )
+        done(ws.client.restore("good"))
+        done(ws.client.redo())
+        done(ws.client.restore("good"))

@@ -1,6 +1,7 @@
 """Each object's changes are linked, newest first. Walking back gives its names at any point."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from cowfs.store import stopping
@@ -33,7 +34,8 @@ class Chains:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._objects: dict[int, Object] = {}
-        self._chains: dict[int, list[Change]] = {}  # newest first
+        self._chains: dict[int, list[Change | int]] = {}  # newest first; only the seq after `shrink`
+        self._unshrunk: dict[int, int] | None = None  # by object: where the changes read since then begin
         self._paths: dict[tuple[int, int], bytes] = {}
         self._namings: dict[int, _Namings] = {}
         self._trails: dict[tuple[int, Place, bool], Trail] = {}  # where a name at that change ends up
@@ -50,14 +52,34 @@ class Chains:
     def since(self, oid: int, point: int) -> list[Change]:
         """The object's changes from `point` on, oldest first."""
         chain = self._load(oid, point)
-        return chain[: _count_from(chain, point)][::-1]
+        return [self._whole(each) for each in reversed(chain[: _count_from(chain, point)])]
 
-    def _load(self, oid: int, point: int) -> list[Change]:
+    def _whole(self, entry: Change | int) -> Change:
+        change = self._store.change(entry) if isinstance(entry, int) else entry
+        if change is None:
+            raise damaged(f"change {entry} is missing")
+        return change
+
+    def shrink(self) -> None:
+        """Keeps only the seqs of most changes, for a walk back through history that is past them."""
+        for oid, start in (
+            dict.fromkeys(self._chains, 0) if self._unshrunk is None else self._unshrunk
+        ).items():
+            chain = self._chains[oid]
+            if len(chain) > _SHORT:
+                self._namings_since(oid, NOW)  # Otherwise it would have to read them again.
+            chain[start:-1] = map(_seq_of, chain[start:-1])
+        self._unshrunk = {}
+        self._paths.clear()
+
+    def _load(self, oid: int, point: int) -> list[Change | int]:
         chain = self._chains.get(oid)
-        seq = chain[-1].previous if chain else self.object(oid).last
+        seq = self._whole(chain[-1]).previous if chain else self.object(oid).last
         if seq < point or not seq:
             return chain or []
         chain = self._chains.setdefault(oid, [])
+        if self._unshrunk is not None:
+            self._unshrunk.setdefault(oid, max(0, len(chain) - 1))
         while seq >= point and seq:
             change = self._store.change(seq)
             if change is None or change.previous >= seq:
@@ -74,13 +96,13 @@ class Chains:
     def following(self, change: Change) -> Change | None:
         chain = self._load(change.oid, change.seq + 1)
         later = _count_from(chain, change.seq + 1)
-        return chain[later - 1] if later else None
+        return self._whole(chain[later - 1]) if later else None
 
     def _namings_since(self, oid: int, point: int) -> tuple[_Namings, int]:
         """Its namings, and how many of them lie at or after `point`. A long chain is scanned only once."""
         chain = self._load(oid, point)
         namings = self._namings.get(oid) or _Namings()
-        for change in chain[namings.scanned :]:
+        for change in map(self._whole, chain[namings.scanned :]):
             if change.linked or change.unlinked:
                 after = namings.names_before[-1] if namings.changes else self.object(oid).names
                 names = [place for place in after if place not in (change.linked, change.unlinked)]
@@ -165,5 +187,9 @@ class Chains:
         return trail
 
 
-def _count_from(chain: list[Change], point: int) -> int:
-    return bisect_left(chain, -point + 1, key=lambda change: -change.seq) if chain else 0
+def _seq_of(entry: Change | int) -> int:
+    return entry if isinstance(entry, int) else entry.seq
+
+
+def _count_from(chain: Sequence[Change | int], point: int) -> int:
+    return bisect_left(chain, -point + 1, key=lambda entry: -_seq_of(entry)) if chain else 0

@@ -96,7 +96,7 @@ def _steps_of(work: Work) -> list[Work]:
 
 def _matching(reader: Reader, peer: Peer, given: params.Log, wanted: _Filter) -> Iterator[Work]:
     turns = selecting.visible_turns(reader, peer, given.session, given.before or 2**62)
-    released_at = 0
+    released_at = read_when_shrunk = 0
     for number, turn in enumerate(turns, 1):
         work = refs.whole(reader.store, turn)
         # Each save of a person's stands by itself, though the next may have taken it back.
@@ -112,7 +112,11 @@ def _matching(reader: Reader, peer: Peer, given: params.Log, wanted: _Filter) ->
         progress = chains.changes_read - chains.rereads + (number - released_at) * _CHANGES_PER_TURN
         if progress > _CHANGES_BETWEEN_RELEASES + chains.rereads:
             reader.forget()
-            reader.chains.read_before_from, released_at = turn.point, number
+            reader.chains.read_before_from, released_at, read_when_shrunk = turn.point, number, 0
+        elif chains.changes_read > read_when_shrunk + _CHANGES_BETWEEN_RELEASES:
+            chains.shrink()
+            reader.store.tables.release_pages()
+            read_when_shrunk = chains.changes_read
 
 
 def log(workspace: Workspace, peer: Peer, given: params.Log) -> api.Log:

@@ -22,7 +22,7 @@ import cowfs
 from cowfs.errors import CowfsError
 from cowfs.linux import served
 from cowfs.service.dispatch import Service
-from cowfs.service.labels import Masker
+from cowfs.service.labels import masked_at_once
 from cowfs.service.workspace import Peer, forbidden
 
 MAX_MESSAGE = 1 << 20
@@ -245,7 +245,7 @@ class Server:
 
     def _on_event(self, event: str, ref: str, label: str, session: str) -> None:
         for client in self._subscribers.copy():
-            label = Masker(self._workspace).masked(label)
+            label = masked_at_once(self._workspace, label)
             told = (
                 {"label": "", "session": ""} if client.peer.is_guest else {"label": label, "session": session}
             )

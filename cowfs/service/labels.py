@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 from stat import S_IFREG
 from weakref import WeakKeyDictionary
 
+from cowfs.capture.ledger import step_ref
 from cowfs.errors import CowfsError
 from cowfs.history import refs
 from cowfs.history.reader import Reader
@@ -27,6 +28,13 @@ def _by_form(label: str, is_secret: SecretNames) -> tuple[str, bool]:
     if secret_labels.mentions_a_secret_file(label, is_secret):
         return mask(secret_labels.mask_arguments(label, is_secret)), True
     return mask(label), False
+
+
+def masked_at_once(workspace: Workspace, label: str) -> str:
+    """Reads no file, so in a label that mentions a secret file it masks every word that could be a value."""
+    is_secret = workspace.policy.secret_names
+    shown, mentions_a_secret_file = _by_form(label, is_secret)
+    return secret_labels.mask_words(shown, is_secret) if mentions_a_secret_file else shown
 
 
 class Masker:
@@ -57,20 +65,27 @@ class Masker:
         """`ref` is the turn or step that has this label."""
         shown, mentions_a_secret_file = _by_form(label, self._workspace.policy.secret_names)
         lock = self._workspace.history_lock
-        if mentions_a_secret_file and ref[:1].isdigit() and lock.acquire(blocking=self._may_wait):
+        if not mentions_a_secret_file or not ref[:1].isdigit():
+            return shown
+        if lock.acquire(blocking=self._may_wait):
             try:
                 with suppress(CowfsError):
-                    return self._without_values(shown, ref.partition(".")[0])
+                    return self._without_values(shown, ref)
             finally:
                 lock.release()
-        return shown
+        return masked_at_once(self._workspace, label)
 
-    def _without_values(self, label: str, turn: str) -> str:
+    def _without_values(self, label: str, ref: str) -> str:
         """In a sentence, only the files that the turn changed can tell which word is the password."""
         with self._workspace.reading() as reader:
-            work = refs.resolve(reader.store, turn)
+            work = refs.resolve(reader.store, ref.partition(".")[0])
             if not isinstance(work, refs.Work):
                 return label
+            # Work that is still open may not have written its values yet.
+            if not work.turn.ended and not any(
+                step.ended and step_ref(step.id) == ref for step in work.steps
+            ):
+                return secret_labels.mask_words(label, self._workspace.policy.secret_names)
             known = _remembered.setdefault(self._workspace, {}) if work.turn.ended else {}
             key = (work.turn.id, work.turn.ended, label)
             if key not in known:

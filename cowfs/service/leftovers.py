@@ -8,10 +8,10 @@ from cowfs.history import refs
 from cowfs.history.refs import Work
 from cowfs.linux import pids, processes
 from cowfs.linux.holders import other_processes
+from cowfs.service.labels import masked_at_once
 from cowfs.service.workspace import Peer, Workspace
 from cowfs.store.records import Step, Turn
 from cowfs.text.notices import shortened
-from cowfs.text.secrets import mask
 
 _MOST_NAMED = 20
 
@@ -56,7 +56,8 @@ def _left_running(workspace: Workspace, peer: Peer, works: Sequence[Work]) -> li
         lineage = ancestors(pid, roots)
         # Its children are covered by naming it. A process that has exited has no start time.
         if lineage and lineage[-1].started and not any(each.pid in found for each in lineage[:-1]):
-            running.append({"pid": pid, "command": mask(lineage[-1].command), "turn": turn.id})
+            command = masked_at_once(workspace, lineage[-1].command)
+            running.append({"pid": pid, "command": command, "turn": turn.id})
     return running
 
 

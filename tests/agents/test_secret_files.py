@@ -85,6 +85,20 @@ def test_a_label_that_mentions_a_secret_file_loses_its_values(ws):
     assert "damson" in ws.client.show(secrets=True)["label"]
 
 
+def test_events_and_an_open_turn_show_no_value_that_log_will_mask(ws):
+    ws.sh("echo MAIL=medlar >.env")
+    events = ws.mount().client.events()
+    with ws.client.turn("In .env, swap medlar for damson."):
+        shown = [ws.client.status(), ws.client.log()]
+        ws.sh("echo MAIL=damson >.env")
+    while (event := next(events))["event"] != "end":
+        shown.append(event)
+    shown.append(event)
+    assert all("In .env, *** *** for ***" in json.dumps(each) for each in (*shown[:3], event))
+    assert "medlar" not in json.dumps(shown) and "damson" not in json.dumps(shown)
+    assert ws.client.show(1)["label"] == "In .env, swap *** for ***."
+
+
 def test_erasing_a_secret_file_unmasks_no_label(ws):
     ws.sh("echo MAIL=quince >.env")
     ws.mount().turn("rm .env", "Delete .env now that quince has leaked")

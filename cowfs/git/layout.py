@@ -20,10 +20,13 @@ _WORKTREE = re.compile(rb"worktrees/[^/]+(?:/|$)")
 _ROLES = [
     (role, re.compile(pattern, re.DOTALL))
     for role, pattern in (
-        (Role.LOCK, rb"(?!hooks/).*\.lock"),
+        (Role.LOCK, rb"(?!hooks/|annex/objects/).*\.lock"),
         (Role.OBJECT, rb"objects/[0-9a-f]{2}/[0-9a-f]{38,62}|sharedindex\.[0-9a-f]+"),
         (Role.OBJECT, rb"objects/pack/[^/]+\.(pack|idx|rev|mtimes|promisor)|lfs/objects/.*/[0-9a-f]{64}"),
         (Role.OBJECT_FOLDER, rb"objects(/([0-9a-f]{2}|pack|info))?|lfs(/objects(/[0-9a-f]{2})*)?"),
+        # git-annex keeps each object in a directory of the same name, beneath two that are hashes of it.
+        (Role.OBJECT, rb"annex/objects/\w+/\w+/([^/]+)/\1"),
+        (Role.OBJECT_FOLDER, rb"annex(/objects(/[^/]+){0,3})?"),
         (Role.CATALOGUE, rb"objects/(info/.+|pack/(multi-pack-index.*|[^/]+\.bitmap))|shallow|info/grafts"),
         (Role.OTHER, rb"FETCH_HEAD"),
         (Role.CHECKOUT, rb"index|MERGE_\w+|SQUASH_MSG|BISECT_(?!HEAD)\w+|info/sparse-checkout"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 import struct
 import zlib
 from bisect import bisect_left
@@ -20,6 +21,7 @@ _UNREADABLE = (Unknown, ApplyDeltaError, AssertionError, LookupError, ValueError
 _FAN_OUT = struct.Struct(">8s256I")
 _DEEPEST_DELTA = 4095  # git's own limit
 _CACHED_OBJECTS = 512
+_ANNEX_KEY = re.compile(rb"(MD5|SHA(?:1|224|256|384|512))E?(?:-\w+)*--([0-9a-f]+)")
 _PIECE = 1 << 20
 
 
@@ -130,6 +132,9 @@ def is_intact(files: Files, path: bytes) -> bool:
     with contextlib.suppress(Unknown, zlib.error):
         if path.startswith(b"lfs/"):
             return _digest(files, path, "sha256", 0).hex().encode() == name
+        if path.startswith(b"annex/"):
+            key = _ANNEX_KEY.match(name)  # Contents under any other kind of key cannot be verified.
+            return bool(key and _digest(files, path, key[1].decode().lower(), 0).hex().encode() == key[2])
         if len(folder) == 2 and path.startswith(b"objects/"):
             algorithm = _ALGORITHMS.get(len(folder + name) // 2, "sha1")
             return _digest(files, path, algorithm, 0, inflate=True).hex().encode() == folder + name

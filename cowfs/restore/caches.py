@@ -1,5 +1,6 @@
 """Caches are rebuilt by whatever runs next, so a later change in one stands in no restore's way."""
 
+import re
 from collections.abc import Callable, Sequence
 from stat import S_IFDIR
 
@@ -8,6 +9,13 @@ from cowfs.history.reader import Reader, is_under
 from cowfs.history.rebuildable import Rebuildable
 from cowfs.restore.plan import Plan
 from cowfs.store.records import Change
+
+# What these tools rewrite even in a command that only reads: DVC's locks, and git-annex's index of its keys.
+# The subdirectories of `.dvc/tmp` can hold experiments, which are real work.
+_BOOKKEEPING = re.compile(
+    rb"((?:.*/)?\.dvc/tmp)(?:/(?:lock|rwlock|btime|[^/]+\.lock))?|((?:.*/)?\.git/annex/keysdb)(?:/[^/]+)?",
+    re.DOTALL,
+)
 
 
 class Caches:
@@ -19,6 +27,8 @@ class Caches:
         self._left: dict[bytes, bytes] = {}
 
     def _outermost(self, path: bytes, is_directory: bool = False) -> bytes | None:
+        if match := _BOOKKEEPING.fullmatch(path):
+            return match[1] or match[2]
         tree = self._rebuildable.tree_of(path, is_directory)
         return tree.path if tree and not tree.is_dependency_tree else None
 

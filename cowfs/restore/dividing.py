@@ -33,6 +33,9 @@ def plan_units(
     if not chosen:
         return [], [], deltas
     loose = [d for d in deltas if d not in division.owners and not outside.leads_to_survivor(bench, d)]
+    for unit, inside in chosen.items():
+        if isinstance(unit, Repository):
+            loose += unit.copies_of_objects(inside)
     return list(chosen), actions, loose
 
 

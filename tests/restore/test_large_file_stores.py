@@ -1,4 +1,4 @@
-"""Git LFS and DVC keep a file's contents outside git, where a commit only points to them."""
+"""Git LFS, git-annex and DVC keep a file's contents outside git, where a commit only points to them."""
 
 import pytest
 from behaviour.scenes import REPOSITORY, done, paths
@@ -68,3 +68,51 @@ def test_a_dvc_project_that_nothing_needs_goes_with_its_cache(ws):
     before = ws.mount().tree(skip=[".git"])
     done(ws.client.undo(ws.turn(f"{DVC_INIT}; {DVC_ADD}")))
     assert ws.tree(skip=[".git"]) == before
+
+
+def test_dvcs_own_locks_are_no_conflict_but_an_experiment_is(ws):
+    ws.sh(f"mkdir -p .dvc/tmp/exps; echo /tmp >.dvc/.gitignore; {REPOSITORY}")
+    locks = "for name in lock rwlock rwlock.lock; do echo $$ >>.dvc/tmp/$name; done"
+    turn = ws.mount().turn(f"{locks}; echo 1 >new")
+    ws.sh(locks)
+    done(ws.client.undo(turn))
+    assert not (ws / "new").exists()
+    turn = ws.turn("echo 1 >.dvc/tmp/exps/run; echo 1 >new")
+    ws.sh("echo 2 >>.dvc/tmp/exps/run")
+    ws.cowfs("undo", str(turn), status=4)
+
+
+ANNEX = "git init -q -b main; git annex init -q; git commit -q --allow-empty -m start"
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_commit_that_stays_keeps_its_annexed_objects(ws, is_older):
+    ws.sh(f"{ANNEX}; {'echo rows >data' if is_older else ''}")
+    turn = ws.mount().turn(
+        f"{':' if is_older else 'echo rows >data'}; git annex add -q data; git commit -qm data"
+    )
+    ws.sh(commit("mine.txt", "mine"))
+    done(ws.client.undo(turn))
+    if is_older:
+        assert ws.sh("test ! -L data; cat data; echo changed >data") == "rows"
+    assert ws.sh("git checkout -q .; git annex fsck -q >&2; cat data") == "rows"
+
+
+@pytest.mark.parametrize("unlock", [":", "git annex unlock -q data"])
+def test_a_branch_gets_back_the_annexed_objects_that_were_dropped_as_unused(ws, unlock):
+    ws.sh(
+        f"""{ANNEX}; git switch -qc feat; echo rows >data; git annex add -q data; {unlock}
+        git commit -qm data; git switch -q main"""
+    )
+    turn = ws.mount().turn("git branch -D feat")
+    ws.sh("git annex unused -q; git annex dropunused -q --force all")
+    assert ws.sh("find .git/annex/objects -type f") == ""
+    done(ws.client.undo(turn))
+    assert ws.sh("git switch -q feat; cat data") == "rows"
+
+
+def test_an_annexed_object_that_was_damaged_or_dropped_comes_back(ws):
+    ws.sh(f"{ANNEX}; echo a >a; echo b >b; git annex add -q a b; git commit -qm data")
+    turn = ws.mount().turn("chmod u+w a; echo damaged >a; git annex drop -q --force b")
+    done(ws.client.undo(turn))
+    assert ws.sh("git annex fsck -q >&2; cat a b").split() == ["a", "b"]

@@ -1,4 +1,4 @@
-"""A commit that comes back gets the Git LFS objects that `git lfs prune` removed while nothing named it."""
+"""A commit that comes back gets the objects that Git LFS or git-annex pruned while nothing named it."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -8,13 +8,15 @@ from cowfs.git.refs import is_id
 from cowfs.restore.git.objects import Stock
 
 _POINTER = re.compile(rb"version https://\S+\n(?:.*\n)*?oid sha256:([0-9a-f]{64})\n")
+# git-annex commits a symlink to the object or, for an unlocked file, a line with a similar path.
+_ANNEX_POINTER = re.compile(rb"(?:.*/)?annex/objects/(?:.*/)?([^/\n]+)$")
 _LARGEST_POINTER = 1024  # by the specification
 _MOST_COMMITS = 100_000
 
 
 def bring_back(stock: Stock, values: Iterable[bytes | None], staged: Iterable[bytes]) -> None:
     """`values` are those that refs return to, and `staged` the blobs that return to an index."""
-    if not stock.has_pruned_lfs_objects:
+    if not (pruned := stock.pruned_large_files()):
         return
     graph = stock.graph
     blobs = set(staged)
@@ -29,9 +31,9 @@ def bring_back(stock: Stock, values: Iterable[bytes | None], staged: Iterable[by
                 blobs.update(_blobs(graph, commit.tree, seen))
     for blob in blobs:
         _, data = graph.read(blob) or (0, b"")
-        if len(data) < _LARGEST_POINTER and (pointer := _POINTER.match(data)):
-            oid = pointer[1]
-            stock.revive([b"lfs/objects/%b/%b/%b" % (oid[:2], oid[2:4], oid)])
+        pointer = len(data) < _LARGEST_POINTER and (_POINTER.match(data) or _ANNEX_POINTER.match(data))
+        if pointer and pointer[1] in pruned:
+            stock.revive([pruned[pointer[1]]])
 
 
 def _blobs(graph: Graph, tree: bytes, seen: set[bytes]) -> Iterator[bytes]:

@@ -96,9 +96,10 @@ class Stock:
     def was_pruned(self) -> bool:
         return bool(self._graves)
 
-    @property
-    def has_pruned_lfs_objects(self) -> bool:
-        return any(path.startswith(b"lfs/") for path in self._graves)
+    def pruned_large_files(self) -> dict[bytes, bytes]:
+        """The paths of the objects of Git LFS and git-annex that were removed, by their names."""
+        paths = (path for path in self._graves if path.startswith((b"lfs/", b"annex/")))
+        return {path.rpartition(b"/")[2]: path for path in paths}
 
     def cut_history_at(self, shallow: Iterable[bytes]) -> None:
         """At these commits, and no others, parents count as absent."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from cowfs.git.graph import Graph
-from cowfs.git.layout import Role, split_worktree
+from cowfs.git.layout import Role, role_of, split_worktree
 from cowfs.git.refs import STASH
 from cowfs.history.deltas import Delta
 from cowfs.history.gitevents import Narrator, short_name
@@ -36,6 +36,7 @@ class Repository(Unit):
         self._site = site
         self._directory = GitDirectory(bench.reader, bench.survey, site)
         self._outcome = Plan()  # what to report if `bound` goes ahead
+        self._is_removed = False
 
     def _named(self) -> list[bytes]:
         return [self._site.inner(path) for path in self.bench.around.paths if is_under(path, [self.path])]
@@ -70,6 +71,23 @@ class Repository(Unit):
         is_all = not paths or is_under(self.path, paths)
         tops = None if is_all else [*self._named(), *directory.sides(chosen, after=False)]
         return self._take_back_ref_by_ref(Selection(self._timeline, tops), plan)
+
+    def copies_of_objects(self, chosen: Sequence[Delta]) -> Iterator[Delta]:
+        """`git annex add` moves a file in among the objects. The object stays, so the file returns as a copy.
+
+        Call after `plan`.
+        """
+        for delta in () if self._is_removed else chosen:
+            path = self._directory.path(delta.new)
+            if (
+                delta.old
+                and path
+                and self._directory.path(delta.old) is None
+                and role_of(path) is Role.OBJECT
+            ):
+                copy = Delta(delta.old, None, "deleted")
+                copy.path = delta.old.path
+                yield copy
 
     @property
     def _is_held_by_jj(self) -> bool:
@@ -111,6 +129,7 @@ class Repository(Unit):
                     delta for _, delta in editing.by_role[role] if role is not Role.SETTING
                 )
             self._tell_of_whole(exists=False)
+            self._is_removed = True
             return self._bind(actions, plan)
         self.bench.survivors.update(each.path for each in checkouts)
         self.bench.keeps_commits = True

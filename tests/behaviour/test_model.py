@@ -44,7 +44,9 @@ class History(Model):
 
     @initialize(first=st.lists(operations, min_size=3, max_size=6), evicting=st.booleans())
     def start(self, first, evicting):
-        self.evicting = evicting
+        # Forced thresholds delay the daemon's eviction into the midst of a rule. test_many_histories.py
+        # evicts at each level, with no daemon.
+        self.evicting = evicting and "THRESHOLDS" not in os.environ
         for numbers in first:
             self.operate(numbers)
         self.mount()

@@ -16,6 +16,7 @@ from cowfs.errors import CowfsError
 from cowfs.settings import Settings
 
 _CHECK_SECONDS = 20
+_QUICK_RECORDS = 100_000  # about two seconds
 _POLL_SECONDS = 0.2
 _ORIGINALS_SHOWN = 3
 _USAGE_KINDS = {
@@ -40,10 +41,11 @@ _STATES = {
     "",
     "say whether changes are being recorded, and what is wrong",
     Option("--check", "", "exit with 1 unless it is mounted, recording and within its quota"),
+    Option("--usage", "", "say what fills the store even if the history is very long", name="full_usage"),
     Option("--settings", "", "list every setting, not only those that differ from the defaults"),
     Option("--secrets", "", "show labels with their credentials unmasked"),
 )
-def status(call: Invocation, check: bool, settings: bool, secrets: bool) -> int:
+def status(call: Invocation, check: bool, full_usage: bool, settings: bool, secrets: bool) -> int:
     client = call.client()
     if check:
         client = Client(client.directory, store=call.store, timeout=_CHECK_SECONDS)
@@ -55,7 +57,11 @@ def status(call: Invocation, check: bool, settings: bool, secrets: bool) -> int:
         time.sleep(_POLL_SECONDS)
         found = client.call("status", {"secrets": secrets or None})
     found = surroundings.without(found, [os.getpid()])
-    usage = None if check else _usage(client)
+    # A store that is short of room is when the answer is worth waiting for.
+    is_wanted = (
+        full_usage or found.get("quota") == "exceeded" or (found["mounted"] and not found.get("recording"))
+    )
+    usage, is_too_long = (None, False) if check else _usage(client, None if is_wanted else _QUICK_RECORDS)
     is_recording = found.get("recording", found["mounted"])
     is_enabled = found["workspace"] in enabled.workspaces()
     exit_code = int(check and (not is_recording or found.get("quota") == "exceeded"))
@@ -73,17 +79,19 @@ def status(call: Invocation, check: bool, settings: bool, secrets: bool) -> int:
     if not check:
         rows = _rows(found, is_enabled, usage) + _setting_rows(found, every_one=settings)
         listing.print_table(out, [[[(f"  {name}", "dim")], [value]] for name, value in rows])
+    if is_too_long:
+        call.hint("`cowfs status --usage` adds what fills the store, and which originals expire next", out)
     if usage and found["warnings"]:
         _hint_at_releasing(call, usage, found["workspace"])
     return exit_code
 
 
-def _usage(client: Client) -> api.Usage | None:
-    """The rest of the status is still wanted from a busy or older daemon, a damaged store, or by a guest."""
+def _usage(client: Client, max_records: int | None) -> tuple[api.Usage | None, bool]:
+    """With whether the history was too long. No failure here may hide the rest of the status."""
     try:
-        return client.usage()
-    except CowfsError:
-        return None
+        return client.call("usage", {"max_records": max_records}), False
+    except CowfsError as error:
+        return None, error.code == "too_large"
 
 
 def _hint_at_releasing(call: Invocation, usage: api.Usage, workspace: str) -> None:

@@ -75,7 +75,7 @@ METHODS = {
     "check": Method(checking.check, params.Params, is_for_guests=False, is_query=True),
     "export": Method(exporting.export, exporting.Export, is_for_guests=False),
     "erase": Method(erase.erase, erase.Erase, is_for_guests=False),
-    "usage": Method(usage.usage, params.Params, is_for_guests=False, is_query=True),
+    "usage": Method(usage.usage, usage.Usage, is_for_guests=False, is_query=True),
     "noticed": Method(expiry_notices.noticed, expiry_notices.Noticed, is_for_guests=False),
     "gc": Method(collecting.gc, params.Params, is_for_guests=False),
 }

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
+from itertools import islice
 
 from cowfs import api
 from cowfs.capture.ledger import turn_ref
@@ -24,13 +25,21 @@ _KINDS: dict[Tier, api.UsageKind] = {
 }
 
 
-def usage(workspace: Workspace, peer: Peer, given: params.Params) -> api.Usage:
+class Usage(params.Params):
+    max_records: int | None = None  # for a caller that would rather have no answer than a slow one
+
+
+def usage(workspace: Workspace, peer: Peer, given: Usage) -> api.Usage:
     """It reads every record, which is why `status` does not include it."""
     if not workspace.history_lock.acquire(timeout=_LONGEST_WAIT_SECONDS):
         raise CowfsError("busy", "a restore or a long query has the history", "ask again once it has ended")
     try:
         with workspace.reading() as reader:
             reader.was_large = True  # So the daemon gives the memory back afterwards.
+            most = given.max_records
+            if most is not None and next(islice(reader.store.encoded_changes(), max(0, most), None), None):
+                message = f"the history has more than {most:,} records, so adding it up takes a while"
+                raise CowfsError("too_large", message, "`cowfs status --usage` does it")
             inventory = Inventory.of_everything(reader)
             ranking = Ranking(inventory, workspace.retention.promises(reader, inventory))
             kept = [turn for turn in inventory.turns.values() if turn.id > 0 and not turn.expired]

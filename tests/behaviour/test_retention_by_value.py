@@ -116,7 +116,9 @@ def test_what_an_agent_wrote_does_not_become_an_original_when_its_turn_expires(w
     ws.turn("echo 3 >h")
     ws.client.gc()
     ws.turn("rm f")
-    assert ws.client.usage()["expiring_next"] == []
+    assert ws.client.usage()["expiring_next"] == ws.json("status", "--usage")["usage"]["expiring_next"] == []
+    with refused("too_large"):
+        ws.client.call("usage", {"max_records": 1})
 
 
 def test_an_open_unmarked_turn_is_not_exempt(ws):

@@ -117,14 +117,14 @@ def test_an_edit_made_after_the_cut_is_still_a_conflict(machine):
     assert ws.client.undo()["outcome"] == "conflict"
 
 
-def test_a_restore_whose_own_writes_were_lost_can_be_made_again(machine):
-    machine.ws.turn(WORK + "sync -f $UNDER")
-    machine.ws.client.undo()
-    time.sleep(JUST_OVER_A_SECOND)
-    ws = machine.cut()
-    assert ws.tree() != machine.before
-    assert ws.client.restore(1)["failures"] == []
-    assert ws.tree() == machine.before
+def test_a_restore_that_has_returned_stands_and_can_be_redone(either):
+    either.ws.turn(WORK + "sync -f $UNDER")
+    worked = either.ws.tree()
+    either.ws.client.undo()
+    ws = either.cut()
+    assert ws.tree() == either.before
+    assert ws.client.redo()["failures"] == []
+    assert ws.tree() == worked
 
 
 def test_a_clean_unmount_leaves_no_trace_of_a_later_cut(machine):

@@ -16,7 +16,7 @@ from cowfs.agents.edits import MARK, Edit
 from cowfs.agents.harnesses import HARNESSES
 from cowfs.agents.mcp_server import MISSING_EXTRA
 from cowfs.agents.options import Parser
-from cowfs.agents.wording import printable
+from cowfs.dialogue.wording import printable
 
 _ALIASES = {"claude-code": "claude", "codex-cli": "codex", "gemini-cli": "gemini", "deepseek": "dsh"}
 _BOM = "\ufeff"

@@ -7,9 +7,10 @@ import sys
 from typing import Any
 
 from cowfs import __version__
-from cowfs.agents import bisecting, tools, wording
+from cowfs.agents import bisecting
 from cowfs.agents.options import Parser
 from cowfs.client import Client
+from cowfs.dialogue import tools, wording
 from cowfs.errors import CowfsError
 from cowfs.locate import current_directory
 

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as some
 
 from cowfs import CowfsError
-from cowfs.agents.methods import METHODS as AGENT_METHODS
 from cowfs.daemon import server
+from cowfs.dialogue.methods import METHODS as AGENT_METHODS
 from cowfs.service.dispatch import METHODS
 from cowfs.store import journal, records
 from tests.socket.wires import code_of, request

@@ -1,3 +1,0 @@
-"""The released name of `cowfs.dialogue.notices`."""
-
-from cowfs.dialogue.notices import *  # noqa: F403

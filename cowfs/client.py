@@ -10,13 +10,12 @@ from contextlib import closing, contextmanager, suppress
 from typing import IO, Any, Self, TypedDict, Unpack, cast
 
 import cowfs
-from cowfs import api
-from cowfs.connection import Connection, connect
 from cowfs.errors import CowfsError
 from cowfs.locate import current_directory
-from cowfs.past import results
+from cowfs.protocol import api, past_results
+from cowfs.protocol.connection import Connection, connect
+from cowfs.protocol.version import fill_in, older_daemon
 from cowfs.text import times
-from cowfs.upgrades import fill_in, older_daemon
 
 Ref = int | str
 File = int | IO[bytes] | None
@@ -320,7 +319,7 @@ class Client:
         after: bool = False,
         further_roots: bool = False,
         on_progress: OnProgress | None = None,
-    ) -> results.Checkout:
+    ) -> past_results.Checkout:
         """This and the next three do their work in the calling process, and only ask the service."""
         from cowfs.past.checkout import checkout
 
@@ -337,7 +336,7 @@ class Client:
         stdout: File = None,
         stderr: File = None,
         timeout: float | None = None,
-    ) -> results.Executed:
+    ) -> past_results.Executed:
         from cowfs.past import execute
 
         run = execute.Command(command, directory or self.directory, stdin, stdout, stderr, timeout)
@@ -352,8 +351,8 @@ class Client:
         directory: str | None = None,
         output: File = None,
         timeout: float | None = None,
-        on_trial: Callable[[results.Trial], None] = lambda trial: None,
-    ) -> results.Bisected:
+        on_trial: Callable[[past_results.Trial], None] = lambda trial: None,
+    ) -> past_results.Bisected:
         """`output` takes both of the command's streams. `on_trial` hears each run start and end."""
         from subprocess import DEVNULL
 
@@ -372,9 +371,9 @@ class Client:
         secrets: bool = False,
         trust_hooks: bool = False,
         on_output: Callable[[str], None] = lambda line: None,
-    ) -> results.Committed:
+    ) -> past_results.Committed:
         """`on_output` is given each line that git's hooks print."""
-        from cowfs.past.commit import Options, commit
+        from cowfs.past.commit.command import Options, commit
 
         return commit(self, ref, paths, Options(message, dry_run, secrets, trust_hooks, on_output))
 

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from cowfs.errors import CowfsError
 from cowfs.linux import fuse_conf
 from cowfs.locate import is_within
-from cowfs.patterns import readings
+from cowfs.protect_patterns import readings
 
 MAX_CONFIG_SIZE = 64 << 10
 MIN_STORE_SIZE = 64 << 10
@@ -89,9 +89,9 @@ def lets_others_in_by_default() -> bool:
 def _is_root_for_a_user() -> bool:
     if os.geteuid() != 0:
         return False
-    from cowfs.linux import served
+    from cowfs.linux import served_user
 
-    return served.user() is not None
+    return served_user.user() is not None
 
 
 def for_a_root_daemon(workspace: str) -> dict[str, object]:
@@ -101,21 +101,21 @@ def for_a_root_daemon(workspace: str) -> dict[str, object]:
 
 
 def refuse_for_a_root_daemon(flags: Mapping[str, object]) -> None:
-    from cowfs.linux import served
+    from cowfs.linux import served_user
 
     for name, value in flags.items():
         if value is not None and _name(name) not in (*FOR_A_ROOT_DAEMON, "allow_other"):
-            raise served.refusal(f"the setting {_name(name)[:100]}")
+            raise served_user.refusal(f"the setting {_name(name)[:100]}")
 
 
 def _sent_to_root(flags: Mapping[str, object]) -> Settings:
     """Root reads no file of the user's, and takes only values that matter inside the workspace alone."""
-    from cowfs.linux import served
+    from cowfs.linux import served_user
 
-    sent = {**served.preferences().get("settings", {}), **flags}
+    sent = {**served_user.preferences().get("settings", {}), **flags}
     refuse_for_a_root_daemon(sent)
     given = {name: value for name, value in sent.items() if _name(name) in FOR_A_ROOT_DAEMON}
-    return Settings(**from_flags(given), allow_other=True, socket=os.environ[served.SOCKET_VARIABLE])
+    return Settings(**from_flags(given), allow_other=True, socket=os.environ[served_user.SOCKET_VARIABLE])
 
 
 def state_home() -> str:

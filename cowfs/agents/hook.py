@@ -9,9 +9,9 @@ import json
 import os
 import sys
 
-from cowfs.connection import Connection
 from cowfs.errors import CowfsError
 from cowfs.locate import Mount, find_mount, is_within
+from cowfs.protocol.connection import Connection
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

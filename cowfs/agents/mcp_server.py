@@ -7,10 +7,9 @@ import sys
 from typing import Any
 
 from cowfs import __version__
-from cowfs.agents import bisecting
+from cowfs.agents import bisect_tool, tools, wording
 from cowfs.agents.options import Parser
 from cowfs.client import Client
-from cowfs.dialogue import tools, wording
 from cowfs.errors import CowfsError
 from cowfs.locate import current_directory
 
@@ -45,7 +44,7 @@ def _answer(workspace: str, name: str, arguments: dict[str, Any], session: str |
     try:
         with Client(workspace) as client:
             if name == "bisect":
-                return bisecting.run(client, arguments)
+                return bisect_tool.run(client, arguments)
             answer: tools.Answer = client.call(
                 "tool", {"name": name, "arguments": arguments, "session": session}
             )

@@ -9,9 +9,9 @@ from stat import S_IFDIR, S_IFLNK, S_IFREG, S_IMODE, S_ISGID, S_ISUID, S_IXGRP
 from cowfs.capture.deferred import Deferred
 from cowfs.capture.gate import Gate
 from cowfs.capture.intents import EVERYTHING, Intent, Name
-from cowfs.capture.ledger import OpenStep
 from cowfs.capture.privileges import RestoreLimits
-from cowfs.linux import libc, served
+from cowfs.capture.turns.open_turns import OpenStep
+from cowfs.linux import libc, served_user
 from cowfs.store.chunks import Unavailable
 from cowfs.store.held import CannotHold
 from cowfs.store.store import Store
@@ -53,7 +53,7 @@ class Editor:
         self._gate = gate
         self._hidden_names = HiddenNames(tree)
         self.changed = gate.changed
-        self._limits = RestoreLimits(user) if (user := served.user()) else None
+        self._limits = RestoreLimits(user) if (user := served_user.user()) else None
 
     def _require_free(self, parent: Node, name: bytes) -> None:
         """Asked first: after a kill, a file that has the name is taken for the one that was to be made."""

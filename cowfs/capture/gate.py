@@ -9,18 +9,18 @@ from stat import S_IFDIR, S_IFLNK, S_IFREG
 from time import time_ns
 from typing import Self
 
-from cowfs.capture import locks, making_room, spans
+from cowfs.capture import block_ranges, full_disk, locks
 from cowfs.capture import policy as gaps
 from cowfs.capture.deferred import Deferred
+from cowfs.capture.edit_runs import Streak, Streaks
 from cowfs.capture.exclusion import Exclusion
-from cowfs.capture.guard import Guard
 from cowfs.capture.identity import Identities
 from cowfs.capture.intents import Intent, Name, Recreation
-from cowfs.capture.ledger import OpenStep
-from cowfs.capture.loans import Loans
 from cowfs.capture.policy import Policy
 from cowfs.capture.preimages import PreImages, path_of
-from cowfs.capture.streaks import Streak, Streaks
+from cowfs.capture.refusals import Guard
+from cowfs.capture.temporary_chmod import Loans
+from cowfs.capture.turns.open_turns import OpenStep
 from cowfs.store.journal import Writes
 from cowfs.store.keys import change_key, id_value, inode_key, returned_key
 from cowfs.store.records import BLOCK, Change, Place, block_count, encode, meta_of, mtime_of
@@ -177,7 +177,7 @@ class Gate:
         if not node or not info or not streak or not self._streaks.continues(streak, step.id, info):
             return False
         first, end = intent.destroys or _NO_BYTES
-        if first < streak.size and spans.overlap(streak.unsaved, first // BLOCK, block_count(end)):
+        if first < streak.size and block_ranges.overlap(streak.unsaved, first // BLOCK, block_count(end)):
             return False
         if node.access == WRITE and locks.holder_of(node.fd) is not None:
             return False
@@ -233,9 +233,9 @@ class Gate:
             if error.errno not in OUT_OF_SPACE:
                 raise
             store.full = f"there was no room to save {os.fsdecode(path_of(self._tree, intents[0]))}"
-            makes_room = making_room.is_own_deletion(
+            makes_room = full_disk.is_own_deletion(
                 step, intents, self._store_device
-            ) and not making_room.may_hold_an_original(store, intents[0].oid)
+            ) and not full_disk.may_hold_an_original(store, intents[0].oid)
             if step.is_restore or not (self._policy.writes_on_when_full or makes_room):
                 raise OSError(
                     errno.ENOSPC, "the store's disk has no room to keep its present contents"
@@ -245,7 +245,7 @@ class Gate:
             store.full = ""
 
     def _may_use_reserve(self, step: OpenStep, intents: Sequence[Intent]) -> bool:
-        return step.is_restore or making_room.is_own_deletion(step, intents, self._store_device)
+        return step.is_restore or full_disk.is_own_deletion(step, intents, self._store_device)
 
     def _record_without_contents(self, step: OpenStep, intents: Sequence[Intent]) -> None:
         try:
@@ -412,7 +412,7 @@ class Gate:
                     step.directories.add(change.oid)  # It had no mtime to go back to.
         streak.change = change
         if change.before_blocks:
-            spans.take(streak.unsaved, change.before_blocks.first, change.before_blocks.end)
+            block_ranges.take(streak.unsaved, change.before_blocks.first, change.before_blocks.end)
         elif change.why_unsaved:
             streak.unsaved = []
         return streak

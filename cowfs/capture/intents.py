@@ -4,7 +4,7 @@ import os
 
 import msgspec
 
-from cowfs.capture.streaks import Streak
+from cowfs.capture.edit_runs import Streak
 from cowfs.errors import CowfsError
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change, Xattrs

@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable
 from stat import S_IFREG
 
+from cowfs.capture import block_ranges
 from cowfs.capture import policy as gaps
-from cowfs.capture import spans
 from cowfs.capture.deferred import Deferred
+from cowfs.capture.edit_runs import Streak
 from cowfs.capture.exclusion import Exclusion
 from cowfs.capture.intents import EVERYTHING, Intent
 from cowfs.capture.policy import Policy
-from cowfs.capture.streaks import Streak
 from cowfs.store.chunks import Saving, Unavailable
 from cowfs.store.held import has_writers
 from cowfs.store.journal import Writes
@@ -76,14 +76,14 @@ class PreImages:
             first, end = destroys[0] // BLOCK, min(block_count(destroys[1]), blocks)
         if streak is None:
             return first, end
-        needed = spans.overlap(streak.unsaved, first, end)
+        needed = block_ranges.overlap(streak.unsaved, first, end)
         if not needed:
             return None
         first, end = needed[0][0], needed[-1][1]
         # A file that is being overwritten from end to end is saved ahead, by a quarter of the way so far.
-        saved_from, saved_to = spans.gap_at(streak.unsaved, first - 1)
+        saved_from, saved_to = block_ranges.gap_at(streak.unsaved, first - 1)
         if saved_to == first and (ahead := min((first - saved_from) // 4, _INLINE_BLOCKS)):
-            end = max(end, spans.overlap(streak.unsaved, first, first + ahead)[0][1])
+            end = max(end, block_ranges.overlap(streak.unsaved, first, first + ahead)[0][1])
         return first, end
 
     def chosen_gap(self, intent: Intent, info: os.stat_result) -> str:

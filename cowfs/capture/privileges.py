@@ -13,7 +13,7 @@ from stat import S_IFBLK, S_IFCHR, S_IFMT, S_ISDIR, S_ISGID, S_ISREG, S_ISUID
 
 import msgspec
 
-from cowfs.linux import served
+from cowfs.linux import served_user
 from cowfs.store.records import Meta
 
 WITHHELD = "restored without its setuid or setgid bit or its privileged attributes, which only root may set"
@@ -32,7 +32,7 @@ def granted(mode: int, uid: int, gid: int, caller: tuple[int, int]) -> int:
 
     Root's own daemon, and a user's for that user, leave it to the kernel, which knows the caller's groups.
     """
-    user, daemon = served.user(), os.geteuid()
+    user, daemon = served_user.user(), os.geteuid()
     if caller[0] in (0, daemon) or (daemon == 0 and user is None):
         return mode
     groups = [caller[1], *(user.groups if user and user.uid == caller[0] else ())]
@@ -41,7 +41,7 @@ def granted(mode: int, uid: int, gid: int, caller: tuple[int, int]) -> int:
 
 def restorable(meta: Meta) -> Meta:
     """`meta` without what a restore may not set."""
-    if (user := served.user()) is None:
+    if (user := served_user.user()) is None:
         return meta
     mode = meta.mode & ~foreign_bits(meta.mode, meta.uid, meta.gid, user.uid, user.groups)
     xattrs = meta.xattrs and {k: v for k, v in meta.xattrs.items() if k.startswith(_ORDINARY_XATTRS)}
@@ -51,7 +51,7 @@ def restorable(meta: Meta) -> Meta:
 class RestoreLimits:
     """Each method raises PermissionError. `handle` leads to the very inode of `info`."""
 
-    def __init__(self, user: served.User) -> None:
+    def __init__(self, user: served_user.User) -> None:
         self._user = user
 
     def check_new(self, mode: int) -> None:

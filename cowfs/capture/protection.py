@@ -14,7 +14,7 @@ from cowfs.capture import symlinks
 from cowfs.capture.deferred import Deferred
 from cowfs.capture.policy import matcher
 from cowfs.capture.roots import Roots
-from cowfs.patterns import WILDCARD, readings
+from cowfs.protect_patterns import WILDCARD, readings
 from cowfs.tree.nodes import READ, Node, Tree
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC

@@ -5,15 +5,15 @@ import threading
 import time
 from collections.abc import Iterator
 
+from cowfs.capture.edit_runs import Streaks
 from cowfs.capture.editor import Editor
 from cowfs.capture.gate import Gate
-from cowfs.capture.guard import Guard
 from cowfs.capture.kernel import Kernel
-from cowfs.capture.ledger import Ledger, describe_machine
 from cowfs.capture.policy import Policy
+from cowfs.capture.refusals import Guard
 from cowfs.capture.roots import Roots
-from cowfs.capture.sessions import Sessions
-from cowfs.capture.streaks import Streaks
+from cowfs.capture.turns.open_turns import Ledger, describe_machine
+from cowfs.capture.turns.sessions import Sessions
 from cowfs.linux import processes
 from cowfs.settings import Settings
 from cowfs.store.store import Store

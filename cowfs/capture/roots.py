@@ -18,8 +18,8 @@ import msgspec
 
 from cowfs.errors import CowfsError
 from cowfs.linux import filesystems, mounts
-from cowfs.linux.served import refusal as root_refusal
-from cowfs.linux.served import user as user_served
+from cowfs.linux.served_user import refusal as root_refusal
+from cowfs.linux.served_user import user as user_served
 from cowfs.locate import HIDDEN_ROOT_PREFIX, find_mount, is_within
 from cowfs.store import location
 from cowfs.store.records import Decoder, encode

@@ -14,8 +14,8 @@ from cowfs.errors import CowfsError
 _DELEGATED = {
     "hook": ("cowfs.agents.hook", "main"),
     "mcp": ("cowfs.agents.mcp_server", "main"),
-    "install": ("cowfs.agents.install", "main"),
-    "uninstall": ("cowfs.agents.install", "uninstall_main"),
+    "install": ("cowfs.agents.install.command", "main"),
+    "uninstall": ("cowfs.agents.install.command", "uninstall_main"),
     "ui": ("cowfs.web.command", "main"),
 }
 _INTERRUPTED = 130
@@ -64,17 +64,17 @@ def _run_and_report(call: Invocation) -> int:
 
 def _dispatch(call: Invocation) -> int:
     if instruction := os.environ.get("_COWFS_COMPLETE"):
-        from cowfs.cli import completion
+        from cowfs.cli.commands import completion
 
         return completion.answer(instruction)
     call.take_command()
     if call.command in _DELEGATED:
         return delegate(call)
     if call.command in ("begin", "step", "end"):
-        from cowfs.cli import marking
+        from cowfs.cli import quick_turns
 
-        if (params := marking.plain_options(call)) is not None:
-            return marking.mark(call, params)
+        if (params := quick_turns.plain_options(call)) is not None:
+            return quick_turns.mark(call, params)
     from cowfs.cli import parser
 
     return parser.dispatch(call)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from cowfs.cli.terminal import Stream
+from cowfs.cli.output.terminal import Stream
 from cowfs.errors import CowfsError
 from cowfs.locate import current_directory, find_mount, is_within
 
@@ -146,7 +146,7 @@ class Invocation:
 
     def pastable(self, text: str) -> str:
         """Gives each `cowfs ...` in `text` this call's `-C` and `--store`, so it means the same workspace."""
-        from cowfs.cli.phrases import shell_word
+        from cowfs.cli.output.phrases import shell_word
 
         options = [("-C", self._named_directory), ("--store", self.store)]
         prefix = "".join(f"{flag} {shell_word(value)} " for flag, value in options if value)

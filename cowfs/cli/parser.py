@@ -3,8 +3,8 @@
 import click
 
 from cowfs import __version__
-from cowfs.cli.commands import COMMANDS, GROUPS
-from cowfs.cli.declaring import REFS
+from cowfs.cli.command_table import COMMANDS, GROUPS
+from cowfs.cli.decorator import REFS
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import COMMON
 from cowfs.errors import CowfsError

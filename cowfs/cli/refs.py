@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from cowfs.cli.invocation import Invocation
-from cowfs.cli.phrases import shell_word
+from cowfs.cli.output.phrases import shell_word
 from cowfs.errors import CowfsError
 
 _NUMBERED = re.compile(r"#?r?\d+(\.\d+)?|last|@.+", re.IGNORECASE)

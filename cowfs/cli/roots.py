@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from cowfs import api
-from cowfs.cli.phrases import shell_word
+from cowfs.cli.output.phrases import shell_word
 from cowfs.client import Client
 from cowfs.errors import CowfsError
 from cowfs.locate import find_mount, is_within
+from cowfs.protocol import api
 
 _PATH_FIELDS = frozenset({"path", "from", "paths", "quarantined", "still_held", "repository"})
 

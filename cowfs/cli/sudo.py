@@ -13,11 +13,11 @@ from typing import IO, Any
 
 from cowfs.client import Client
 from cowfs.daemon import launch
-from cowfs.daemon.system import asking, copying, places, unit
-from cowfs.daemon.system.places import SystemWorkspace
+from cowfs.daemon.system import broker_client, installation, locations, unit
+from cowfs.daemon.system.locations import SystemWorkspace
 from cowfs.errors import CowfsError
 from cowfs.linux import processes
-from cowfs.linux.served import User
+from cowfs.linux.served_user import User
 from cowfs.locate import find_mount
 from cowfs.store import registry
 
@@ -75,7 +75,7 @@ def set_up(user: User, workspace: str, note_as_enabled: Callable[[], None]) -> l
     system.state_home.mkdir(0o700, exist_ok=True)
     warnings: list[str] = []
     try:
-        copying.install(system.installation)
+        installation.install(system.installation)
         if is_new:
             as_user(user, lambda: _stop_own_daemon(workspace))
         earlier = _take_history(system, user, warnings) if is_new else None
@@ -107,7 +107,7 @@ def _check(system: SystemWorkspace, user: User) -> bool:
             "any user can hard-link any file here, and could then read it through a root daemon",
             "`sudo sysctl fs.protected_hardlinks=1` ends that; put it in /etc/sysctl.d too",
         )
-    for other in places.of_this_user():
+    for other in locations.of_this_user():
         overlaps = Path(workspace).is_relative_to(other.workspace) or Path(other.workspace).is_relative_to(
             workspace
         )
@@ -177,9 +177,9 @@ def _export(workspace: str, archive: IO[bytes]) -> dict[str, object] | None:
 
 
 def _start_broker(system: SystemWorkspace) -> None:
-    if unit.install(system) and not asking.is_answering(system):
+    if unit.install(system) and not broker_client.is_answering(system):
         unit.systemctl("start", unit.unit_name(system.workspace))
-    if not asking.is_answering(system):
+    if not broker_client.is_answering(system):
         nothing = subprocess.DEVNULL
         command = unit.broker_command(system)
         subprocess.run(command, stdin=nothing, stdout=nothing, stderr=nothing, env={}, start_new_session=True)

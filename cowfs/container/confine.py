@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cowfs import api
 from cowfs.container import kernel
 from cowfs.container.aliases import Alias
 from cowfs.linux import binds, namespaces
 from cowfs.locate import is_within
+from cowfs.protocol import api
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from cowfs import api, settings
+from cowfs import settings
 from cowfs.client import Client
 from cowfs.container import guest as guests
 from cowfs.container import kernel
@@ -21,6 +21,7 @@ from cowfs.container.preflight import require_ability_to_mount
 from cowfs.daemon import launch
 from cowfs.errors import CowfsError
 from cowfs.locate import is_within
+from cowfs.protocol import api
 
 
 class Job(NamedTuple):

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Mapping
 from typing import NoReturn
 
-from cowfs.daemon.guardian import Guardian
-from cowfs.daemon.will import Will
+from cowfs.daemon.handover.guardian import Guardian
+from cowfs.daemon.handover.state import Will
 from cowfs.errors import CowfsError
 
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Collection, Mapping
 
 from cowfs.locate import is_within
-from cowfs.service.on_restore import USERS_PATH
+from cowfs.restore.on_restore import USERS_PATH
 
 
 def read_from_underneath(real_directories: Mapping[str, int]) -> None:

@@ -9,15 +9,17 @@ import sys
 from collections.abc import Mapping
 from typing import Any, cast
 
-from cowfs import api, settings
-from cowfs.connection import Connection
-from cowfs.daemon import enabled, succession
-from cowfs.daemon.system import asking, places
+from cowfs import settings
+from cowfs.daemon import enabled
+from cowfs.daemon.handover import next_command
+from cowfs.daemon.system import broker_client, locations
 from cowfs.errors import CowfsError
-from cowfs.linux import served
+from cowfs.linux import served_user
 from cowfs.linux import unmount as kernel
 from cowfs.locate import Mount, find_mount, is_within, mounts
-from cowfs.upgrades import older_daemon
+from cowfs.protocol import api
+from cowfs.protocol.connection import Connection
+from cowfs.protocol.version import older_daemon
 
 
 def is_alive(mount: Mount) -> bool:
@@ -68,8 +70,8 @@ def refuse_if_mounted(workspace: str) -> None:
 def clear_the_way(directory: str) -> str:
     """Returns the real path, with no mount over it."""
     workspace = os.path.realpath(directory)
-    if (system := places.holding(workspace)) and system.workspace == workspace:
-        raise served.refusal("a daemon in the foreground")  # It would start a second history.
+    if (system := locations.holding(workspace)) and system.workspace == workspace:
+        raise served_user.refusal("a daemon in the foreground")  # It would start a second history.
     if (mount := find_mount(workspace)) and not is_alive(mount):
         clear_dead_mount(mount)
     refuse_if_mounted(workspace)
@@ -124,9 +126,9 @@ def start(
 def mount(directory: str, flags: Mapping[str, object], *, transient: bool = False) -> api.Status:
     """Over a live mount with the same settings it changes nothing, except that a `run` no longer ends it."""
     workspace = os.path.realpath(directory)
-    if (system := places.holding(workspace)) and system.workspace == workspace:
+    if (system := locations.holding(workspace)) and system.workspace == workspace:
         settings.from_flags(flags)  # A mistake is named before root is asked.
-        return cast(api.Status, asking.ask(system, "mount", {"flags": flags, "transient": transient}))
+        return cast(api.Status, broker_client.ask(system, "mount", {"flags": flags, "transient": transient}))
     if not transient and (found := find_mount(workspace)) and found.workspace == workspace:
         wanted = dataclasses.asdict(settings.load(workspace, flags))
         try:
@@ -166,12 +168,12 @@ def restart(directory: str, flags: Mapping[str, object]) -> api.Status:
     """Replaces the daemon with one of this installation, and returns once that serves."""
     mount = _mount_over(directory)
     variables = {name: value for name, value in os.environ.items() if name.startswith("COWFS_")}
-    if places.holding(mount.workspace):
-        variables = {served.PREFERENCES_VARIABLE: asking.preferences(mount.workspace)}
+    if locations.holding(mount.workspace):
+        variables = {served_user.PREFERENCES_VARIABLE: broker_client.preferences(mount.workspace)}
     order = {
         "flags": enabled.with_flags(mount.workspace, flags),
         "variables": variables,
-        "installation": succession.this_installation(),
+        "installation": next_command.this_installation(),
     }
     with contextlib.closing(Connection(mount)) as connection:
         _call(connection, "restart", order)

@@ -14,30 +14,30 @@ from typing import Any, NoReturn
 
 import trio
 
-from cowfs import api
-from cowfs.capture import standing
-from cowfs.daemon import imports, launch, opening, succession
-from cowfs.daemon.guardian import Guardian
-from cowfs.daemon.life import Daemon, covered, exit_now
-from cowfs.daemon.logbook import Logbook
-from cowfs.daemon.resettling import settings_of
-from cowfs.daemon.resuming import resume_workspace
+from cowfs.agents.methods import METHODS as AGENT_METHODS
+from cowfs.daemon import imports, launch, opening
+from cowfs.daemon.handover import claims, next_command
+from cowfs.daemon.handover.guardian import Guardian
+from cowfs.daemon.handover.resume import resume_workspace
+from cowfs.daemon.handover.state import Will
+from cowfs.daemon.lifecycle import Daemon, covered, exit_now
+from cowfs.daemon.log import Logbook
+from cowfs.daemon.reconfigure import settings_of
 from cowfs.daemon.server import Server, listen
-from cowfs.daemon.will import Will
-from cowfs.dialogue.methods import METHODS as AGENT_METHODS
 from cowfs.errors import CowfsError
-from cowfs.fs import inheritance
+from cowfs.fs.handover import takeover
 from cowfs.fs.mount import Mount
-from cowfs.linux import descriptors, libc, served
+from cowfs.linux import descriptors, libc, served_user
 from cowfs.linux.isolated import IsolatedThreads
-from cowfs.linux.keepsake import Keepsake
+from cowfs.linux.memfd import Keepsake
 from cowfs.linux.threads import inside_the_mount
 from cowfs.locate import is_within
-from cowfs.service import params, roots
-from cowfs.service.dispatch import Method, Service
-from cowfs.service.workspace import Peer, Workspace
+from cowfs.protocol import api, params
+from cowfs.rpc import roots
+from cowfs.rpc.dispatch import Method, Service
 from cowfs.settings import Settings
 from cowfs.store import location
+from cowfs.workspace.workspace import Peer, Workspace
 
 OnReady = Callable[[api.Status], None]
 _GIL_SWITCH_SECONDS = 0.0005
@@ -135,11 +135,11 @@ def start(will: Will, guardian: Guardian, on_ready: OnReady) -> NoReturn:
         roots.serve(workspace, settings.also)
         will.store = workspace.store.directory
         logbook = Logbook(will.store)
-        will.command = succession.command(succession.this_installation(), covered(workspace))
+        will.command = next_command.command(next_command.this_installation(), covered(workspace))
         imports.read_from_underneath(covered(workspace))
         _prepare_process(workspace)
         will.socket = _socket_path(path, will.store, settings)
-        listener = listen(will.socket, user.uid if (user := served.user()) else settings.guest_uid)
+        listener = listen(will.socket, user.uid if (user := served_user.user()) else settings.guest_uid)
         undo.callback(os.unlink, will.socket)
         workspace.recorder.kernel = mount = Mount(workspace.recorder, will.socket)
         undo.pop_all()
@@ -182,7 +182,7 @@ def carry_on(will: Will, guardian: Guardian) -> NoReturn:
         if will.strikes:
             log.warning("the daemon died, and a new one carries on")
         gc.disable()  # It would walk the growing tree again and again while every caller waits.
-        inherited = inheritance.sort_out(will.device, will.descriptors, others, will.stuck_threads)
+        inherited = takeover.sort_out(will.device, will.descriptors, others, will.stuck_threads)
         workspace = resume_workspace(will, inherited.files)
         workspace.recorder.kernel = mount = Mount(workspace.recorder, will.socket, inherited)
         _prepare_process(workspace)
@@ -204,7 +204,7 @@ def _run(
 ) -> NoReturn:
     if will.descriptors:
         keepsake = Keepsake(will.descriptors["standing"])
-        workspace.on_boundary = lambda: keepsake.put(standing.describe(workspace.ledger, workspace.sessions))
+        workspace.on_boundary = lambda: keepsake.put(claims.describe(workspace.ledger, workspace.sessions))
     daemon = Daemon(workspace, mount, will, guardian)
     service = Service(workspace, AGENT_METHODS)
     service.methods |= {

@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from cowfs import settings as configuration
+from cowfs.agents.methods import METHODS as AGENT_METHODS
 from cowfs.capture.recorder import Recorder
-from cowfs.connection import Connection
 from cowfs.daemon import launch, opening
-from cowfs.daemon.system import asking, places
-from cowfs.dialogue.methods import METHODS as AGENT_METHODS
+from cowfs.daemon.system import broker_client, locations
 from cowfs.errors import CowfsError
 from cowfs.locate import Mount, find_mount, is_within
-from cowfs.service.dispatch import Service, is_a_restore
-from cowfs.service.history_lock import Abandoned
-from cowfs.service.workspace import Peer, Workspace
+from cowfs.protocol.connection import Connection
+from cowfs.rpc.dispatch import Service, is_a_restore
 from cowfs.settings import Settings
 from cowfs.store import location
 from cowfs.store.directory import Requests
+from cowfs.workspace.history_lock import Abandoned
+from cowfs.workspace.workspace import Peer, Workspace
 
 _SYNC_SECONDS = 0.4
 _ONLY_READING = frozenset(
@@ -56,9 +56,9 @@ def call(
     caller: Peer | None = None,
 ) -> Any:
     """Where root keeps the history, its broker makes this call instead, and names us as the `caller`."""
-    system = places.holding(directory)
+    system = locations.holding(directory)
     if system and (store is None or is_within(store, str(system.folder))):
-        return asking.ask(system, method, params, on_progress)
+        return broker_client.ask(system, method, params, on_progress)
     peer = Peer(caller.pid, caller.uid) if caller else Peer(os.getpid(), os.geteuid())
     if on_progress:
         peer.progress = on_progress

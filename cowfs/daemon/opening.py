@@ -9,15 +9,15 @@ from collections.abc import Callable
 
 from cowfs.capture.recorder import Recorder
 from cowfs.errors import CowfsError
-from cowfs.history import mending, recovery, unmounted
-from cowfs.linux import served
+from cowfs.history import unmounted
+from cowfs.linux import served_user
 from cowfs.locate import is_within
-from cowfs.service import folding
-from cowfs.service.applying import recover_workspace
-from cowfs.service.workspace import Workspace
+from cowfs.restore.transaction import recover_workspace
 from cowfs.settings import Settings, config_path, state_home
 from cowfs.store import location, registry
 from cowfs.store.store import Store
+from cowfs.upkeep import chunking, recovery, repair
+from cowfs.workspace.workspace import Workspace
 
 # Those that say what is kept and what is shown, as against how to mount.
 _LASTING_SETTINGS = (
@@ -35,7 +35,7 @@ def open_directory(path: str) -> int:
         ) from None
     try:
         if not is_within(path, state_home()):
-            served.require_users_directory(fd, path)
+            served_user.require_users_directory(fd, path)
     except CowfsError:
         os.close(fd)
         raise
@@ -85,8 +85,8 @@ def _put_right(workspace: Workspace) -> None:
     workspace.recorder.gate.loans.repay()
     with workspace.reading() as reader:
         recovery.account_for_lost_writes(store, reader.live, workspace.recorder.machine)
-        if mending.needs_mending(store):
-            mending.mend(store, reader.live, workspace.lock)
+        if repair.needs_mending(store):
+            repair.mend(store, reader.live, workspace.lock)
     recover_workspace(workspace)
 
 
@@ -127,6 +127,6 @@ def as_last_mounted(store: Store, present: Settings) -> Settings:
 
 def close_workspace(workspace: Workspace) -> None:
     with contextlib.suppress(OSError, CowfsError):
-        folding.fold_everything(workspace)
+        chunking.fold_everything(workspace)
     workspace.store.close()
     workspace.recorder.tree.close()

@@ -20,10 +20,10 @@ from typing import Any
 
 import cowfs
 from cowfs.errors import CowfsError
-from cowfs.linux import served
-from cowfs.service.dispatch import Service
-from cowfs.service.labels import masked_at_once
-from cowfs.service.workspace import Peer, forbidden
+from cowfs.linux import served_user
+from cowfs.review.masking import masked_at_once
+from cowfs.rpc.dispatch import Service
+from cowfs.workspace.workspace import Peer, forbidden
 
 MAX_MESSAGE = 1 << 20
 MAX_NESTING = 16
@@ -253,7 +253,7 @@ class Server:
 
     def _admit(self, peer: Peer) -> None:
         guest = self._workspace.settings.guest_uid
-        user = served.user()
+        user = served_user.user()
         if peer.uid not in (0, os.geteuid(), guest, user and user.uid):
             raise forbidden(f"user {peer.uid} may not use this workspace's socket")
         if sum(each.peer.uid == peer.uid for each in self._clients.copy()) >= MAX_CONNECTIONS:

@@ -17,9 +17,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from cowfs.capture.deferred import Deferred
 from cowfs.capture.recorder import Recorder
 from cowfs.fs import protocol as wire
-from cowfs.fs import unanswered
-from cowfs.fs.charade import Charade
+from cowfs.fs.cache.noop_filesystem import Charade
 from cowfs.fs.handlers import Answer, Body, Handler, Handlers, entry
+from cowfs.fs.handover import unanswered
 from cowfs.fs.passthrough import Caller, Passthrough, errno_of
 from cowfs.fs.protocol import IN_HEADER, OUT_HEADER, Feature, Opcode
 from cowfs.linux import libc

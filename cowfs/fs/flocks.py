@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from cowfs.capture.recorder import Recorder
-from cowfs.linux import libc, served
+from cowfs.linux import libc, served_user
 from cowfs.linux.threads import inside_the_mount
 
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
@@ -34,7 +34,7 @@ class FlockMirrors:
         """Each is absolute, or relative to the workspace. The mount must be served."""
         for path in paths:
             with contextlib.suppress(OSError), inside_the_mount():
-                with served.without_symlinks(
+                with served_user.without_symlinks(
                     os.path.normpath(os.path.join(self._recorder.path, path))
                 ) as exactly:
                     fd = os.open(exactly, _FLAGS | os.O_NOFOLLOW)

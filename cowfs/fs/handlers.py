@@ -7,7 +7,7 @@ from stat import S_IFDIR, S_IFLNK
 
 from cowfs.capture.editor import OMIT
 from cowfs.fs import protocol as wire
-from cowfs.fs import unanswered
+from cowfs.fs.handover import unanswered
 from cowfs.fs.passthrough import Caller, Passthrough
 from cowfs.fs.protocol import ENTRY_OUT, IO_IN, Opcode
 from cowfs.linux import libc

@@ -13,20 +13,21 @@ import trio
 from cowfs.capture.kernel import Kernel, Touched
 from cowfs.capture.recorder import Recorder
 from cowfs.errors import CowfsError
-from cowfs.fs import annexes, unanswered
+from cowfs.fs import extra_mounts
 from cowfs.fs.accelerator import REQUEST_BYTES, Accelerator, Unsupported
-from cowfs.fs.charade import Charade
+from cowfs.fs.cache.invalidate import Invalidator
+from cowfs.fs.cache.noop_filesystem import Charade
+from cowfs.fs.cache.replay import Replayer
+from cowfs.fs.cache.watcher import Watcher
 from cowfs.fs.flocks import FlockMirrors
-from cowfs.fs.inheritance import Inheritance, Takeover
-from cowfs.fs.invalidate import Invalidator
-from cowfs.fs.nested import NestedMounts, note_gaps
+from cowfs.fs.handover import unanswered
+from cowfs.fs.handover.node_table import Roll
+from cowfs.fs.handover.takeover import Inheritance, Takeover
+from cowfs.fs.inner_mounts import NestedMounts, note_gaps
 from cowfs.fs.outward_links import OutwardLinks
 from cowfs.fs.passthrough import Passthrough
-from cowfs.fs.pyfuse_door import PyfuseDoor
-from cowfs.fs.replay import Replayer
-from cowfs.fs.roll import Roll
-from cowfs.fs.watch import Watcher
-from cowfs.linux import libc, served
+from cowfs.fs.pyfuse_server import PyfuseDoor
+from cowfs.linux import libc, served_user
 from cowfs.linux.isolated import IsolatedThreads
 from cowfs.linux.threads import inside_the_mount
 from cowfs.linux.unmount import unmount
@@ -79,7 +80,7 @@ class Mount(Kernel):
         self._outward = OutwardLinks(recorder, self.serves)
         fs = Passthrough(recorder, self.watcher)
         fs.on_readlink = self._outward.note
-        self._annexes = annexes.Annexes(recorder, fs, self._charade)
+        self._annexes = extra_mounts.Annexes(recorder, fs, self._charade)
         self.on_annex: Callable[[Callable[[], None]], None] = lambda serve: None
         self._door = self._take_over(fs, inherited) if inherited else self._open_a_door(fs)
         self.is_accelerated = isinstance(self._door, Accelerator)
@@ -158,7 +159,7 @@ class Mount(Kernel):
         except Unsupported as reason:
             raise CowfsError("mount_failed", f"the accelerator cannot run: {reason}") from None
         doors = {door: inherited.descriptors["request"]}
-        for annex in filter(annexes.is_mounted, annexes.inherited(inherited.descriptors)):
+        for annex in filter(extra_mounts.is_mounted, extra_mounts.inherited(inherited.descriptors)):
             doors[self._annexes.attach(annex)] = annex.request
         self._takeover = Takeover(self._recorder, self.watcher, doors, inherited)
         return door
@@ -203,7 +204,7 @@ class Mount(Kernel):
     def _mount(self, operations: PyfuseDoor) -> None:
         path, options = self._recorder.path, {*self._options(), "subtype=cowfs"}
         # Root mounts on the directory that was checked, as its user could make the path a symlink.
-        target = f"/proc/self/fd/{self._recorder.tree.root.fd}" if served.user() else path
+        target = f"/proc/self/fd/{self._recorder.tree.root.fd}" if served_user.user() else path
         with open(libc.memfd_create(b"stderr"), "rb") as said:
             try:
                 with _stderr_into(said.fileno()):

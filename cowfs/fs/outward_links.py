@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from cowfs.capture.policy import THROUGH_SYMLINK, THROUGH_SYMLINK_UNSEARCHED
 from cowfs.capture.recorder import Recorder
-from cowfs.fs.nested import MOST_SEARCHED, WITHOUT_FILES, ctimes_beneath
-from cowfs.linux import mounts, served
+from cowfs.fs.inner_mounts import MOST_SEARCHED, WITHOUT_FILES, ctimes_beneath
+from cowfs.linux import mounts, served_user
 from cowfs.locate import FILESYSTEM_TYPE, is_within
 from cowfs.tree.nodes import Node
 
@@ -73,7 +73,7 @@ class OutwardLinks:
         with self._recorder.lock:
             return list(self._links.values())
 
-    @served.users_rights()
+    @served_user.users_rights()
     def gaps(self, links: Sequence[_Link]) -> list[tuple[str, bytes]]:
         """What has changed behind these since the last call. The way there may lead through the mount."""
         table, budget, found = mounts.table(), MOST_SEARCHED, []

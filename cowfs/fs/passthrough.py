@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from cowfs.capture import privileges
 from cowfs.capture.recorder import Recorder
 from cowfs.fs import trash
-from cowfs.fs.watch import Watcher
+from cowfs.fs.cache.watcher import Watcher
 from cowfs.linux import filesystems, libc
 from cowfs.tree.hidden_names import is_hidden
 from cowfs.tree.listings import Listings

@@ -11,7 +11,7 @@ from stat import S_IFREG
 
 from cowfs.capture.deferred import Deferred
 from cowfs.capture.editor import Editor
-from cowfs.capture.ledger import OpenStep
+from cowfs.capture.turns.open_turns import OpenStep
 from cowfs.tree.nodes import Node, Tree
 
 _TRASH = re.compile(rb"\.Trash-\d+")

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from cowfs.store import stopping
+from cowfs.store import cancellation
 from cowfs.store.records import ROOT, Change, Object, Place, damaged
 from cowfs.store.store import Store
 
@@ -125,7 +125,7 @@ class Chains:
         return made or self.object(oid).last_place
 
     def path(self, place: Place, point: int) -> bytes:
-        stopping.check()
+        cancellation.check()
         directory, name = place
         if directory == ROOT:
             return name

@@ -14,7 +14,7 @@ import msgspec
 
 from cowfs import units
 from cowfs.history.reader import Reader
-from cowfs.history.sites import Survey
+from cowfs.history.unit_locations import Survey
 from cowfs.store.records import Change, Place, StepId, block_count
 from cowfs.text.rebuildable import VENV_CONFIG
 

@@ -5,12 +5,12 @@ from stat import S_IFREG
 from typing import Any
 
 from cowfs.capture.policy import UNCERTAIN
-from cowfs.history.attempts import Attempts
 from cowfs.history.chains import NOW, Chains
-from cowfs.history.deltas import Delta, Side, net
+from cowfs.history.displayed_changes import kinds, told
 from cowfs.history.live import Live
+from cowfs.history.net_changes import Delta, Side, net
+from cowfs.history.partial_undos import Attempts
 from cowfs.history.refs import Work
-from cowfs.history.telling import kinds, told
 from cowfs.history.versions import Version, Versions
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change, Gap, Place, Step, StepId, Summary

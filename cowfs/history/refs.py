@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from cowfs.capture.ledger import step_ref, turn_ref
+from cowfs.capture.turns.open_turns import step_ref, turn_ref
 from cowfs.errors import CowfsError
 from cowfs.store.records import Checkpoint, Step, Turn
 from cowfs.store.store import Store

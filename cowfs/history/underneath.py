@@ -7,9 +7,9 @@ import os
 from collections.abc import Container, Iterator, Sequence
 from stat import S_IFDIR
 
-from cowfs.capture import sightings
+from cowfs.capture import outside_changes
+from cowfs.capture.outside_changes import Sighting
 from cowfs.capture.policy import Policy
-from cowfs.capture.sightings import Sighting
 from cowfs.history.reader import Reader, is_under
 from cowfs.history.rebuildable import Rebuildable
 from cowfs.store.records import Change
@@ -24,7 +24,7 @@ def changed_since(
 ) -> list[tuple[bytes, str]]:
     """The arguments are those of `unmounted.changed_since`."""
     since = int(when * 1e9)
-    seen = [each for each in sightings.since(reader.store, point) if each.ctime > since]
+    seen = [each for each in outside_changes.since(reader.store, point) if each.ctime > since]
     found = dict.fromkeys(_edited_before_being_recorded(reader, point, since, seen), CHANGED)
     for each in seen:
         is_new = each.created > since

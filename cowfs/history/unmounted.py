@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Container, Iterator, Sequence
 from stat import S_IFDIR, S_ISDIR
 
-from cowfs.capture import sightings
+from cowfs.capture import outside_changes
 from cowfs.capture.policy import Policy
 from cowfs.errors import CowfsError
 from cowfs.history.live import Live
@@ -56,7 +56,7 @@ def spans(store: Store) -> Iterator[Unmounted]:
 def forget_before(store: Store, point: int) -> None:
     for key, _ in list(store.tables.scan(_KEYS, _KEYS + point.to_bytes(8))):
         store.tables.stage(key, None)
-    sightings.forget_before(store, point)
+    outside_changes.forget_before(store, point)
 
 
 class _Periods:

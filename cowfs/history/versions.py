@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from stat import S_IFDIR, S_IFLNK, S_IFREG
 from struct import Struct
 
-from cowfs.capture import spans
-from cowfs.capture.spans import Spans
+from cowfs.capture import block_ranges
+from cowfs.capture.block_ranges import Spans
 from cowfs.history.chains import Chains
 from cowfs.history.live import CHANGED_UNDERNEATH, Live
-from cowfs.store import stopping
+from cowfs.store import cancellation
 from cowfs.store.chunks import Chunks, Unavailable
 from cowfs.store.held import MISSING
 from cowfs.store.records import BLOCK, HASH_SIZE, Change, Extent, Meta, Xattrs, block_count
@@ -92,11 +92,11 @@ class Content:
 
     def take_from(self, extent: Extent, blocks: Iterable[tuple[int, bytes]] | None = None) -> None:
         blocks = extent.blocks() if blocks is None else blocks
-        taken = spans.take(self.in_file, extent.first, extent.end)
+        taken = block_ranges.take(self.in_file, extent.first, extent.end)
         if taken == [(extent.first, extent.end)]:
             self.stored.update(blocks)
         elif taken:
-            self.stored.update(each for each in blocks if spans.overlap(taken, each[0], each[0] + 1))
+            self.stored.update(each for each in blocks if block_ranges.overlap(taken, each[0], each[0] + 1))
 
     def take_rest_from(self, later: "Content") -> bool:
         """`later` is a version from before which nothing else was saved. False if it is too short to help."""
@@ -104,9 +104,11 @@ class Content:
             return False
         wanted = self.in_file
         self.stored.update(
-            each for each in later.stored.items() if spans.overlap(wanted, each[0], each[0] + 1)
+            each for each in later.stored.items() if block_ranges.overlap(wanted, each[0], each[0] + 1)
         )
-        self.in_file = [span for first, end in wanted for span in spans.overlap(later.in_file, first, end)]
+        self.in_file = [
+            span for first, end in wanted for span in block_ranges.overlap(later.in_file, first, end)
+        ]
         if self.in_file:
             self.node, self.seen = later.node, later.seen
         return True
@@ -125,7 +127,7 @@ class Versions:
 
     def content(self, version: Version) -> Content:
         """Raises Unavailable. Reads no contents, so a damaged chunk shows only later."""
-        stopping.check()
+        cancellation.check()
         content = Content(version.meta.size if version.kind == S_IFREG else 0)
         change = version.change
         if version.data is not None:
@@ -155,7 +157,7 @@ class Versions:
             if not skip_saved:
                 saved = change.before_blocks
                 if change.why_unsaved and (
-                    not saved or spans.overlap(content.in_file, saved.first, saved.end)
+                    not saved or block_ranges.overlap(content.in_file, saved.first, saved.end)
                 ):
                     raise Unavailable(change.why_unsaved)
                 if saved:
@@ -234,7 +236,7 @@ class Versions:
         return stored is not None and links_up(stored.after, seen)
 
     def block(self, content: Content, number: int) -> bytes:
-        stopping.check()
+        cancellation.check()
         length = max(0, min(BLOCK, content.size - number * BLOCK))
         if content.data is not None:
             data = content.data[number * BLOCK : number * BLOCK + BLOCK]
@@ -242,7 +244,7 @@ class Versions:
             data = (
                 self._chunks.read(name) if len(name) == HASH_SIZE else self._held_block(*_HANDLE.unpack(name))
             )
-        elif content.node and content.seen and spans.overlap(content.in_file, number, number + 1):
+        elif content.node and content.seen and block_ranges.overlap(content.in_file, number, number + 1):
             data = self._live.read(content.node, number, content.seen)
         else:
             data = b""
@@ -265,7 +267,7 @@ class Versions:
             where = list(one.in_file)
             if one.node is not None and one.node is other.node:
                 for first, end in other.in_file:
-                    spans.take(where, first, end)
+                    block_ranges.take(where, first, end)
             candidates.update(self._in_file(one, where))
         blocks = block_count(wanted.size)
         for number in sorted(candidates):

@@ -9,7 +9,7 @@ import os
 import struct
 from collections.abc import Callable, Iterable, Sequence
 
-from cowfs.linux import libc, served
+from cowfs.linux import libc, served_user
 from cowfs.linux.holders import sees_every_process
 from cowfs.linux.isolated import IsolatedThreads
 from cowfs.linux.leases import can_lease
@@ -33,7 +33,7 @@ def holder_of(fd: int) -> int | None:
 
 def _holds_for(path: bytes, test: Callable[[int], bool]) -> bool:
     try:
-        with served.without_symlinks(os.fsdecode(path)) as exactly:
+        with served_user.without_symlinks(os.fsdecode(path)) as exactly:
             fd = os.open(exactly, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError:
         return False

@@ -6,7 +6,7 @@ import os
 import subprocess
 
 from cowfs.errors import CowfsError
-from cowfs.linux import binds, libc, processes, served
+from cowfs.linux import binds, libc, processes, served_user
 from cowfs.linux.mounts import MountPoint
 from cowfs.locate import find_mount, is_within
 
@@ -43,7 +43,7 @@ def _is_in_use(mount: MountPoint) -> bool:
 
 
 def _umount(path: str, flags: int) -> None:
-    with served.without_symlinks(path) as exactly:
+    with served_user.without_symlinks(path) as exactly:
         libc.umount(exactly, flags | _UMOUNT_NOFOLLOW)
 
 
@@ -54,7 +54,7 @@ def _unmount_one(path: str, lazily: bool) -> bool:
     except OSError as error:
         if error.errno == errno.EBUSY:
             return False
-        if served.user():
+        if served_user.user():
             raise  # fusermount3 would take the path as it now is.
     try:
         command = ["fusermount3", "-uz" if lazily else "-u", "--", path]

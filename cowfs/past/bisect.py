@@ -4,25 +4,26 @@ import shlex
 from collections.abc import Callable
 
 from cowfs.errors import CowfsError
-from cowfs.past import execute, results
-from cowfs.past.entering import NO_SUCH_DIRECTORY
+from cowfs.past import execute
+from cowfs.past.exec_child import NO_SUCH_DIRECTORY
 from cowfs.past.state import State
+from cowfs.protocol import past_results
 
 Ref = int | str
-OnTrial = Callable[[results.Trial], None]
+OnTrial = Callable[[past_results.Trial], None]
 _SKIP = 125
 _FILES_LISTED = 100
 _START = -1  # the state before the first candidate
 
 
 class _Search:
-    def __init__(self, client: results.Service, command: execute.Command, on_trial: OnTrial) -> None:
+    def __init__(self, client: past_results.Service, command: execute.Command, on_trial: OnTrial) -> None:
         self._client, self._command, self._on_trial = client, command, on_trial
-        self.trials: list[results.Trial] = []
+        self.trials: list[past_results.Trial] = []
 
-    def test(self, state: State, label: str, left: int) -> results.Trial:
+    def test(self, state: State, label: str, left: int) -> past_results.Trial:
         title = state.description["title"]
-        trial: results.Trial = {
+        trial: past_results.Trial = {
             "state": title,
             "label": label,
             "left": left,
@@ -47,7 +48,9 @@ class _Search:
         self._on_trial(trial)
         return trial
 
-    def narrow(self, steps: list[results.Candidate], tested: dict[int, results.Trial]) -> tuple[int, int]:
+    def narrow(
+        self, steps: list[past_results.Candidate], tested: dict[int, past_results.Trial]
+    ) -> tuple[int, int]:
         """The last state that passes and the first that fails. Any between them had to be skipped."""
         good, bad = _START, len(steps) - 1
         while untested := [index for index in range(good + 1, bad) if index not in tested]:
@@ -60,13 +63,17 @@ class _Search:
 
 
 def bisect(
-    client: results.Service, command: execute.Command, good: Ref | None, bad: Ref | None, on_trial: OnTrial
-) -> results.Bisected:
+    client: past_results.Service,
+    command: execute.Command,
+    good: Ref | None,
+    bad: Ref | None,
+    on_trial: OnTrial,
+) -> past_results.Bisected:
     search = _Search(client, command, on_trial)
     # The newer end is opened first, so that steps made from now on are no part of the search.
     with State.of(client, bad, after=True) as newest:
         ends = {"good": good, "bad": bad}
-        steps: list[results.Candidate] = client.call("state.between", ends)["steps"]
+        steps: list[past_results.Candidate] = client.call("state.between", ends)["steps"]
         steps = [step for step in steps if step["first"] < newest.description["view"]["point"]]
         if not steps:
             raise CowfsError(
@@ -80,7 +87,7 @@ def bisect(
     suspects = steps[last_good + 1 : first_bad + 1]
     is_certain = len(suspects) == 1 and tested[last_good]["verdict"] == "good"
     gaps = [gap for index in (last_good, first_bad) for gap in tested[index]["gaps"]]
-    result: results.Bisected = {
+    result: past_results.Bisected = {
         "outcome": "done" if is_certain and not gaps else "partial",
         "ref": None,
         "label": "",
@@ -100,7 +107,7 @@ def bisect(
     return result
 
 
-def _require(trial: results.Trial, verdict: str) -> results.Trial:
+def _require(trial: past_results.Trial, verdict: str) -> past_results.Trial:
     """An oldest state that cannot be tested only leaves its first step in doubt."""
     if trial["verdict"] == verdict or (trial["verdict"], verdict) == ("skip", "good"):
         return trial
@@ -123,7 +130,10 @@ def _require(trial: results.Trial, verdict: str) -> results.Trial:
 
 
 def _describe(
-    client: results.Service, result: results.Bisected, steps: list[results.Candidate], index: int
+    client: past_results.Service,
+    result: past_results.Bisected,
+    steps: list[past_results.Candidate],
+    index: int,
 ) -> None:
     step = steps[index]
     stat = client.call("diff", {"ref": step["ref"], "stat": True, "fold": True, "limit": _FILES_LISTED})

@@ -10,8 +10,8 @@ from itertools import filterfalse, groupby
 from stat import S_IMODE, S_ISDIR, S_ISGID, S_ISLNK, S_ISREG, S_ISUID
 
 from cowfs.errors import CowfsError
-from cowfs.past import results
 from cowfs.past.state import Entry, State, read_xattrs
+from cowfs.protocol import past_results
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _SOURCE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
@@ -23,13 +23,13 @@ _READ_BYTES = 4 << 20
 
 
 def checkout(
-    client: results.Service,
+    client: past_results.Service,
     ref: int | str,
     directory: str,
     after: bool = False,
     further_roots: bool = False,
     on_progress: Callable[[int, int], None] | None = None,
-) -> results.Checkout:
+) -> past_results.Checkout:
     _require_empty(directory)
     with State.of(client, ref, after) as state:
         roots = state.description["roots"] if further_roots else state.description["roots"][:1]
@@ -246,7 +246,7 @@ class _Writer:
             del waiting[: len(pieces) - bool(offset)]
             self._progress(self.count - len(waiting), 0)
 
-    def _write_piece(self, entry: Entry, piece: results.StatePiece) -> None:
+    def _write_piece(self, entry: Entry, piece: past_results.StatePiece) -> None:
         above, _, name = entry.path.rpartition(b"/")
         with self._opened(above) as target:
             self.at = entry.path

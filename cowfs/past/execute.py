@@ -16,8 +16,8 @@ from typing import IO, NamedTuple
 
 from cowfs.errors import CowfsError
 from cowfs.locate import is_within
-from cowfs.past import results
 from cowfs.past.state import State
+from cowfs.protocol import past_results
 
 File = int | IO[bytes] | None
 _PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -41,7 +41,7 @@ class Ran(NamedTuple):
     error: CowfsError | None  # why it never started
 
 
-def run(client: results.Service, state: State, command: Command) -> Ran:
+def run(client: past_results.Service, state: State, command: Command) -> Ran:
     """The gaps that the command meets are added to `state`."""
     if not command.words:
         raise CowfsError("usage", "there is no command to run", "give it after `--`")
@@ -57,7 +57,7 @@ def run(client: results.Service, state: State, command: Command) -> Ran:
             job: dict[str, object] = {"scratch": scratch, "roots": roots, "directory": command.directory}
             job |= {"channel": other.fileno(), "errors": tell}
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "cowfs.past.entering", json.dumps(job), *command.words],
+                [sys.executable, "-P", "-m", "cowfs.past.exec_child", json.dumps(job), *command.words],
                 cwd="/",
                 stdin=command.stdin,
                 stdout=command.stdout,
@@ -88,11 +88,11 @@ def _scratch(roots: Sequence[str]) -> Iterator[str]:
 
 @contextmanager
 def _viewer(
-    client: results.Service, state: State, channel: int, met: IO[bytes]
+    client: past_results.Service, state: State, channel: int, met: IO[bytes]
 ) -> Iterator[subprocess.Popen[bytes]]:
     job = {"directory": client.directory, "store": client.store, "state": {**state.description, "gaps": []}}
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", "cowfs.daemon.viewer", str(channel)],
+        [sys.executable, "-P", "-m", "cowfs.daemon.past_process", str(channel)],
         cwd="/",
         stdin=subprocess.PIPE,
         stdout=met,
@@ -150,14 +150,16 @@ def survey(state: State) -> None:
         waiting += (entry for entry in entries if S_ISDIR(entry.info.st_mode))
 
 
-def execute(client: results.Service, ref: int | str, after: bool, command: Command) -> results.Executed:
+def execute(
+    client: past_results.Service, ref: int | str, after: bool, command: Command
+) -> past_results.Executed:
     with State.of(client, ref, after, assess=True) as state:
         if state.description["was_unmounted"]:
             survey(state)
         status, error = run(client, state, command)
         if error and status == 125:
             raise error
-        result: results.Executed = {
+        result: past_results.Executed = {
             "status": status,
             "state": state.description["title"],
             "gaps": state.problems(),

@@ -13,10 +13,9 @@ from itertools import accumulate
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 from typing import Any, NamedTuple, Self
 
-from cowfs import api
 from cowfs.errors import CowfsError
 from cowfs.linux import pins
-from cowfs.past import results
+from cowfs.protocol import api, past_results
 
 _FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _PATHS_PER_CALL = 1000
@@ -73,7 +72,7 @@ def read_xattrs(fd: int) -> dict[bytes, bytes]:
 
 
 class State:
-    def __init__(self, client: results.Service, description: results.OpenState) -> None:
+    def __init__(self, client: past_results.Service, description: past_results.OpenState) -> None:
         self._client = client
         self.description = description
         self.gaps: dict[tuple[str, str], None] = {}  # paths and reasons, of all that was looked at
@@ -97,7 +96,9 @@ class State:
                     self._roots[os.fsencode(root["name"])] = fd
 
     @classmethod
-    def of(cls, client: results.Service, ref: int | str | None, after: bool, assess: bool = False) -> Self:
+    def of(
+        cls, client: past_results.Service, ref: int | str | None, after: bool, assess: bool = False
+    ) -> Self:
         """With no `ref`, the present. Eviction spares the state until it is closed."""
         return cls(client, client.call("state.open", {"ref": ref, "after": after, "assess": assess}))
 
@@ -136,10 +137,10 @@ class State:
             yield from (_entry(path, each) for path, each in zip(batch, answers, strict=True) if each)
             paths = paths[len(batch) :]
 
-    def read(self, paths: Sequence[bytes], offset: int, length: int) -> list[results.StatePiece]:
+    def read(self, paths: Sequence[bytes], offset: int, length: int) -> list[past_results.StatePiece]:
         """A piece of each of the first few of them."""
         named = [os.fsdecode(path) for path in _batch(paths)]
-        pieces: list[results.StatePiece] = self._call("read", paths=named, offset=offset, length=length)[
+        pieces: list[past_results.StatePiece] = self._call("read", paths=named, offset=offset, length=length)[
             "pieces"
         ]
         return pieces
@@ -245,7 +246,7 @@ def _batch(paths: Sequence[bytes]) -> Sequence[bytes]:
     return paths[: max(1, sum(size <= _PATH_BYTES_PER_CALL for size in sizes))]
 
 
-def _entry(path: bytes, answer: results.StateEntry) -> Entry:
+def _entry(path: bytes, answer: past_results.StateEntry) -> Entry:
     live = answer["live"]
     entry = Entry(path, Stat(*answer["stat"]), os.fsencode(live["path"]) if live else None)
     if live:

@@ -8,12 +8,12 @@ from operator import attrgetter
 from stat import S_IFDIR
 from typing import NamedTuple
 
-from cowfs import api
 from cowfs.history.deleted_trees import DeletedTrees, Gone
-from cowfs.history.deltas import Kind
 from cowfs.history.live import Entry
+from cowfs.history.net_changes import Kind
 from cowfs.history.reader import is_under
 from cowfs.history.versions import Content, Version
+from cowfs.protocol import api
 from cowfs.store.records import Place
 from cowfs.tree.nodes import Node
 

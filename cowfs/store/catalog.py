@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from cowfs.errors import CowfsError
-from cowfs.store import stopping
+from cowfs.store import cancellation
 from cowfs.store.keys import LOSSES, change_key, id_value, loss_key, named_key, object_key, step_key, turn_key
 from cowfs.store.records import (
     Change,
@@ -67,7 +67,7 @@ class Catalog:
         """A change that a scan passed over would read as a file that did not exist, so pages are verified."""
         self.tables.verify_range(change_key(first), change_key(end))
         for key, value in self.tables.scan(change_key(first), change_key(end)):
-            stopping.check()
+            cancellation.check()
             yield int.from_bytes(key[1:]), value
 
     @staticmethod
@@ -126,7 +126,7 @@ class Catalog:
     ) -> Iterator[Record]:
         """A damaged record must not hide the others. `check` reports it."""
         for _, value in self.tables.scan(start, stop, reverse):
-            stopping.check()
+            cancellation.check()
             try:
                 record = decode(value)
             except CowfsError:
@@ -145,7 +145,7 @@ class Catalog:
         }
         for table, (kind, own_key) in kinds.items():
             for key, value in self.tables.scan(table, bytes([table[0] + 1])):
-                stopping.check()
+                cancellation.check()
                 with contextlib.suppress(CowfsError):
                     if own_key(key, value) == key:
                         continue

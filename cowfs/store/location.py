@@ -12,7 +12,7 @@ from cowfs.errors import CowfsError
 from cowfs.linux import filesystems, libc, mounts, volumes
 from cowfs.locate import is_within
 from cowfs.settings import state_home
-from cowfs.store import whereabouts
+from cowfs.store import ownership
 from cowfs.store.directory import Locked
 from cowfs.store.pointers import follow, pointer, pointers, twin_pointer
 from cowfs.store.pointers import short_hash as short_hash
@@ -45,7 +45,7 @@ def store_of(workspace: str, fd: int) -> str | None:
 
 
 def _own_pointer(key: str, workspace: str, fd: int) -> str | None:
-    ranked = [(whereabouts.likeness(os.path.realpath(link), workspace, fd), link) for link in pointers(key)]
+    ranked = [(ownership.likeness(os.path.realpath(link), workspace, fd), link) for link in pointers(key)]
     likeness, link = max(ranked, default=(0, ""))
     return link if likeness else None
 
@@ -61,7 +61,7 @@ def new_store_path(workspace: str, fd: int) -> str:
     key = _identity_key(workspace, identity_of(fd))
     while True:
         store = f"{state_home()}/stores/{name}-{short_hash(key)}"
-        if not os.path.exists(f"{store}/format") or whereabouts.likeness(store, workspace, fd):
+        if not os.path.exists(f"{store}/format") or ownership.likeness(store, workspace, fd):
             return store
         key += f"{workspace}{volumes.subvolume_of(fd)}"  # A twin with the same name has that one.
 
@@ -161,7 +161,7 @@ def open_store(
     if fd is None or identity is None:
         return store
     last_seen_at = os.fsdecode(state.workspace)
-    is_own = state.identity == identity and whereabouts.likeness(directory, workspace, fd, last_seen_at)
+    is_own = state.identity == identity and ownership.likeness(directory, workspace, fd, last_seen_at)
     if not is_own and state.identity != _UNKNOWN and not adopt:
         store.abandon()
         raise CowfsError(
@@ -173,5 +173,5 @@ def open_store(
     if (state.identity, last_seen_at) != (identity, workspace):
         state.identity, state.workspace = identity, os.fsencode(workspace)
         store.put_state()
-    whereabouts.note(directory, fd)
+    ownership.note(directory, fd)
     return store

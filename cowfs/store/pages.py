@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import NamedTuple, Self
 
 from cowfs.linux import libc
-from cowfs.store import stopping
+from cowfs.store import cancellation
 from cowfs.store.records import Loss
 
 AFTER_EVERY_KEY = b"\xff"
@@ -175,7 +175,7 @@ class PageFile:
 
     def verify_range(self, start: bytes, stop: bytes) -> list[Loss]:
         for _ in self._walk(self._main, start, stop) if self.is_readable else ():
-            stopping.check()
+            cancellation.check()
         return self.faults
 
     def verify(self, thoroughly: bool) -> list[Loss]:
@@ -193,7 +193,7 @@ class PageFile:
         for tree in (self._main, self._free):
             entries = 0
             for page in self._walk(tree):
-                stopping.check()
+                cancellation.check()
                 take(page.number, 1)
                 entries += len(page.nodes)
                 for node in page.nodes:

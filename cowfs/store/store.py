@@ -6,9 +6,9 @@ import time
 
 from cowfs.errors import CowfsError
 from cowfs.store.catalog import Catalog
+from cowfs.store.chunker import Folder
 from cowfs.store.chunks import Chunks
 from cowfs.store.directory import Lock, check_format
-from cowfs.store.folder import Folder
 from cowfs.store.held import Held
 from cowfs.store.journal import Operation, Writes
 from cowfs.store.records import State

@@ -11,7 +11,7 @@ from typing import Literal, cast
 import lmdb
 
 from cowfs.errors import CowfsError
-from cowfs.store import stopping
+from cowfs.store import cancellation
 from cowfs.store.copy import COPIED_AT_ONCE, Copy
 from cowfs.store.environment import Environment
 from cowfs.store.index import DERIVED, derive, net_writes
@@ -89,7 +89,7 @@ class Tables:
         self._is_open = True
 
     def get(self, key: bytes) -> bytes | None:
-        stopping.check()
+        cancellation.check()
         with self._memory:
             if self._operations and key[0] in DERIVED:
                 self._derive()

@@ -12,10 +12,10 @@ from flask.typing import ResponseReturnValue
 from waitress import server as waitress
 from werkzeug.exceptions import HTTPException
 
-from cowfs import api
-from cowfs.daemon import known
+from cowfs.daemon import known_workspaces
 from cowfs.errors import CowfsError
-from cowfs.past.results import Committed
+from cowfs.protocol import api
+from cowfs.protocol.past_results import Committed
 from cowfs.web import contents
 from cowfs.web.diffs import with_hunks, with_tokens
 from cowfs.web.guard import Guard, add_headers
@@ -80,7 +80,7 @@ def _reading(workspace: Callable[[], Workspace]) -> Blueprint:
 
     @routes.post("/workspaces")
     def workspaces() -> dict[str, Any]:
-        return {"workspaces": [each for each in known.workspaces() if each["state"] != "missing"]}
+        return {"workspaces": [each for each in known_workspaces.workspaces() if each["state"] != "missing"]}
 
     @routes.post("/paths")
     def paths() -> dict[str, list[str]]:

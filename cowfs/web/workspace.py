@@ -7,10 +7,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from cowfs import api
 from cowfs.client import Client
-from cowfs.daemon import known
+from cowfs.daemon import known_workspaces
 from cowfs.errors import CowfsError
+from cowfs.protocol import api
 from cowfs.text.notices import obstacles
 from cowfs.web.bypassers import only_waits_for_cowfs
 
@@ -89,7 +89,7 @@ class Workspaces:
     def get(self, path: str) -> Workspace:
         with self._lock:
             if path not in self._opened:
-                listed = next((each for each in known.workspaces() if each["path"] == path), None)
+                listed = next((each for each in known_workspaces.workspaces() if each["path"] == path), None)
                 if listed is None:
                     raise CowfsError(
                         "no_workspace", f"{path} is no known workspace", "`cowfs workspaces` lists them"

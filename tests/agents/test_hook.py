@@ -143,5 +143,13 @@ def test_it_loads_nothing_slow(ws, hook, monkeypatch):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     event = {"cwd": str(ws.path), "hook_event_name": "PreToolUse", "tool_name": "Bash"}
     loaded = {line.split()[-1] for line in hook.raw(json.dumps(event).encode()).stderr.decode().splitlines()}
-    assert "cowfs.connection" in loaded
-    assert not loaded & {"argparse", "dataclasses", "socket", "trio", "mcp", "cowfs.client", "cowfs.api"}
+    assert "cowfs.protocol.connection" in loaded
+    assert not loaded & {
+        "argparse",
+        "dataclasses",
+        "socket",
+        "trio",
+        "mcp",
+        "cowfs.client",
+        "cowfs.protocol.api",
+    }

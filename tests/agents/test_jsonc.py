@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cowfs.agents.jsonc import Document
+from cowfs.agents.install.jsonc import Document
 
 TRICKY = st.text('ab/*,"\\ \n]}é', max_size=5)
 VALUES = st.recursive(

@@ -1,4 +1,4 @@
-from cowfs.dialogue.notices import MANY_FILES
+from cowfs.agents.notices import MANY_FILES
 
 
 def notice(ws, step=None, session="agent"):

@@ -5,7 +5,7 @@ import mcp
 import pytest
 from workspaces import COWFS
 
-from cowfs.dialogue.wording import MAX_TEXT
+from cowfs.agents.wording import MAX_TEXT
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 import pytest
 from workspaces import COWFS
 
-from cowfs.capture.interrupts import HOOKS_SECONDS
+from cowfs.capture.turns.interrupts import HOOKS_SECONDS
 from tests.posix.rigs import needs_root
 
 NOTIFICATION = "<task-notification>\n<task-id>a1</task-id>\n<status>completed</status>\n</task-notification>"

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
 from cowfs import CowfsError
-from cowfs.history.erasing import PURGED
+from cowfs.retention.erase import PURGED
 
 KEEP_TURNS = 4
 picks = st.integers(0, 1000)

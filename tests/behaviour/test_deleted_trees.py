@@ -10,8 +10,9 @@ from behaviour.scenes import done, kinds, paths
 from behaviour.unmounted import scratch_directory, served
 from workspaces import manifest
 
-from cowfs.capture.refilling import Refiller
-from cowfs.service import bulk, pairs
+from cowfs.capture.batch_restore import Refiller
+from cowfs.restore import deleted_trees
+from cowfs.review import file_pairs
 
 TREE = """
     mkdir -p top/{1..12}/{deep,empty}; for f in top/{1..12}/{.,deep}/{1..22}; do echo $f >$f; done
@@ -49,7 +50,7 @@ def test_it_is_exact_and_reports_what_the_ordinary_path_would(deleted, folded):
     report = done(client.undo(expect=plan["plan"]))
     assert (report["changes"], report["counts"]) == (plan["changes"], plan["counts"])
     assert manifest(path, times=True) == before
-    assert len(seen) > bulk.FEWEST_CHANGES
+    assert len(seen) > deleted_trees.FEWEST_CHANGES
     done(client.redo())
     assert os.listdir(path) == []
     done(client.restore(1))
@@ -80,7 +81,7 @@ def test_a_file_that_cannot_come_back_is_named_and_the_turn_is_not_marked(delete
 
 @pytest.mark.parametrize("fewest", [1, 10**9], ids=["in batches", "one by one"])
 def test_an_agent_brings_back_no_protected_path(root, monkeypatch, fewest):
-    monkeypatch.setattr(bulk, "FEWEST_CHANGES", fewest)
+    monkeypatch.setattr(deleted_trees, "FEWEST_CHANGES", fewest)
     with scratch_directory() as path:
         script = "mkdir -p top/{keys,src}; touch top/{a.pem,keys/k,src/b.pem,src/c}"
         subprocess.run(["bash", "-ec", script], cwd=path, check=True)
@@ -101,7 +102,7 @@ def test_an_agent_brings_back_no_protected_path(root, monkeypatch, fewest):
 
 @pytest.mark.parametrize("fewest", [1, 10**9], ids=["in batches", "one by one"])
 def test_a_package_stays_away_with_its_dependency_tree_until_forced(root, monkeypatch, fewest):
-    monkeypatch.setattr(bulk, "FEWEST_CHANGES", fewest)
+    monkeypatch.setattr(deleted_trees, "FEWEST_CHANGES", fewest)
     with scratch_directory() as path:
         subprocess.run(
             ["bash", "-ec", "mkdir -p node_modules/a; touch node_modules/a/{1,2}"], cwd=path, check=True
@@ -121,7 +122,7 @@ def test_a_package_stays_away_with_its_dependency_tree_until_forced(root, monkey
 DIE_IN_A_BATCH = """
 import itertools, os, sys
 from cowfs import Client
-from cowfs.capture.refilling import Refiller
+from cowfs.capture.batch_restore import Refiller
 create, count = Refiller._create, itertools.count()
 Refiller._create = lambda *arguments: os._exit(9) if next(count) == 300 else create(*arguments)
 Client(sys.argv[1]).undo()
@@ -142,9 +143,9 @@ def test_a_kill_in_a_batch_is_taken_back_and_a_mount_sees_the_next_undo(ws):
 
 
 def test_the_pages_of_a_diff_are_paired_once(deleted, monkeypatch):
-    client, pairing = deleted[2], mock.Mock(wraps=pairs.of_deltas)
+    client, pairing = deleted[2], mock.Mock(wraps=file_pairs.of_deltas)
     whole = [file["path"] for file in client.diff(stat=True)["files"]]
-    monkeypatch.setattr(pairs, "of_deltas", pairing)
+    monkeypatch.setattr(file_pairs, "of_deltas", pairing)
     pages = [client.diff(stat=True, offset=offset, limit=100) for offset in range(0, len(whole), 100)]
     assert ([file["path"] for page in pages for file in page["files"]], pairing.call_count) == (whole, 1)
     assert client.diff(1, ["top/2"], stat=True, offset=1, limit=1)["files"][0]["path"] == "top/2/10"

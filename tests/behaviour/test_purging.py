@@ -6,12 +6,12 @@ import pytest
 from behaviour.scenes import done, entry, stored_bytes, texts
 from behaviour.unmounted import scratch_directory, served
 
-from cowfs.service import collecting, folding
+from cowfs.upkeep import chunking, gc
 
 
 def test_files_that_stay_held_for_want_of_room_are_erased_and_named_all_the_same(root, monkeypatch):
-    monkeypatch.setattr(folding, "fold_everything", lambda workspace: None)
-    monkeypatch.setattr(collecting, "give_back_disk", lambda workspace, must_erase: None)
+    monkeypatch.setattr(chunking, "fold_everything", lambda workspace: None)
+    monkeypatch.setattr(gc, "give_back_disk", lambda workspace, must_erase: None)
     with scratch_directory() as path, served(path) as (client, editing):
         with client.turn():
             editing.write("a", 4096, 1)

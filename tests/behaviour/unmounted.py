@@ -13,9 +13,9 @@ from behaviour.operations import RENAME_EXCHANGE, data
 from cowfs import Client
 from cowfs.capture.deferred import patiently
 from cowfs.daemon import opening
-from cowfs.service.dispatch import Service
-from cowfs.service.workspace import Peer
+from cowfs.rpc.dispatch import Service
 from cowfs.settings import Settings
+from cowfs.workspace.workspace import Peer
 
 
 class DirectClient(Client):

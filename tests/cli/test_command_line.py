@@ -11,9 +11,9 @@ import pytest
 from workspaces import COWFS
 
 from cowfs import __version__
-from cowfs.cli.commands import COMMANDS
+from cowfs.cli.command_table import COMMANDS
 from cowfs.cli.options import SETTINGS
-from cowfs.cli.phrases import shell_word
+from cowfs.cli.output.phrases import shell_word
 from cowfs.settings import Settings
 
 
@@ -89,8 +89,8 @@ def test_marking_imports_nothing_heavy(ws, command):
     code += f"main(['-C', '{ws.path}', '{command}', '--session=s', '--json']); "
     code += "print(*set(sys.modules) - before, file=sys.stderr)"
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.split()
-    assert "cowfs.connection" in imported
-    assert not {"click", "typing", "socket", "cowfs.client", "cowfs.api"} & set(imported)
+    assert "cowfs.protocol.connection" in imported
+    assert not {"click", "typing", "socket", "cowfs.client", "cowfs.protocol.api"} & set(imported)
 
 
 def test_a_word_in_a_hint_survives_the_shell():

@@ -9,9 +9,9 @@ import pytest
 from workspaces import COWFS, manifest
 
 from cowfs import Client, CowfsError
-from cowfs.daemon.importing import import_history
-from cowfs.moving import archive
+from cowfs.daemon.import_archive import import_history
 from cowfs.store.records import Change, Decoder, encode
+from cowfs.upkeep.archive import file_format
 
 
 def copy_of(ws, how="cp -a"):
@@ -131,12 +131,12 @@ def test_a_name_that_leads_out_of_the_workspace_is_refused(ws, small, name):
             return key, encode(change)
         return key, value
 
-    frames = list(archive.frames(io.BytesIO(small)))
+    frames = list(file_format.frames(io.BytesIO(small)))
     for frame in frames:
-        if isinstance(frame, archive.Entries):
+        if isinstance(frame, file_format.Entries):
             frame.entries = [redirected(*entry) for entry in frame.entries]
     with pytest.raises(CowfsError, match="lead out of the workspace"):
-        imported(b"".join(map(archive.Encoder().encode, frames)), copy_of(ws))
+        imported(b"".join(map(file_format.Encoder().encode, frames)), copy_of(ws))
 
 
 def test_a_further_root_is_reached_only_if_it_is_named(ws):

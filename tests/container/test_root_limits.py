@@ -9,8 +9,8 @@ from container.sudo_rig import desktop  # noqa: F401
 
 from cowfs import settings
 from cowfs.capture import privileges
-from cowfs.linux import served
-from cowfs.service import dispatch, root_limits
+from cowfs.linux import served_user
+from cowfs.rpc import dispatch, root_limits
 from tests.posix.rigs import ALICE, needs_root
 
 slow = pytest.mark.slow, pytest.mark.timeout(400), needs_root
@@ -36,7 +36,9 @@ def test_every_method_and_setting_has_been_judged_for_a_root_daemon():
 
 
 def test_a_chmod_that_a_restore_overtook_makes_no_setuid_file_of_roots(monkeypatch):
-    monkeypatch.setattr(served, "user", lambda: served.User(ALICE, ALICE, [ALICE, 50], "alice", "/"))
+    monkeypatch.setattr(
+        served_user, "user", lambda: served_user.User(ALICE, ALICE, [ALICE, 50], "alice", "/")
+    )
     alice, mode = (ALICE, ALICE), stat.S_IFREG | 0o6755
     assert privileges.granted(mode, 0, 0, alice) == stat.S_IFREG | 0o755
     assert privileges.granted(mode, ALICE, 50, alice) == privileges.granted(mode, 0, 0, (0, 0)) == mode

@@ -15,8 +15,8 @@ from behaviour import operations
 from workspaces import COWFS, kill_for_good, manifest
 
 from cowfs import CowfsError
-from cowfs.connection import connect
 from cowfs.daemon import launch
+from cowfs.protocol.connection import connect
 
 PHASES = ("capture", "restore", "eviction", "compaction")
 _SIZES = [0, 9, 300, 300, 4096, 70_000, 200_000]

@@ -18,8 +18,8 @@ from workspaces import COWFS, eventually, guardian_of, kill, manifest
 
 import cowfs
 from cowfs import CowfsError
-from cowfs.daemon import succession
-from cowfs.daemon.guardian import MOST_STRIKES
+from cowfs.daemon.handover import next_command
+from cowfs.daemon.handover.guardian import MOST_STRIKES
 from cowfs.linux import libc
 from tests.posix.rigs import needs_root
 
@@ -303,7 +303,9 @@ def test_a_cowfs_inside_the_workspace_is_started_from_underneath(ws, monkeypatch
     monkeypatch.setenv("PYTHONPATH", str(ws.path))
     ws.mount().crash_daemon()
     assert ws.client.status()["restarts"] == 1
-    assert succession.command(succession.this_installation(), {os.path.realpath(sys.base_prefix): 3}) == []
+    assert (
+        next_command.command(next_command.this_installation(), {os.path.realpath(sys.base_prefix): 3}) == []
+    )
 
 
 def test_unmount_follows_a_renamed_parent(ws):

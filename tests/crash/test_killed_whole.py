@@ -16,7 +16,7 @@ from cowfs.locate import find_mount
 STALL = """
 import os, sys, time
 if "cowfs.daemon" in sys.orig_argv:
-    from cowfs.fs.charade import Charade
+    from cowfs.fs.cache.noop_filesystem import Charade
     from cowfs.fs.passthrough import Passthrough
     from cowfs.fs.mount import Mount
 

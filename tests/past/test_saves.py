@@ -9,8 +9,8 @@ from workspaces import eventually
 
 from cowfs.capture.recorder import Recorder
 from cowfs.daemon import opening
-from cowfs.service import saves
 from cowfs.settings import Settings
+from cowfs.workspace import unmarked_turns
 
 
 def test_each_save_can_be_had_while_a_server_writes(ws):
@@ -102,5 +102,5 @@ def test_a_server_floods_nothing_and_hides_no_save(day, append, most_steps):
 def test_a_job_that_comes_back_every_few_minutes_stays_in_one_turn(day):
     for _ in range(30):
         day.write(b"server", append=False)
-        day.wait(saves.IDLE_SECONDS + 30)
+        day.wait(unmarked_turns.IDLE_SECONDS + 30)
     assert day.counts() == (5, 30)

@@ -8,8 +8,8 @@ from cowfs.capture.deferred import patiently
 from cowfs.daemon import opening
 from cowfs.history.refs import whole
 from cowfs.restore.plan import Options
-from cowfs.restore.planner import make_plan
-from cowfs.restore.unit import Surroundings
+from cowfs.restore.planning.planner import make_plan
+from cowfs.restore.units.unit import Surroundings
 from cowfs.settings import Settings
 
 

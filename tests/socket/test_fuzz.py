@@ -11,9 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as some
 
 from cowfs import CowfsError
+from cowfs.agents.methods import METHODS as AGENT_METHODS
 from cowfs.daemon import server
-from cowfs.dialogue.methods import METHODS as AGENT_METHODS
-from cowfs.service.dispatch import METHODS
+from cowfs.rpc.dispatch import METHODS
 from cowfs.store import journal, records
 from tests.socket.wires import code_of, request
 

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from cowfs.service.dispatch import METHODS
+from cowfs.rpc.dispatch import METHODS
 from tests.posix.rigs import ALICE, as_user, needs_root, shell
 from tests.socket.wires import code_of
 

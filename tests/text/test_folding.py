@@ -1,6 +1,6 @@
 import pytest
 
-from cowfs.text.folding import folded_root
+from cowfs.text.collapsed import folded_root
 
 
 @pytest.mark.parametrize(

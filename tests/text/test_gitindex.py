@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from cowfs.text.gitindex import same_entries
+from cowfs.git.index import same_entries
 
 
 @pytest.fixture(params=[("sha1", 2), ("sha1", 4), ("sha256", 2), ("sha256", 4)], ids=str)

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from cowfs.agents.options import Parser
-from cowfs.dialogue.tools import catalogue
-from cowfs.dialogue.wording import printable
+from cowfs.agents.tools import catalogue
+from cowfs.agents.wording import printable
 from cowfs.errors import CowfsError
 
 PACKAGE = "dsh-cowfs"

@@ -13,15 +13,15 @@ import sys
 import threading
 from typing import NoReturn
 
-from cowfs.daemon.system import places
-from cowfs.daemon.system.places import SystemWorkspace
-from cowfs.linux.served import User
+from cowfs.daemon.system import locations
+from cowfs.daemon.system.locations import SystemWorkspace
+from cowfs.linux.served_user import User
 
 _MOST_CONNECTIONS = 64
 
 
 def _listen(system: SystemWorkspace) -> socket.socket:
-    places.SOCKETS.mkdir(0o755, exist_ok=True)
+    locations.SOCKETS.mkdir(0o755, exist_ok=True)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(system.broker_socket)
     listener = socket.socket(socket.AF_UNIX)
@@ -42,7 +42,7 @@ def _serve(system: SystemWorkspace, listener: socket.socket) -> NoReturn:
                 if struct.unpack("iII", credentials)[1] not in (0, system.uid):
                     return
                 process = subprocess.Popen(
-                    system.command("cowfs.daemon.system.answering", str(system.folder)),
+                    system.command("cowfs.daemon.system.handler", str(system.folder)),
                     stdin=connection.fileno(),
                     env=system.environment(),
                     extra_groups=User.with_uid(system.uid).groups,
@@ -59,7 +59,7 @@ def _serve(system: SystemWorkspace, listener: socket.socket) -> NoReturn:
 def main(folder: str) -> None:
     os.chdir("/")
     os.umask(0o022)
-    system = places.load(folder)
+    system = locations.load(folder)
     with _listen(system) as listener:
         if os.fork() == 0:
             _serve(system, listener)

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 from cowfs.daemon.enabled import name_of
-from cowfs.daemon.system.places import SystemWorkspace
+from cowfs.daemon.system.locations import SystemWorkspace
 
 _FOLDER = Path("/etc/systemd/system")
 _PLAIN = bytes(range(32, 127)).translate(None, b'"\\')

@@ -8,7 +8,7 @@ from agents.dsh.harness import Gate, bash, subagent, write
 from agents.mock_model import ToolCall
 from workspaces import COWFS, eventually
 
-from cowfs.dialogue.tools import catalogue
+from cowfs.agents.tools import catalogue
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 

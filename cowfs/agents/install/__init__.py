@@ -1,0 +1,1 @@
+"""`cowfs install` and `cowfs uninstall`: the edits to each harness's settings."""

@@ -1,0 +1,185 @@
+"""`cowfs install` and `cowfs uninstall`."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import shutil
+import stat
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+from typing import Literal, NotRequired, TypedDict
+
+from cowfs.agents.install.edits import MARK, Edit
+from cowfs.agents.install.harnesses import HARNESSES
+from cowfs.agents.mcp_server import MISSING_EXTRA
+from cowfs.agents.options import Parser
+from cowfs.agents.wording import printable
+
+_ALIASES = {"claude-code": "claude", "codex-cli": "codex", "gemini-cli": "gemini", "deepseek": "dsh"}
+_BOM = "\ufeff"
+_MAX_BYTES = 64 << 20
+_PLANNED = {"created": "would create", "changed": "would change", "removed": "would remove"}
+
+
+class FileResult(TypedDict):
+    path: str
+    outcome: Literal["created", "changed", "removed", "unchanged", "left"]
+    lines: str  # cowfs's part of the file; never the rest, which may hold credentials
+    reason: NotRequired[str]
+
+
+def main(argv: list[str], directory: str) -> int:
+    return _run("install", argv, directory)
+
+
+def uninstall_main(argv: list[str], directory: str) -> int:
+    return _run("uninstall", argv, directory)
+
+
+def _harness(word: str) -> str:
+    return _ALIASES.get(word.lower(), word.lower())
+
+
+def _parser(action: str) -> Parser:
+    doing = "Add cowfs's hooks, tools and command to" if action == "install" else "Take cowfs out of"
+    parser = Parser(
+        prog=f"cowfs {action}",
+        description=f"{doing} an agent harness. Everything else in its settings is kept.",
+        epilog=f"DeepSeek Harness has options of its own: `cowfs {action} dsh --help`.",
+    )
+    parser.add_argument("harness", type=_harness, choices=[*HARNESSES, "dsh"])
+    scope = parser.add_mutually_exclusive_group()
+    scope.add_argument("--user", action="store_true", help="in your own settings (the default)")
+    scope.add_argument("--project", action="store_true", help="in the settings of this directory's project")
+    parser.add_argument("--dry-run", action="store_true", help="show the changes without making them")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _run(action: str, argv: list[str], directory: str) -> int:
+    name = next((word for word in argv if _harness(word) in (*HARNESSES, "dsh")), "")
+    if _harness(name) == "dsh":
+        from cowfs.agents.dsh import install as dsh
+
+        rest = argv[: argv.index(name)] + argv[argv.index(name) + 1 :]
+        return dsh.install(rest) if action == "install" else dsh.uninstall(rest)
+    options = _parser(action).parse_args(argv)
+    project = Path(directory).absolute() if options.project else None
+    # A project's settings are shared with other machines, so they cannot hold this one's paths.
+    setup = HARNESSES[options.harness](["cowfs"] if project else _own_command(), project)
+    files = [_apply(path, edit, action == "install", options.dry_run) for path, edit in setup.files.items()]
+    todo = setup.todo + _lacking(bool(project)) if action == "install" else []
+    if options.json:
+        scope = "project" if project else "user"
+        summary = {"harness": options.harness, "scope": scope, "dry_run": options.dry_run}
+        print(json.dumps({**summary, "files": files, "todo": todo}))
+    else:
+        lines = [line for file in files for line in _describe(file, action, options.dry_run)]
+        lines += ["", "Still to do:", *(f"- {item}" for item in todo)] if todo and not options.dry_run else []
+        print("\n".join(printable(line.expandtabs(4)) for line in lines))
+    left = sum(file["outcome"] == "left" for file in files)
+    return 0 if not left else 1 if left == len(files) else 4
+
+
+def _own_command() -> list[str]:
+    """Absolute, as a harness need not have this PATH. -P keeps a workspace's modules out of the hook."""
+    script = os.path.abspath(sys.argv[0])
+    return [script] if os.path.basename(script) == "cowfs" else [sys.executable, "-P", "-m", "cowfs"]
+
+
+def _lacking(for_project: bool) -> list[str]:
+    todo = []
+    if importlib.util.find_spec("mcp") is None:
+        todo.append(f"The model's tools need the extra `mcp`: {MISSING_EXTRA}.")
+    if for_project and not shutil.which("cowfs"):
+        todo.append("Put `cowfs` on PATH: a project's settings call it by name.")
+    return todo
+
+
+def _describe(file: FileResult, action: str, dry_run: bool) -> list[str]:
+    outcome, path = file["outcome"], file["path"]
+    if outcome == "left":
+        advice = "Add this to it" if action == "install" else "Take this out of it"
+        return [f"left {path} alone: {file['reason']}", f"{advice} yourself:", "", *file["lines"].split("\n")]
+    if dry_run and outcome != "unchanged":
+        if action == "uninstall" or MARK in file["lines"]:
+            return [f"{_PLANNED[outcome]} {path}"]
+        return [f"{_PLANNED[outcome]} {path}, adding:", *(f"  {line}" for line in file["lines"].splitlines())]
+    return [f"{outcome} {path}"]
+
+
+def _apply(path: Path, edit: Edit, adding: bool, dry_run: bool) -> FileResult:
+    result: FileResult = {"path": str(path), "outcome": "unchanged", "lines": edit.add("")}
+    try:
+        saved = _read(path)
+        old = (saved or "").removeprefix(_BOM)
+        new = edit.add(old) if adding else edit.remove(old)
+        if new == old:
+            return result
+        # A link into someone's dotfiles stays a link, and its target stays valid.
+        if not new and path.is_symlink():
+            new = "{}\n" if path.suffix == ".json" else "\n"
+        if saved is not None:
+            _require_replaceable(path)
+        if not dry_run:
+            _write(path, saved, new and (_BOM if saved and saved != old else "") + new)
+    except (OSError, ValueError, RecursionError) as error:
+        return {**result, "outcome": "left", "reason": _reason(error)}
+    result["outcome"] = "created" if saved is None else "changed" if new else "removed"
+    return result
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, UnicodeError):
+        return "it is not UTF-8 text"
+    if isinstance(error, json.JSONDecodeError):
+        return f"it is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}"
+    if isinstance(error, tomllib.TOMLDecodeError):
+        return f"it is not valid TOML: {error}"
+    return error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+
+
+def _read(path: Path) -> str | None:
+    try:
+        info = path.stat()
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISREG(info.st_mode) or info.st_size > _MAX_BYTES:
+        raise ValueError(f"it is not a regular file of at most {_MAX_BYTES >> 20} MiB")
+    return path.read_bytes().decode()
+
+
+def _require_replaceable(path: Path) -> None:
+    info = path.stat()
+    if not info.st_mode & stat.S_IWUSR or not os.access(path, os.W_OK):
+        raise ValueError("it is read-only")
+    if info.st_nlink > 1:
+        raise ValueError("it has another hard link, which replacing it would break")
+
+
+def _write(path: Path, expected: str | None, text: str) -> None:
+    """Replaces the file in one step, so that neither a crash nor a running harness meets half of it."""
+    if not text:
+        path.unlink()
+        if path.parent.name == "cowfs":
+            with contextlib.suppress(OSError):
+                path.parent.rmdir()
+        return
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".cowfs-", dir=target.parent) as staging:
+        staged = Path(staging, target.name)
+        with staged.open("wb") as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        if expected is not None:
+            info = target.stat()
+            os.chown(staged, info.st_uid, info.st_gid)
+            shutil.copymode(target, staged)
+        if _read(path) != expected:
+            raise ValueError("another program changed it just now")
+        staged.replace(target)

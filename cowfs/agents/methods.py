@@ -1,0 +1,57 @@
+"""Socket methods that the hooks, MCP and the plugins share. docs/agents.md describes them."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from cowfs.agents import notices, slash_command, tools
+from cowfs.agents.calls import Call, checked
+
+_REPEAT_SECONDS = 3
+_one_command_at_a_time = threading.Lock()
+_last_command: dict[str, Any] = {}
+
+
+def _params(
+    call: Call, method: str, given: dict[str, Any], needed: list[str], **types: str
+) -> dict[str, Any]:
+    properties = {name: {"type": kind} for name, kind in {**types, "session": "string"}.items()}
+    params = checked(method, {"properties": properties, "required": needed}, given)
+    params["session"] = params.get("session") or call("whoami", {})["session"] or "default"
+    return params
+
+
+def _tools(call: Call, given: dict[str, Any]) -> dict[str, Any]:
+    return tools.catalogue()
+
+
+def _tool(call: Call, given: dict[str, Any]) -> dict[str, Any]:
+    params = _params(call, "tool", given, ["name"], name="string", arguments="object")
+    return dict(tools.run(call, params["name"], params.get("arguments", {}), params["session"]))
+
+
+def _notices(call: Call, given: dict[str, Any]) -> dict[str, Any]:
+    params = _params(call, "notices", given, [], step="string", stale="boolean")
+    return {"text": notices.pending(call, params["session"], params.get("step"), params.get("stale", True))}
+
+
+def _command(call: Call, given: dict[str, Any]) -> dict[str, Any]:
+    types = dict.fromkeys(["line", "name", "default", "key"], "string")
+    params = _params(call, "command", given, ["line"], **types)
+    if not params.pop("key", None):
+        return dict(slash_command.run(call, **params))
+    # Hooks that are installed for both the user and the project each send the same command.
+    with _one_command_at_a_time:
+        if _last_command.get("request") != given or time.monotonic() > _last_command["until"]:
+            reply = slash_command.run(call, **params)
+            _last_command.update(request=given, reply=reply, until=time.monotonic() + _REPEAT_SECONDS)
+        return dict(_last_command["reply"])
+
+
+METHODS: dict[str, Callable[[Call, dict[str, Any]], dict[str, Any]]] = {
+    "tools": _tools,
+    "tool": _tool,
+    "notices": _notices,
+    "command": _command,
+}

@@ -1,0 +1,149 @@
+"""A streak is one step's unbroken run of changes to one object. Sealing it notes what the step left."""
+
+import contextlib
+import os
+from stat import S_IFDIR, S_IFREG
+
+import msgspec
+
+from cowfs.capture import block_ranges
+from cowfs.capture.block_ranges import Spans
+from cowfs.capture.identity import Identities
+from cowfs.capture.leases import Lease, Leases
+from cowfs.capture.policy import Policy
+from cowfs.store.journal import Writes
+from cowfs.store.records import BLOCK, Change, Stat, StepId, Xattrs, block_count, meta_of
+from cowfs.store.store import Store
+from cowfs.text.collapsed import folded_root
+from cowfs.tree.nodes import READ, Node, Tree, stamp_of
+
+# What a step left is normally the next pre-image, or the file itself. A copy only matters after an edit
+# underneath the mount, for `diff` and `--merge`, so a boundary spends little on it.
+_COPIED_FILES = 128
+_COPIED_SIZE = 256 << 10
+_COPIED_INDEX_SIZE = 4 << 20
+
+
+class Streak(msgspec.Struct, eq=False, gc=False):
+    step: StepId
+    change: Change  # the newest
+    node: Node
+    info: Stat | None  # just after the newest operation, unless a lease is out
+    is_new: bool  # the streak made the object
+    size: int = 0  # when it began: bytes from here on need no saving
+    unsaved: Spans = []
+    wrote: bool = False
+    target: bytes = b""
+    xattrs: Xattrs | None = None  # as last read, in case the node is gone when it is sealed
+    lease: Lease | None = None
+
+
+class Streaks:
+    def __init__(self, store: Store, tree: Tree, policy: Policy) -> None:
+        self._store = store
+        self._tree = tree
+        self._policy = policy
+        self._identities = Identities(store, tree)
+        self.open: dict[int, Streak] = {}
+        self.leases = Leases()
+        tree.on_restamp = self._restamp
+
+    def lease(self, streak: Streak, node: Node, thread: int, offset: int) -> None:
+        """For the saved stretch around `offset`, and all that the file has grown by."""
+        if streak.lease is not None:
+            self._recall(streak, streak.lease)
+        if streak.info is not None:
+            first, end = block_ranges.gap_at(streak.unsaved, offset // BLOCK) if streak.unsaved else (0, 0)
+            free_from = streak.size if streak.unsaved else 0
+            streak.lease = self.leases.grant(
+                node, thread, streak.info, (first * BLOCK, end * BLOCK), free_from
+            )
+
+    def _recall(self, streak: Streak, lease: Lease) -> None:
+        self.leases.pop(streak.node.id, None)
+        streak.lease = None
+        if use := lease.use():
+            streak.info = use[0]
+            streak.wrote |= use[1]
+
+    def continues(self, streak: Streak, step: StepId, info: os.stat_result) -> bool:
+        """Whether nobody but `step` has changed the object, which is now as `info` says. Ends its lease."""
+        if streak.lease is not None:
+            self._recall(streak, streak.lease)
+        known = streak.info
+        if streak.step is not step or known is None or known.st_ino != info.st_ino:
+            return False
+        return streak.change.kind == S_IFDIR or (
+            known.st_ctime_ns == info.st_ctime_ns and known.st_size == info.st_size
+        )
+
+    def seal_all(self) -> None:
+        if not self.open:
+            return
+        streaks = list(self.open.values())
+        # Files that were edited or replaced come before new ones.
+        streaks.sort(key=lambda streak: streak.change.before is None)
+        for index, streak in enumerate(streaks):
+            self._seal(streak, index < _COPIED_FILES)
+        self._store.put_sealed([streak.change for streak in streaks])
+        self.open.clear()
+        self._store.state.sealed = self._store.state.clock
+        self._store.put_state()
+
+    def seal(self, oid: int) -> None:
+        self._seal(self.open[oid], with_copy=True)
+        self._store.put_sealed([self.open.pop(oid).change])
+
+    def _seal(self, streak: Streak, with_copy: bool) -> None:
+        if streak.lease is not None:
+            self._recall(streak, streak.lease)
+        change, info, node = streak.change, streak.info, streak.node
+        if info is None:
+            return
+        if with_copy or streak.xattrs:
+            with contextlib.suppress(OSError):
+                if node.kind == S_IFDIR or stamp_of(self._tree.stat(node)) == _stamp(info):
+                    streak.xattrs = self._tree.xattrs(node)
+                    if with_copy and self._is_worth_copying(node, info, streak):
+                        self._copy(change, node, info)
+        change.after = meta_of(streak.info or info, streak.xattrs, streak.target)
+        change.wrote = streak.wrote
+
+    def _is_worth_copying(self, node: Node, info: Stat, streak: Streak) -> bool:
+        if node.kind != S_IFREG or not streak.wrote or self._store.full or self._store.reserve_spent:
+            return False
+        # Opening an unreadable file would lend it permissions, and so change the ctime just noted.
+        if not info.st_mode & 0o400 or info.st_size > (self._policy.max_file_size or info.st_size):
+            return False
+        path = self._tree.path(node)
+        if self._policy.looks_at_paths and self._policy.withholds(path):
+            return False
+        if folded_root(path):
+            return node.name == b"index" and info.st_size <= _COPIED_INDEX_SIZE
+        return info.st_size <= _COPIED_SIZE
+
+    def _copy(self, change: Change, node: Node, info: Stat) -> None:
+        writes: Writes = {}
+        fd = self._tree.fd(node, READ)
+        extent = self._store.chunks.save(fd, 0, block_count(info.st_size), writes)
+        if stamp_of(os.fstat(fd)) == _stamp(info):
+            self._store.tables.commit(writes)
+            change.after_blocks = extent
+
+    def _restamp(self, node: Node, before: os.stat_result, after: os.stat_result) -> None:
+        """Lending permissions moves a ctime, which must not be taken for an edit underneath."""
+        oid = self._identities.if_met(node)
+        if streak := self.open.get(oid):
+            if streak.lease is not None:
+                self._recall(streak, streak.lease)
+            if streak.info and _stamp(streak.info) == stamp_of(before):
+                streak.info = after
+        elif oid and (record := self._store.object(oid)):
+            change = self._store.change(record.last)
+            if change and change.after and change.after.ctime == before.st_ctime_ns:
+                change.after.ctime = after.st_ctime_ns
+                self._store.put_change(change)
+
+
+def _stamp(info: Stat) -> int:
+    return info.st_ctime_ns + info.st_size

@@ -1,0 +1,1 @@
+"""Turns, steps and sessions, and which of them each change belongs to."""

@@ -1,0 +1,85 @@
+"""Where each command is declared, under its heading in the help. A module is imported when it is needed."""
+
+import importlib
+from collections.abc import Iterator, Mapping
+
+from cowfs.cli.decorator import Command
+
+GROUPS = {
+    "Take back": {
+        "undo": "undo.undo",
+        "restore": "undo.restore",
+        "redo": "undo.redo",
+        "quarantine list": "quarantine.list_entries",
+        "quarantine cat": "quarantine.cat",
+        "quarantine restore": "quarantine.restore",
+        "quarantine purge": "quarantine.purge",
+    },
+    "Record": {
+        "run": "run.run",
+        "mount": "mount.mount",
+        "unmount": "mount.unmount",
+        "restart": "restart.restart",
+        "begin": "turns.begin",
+        "step": "turns.step",
+        "end": "turns.end",
+        "checkpoint": "log.checkpoint",
+    },
+    "Stay on": {
+        "enable": "enable.enable",
+        "disable": "enable.disable",
+        "shell-init": "enable.shell_init",
+        "workspaces": "workspaces.workspaces",
+        "forget": "workspaces.forget",
+    },
+    "Look": {
+        "log": "log.log",
+        "show": "log.show",
+        "diff": "diff.diff",
+        "cat": "log.cat",
+        "blame": "blame.blame",
+        "status": "status.status",
+        "events": "log.events",
+    },
+    "Use the past": {
+        "checkout": "past.checkout",
+        "exec": "past.execute",
+        "bisect": "past.bisect",
+        "commit": "past.commit",
+    },
+    "Connect": {
+        "install": "delegated.install",
+        "uninstall": "delegated.uninstall",
+        "hook": "delegated.hook",
+        "mcp": "delegated.mcp",
+        "ui": "delegated.ui",
+        "entrypoint": "entrypoint.entrypoint",
+    },
+    "Maintain": {
+        "check": "gc.check",
+        "gc": "gc.gc",
+        "erase": "erase.erase",
+        "export": "export.export",
+        "import": "export.import_",
+        "doctor": "doctor.doctor",
+        "env": "env.env",
+        "completion": "completion.completion",
+    },
+}
+_PLACES = {name: place for group in GROUPS.values() for name, place in group.items()}
+
+
+class _Commands(Mapping[str, Command]):
+    def __getitem__(self, name: str) -> Command:
+        module, function = _PLACES[name].split(".")
+        command: Command = getattr(importlib.import_module(f"cowfs.cli.commands.{module}"), function)
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_PLACES)
+
+    def __len__(self) -> int:
+        return len(_PLACES)
+
+
+COMMANDS = _Commands()

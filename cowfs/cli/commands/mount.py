@@ -1,0 +1,124 @@
+"""`mount` and `unmount`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from cowfs import settings
+from cowfs.cli import protect, roots
+from cowfs.cli.decorator import command
+from cowfs.cli.invocation import Invocation, absolute
+from cowfs.cli.options import SETTINGS, Option
+from cowfs.cli.output import mount_warnings
+from cowfs.daemon import enabled
+from cowfs.errors import CowfsError
+from cowfs.locate import find_mount
+from cowfs.protocol import api
+
+
+def given_settings(call: Invocation, options: Mapping[str, Any]) -> dict[str, object]:
+    """Only the flags that were given, so that variables and the config file decide the rest."""
+    flags = {**options, "store": call.store, "socket": options["socket"] and absolute(options["socket"])}
+    if options.get("protect"):
+        flags["protect"] = protect.from_directory(options["protect"], call.directory)
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+@command(
+    "mount",
+    "[DIR]",
+    "mount over DIR and record every change",
+    Option("--foreground", "", "serve in this process, until unmounted or stopped"),
+    Option("--from-shell", "", "for `shell-init`: the calling shell is about to enter", hidden=True),
+    *SETTINGS,
+)
+def mount(
+    call: Invocation, operands: list[str], foreground: bool, from_shell: bool, **options: object
+) -> int:
+    """DIR is by default the current directory. Its files stay ordinary files on the disk underneath.
+
+    The mount lasts until `cowfs unmount` or a reboot; `cowfs enable` makes one that comes back.
+    """
+    from cowfs.daemon import launch
+
+    if operands:
+        call.enter(operands[0])
+    directory = call.directory
+    if not operands and (holding := find_mount(directory)) and not launch.is_alive(holding):
+        directory = holding.workspace
+    flags = enabled.with_flags(directory, given_settings(call, options))
+
+    def tell(status: api.Status) -> None:
+        status = mount_warnings.without(status, [os.getppid()] * from_shell)
+        announce(call, status, f"Mounted {status['workspace']}. Changes made in it are recorded.")
+
+    if foreground:
+        from cowfs.daemon.main import serve
+
+        workspace = launch.clear_the_way(directory)
+        return serve(workspace, settings.load(workspace, flags), tell, flags=flags)
+    tell(launch.mount(directory, flags))
+    return 0
+
+
+def announce(call: Invocation, status: api.Status, headline: str, **more: object) -> None:
+    """Tells of a new mount, and of all that it does not protect or gets in the way of."""
+    status = mount_warnings.without(status, [os.getpid()])
+    for look in (
+        mount_warnings.partial_repository,
+        mount_warnings.nested_histories,
+        mount_warnings.failing_tools,
+    ):
+        status["warnings"] = [*status["warnings"], *look(status["workspace"])]
+    status["warnings"] += [*roots.unrecorded_git_directory(status), *roots.seen_only_by_run(status)]
+    status["warnings"] += mount_warnings.blocked_containers(status)
+    if call.json:
+        call.print_json({**status, **more})
+    else:
+        call.out.line(headline)
+        mount_warnings.print_warnings(call, call.out, status)
+        if not status["bypassers"] and _stands_in_a_detached_mount():
+            call.hint('your shell still stands in the mount that died: `cd "$PWD"` enters the new one')
+    call.out.flush()
+
+
+def _stands_in_a_detached_mount() -> bool:
+    try:
+        os.statvfs(".")
+    except OSError:
+        return True
+    return False
+
+
+@command(
+    "unmount",
+    "[DIR]",
+    "stop recording; the history stays",
+    Option("--force", "", "unmount even while the workspace is in use"),
+    Option("--all", "", "every workspace that `cowfs workspaces` lists as mounted or dead", name="every_one"),
+)
+def unmount(call: Invocation, operands: list[str], force: bool, every_one: bool) -> int:
+    """Open turns are closed. `log`, `undo` and the others go on working while nothing is mounted."""
+    from cowfs.daemon import launch
+
+    if every_one:
+        from cowfs.cli.commands import workspaces
+
+        if operands:
+            raise CowfsError("usage", "give either DIR or --all", "`cowfs unmount --help` explains")
+        return workspaces.for_each(
+            call,
+            ("mounted", "dead"),
+            lambda each: {"unmounted": bool(launch.unmount(each["path"], force=force))},
+            lambda _: "unmounted",
+        )
+    if operands:
+        call.enter(operands[0])
+    workspace = launch.unmount(call.directory, force=force)
+    if call.json:
+        call.print_json({"unmounted": True, "workspace": workspace})
+        return 0
+    call.out.line("Unmounted ", (workspace, "bold"), ". Its history is kept; new changes are not recorded.")
+    if workspace in enabled.workspaces():
+        call.hint("it is enabled, so it will be mounted again; `cowfs disable` ends that", call.out)
+    return 0

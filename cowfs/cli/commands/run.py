@@ -1,0 +1,276 @@
+"""`run`: one command as one turn."""
+
+import os
+import shlex
+import time
+from contextlib import closing, suppress
+
+from cowfs import settings, toolchains
+from cowfs.cli import roots
+from cowfs.cli.commands.mount import given_settings
+from cowfs.cli.decorator import command
+from cowfs.cli.invocation import Invocation
+from cowfs.cli.options import LABEL, SESSION, SETTINGS, Option
+from cowfs.cli.output import lists, mount_warnings
+from cowfs.cli.output.phrases import counted, shell_word, titled
+from cowfs.cli.subreaper import Keeper
+from cowfs.client import Client
+from cowfs.daemon import enabled
+from cowfs.errors import CowfsError
+from cowfs.linux.processes import lineage
+from cowfs.locate import find_mount, is_within, mounts
+from cowfs.protocol import api
+from cowfs.protocol.connection import connect
+
+_LABEL_LENGTH = 1000
+_NO_DAEMON = ("not_mounted", "dead_mount", "disconnected")
+_MOST_ATTEMPTS = 20
+
+
+@command(
+    "run",
+    "CMD...",
+    "run CMD as one turn, mounting if need be",
+    LABEL,
+    SESSION,
+    Option("--undo-on-failure", "", "undo the turn unless CMD exits with 0"),
+    *SETTINGS,
+)
+def run(
+    call: Invocation,
+    operands: list[str],
+    label: str | None,
+    session: str | None,
+    undo_on_failure: bool,
+    **options: object,
+) -> int:
+    """Afterwards `cowfs show` lists what it changed, and `cowfs undo` takes that back. With nothing
+    mounted, it covers the workspace that holds the current directory, or else the directory itself.
+
+    It exits with CMD's status, or with 125 if cowfs fails. The settings apply only if it has to mount,
+    except --also and --protect, which hold for this command.
+    """
+
+    def report_at_once(error: CowfsError) -> None:
+        call.report(error)
+        call.out.flush()
+
+    def variables() -> dict[str, str]:
+        mount = find_mount(directory)
+        return toolchains.variables(mount.workspace, directory) if mount else {}
+
+    directory = call.directory
+    client = call.client()
+    if client.directory != directory:
+        raise CowfsError(
+            "no_workspace", f"{directory} no longer exists", "`cd` elsewhere, or bring it back: `cowfs undo`"
+        )
+    keeper = Keeper(operands, directory, report_at_once, variables)
+    label = shlex.join(operands)[:_LABEL_LENGTH] if label is None else label
+    flags = given_settings(call, options)
+    # These hold for this command alone, whether or not it is the one that mounts.
+    own: dict[str, object] = {name: flags.pop(name) for name in ("also", "protect") if name in flags}
+    settings.from_flags(own)
+    params = {"pid": keeper.pid, "label": label, "session": session, "protect": own.get("protect")}
+    try:
+        opened, mounted = _open_turn(call, client, params, flags)
+        further = _further_roots(client, opened, own)
+        told = _warn(call, client, opened, mounted, keeper.pid, further["warnings"])
+        status = keeper.run(further)
+        os.chdir("/")
+        # After a hang-up there is no terminal to write to.
+        with suppress(OSError):
+            _close_turn(call, client, opened, status, told, undo=undo_on_failure and status != 0)
+        call.err.discard_if_unwritable()
+    finally:
+        client.close()
+        _release_mount(directory)
+    return status
+
+
+def _open_turn(
+    call: Invocation, client: Client, params: dict[str, object], flags: dict[str, object]
+) -> tuple[api.Run, api.Status | None]:
+    """Also gives the mount's status, if it was made here.
+
+    Another `run` may mount or unmount at any moment, until this process stands in the mount.
+    """
+    mounted_here = None
+    attempts = 0
+    while not (opened := _enter_and_open(client, params)):
+        from cowfs.daemon import launch
+
+        attempts += 1
+        if attempts > _MOST_ATTEMPTS:
+            raise CowfsError(
+                "mount_failed",
+                f"cannot enter the mount over {client.directory}",
+                "`cowfs status` describes it",
+            )
+        workspace = _workspace_to_mount(client)
+        try:
+            mounted_here = launch.mount(workspace, enabled.with_flags(workspace, flags), transient=True)
+        except CowfsError as error:
+            is_race = error.code in ("already_mounted", *_NO_DAEMON) and not _holds_a_mount(workspace)
+            if not is_race or attempts == _MOST_ATTEMPTS:
+                raise
+            time.sleep(0.1)
+    if not mounted_here and (ignored := [name for name in flags if name != "store"]):
+        names = ", ".join(f"--{name.replace('_', '-')}" for name in ignored)
+        call.warn(f"the workspace is mounted already and keeps its settings, so this has no effect: {names}")
+    return opened, mounted_here
+
+
+def _further_roots(client: Client, opened: api.Run, flags: dict[str, object]) -> api.Roots:
+    try:
+        return roots.ask_for(client, flags)
+    except CowfsError:
+        client.call("end", {"ref": opened["ref"]})
+        raise
+
+
+def _warn(
+    call: Invocation,
+    client: Client,
+    opened: api.Run,
+    mounted: api.Status | None,
+    keeper: int,
+    more: list[str],
+) -> dict[str, object]:
+    """Before the command starts. With --json it prints nothing, and returns the warnings for the summary."""
+    # Those that wait for this command write nothing meanwhile, and the caller's shell is nearly always one.
+    ours = {keeper, *(process.pid for process in lineage(os.getpid()))}
+    status = mount_warnings.without(mounted or client.status(), ours)
+    if opened["ref"] != str(opened["id"]):
+        # A step: the run or the agent around it has been told the rest.
+        status["warnings"], status["bypassers"] = [], []
+    else:
+        status["warnings"] += mount_warnings.partial_repository(status["workspace"])
+        status["roots"] = client.status().get("roots", []) if mounted else status.get("roots", [])
+        status["warnings"] += roots.unrecorded_git_directory(status)
+        status["warnings"] += mount_warnings.blocked_containers(status)
+    status["warnings"] = list(dict.fromkeys([*status["warnings"], *more]))
+    if mounted:
+        status["warnings"] += mount_warnings.nested_histories(status["workspace"])
+    if not call.json:
+        with suppress(OSError):
+            mount_warnings.print_warnings(call, call.err, status)
+    return {key: value for key in ("warnings", "bypassers", "obstacles") if (value := status.get(key))}
+
+
+def _enter_and_open(client: Client, params: dict[str, object]) -> api.Run | None:
+    """None where no daemon serves. A mount in use cannot go, so it is held before the turn opens."""
+    if (mount := find_mount(client.directory)) is None:
+        return None
+    try:
+        hold = os.open(mount.workspace, os.O_PATH)
+    except OSError:
+        return None
+    try:
+        if os.fstat(hold).st_dev != mount.device:
+            return None
+        opened: api.Run = client.call("run", params)
+        # By its path: the directory that this process started in may lie underneath the mount.
+        os.chdir(mount.workspace)
+        # The command's process does the same, and reports a failure.
+        with suppress(OSError):
+            os.chdir(client.directory)
+        return opened
+    except OSError:
+        return None
+    except CowfsError as error:
+        if error.code not in _NO_DAEMON:
+            raise
+        return None
+    finally:
+        os.close(hold)
+
+
+def _holds_a_mount(directory: str) -> bool:
+    return any(mount.workspace != directory and is_within(mount.workspace, directory) for mount in mounts())
+
+
+def _workspace_to_mount(client: Client) -> str:
+    """The known workspace that holds the directory, so that its history stays in one piece."""
+    if mount := find_mount(client.directory):
+        return mount.workspace
+    try:
+        return client.status()["workspace"]
+    except CowfsError:
+        return client.directory  # Mounting reports whatever is really wrong.
+
+
+def _close_turn(
+    call: Invocation, client: Client, opened: api.Run, status: int, told: dict[str, object], undo: bool
+) -> None:
+    """Whatever fails here is only told: the exit status is the command's."""
+    summary: dict[str, object] = {**opened, "status": status, **told}
+    try:
+        if refused := client.call("end", {"ref": opened["ref"]}).get("refused"):
+            summary["refused"] = refused
+            if not call.json:
+                lists.print_refusals(call.err, refused, everything=False)
+        if undo:
+            summary["undo"] = _undo(call, client, opened)
+        elif call.err.is_terminal and not call.json:
+            _print_summary(call, client, opened)
+    except CowfsError as error:
+        if error.code in _NO_DAEMON:
+            error = CowfsError(
+                error.code,
+                "the cowfs daemon went away while the command ran" + ", so nothing was undone" * undo,
+                f"`cowfs mount` starts it again; `cowfs undo {opened['ref']}` takes back what it recorded",
+            )
+        summary["error"] = error.as_json()
+        if not call.json:
+            call.err.labelled("error", "red", error.message)
+            if error.hint:
+                call.hint(error.hint)
+    if call.json:
+        call.err.json(summary)
+
+
+def _turns_inside(client: Client, opened: api.Run) -> list[api.Turn]:
+    """The turns that the command made itself. Where it was only a step, its session has other members."""
+    if opened["ref"] != str(opened["id"]):
+        return []
+    turns = client.log(session=opened["session"], n=0)["turns"]
+    return [turn for turn in turns if turn["id"] > opened["id"]]
+
+
+def _undo(call: Invocation, client: Client, opened: api.Run) -> api.Report:
+    from cowfs.cli.commands import undo
+
+    refs = [*(str(turn["id"]) for turn in _turns_inside(client, opened)), opened["ref"]]
+    report = undo.request(call, client, "undo", {"refs": refs, **lists.page(call.json)})
+    if not call.json:
+        retry = f"undo {refs[0]}" if len(refs) == 1 else f"undo --session {shell_word(opened['session'])}"
+        undo.print_report(call, call.err, report, retry)
+    return report
+
+
+def _print_summary(call: Invocation, client: Client, opened: api.Run) -> None:
+    if inner := [turn for turn in _turns_inside(client, opened) if turn["marked"]]:
+        listed = call.pastable(f"`cowfs log --session {shell_word(opened['session'])}`")
+        call.err.line(("cowfs: ", "dim"), f"the command marked {counted(len(inner), 'turn')}; see {listed}")
+        return
+    shown = client.show(opened["ref"], limit=1)
+    lead = ("cowfs: ", "dim"), titled(opened["ref"])
+    if shown["coverage"] != "full":
+        advice = f"; coverage is {shown['coverage']}, `cowfs show {opened['ref']}` says why"
+    elif any(shown["counts"].values()) and not shown["undone"]:
+        advice = f"; `cowfs undo {opened['ref']}` takes it back"
+    elif shown.get("meanwhile"):
+        advice = f"; other processes changed files while it ran, `cowfs show {opened['ref']}` names them"
+    else:
+        call.err.line(*lead, " left nothing to undo")
+        return
+    call.err.line(*lead, ": ", *lists.tally(shown["counts"]), call.pastable(advice))
+
+
+def _release_mount(directory: str) -> None:
+    """Unmounts a mount that a `run` made, if this was its last user, and waits until its store is closed."""
+    os.chdir("/")
+    with suppress(CowfsError), closing(connect(directory)) as connection:
+        if connection.call("unmount", {"if_unused": True})["unmounted"]:
+            connection.receive()

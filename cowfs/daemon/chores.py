@@ -1,0 +1,73 @@
+"""What a daemon does between calls to keep the store small and its own memory low."""
+
+import contextlib
+import gc as garbage
+import os
+import time
+
+from cowfs.linux import libc
+from cowfs.store.tables import FOLD_AT
+from cowfs.upkeep import chunking, idle
+from cowfs.upkeep.gc import apply_retention
+from cowfs.workspace.workspace import Workspace
+
+_NAMES_SYNC_NS = 4 * 10**8
+_UNCLAIMED_STREAM_SECONDS = 60
+_MOST_STREAKS = 50_000
+
+
+def tidy(workspace: Workspace) -> None:
+    """Folds the journal and applies retention, when either is due. `resting` says when that will next be."""
+    store = workspace.store
+    is_quiet = idle.is_quiet(store)
+    long_ago = time.monotonic() - _UNCLAIMED_STREAM_SECONDS
+    if workspace.history_lock.acquire(blocking=False):
+        try:
+            workspace.saves.end_what_is_due()
+        finally:
+            workspace.history_lock.release()
+    with workspace.lock:
+        workspace.recorder.gate.preimages.forget_unclaimed_streams(older_than=long_ago)
+        if len(workspace.recorder.streaks.open) > _MOST_STREAKS:
+            workspace.recorder.streaks.seal_all()
+    _sync_names(workspace)
+    if is_quiet:
+        _give_back_memory(workspace)
+    is_folding = chunking.fold_if_due(workspace)
+    if store.tables.unfolded > (0 if is_quiet else FOLD_AT) and store.has_room_to_fold():
+        store.tables.fold()
+    may_fit = store.tables.used() <= workspace.settings.max_store_size < store.used()
+    if is_folding and may_fit and not workspace.retention.disk_shortage():
+        return  # Folding may yet bring it under the quota.
+    if (store.chunks.abandoned or workspace.retention.is_due()) and workspace.history_lock.acquire(
+        blocking=False
+    ):
+        try:
+            apply_retention(workspace)
+        finally:
+            workspace.history_lock.release()
+
+
+def _sync_names(workspace: Workspace) -> None:
+    """On ext4, a directory's fsync commits every name and ctime. On its own disk, the journal's does."""
+    store, root, now = workspace.store, workspace.recorder.tree.root.fd, time.time_ns()
+    if store.names_synced_at < min(store.stamps.last_change, now - _NAMES_SYNC_NS):
+        store.names_synced_at = now
+        if os.fstat(root).st_dev != os.stat(store.directory).st_dev:
+            with contextlib.suppress(OSError):
+                os.fsync(root)
+
+
+def _give_back_memory(workspace: Workspace) -> None:
+    """A plan has cycles, which the daemon seldom collects, and glibc keeps freed pages unless it is asked."""
+    since = workspace.large_query_at
+    if (
+        since
+        and time.monotonic() > since + idle.CACHE_SECONDS
+        and workspace.history_lock.acquire(blocking=False)
+    ):
+        workspace.recent.clear()
+        workspace.large_query_at = None
+        workspace.history_lock.release()
+        garbage.collect()
+        libc.trim_heap()

@@ -1,0 +1,1 @@
+"""Replaces a daemon that was killed or restarted, while its mount stays."""

@@ -1,0 +1,62 @@
+"""Net changes as a person would tell them. `deltas.py` follows files, where people think of paths."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
+from stat import S_IFDIR
+
+from cowfs.history.net_changes import Delta, Kind, Side
+from cowfs.history.versions import Versions, same_attributes
+
+
+class Replacing(Delta):
+    """A rename over another file."""
+
+    __slots__ = ("replaced",)
+
+    def __init__(self, renamed: Delta, replaced: Side) -> None:
+        super().__init__(renamed.old, renamed.new, "renamed")
+        self.path, self.rewritten, self.interludes = renamed.path, renamed.rewritten, renamed.interludes
+        self.replaced = replaced
+
+
+def told(deltas: Sequence[Delta], versions: Versions) -> Sequence[Delta]:
+    """A rename over a file is one change. One set aside for a new one, as by `sed -i.bak`, was modified."""
+    renames = [d for d in deltas if d.kind == "renamed" and d.old and d.old.version.kind != S_IFDIR]
+    if not renames:
+        return deltas
+    added = {d.new.place: d for d in deltas if d.new and not d.old and d.new.version.kind != S_IFDIR}
+    deleted = {d.old.place: d for d in deltas if d.old and not d.new and d.old.version.kind != S_IFDIR}
+    merged: set[Delta | None] = set()
+    found: list[Delta] = []
+    for rename in renames:
+        assert rename.old and rename.new
+        successor, displaced = added.get(rename.old.place), deleted.get(rename.new.place)
+        if successor and successor.new:
+            found.append(_at_one_path(rename.old, successor.new, versions))
+            found[-1].interludes = [*rename.interludes, *successor.interludes]
+            found.append(_at_one_path(displaced.old if displaced else None, rename.new, versions))
+        elif displaced and displaced.old:
+            found.append(Replacing(rename, displaced.old))
+        else:
+            continue
+        merged.update((rename, successor, displaced))
+    return sorted([*(delta for delta in deltas if delta not in merged), *found], key=attrgetter("path"))
+
+
+def _at_one_path(old: Side | None, new: Side, versions: Versions) -> Delta:
+    delta = Delta(old, new, None if old else "added")
+    delta.path = new.path
+    if old and not versions.same_contents(old.version, new.version):
+        delta.kind, delta.rewritten = "modified", True
+    elif old and not same_attributes(old.version.meta, new.version.meta):
+        delta.kind = "metadata"
+    return delta
+
+
+def kinds(deltas: Iterable[Delta]) -> Iterator[Kind]:
+    """What there is to count. A rename over a file also deletes one."""
+    for delta in deltas:
+        if delta.kind:
+            yield delta.kind
+        if isinstance(delta, Replacing):
+            yield "deleted"

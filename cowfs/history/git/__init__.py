@@ -1,0 +1,1 @@
+"""Git's view of the history: repositories as they were, their events, and ignored paths."""

@@ -1,0 +1,207 @@
+"""Which paths git ignores now. Git itself is never run: it would go through the mount, and run programs."""
+
+import codecs
+import io
+import os
+from contextlib import suppress
+from functools import cached_property
+from stat import S_IFDIR, S_IFLNK, S_IFMT, S_IFREG
+from typing import TYPE_CHECKING, NamedTuple
+
+from cowfs.history.live import Live
+from cowfs.linux import mounts, served_user
+from cowfs.locate import FILESYSTEM_TYPE
+from cowfs.store.chunks import Unavailable
+from cowfs.store.records import block_count
+from cowfs.tree.nodes import Node
+
+if TYPE_CHECKING:
+    from dulwich.ignore import Pattern
+
+_LARGEST = 256 << 20
+_MOST_SYMLINKS = 40
+
+
+class _Spot(NamedTuple):
+    path: bytes  # with no symlink in it
+    kind: int
+    node: Node | None  # inside a root
+
+
+@served_user.users_rights()
+def _link_outside(path: bytes) -> bytes:
+    return os.readlink(path)
+
+
+class _Disk:
+    """Reads by absolute path, and takes the way underneath wherever that leads into our own mount."""
+
+    def __init__(self, live: Live, workspace: bytes) -> None:
+        self._live = live
+        root = live.tree.root
+        grafts = {name: node for name, node in (root.grafts or {}).items() if name.startswith(b"..")}
+        self._roots = {os.path.normpath(workspace + b"/" + name): node for name, node in grafts.items()}
+        self._roots[workspace] = root
+        self._barred = {os.fsencode(each.path) for each in mounts.table() if each.type == FILESYSTEM_TYPE}
+
+    def _find(self, path: bytes) -> _Spot | None:
+        trail = [_Spot(b"", S_IFDIR, None)]
+        waiting, followed = path.split(b"/")[::-1], 0
+        while waiting:
+            name = waiting.pop()
+            if name in (b"", b".", b".."):
+                del trail[max(1, len(trail) - (name == b"..")) :]
+            elif (spot := self._child(trail[-1], name)) is None or followed > _MOST_SYMLINKS:
+                return None
+            elif spot.kind == S_IFLNK:
+                target = self._live.meta(spot.node).target if spot.node else _link_outside(spot.path)
+                del trail[1 if target.startswith(b"/") else len(trail) :]
+                waiting += target.split(b"/")[::-1]
+                followed += 1
+            else:
+                trail.append(spot)
+        return trail[-1]
+
+    def _child(self, parent: _Spot, name: bytes) -> _Spot | None:
+        path = parent.path + b"/" + name
+        if root := self._roots.get(path):
+            return _Spot(path, S_IFDIR, root)
+        if parent.kind != S_IFDIR or path in self._barred:
+            return None
+        if parent.node is None:
+            with served_user.users_rights():
+                return _Spot(path, S_IFMT(os.lstat(path).st_mode), None)
+        entry = self._live.child(parent.node, name)
+        return _Spot(path, entry.node.kind, entry.node) if entry else None
+
+    def read(self, path: bytes) -> bytes | None:
+        with suppress(OSError, ValueError, Unavailable):
+            spot = self._find(path)
+            if spot and spot.kind == S_IFREG and spot.node:
+                meta = self._live.meta(spot.node)
+                blocks = range(block_count(min(meta.size, _LARGEST)))
+                return b"".join(self._live.read(spot.node, number, meta) for number in blocks)
+            if spot and spot.kind == S_IFREG:
+                with served_user.users_rights(), open(spot.path, "rb") as file:
+                    return file.read(_LARGEST)
+        return None
+
+
+class _Repository:
+    def __init__(self, disk: _Disk, top: bytes, directory: bytes) -> None:
+        self._disk, self.top, self._directory = disk, top, directory
+        self.common = os.path.join(directory, (disk.read(directory + b"/commondir") or b"").strip())
+
+    def tracks(self, path: bytes) -> bool:
+        return path[len(self.top) + 1 :] in self._tracked
+
+    @cached_property
+    def _tracked(self) -> set[bytes]:
+        """With the directories that hold them."""
+        from cowfs.git.index import staged_paths
+
+        def beside(name: bytes) -> bytes | None:
+            return self._disk.read(self._directory + b"/" + name)
+
+        found: set[bytes] = set()
+        for path in staged_paths(beside(b"index") or b"", beside):
+            while path and path not in found:
+                found.add(path)
+                path = path.rpartition(b"/")[0]
+        return found
+
+
+class _Directory(NamedTuple):
+    rules: tuple[tuple[bytes, "Pattern"], ...]  # the strongest first, each with the directory that it is of
+    repository: _Repository | None
+    is_excluded: bool
+
+
+class Ignores:
+    """As gitignore(5) has it: what is tracked is never ignored. A `.git` counts as ignored."""
+
+    def __init__(self, live: Live, workspace: str) -> None:
+        self._workspace = os.fsencode(workspace)
+        self._disk = _Disk(live, self._workspace)
+        self._directories = {b"": _Directory((), None, False)}
+
+    def matches(self, path: bytes, is_directory: bool = False) -> bool:
+        if b".git" in path.split(b"/"):
+            return True
+        absolute = os.path.normpath(self._workspace + b"/" + path)
+        above = self._directory(absolute.rpartition(b"/")[0])
+        if absolute == self._workspace or not self._excludes(above, absolute, is_directory):
+            return False
+        return not (above.repository and above.repository.tracks(absolute))
+
+    def tracks(self, path: bytes) -> bool:
+        """Whether git's index lists the path, or a file below it."""
+        absolute = os.path.normpath(self._workspace + b"/" + path)
+        repository = self._directory(absolute.rpartition(b"/")[0]).repository
+        return bool(repository and repository.tracks(absolute))
+
+    def root_of(self, path: bytes) -> bytes | None:
+        """The outermost ignored directory that holds `path`."""
+        names = path.split(b"/")
+        tops = (b"/".join(names[:depth]) for depth in range(1, len(names)))
+        return next((top for top in tops if self.matches(top, True)), None)
+
+    @staticmethod
+    def _excludes(above: _Directory, path: bytes, is_directory: bool) -> bool:
+        return above.is_excluded or next(
+            (
+                rule.is_exclude
+                for top, rule in above.rules
+                if rule.matches(path[len(top) + 1 :], is_directory)
+            ),
+            False,
+        )
+
+    def _directory(self, path: bytes) -> _Directory:
+        if path not in self._directories:
+            self._directories[path] = self._enter(self._directory(path.rpartition(b"/")[0]), path)
+        return self._directories[path]
+
+    def _enter(self, above: _Directory, path: bytes) -> _Directory:
+        is_inside = path.startswith(self._workspace + b"/")
+        rules, repository = above.rules, above.repository
+        # A workspace that an outer repository ignores whole, as one of dotfiles does, is no part of that.
+        if self._excludes(above, path, True):
+            if is_inside:
+                return _Directory((), repository, True)
+            rules, repository = (), None
+        if found := self._repository_at(path):
+            files = [found.common + b"/info/exclude", self._excludes_file(found)]
+            rules, repository = tuple(rule for file in files for rule in self._rules(path, file)), found
+        if repository or is_inside or path == self._workspace:
+            rules = (*self._rules(path, path + b"/.gitignore"), *rules)
+        return _Directory(rules, repository, False)
+
+    def _repository_at(self, path: bytes) -> _Repository | None:
+        directory = path + b"/.git"
+        if (link := self._disk.read(directory)) and link.startswith(b"gitdir:"):
+            directory = os.path.join(path, link.removeprefix(b"gitdir:").strip())
+        return _Repository(self._disk, path, directory) if self._disk.read(directory + b"/HEAD") else None
+
+    def _excludes_file(self, repository: _Repository) -> bytes:
+        from dulwich.config import ConfigFile
+
+        settings = os.environb.get(b"XDG_CONFIG_HOME") or os.path.expanduser(b"~/.config")
+        for file in (
+            repository.common + b"/config",
+            os.path.expanduser(b"~/.gitconfig"),
+            settings + b"/git/config",
+        ):
+            with suppress(KeyError, ValueError):
+                config = ConfigFile.from_file(io.BytesIO(self._disk.read(file) or b""), expand_includes=False)
+                return os.path.join(repository.top, os.path.expanduser(config.get(b"core", b"excludesfile")))
+        return settings + b"/git/ignore"
+
+    def _rules(self, top: bytes, file: bytes) -> list[tuple[bytes, "Pattern"]]:
+        text = self._disk.read(file)
+        if not text:
+            return []
+        from dulwich.ignore import IgnoreFilter, read_ignore_patterns
+
+        lines = read_ignore_patterns(io.BytesIO(text.removeprefix(codecs.BOM_UTF8)))
+        return [(top, rule) for rule in reversed(IgnoreFilter(lines).patterns)]

@@ -1,0 +1,43 @@
+"""A file that others also changed in the middle of some work."""
+
+from stat import S_IFREG
+
+import msgspec
+
+from cowfs.history.net_changes import Delta, Interlude
+from cowfs.history.versions import Version, Versions
+from cowfs.store.chunks import Unavailable
+
+SHARED = "someone else changed it in between, and their changes cannot be set apart"
+_LARGEST = 8 << 20
+
+
+def own_result(delta: Delta, versions: Versions) -> tuple[Version | None, str]:
+    """What the file would be with this work's changes alone; or what it is, and why that is not the same."""
+    from cowfs.text.interleaved import own_edits
+
+    old, new = (side.version if side else None for side in (delta.old, delta.new))
+    by_time = {_when(interlude): interlude for interlude in delta.interludes}
+    others = [each for _, each in sorted(by_time.items()) if not versions.same(*each)]
+    if not others or new is None:
+        return new, ""
+    stages = [old, *(version for interlude in others for version in interlude), new]
+    if any(each and (each.kind != S_IFREG or each.meta.size > _LARGEST) for each in stages):
+        return new, SHARED
+    try:
+        texts = [versions.read(each) if each else b"" for each in stages]
+    except Unavailable:
+        return new, SHARED
+    is_only_ours = texts[1:-1:2] == texts[2::2]
+    data = texts[-1] if is_only_ours else None if any(b"\0" in text for text in texts) else own_edits(texts)
+    if data is None:
+        return new, SHARED
+    mode = (old or new).meta.mode
+    for found, left in zip(stages[::2], stages[1::2], strict=True):
+        if left and (found is None or found.meta.mode != left.meta.mode):
+            mode = left.meta.mode
+    return Version(msgspec.structs.replace(new.meta, size=len(data), mode=mode), data=data), ""
+
+
+def _when(interlude: Interlude) -> int:
+    return next((each.change.seq for each in interlude if each and each.change), 0)

@@ -1,0 +1,278 @@
+"""The net effect of a set of changes: what each name held before them and after them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from operator import attrgetter, itemgetter
+from stat import S_IFDIR, S_IFREG
+from typing import Literal
+
+from cowfs.git.index import Neighbours, same_entries
+from cowfs.history.chains import Chains
+from cowfs.history.versions import Version, Versions, after, before, links_up, same_attributes
+from cowfs.store.chunks import Unavailable
+from cowfs.store.records import ROOT, Change, Place
+
+Kind = Literal["added", "modified", "deleted", "renamed", "metadata"]
+Interlude = tuple[Version | None, Version | None]  # what the set left, and what it found on coming back
+Read = Callable[[Place], bytes | None]  # the file that is there now
+_LARGEST_INDEX = 256 << 20
+
+
+class Side:
+    __slots__ = ("path", "place", "version")
+
+    def __init__(self, place: Place, version: Version, path: bytes = b"") -> None:
+        self.place = place
+        self.version = version
+        self.path = path
+
+
+class Delta:
+    __slots__ = ("interludes", "kind", "new", "old", "path", "rewritten")
+
+    def __init__(self, old: Side | None, new: Side | None, kind: Kind | None) -> None:
+        self.old = old
+        self.new = new
+        self.kind = kind  # None where nothing but a time, or git's cache of times, differs
+        self.path = b""
+        self.rewritten = False  # both sides exist, and their contents differ
+        self.interludes: Sequence[Interlude] = ()  # others' changes in between
+
+
+class _Name:
+    """One name of an object, followed through renames."""
+
+    __slots__ = ("arrived", "current", "left", "origin")
+
+    def __init__(self, origin: Place | None, when: int) -> None:
+        self.origin = origin
+        self.current: Place | None = None
+        self.left = self.arrived = when
+
+
+class _Track:
+    __slots__ = ("first", "interludes", "last", "names", "wrote")
+
+    def __init__(self, change: Change) -> None:
+        self.first = self.last = change
+        self.names: list[_Name] = []
+        self.interludes: list[tuple[Place | None, Interlude]] = []
+        self.wrote = False
+
+    def add(self, change: Change, when: int) -> None:
+        last, self.last = self.last, change
+        self.wrote = self.wrote or change.wrote or change.before is None
+        if last is not change and not change.continues and last.after and change.before:
+            unbroken = change.kind == S_IFDIR or links_up(last.after, change.before)
+            if change.previous != last.seq or not unbroken:
+                place = next((name.current for name in self.names if name.current), None)
+                self.interludes.append((place, (after(last), before(change))))
+        if change.unlinked:
+            name = self._named(change.unlinked, change)
+            if name is None:
+                self.names.append(name := _Name(change.unlinked, when))
+        elif change.linked:
+            name = next((each for each in self.names if each.current in (None, change.linked)), None)
+            if name is None:
+                self.names.append(name := _Name(None, when))
+        else:
+            return
+        name.current, name.arrived = change.linked, when
+
+    def _named(self, place: Place, change: Change) -> _Name | None:
+        for name in self.names:
+            if name.current == place:
+                return name
+        # An object with one name that we find under another was renamed by someone else in between.
+        has_one_name = change.kind == S_IFDIR or (change.before and change.before.nlink == 1)
+        may_be_moved = has_one_name and not change.continues
+        return next((name for name in self.names if name.current), None) if may_be_moved else None
+
+
+def _match_up(names: list[_Name]) -> None:
+    """The names of one file stand for each other: one that it had and still has did not move."""
+    holders = {name.current: name for name in names if name.current}
+    for name in names:
+        if name.origin and (holder := holders.get(name.origin)) and holder is not name:
+            name.current, holder.current = holder.current, name.current
+            name.arrived, holder.arrived = holder.arrived, name.arrived
+            holders.update((each.current, each) for each in (name, holder) if each.current)
+    gone = [name for name in names if name.origin and not name.current]
+    made = [name for name in names if name.current and not name.origin]
+    for new, name in zip(made, gone, strict=False):
+        name.current, name.arrived, new.current = new.current, new.arrived, None
+
+
+# A name gives up an object (0) or takes one (1). Within one operation it gives before it takes.
+_Event = tuple[int, int, Side, _Track]
+
+
+class _Netting:
+    def __init__(self, chains: Chains, versions: Versions, read: Read, start: int, end: int) -> None:
+        self._read = read
+        self._chains = chains
+        self._versions = versions
+        self._start, self._end = start, end
+        self._events: defaultdict[Place, list[_Event]] = defaultdict(list)
+        self._interludes: defaultdict[Place, list[Interlude]] = defaultdict(list)
+        self.deltas: list[Delta] = []
+
+    def add_object(self, track: _Track) -> None:
+        old, last = before(track.first), track.last
+        names = track.names
+        if len(names) > 1:
+            _match_up(names)
+        is_alive = last.after is not None or last.linked is not None or last.unlinked is None
+        new = after(last) if is_alive else None
+        for name in names:
+            origin, current = name.origin if old else None, name.current if new else None
+            if old and new and origin and current and origin != current:
+                delta = self._compared(Side(origin, old), Side(current, new), track.wrote)
+                delta.kind = "renamed"
+                delta.interludes = [interlude for _, interlude in track.interludes]
+                self._finish(delta)
+                continue
+            if old and origin:
+                self._events[origin].append((name.left, 0, Side(origin, old), track))
+            if new and current:
+                self._events[current].append((name.arrived, 1, Side(current, new), track))
+            if not origin and not current:
+                for place, interlude in track.interludes:
+                    if place:
+                        self._interludes[place].append(interlude)
+        is_linked = old and new and old.kind != S_IFDIR and max(old.meta.nlink, new.meta.nlink) > 1
+        if old and new and (is_linked or not any(name.origin for name in names)):
+            touched = {name.current for name in names}
+            places = self._chains.names_at(last.oid, last.seq + 1)
+            for place in places if last.oid != ROOT else [(ROOT, b".")]:
+                if place not in touched:
+                    self._events[place].append((track.first.seq, 0, Side(place, old), track))
+                    self._events[place].append((last.seq, 1, Side(place, new), track))
+
+    def pair_up(self) -> None:
+        for events in self._events.values():
+            if len(events) > 1:
+                events.sort(key=itemgetter(0, 1))
+        self._unite_remade_directories()
+        for place, events in self._events.items():
+            old = None if events[0][1] else events[0][2]
+            new = events[-1][2] if events[-1][1] else None
+            if old and new:
+                is_one_object = events[0][3] is events[-1][3]
+                delta = self._compared(old, new, events[0][3].wrote or not is_one_object)
+            elif old or new:
+                delta = Delta(old, new, "deleted" if old else "added")
+            else:
+                continue
+            if (
+                len(events) > 2
+                or place in self._interludes
+                or events[0][3].interludes
+                or events[-1][3].interludes
+            ):
+                delta.interludes = self._interludes_among(events) + self._interludes.get(place, [])
+            elif len(events) == 2 and not (old and new):
+                delta.interludes = self._interludes_among(events)
+            self._finish(delta)
+
+    def _unite_remade_directories(self) -> None:
+        """After `rm -r d; mkdir d`, a name in the new directory is the same name as in the old."""
+        removed: dict[Place, int] = {}
+        made = []
+        for place, events in self._events.items():
+            for _, takes, side, _ in events:
+                if side.version.kind == S_IFDIR:
+                    if takes:
+                        made.append(side)
+                    else:
+                        removed.setdefault(place, side.version.oid)
+        if not removed or not made:
+            return
+        old_of: dict[int, int] = {}
+        for side in sorted(made, key=lambda side: self._chains.path(side.place, self._end).count(b"/")):
+            directory, name = side.place
+            old = removed.get((old_of.get(directory, directory), name))
+            if old and old != side.version.oid:
+                old_of[side.version.oid] = old
+        # The old directory's events stay first, though the new one may have been filled before it went.
+        for place in [place for place in self._events if place[0] in old_of]:
+            self._events[old_of[place[0]], place[1]] += self._events.pop(place)
+
+    @staticmethod
+    def _interludes_among(events: list[_Event]) -> list[Interlude]:
+        found: list[Interlude] = []
+        seen: set[_Track] = set()
+        for index, (_, takes, side, track) in enumerate(events):
+            _, took, earlier, _ = events[index - 1]
+            if index and (took or not takes):
+                found.append((earlier.version if took else None, None if takes else side.version))
+            if track not in seen:
+                seen.add(track)
+                found += [interlude for _, interlude in track.interludes]
+        return found
+
+    def _compared(self, old: Side, new: Side, wrote: bool) -> Delta:
+        delta = Delta(old, new, None)
+        was, now = old.version, new.version
+        if wrote and not self._versions.same_contents(was, now):
+            delta.rewritten = True
+            delta.kind = None if self._is_index_refresh(old, new) else "modified"
+        elif not same_attributes(was.meta, now.meta):
+            delta.kind = "metadata"
+        elif _is_relinked_or_touched(was, now, wrote) and not new.place[1].startswith(b"sharedindex."):
+            delta.kind = "metadata"  # Git touches the shared half of a split index whenever it reads it.
+        return delta
+
+    def _is_index_refresh(self, old: Side, new: Side) -> bool:
+        directory, name = new.place
+        return name == b"index" and is_index_refresh(
+            self._versions, old.version, new.version, lambda name: self._read((directory, name))
+        )
+
+    def _finish(self, delta: Delta) -> None:
+        if delta.old:
+            delta.path = delta.old.path = self._chains.path(delta.old.place, self._start)
+        if delta.new:
+            delta.path = delta.new.path = self._chains.path(delta.new.place, self._end)
+        self.deltas.append(delta)
+
+
+def _is_relinked_or_touched(was: Version, now: Version, wrote: bool) -> bool:
+    if was.oid != now.oid:
+        return was.kind != S_IFDIR and max(was.meta.nlink, now.meta.nlink) > 1
+    # A file's mtime moves by itself when it is written. A directory counts as written when its mtime is set.
+    return was.meta.mtime != now.meta.mtime and wrote == (was.kind == S_IFDIR)
+
+
+def is_index_refresh(
+    versions: Versions, one: Version, other: Version, neighbours: Neighbours = lambda name: None
+) -> bool:
+    if any(each.kind != S_IFREG or each.meta.size > _LARGEST_INDEX for each in (one, other)):
+        return False
+    try:
+        is_index = versions.read(one, 0, 4) == b"DIRC"
+        return is_index and same_entries(versions.read(one), versions.read(other), neighbours)
+    except Unavailable:
+        return False
+
+
+def net(
+    changes: Sequence[Change], chains: Chains, versions: Versions, read: Read = lambda place: None
+) -> list[Delta]:
+    """`changes` come in order, and need not be all that happened in their time. Sorted by path."""
+    if not changes:
+        return []
+    tracks: dict[int, _Track] = {}
+    when = 0
+    for change in changes:
+        if not change.joined:
+            when = change.seq
+        track = tracks.get(change.oid)
+        if track is None:
+            track = tracks[change.oid] = _Track(change)
+        track.add(change, when)
+    netting = _Netting(chains, versions, read, changes[0].seq, changes[-1].seq + 1)
+    for track in tracks.values():
+        netting.add_object(track)
+    netting.pair_up()
+    return sorted(netting.deltas, key=attrgetter("path"))

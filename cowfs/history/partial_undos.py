@@ -1,0 +1,64 @@
+"""Work that restores took back only in part. It is not marked undone, so it can be tried again."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
+from functools import cached_property
+
+from cowfs.history.chains import Chains
+from cowfs.history.net_changes import Delta
+from cowfs.history.refs import Work, pending
+from cowfs.store.records import Attempt, Change, Step, StepId, Turn
+from cowfs.store.store import Store
+
+
+def _sides(delta: Delta) -> Iterator[Change]:
+    return (side.version.change for side in (delta.old, delta.new) if side and side.version.change)
+
+
+def objects_of(deltas: Iterable[Delta]) -> set[int]:
+    return {change.oid for delta in deltas for change in _sides(delta)}
+
+
+class Attempts:
+    """An attempt counts for as long as its restore stands, so a redo needs no bookkeeping."""
+
+    def __init__(self, store: Store, chains: Chains) -> None:
+        self._store = store
+        self._chains = chains
+
+    @cached_property
+    def _by_step(self) -> dict[StepId, list[tuple[Turn, Attempt]]]:
+        found = defaultdict(list)
+        for restore in self._store.restores():
+            if restore.attempt and not restore.expired:
+                own = self._store.step((restore.id, 1))
+                for step in restore.attempt.steps if own and not own.undone else ():
+                    found[step].append((restore, restore.attempt))
+        return dict(found)
+
+    def on_all_of(self, step: Step) -> list[Attempt]:
+        """Those that were not limited to some paths, newest first."""
+        return [attempt for _, attempt in self._by_step.get(step.id, ()) if attempt.left is not None]
+
+    def is_partly_undone(self, work: Work) -> bool:
+        standing = pending(work.steps)
+        return bool(standing) and (
+            any(step.undone for step in work.steps)
+            or any(attempt.took_some for step in standing for _, attempt in self._by_step.get(step.id, ()))
+        )
+
+    def took_back(self, change: Change) -> bool:
+        """Whether one did, and no restore has touched the file since: that may have put the change back."""
+        for restore, attempt in self._by_step.get(change.step, ()):
+            if change.oid in attempt.taken if attempt.left is None else change.oid not in attempt.left:
+                later = self._chains.since(change.oid, restore.point)
+                return all(each.step[0] > 0 or each.step[0] == restore.id for each in later)
+        return False
+
+    def is_taken_back(self, delta: Delta, undone: Container[StepId] = ()) -> bool:
+        return all(change.step in undone or self.took_back(change) for change in _sides(delta))
+
+    def remaining(self, deltas: Sequence[Delta]) -> Sequence[Delta]:
+        if not self._by_step:
+            return deltas
+        return [delta for delta in deltas if not self.is_taken_back(delta)]

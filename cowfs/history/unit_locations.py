@@ -1,0 +1,152 @@
+"""The directories in which a set of changes fell, and the units that lie there."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from stat import S_IFREG
+
+from cowfs import units
+from cowfs.history.chains import NOW
+from cowfs.history.live import Entry
+from cowfs.history.net_changes import Delta
+from cowfs.history.reader import Reader
+from cowfs.history.versions import Version
+from cowfs.store.chunks import Unavailable
+from cowfs.store.records import ROOT, Change, Place, meta_of
+from cowfs.tree.nodes import Node
+
+
+class Site:
+    """A directory by its present path, so one that was removed and made again is the same site."""
+
+    __slots__ = ("children", "deltas", "kind", "node", "oid", "parent", "path", "top")
+
+    def __init__(self, parent: "Site | None", path: bytes, node: Node | None) -> None:
+        self.parent = parent
+        self.path = path
+        self.node = node  # None where it is gone
+        self.oid = 0
+        self.children: dict[bytes, Site] = {}
+        self.deltas: list[Delta] = []  # with a side directly in it
+        self.kind: units.Kind | None = None  # where the whole directory is a unit
+        self.top: Site | None = None  # the unit that it is in, or is
+
+    def path_of(self, name: bytes) -> bytes:
+        return self.path + b"/" + name if self.path else name
+
+    def inner(self, path: bytes) -> bytes:
+        """A path at or below this directory, made relative to it."""
+        return path[len(self.path) + 1 :] if self.path else path
+
+
+class Markers:
+    """What is in a site now, or was before or after the changes: the worst of them removes the markers."""
+
+    def __init__(self, reader: Reader, survey: "Survey", site: Site) -> None:
+        self._reader = reader
+        self._survey = survey
+        self._site = site
+
+    @cached_property
+    def _past(self) -> dict[bytes, list[Version]]:
+        found = defaultdict(list)
+        for delta in self._site.deltas:
+            for side in (delta.old, delta.new):
+                if side and self._survey.site(side.place[0]) is self._site:
+                    found[side.place[1]].append(side.version)
+        return found
+
+    def entry(self, name: bytes) -> Entry | None:
+        return self._reader.live.child(self._site.node, name) if self._site.node else None
+
+    def has(self, name: bytes) -> bool:
+        return name in self._site.children or name in self._past or self.entry(name) is not None
+
+    def begins(self, name: bytes, prefix: bytes, offset: int = 0) -> bool:
+        entry, read = self.entry(name), self._reader.versions.read
+        present = [Version(meta_of(entry.info, None), node=entry.node)] if entry else []
+        for version in (*present, *self._past.get(name, ())):
+            try:
+                if version.kind == S_IFREG and read(version, offset, len(prefix)) == prefix:
+                    return True
+            except Unavailable:
+                continue
+        return False
+
+    def names(self) -> Iterable[bytes]:
+        return {*self._past, *(self._reader.live.listing(self._site.node) if self._site.node else ())}
+
+
+class Survey:
+    """Costs a few look-ups for each directory that holds a change, and reads no other."""
+
+    def __init__(self, reader: Reader, deltas: Iterable[Delta]) -> None:
+        self._reader = reader
+        self.root = Site(None, b"", reader.live.tree.root)
+        self.root.oid = ROOT
+        self._sites = {ROOT: self.root}
+        self.sites = [self.root]  # parents first
+        self._is_classified = False
+        for delta in deltas:
+            first = delta.old and self.site(delta.old.place[0])
+            second = delta.new and self.site(delta.new.place[0])
+            if first:
+                first.deltas.append(delta)
+            if second and second is not first:
+                second.deltas.append(delta)
+        for site in self.sites:
+            self._classify(site)
+        self._is_classified = True
+
+    def _classify(self, site: Site) -> None:
+        site.top = above = site.parent and site.parent.top
+        # A submodule's git directory is a repository of its own. The one inside `.jj` is not.
+        if above is None or above.kind is units.GIT:
+            is_named_so = site.path.rpartition(b"/")[2] == b".git"
+            site.kind = units.GIT if is_named_so else units.kind_of_directory(self.markers(site))
+            site.top = site if site.kind else above
+
+    def markers(self, site: Site) -> Markers:
+        return Markers(self._reader, self, site)
+
+    def site(self, oid: int) -> Site:
+        site = self._sites.get(oid)
+        if site is None:
+            self._sites[oid] = lost = Site(None, b"?", None)  # Damaged records may form a ring.
+            place = self._reader.chains.place_at(oid, NOW)
+            site = self._sites[oid] = self._child(self.site(place[0]), place[1]) if place else lost
+            if not site.oid or (site.node and self._reader.live.directory(oid)):
+                site.oid = oid
+        return site
+
+    def _child(self, parent: Site, name: bytes) -> Site:
+        if name not in parent.children:
+            entry = self._reader.live.child(parent.node, name) if parent.node else None
+            node = entry.node if entry and entry.node.children is not None else None
+            site = parent.children[name] = Site(parent, parent.path_of(name), node)
+            self.sites.append(site)
+            if self._is_classified:
+                self._classify(site)
+        return parent.children[name]
+
+    def oid_of(self, entry: Entry) -> int:
+        """0 for what the history has never met. A node learns its id only when it is changed."""
+        return self._reader.live.oid_of(self.directory_oid(entry.parent), entry)
+
+    def directory_oid(self, node: Node) -> int:
+        entry = self._reader.live.child(node.parent, node.name) if node.parent and not node.oid else None
+        return self.oid_of(entry) if entry else node.oid
+
+    def top_of(self, place: Place) -> Site | None:
+        """The directory unit that the name lies in."""
+        return self.site(place[0]).top
+
+    def path(self, place: Place) -> bytes:
+        return self.site(place[0]).path_of(place[1])
+
+    def places(self, change: Change) -> Iterator[Place]:
+        if change.linked or change.unlinked:
+            yield from filter(None, (change.unlinked, change.linked))
+        else:
+            record = self._reader.chains.object(change.oid)
+            yield from record.names or filter(None, [record.last_place])

@@ -1,1 +1,0 @@
-"""Moving a history to a copy of its tree, as one archive."""

@@ -1,0 +1,1 @@
+"""`cowfs commit`: a git commit of just one turn's changes."""

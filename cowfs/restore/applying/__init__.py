@@ -1,0 +1,1 @@
+"""Carries out a plan, through the same editor and gate as any other change."""

@@ -1,0 +1,448 @@
+"""Carries out a plan, through the same editor and gate as any other change."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Callable
+from stat import S_IFDIR, S_IFLNK, S_IFREG, S_IMODE
+from typing import Literal
+
+import msgspec
+
+from cowfs.capture import privileges
+from cowfs.capture.deferred import patiently
+from cowfs.capture.editor import OMIT, Time
+from cowfs.capture.intents import Failure
+from cowfs.capture.kernel import Touched
+from cowfs.capture.recorder import Recorder
+from cowfs.capture.turns.open_turns import OpenStep
+from cowfs.errors import CowfsError
+from cowfs.history.live import Entry
+from cowfs.history.reader import Reader, add_gap
+from cowfs.history.versions import Content, Version
+from cowfs.linux import libc
+from cowfs.restore.applying.batches import Refill
+from cowfs.restore.applying.open_files import pin_open_files
+from cowfs.restore.plan import Action, Plan, Problem
+from cowfs.restore.planning.mtimes import fresh_times
+from cowfs.store.chunks import Unavailable
+from cowfs.store.records import BLOCK, SPARE_PREFIX, Gap, Meta, meta_of
+from cowfs.tree.nodes import Node, stamp_of
+
+_PAGE = 4096
+_SECOND = 10**9
+_ZEROS = bytes(BLOCK)
+
+
+class Applier:
+    def __init__(
+        self,
+        reader: Reader,
+        recorder: Recorder,
+        step: OpenStep,
+        keep_times: bool,
+        touched: list[Touched],
+    ) -> None:
+        self._reader = reader
+        self._live = reader.live
+        self._tree = reader.live.tree
+        self._recorder = recorder
+        self._editor = recorder.editor
+        self._lock = recorder.lock
+        self._step = step
+        self._keep_times = keep_times
+        self._times: dict[Action, int] = {}
+        self._leaving: dict[tuple[Node, bytes], Entry] = {}
+        self._parked: dict[Entry, bytes] = {}
+        self._made: dict[int, Node] = {}
+        self._rewritten: set[Node] = set()
+        self.failed: set[Action] = set()
+        self.failed_objects: set[int] = set()  # of the plan's trees
+        self.failures: list[Problem] = []
+        self.gaps: dict[str, Gap] = {}  # the failures that lie in the recording
+        self._touched = touched
+
+    def apply(
+        self, plan: Plan, directory_mtimes: dict[int, int], progress: Callable[[int, int], None]
+    ) -> None:
+        actions = plan.actions
+        pin_open_files(self._recorder)
+        self._times = {} if self._keep_times else fresh_times(self._reader.versions, plan)
+        removals = [action for action in actions if action.removes]
+        for action in actions:
+            for entry in (*action.displaced, action.current):
+                if entry and (
+                    entry is not action.current or action.removes or action.goal or action.recreates
+                ):
+                    self._leaving[entry.parent, entry.name] = entry
+        # Names are freed last where they can be: a file that goes may be the only way to reach its hard link.
+        links = {action.link_to for action in actions}
+        early = [
+            a
+            for a in removals
+            if a.current and a.current.node.kind != S_IFDIR and a.current.node not in links
+        ]
+        done, total = 0, len(actions) + len(plan.trees)
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            progress(done, total)
+
+        for stage, chosen in (self._clear, early), (self._place, [a for a in actions if not a.removes]):
+            for action in chosen:
+                self._attempt(stage, action)
+                advance(1)
+        for action, entry in self._still_to_remove(actions):
+            if action not in self.failed:
+                self._attempt(lambda _: self._remove(entry), action)  # noqa: B023
+            if action.removes and entry is action.current:
+                advance(1)
+        self._unpark()
+        for oid, top in plan.tops().items():
+            self._refill(plan, oid, top, advance)
+        for action in reversed(actions):
+            if action.target and action.target.kind == S_IFDIR and action not in self.failed:
+                self._attempt(lambda action: self._finish_directory(action, directory_mtimes), action)
+        for action in plan.retimed:
+            self._attempt(self._place, action)
+        if self._keep_times:
+            self._live.forget_directories()
+            refilled = plan.trees.contents.keys() - plan.trees.tops
+            for oid in directory_mtimes.keys() - refilled:
+                self._set_directory_time(oid, directory_mtimes[oid])
+
+    def _attempt(self, stage: Callable[[Action], None], action: Action) -> None:
+        try:
+            stage(action)
+        except (OSError, Unavailable, CowfsError) as error:
+            self.failed.add(action)
+            self._fail(action.path, error)
+
+    def _fail(self, path: bytes, error: Failure) -> None:
+        if not isinstance(error, OSError):
+            add_gap(self.gaps, str(error), 1, [path])
+        self.failures.append((path, getattr(error, "strerror", None) or str(error)))
+
+    def _refill(self, plan: Plan, oid: int, top: Action, advance: Callable[[int], None]) -> None:
+        node, trees = top.folder and top.folder.node, plan.trees
+        try:
+            if not node or not top.target:
+                raise OSError(errno.ENOENT, "its directory could not be made")
+            # Its own attributes come first, or it would hand down an ACL that it has only just inherited.
+            self._set_attributes(node, top.target.meta, top.target.meta.mtime)
+            failures = Refill(self._recorder, self._live, self._step, trees, self._touched).fill(
+                oid, node, advance
+            )
+        except OSError as error:
+            failures = {gone.oid: error for _, gone in trees.beneath(oid, top.path)}
+        self.failed_objects.update(failures)
+        for path, gone in trees.beneath(oid, top.path) if failures else ():
+            if gone.oid in failures:
+                self._fail(path, failures[gone.oid])
+
+    def _note(
+        self, directory: Node, name: bytes, event: Literal["created", "deleted", "modified"], node: Node
+    ) -> None:
+        self._touched.append(Touched(directory, name, event, node))
+
+    # Names
+
+    def _verify(self, entry: Entry) -> None:
+        """Call with the lock held. An edit underneath since the plan was made is not ours to overwrite."""
+        node, info = self._tree.lookup(entry.parent, entry.name)
+        was = entry.info
+        if node is not entry.node or (
+            node.kind == S_IFREG
+            and node not in self._rewritten
+            and stamp_of(info) != stamp_of(was)
+            and (info.st_mtime_ns, info.st_size) != (was.st_mtime_ns, was.st_size)
+        ):
+            raise OSError(errno.EBUSY, "it changed underneath the mount during the restore")
+
+    def _remove(self, entry: Entry) -> None:
+        def remove() -> None:
+            self._verify(entry)
+            self._editor.remove(self._step, entry.parent, entry.name, entry.node.kind == S_IFDIR)
+            self._note(entry.parent, self._parked.pop(entry, entry.name), "deleted", entry.node)
+
+        patiently(self._lock, remove)
+        del self._leaving[entry.parent, entry.name]
+
+    def _clear(self, action: Action) -> None:
+        for entry in self._doomed(action):
+            self._remove(entry)
+
+    def _doomed(self, action: Action) -> list[Entry]:
+        entries = (*action.displaced, action.going)
+        return [each for each in entries if each and self._leaving.get((each.parent, each.name)) is each]
+
+    def _still_to_remove(self, actions: list[Action]) -> list[tuple[Action, Entry]]:
+        """Children first, by where they are now: one action may empty a directory that another removes."""
+        owners = {entry: action for action in actions for entry in self._doomed(action)}
+        entries = sorted(owners, key=lambda entry: self._live.path(entry.parent, entry.name), reverse=True)
+        return [(owners[entry], entry) for entry in entries]
+
+    def _rename(self, entry: Entry, parent: Node, name: bytes, over: Entry | None = None) -> None:
+        def rename() -> None:
+            for each in (entry, over):
+                if each:
+                    self._verify(each)
+            flags = 0 if over else libc.RENAME_NOREPLACE
+            try:
+                self._editor.rename(self._step, entry.parent, entry.name, parent, name, flags)
+            except OSError as error:
+                # Network and shared filesystems may not know the flag.
+                if error.errno != errno.EINVAL or not flags:
+                    raise
+                self._editor.rename(self._step, entry.parent, entry.name, parent, name)
+            if over:
+                self._note(parent, name, "modified", over.node)
+
+        patiently(self._lock, rename)
+        self._leaving.pop((entry.parent, entry.name), None)
+        if over:
+            del self._leaving[parent, name]
+
+    def _spare_name(self) -> bytes:
+        return SPARE_PREFIX + os.urandom(8).hex().encode()
+
+    def _park(self, entry: Entry) -> None:
+        """Moves something that is due to go out of the way of what needs its name first."""
+        spare = self._spare_name()
+        self._rename(entry, entry.parent, spare)
+        self._parked[entry], entry.name = entry.name, spare
+        self._leaving[entry.parent, spare] = entry
+
+    def _unpark(self) -> None:
+        for entry, name in self._parked.items():
+            try:
+                self._rename(entry, entry.parent, name)
+            except OSError:
+                spare = self._live.path(entry.parent, entry.name)
+                self.failures.append(
+                    (spare, f"this was {os.fsdecode(name)}, and could not be moved or removed")
+                )
+                name = entry.name
+            self._note(entry.parent, name, "created", entry.node)
+
+    def _place(self, action: Action) -> None:
+        entry, target = action.current, action.target
+        if entry and not action.recreates and not action.goal:
+            if target and target.kind != S_IFDIR:
+                self._bring_to_state(action, entry, target)
+            return
+        assert action.destination is not None
+        parent, name = action.destination[0].node, action.destination[1]
+        if parent is None:
+            raise OSError(errno.ENOENT, "its directory could not be made")
+        occupant = self._leaving.get((parent, name))
+        is_doomed = occupant is not None and (occupant is entry or occupant in action.displaced)
+        if occupant and (not is_doomed or S_IFDIR in (occupant.node.kind, action.file_kind)):
+            self._park(occupant)
+            occupant = None
+        if entry and not action.recreates:
+            if target and target.kind != S_IFDIR:
+                self._bring_to_state(action, entry, target)
+            if occupant and occupant.node is entry.node:
+                # A rename between two names of one file does nothing.
+                del self._leaving[parent, name]
+                self._remove(entry)
+                return
+            self._rename(entry, parent, name, occupant)
+            self._note(entry.parent, self._parked.pop(entry, entry.name), "deleted", entry.node)
+            self._note(parent, name, "created", entry.node)
+        elif occupant is None:
+            self._create(action, parent, name, announce=True)
+        else:
+            # The file in the way stays whole until its replacement is.
+            made = self._create(action, parent, self._spare_name(), announce=False)
+            if made.node is occupant.node:
+                del self._leaving[parent, name]
+                self._discard(made)
+                return
+            try:
+                self._rename(made, parent, name, occupant)
+            except OSError:
+                self._discard(made)
+                raise
+            self._note(parent, name, "created", made.node)
+
+    def _discard(self, entry: Entry) -> None:
+        with contextlib.suppress(OSError):
+            patiently(self._lock, lambda: self._editor.remove(self._step, entry.parent, entry.name, False))
+
+    # Contents and attributes
+
+    def _create(self, action: Action, parent: Node, name: bytes, announce: bool) -> Entry:
+        target, editor, step = action.target, self._editor, self._step
+        assert target is not None
+        meta, oid = target.meta, target.oid
+        other_name = action.link_to or (self._made.get(oid) if oid and meta.nlink > 1 else None)
+        is_alive = (
+            other_name is None and oid and self._reader.chains.object(oid).names and self._live.locate(oid)
+        )
+        held = action.content.held if action.content and not other_name and not is_alive else 0
+        if other_name:
+            patiently(self._lock, lambda: editor.link(step, other_name, parent, name))
+        with self._lock:
+            returned = editor.bring_back(step, held, parent, name, oid) if held else None
+            if other_name:
+                node, info = other_name, self._tree.stat(other_name)
+                if self._tree.id_of(info) != node.id:
+                    # overlayfs copied it up to link it, and one that had other names gets a new number.
+                    node, info = self._tree.lookup(parent, name)
+                    self._live.hold(node)
+            else:
+                # Private while it fills, and searchable until its own mode is set last of all.
+                mode = target.kind | (0o700 if target.kind == S_IFDIR else S_IMODE(meta.mode) & 0o700 | 0o600)
+                node, info = returned or editor.make(
+                    step, parent, name, mode, meta.rdev, meta.target, None, 0 if is_alive else oid
+                )
+                self._live.hold(node)
+                self._rewritten.add(node)
+                node.end_has_moved = True
+            if announce:
+                self._note(parent, name, "created", node)
+        entry = Entry(parent, name, node, info)
+        if action.folder:
+            action.folder.node = node
+        elif other_name is None:
+            try:
+                if target.kind == S_IFREG and action.content and not returned:
+                    self._fill(node, action.content, meta.sparse)
+                self._set_attributes(node, meta, self._times.get(action, meta.mtime))
+            except (OSError, Unavailable):
+                self._discard(entry)
+                raise
+            self._made[oid] = node
+        elif action.present:
+            self._bring_to_state(action, entry, target)
+        return entry
+
+    def _fill(self, node: Node, content: Content, sparse: bool) -> None:
+        versions = self._reader.versions
+        end = 0
+        blocks = versions.data_blocks(content) if sparse else range(-(-content.size // BLOCK))
+        for number in blocks:
+            end = self._write(node, number * BLOCK, versions.block(content, number), sparse) or end
+        if end != content.size:
+            patiently(self._lock, lambda: self._editor.set_attributes(self._step, node, size=content.size))
+
+    def _write(self, node: Node, offset: int, data: bytes, skip_zeros: bool) -> int:
+        """Returns the offset after the last byte written, or 0."""
+        if skip_zeros:
+            pages = range(0, len(data), _PAGE)
+            written = [at for at in pages if not _ZEROS.startswith(data[at : at + _PAGE])]
+            if len(written) < len(pages):
+                return max(
+                    (self._write(node, offset + at, data[at : at + _PAGE], False) for at in written),
+                    default=0,
+                )
+        while data:
+            count = patiently(self._lock, lambda: self._editor.write(self._step, node, offset, data))  # noqa: B023
+            offset, data = offset + count, data[count:]
+        return offset
+
+    def _bring_to_state(self, action: Action, entry: Entry, target: Version) -> None:
+        node = entry.node
+        if node in self._rewritten:
+            return  # by way of another of its names
+        with self._lock:
+            self._verify(entry)
+            self._rewritten.add(node)
+            node.end_has_moved = True
+            self._note(entry.parent, self._parked.get(entry, entry.name), "modified", node)
+        if action.content:
+            self._rewrite(node, action.content, action.blocks, target.meta.sparse)
+        self._set_attributes(node, target.meta, self._times.get(action, target.meta.mtime))
+
+    def _rewrite(self, node: Node, content: Content, blocks: list[int], sparse: bool) -> None:
+        """In place, so that open descriptors, mappings and hard links follow."""
+        versions, editor, step = self._reader.versions, self._editor, self._step
+        for number in blocks:
+            versions.block(content, number)  # A damaged chunk must show before the first byte is overwritten.
+        with self._lock:
+            size = self._tree.stat(node).st_size
+        if content.size > size and not sparse:
+            self._reserve(node, size, content.size - size)
+        for number in blocks:
+            data, offset = versions.block(content, number), number * BLOCK
+            punched = sparse and self._allocate(
+                node, libc.FALLOC_PUNCH_HOLE | libc.FALLOC_KEEP_SIZE, offset, BLOCK
+            )
+            self._write(node, offset, data, punched)
+        with self._lock:
+            size = self._tree.stat(node).st_size
+        if size != content.size:
+            patiently(self._lock, lambda: editor.set_attributes(step, node, size=content.size))
+
+    def _reserve(self, node: Node, offset: int, length: int) -> None:
+        """A full disk then fails the file before it is half old and half new."""
+        try:
+            self._allocate(node, libc.FALLOC_KEEP_SIZE, offset, length)
+        except OSError:
+            patiently(self._lock, lambda: self._editor.set_attributes(self._step, node, size=offset))
+            raise
+
+    def _allocate(self, node: Node, mode: int, offset: int, length: int) -> bool:
+        try:
+            patiently(self._lock, lambda: self._editor.allocate(self._step, node, mode, offset, length))
+        except OSError as error:
+            if error.errno != errno.EOPNOTSUPP:
+                raise
+            return False
+        return True
+
+    def _set_attributes(self, node: Node, wanted: Meta, mtime: int) -> None:
+        patiently(self._lock, lambda: self._change_attributes(node, wanted, mtime))
+
+    def _has_already(self, node: Node, wanted: Meta) -> bool:
+        """Whether it has that owner, mode and xattrs, as the very inode that was deleted does."""
+        info = self._tree.stat(node)
+        is_same = (info.st_mode, info.st_uid, info.st_gid) == (wanted.mode, wanted.uid, wanted.gid)
+        return is_same and wanted.xattrs in (None, self._tree.xattrs(node))
+
+    def _change_attributes(self, node: Node, wanted: Meta, mtime: int) -> None:
+        editor, step = self._editor, self._step
+        present = meta_of(self._tree.stat(node), None)
+        if (allowed := privileges.restorable(wanted)) != wanted and not self._has_already(node, wanted):
+            if (failure := (self._tree.path(node), privileges.WITHHELD)) not in self.failures:
+                self.failures.append(failure)
+            wanted = allowed
+        if (present.uid, present.gid) != (wanted.uid, wanted.gid):
+            # First, as a chown drops capabilities and setuid bits.
+            try:
+                editor.set_attributes(step, node, uid=wanted.uid, gid=wanted.gid)
+            except PermissionError:
+                reason = f"restored, but only root can give it back to {wanted.uid}:{wanted.gid}"
+                self.failures.append((self._tree.path(node), reason))
+                wanted = msgspec.structs.replace(wanted, mode=wanted.mode & ~0o6000)
+            present.mode = -1
+        if wanted.xattrs is not None and (xattrs := self._tree.xattrs(node)) != wanted.xattrs:
+            for key in xattrs.keys() | wanted.xattrs.keys():
+                # A security module labels every new file, and will not have the label removed.
+                if xattrs.get(key) != wanted.xattrs.get(key) and (
+                    key in wanted.xattrs or key != b"security.selinux"
+                ):
+                    editor.set_xattr(step, node, key, wanted.xattrs.get(key))
+            present.mode = -1
+        mode = None if present.mode == wanted.mode or node.kind == S_IFLNK else wanted.mode
+        when: Time = OMIT if present.mtime == mtime else divmod(mtime, _SECOND)
+        if mode is not None or when != OMIT:
+            editor.set_attributes(step, node, mode=mode, mtime=when)
+
+    def _finish_directory(self, action: Action, directory_mtimes: dict[int, int]) -> None:
+        target = action.target
+        node = action.folder.node if action.folder else action.current.node if action.current else None
+        assert target is not None and node is not None
+        mtime = directory_mtimes.get(target.oid, target.meta.mtime) if action.folder else target.meta.mtime
+        self._set_attributes(node, target.meta, mtime)
+        self._note(node.parent or node, node.name or b".", "modified", node)
+
+    def _set_directory_time(self, oid: int, mtime: int) -> None:
+        if node := self._live.directory_or_heir(oid):
+            with self._lock, contextlib.suppress(OSError):
+                if self._tree.stat(node).st_mtime_ns != mtime:
+                    self._editor.set_attributes(self._step, node, mtime=divmod(mtime, _SECOND))
+                    self._note(node.parent or node, node.name or b".", "modified", node)

@@ -1,0 +1,59 @@
+"""Sets the deleted trees of a large restore apart, which saves most of the time and memory of planning."""
+
+from cowfs.history import deleted_trees
+from cowfs.history.chains import NOW
+from cowfs.history.reader import Reader
+from cowfs.history.unit_locations import Survey
+from cowfs.protocol import params
+from cowfs.restore import scopes
+from cowfs.restore.plan import Plan
+from cowfs.restore.planning import expired_contents
+from cowfs.restore.planning.returning_sources import ReturningSources
+from cowfs.restore.scopes import Request, Scope
+from cowfs.upkeep.repair import RECORDS_LOST
+from cowfs.workspace.workspace import Peer, Workspace
+
+FEWEST_CHANGES = 500
+
+
+def scope_and_plan(
+    workspace: Workspace, peer: Peer, given: params.Restoring, reader: Reader, request: Request
+) -> tuple[Scope, Plan]:
+    scope = (
+        _with_trees_apart(workspace, given, reader, request) if _suits(peer, given, reader, request) else None
+    )
+    scope = scope or scopes.scope_of(reader, request)
+    return scope, scopes.plan_of(workspace, peer, given, reader, request, scope)
+
+
+def _with_trees_apart(
+    workspace: Workspace, given: params.Restoring, reader: Reader, request: Request
+) -> Scope | None:
+    """None where the other changes show that a tree lay in a unit, or that its files need fresh mtimes."""
+    steps = {step.id for step in request.steps} if request.point is None else None
+    start = request.point or min(step.first for step in request.steps if step.first)
+    changes, kept, trees = deleted_trees.set_apart(reader, start, steps)
+    if not trees.tops or expired_contents.may_apply(changes):
+        return None
+    deltas = reader.net(changes)
+    survey, sources = Survey(reader, deltas), ReturningSources(reader, workspace.path, deltas, lambda: kept)
+    for place in trees.places:
+        if survey.top_of(place):
+            return None
+        # A directory above it may have moved, so git may know it by either path.
+        paths = {reader.chains.path(place, point) for point in (start, NOW)}
+        if not given.keep_times and any(sources.was_missed(path, start) for path in paths):
+            return None
+    return Scope(changes, deltas, deltas, deltas, trees, kept)
+
+
+def _suits(peer: Peer, given: params.Restoring, reader: Reader, request: Request) -> bool:
+    """Only where no file needs a look of its own: for a path, a patch or an owner."""
+    if request.paths or request.deltas or given.patch or peer.is_guest:
+        return False
+    steps = request.steps
+    if any(RECORDS_LOST in step.gaps for step in steps) or any(
+        map(reader.attempts.is_partly_undone, request.works)
+    ):
+        return False
+    return sum(step.last + 1 - step.first for step in steps if step.first) >= FEWEST_CHANGES

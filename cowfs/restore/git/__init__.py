@@ -1,1 +1,0 @@
-"""Takes a git repository back ref by ref, and keeps it sound."""

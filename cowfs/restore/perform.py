@@ -1,0 +1,296 @@
+"""Undo, restore and redo: choose what to take back, plan it, apply it, and tell everyone."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+
+from cowfs.capture.kernel import Touched
+from cowfs.capture.turns.open_turns import OpenTurn, turn_ref
+from cowfs.errors import CowfsError
+from cowfs.history.reader import Reader
+from cowfs.history.refs import Work
+from cowfs.protocol import api, params
+from cowfs.restore import (
+    deleted_trees,
+    on_restore,
+    outcomes,
+    report,
+    running_processes,
+    scopes,
+    transaction,
+    worktree_filter,
+)
+from cowfs.restore.applying.applier import Applier
+from cowfs.restore.plan import Plan
+from cowfs.restore.retries import Retries
+from cowfs.restore.scopes import Request as Request
+from cowfs.review import concurrent_changes, describe, selection, targets
+from cowfs.text import writers
+from cowfs.workspace.workspace import Peer, Workspace, forbidden
+
+_BUSY_SECONDS = 1.0
+_REFS_NAMED = 20
+_PATHS_NAMED = 3
+_UNMARKED_NAMED = 5
+_EMPTY_LOOKED_AT = 20
+_REST_STAYS = "only its changes outside this worktree, which stay"
+_OTHER_CHECKOUT = "it changed nothing in this worktree"
+
+
+def naming(paths: Sequence[bytes]) -> str:
+    """For a label, which must be UTF-8."""
+    names = ", ".join(path[-200:].decode(errors="backslashreplace") or "." for path in paths[:_PATHS_NAMED])
+    return f"{names} and {len(paths) - _PATHS_NAMED} more" if len(paths) > _PATHS_NAMED else names
+
+
+def _request(action: api.Action, verb: str, works: list[Work], paths: Sequence[bytes] = ()) -> Request:
+    verb = f"{verb} {naming(paths)} of" if paths else verb
+    label = f"{verb} {', '.join(work.ref for work in works[:_REFS_NAMED])}"
+    return Request(action, label, works, paths, session=works[-1].turn.session if works else "")
+
+
+def _planner(
+    workspace: Workspace, peer: Peer, given: params.Restoring, reader: Reader, action: api.Action
+) -> Callable[[Work], Plan]:
+    def plan_of(work: Work) -> Plan:
+        request = Request(action, "", [work])
+        return scopes.plan_of(workspace, peer, given, reader, request, scopes.scope_of(reader, request))
+
+    return plan_of
+
+
+def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
+    paths = workspace.paths(given.paths)
+    session = given.session
+    if session is None and given.steps:
+        with workspace.lock:
+            own = workspace.sessions.session_of(peer.pid)
+            session = own if own in workspace.ledger.marked else None
+
+    def choose(reader: Reader) -> Request:
+        plan_of = _planner(workspace, peer, given, reader, "undo")
+        retries = Retries(reader, given, plan_of)
+        is_bare = given.ref is None and given.refs is None
+        worktree = (
+            worktree_filter.around(workspace, reader, given.directory) if is_bare and not paths else None
+        )
+        if given.ref is not None and targets.is_several(reader, given.ref):
+            works = targets.standing(targets.resolve(reader, peer, given.ref))
+        else:
+            admits = worktree.admits if worktree else lambda _: True
+            works = selection.for_undo(
+                reader, peer, given, paths, session, iter if paths else retries.sift, admits
+            )
+        request = _request("undo", "undo", works, worktree.limits(works) if worktree else paths)
+        if is_bare and session is None:
+            unmarked = islice(selection.unmarked_since(reader, peer, works, paths), _UNMARKED_NAMED)
+            request.passed_over = [
+                (work, f"it is unmarked, {writers.phrase(describe.turn(work.turn))}") for work in unmarked
+            ]
+        request.passed_over += retries.passed_over
+        if worktree:
+            request.passed_over += [(work, _REST_STAYS) for work in works if worktree.limits([work])]
+            request.passed_over += [
+                (work, _OTHER_CHECKOUT) for work in worktree.passed_over[:_UNMARKED_NAMED]
+            ]
+        if is_bare and not paths and not given.steps:
+            for work in islice(selection.empty_since(reader, peer, works, session), _EMPTY_LOOKED_AT):
+                request.passed_over += [(work, reason) for _, reason in plan_of(work).left[:1]]
+        return request
+
+    return perform(workspace, peer, given, choose)
+
+
+def redo(workspace: Workspace, peer: Peer, given: params.Redo) -> api.Report:
+    def choose(reader: Reader) -> Request:
+        if given.all:
+            return _request("redo", "take back", selection.all_for_redo(reader, peer, given.session))
+        retries = Retries(reader, given, _planner(workspace, peer, given, reader, "redo"))
+        worktree = worktree_filter.around(workspace, reader, given.directory)
+
+        def sift(works: Iterable[Work]) -> Iterator[Work]:
+            return retries.sift(filter(worktree.admits, works) if worktree else works)
+
+        request = _request("redo", "take back", selection.for_redo(reader, peer, given.session, sift))
+        request.passed_over = retries.passed_over
+        return request
+
+    return perform(workspace, peer, given, choose)
+
+
+def restore(workspace: Workspace, peer: Peer, given: params.Restore) -> api.Report:
+    paths = workspace.paths(given.paths)
+    verb = f"restore {naming(paths)}" if paths else "restore"
+
+    reached = ""
+
+    def choose(reader: Reader) -> Request:
+        nonlocal reached
+        subject = targets.for_a_state(reader, peer, given.ref)
+        if subject.is_a_point and not reader.store.checkpoint(str(subject.id)):
+            reached = str(subject.id)
+        point = subject.point(reader, given.after)
+        works = selection.everything_since(reader, peer, point)
+        label = f"{verb}{' to' * bool(paths or not subject.is_a_point)} {subject.title(given.after)}"
+        if subject.is_single and not given.after:
+            session = subject.works[0].turn.session
+        else:
+            session = given.agent or (works[-1].turn.session if works else "")
+        return Request("restore", label, works, paths, point, session=session, when=subject.time(given.after))
+
+    result = perform(workspace, peer, given, choose)
+    if reached:
+        result["reached"] = reached
+    return result
+
+
+def perform(
+    workspace: Workspace, peer: Peer, given: params.Restoring, choose: Callable[[Reader], Request]
+) -> api.Report:
+    if given.force and (given.agent or peer.is_guest):
+        raise forbidden("an agent may not force a restore over others' changes")
+    if given.even_if_busy and (given.agent or peer.is_guest):
+        raise forbidden("an agent may not take back a turn that is still running")
+    if given.force and given.skip_conflicts:
+        raise CowfsError(
+            "usage", "--force overwrites conflicts and --skip-conflicts leaves them", "give only one"
+        )
+    touched: list[Touched] = []
+    with workspace.history_lock:
+        workspace.kernel.barrier()
+        try:
+            with contextlib.nullcontext() if given.dry_run else workspace.paused():
+                try:
+                    with workspace.reading() as reader:
+                        request = choose(reader)
+                        result = _perform(workspace, peer, given, reader, request, touched)
+                except Exception:
+                    if not given.dry_run:
+                        transaction.take_back_interrupted(workspace, touched)
+                    raise
+        finally:
+            # Only now: a change that the pause held back may hold a kernel lock that this needs.
+            workspace.kernel.refresh(touched)
+    if result["outcome"] != "conflict":
+        running_processes.add_to_report(workspace, peer, request.works, result)
+    if result["ref"]:
+        with workspace.lock:
+            workspace.ledger.announce("restore", result["ref"], result["label"], result["session"])
+        result["notes"] += on_restore.run(workspace.settings.on_restore, workspace.path, result)
+    return result
+
+
+def _perform(
+    workspace: Workspace,
+    peer: Peer,
+    given: params.Restoring,
+    reader: Reader,
+    request: Request,
+    touched: list[Touched],
+) -> api.Report:
+    idle = _idle_open_turns(workspace, peer, given, request)
+    scope, plan = deleted_trees.scope_and_plan(workspace, peer, given, reader, request)
+    result = report.of_plan(workspace, reader, peer, given, request, scope, plan)
+    if given.expect is not None and given.expect != result["plan"]:
+        raise CowfsError(
+            "plan_changed",
+            "the workspace has changed since that plan was made; nothing was changed",
+            "preview it again",
+        )
+    must_stop = False
+    if isinstance(given, params.Undo):
+        is_bare, asked_for = given.ref is None and given.refs is None, workspace.paths(given.paths)
+        must_stop = concurrent_changes.add_to_undo(
+            workspace, reader, peer, request.works, asked_for, is_bare, result
+        )
+    if must_stop or (plan.conflicts and not (given.skip_conflicts or given.force)):
+        result["outcome"] = "conflict"
+        return result
+    marks = outcomes.marks(request, scope, plan)
+    is_first_attempt = marks.attempt and not any(map(reader.attempts.on_all_of, request.steps))
+    if not plan.actions and not plan.retimed and not marks.undone and not is_first_attempt:
+        result["outcome"] = "partial" if report.leaves_some(result) else "nothing"
+    elif not given.dry_run:
+        turn = _begin(workspace, peer, request, given.agent, idle)
+        timed = [] if request.paths else scope.changes
+        applier = transaction.apply(
+            workspace, reader, turn, plan, timed, given.keep_times, peer.progress, touched
+        )
+        _require_whole_units(plan, applier)
+        if applier.failures:
+            marks = outcomes.marks(
+                request, scope, plan, applier.failed, applier.failures, applier.failed_objects
+            )
+        report.amend(result, given, plan, applier, turn_ref(turn.record.id))
+        turn.record.outcome = "partial" if result["outcome"] == "partial" else "done"
+        turn.record.attempt = marks.attempt
+        transaction.finish(workspace, turn, marks.undone.items())
+    return result
+
+
+def _require_whole_units(plan: Plan, applier: Applier) -> None:
+    """Raising has the whole restore taken back, which is the only way to mend a unit that is half written."""
+    for path, actions in plan.bundles if applier.failed else ():
+        if failed := {action.path for action in actions if action in applier.failed}:
+            file, reason = next(problem for problem in applier.failures if problem[0] in failed)
+            raise CowfsError(
+                "unavailable",
+                f"cannot restore {os.fsdecode(file)}: {reason}; as {os.fsdecode(path) or '.'} goes back "
+                "only whole, the restore was taken back",
+                "mend that and run it again, or name the other paths to restore",
+            )
+
+
+def _idle_open_turns(
+    workspace: Workspace, peer: Peer, given: params.Restoring, request: Request
+) -> list[OpenTurn]:
+    """The open turns that must be closed first. Raises if one is still at work."""
+    idle = []
+    with workspace.lock:
+        own = given.agent or workspace.sessions.session_of(peer.pid)
+        # A harness itself also speaks for the person, for whom a whole turn may well be busy.
+        is_inside = bool(given.agent) or peer.pid not in workspace.sessions.claims
+        running = {began.turn for began in workspace.sessions.runs.values()}
+        for work in request.works:
+            turn = workspace.ledger.marked.get(work.turn.session)
+            if turn is None or turn.record.id != work.turn.id:
+                continue
+            if turn.record.session == own and (is_inside or not work.is_whole):
+                continue
+            if turn.is_plain and own is None and not work.is_whole and turn not in running:
+                continue  # The caller's writes are this turn's, so it is taking back a step of its own.
+            wrote = time.monotonic() - turn.last_write() < _BUSY_SECONDS
+            if (wrote or turn in running) and not (given.even_if_busy or given.force or given.dry_run):
+                why = "its command is still running" if turn in running else "it wrote within the last second"
+                raise CowfsError(
+                    "busy",
+                    f"turn {work.turn.id} is busy: {why}; nothing was changed",
+                    "stop the agent or wait for it, or pass `--even-if-busy`",
+                )
+            if turn not in running and turn not in idle:
+                idle.append(turn)
+    return idle
+
+
+def _begin(workspace: Workspace, peer: Peer, request: Request, agent: str, idle: list[OpenTurn]) -> OpenTurn:
+    ledger = workspace.ledger
+    with workspace.lock:
+        for turn in idle:
+            if turn.record.ended is None:
+                ledger.end(turn)
+        # What an open turn writes next must not join a step that has been taken back.
+        taken = {step.id for step in request.steps}
+        for step in [step for turn in ledger.marked.values() for step in turn.steps if step.id in taken]:
+            if step.record.first or step.record.gaps:
+                ledger.end_step(step)
+        within = request.works[-1].turn.within if request.works else ""
+        turn = ledger.begin(request.action, request.label, request.session, peer.uid, within=within)
+        turn.record.agent = agent
+        # A harness itself speaks for the person. What it starts within a turn is the agent's.
+        sessions = workspace.sessions
+        is_inside = peer.pid not in sessions.claims and sessions.session_of(peer.pid) in ledger.marked
+        turn.is_agents = bool(agent) or is_inside
+        turn.record.targets = [work.ref for work in request.works[:_REFS_NAMED]]
+        return turn

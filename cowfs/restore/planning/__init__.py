@@ -1,0 +1,1 @@
+"""Decides what a restore will do. Nothing here changes a file."""

@@ -1,0 +1,56 @@
+"""Caches are rebuilt by whatever runs next, so a later change in one stands in no restore's way."""
+
+import re
+from collections.abc import Callable, Sequence
+from stat import S_IFDIR
+
+from cowfs.history.net_changes import Side
+from cowfs.history.reader import Reader, is_under
+from cowfs.history.rebuildable import Rebuildable
+from cowfs.restore.plan import Plan
+from cowfs.store.records import Change
+
+# What these tools rewrite even in a command that only reads: DVC's locks, and git-annex's index of its keys.
+# The subdirectories of `.dvc/tmp` can hold experiments, which are real work.
+_BOOKKEEPING = re.compile(
+    rb"((?:.*/)?\.dvc/tmp)(?:/(?:lock|rwlock|btime|[^/]+\.lock))?|((?:.*/)?\.git/annex/keysdb)(?:/[^/]+)?",
+    re.DOTALL,
+)
+
+
+class Caches:
+    def __init__(self, reader: Reader, rebuildable: Rebuildable, named: Sequence[bytes]) -> None:
+        """A path that the user `named` is meant."""
+        self._named = named
+        self._live = reader.live
+        self._rebuildable = rebuildable
+        self._left: dict[bytes, bytes] = {}
+
+    def _outermost(self, path: bytes, is_directory: bool = False) -> bytes | None:
+        if match := _BOOKKEEPING.fullmatch(path):
+            return match[1] or match[2]
+        tree = self._rebuildable.tree_of(path, is_directory)
+        return tree.path if tree and not tree.is_dependency_tree else None
+
+    def holding(self, path: bytes) -> bytes | None:
+        cache = self._outermost(path)
+        return None if cache and any(is_under(each, [cache]) for each in self._named) else cache
+
+    def is_refilled(self, side: Side) -> bool:
+        """Whether a later file has the name of a deleted one. It is left, even by force."""
+        entry = self._live.at(side.place) if side.version.kind != S_IFDIR else None
+        if entry and (cache := self.holding(side.path)):
+            self._left[side.path] = cache
+        return entry is not None
+
+    def sum_up(self, plan: Plan, kept: Callable[[], list[Change]]) -> None:
+        if not all(self.holding(path) for path, _ in plan.conflicts):
+            self._rebuildable.note(kept())  # Cleaning a cache removes its tag too.
+        self._left.update((path, cache) for path, _ in plan.conflicts if (cache := self.holding(path)))
+        plan.conflicts = [problem for problem in plan.conflicts if problem[0] not in self._left]
+        stay = [path for path, reason in plan.notes if reason.startswith("the directory stays")]
+        within = {path: cache for path in stay if (cache := self._outermost(path, True))}
+        plan.notes = [note for note in plan.notes if note[0] not in within]
+        if caches := sorted({*self._left.values(), *within.values()}):
+            others = f" and in {len(caches) - 1:,} more" if len(caches) > 1 else ""
+            plan.notes.append((caches[0], f"what changed later in this cache{others} is left as it is"))

@@ -1,0 +1,303 @@
+"""Decides, for one net change, what taking it back means for the file as it is now."""
+
+import os
+import re
+from stat import S_IFDIR, S_IFREG
+
+import msgspec
+
+from cowfs.capture.policy import SECRET, Policy
+from cowfs.capture.turns.open_turns import turn_ref
+from cowfs.errors import CowfsError
+from cowfs.history.chains import NOW
+from cowfs.history.concurrent_changes import program_of
+from cowfs.history.live import Entry
+from cowfs.history.net_changes import Delta, Side
+from cowfs.history.reader import Reader
+from cowfs.history.versions import Version, same_attributes, same_xattrs
+from cowfs.restore.plan import Action, Options, Plan
+from cowfs.store.chunks import Unavailable
+from cowfs.store.records import ROOT, Change, Meta, Place
+from cowfs.text.merge import MAX_MERGE_SIZE, merge
+
+_WRITE_BACK_NS = 60 * 10**9
+_BACKUP = re.compile(rb"~|\.(bak|backup|orig|old|save|~\d+~)|___jb_old___", re.IGNORECASE)
+OTHER_USER = "it belongs to another user"
+
+
+class Judge:
+    def __init__(self, reader: Reader, policy: Policy, options: Options, plan: Plan) -> None:
+        self._reader = reader
+        self._live = reader.live
+        self._versions = reader.versions
+        self._policy = policy
+        self._options = options
+        self._plan = plan
+
+    def find(self, side: Side) -> tuple[Entry | None, bool]:
+        """What stands now where the change left its file, and whether a move has put it over another."""
+        change = side.version.change
+        assert change is not None
+        if change.oid == ROOT:
+            root = self._live.tree.root
+            return Entry(root, b".", root, os.fstat(root.fd)), False
+        trail = self._reader.chains.follow(change.oid, side.place, change.seq + 1)
+        if trail.is_alive and not _is_backup_of(side.place, trail.place):
+            return self._live.at(trail.place), trail.replaced_a_file
+        return self._live.at(side.place) or self._live.at(trail.place), False
+
+    def present(self, entry: Entry) -> Version:
+        return Version(self._live.meta(entry.node), node=entry.node)
+
+    def is_as_left(self, left: Version, entry: Entry) -> bool:
+        meta, info = left.meta, entry.info
+        if left.kind != S_IFDIR and (meta.ctime, meta.size) == (info.st_ctime_ns, info.st_size):
+            return left.kind == entry.node.kind
+        # A power cut can take the last writes to a file. Nobody has edited it, or its ctime would be later.
+        cuts = self._reader.store.state.power_cuts
+        if info.st_ctime_ns <= meta.ctime and any(abs(cut - meta.ctime) < _WRITE_BACK_NS for cut in cuts):
+            return left.kind == entry.node.kind
+        return self._versions.same(left, self.present(entry))
+
+    def judge(self, delta: Delta, force: bool) -> Action | None:
+        """Adds to the plan's conflicts, failures and notes, and returns what there is to do."""
+        try:
+            action = self._judge(delta, force)
+            if action:
+                self.check_allowed(action)
+                if action.current and delta.new:
+                    action.is_heir = not self._is_object(action.current, delta.new.version.oid)
+            return action
+        except Unavailable as reason:
+            self._plan.failures.append((delta.path, str(reason)))
+        except OSError as error:
+            self._plan.failures.append((delta.path, error.strerror or str(error)))
+        return None
+
+    def _is_object(self, entry: Entry, oid: int) -> bool:
+        """A node that was only just looked up does not know its object yet."""
+        if entry.node.oid:
+            return entry.node.oid == oid
+        own = self._live.locate(oid)
+        return own is not None and own.node is entry.node
+
+    def _judge(self, delta: Delta, force: bool) -> Action | None:
+        old, new = delta.old, delta.new
+        entry, replaced = self.find(new) if new else (None, False)
+        if new is None or entry is None:
+            if old and not self._lives_on(delta):
+                return self._bring_back(delta, force)
+            if not old or not new or not (entry := self._name_given_since(old, new)):
+                return None
+        path = self._live.path(entry.parent, entry.name)
+        goal = old.place if old and delta.kind == "renamed" else None
+        if new.version.kind == S_IFDIR == entry.node.kind and not (old and self._changes_attributes(delta)):
+            if old and old.version.kind != S_IFDIR:
+                return self._action(delta, path, entry, goal)
+            return Action(path, entry, None, goal) if goal or not old else None
+        interludes_are_empty = all(self._versions.same(*interlude) for interlude in delta.interludes)
+        if interludes_are_empty and self.is_as_left(new.version, entry) and (old or not replaced):
+            return self._action(delta, path, entry, goal)
+        present = self.present(entry)
+        if old and self._versions.same(old.version, present):
+            return Action(path, entry, None, goal) if goal else None
+        if self._options.merge and old and (merged := self._merged(delta, path, entry, present, goal)):
+            self._plan.notes.append((path, "merged with later changes"))
+            return merged
+        if force:
+            return self._action(delta, path, entry, goal, forced=True)
+        self._plan.conflicts.append((path, self.explain(new, entry, not interludes_are_empty)))
+        return None
+
+    def _lives_on(self, delta: Delta) -> bool:
+        """A linked file that was changed in place has a delta for each name. Losing one is no conflict."""
+        old, new = delta.old, delta.new
+        if not old or not new or old.place != new.place or old.version.oid != new.version.oid:
+            return False
+        chains, change = self._reader.chains, new.version.change
+        assert change is not None
+        others = set(chains.names_at(change.oid, change.seq + 1)) - {new.place}
+        return any(
+            self._live.at(trail.place)
+            for trail in (chains.follow(change.oid, place, change.seq + 1) for place in others)
+            if trail.is_alive
+        )
+
+    def _name_given_since(self, old: Side, new: Side) -> Entry | None:
+        """Where every name that the file had before the work has gone, the first stands for this one."""
+        chains, first, last = self._reader.chains, old.version.change, new.version.change
+        assert first is not None and last is not None
+        trails = {
+            place: chains.follow(last.oid, place, last.seq + 1)
+            for place in chains.names_at(last.oid, last.seq + 1)
+        }
+        earlier = [place for place in chains.names_at(last.oid, first.seq) if place in trails]
+        if new.place != min(earlier, default=None) or any(trails[place].is_alive for place in earlier):
+            return None
+        kept = {trail.place for trail in trails.values() if trail.is_alive}
+        given = sorted(set(chains.names_at(last.oid, NOW)) - kept)
+        return next(filter(None, map(self._live.at, given)), None)
+
+    @staticmethod
+    def _changes_attributes(delta: Delta) -> bool:
+        assert delta.old and delta.new
+        old, new = delta.old.version, delta.new.version
+        return old.kind == S_IFDIR and (delta.kind == "metadata" or not same_attributes(old.meta, new.meta))
+
+    def _bring_back(self, delta: Delta, force: bool) -> Action | None:
+        old, new = delta.old, delta.new
+        assert old is not None
+        standing = self._live.at(old.place) if new or delta.interludes else None
+        if standing and self._versions.same(old.version, self.present(standing)):
+            return None
+        interrupted = not all(self._versions.same(*interlude) for interlude in delta.interludes)
+        if (new or interrupted) and not force:
+            path = self._reader.present_path(new) if new else delta.path
+            self._plan.conflicts.append((path, self.explain(new or old, None, interrupted)))
+            return None
+        action = Action(old.path, None, old.version, old.place)
+        action.content = self._versions.content(old.version)
+        action.fresh_time = delta.rewritten
+        return action
+
+    def _action(
+        self, delta: Delta, path: bytes, entry: Entry, goal: Place | None, forced: bool = False
+    ) -> Action:
+        old, new = delta.old, delta.new
+        assert new is not None
+        action = Action(path, entry, old.version if old else None, goal)
+        action.empties = forced and entry.node.kind == S_IFDIR and not (old and old.version.kind == S_IFDIR)
+        if old is None:
+            return action
+        target = old.version
+        if target.kind == S_IFDIR == entry.node.kind:
+            return action
+        is_same_object = target.oid == new.version.oid and target.kind == entry.node.kind
+        if is_same_object and target.kind != S_IFREG and (forced or delta.rewritten):
+            is_same_object = self._versions.same_contents(target, self.present(entry))
+        if not is_same_object:
+            action.recreates, action.content = True, self._versions.content(target)
+            action.fresh_time = delta.rewritten or forced
+        elif target.kind == S_IFREG and (delta.rewritten or forced):
+            try:
+                self._rewrite(action, target, self.present(entry))
+            except Unavailable:
+                if delta.rewritten:
+                    raise
+        elif (
+            goal
+            and not forced
+            and same_attributes(target.meta, new.version.meta)
+            and target.meta.mtime == new.version.meta.mtime
+        ):
+            action.target = None
+        return action
+
+    def _rewrite(self, action: Action, target: Version, present: Version) -> None:
+        content = self._versions.content(target)
+        action.blocks = list(self._versions.differing(content, self._versions.content(present)))
+        if action.blocks or content.size != present.meta.size:
+            action.content, action.fresh_time = content, True
+
+    def _merged(
+        self, delta: Delta, path: bytes, entry: Entry, present: Version, goal: Place | None
+    ) -> Action | None:
+        assert delta.old and delta.new
+        points = [delta.old.version, *(each for pair in delta.interludes for each in pair), delta.new.version]
+        versions = [version for version in points if version and version.kind == present.kind]
+        if len(versions) != len(points):
+            return None
+        meta: Meta | None = present.meta
+        data = None
+        for index in range(len(versions) - 2, -1, -2):
+            found, left = versions[index : index + 2]
+            meta = meta and _merged_attributes(left.meta, meta, found.meta)
+            if not delta.rewritten or self._versions.same_contents(found, left):
+                continue
+            if present.kind != S_IFREG or any(v.meta.size > MAX_MERGE_SIZE for v in (found, left, present)):
+                return None
+            try:
+                ours: bytes = self._versions.read(present) if data is None else data
+                data = merge(self._versions.read(left), ours, self._versions.read(found))
+            except Unavailable:
+                return None
+            except CowfsError as error:
+                self._plan.notes.append((path, error.message))
+                return None
+            if data is None:
+                return None
+        if meta is None:
+            return None
+        action = Action(path, entry, Version(meta, node=entry.node), goal)
+        if data is not None:
+            action.target = Version(msgspec.structs.replace(meta, size=len(data)), data=data)
+            self._rewrite(action, action.target, present)
+        return action
+
+    def explain(self, side: Side, entry: Entry | None, interrupted: bool = False) -> str:
+        if interrupted:
+            return "someone else changed it in the midst of this work"
+        verb = "changed again" if entry else "deleted"
+        change = side.version.change
+        assert change is not None
+        later = self._reader.chains.since(change.oid, change.seq + 1)
+        if not later:
+            return f"{verb} underneath the mount"
+        return f"{verb} {self.author(later[-1])}"
+
+    def author(self, change: Change) -> str:
+        turn = self._reader.store.turn(change.step[0])
+        if turn is None or turn.id < 0:
+            return f"by restore {turn_ref(change.step[0])}"
+        program = program_of(self._reader.store, change)
+        by = f" by {program}" if program else ""
+        return f"in turn {turn.id}{by}" + (", outside any marked turn" if turn.kind == "unmarked" else "")
+
+    def check_allowed(self, action: Action) -> None:
+        # Overwriting it would either destroy its contents or put them in the store.
+        if self._policy.skips_secrets and any(
+            self._policy.is_secret(self._live.path(each.parent, each.name)) for each in action.quarantined()
+        ):
+            raise Unavailable(SECRET)
+        guest = self._options.guest
+        if guest is not None:
+            owners = [each.info.st_uid for each in (*action.displaced, action.current) if each]
+            if action.target:
+                owners.append(action.target.meta.uid)
+            if any(owner != guest for owner in owners):
+                raise Unavailable(OTHER_USER)
+
+    def retime(self, delta: Delta) -> Action | None:
+        """For a file that was rewritten with the same contents."""
+        if not delta.old or not delta.new or delta.rewritten or delta.old.version.kind == S_IFDIR:
+            return None
+        entry, _ = self.find(delta.new)
+        if entry is None or not self.is_as_left(delta.new.version, entry):
+            return None
+        if entry.info.st_mtime_ns == delta.old.version.meta.mtime or self._options.guest not in (
+            None,
+            entry.info.st_uid,
+        ):
+            return None
+        return Action(self._reader.chains.path(delta.new.place, NOW), entry, delta.old.version, None)
+
+
+def _is_backup_of(place: Place, other: Place) -> bool:
+    """Some editors move the old file to `name~` and write a new one. That is an edit of `name`."""
+    name = place[1]
+    return place[0] == other[0] and other[1].startswith(name) and bool(_BACKUP.fullmatch(other[1], len(name)))
+
+
+def _merged_attributes(base: Meta, ours: Meta, theirs: Meta) -> Meta | None:
+    merged = msgspec.structs.replace(ours)
+    for field in ("mode", "uid", "gid"):
+        was, now, wanted = (getattr(meta, field) for meta in (base, ours, theirs))
+        if wanted != was:
+            if now not in (was, wanted):
+                return None
+            setattr(merged, field, wanted)
+    if not same_xattrs(base.xattrs, theirs.xattrs):
+        if not same_xattrs(ours.xattrs, base.xattrs) and not same_xattrs(ours.xattrs, theirs.xattrs):
+            return None
+        merged.xattrs = theirs.xattrs
+    return merged

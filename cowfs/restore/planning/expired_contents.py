@@ -1,0 +1,58 @@
+"""Caches and dependency trees whose saved contents have expired. A restore leaves them, and names them.
+
+Half of such a tree is worse than none: a package manager takes it for installed. So all of it stays as it is.
+"""
+
+from collections.abc import Sequence
+from stat import S_IFDIR
+
+from cowfs.history.net_changes import Delta
+from cowfs.history.reader import Reader, is_under
+from cowfs.history.rebuildable import Rebuildable
+from cowfs.restore.plan import Plan
+from cowfs.retention.expiry import REBUILDABLE_EXPIRED
+from cowfs.store.chunks import Unavailable
+from cowfs.store.records import Change
+
+_NOTE = "its saved contents have expired, so it stays as it is: rebuild or reinstall it"
+
+
+def may_apply(changes: Sequence[Change]) -> bool:
+    return any(change.why_unsaved == REBUILDABLE_EXPIRED for change in changes)
+
+
+def set_aside(
+    reader: Reader, changes: Sequence[Change], deltas: Sequence[Delta], named: Sequence[bytes]
+) -> tuple[Sequence[Delta], list[bytes]]:
+    """The deltas outside such trees, and the trees. Where the user `named` a path in one, it is meant."""
+    if not may_apply(changes):
+        return deltas, []
+    rebuildable = Rebuildable(reader, changes)
+
+    def tree_of(delta: Delta) -> bytes | None:
+        """None for a file that was moved in or out, as that may be a file of the project's own."""
+        sides = [side for side in (delta.old, delta.new) if side]
+        trees = {rebuildable.tree_of(side.path, side.version.kind == S_IFDIR) for side in sides}
+        return tree.path if len(trees) == 1 and (tree := trees.pop()) else None
+
+    trees = {delta: tree_of(delta) for delta in deltas}
+    expired: set[bytes] = set()
+    for delta, tree in trees.items():
+        if tree and tree not in expired and _has_expired(reader, delta):
+            expired.add(tree)
+    expired = {tree for tree in expired if not any(is_under(path, [tree]) for path in named)}
+    return [delta for delta in deltas if trees[delta] not in expired], sorted(expired)
+
+
+def _has_expired(reader: Reader, delta: Delta) -> bool:
+    try:
+        if delta.old and (delta.rewritten or not delta.new):
+            reader.versions.content(delta.old.version)
+    except Unavailable as reason:
+        return reason.args == (REBUILDABLE_EXPIRED,)
+    return False
+
+
+def name_in(plan: Plan, trees: list[bytes]) -> None:
+    plan.rebuild = trees
+    plan.notes += [(tree, _NOTE) for tree in trees]

@@ -1,0 +1,39 @@
+"""A conflict in a file that git ignores, such as a test's log, does not stop the rest of a restore."""
+
+from collections.abc import Container, Sequence
+from stat import S_IFDIR
+
+from cowfs.history.git.ignore import Ignores
+from cowfs.history.net_changes import Delta
+from cowfs.restore.plan import Plan
+from cowfs.restore.units.unit import Bench
+
+
+def leave_ignored_conflicts(
+    bench: Bench, deltas: Sequence[Delta], locked: Container[bytes], plan: Plan
+) -> None:
+    """Moves those conflicts to `plan.left`. `deltas` are the ones that belong to no unit."""
+    if not plan.conflicts or not bench.around.workspace:
+        return
+    reader, ignores = bench.reader, Ignores(bench.reader.live, bench.around.workspace)
+    conflicting = {path for path, _ in plan.conflicts}
+    ignored: set[bytes] = set()
+    firm = set(bench.around.paths)  # Whoever names a file is told of its conflict, with the ways out.
+    for delta in deltas:
+        sides = [side for side in (delta.old, delta.new) if side]
+        now = [reader.present_path(side) for side in sides]
+        if paths := conflicting.intersection([delta.path, *now]):
+            # A file that was moved to an ignored name, or from one, is not merely output.
+            names = {*paths, *now, *(side.path for side in sides)}
+            is_directory = all(side.version.kind == S_IFDIR for side in sides)
+            is_ignored = all(
+                b".git" not in name.split(b"/") and ignores.matches(name, is_directory) for name in names
+            )
+            (ignored if is_ignored else firm).update(paths)
+    ignored = {path for path in ignored - firm if path not in locked}
+    plan.left += [
+        (path, f"{reason}; git ignores it, so it stays unless you pass `--force`")
+        for path, reason in sorted(set(plan.conflicts))
+        if path in ignored
+    ]
+    plan.conflicts = [conflict for conflict in plan.conflicts if conflict[0] not in ignored]

@@ -1,0 +1,125 @@
+"""Caches and harnesses' transcripts, logs and logins in further roots, which an undo does not rewind.
+
+There it brings back only what was deleted or garbled. A harness's settings go back like any other file.
+"""
+
+import contextlib
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
+from stat import S_IFREG
+
+from cowfs import units
+from cowfs.capture.policy import matcher
+from cowfs.capture.roots import Roots
+from cowfs.history.net_changes import Delta, Side
+from cowfs.history.reader import Reader, is_under
+from cowfs.history.versions import Version
+from cowfs.restore.plan import Plan
+from cowfs.store.chunks import Unavailable
+
+_LARGEST_JSON = 64 << 20
+_HARNESS_HOMES = (
+    *("~/.claude", "$CLAUDE_CONFIG_DIR", "~/.codex", "$CODEX_HOME"),
+    *("~/.gemini", "$GEMINI_CLI_HOME/.gemini", "~/.dsh", "$DSH_HOME"),
+)
+# Patterns inside each of those directories, for what a harness writes by itself as it runs.
+_HARNESS_STATE = (
+    # Transcripts, and what a conversation keeps beside its transcript
+    *("*session*", "*history*", "projects", "projects.json", "todos", "tasks", "plans", "shell?snapshots"),
+    *("attachments", "*.jsonl", "*.sqlite*", "*.db", "*.db-*"),
+    # Logs, caches and files of the running process
+    *("log", "logs", "*.log", "debug", "statsig", "telemetry", "*cache*", "backups", "tmp", ".tmp", "ide"),
+    *("*.lock", "*.pid", "version.json", "state.json", "installation_id"),
+    # Logins
+    *("auth.json", "*credentials*", "*oauth*", "google_accounts.json", ".claude.json*"),
+)
+_HARNESS_PATTERNS = (
+    *(f"{home}/{state}" for home in _HARNESS_HOMES for state in _HARNESS_STATE),
+    "~/.claude.json*",
+    "~/.local/s*/opencode",
+)
+
+
+class NeverRewound:
+    def __init__(self, roots: Roots, patterns: Sequence[str], named: Sequence[bytes]) -> None:
+        """Paths that were `named` at or below such a place are taken back like any others."""
+        expanded = map(os.path.expandvars, (*_HARNESS_PATTERNS, *patterns))
+        lines = (roots.pattern(pattern) for pattern in expanded if not pattern.startswith("$"))
+        self._matches = matcher([line for line in lines if line])
+        self._named: list[bytes] = []
+        self._named = [path for path in named if self.covers(path)]
+        self._staying: Counter[bytes] = Counter()
+
+    def covers(self, path: bytes) -> bool:
+        return (
+            path.startswith(b"../") and self._matches(os.fsdecode(path)) and not is_under(path, self._named)
+        )
+
+    def sift(self, reader: Reader, deltas: Sequence[Delta]) -> list[Delta]:
+        """Those to take back."""
+        inside = {
+            delta
+            for delta in deltas
+            if all(self.covers(side.path) for side in (delta.old, delta.new) if side)
+            and not _was_garbled(reader, delta)
+        }
+        deleted = {
+            delta.old.place: delta for delta in inside if delta.old and _was_deleted(reader, delta.old)
+        }
+        for (directory, name), delta in deleted.items():
+            # A database drops its log as it goes. An old one must not come back beside the newer data.
+            companions = (kind.lock_file(name) for kind in units.kinds_for_file(name, 0))
+            places = [(directory, each) for each in companions if each and (directory, each) not in deleted]
+            if not any(map(reader.live.at, places)):
+                inside.remove(delta)
+        self._staying.update(self._top(delta.path) for delta in inside if delta.kind)
+        return [delta for delta in deltas if delta not in inside]
+
+    def settle(self, plan: Plan) -> None:
+        """What has been written there since is newer state, and no reason to stop."""
+        self._staying.update(self._top(path) for path, _ in plan.conflicts if self.covers(path))
+        plan.conflicts = [(path, reason) for path, reason in plan.conflicts if not self.covers(path)]
+        for top, count in sorted(self._staying.items()):
+            changes = "1 change stays" if count == 1 else f"{count:,} changes stay"
+            reason = "an undo brings back only what was deleted here, unless you name the path"
+            plan.notes.append((top, f"{changes}: {reason}"))
+
+    def _top(self, path: bytes) -> bytes:
+        while self.covers(above := os.path.dirname(path)):
+            path = above
+        return path
+
+
+def _json_keys(reader: Reader, file: Version) -> set[str]:
+    if file.kind == S_IFREG and file.meta.size <= _LARGEST_JSON:
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(value := json.loads(reader.versions.read(file)), dict):
+                return set(value)
+    return set()
+
+
+def _was_garbled(reader: Reader, delta: Delta) -> bool:
+    """Whether a JSON file no longer parses, or has lost most of its keys.
+
+    Claude Code keeps its login and its MCP servers in one such file, and rewrites it all the time.
+    """
+    if not delta.old or not delta.new or not delta.rewritten or not delta.path.endswith(b".json"):
+        return False
+    try:
+        before, after = (_json_keys(reader, side.version) for side in (delta.old, delta.new))
+    except Unavailable:
+        return False
+    return bool(before) and 2 * len(before & after) < len(before) and len(after) < len(before)
+
+
+def _was_deleted(reader: Reader, old: Side) -> bool:
+    """As against moved, or replaced by a rename over it, which is how programs save."""
+    first = old.version.change
+    assert first is not None
+    for change in reader.chains.since(first.oid, first.seq):
+        if change.unlinked == old.place:
+            following = reader.store.change(change.seq + 1)
+            return not change.linked and not (following and following.joined)
+    return False

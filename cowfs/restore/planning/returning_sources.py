@@ -1,0 +1,112 @@
+"""Source files that return after something may have been built without them.
+
+`make` rebuilds only what is older than a source. A source that came back with its old mtime would leave in
+place a build that lacks it. So it gets a fresh mtime if git tracks it, and a file that stays was written
+while it was gone.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from stat import S_IFDIR, S_IFREG
+
+from cowfs.errors import CowfsError
+from cowfs.git.index import staged_paths
+from cowfs.history.chains import NOW
+from cowfs.history.git.ignore import Ignores
+from cowfs.history.live import Entry
+from cowfs.history.net_changes import Delta
+from cowfs.history.reader import Reader
+from cowfs.history.versions import Version
+from cowfs.restore.plan import Action, Plan
+from cowfs.store.chunks import Unavailable
+from cowfs.store.records import Change
+
+
+class ReturningSources:
+    def __init__(
+        self, reader: Reader, workspace: str, deltas: Sequence[Delta], staying: Callable[[], Sequence[Change]]
+    ) -> None:
+        """`deltas` are being taken back. `staying` gives the changes since they began that are not."""
+        self._reader = reader
+        self._workspace = workspace
+        self._deltas = deltas
+        self._staying = staying
+
+    @cached_property
+    def _last_write(self) -> int:
+        """The seq of the newest write whose file is still there, or 0. What git writes is no build."""
+        chains, store = self._reader.chains, self._reader.store
+        for change in reversed(self._staying()):
+            if change.kind == S_IFREG and change.step[0] > 0 and (change.wrote or not change.before):
+                names, step = chains.object(change.oid).names, store.step(change.step)
+                if (
+                    names
+                    and step
+                    and not step.undone
+                    and b".git" not in chains.path(names[0], NOW).split(b"/")
+                ):
+                    return change.seq
+        return 0
+
+    @cached_property
+    def _git(self) -> Ignores:
+        return Ignores(self._reader.live, self._workspace)
+
+    @cached_property
+    def _in_returning_indexes(self) -> set[bytes]:
+        """After `git rm`, only the index that comes back lists the file. Directories are included."""
+        found: set[bytes] = set()
+        for old in (delta.old for delta in self._deltas):
+            if old and (b"/" + old.path).endswith(b"/.git/index"):
+                with contextlib.suppress(Unavailable, CowfsError):
+                    for name in staged_paths(self._reader.versions.read(old.version), lambda name: None):
+                        path = old.path.removesuffix(b".git/index") + name
+                        while path and path not in found:
+                            found.add(path)
+                            path = path.rpartition(b"/")[0]
+        return found
+
+    def was_missed(self, path: bytes, gone_since: int) -> bool:
+        """For a directory: whether that may hold for any file in it."""
+        return self._last_write > gone_since and (
+            path in self._in_returning_indexes or self._git.tracks(path)
+        )
+
+    def freshen(self, plan: Plan, guest: int | None) -> None:
+        gone_since = {
+            d.old.place: d.old.version.change.seq for d in self._deltas if d.old and d.old.version.change
+        }
+        inside = {(a.current.parent, a.current.name): a for a in plan.actions + plan.retimed if a.current}
+
+        def freshen_file(action: Action) -> bool:
+            coming = action.target or (action.current and self._present(action.current))
+            if not coming or coming.kind != S_IFREG or guest not in (None, coming.meta.uid):
+                return False
+            action.target, action.fresh_time = coming, True
+            return True
+
+        def freshen_moved_directory(directory: Entry, path: bytes, seq: int) -> None:
+            with contextlib.suppress(OSError):
+                for name in self._reader.live.listing(directory.node):
+                    inner, action = path + b"/" + name, inside.get((directory.node, name))
+                    if (action and (action.removes or action.goal)) or not self.was_missed(inner, seq):
+                        continue
+                    if action and action.file_kind == S_IFREG:
+                        freshen_file(action)
+                    elif entry := self._reader.live.child(directory.node, name):
+                        if entry.node.kind == S_IFDIR:
+                            freshen_moved_directory(entry, inner, seq)
+                        elif not action and freshen_file(touch := Action(inner, entry, None, None)):
+                            plan.retimed.append(touch)
+
+        for action in plan.actions:
+            seq = gone_since.get(action.goal) if action.goal and not action.fresh_time else None
+            if seq and self.was_missed(action.path, seq):
+                if action.file_kind == S_IFDIR and action.moves and action.current:
+                    freshen_moved_directory(action.current, action.path, seq)
+                else:
+                    freshen_file(action)
+
+    def _present(self, entry: Entry) -> Version:
+        return Version(self._reader.live.meta(entry.node), node=entry.node)

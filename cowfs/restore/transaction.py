@@ -1,0 +1,105 @@
+"""Applies a plan as a restore of its own in the history, and takes back one that was cut short."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from cowfs.capture.kernel import Touched
+from cowfs.capture.turns.open_turns import OpenTurn
+from cowfs.history.reader import Reader
+from cowfs.restore.applying.applier import Applier
+from cowfs.restore.applying.sync import sync_restore
+from cowfs.restore.plan import Options, Plan
+from cowfs.restore.planning.planner import make_plan
+from cowfs.store.records import Change, StepId
+from cowfs.upkeep.recovery import recover
+from cowfs.workspace.workspace import Workspace
+
+_STRANDED_NAMED = 10
+
+
+def apply(
+    workspace: Workspace,
+    reader: Reader,
+    turn: OpenTurn,
+    plan: Plan,
+    changes: Sequence[Change],
+    keep_times: bool,
+    progress: Callable[[int, int], None],
+    touched: list[Touched],
+) -> Applier:
+    """Directories get back the mtimes that `changes` found. If this raises, `turn` stays listed as open."""
+    mtimes: dict[int, int] = {}
+    for change in reversed(changes):
+        if change.directory_mtimes:
+            mtimes.update(change.directory_mtimes)
+    mtimes.update(plan.trees.mtimes)
+    with workspace.lock:
+        step = workspace.ledger.begin_step(turn)
+    applier = Applier(reader, workspace.recorder, step, keep_times, touched)
+    try:
+        applier.apply(plan, mtimes, progress)
+    finally:
+        with workspace.lock:
+            workspace.ledger.end_step(step)
+    try:
+        sync_restore(workspace.recorder, plan, touched)
+    except OSError as error:
+        applier.failures.append((b".", f"restored, but a power cut could still take it: {error.strerror}"))
+    return applier
+
+
+def finish(workspace: Workspace, turn: OpenTurn, flips: Iterable[tuple[StepId, bool]] = ()) -> None:
+    """Sets each step's `undone` and ends the restore, in one commit.
+
+    It is synced, since a restore that is still open on the disk is taken back after a power cut.
+    """
+    with workspace.lock:
+        for step_id, undone in flips:
+            step = workspace.store.step(step_id)
+            if step and step.undone != undone:
+                turn.record.flipped.append((step_id, step.undone))
+                step.undone = undone
+                workspace.store.put_step(step)
+        workspace.ledger.end(turn)
+        workspace.flush()
+    workspace.store.tables.sync()
+
+
+def take_back_interrupted(workspace: Workspace, touched: list[Touched]) -> None:
+    store = workspace.store
+    turns = [turn for number in store.state.open if number < 0 and (turn := store.turn(number))]
+    if not turns:
+        return
+    with workspace.reading() as reader:
+        changes = reader.changes([step for turn in turns for step in store.steps(turn.id)])
+        deltas = reader.net(changes)
+        options = Options(skip_conflicts=True, keep_times=True)
+        plan = make_plan(reader, workspace.policy, options, deltas, deltas, None)
+        with workspace.lock:
+            rollback = workspace.ledger.begin(
+                "rollback", "take back an interrupted restore", "", os.geteuid()
+            )
+        applier = apply(workspace, reader, rollback, plan, changes, True, lambda done, total: None, touched)
+    stranded = [path for path, _ in (*plan.conflicts, *plan.failures, *applier.failures)][:_STRANDED_NAMED]
+    with workspace.lock:
+        for turn in turns:
+            if turn.kind != "rollback":
+                turn.interrupted_kind, turn.outcome = turn.kind, "interrupted"
+                turn.stranded = stranded
+                store.state.interrupted.append(turn.id)
+            turn.kind, turn.ended = "rollback", time.time()
+            store.put_turn(turn)
+            store.state.open.remove(turn.id)
+    finish(workspace, rollback)
+
+
+def recover_workspace(workspace: Workspace) -> None:
+    """Closes what a crash left open, and takes back a restore that it interrupted."""
+    if workspace.store.state.open:
+        with workspace.reading() as reader:
+            recover(
+                workspace.store, reader.live, workspace.recorder.gate.identities, workspace.recorder.machine
+            )
+        take_back_interrupted(workspace, [])
+        workspace.flush()

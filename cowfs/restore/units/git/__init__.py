@@ -1,0 +1,1 @@
+"""Takes a git repository back ref by ref."""

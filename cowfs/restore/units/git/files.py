@@ -1,0 +1,116 @@
+"""Turns decisions about the files of a git directory into actions."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from stat import S_IFDIR, S_IFREG
+
+from cowfs.git.layout import Role, role_of
+from cowfs.history.git.views import GitDirectory
+from cowfs.history.net_changes import Delta
+from cowfs.history.unit_locations import Site
+from cowfs.history.versions import Version
+from cowfs.restore.plan import Action, Plan
+from cowfs.restore.units.unit import Bench
+from cowfs.store.chunks import Unavailable
+from cowfs.store.records import Meta
+
+
+class Editing:
+    """Paths are relative to the git directory. What goes wrong is noted in `findings`."""
+
+    def __init__(self, bench: Bench, directory: GitDirectory, deltas: Iterable[Delta]) -> None:
+        self._bench = bench
+        self._directory = directory
+        self.findings = Plan()
+        self.judge = bench.judge(self.findings)
+        self.by_role: defaultdict[Role, list[tuple[bytes, Delta]]] = defaultdict(list)
+        self.earlier = directory.sides(deltas, after=False)
+        self.later = directory.sides(deltas, after=True)
+        for delta in deltas:
+            path = directory.path(delta.old) or directory.path(delta.new) or b""
+            if delta.kind:
+                self.by_role[role_of(path)].append((path, delta))
+
+    def made(self, path: bytes) -> bool:
+        return path in self.earlier and self.earlier[path] is None
+
+    def removed(self, path: bytes) -> bool:
+        return path in self.later and self.later[path] is None
+
+    def is_as_left(self, delta: Delta) -> bool:
+        directory, versions = self._directory, self._bench.reader.versions
+        if not all(versions.same(*interlude) for interlude in delta.interludes):
+            return False
+        if delta.new:
+            entry = self._bench.reader.live.at(delta.new.place)
+            if entry is None or not self.judge.is_as_left(delta.new.version, entry):
+                return False
+        origin = directory.path(delta.old)
+        occupant = directory.entry(origin) if origin and not self.later.get(origin) else None
+        return occupant is None or (
+            delta.old is not None and delta.old.version.kind == S_IFDIR == occupant.node.kind
+        )
+
+    def force(self, deltas: Iterable[Delta]) -> list[Action]:
+        actions = []
+        for delta in deltas:
+            if action := self.judge.judge(delta, True):
+                path = self._directory.path(delta.old)
+                occupant = self._directory.entry(path) if path and action.current is None else None
+                if (
+                    occupant
+                    and occupant.node.kind == S_IFREG == action.file_kind
+                    and not self.later.get(path or b"")
+                ):
+                    action.current, action.goal = occupant, None
+                actions.append(action)
+        return actions
+
+    def if_as_left(self, deltas: Iterable[Delta]) -> list[Action]:
+        return self.force(filter(self.is_as_left, deltas))
+
+    def _site_above(self, path: bytes) -> Site | None:
+        site: Site | None = self._directory.site
+        for name in path.split(b"/")[:-1]:
+            site = site and site.children.get(name)
+        return site
+
+    def can_write(self, path: bytes) -> bool:
+        if entry := self._directory.entry(path):
+            return entry.node.kind != S_IFDIR
+        above = (self._directory.entry(path[:at]) for at, letter in enumerate(path) if letter == ord("/"))
+        return self._site_above(path) is not None and all(
+            not each or each.node.kind == S_IFDIR for each in above
+        )
+
+    def write(self, path: bytes, data: bytes | None) -> list[Action]:
+        """As git does it: a new file is renamed over the old, so no reader sees half of either."""
+        entry, site = self._directory.entry(path), self._site_above(path)
+        whole_path = self._directory.site.path_of(path)
+        if data is None:
+            if entry is None or entry.node.kind == S_IFDIR:
+                return []
+            action = Action(whole_path, entry, None, None)
+        else:
+            goal = (site.oid, path.rpartition(b"/")[2]) if site and not entry else None
+            target = Version(self._meta(path, len(data)), data=data)
+            action = Action(whole_path, entry, target, goal)
+            action.recreates, action.content = True, self._bench.reader.versions.content(target)
+        try:
+            self.judge.check_allowed(action)
+        except Unavailable as reason:
+            self.findings.failures.append((whole_path, str(reason)))
+        return [action]
+
+    def _meta(self, path: bytes, size: int) -> Meta:
+        """A new file is like HEAD, which has the owner and the sharing that the repository wants."""
+        models = (
+            get(name) for name in (path, b"HEAD") for get in (self._directory.present, self.earlier.get)
+        )
+        model = next((each.meta for each in models if each and each.kind == S_IFREG), None)
+        top = self._directory.site.node
+        assert top is not None
+        model = model or self._bench.reader.live.meta(top)
+        mode = S_IFREG | model.mode & 0o666
+        return Meta(mode, model.uid, model.gid, size, time.time_ns(), 0, 0, 1, 0, False, None, b"")

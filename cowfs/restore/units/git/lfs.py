@@ -1,0 +1,48 @@
+"""A commit that comes back gets the objects that Git LFS or git-annex pruned while nothing named it."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from cowfs.git.graph import Graph
+from cowfs.git.refs import is_id
+from cowfs.restore.units.git.objects import Stock
+
+_POINTER = re.compile(rb"version https://\S+\n(?:.*\n)*?oid sha256:([0-9a-f]{64})\n")
+# git-annex commits a symlink to the object or, for an unlocked file, a line with a similar path.
+_ANNEX_POINTER = re.compile(rb"(?:.*/)?annex/objects/(?:.*/)?([^/\n]+)$")
+_LARGEST_POINTER = 1024  # by the specification
+_MOST_COMMITS = 100_000
+
+
+def bring_back(stock: Stock, values: Iterable[bytes | None], staged: Iterable[bytes]) -> None:
+    """`values` are those that refs return to, and `staged` the blobs that return to an index."""
+    if not (pruned := stock.pruned_large_files()):
+        return
+    graph = stock.graph
+    blobs = set(staged)
+    seen: set[bytes] = set()
+    for value in values:
+        if value and is_id(value):
+            tip = graph.peel(value)[-1]
+            # The tip counts even if a kept ref leads to it: a prune keeps only what the tips need.
+            for commit in filter(
+                None, map(graph.commit, {tip, *graph.beyond(tip, stock.in_use, _MOST_COMMITS)})
+            ):
+                blobs.update(_blobs(graph, commit.tree, seen))
+    for blob in blobs:
+        _, data = graph.read(blob) or (0, b"")
+        pointer = len(data) < _LARGEST_POINTER and (_POINTER.match(data) or _ANNEX_POINTER.match(data))
+        if pointer and pointer[1] in pruned:
+            stock.revive([pruned[pointer[1]]])
+
+
+def _blobs(graph: Graph, tree: bytes, seen: set[bytes]) -> Iterator[bytes]:
+    waiting = [tree]
+    while waiting:
+        if (tree := waiting.pop()) not in seen:
+            seen.add(tree)
+            for object_id, is_tree in (graph.entries(tree) or {}).values():
+                if is_tree:
+                    waiting.append(object_id)
+                else:
+                    yield object_id

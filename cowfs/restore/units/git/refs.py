@@ -1,0 +1,209 @@
+"""Decides which refs go back, which stay, and what must be rescued from those that stay."""
+
+import os
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from cowfs.git.editing import Update
+from cowfs.git.graph import Ancestry
+from cowfs.git.layout import is_shared
+from cowfs.git.refs import PACKED, STASH, UNKNOWN, is_id
+from cowfs.git.reftable import Entry
+from cowfs.history.git.events import Narrator, is_told_of, short_name
+from cowfs.history.git.views import Timeline
+from cowfs.protocol import api
+from cowfs.restore.units.git.objects import Stock
+
+RESCUED = b"refs/cowfs/rescued/"
+_GONE = "cannot go back: git has pruned what it pointed at, and the history does not hold it"
+_LONGEST_SEARCH = 100_000  # commits. Giving up costs only a rescue that was not needed.
+
+
+@dataclass
+class Verdicts:
+    update: Update = field(default_factory=Update)
+    staying: list[bytes] = field(default_factory=list)
+    rescues: dict[bytes, tuple[bytes, bytes]] = field(default_factory=dict)  # by new name: the ref, its value
+    failures: list[tuple[bytes, str]] = field(default_factory=list)  # by ref
+
+
+class Tribunal:
+    def __init__(
+        self, timeline: Timeline, stock: Stock, is_chosen: Callable[[bytes], bool], pushed: set[bytes]
+    ) -> None:
+        self.pushed = pushed
+        self._timeline = timeline
+        self._now = timeline.now
+        self._stock = stock
+        self._is_chosen = is_chosen
+        self.verdicts = Verdicts()
+        self.wanted = {
+            ref: moves[0][0]
+            for ref, moves in timeline.moves.items()
+            if moves[0][0] != self._now.get(ref) and ref != STASH
+        }
+
+    def is_free(self, ref: bytes) -> bool:
+        """Whether it is where it should be, or nothing that is kept stands in its way there."""
+        if ref not in self.wanted:
+            return ref in self._timeline.moves or not self._timeline.was_moved_by_others(ref)
+        if ref in self.pushed:
+            return False
+        value = self.wanted[ref]
+        return (
+            value != UNKNOWN and not self._timeline.was_moved_by_others(ref) and self._stock.is_whole(value)
+        )
+
+    def decide(self, is_held: Callable[[bytes], bool]) -> Verdicts:
+        """`is_held` names the refs that must stay with a checkout."""
+        values, chosen = self.verdicts.update.values, list(filter(self._is_chosen, self.wanted))
+        values.update((ref, self.wanted[ref]) for ref in chosen if not is_held(ref) and self.is_free(ref))
+        for ref in list(self._clashing()):
+            del values[ref]
+        for ref in chosen:
+            if ref not in values and is_told_of(ref):
+                self._stay(ref)
+        # Nothing else tells of a ref that was deleted from that file.
+        if any(run.has_lost_packed_refs for run in self._timeline.runs) and self._is_chosen(PACKED):
+            self.verdicts.failures.append(self._not_known(PACKED))
+        for ref in {ref for run in self._timeline.runs for ref in (*run.logged, *run.moves)}:
+            if self._is_chosen(ref):
+                self._mend_log(ref, stays=ref not in values and (ref in self.wanted or is_held(ref)))
+        for ref, value in values.items():
+            if value and is_id(value) and len(chain := self._stock.graph.peel(value)) > 1:
+                self.verdicts.update.peeled[ref] = chain[-1]
+        return self.verdicts
+
+    def _clashing(self) -> Iterator[bytes]:
+        """Git allows no `feat` beside a `feat/x`."""
+        values = self.verdicts.update.values
+        returning = [ref for ref, value in values.items() if value and not self._now.get(ref)]
+        standing = {ref for ref in self._now.names if values.get(ref, True)} if returning else set()
+        folders = {folder for ref in standing for folder in _folders(ref)}
+        return (ref for ref in returning if ref in folders or not standing.isdisjoint(_folders(ref)))
+
+    def _stay(self, ref: bytes) -> None:
+        verdicts, graph = self.verdicts, self._stock.graph
+        verdicts.staying.append(ref)
+        for old, new in self._timeline.moves[ref]:
+            if old == UNKNOWN:
+                verdicts.failures.append(self._not_known(ref))
+            elif old and is_id(old):
+                tip = graph.peel(old)[-1]
+                if not self._stock.is_whole(old):
+                    verdicts.failures.append((ref, _GONE))
+                    continue
+                # A detached HEAD is all that names its commits, unless some branch does.
+                is_kept = not is_shared(ref) and tip in self._stock.in_use
+                holders = [self._now.resolve(ref), new]
+                if ref in self.pushed:
+                    holders += verdicts.update.values.values()  # The local branch usually returns to it.
+                if not is_kept and not any(self._leads_to(each, tip) for each in holders):
+                    self._rescue(ref, old)
+
+    def _not_known(self, ref: bytes) -> tuple[bytes, str]:
+        return ref, f"cannot go back, as its earlier value is not known: {self._timeline.why_unknown}"
+
+    def _leads_to(self, value: bytes | None, commit: bytes) -> bool:
+        return bool(
+            value and is_id(value) and commit in Ancestry(self._stock.graph, [value], _LONGEST_SEARCH)
+        )
+
+    def _rescue(self, ref: bytes, value: bytes) -> None:
+        label = os.fsencode(short_name(ref)).replace(b"/", b"-").replace(b" ", b"-")[:100]
+        names = (RESCUED + label + b"-" + value[:length] for length in (7, len(value)))
+        name = next((name for name in names if self._now.get(name) in (None, value)), None)
+        if name is None:
+            self.verdicts.failures.append(
+                (ref, f"its commit {value.decode()} has no name to be rescued under")
+            )
+            return
+        self.verdicts.rescues[name] = ref, value
+        if self._now.get(name) is None:
+            self.verdicts.update.values[name] = value
+
+    def _mend_log(self, ref: bytes, stays: bool) -> None:
+        """Lost entries return under later ones. The work's own go, unless the ref stays where it put it."""
+        update, present = self.verdicts.update, self._now.log(ref)
+        entries = present
+        for run in reversed(self._timeline.runs):
+            if ref in run.logged:
+                old, new = run.before.log(ref), run.after.log(ref)
+                is_alike = bool(run.before.stack()) == bool(self._now.stack())
+                if entries is None or old is None or new is None or not is_alike:
+                    self.verdicts.failures += [self._not_known(ref)] * (ref == STASH)
+                    return
+                entries = _taken_back(old, new, entries, ref == STASH, keeps_own=stays and ref != STASH)
+        if present is None or entries is None:
+            return
+        known = set(present)
+        entries = [entry for entry in entries if entry in known or self._is_whole(ref, entry)]
+        if ref == STASH:
+            self._point_stash(present, entries)
+        if not update.values.get(ref, self._now.get(ref)):
+            entries = []
+        if entries != present:
+            update.logs[ref] = entries
+
+    def _is_whole(self, ref: bytes, entry: Entry) -> bool:
+        is_whole = self._stock.is_whole(entry.new) and (ref == STASH or self._stock.is_whole(entry.old))
+        self.verdicts.failures += [(ref, f"an entry {_GONE}")] * (ref == STASH and not is_whole)
+        return is_whole
+
+    def _point_stash(self, present: list[Entry], entries: list[Entry]) -> None:
+        timeline = self._timeline
+        if entries != present:
+            for number, entry in enumerate(entries):
+                entries[number] = entry._replace(
+                    old=entries[number - 1].new if number else b"0" * len(entry.new)
+                )
+        value = entries[-1].new if entries else None
+        if not entries and not present and STASH in timeline.moves:
+            # A stash with no log is a plain ref.
+            value = timeline.moves[STASH][0][0]
+            if value == UNKNOWN or timeline.was_moved_by_others(STASH) or not self._stock.is_whole(value):
+                return
+        if value != self._now.get(STASH):
+            self.verdicts.update.values[STASH] = value
+
+    def events(self, narrator: Narrator) -> Iterator[api.GitEvent]:
+        verdicts, now = self.verdicts, self._now
+        for ref, value in sorted(verdicts.update.values.items()):
+            if is_told_of(ref) and ref != STASH and ref not in verdicts.rescues:
+                yield narrator.move(ref, now.get(ref), value)
+        if STASH in verdicts.update.logs:
+            yield from narrator.stash(now.log(STASH) or [], verdicts.update.logs[STASH])
+        for ref in verdicts.staying:
+            yield narrator.event(
+                ref, "stays", now.get(ref), now.get(ref), f"{short_name(ref)}: stays where it is"
+            )
+        for name, (ref, value) in verdicts.rescues.items():
+            event = narrator.event(name, "rescued", None, value, "")
+            is_counted = narrator.count(event, now.resolve(ref), value)
+            event["commits"] = [each for each in event["commits"] if not each["dropped"]]
+            count, event["dropped"] = event["added"], 0 if is_counted else None
+            commits = f"{count:,} dropped commit{'s' * (count != 1)}" if count else "dropped commits"
+            event["text"] = f"{short_name(ref)}: {commits} kept at {os.fsdecode(name)}"
+            branch = "rescued/" + os.fsdecode(name.removeprefix(RESCUED))
+            where = [] if event["repository"] == ".git" else [f"--git-dir={event['repository']}"]
+            event["command"] = shlex.join(["git", *where, "branch", branch, os.fsdecode(name)])
+            yield event
+
+
+def _folders(ref: bytes) -> Iterator[bytes]:
+    return (ref[:at] for at, letter in enumerate(ref) if letter == ord("/"))
+
+
+def _taken_back(
+    old: Sequence[Entry], new: Sequence[Entry], present: Sequence[Entry], is_stash: bool, keeps_own: bool
+) -> list[Entry]:
+    def key(entry: Entry) -> object:
+        return entry.new if is_stash else entry  # Dropping from the stash rewrites its neighbour's `old`.
+
+    was, left, now = ({key(entry) for entry in log} for log in (old, new, present))
+    going = set() if keeps_own else left - was
+    return [
+        *(entry for entry in old if key(entry) in now or key(entry) not in left),
+        *(entry for entry in present if key(entry) not in was and key(entry) not in going),
+    ]

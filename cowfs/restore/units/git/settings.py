@@ -1,0 +1,49 @@
+"""Hooks and configuration are files like any other, except that git's own edits to `config` are merged."""
+
+from collections.abc import Iterable
+
+from cowfs.git import config
+from cowfs.git.files import Unknown
+from cowfs.history.git.views import GitDirectory, View
+from cowfs.history.net_changes import Delta
+from cowfs.history.versions import Version
+from cowfs.restore.plan import Action, Plan
+from cowfs.restore.units.git.files import Editing
+from cowfs.restore.units.unit import Bench
+
+CONFIG = b"config"
+
+
+def _read(directory: GitDirectory, version: Version | None) -> bytes:
+    try:
+        return View(directory, {CONFIG: version}).read(CONFIG) or b""
+    except Unknown:
+        return b""
+
+
+def has_another_hash_function(directory: GitDirectory, editing: Editing) -> bool:
+    """Whether the repository that is there now cannot hold the objects of the one that was."""
+    versions = editing.earlier.get(CONFIG), directory.present(CONFIG)
+    return (
+        all(versions) and len({b"objectformat = sha256" in _read(directory, each) for each in versions}) > 1
+    )
+
+
+def _merged(directory: GitDirectory, editing: Editing, delta: Delta) -> list[Action] | None:
+    if not delta.old or not delta.new or delta.interludes or editing.is_as_left(delta):
+        return None
+    versions = delta.new.version, directory.present(CONFIG), delta.old.version
+    left, present, wanted = texts = [_read(directory, version) for version in versions]
+    merged = config.merge(left, present, wanted) if all(texts) else None
+    return None if merged is None else [] if merged == present else editing.write(CONFIG, merged)
+
+
+def take_back(
+    bench: Bench, directory: GitDirectory, editing: Editing, files: Iterable[tuple[bytes, Delta]], plan: Plan
+) -> list[Action]:
+    actions: list[Action] = []
+    judge = bench.judge(plan, bench.options.merge)
+    for path, delta in files:
+        merged = _merged(directory, editing, delta) if path == CONFIG else None
+        actions += filter(None, [judge.judge(delta, bench.options.force)]) if merged is None else merged
+    return actions

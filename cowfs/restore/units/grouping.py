@@ -1,0 +1,153 @@
+"""Sorts net changes into the units that they belong to."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
+from stat import S_IFDIR, S_IFREG
+
+from cowfs import units
+from cowfs.history.net_changes import Delta, Side
+from cowfs.history.unit_locations import Markers, Site
+from cowfs.restore.plan import Action, Plan, Problem
+from cowfs.restore.units.git import outside
+from cowfs.restore.units.git.repository import Repository
+from cowfs.restore.units.unit import Bench, Unit
+from cowfs.restore.units.whole import Part, Whole
+from cowfs.store.records import Change, Place
+
+
+def plan_units(
+    bench: Bench, deltas: Sequence[Delta], kept: Callable[[], list[Change]], plan: Plan
+) -> tuple[list[Unit], list[Action], Sequence[Delta]]:
+    """The units that `deltas` touch, the actions for them, and the deltas that belong to none."""
+    division = _Division(bench)
+    chosen = division.asked_for(deltas)
+    actions: list[Action] = []
+    if chosen:
+        division.hand_out(kept(), attrgetter("kept"))
+        if any(unit.kept or any(delta.interludes for delta in unit.deltas) for unit in chosen):
+            division.hand_out(bench.around.changes, attrgetter("ours"))
+    for unit, inside in chosen.items():
+        actions += unit.plan(inside, plan)
+    if deltas or bench.around.turns:
+        outside.name_what_stays(bench, plan)
+    if not chosen:
+        return [], [], deltas
+    loose = [d for d in deltas if d not in division.owners and not outside.leads_to_survivor(bench, d)]
+    for unit, inside in chosen.items():
+        if isinstance(unit, Repository):
+            loose += unit.copies_of_objects(inside)
+    return list(chosen), actions, loose
+
+
+def without_split_units(
+    units: Sequence[Unit], actions: list[Action], problems: Sequence[Problem], plan: Plan
+) -> list[Action]:
+    troubled = {path for path, _ in problems}
+    dropped: set[Action] = set()
+    for unit in units if troubled else ():
+        if unit.bound and any(action.path in troubled for action in (*unit.bound, *unit.relies_on)):
+            dropped.update(unit.bound)
+            unit.give_up(plan)
+    return [action for action in actions if action not in dropped] if dropped else actions
+
+
+class _Division:
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self._survey = survey = bench.survey
+        self._tops: dict[Site, Unit] = {}
+        self._families: dict[Site, dict[Part, Whole]] = {}
+        self.owners: dict[Delta, Unit] = {}
+        for site in survey.sites:
+            markers = survey.markers(site)
+            for delta in site.deltas:
+                for side in (delta.old, delta.new):
+                    if side and survey.site(side.place[0]) is site:
+                        self._assign(delta, side, self._unit_of(site, markers, delta, side))
+        for delta, unit in self.owners.items():
+            unit.deltas.append(delta)
+        self.units = list(dict.fromkeys(self.owners.values()))
+        for unit in self.units:
+            unit.deltas.sort(key=lambda delta: delta.path)
+            self._follow(unit)
+
+    def _unit_of(self, site: Site, markers: Markers, delta: Delta, side: Side) -> Unit | None:
+        name, version = side.place[1], side.version
+        if version.kind == S_IFREG and (site.top is None or site.top.kind is units.GIT):
+            for kind in units.kinds_for_file(name, version.meta.size):
+                if main := kind.main_file(markers, name):
+                    return self._family(Part(kind, site, main))
+        # A unit's own directory comes and goes with it. Moving the directory splits nothing.
+        own = site.children.get(name) if version.kind == S_IFDIR and delta.kind != "renamed" else None
+        top = own if own and own.kind else site.top
+        if top and top.kind and top not in self._tops:
+            is_git = top.kind is units.GIT
+            self._tops[top] = (
+                Repository(self._bench, top) if is_git else Whole(self._bench, Part(top.kind, top))
+            )
+        return self._tops[top] if top else None
+
+    def _family(self, part: Part, whole: Whole | None = None) -> Whole:
+        families = self._families.setdefault(part.site, {})
+        if part not in families:
+            families[part] = whole or Whole(self._bench, part)
+            if whole:
+                whole.parts.append(part)
+        return families[part]
+
+    def _assign(self, delta: Delta, side: Side, unit: Unit | None) -> None:
+        other = self.owners.get(delta)
+        if isinstance(unit, Whole) and isinstance(other, Whole) and unit is not other:
+            self._join(other, unit)
+        elif unit and (other is None or side is delta.old):
+            self.owners[delta] = unit
+
+    def _join(self, one: Whole, other: Whole) -> None:
+        """A file was moved from one unit to another, so neither can go back alone."""
+        one.parts += other.parts
+        for part in other.parts:
+            if part.main:
+                self._families[part.site][part] = one
+            else:
+                self._tops[part.site] = one
+        self.owners.update([(delta, one) for delta, unit in self.owners.items() if unit is other])
+
+    def _follow(self, unit: Unit) -> None:
+        """A database that is one file may go back where it now is, with whatever lies beside it there."""
+        if isinstance(unit, Whole) and len(unit.deltas) == 1 and (new := unit.deltas[0].new):
+            entry, _ = self._bench.judge(Plan()).find(new)
+            directory = self._survey.directory_oid(entry.parent) if entry else 0
+            if entry and directory and unit.parts[0].main and entry.node.kind == S_IFREG:
+                part = Part(unit.parts[0].kind, self._survey.site(directory), entry.name)
+                if part not in unit.parts and not unit.parts[0].holds(part.site, part.main):
+                    unit.has_moved = self._family(part, unit) is unit
+
+    def _units_at(self, place: Place) -> Iterator[Unit]:
+        site = self._survey.site(place[0])
+        if site.top in self._tops:
+            yield self._tops[site.top]
+        yield from (
+            whole for part, whole in self._families.get(site, {}).items() if part.holds(site, place[1])
+        )
+
+    def hand_out(self, changes: Sequence[Change], list_of: Callable[[Unit], list[Change]]) -> None:
+        """Gives each unit all the changes of every file that was ever in it."""
+        visitors: dict[int, set[Unit]] = {}
+        for change in changes:
+            for place in self._survey.places(change):
+                for unit in self._units_at(place):
+                    visitors.setdefault(change.oid, set()).add(unit)
+        for change in changes:
+            for unit in visitors.get(change.oid, ()):
+                list_of(unit).append(change)
+
+    def asked_for(self, deltas: Iterable[Delta]) -> dict[Unit, list[Delta]]:
+        """Submodules come before the repository that holds them."""
+        chosen: dict[Unit, list[Delta]] = {}
+        for delta in deltas:
+            if unit := self.owners.get(delta):
+                chosen.setdefault(unit, []).append(delta)
+        for unit in self.units:
+            if unit.is_named():
+                chosen.setdefault(unit, [])
+        return dict(sorted(chosen.items(), key=lambda item: item[0].path, reverse=True))

@@ -1,0 +1,55 @@
+"""Finds a database's server by its working directory, for the kinds that may have no file open."""
+
+import re
+from collections.abc import Iterator
+
+from cowfs import units
+from cowfs.history.live import Entry
+from cowfs.history.unit_locations import Site
+from cowfs.history.versions import Version
+from cowfs.linux import holders
+from cowfs.restore.units.unit import Bench
+from cowfs.store.chunks import Unavailable
+from cowfs.store.records import meta_of
+
+_LONGEST_PID = 10
+
+
+def servers_of(bench: Bench, kind: units.Kind, site: Site, main: bytes) -> Iterator[int]:
+    """The unit is the directory `site`, or the file `main` in it. A server may be in any container."""
+    home = site.parent if kind.server_stands_above(main) else site
+    if not kind.servers or home is None or home.node is None:
+        return
+    directory = bench.reader.live.stat(home.node)
+    markers, open_files = bench.survey.markers(site), bench.users.open_files
+    written = markers.entry(kind.pid_file or main) if kind.pid_file or main else None
+    owner = (written.info if written else directory).st_uid
+    recorded_pid = _pid_in(bench, written) if kind.pid_file else None
+    place = holders.File(b"", directory.st_dev, directory.st_ino, home.node.id)
+    for pid in open_files.processes:
+        is_server = holders.command_of(pid) in kind.servers
+        # The last of a process's pids is the one in its own namespace, which is what it would have written.
+        is_recorded = recorded_pid is not None and holders.status_numbers(pid, b"NSpid")[-1:] == [
+            recorded_pid
+        ]
+        # A container's server is often pid 1, and so is the first process of every other namespace.
+        if not is_server and not (is_recorded and recorded_pid != 1):
+            continue
+        stands_there = open_files.stands_in(pid, place)
+        if stands_there is None and is_server and (is_recorded or not kind.pid_file):
+            # Another user's working directory is hidden, so go by who owns what the server wrote.
+            stands_there = owner in holders.status_numbers(pid, b"Uid")
+        if stands_there:
+            yield pid
+
+
+def _pid_in(bench: Bench, entry: Entry | None) -> int | None:
+    if entry is None:
+        return None
+    try:
+        head = bench.reader.versions.read(
+            Version(meta_of(entry.info, None), node=entry.node), 0, _LONGEST_PID
+        )
+    except Unavailable:
+        return None
+    return int(digits[0]) if (digits := re.match(rb"\d+", head)) else None

@@ -1,0 +1,103 @@
+"""A unit in a plan: files that go back together or not at all."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from cowfs.capture.policy import Policy
+from cowfs.history.net_changes import Delta
+from cowfs.history.reader import Reader, is_under
+from cowfs.history.unit_locations import Survey
+from cowfs.history.versions import same_attributes
+from cowfs.restore.plan import Action, Options, Plan, Problem
+from cowfs.restore.planning.conflicts import Judge
+from cowfs.restore.planning.in_use import Users
+from cowfs.store.chunks import Unavailable
+from cowfs.store.records import Change, Turn
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What units need to know beyond the net changes."""
+
+    changes: Sequence[Change] = ()  # those that are being taken back
+    paths: Sequence[bytes] = ()  # as the user named them; a packed ref has a path, but no file
+    workspace: str = ""
+    relative: Callable[[str], bytes | None] = lambda path: None  # None for a path outside every root
+    device: int = 0  # of the mount
+    turns: Sequence[Turn] = ()  # those that are undone whole, with their steps that changed nothing here
+    is_mount: Callable[[int], bool] = lambda device: False  # also true for the mounts of further roots
+
+
+class Bench:
+    """What the units of one plan share."""
+
+    def __init__(
+        self, reader: Reader, policy: Policy, options: Options, survey: Survey, around: Surroundings
+    ) -> None:
+        self.reader = reader
+        self.policy = policy
+        self.options = options
+        self.survey = survey
+        self.around = around
+        self.users = Users(reader, around.workspace, around.device, around.is_mount)
+        self.survivors: set[bytes] = set()  # git directories that the work made, and that stay
+        self.keeps_commits = False  # some ref that the work moved stays where it is
+        self.held_back: set[bytes] = set()  # units that were to go back, and cannot
+
+    def judge(self, findings: Plan, merge: bool = False) -> Judge:
+        return Judge(self.reader, self.policy, replace(self.options, merge=merge), findings)
+
+    @cached_property
+    def span(self) -> tuple[int, int]:
+        """When the work began and ended, in nanoseconds."""
+        ids = {change.step for change in self.around.changes}
+        steps = [step for each in ids if (step := self.reader.store.step(each))]
+        started = min((step.started for step in steps), default=2**33)
+        return int(started * 1e9), int(max((step.ended or 2**33 for step in steps), default=0) * 1e9)
+
+    def is_back_in_place(self, delta: Delta) -> bool:
+        """A file that returns to a directory which was removed and made again looks as if it had moved."""
+        old, new = delta.old, delta.new
+        if delta.kind != "renamed" or delta.rewritten or not old or not new:
+            return False
+        is_at_its_path = old.path == new.path or self.survey.path(old.place) == self.survey.path(new.place)
+        return is_at_its_path and same_attributes(old.version.meta, new.version.meta)
+
+    def lost_contents(self, actions: Sequence[Action]) -> list[Problem]:
+        """A damaged chunk would otherwise show only once part of the unit had been written."""
+        lost = []
+        for action in actions:
+            try:
+                for block in action.content.stored if action.content else ():
+                    assert action.content is not None
+                    self.reader.versions.block(action.content, block)
+            except Unavailable as reason:
+                lost.append((action.path, str(reason)))
+        return lost
+
+
+class Unit:
+    def __init__(self, bench: Bench, path: bytes) -> None:
+        self.bench = bench
+        self.path = path
+        self.deltas: list[Delta] = []  # all that the work did to it, whatever was asked for
+        self.ours: list[Change] = []  # the changes that those come from
+        self.kept: list[Change] = []  # others' changes to it since the work began
+        self.bound: list[Action] = []  # if one of these cannot go ahead, none does
+        self.relies_on: list[Action] = []  # nor if one of these cannot, though they go ahead regardless
+
+    def is_named(self) -> bool:
+        """Whether the user named a path in it. That file may itself be unchanged, or not exist."""
+        return any(is_under(path, [self.path]) for path in self.bench.around.paths)
+
+    def plan(self, chosen: Sequence[Delta], plan: Plan) -> list[Action]:
+        """Adds its conflicts and failures to the plan, and returns `bound` with any further actions."""
+        raise NotImplementedError
+
+    def give_up(self, plan: Plan) -> None:
+        """One of `bound` has met an obstacle, so the planner drops them all."""
+        self.bound = []
+
+    def report(self, plan: Plan) -> None:
+        """Called last, when it is known whether `bound` goes ahead."""

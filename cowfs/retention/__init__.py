@@ -1,0 +1,1 @@
+"""Keeps the store within its quota, and erases saved contents on request."""

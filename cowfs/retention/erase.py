@@ -1,0 +1,205 @@
+"""Erases some versions of files from the store, and nothing that another version needs.
+
+A version is read through the pre-images that came after it. So before one of those goes, each older version
+that leaned on it gets a copy of its own, cut to its own length.
+"""
+
+import threading
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from stat import S_IFREG
+
+from cowfs.capture import block_ranges
+from cowfs.capture.block_ranges import Spans
+from cowfs.history.reader import Reader
+from cowfs.history.refs import is_marked
+from cowfs.history.versions import Version, after, before
+from cowfs.store.chunks import Unavailable, digest
+from cowfs.store.records import HASH_SIZE, Change, Checkpoint, Extent, block_count
+
+PURGED = "it was purged from the quarantine"
+
+
+def hashes(extent: Extent | None) -> set[bytes]:
+    return {name for _, name in extent.blocks()} if extent else set()
+
+
+def hashes_of_version(reader: Reader, version: Version) -> set[bytes]:
+    """A file stays held, with no hashes, where the disk has no room for its chunks."""
+    try:
+        content = reader.versions.content(version)
+        return {
+            name if len(name) == HASH_SIZE else digest(reader.versions.block(content, number))
+            for number, name in content.stored.items()
+        }
+    except Unavailable:
+        return set()
+
+
+def hashes_saved_by(reader: Reader, change: Change) -> set[bytes]:
+    saved, found = change.before_blocks, before(change)
+    return hashes_of_version(reader, found) if saved and saved.is_held and found else hashes(saved)
+
+
+def checkpoint_holding(reader: Reader, entry: Change, pinned: Sequence[Checkpoint]) -> Checkpoint | None:
+    """One at which the file was just what `entry` saved, and which has no other copy of it."""
+    for checkpoint in pinned:
+        chain = reader.chains.since(entry.oid, checkpoint.point)
+        then = before(chain[0]) if chain else None
+        now = before(entry)
+        if then and now and checkpoint.point < entry.seq and reader.versions.same_contents(then, now):
+            wanted = [(0, block_count(then.meta.size))]
+            for change in chain:
+                saved = change.before_blocks
+                if saved and block_ranges.take(wanted, saved.first, saved.end) and change.step == entry.step:
+                    return checkpoint
+    return None
+
+
+def erase(
+    reader: Reader, lock: threading.Lock, chosen: Sequence[Change], staying: Collection[Change]
+) -> None:
+    """Each change is a restore's first to a file. The chunks that nothing names then await a sweep."""
+    store = reader.store
+    entries, others, chains = _by_object(chosen), _by_object(staying), defaultdict(list)
+    for change in store.readable_changes(0, reader.horizon):
+        if change.oid in entries:
+            chains[change.oid].append(change)
+    pins = [checkpoint.point for checkpoint in store.checkpoints() if checkpoint.pinned]
+    altered = [
+        change
+        for oid, chain in chains.items()
+        for change in _File(reader, entries[oid], others.get(oid, ()), pins).erase(chain)
+    ]
+    with lock:
+        for change in altered:
+            current = store.change(change.seq) or change
+            current.before_blocks, current.after_blocks, current.why_unsaved = (
+                change.before_blocks,
+                change.after_blocks,
+                change.why_unsaved,
+            )
+            store.put_change(current)
+        for step_id in {change.step for change in altered}:
+            if (step := store.step(step_id)) and step.summary:
+                step.summary = None
+                store.put_step(step)
+            if (turn := store.turn(step_id[0])) and turn.summary:
+                turn.summary = None
+                store.put_turn(turn)
+
+
+def _by_object(changes: Collection[Change]) -> dict[int, list[Change]]:
+    found = defaultdict(list)
+    for change in changes:
+        found[change.oid].append(change)
+    return dict(found)
+
+
+class _File:
+    def __init__(
+        self, reader: Reader, chosen: Sequence[Change], staying: Sequence[Change], pins: Sequence[int]
+    ) -> None:
+        self._reader = reader
+        self._chosen = chosen
+        self._chosen_steps = {change.step for change in chosen}
+        self._staying_steps = {change.step for change in staying}
+        self._pins = pins
+        self._versions = [version for change in chosen if (version := before(change))]
+        self._hashes = {name for version in self._versions for name in hashes_of_version(reader, version)}
+        self._exposed: Spans = []  # the blocks that a reader would now seek in a pre-image that goes
+
+    def erase(self, chain: list[Change]) -> Iterator[Change]:
+        """Alters the records in `chain`, and yields those that it did. The reader has other copies."""
+        starts = [index for index, change in enumerate(chain) if not change.continues or not index]
+        for start, end in reversed(list(zip(starts, [*starts[1:], len(chain)], strict=True))):
+            run, maker = chain[start:end], chain[start - 1] if start else None
+            was = [(change.before_blocks, change.after_blocks, change.why_unsaved) for change in run]
+            self._see_to_what_it_left(run[-1])
+            self._see_to_what_it_found(run, maker)
+            yield from (
+                each
+                for each, old in zip(run, was, strict=True)
+                if (each.before_blocks, each.after_blocks, each.why_unsaved) != old
+            )
+
+    def _stands(self, change: Change) -> bool:
+        step = self._reader.store.step(change.step) if change.step[0] > 0 else None
+        return bool(step and not step.undone and not self._reader.attempts.took_back(change))
+
+    def _is_chosen(self, version: Version | None) -> bool:
+        return version is not None and any(
+            self._reader.versions.same_contents(version, each) for each in self._versions
+        )
+
+    def _see_to_what_it_left(self, last: Change) -> None:
+        """An undo compares the file with this, to tell whether it has been changed since."""
+        if self._stands(last):
+            if last.after_blocks:
+                block_ranges.take(self._exposed, last.after_blocks.first, last.after_blocks.end)
+            if last.after:
+                last.after_blocks = self._own_copy(after(self._unaltered(last)), last.after_blocks)
+        elif not hashes(last.after_blocks).isdisjoint(self._hashes):
+            last.after_blocks = None
+        elif last.after_blocks:
+            block_ranges.take(self._exposed, last.after_blocks.first, last.after_blocks.end)
+
+    def _see_to_what_it_found(self, run: list[Change], maker: Change | None) -> None:
+        first = run[0]
+        found = before(self._unaltered(first))
+        is_entry = first.step in self._chosen_steps
+        is_touched = self._exposed or any(
+            not hashes_saved_by(self._reader, each).isdisjoint(self._hashes) for each in run
+        )
+        may_go = not is_entry and bool(is_touched) and self._is_unwanted(first, maker)
+        goes = is_entry or (may_go and self._is_chosen(found))
+        for change in reversed(run):
+            saved = change.before_blocks
+            if saved:
+                block_ranges.take(self._exposed, saved.first, saved.end)
+            if goes and (saved or any(change.seq == each.seq for each in self._chosen)):
+                # The range stays, so that a version which needs none of it can still be read through here.
+                change.before_blocks = Extent(saved.first, saved.end, []) if saved else Extent(0, 0, [])
+                change.why_unsaved = PURGED
+                if saved and (saved.runs or saved.is_held):
+                    insort(self._exposed, (saved.first, saved.end))
+        if found is None:
+            self._exposed.clear()
+        elif not goes and not first.why_unsaved and not (may_go and self._is_a_draft(maker)):
+            first.before_blocks = self._own_copy(found, first.before_blocks)
+
+    def _is_unwanted(self, first: Change, maker: Change | None) -> bool:
+        """Whether what `first` found came and went within work that has been taken back."""
+        if first.step in self._staying_steps or any(first.previous < pin < first.seq for pin in self._pins):
+            return False
+        if first.step[0] < 0:
+            return not (maker and self._stands(maker))
+        return bool(maker and maker.step[0] > 0 and not self._stands(maker) and not self._stands(first))
+
+    def _is_a_draft(self, maker: Change | None) -> bool:
+        """An agent's earlier state of what is being erased, such as before an append: it goes with it."""
+        turn = self._reader.store.turn(maker.step[0]) if maker else None
+        return bool(turn and is_marked(turn) and not self._staying_steps)
+
+    def _unaltered(self, change: Change) -> Change:
+        return self._reader.chains.read_again(change) or change
+
+    def _own_copy(self, version: Version, present: Extent | None) -> Extent | None:
+        needed = block_ranges.overlap(self._exposed, 0, block_count(version.meta.size))
+        if not needed or version.kind != S_IFREG:
+            return present
+        first, end = needed[0][0], needed[-1][1]
+        if present and present.first < present.end:
+            first, end = min(first, present.first), max(end, present.end)
+        versions = self._reader.versions
+        try:
+            content = versions.content(version)
+            blocks = (number for number in versions.data_blocks(content) if first <= number < end)
+            runs = self._reader.store.chunks.keep(
+                (number, versions.block(content, number)) for number in blocks
+            )
+        except Unavailable:
+            return present
+        block_ranges.take(self._exposed, first, end)
+        return Extent(first, end, runs)

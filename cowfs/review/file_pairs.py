@@ -1,0 +1,151 @@
+"""Git knows only files, by path. These put a turn's changes, or a plan's, in those terms."""
+
+from collections.abc import Callable, Sequence
+from stat import S_IFDIR
+from typing import NamedTuple
+
+from cowfs.history.interleaved_edits import own_result
+from cowfs.history.net_changes import Delta
+from cowfs.history.reader import Reader, is_under
+from cowfs.history.snapshot import Snapshot
+from cowfs.history.versions import Version
+from cowfs.protocol import api
+from cowfs.restore.plan import Action
+
+
+class File(NamedTuple):
+    path: bytes
+    version: Version
+
+
+class Pair(NamedTuple):
+    old: File | None
+    new: File | None
+    same_contents: bool = False
+    came_from: bytes = b""  # what the new file was called, and the old will be: these decide on secrecy too
+    went_to: bytes = b""
+    is_renamed_over: bool = False
+    shared: str = ""  # why the new file holds others' changes too
+
+    @property
+    def path(self) -> bytes:
+        side = self.new or self.old
+        assert side is not None
+        return side.path
+
+    @property
+    def kind(self) -> api.Kind:
+        if self.old is None or self.new is None:
+            return "added" if self.new else "deleted"
+        return (
+            "renamed" if self.old.path != self.new.path else "metadata" if self.same_contents else "modified"
+        )
+
+
+def _file(path: bytes, version: Version | None) -> File | None:
+    return File(path, version) if version and version.kind != S_IFDIR else None
+
+
+def _by_path(pairs: list[Pair]) -> list[Pair]:
+    """A rename onto or away from a path that the patch also changes is given as two plain changes."""
+    olds = {pair.old.path: pair for pair in pairs if pair.old}
+    news = {pair.new.path: pair for pair in pairs if pair.new}
+    found = []
+    for path in olds.keys() | news.keys():
+        gave, took = olds.get(path), news.get(path)
+        if gave and gave is took:
+            found.append(gave)
+        elif took and not gave and took.old and took.old.path not in news:
+            found.append(took)
+        elif not (gave and not took and gave.new and gave.new.path not in olds):
+            source, target = took and took.old, gave and gave.new
+            found.append(
+                Pair(
+                    gave.old if gave else None,
+                    took.new if took else None,
+                    came_from=source.path if source else b"",
+                    went_to=target.path if target else b"",
+                    is_renamed_over=bool(gave and source and source.path not in news),
+                    shared=took.shared if took else "",
+                )
+            )
+    return sorted(found, key=lambda pair: pair.path)
+
+
+def of_deltas(
+    reader: Reader,
+    everything: Sequence[Delta],
+    deltas: Sequence[Delta],
+    start: int,
+    is_wanted: Callable[[bytes], bool],
+) -> list[Pair]:
+    """Each file with the changes of this work alone, wherever they can be set apart."""
+    pairs, moved = [], []
+    for delta in deltas:
+        old, new = (_file(side.path, side.version) if side else None for side in (delta.old, delta.new))
+        if (old or new) and (delta.kind or (old and new and old.path != new.path)):
+            pair = Pair(old, new, same_contents=bool(old and new and not delta.rewritten))
+            if new and delta.interludes:
+                version, shared = own_result(delta, reader.versions)
+                pair = pair._replace(new=_file(new.path, version), shared=shared)
+            pairs.append(pair)
+        elif delta.kind == "renamed" and delta.old and delta.new:
+            moved.append((delta.old, delta.new))
+    if moved:
+        olds = [delta.old for delta in everything if delta.old]
+        snapshot = Snapshot(reader.store, reader.live, start)
+        accounted = {side.path for side in olds if side.version.kind != S_IFDIR}
+        for source, destination in moved:
+            inner = [d.old.path for d in everything if d.old and d.kind == "renamed"]
+            inner = [path for path in inner if path.startswith(source.path + b"/")]
+            directory = snapshot.find(source.path)
+            for path, found in snapshot.files_under(directory, source.path) if directory else ():
+                if path not in accounted and not is_under(path, inner):
+                    renamed = destination.path + path[len(source.path) :]
+                    pairs.append(Pair(File(path, found.version), File(renamed, found.version), True))
+    return _by_path([kept for pair in pairs if (kept := _wanted_sides(pair, is_wanted))])
+
+
+def _wanted_sides(pair: Pair, is_wanted: Callable[[bytes], bool]) -> Pair | None:
+    old, new = (file if file and is_wanted(file.path) else None for file in (pair.old, pair.new))
+    if old is pair.old and new is pair.new:
+        return pair
+    was, will_be = (file.path if file else b"" for file in (pair.old, pair.new))
+    return Pair(old, new, came_from=was, went_to=will_be, shared=pair.shared) if old or new else None
+
+
+def of_plan(reader: Reader, actions: Sequence[Action]) -> list[Pair]:
+    live, pairs = reader.live, []
+    accounted = {action.current.node for action in actions if action.current}
+    for action in actions:
+        for entry in action.displaced:
+            if gone := _file(
+                live.path(entry.parent, entry.name), Version(live.meta(entry.node), node=entry.node)
+            ):
+                pairs.append(Pair(gone, None))
+        node = action.current and action.current.node
+        present = Version(live.meta(node), node=node) if node else None
+        target = None if action.removes else action.target or present
+        old, new = _file(action.from_path, present), _file(action.path, target)
+        if old or new:
+            pairs.append(
+                Pair(
+                    old, new, same_contents=bool(old and new and not action.content and not action.recreates)
+                )
+            )
+        elif action.moves and node:
+            for entry in live.walk(node):
+                holders = [each for each in live.tree.ancestry(entry.node) if each in accounted]
+                if entry.node.kind != S_IFDIR and holders[0] is node:
+                    path, version = (
+                        live.path(entry.parent, entry.name),
+                        Version(live.meta(entry.node), node=entry.node),
+                    )
+                    pairs.append(
+                        Pair(
+                            File(path, version),
+                            File(action.path + path[len(action.from_path) :], version),
+                            True,
+                        )
+                    )
+    return _by_path(pairs)

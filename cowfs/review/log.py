@@ -1,0 +1,202 @@
+"""The method `log`: turns and restores, by path, by text or all of them."""
+
+import os
+from collections.abc import Iterator, Sequence
+from itertools import islice, takewhile
+
+from cowfs.capture.turns.open_turns import turn_ref
+from cowfs.errors import CowfsError
+from cowfs.history import displayed_changes, refs, unmounted
+from cowfs.history.interleaved_edits import own_result
+from cowfs.history.lineage import editions
+from cowfs.history.net_changes import Delta
+from cowfs.history.reader import Reader, is_under, unrecorded
+from cowfs.history.refs import Work
+from cowfs.history.search import count_differs
+from cowfs.history.versions import Version
+from cowfs.protocol import api, params
+from cowfs.retention import expiry
+from cowfs.review import describe, selection, show, targets
+from cowfs.review.path_filter import Sieve
+from cowfs.store.chunks import Unavailable
+from cowfs.workspace.workspace import Peer, Workspace
+
+_CHANGES_PER_TURN = 2  # what a turn counts for when it has a summary, so that no change is read
+_CHANGES_BETWEEN_RELEASES = 1000
+_UNSEARCHED_NAMED = 10
+_SEARCHED_FOR_A_GONE_FILE = 50_000
+
+
+class _Names:
+    """What a path was called at each point. It is asked of the newest first, and reads no further back."""
+
+    def __init__(self, reader: Reader, path: bytes) -> None:
+        self._reader = reader
+        self._editions = editions(reader, path, reader.horizon, reach=_SEARCHED_FOR_A_GONE_FILE)
+        self._since = [next(self._editions, None)]  # the oldest edition under each name, newest first
+
+    def at(self, point: int) -> bytes | None:
+        while (oldest := self._since[-1]) and oldest.kind != "oldest" and oldest.point > point:
+            older = next(self._editions, None)
+            self._since[-1:] = [older] if older and older.place == oldest.place else [oldest, older]
+        then = next((each for each in self._since if each and each.point <= point), self._since[-1])
+        return then and self._reader.chains.path(then.place, point)
+
+
+class _Filter:
+    def __init__(self, workspace: Workspace, reader: Reader, peer: Peer, given: params.Log) -> None:
+        self._reader, self._peer = reader, peer
+        self._paths = workspace.paths(given.paths)
+        self._names = [_Names(reader, path) for path in self._paths if path]
+        self._text = os.fsencode(given.search or "")
+        self._sieve = Sieve(reader, workspace.path, given.no_ignored)
+        self.narrows = bool(self._paths or given.no_ignored)
+        self.unsearched: dict[bytes, str] = {}
+
+    def paths_in(self, work: Work) -> list[bytes]:
+        points = (max([work.point, *(step.last + 1 for step in work.steps)]), work.point)
+        former = (names.at(point) for names in self._names for point in points)
+        return list(dict.fromkeys([*self._paths, *filter(None, former)]))
+
+    def deltas(self, work: Work) -> list[Delta]:
+        return self._sieve.told(self._reader.deltas(work.steps), self.paths_in(work), work.point)
+
+    def counts(self, work: Work) -> api.Counts:
+        return describe.counts(displayed_changes.kinds(self.deltas(work)))
+
+    def passes(self, work: Work) -> bool:
+        if self._text:
+            return any(self._has_text(delta) for delta in self.deltas(work))
+        if not self.narrows:
+            return True
+        gaps = (path for gap in unrecorded(work.steps).values() for path in gap.paths)
+        is_gap = any(is_under(path, self._paths or [b""]) and self._sieve.passes(path) for path in gaps)
+        return is_gap or bool(self.deltas(work))
+
+    def _has_text(self, delta: Delta) -> bool:
+        replaced = delta.replaced.version if isinstance(delta, displayed_changes.Replacing) else None
+        if b".git" in delta.path.split(b"/") and not self._paths:
+            return False
+        versions = self._reader.versions
+        sides: list[tuple[Version | None, Version | None]] = [(replaced, None)] if replaced else []
+        if delta.rewritten or not (delta.old and delta.new):
+            sides.append((delta.old.version if delta.old else None, own_result(delta, versions)[0]))
+        if self._peer.is_guest and any(v.meta.uid != self._peer.uid for pair in sides for v in pair if v):
+            return False
+        try:
+            return any(count_differs(versions, old, new, self._text) for old, new in sides)
+        except Unavailable as reason:
+            if len(self.unsearched) < _UNSEARCHED_NAMED:
+                self.unsearched[delta.path] = str(reason)
+            return False
+
+
+def _steps_of(work: Work) -> list[Work]:
+    return [Work(work.turn, [step], False) for step in work.steps]
+
+
+def _matching(reader: Reader, peer: Peer, given: params.Log, wanted: _Filter) -> Iterator[Work]:
+    turns = selection.visible_turns(reader, peer, given.session, given.before or 2**62)
+    released_at = read_when_shrunk = 0
+    for number, turn in enumerate(turns, 1):
+        work = refs.whole(reader.store, turn)
+        # Each save of a person's stands by itself, though the next may have taken it back.
+        by_step = len(work.steps) > 1 and (given.steps or not refs.is_marked(turn))
+        parts = _steps_of(work) if by_step else [work]
+        is_listed = refs.is_marked(turn) or any(show.summary_of(reader, part).changed for part in parts)
+        if is_listed and any(map(wanted.passes, parts)):
+            yield work
+        peer.progress(number, reader.store.state.turns)
+        # A file that many turns change is read again after each release, back from its newest change. So
+        # a release waits until more has been read for the first time than again, which keeps the cost linear.
+        chains = reader.chains
+        progress = chains.changes_read - chains.rereads + (number - released_at) * _CHANGES_PER_TURN
+        if progress > _CHANGES_BETWEEN_RELEASES + chains.rereads:
+            reader.forget()
+            reader.chains.read_before_from, released_at, read_when_shrunk = turn.point, number, 0
+        elif chains.changes_read > read_when_shrunk + _CHANGES_BETWEEN_RELEASES:
+            chains.shrink()
+            reader.store.tables.release_pages()
+            read_when_shrunk = chains.changes_read
+
+
+def log(workspace: Workspace, peer: Peer, given: params.Log) -> api.Log:
+    before = given.before or 2**62
+    with workspace.reading() as reader:
+        store, wanted = reader.store, _Filter(workspace, reader, peer, given)
+        works = _matching(reader, peer, given, wanted)
+        turns = [
+            _turn(workspace, reader, peer, given, wanted, work) for work in islice(works, given.n or None)
+        ]
+        more = bool(given.n) and next(works, None) is not None
+        oldest = turns[-1]["id"] if more else 0
+        restores = []
+        for record in selection.visible_restores(reader, peer, given.session, with_interrupted=True):
+            if record.after_turn < oldest:
+                break
+            if record.after_turn < before and wanted.passes(work := refs.whole(store, record)):
+                restores.append(describe.restore(work, workspace.is_dead))
+                restores[-1]["partly_undone"] = reader.attempts.is_partly_undone(work)
+        spans = takewhile(lambda span: span.after_turn >= oldest, unmounted.spans(store))
+        result: api.Log = {
+            "turns": turns,
+            "more": more,
+            "restores": restores,
+            "checkpoints": [
+                describe.checkpoint(each)
+                for each in store.checkpoints()
+                if (each.pinned or each.point >= store.state.expired_before)
+                and peer.may_see_checkpoint(each, store.turn(each.after_turn))
+            ],
+            "unmounted": [describe.unmounted(span) for span in spans if span.after_turn < before],
+        }
+        if given.search:
+            result["unsearched"] = describe.problems(wanted.unsearched.items())
+        if given.paths and not peer.is_guest:
+            result["expired"] = [
+                {"path": os.fsdecode(path) or ".", "ref": turn_ref(last.turn), "time": last.time}
+                for path in workspace.paths(given.paths)
+                if (last := expiry.last_expired(store, path))
+            ]
+        return result
+
+
+def _turn(
+    workspace: Workspace, reader: Reader, peer: Peer, given: params.Log, wanted: _Filter, work: Work
+) -> api.Turn:
+    summary = show.summary_of(reader, work)
+    entry = describe.turn(work.turn, work.is_undone)
+    entry["counts"] = wanted.counts(work) if wanted.narrows else describe.summary_counts(summary)
+    entry["coverage"] = summary.coverage
+    entry["partly_undone"] = reader.attempts.is_partly_undone(work)
+    paths = wanted.paths_in(work)
+    if paths:
+        entry["paths"] = [os.fsdecode(path) or "." for path in paths]
+    if given.steps:
+        entry["steps"] = []
+        for described, step in zip(
+            show.steps_of(reader, work, not wanted.narrows), _steps_of(work), strict=True
+        ):
+            if wanted.passes(step):
+                entry["steps"].append(described)
+                if wanted.narrows:
+                    described["counts"] = wanted.counts(step)
+                if given.patch:
+                    described["patch"] = _patch(workspace, reader, peer, given, step, paths)
+    if given.patch:
+        entry["patch"] = _patch(workspace, reader, peer, given, work, paths)
+    return entry
+
+
+def _patch(
+    workspace: Workspace, reader: Reader, peer: Peer, given: params.Log, work: Work, paths: Sequence[bytes]
+) -> str:
+    options = params.Diff(secrets=given.secrets, no_ignored=given.no_ignored)
+    found = show.diff_of(workspace, reader, peer, targets.of_work(work), paths, options)
+    if found["next"] is not None:
+        raise CowfsError(
+            "too_large",
+            f"the patch of turn {work.ref} is too large to list",
+            f"`cowfs diff {work.ref}` gives it",
+        )
+    return found["patch"]

@@ -1,0 +1,68 @@
+"""The part of some net changes that a reader asked for, told by path."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from stat import S_IFDIR
+
+from cowfs.history.displayed_changes import told
+from cowfs.history.git.ignore import Ignores
+from cowfs.history.net_changes import Delta, Side
+from cowfs.history.reader import Reader, is_under
+from cowfs.history.snapshot import Snapshot
+
+
+class Sieve:
+    def __init__(self, reader: Reader, workspace: str, no_ignored: bool = False) -> None:
+        self._reader = reader
+        self._workspace = workspace
+        self.no_ignored = no_ignored
+
+    @cached_property
+    def ignores(self) -> Ignores:
+        return Ignores(self._reader.live, self._workspace)
+
+    def is_ignored(self, delta: Delta) -> bool:
+        sides = (side for side in (delta.old, delta.new) if side)
+        return all(self.ignores.matches(side.path, side.version.kind == S_IFDIR) for side in sides)
+
+    def passes(self, path: bytes) -> bool:
+        return not (self.no_ignored and self.ignores.matches(path))
+
+    def told(self, deltas: Sequence[Delta], paths: Sequence[bytes], start: int) -> list[Delta]:
+        return [each for each in self.chosen(told(deltas, self._reader.versions), paths, start) if each.kind]
+
+    def chosen(self, deltas: Sequence[Delta], paths: Sequence[bytes], start: int) -> Sequence[Delta]:
+        """`start` is the point before the first of them."""
+        found = self._reader.within(deltas, paths)
+        if carried := self._carried(deltas, paths, start):
+            found = sorted([*found, *carried], key=lambda delta: delta.path)
+        return [delta for delta in found if not self.is_ignored(delta)] if self.no_ignored else found
+
+    def _carried(self, deltas: Sequence[Delta], paths: Sequence[bytes], start: int) -> list[Delta]:
+        """The move of a directory is one change, but it moves each path inside too."""
+        found: dict[bytes, Delta] = {}
+        snapshot = None
+        for move in deltas if paths else ():
+            old, new = move.old, move.new
+            if not (old and new and move.kind == "renamed" and old.version.kind == S_IFDIR):
+                continue
+            tops = {old.path, new.path, self._reader.present_path(new)}
+            inner = {path[len(top) :] for path in paths for top in tops if path.startswith(top + b"/")}
+            for rest in () if any(is_under(top, paths) for top in tops) else inner:
+                snapshot = snapshot or Snapshot(self._reader.store, self._reader.live, start)
+                was = snapshot.find(old.path + rest)
+                if was and not _goes_its_own_way(old.path + rest, old.path, deltas):
+                    sides = (Side(side.place, was.version, side.path + rest) for side in (old, new))
+                    delta = found[new.path + rest] = Delta(next(sides), next(sides), "renamed")
+                    delta.path = new.path + rest
+        return list(found.values())
+
+
+def _goes_its_own_way(path: bytes, moved: bytes, deltas: Sequence[Delta]) -> bool:
+    return any(
+        delta.old
+        and len(delta.old.path) > len(moved)
+        and is_under(path, [delta.old.path])
+        and (delta.kind in ("renamed", "deleted") or (delta.kind and delta.old.version.kind != S_IFDIR))
+        for delta in deltas
+    )

@@ -1,0 +1,1 @@
+"""The methods of the control socket. They check parameters and call the packages below."""

@@ -1,0 +1,142 @@
+"""The method `erase`: removes the saved contents of a file, or of a directory's files, from the history."""
+
+import os
+from collections.abc import Iterator
+
+from cowfs.capture.turns.open_turns import turn_ref
+from cowfs.errors import CowfsError
+from cowfs.history.chains import NOW
+from cowfs.history.reader import Reader, is_under
+from cowfs.protocol import api, params
+from cowfs.retention import expiry
+from cowfs.retention.inventory import Copy, File, FileVersion, Inventory
+from cowfs.review import targets
+from cowfs.store.records import StepId
+from cowfs.upkeep import chunking, gc
+from cowfs.workspace.workspace import Peer, Workspace
+
+_MOST_LISTED = 1000
+_Chosen = dict[FileVersion, list[Copy]]
+
+
+class Erase(params.Params, kw_only=True):
+    path: str = ""
+    paths: tuple[str, ...] = ()
+    ref: params.Ref | None = None
+    dry_run: bool = False
+
+
+def erase(workspace: Workspace, peer: Peer, given: Erase) -> api.Erased:
+    named = [given.path] if given.path else given.paths
+    if len(named) != 1:
+        raise CowfsError("usage", "erase needs one path", "`cowfs erase PATH [REF]`")
+    [path] = workspace.paths(named)
+    store = workspace.store
+    with workspace.history_lock:
+        chunking.fold_everything(workspace)  # Only chunks have hashes, by which other copies are found.
+        with workspace.reading() as reader:
+            inventory = Inventory.of_everything(reader)
+            _add_returned_files(reader, inventory)
+            chosen = _choose(inventory, path, _steps_of(reader, peer, given.ref))
+            result = _describe(reader, inventory, chosen, given.dry_run)
+            if given.dry_run or not chosen:
+                return result
+            copies = [copy for each in chosen.values() for copy in each]
+            expiry.drop_copies(store, workspace.lock, inventory, dict.fromkeys(copies, expiry.ERASED))
+            with workspace.lock:
+                workspace.retention.forewarning.announce(None)  # It may name what has just been erased.
+                for seq in store.folder.returned & {copy.seq for copy in copies if not copy.is_after}:
+                    store.folder.give_up(seq)
+        workspace.recent.clear()
+        gc.give_back_disk(workspace)
+        workspace.retention.reconsider()
+    with workspace.lock:
+        workspace.ledger.announce("purge", "")
+    return {**result, "store_size": store.size_on_disk()}
+
+
+def _steps_of(reader: Reader, peer: Peer, ref: params.Ref | None) -> set[StepId] | None:
+    if ref is None:
+        return None
+    subject = targets.resolve(reader, peer, ref)
+    if subject.is_a_point:
+        message = f"{ref} is a point in the history, and destroyed nothing"
+        raise CowfsError("usage", message, "name a turn, a step or a restore; `cowfs log PATH` lists them")
+    return {step.id for step in subject.steps}
+
+
+def _add_returned_files(reader: Reader, inventory: Inventory) -> None:
+    """A file that an undo moved back has no copy in the store yet, but would soon be given one."""
+    for seq in list(reader.store.folder.returned):
+        change = reader.store.change(seq)
+        if change and (extent := change.before_blocks) and (file := inventory.files.get(change.oid)):
+            version = next(each for each in reversed(file.versions) if each.seq <= seq)
+            version.copies.append(Copy(seq, False, extent.first, extent.end, b"", 0))
+
+
+def _choose(inventory: Inventory, path: bytes, steps: set[StepId] | None) -> _Chosen:
+    """A file counts if it ever had that path, so a secret is followed through its renames."""
+    chosen: _Chosen = {}
+    for file in inventory.files.values():
+        if any(is_under(each, [path]) for each in _paths_of(inventory, file)):
+            if steps is None:
+                chosen.update((version, version.copies) for version in file.versions)
+            else:
+                chosen.update(_destroyed_by(file, steps))
+    return {version: copies for version, copies in chosen.items() if copies}
+
+
+def _paths_of(inventory: Inventory, file: File) -> Iterator[bytes]:
+    for version in file.versions:
+        yield inventory.path(version)
+        for place in filter(None, (version.place, version.linked)):
+            yield inventory.directories.path(place, NOW)
+
+
+def _destroyed_by(file: File, steps: set[StepId]) -> Iterator[tuple[FileVersion, list[Copy]]]:
+    """What those steps saved, and the copies of the same contents that earlier steps left."""
+    left_what_goes = False
+    for version in reversed(file.versions):
+        goes = version.step in steps and version.is_destroyed
+        yield version, [copy for copy in version.copies if (left_what_goes if copy.is_after else goes)]
+        left_what_goes = goes or (left_what_goes and not version.is_destroyed and not version.is_creation)
+
+
+def _describe(reader: Reader, inventory: Inventory, chosen: _Chosen, is_dry_run: bool) -> api.Erased:
+    versions = sorted(chosen, key=lambda version: version.seq, reverse=True)
+    going = {copy for copies in chosen.values() for copy in copies}
+    hashes = {name for copy in going for name in copy.chunks()}
+    sharing = {
+        (inventory.path(version), turn_ref(version.step[0]))
+        for version in inventory.versions()
+        if any(copy not in going and not hashes.isdisjoint(copy.chunks()) for copy in version.copies)
+    }
+
+    def size_of(version: FileVersion) -> int:
+        is_only_left = all(copy.is_after for copy in chosen[version])
+        return version.left[0] if is_only_left and version.left else version.size
+
+    return {
+        "dry_run": is_dry_run,
+        "versions": [
+            {
+                "path": os.fsdecode(inventory.path(version)),
+                "ref": turn_ref(version.step[0]),
+                "time": turn.started if (turn := inventory.turn_of(version)) else 0,
+                "size": size_of(version),
+            }
+            for version in versions[:_MOST_LISTED]
+        ],
+        "total": len(versions),
+        "size": sum(map(size_of, versions)),
+        "checkpoints": [
+            checkpoint.name
+            for checkpoint in reader.store.checkpoints()
+            if checkpoint.pinned and any(v.size and v.previous < checkpoint.point < v.seq for v in versions)
+        ],
+        "still_held": [
+            {"path": os.fsdecode(path), "reason": f"it has the same bytes in {ref}"}
+            for path, ref in sorted(sharing)[:_MOST_LISTED]
+        ],
+        "store_size": reader.store.size_on_disk(),
+    }

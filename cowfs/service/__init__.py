@@ -1,1 +1,0 @@
-"""The one service behind every front end."""

@@ -1,0 +1,218 @@
+"""Folds held pre-images into chunks, a batch at a time.
+
+The chunks reach LMDB, then the records name them, then that is synced, and only then do the files go. A crash
+in any gap leaves garbage and loses nothing.
+"""
+
+import contextlib
+import errno
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from itertools import islice
+from typing import Literal
+
+from cowfs.errors import CowfsError
+from cowfs.store import cancellation
+from cowfs.store.catalog import Catalog
+from cowfs.store.chunks import Chunks, Saving, Unavailable
+from cowfs.store.held import LARGE_BYTES, Held
+from cowfs.store.journal import Writes
+from cowfs.store.keys import RETURNED, change_key, returned_key
+from cowfs.store.records import BLOCK, Change, Extent, encode
+from cowfs.store.reserve import JOURNAL_MARGIN
+
+Blocks = list[tuple[int, bytes]]
+# Given a change, the first block wanted and how many at most: those that may hold anything but zeros.
+Source = Callable[[Change, int, int], Blocks]
+GateLock = AbstractContextManager[object]
+# The held files to fold: those up to LARGE_BYTES, or large ones too, in either case only while the disk has
+# plenty of room for each; or all whose chunks fit at all.
+Which = Literal["small", "large", "all"]
+
+BATCH_FILES = 128
+_BATCH_BLOCKS = 128
+_BATCH_BYTES = 2 << 20
+_ROOM_PER_FILE = 8  # Plenty of room is this many times the file's size.
+
+
+class Folder:
+    def __init__(self, catalog: Catalog, chunks: Chunks, held: Held, has_room: Callable[[int], bool]) -> None:
+        self._catalog = catalog
+        self._tables = catalog.tables
+        self._chunks = chunks
+        self._held = held
+        self._has_room = has_room
+        self._folding = threading.RLock()  # held for a batch; taken before the gate's lock
+        self._begun: dict[int, Saving] = {}  # files too large for one batch
+        # The changes whose inode a restore moved back. Their blocks are read from the workspace.
+        self.returned = {int.from_bytes(key[1:]) for key, _ in self._tables.scan(RETURNED, b"i")}
+
+    def _largest(self, which: Which) -> int:
+        """A file and its chunks are on the disk together until the last chunk is written."""
+        room = self._tables.free_disk() + self._tables.reusable()
+        if which == "all":
+            return (room - JOURNAL_MARGIN) * 8 // 9
+        return min(room // _ROOM_PER_FILE, LARGE_BYTES) if which == "small" else room // _ROOM_PER_FILE
+
+    def _next_batch(self, which: Which) -> list[int]:
+        """The oldest of those files. Call with the gate's lock held."""
+        largest, batch, total = self._largest(which), list[int](), 0
+        for seq, size in self._held.files.items() if self._has_room(0) else ():
+            if size <= largest or seq in self._begun:
+                total += size
+                if len(batch) == BATCH_FILES or (batch and total > largest):
+                    break
+                batch.append(seq)
+        return batch
+
+    def next_returned(self, which: Which) -> list[int]:
+        """Nothing else has a copy of these, so large ones are wanted too. Call with the gate's lock held."""
+        largest = self._largest("all" if which == "all" else "large")
+
+        def fits(seq: int) -> bool:
+            change = self._still_held(seq)
+            found = change and change.before
+            return not found or found.sparse or found.size <= largest or seq in self._begun
+
+        return list(islice(filter(fits, self.returned), BATCH_FILES)) if self._has_room(0) else []
+
+    def fold_some(self, lock: GateLock, which: Which = "small") -> bool:
+        """Returns whether it got anywhere."""
+        with lock:
+            seqs = self._next_batch(which)
+        return self.fold_batch(seqs, self._held.read_some, lock)
+
+    def _fits(self, size: int) -> bool:
+        return self._has_room(size + size // 8)
+
+    def has_work(self, which: Which) -> bool:
+        """Call with the gate's lock held."""
+        if self._begun or self.next_returned(which):
+            return self._has_room(2 * _BATCH_BYTES)
+        return bool(self._next_batch(which))
+
+    def fold_all(self, lock: GateLock, which: Which = "small") -> None:
+        """Those that are held now. It does not wait for the mount to stop adding more."""
+        with lock:
+            last = max(self._held.files, default=0)
+        while last:
+            with lock:
+                seqs = [seq for seq in self._next_batch(which) if seq <= last]
+            if not self.fold_batch(seqs, self._held.read_some, lock):
+                return
+
+    def fold_one(self, seq: int, lock: GateLock) -> None:
+        """Raises OSError if it cannot."""
+        while (size := self._held.files.get(seq)) is not None:
+            if seq not in self._begun and not self._fits(size):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            self.fold_batch([seq], self._held.read_some, lock)
+
+    def revert_writes(self) -> None:
+        """Frees what was appended to deleted files, once their writers have closed them."""
+        for seq in self._held.written_to():
+            if change := self._still_held(seq):
+                self._held.revert_writes(change)
+
+    def _still_held(self, seq: int) -> Change | None:
+        with contextlib.suppress(CowfsError):
+            change = self._catalog.change(seq)
+            if change and change.before_blocks and change.before_blocks.is_held:
+                return change
+        return None
+
+    def fold_batch(self, seqs: Iterable[int], read: Source, lock: GateLock) -> bool:
+        """Returns whether it got anywhere."""
+        if self._tables.is_read_only:
+            return False
+        cancellation.check()
+        with self._folding, cancellation.shielded():
+            writes: Writes = {}
+            try:
+                results = dict(self._chunked(seqs, read, writes))
+                self._chunks.put_batch(writes)
+            except OSError:
+                self._chunks.abandoned |= bool(self._begun)
+                self._begun.clear()
+                raise
+            finished = {seq: result for seq, result in results.items() if seq not in self._begun}
+            if finished:
+                self._finish(finished, lock)
+            return bool(results)
+
+    def _chunked(
+        self, seqs: Iterable[int], read: Source, writes: Writes
+    ) -> Iterator[tuple[int, Saving | str]]:
+        """Each change with its chunks so far, or with why it has none."""
+        room = _BATCH_BYTES
+        for seq in seqs:
+            saving = self._begun.pop(seq, None) or self._chunks.begin_saving()
+            change = self._still_held(seq)
+            if change is None or change.before_blocks is None:
+                yield seq, ""
+                continue
+            most = min(_BATCH_BLOCKS, room // BLOCK + 1)
+            try:
+                blocks = read(change, max(saving.reached, change.before_blocks.first), most)
+            except Unavailable as reason:
+                yield seq, str(reason)
+                continue
+            for number, data in blocks:
+                self._chunks.add(saving, number, data, writes)
+                room -= len(data)
+            if len(blocks) == most and saving.reached < change.before_blocks.end:
+                self._begun[seq] = saving
+            yield seq, saving
+            if room <= 0 or seq in self._begun:
+                return
+
+    def _finish(self, results: dict[int, Saving | str], lock: GateLock) -> None:
+        with lock:
+            writes: Writes = {}
+            ours = [seq for seq in results if seq in self._held.files]
+            settled = []
+            for seq, result in results.items():
+                change = self._still_held(seq)
+                if change and change.before_blocks and isinstance(result, Saving):
+                    change.before_blocks = result.extent(change.before_blocks.first, change.before_blocks.end)
+                elif change and change.before_blocks and seq in self._held.files:
+                    change.before_blocks, change.why_unsaved = (
+                        Extent(change.before_blocks.first, change.before_blocks.end, []),
+                        str(result),
+                    )
+                elif change:
+                    continue  # A restore has moved it back meanwhile.
+                if change:
+                    writes[change_key(seq)] = encode(change)
+                settled.append(seq)
+            writes.update((returned_key(seq), None) for seq in settled if seq in self.returned)
+            self._tables.commit(writes)
+            self.returned.difference_update(settled)
+            for seq in ours:
+                self._held.let_go(seq)
+        self._remove(ours)
+
+    def _remove(self, seqs: list[int]) -> None:
+        if seqs:
+            self._tables.sync()
+        for seq in seqs:
+            self._held.unlink(seq)
+
+    def give_up(self, seq: int) -> None:
+        """For a returned file that no longer has the blocks. Call with the gate's lock held."""
+        self.returned.discard(seq)
+        self._tables.stage(returned_key(seq), None)
+
+    def drop_unneeded(self, lock: GateLock) -> None:
+        """Removes the files of changes that were evicted or purged. That must be committed already."""
+        with self._folding:
+            with lock:
+                seqs = [*self._held.files, *self._begun]
+            unneeded = [seq for seq in seqs if not self._still_held(seq)]
+            with lock:
+                for seq in unneeded:
+                    self._begun.pop(seq, None)
+                    self._held.let_go(seq)
+            self._remove(unneeded)

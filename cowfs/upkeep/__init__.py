@@ -1,0 +1,1 @@
+"""Maintenance of the store: chunking, garbage collection, checks, repair and crash recovery."""

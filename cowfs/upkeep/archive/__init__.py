@@ -1,0 +1,1 @@
+"""`export` and `import`: a history as one file."""

@@ -1,0 +1,163 @@
+"""The `export` method: writes the archive into a pipe that the caller has made."""
+
+import os
+import select
+import stat
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain, islice
+from typing import Annotated
+
+from msgspec import Meta
+
+from cowfs.errors import CowfsError
+from cowfs.protocol import params
+from cowfs.protocol.archive_results import Exported
+from cowfs.store import cancellation
+from cowfs.store.chunks import Unavailable
+from cowfs.store.keys import name_key
+from cowfs.store.pages import AFTER_EVERY_KEY
+from cowfs.store.records import FORMAT, ROOT
+from cowfs.store.tables import CHUNKS
+from cowfs.upkeep.archive import file_format, records
+from cowfs.upkeep.archive.tree_scan import Survey
+from cowfs.upkeep.check import mend
+from cowfs.upkeep.chunking import fold_everything
+from cowfs.workspace.workspace import Peer, Workspace
+
+_AFTER_CHUNKS = bytes([CHUNKS[0] + 1])
+_PATIENCE_SECONDS = 300
+_CHUNKS_AT_ONCE = 20
+
+
+class Export(params.Params):
+    # The name of a pipe in the store, or the caller's descriptor of a pipe, where it cannot write there.
+    pipe: Annotated[str, Meta(pattern=r"^export\.[0-9a-f]{1,32}$")] | params.Count
+    output_inode: int = 0  # of the file that the archive goes to, which may lie in the workspace
+
+
+def export(workspace: Workspace, peer: Peer, given: Export) -> Exported:
+    store = workspace.store
+    if isinstance(given.pipe, int):
+        pipe = _callers_pipe(peer, given.pipe)
+    else:
+        pipe = os.open(f"{store.directory}/{given.pipe}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    try:
+        if not stat.S_ISFIFO(os.fstat(pipe).st_mode):
+            raise CowfsError("usage", f"{given.pipe} is no pipe", "make one in the store with mkfifo")
+        return workspace.history_lock.query(
+            partial(_write, workspace, pipe, given.output_inode), peer.has_gone
+        )
+    finally:
+        os.close(pipe)
+
+
+def _write(workspace: Workspace, pipe: int, output_inode: int) -> Exported:
+    """Until it begins to send, a restore makes it start again. After that the two run side by side."""
+    store, encoder = workspace.store, file_format.Encoder()
+    # While this lock is held no chunk is deleted, so changes need wait only for the rest.
+    with workspace.history_lock, tempfile.TemporaryFile(dir=store.directory) as spool:
+        workspace.require_open()
+        mend(workspace)
+        fold_everything(workspace, "all")
+        workspace.kernel.barrier()
+        with workspace.paused():
+            for frame in _all_but_chunks(workspace, output_inode):
+                cancellation.check()
+                spool.write(encoder.encode(frame))
+            turns = store.state.turns
+        spool.seek(0)
+        with workspace.history_lock.lent_to_restores():
+            for data in iter(partial(spool.read, 1 << 20), b""):
+                _send(pipe, data)
+            damaged = _send_chunks(workspace, encoder, pipe)
+            _send(pipe, encoder.encode(file_format.End()))
+    is_whole = not damaged and not store.losses()
+    return {"workspace": workspace.path, "turns": turns, "size": encoder.size, "whole": is_whole}
+
+
+def _callers_pipe(peer: Peer, descriptor: int) -> int:
+    """Checked before it is opened: the caller can hold a descriptor of a file that it may not write."""
+    handle = os.open(f"/proc/{peer.pid}/fd/{descriptor}", os.O_PATH)
+    try:
+        path = f"/proc/self/fd/{handle}"
+        if not os.readlink(path).startswith("pipe:") or os.fstat(handle).st_uid != peer.uid:
+            raise CowfsError("usage", f"descriptor {descriptor} is no pipe of yours", "make one with pipe(2)")
+        return os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+    finally:
+        os.close(handle)
+
+
+def _all_but_chunks(workspace: Workspace, output_inode: int) -> Iterator[file_format.Frame]:
+    store, tables = workspace.store, workspace.store.tables
+    with workspace.lock:
+        workspace.ledger.end_unmarked()
+        workspace.ledger.publish()
+    fold_everything(workspace, "all")  # What came since the first time, which held nobody up.
+    if store.held.files:
+        message = f"the disk under the store {store.directory} is too full to pack its deleted files"
+        raise CowfsError("store_full", message, "free some disk there, then export again")
+    yield file_format.Head(
+        FORMAT, os.fsencode(workspace.path), time.time_ns(), list(workspace.settings.exclude)
+    )
+    files = (file for file in _files(workspace) if file.ino != output_inode)
+    yield from map(
+        file_format.Files, file_format.batches(files, lambda file: 200 + sum(map(len, file.names)))
+    )
+    with workspace.lock:
+        store.put_state()
+        workspace.flush()
+    entries = chain(tables.scan(b"", CHUNKS), tables.scan(_AFTER_CHUNKS, AFTER_EVERY_KEY))
+    yield from _frames(workspace, (entry for entry in entries if records.travels(entry[0])))
+
+
+def _files(workspace: Workspace) -> Iterator[file_format.File]:
+    tree = workspace.recorder.tree
+    survey = Survey(workspace.store, tree, workspace.lock)
+    for names, node in survey.everything(workspace.policy):
+        yield survey.describe(b"", names, node)
+    for root in workspace.recorder.roots.paths():
+        if oid := workspace.store.id_at(name_key((ROOT, root))):
+            for names, node in survey.known((tree.root.grafts or {})[root], oid, []):
+                yield survey.describe(root, names, node)
+
+
+def _frames(workspace: Workspace, entries: Iterator[tuple[bytes, bytes]]) -> Iterator[file_format.Entries]:
+    for batch in file_format.batches(entries, lambda entry: len(entry[1])):
+        yield file_format.Entries(batch)
+        workspace.store.tables.release_pages()
+
+
+def _chunks(workspace: Workspace) -> Iterator[tuple[bytes, bytes]]:
+    """A few at a time: a long scan holds hundreds, and they lie all over the mapped file."""
+    tables, start = workspace.store.tables, CHUNKS
+    while some := list(islice(tables.scan(start, _AFTER_CHUNKS), _CHUNKS_AT_ONCE)):
+        yield from some
+        start = some[-1][0] + b"\0"
+
+
+def _send_chunks(workspace: Workspace, encoder: file_format.Encoder, pipe: int) -> int:
+    """Returns how many are damaged. They go as they are, for `check` to name at the other end too."""
+    store, damaged = workspace.store, 0
+    store.tables.fold()  # Each scan would go through all that is unfolded.
+    for frame in _frames(workspace, _chunks(workspace)):
+        for key, _ in frame.entries:
+            try:
+                store.chunks.read(key[1:])
+            except Unavailable:
+                damaged += 1
+        _send(pipe, encoder.encode(frame))
+    return damaged
+
+
+def _send(pipe: int, data: bytes) -> None:
+    """A reader that has stalled must not keep queries and eviction waiting for ever."""
+    poller, left = select.poll(), memoryview(data)
+    poller.register(pipe, select.POLLOUT)
+    while left:
+        if not poller.poll(_PATIENCE_SECONDS * 1000):
+            message = f"nothing has read the archive for {_PATIENCE_SECONDS} seconds, so it is cut short"
+            raise CowfsError("unavailable", message, "see to the program that reads it, and export again")
+        left = left[os.write(pipe, left) :]

@@ -1,0 +1,35 @@
+"""When a daemon's chores can be left, and for how long."""
+
+import time
+
+from cowfs.store.chunker import Which
+from cowfs.store.store import Store
+from cowfs.workspace.workspace import Workspace
+
+CACHE_SECONDS = 10
+_QUIET_SECONDS = 2
+_RETRY_SECONDS = 30
+
+
+def is_quiet(store: Store) -> bool:
+    return time.time_ns() - store.stamps.last_change > _QUIET_SECONDS * 10**9
+
+
+def which_to_fold(workspace: Workspace) -> Which:
+    """A large held file stays as it is, unless compressing it may save something else from eviction."""
+    return "large" if workspace.store.used() > workspace.settings.max_store_size else "small"
+
+
+def seconds_until_due(workspace: Workspace) -> float:
+    """Call with the lock held, after `chores.tidy` on a quiet store. A change or a call ends the wait too."""
+    store, now = workspace.store, time.monotonic()
+    waits = [workspace.saves.seconds_until_due()]
+    if since := workspace.large_query_at:
+        waits.append(since + CACHE_SECONDS - now)
+    if store.tables.unfolded or store.chunks.abandoned:
+        waits.append(0 if store.has_room_to_fold() and store.tables.unfolded else _RETRY_SECONDS)
+    if (store.held.files or store.folder.returned) and store.folder.has_work(which_to_fold(workspace)):
+        waits.append(0)
+    elif store.held.has_small_files() or store.held.written_to() or store.folder.returned:
+        waits.append(_RETRY_SECONDS)  # for room on the disk, or for a writer to close a deleted file
+    return min([*waits, workspace.retention.seconds_until_due()])

@@ -1,0 +1,1 @@
+"""An open workspace and its callers, as restores, queries and upkeep see them."""

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from support.disks import Disks
 from workspaces import Workspace, environment
 
 
@@ -40,3 +41,12 @@ def ws(root):
 def both(root, request):
     """Like `ws`, once with the accelerator and once on stock pyfuse3."""
     yield from _workspace(root, accelerated=request.param == "accelerated")
+
+
+@pytest.fixture
+def disks(root):
+    """Ask for it before a workspace, so that it is taken away after that."""
+    made = Disks(root)
+    yield made
+    for point in reversed(made.points):
+        subprocess.run(["umount", "--lazy", point], check=True)

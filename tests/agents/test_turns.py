@@ -10,10 +10,10 @@ import time
 from datetime import UTC, datetime
 
 import pytest
+from support.rigs import needs_root
 from workspaces import COWFS
 
 from cowfs.capture.turns.interrupts import HOOKS_SECONDS
-from tests.posix.rigs import needs_root
 
 NOTIFICATION = "<task-notification>\n<task-id>a1</task-id>\n<status>completed</status>\n</task-notification>"
 INTERRUPTS = {

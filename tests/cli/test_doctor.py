@@ -5,10 +5,10 @@ import json
 import os
 
 import pytest
+from support.rigs import ALICE, Namespace, as_user, like_a_desktop, needs_root
 from workspaces import COWFS
 
 from cowfs.cli import main
-from tests.posix.rigs import ALICE, Namespace, as_user, like_a_desktop, needs_root
 
 
 def trial(report):

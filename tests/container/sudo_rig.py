@@ -8,9 +8,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from support.rigs import ALICE, BOB, Namespace, as_user, like_a_desktop, shell
 from workspaces import COWFS, kill, manifest
-
-from tests.posix.rigs import ALICE, BOB, Namespace, as_user, like_a_desktop, shell
 
 CALL = """
 import json, socket, sys

@@ -7,8 +7,7 @@ import shlex
 import pytest
 from container.engine import CACHE, PODMAN, bare_system, prepare
 from container.sudo_rig import desktop  # noqa: F401
-
-from tests.posix.rigs import needs_root
+from support.rigs import needs_root
 
 pytestmark = [needs_root, pytest.mark.slow, pytest.mark.timeout(600)]
 

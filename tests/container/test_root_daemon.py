@@ -4,9 +4,8 @@ import json
 
 import pytest
 from container.sudo_rig import desktop  # noqa: F401
+from support.rigs import ALICE, as_user, needs_root
 from workspaces import kill
-
-from tests.posix.rigs import ALICE, as_user, needs_root
 
 pytestmark = [needs_root, pytest.mark.slow, pytest.mark.timeout(400)]
 

@@ -6,12 +6,12 @@ import stat
 
 import pytest
 from container.sudo_rig import desktop  # noqa: F401
+from support.rigs import ALICE, needs_root
 
 from cowfs import settings
 from cowfs.capture import privileges
 from cowfs.linux import served_user
 from cowfs.rpc import dispatch, root_limits
-from tests.posix.rigs import ALICE, needs_root
 
 slow = pytest.mark.slow, pytest.mark.timeout(400), needs_root
 

@@ -11,10 +11,10 @@ import pip
 import pytest
 from agents.harnesses import Opencode
 from agents.mock_model import MockModel
+from support.rigs import ALICE, Namespace, as_user, like_a_desktop, needs_root
 from workspaces import Workspace, manifest
 
 from tests.packaging.installing import install
-from tests.posix.rigs import ALICE, Namespace, as_user, like_a_desktop, needs_root
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), needs_root]
 

@@ -10,10 +10,10 @@ import sys
 import time
 
 import pytest
+from support.rigs import ALICE, Namespace, as_user, like_a_desktop, needs_root
 from workspaces import COWFS, eventually, manifest
 
 from cowfs import CowfsError
-from tests.posix.rigs import ALICE, Namespace, as_user, like_a_desktop, needs_root
 
 TREE = """
     mkdir -p d/deep empty; echo a >d/f; ln d/f twin; echo x >d/deep/x; ln -s d link; mkfifo pipe

@@ -1,7 +1,7 @@
 """A conflict in a file that git ignores is left, and the rest goes back."""
 
 import pytest
-from behaviour.scenes import REPOSITORY, done, paths, texts
+from support.scenes import REPOSITORY, done, paths, texts
 
 
 @pytest.fixture

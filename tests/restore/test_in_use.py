@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from behaviour.scenes import REPOSITORY, done, paths
+from support.scenes import REPOSITORY, done, paths
 from workspaces import COWFS
 
 LOCKS = {

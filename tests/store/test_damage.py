@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from behaviour.scenes import done, paths, refused
+from support.scenes import done, paths, refused
 
 from cowfs import CowfsError
 from cowfs.store.keys import loss_key

@@ -9,7 +9,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from behaviour.scenes import done, entry, kinds, paths, texts
+from support.scenes import done, entry, kinds, paths, texts
 
 from cowfs import Client
 from cowfs.store.records import FORMAT

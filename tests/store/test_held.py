@@ -6,8 +6,8 @@ import random
 from pathlib import Path
 
 import pytest
-from behaviour.scenes import done, paths
-from crash.disks import holds
+from support.disks import holds
+from support.scenes import done, paths
 from workspaces import eventually
 
 from cowfs.store.records import BLOCK

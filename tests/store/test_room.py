@@ -6,8 +6,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from behaviour.scenes import done
-from crash.disks import Disks, holds
+from support.disks import Disks, holds
+from support.scenes import done
 from workspaces import Workspace, eventually
 
 from cowfs.store.records import BLOCK

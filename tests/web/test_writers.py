@@ -3,8 +3,8 @@
 import re
 
 import pytest
-from behaviour.scenes import running
 from playwright.sync_api import expect
+from support.scenes import running
 
 pytestmark = pytest.mark.slow
 

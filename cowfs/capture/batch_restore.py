@@ -35,7 +35,7 @@ class _Open(NamedTuple):
     mtime: int = 0
 
 
-class Refiller:
+class BatchRestorer:
     """Callers hold the lock. It owns the descriptor that it is given."""
 
     def __init__(

@@ -24,7 +24,7 @@ _COPIED_SIZE = 256 << 10
 _COPIED_INDEX_SIZE = 4 << 20
 
 
-class Streak(msgspec.Struct, eq=False, gc=False):
+class EditRun(msgspec.Struct, eq=False, gc=False):
     step: StepId
     change: Change  # the newest
     node: Node
@@ -38,54 +38,56 @@ class Streak(msgspec.Struct, eq=False, gc=False):
     lease: Lease | None = None
 
 
-class Streaks:
+class EditRuns:
     def __init__(self, store: Store, tree: Tree, policy: Policy) -> None:
         self._store = store
         self._tree = tree
         self._policy = policy
         self._identities = Identities(store, tree)
-        self.open: dict[int, Streak] = {}
+        self.open: dict[int, EditRun] = {}
         self.leases = Leases()
         tree.on_restamp = self._restamp
 
-    def lease(self, streak: Streak, node: Node, thread: int, offset: int) -> None:
+    def lease(self, edit_run: EditRun, node: Node, thread: int, offset: int) -> None:
         """For the saved stretch around `offset`, and all that the file has grown by."""
-        if streak.lease is not None:
-            self._recall(streak, streak.lease)
-        if streak.info is not None:
-            first, end = block_ranges.gap_at(streak.unsaved, offset // BLOCK) if streak.unsaved else (0, 0)
-            free_from = streak.size if streak.unsaved else 0
-            streak.lease = self.leases.grant(
-                node, thread, streak.info, (first * BLOCK, end * BLOCK), free_from
+        if edit_run.lease is not None:
+            self._recall(edit_run, edit_run.lease)
+        if edit_run.info is not None:
+            first, end = (
+                block_ranges.gap_at(edit_run.unsaved, offset // BLOCK) if edit_run.unsaved else (0, 0)
+            )
+            free_from = edit_run.size if edit_run.unsaved else 0
+            edit_run.lease = self.leases.grant(
+                node, thread, edit_run.info, (first * BLOCK, end * BLOCK), free_from
             )
 
-    def _recall(self, streak: Streak, lease: Lease) -> None:
-        self.leases.pop(streak.node.id, None)
-        streak.lease = None
+    def _recall(self, edit_run: EditRun, lease: Lease) -> None:
+        self.leases.pop(edit_run.node.id, None)
+        edit_run.lease = None
         if use := lease.use():
-            streak.info = use[0]
-            streak.wrote |= use[1]
+            edit_run.info = use[0]
+            edit_run.wrote |= use[1]
 
-    def continues(self, streak: Streak, step: StepId, info: os.stat_result) -> bool:
+    def continues(self, edit_run: EditRun, step: StepId, info: os.stat_result) -> bool:
         """Whether nobody but `step` has changed the object, which is now as `info` says. Ends its lease."""
-        if streak.lease is not None:
-            self._recall(streak, streak.lease)
-        known = streak.info
-        if streak.step is not step or known is None or known.st_ino != info.st_ino:
+        if edit_run.lease is not None:
+            self._recall(edit_run, edit_run.lease)
+        known = edit_run.info
+        if edit_run.step is not step or known is None or known.st_ino != info.st_ino:
             return False
-        return streak.change.kind == S_IFDIR or (
+        return edit_run.change.kind == S_IFDIR or (
             known.st_ctime_ns == info.st_ctime_ns and known.st_size == info.st_size
         )
 
     def seal_all(self) -> None:
         if not self.open:
             return
-        streaks = list(self.open.values())
+        edit_runs = list(self.open.values())
         # Files that were edited or replaced come before new ones.
-        streaks.sort(key=lambda streak: streak.change.before is None)
-        for index, streak in enumerate(streaks):
-            self._seal(streak, index < _COPIED_FILES)
-        self._store.put_sealed([streak.change for streak in streaks])
+        edit_runs.sort(key=lambda edit_run: edit_run.change.before is None)
+        for index, edit_run in enumerate(edit_runs):
+            self._seal(edit_run, index < _COPIED_FILES)
+        self._store.put_sealed([edit_run.change for edit_run in edit_runs])
         self.open.clear()
         self._store.state.sealed = self._store.state.clock
         self._store.put_state()
@@ -94,23 +96,23 @@ class Streaks:
         self._seal(self.open[oid], with_copy=True)
         self._store.put_sealed([self.open.pop(oid).change])
 
-    def _seal(self, streak: Streak, with_copy: bool) -> None:
-        if streak.lease is not None:
-            self._recall(streak, streak.lease)
-        change, info, node = streak.change, streak.info, streak.node
+    def _seal(self, edit_run: EditRun, with_copy: bool) -> None:
+        if edit_run.lease is not None:
+            self._recall(edit_run, edit_run.lease)
+        change, info, node = edit_run.change, edit_run.info, edit_run.node
         if info is None:
             return
-        if with_copy or streak.xattrs:
+        if with_copy or edit_run.xattrs:
             with contextlib.suppress(OSError):
                 if node.kind == S_IFDIR or stamp_of(self._tree.stat(node)) == _stamp(info):
-                    streak.xattrs = self._tree.xattrs(node)
-                    if with_copy and self._is_worth_copying(node, info, streak):
+                    edit_run.xattrs = self._tree.xattrs(node)
+                    if with_copy and self._is_worth_copying(node, info, edit_run):
                         self._copy(change, node, info)
-        change.after = meta_of(streak.info or info, streak.xattrs, streak.target)
-        change.wrote = streak.wrote
+        change.after = meta_of(edit_run.info or info, edit_run.xattrs, edit_run.target)
+        change.wrote = edit_run.wrote
 
-    def _is_worth_copying(self, node: Node, info: Stat, streak: Streak) -> bool:
-        if node.kind != S_IFREG or not streak.wrote or self._store.full or self._store.reserve_spent:
+    def _is_worth_copying(self, node: Node, info: Stat, edit_run: EditRun) -> bool:
+        if node.kind != S_IFREG or not edit_run.wrote or self._store.full or self._store.reserve_spent:
             return False
         # Opening an unreadable file would lend it permissions, and so change the ctime just noted.
         if not info.st_mode & 0o400 or info.st_size > (self._policy.max_file_size or info.st_size):
@@ -133,11 +135,11 @@ class Streaks:
     def _restamp(self, node: Node, before: os.stat_result, after: os.stat_result) -> None:
         """Lending permissions moves a ctime, which must not be taken for an edit underneath."""
         oid = self._identities.if_met(node)
-        if streak := self.open.get(oid):
-            if streak.lease is not None:
-                self._recall(streak, streak.lease)
-            if streak.info and _stamp(streak.info) == stamp_of(before):
-                streak.info = after
+        if edit_run := self.open.get(oid):
+            if edit_run.lease is not None:
+                self._recall(edit_run, edit_run.lease)
+            if edit_run.info and _stamp(edit_run.info) == stamp_of(before):
+                edit_run.info = after
         elif oid and (record := self._store.object(oid)):
             change = self._store.change(record.last)
             if change and change.after and change.after.ctime == before.st_ctime_ns:

@@ -12,14 +12,14 @@ from typing import Self
 from cowfs.capture import block_ranges, full_disk, locks
 from cowfs.capture import policy as gaps
 from cowfs.capture.deferred import Deferred
-from cowfs.capture.edit_runs import Streak, Streaks
+from cowfs.capture.edit_runs import EditRun, EditRuns
 from cowfs.capture.exclusion import Exclusion
 from cowfs.capture.identity import Identities
 from cowfs.capture.intents import Intent, Name, Recreation
 from cowfs.capture.policy import Policy
 from cowfs.capture.preimages import PreImages, path_of
 from cowfs.capture.refusals import Guard
-from cowfs.capture.temporary_chmod import Loans
+from cowfs.capture.temporary_chmod import TemporaryChmods
 from cowfs.capture.turns.open_turns import OpenStep
 from cowfs.store.journal import Writes
 from cowfs.store.keys import change_key, id_value, inode_key, returned_key
@@ -47,22 +47,28 @@ class Gate:
     """Callers hold the lock, so one operation is admitted at a time."""
 
     def __init__(
-        self, store: Store, tree: Tree, policy: Policy, streaks: Streaks, guard: Guard, lock: threading.Lock
+        self,
+        store: Store,
+        tree: Tree,
+        policy: Policy,
+        edit_runs: EditRuns,
+        guard: Guard,
+        lock: threading.Lock,
     ) -> None:
         self._store = store
         self._stamps = store.stamps
         self._store_device = os.stat(store.directory).st_dev
         self._tree = tree
         self._policy = policy
-        self._streaks = streaks
-        self._open = streaks.open
+        self._edit_runs = edit_runs
+        self._open = edit_runs.open
         self._guard = guard
         self._lock = lock
         self.identities = Identities(store, tree)
         self._exclusion = Exclusion(store, tree, policy, self.identities)
         self.preimages = PreImages(store, tree, policy, self._exclusion)
-        self.loans = Loans(store, tree, self.identities)
-        tree.while_lent = self.loans.on_record
+        self.temporary_chmods = TemporaryChmods(store, tree, self.identities)
+        tree.while_lent = self.temporary_chmods.on_record
         self.changed: Changed = set()  # by us, since the watcher last looked
         self._step: OpenStep
         self._intents: Sequence[Intent] = ()
@@ -161,27 +167,27 @@ class Gate:
 
         A thread's step changes only at a boundary, which ends every streak and with it the lease.
         """
-        streak = self._open.get(node.oid)
-        if not thread or not streak or streak.step is not step.id or streak.node is not node:
+        edit_run = self._open.get(node.oid)
+        if not thread or not edit_run or edit_run.step is not step.id or edit_run.node is not node:
             return
         # The guard has a say in each chmod of a directory that was there before.
-        if node.kind == S_IFREG or (node.kind == S_IFDIR and streak.is_new):
-            self._streaks.lease(streak, node, thread, offset)
+        if node.kind == S_IFREG or (node.kind == S_IFDIR and edit_run.is_new):
+            self._edit_runs.lease(edit_run, node, thread, offset)
 
     # Before the operation
 
     def _is_covered(self, step: OpenStep, intent: Intent) -> bool:
         """Whether the step has a streak on this file that leaves nothing more to record."""
         node, info = intent.node, intent.info
-        streak = self._open.get(node.oid) if node and node.kind == S_IFREG else None
-        if not node or not info or not streak or not self._streaks.continues(streak, step.id, info):
+        edit_run = self._open.get(node.oid) if node and node.kind == S_IFREG else None
+        if not node or not info or not edit_run or not self._edit_runs.continues(edit_run, step.id, info):
             return False
         first, end = intent.destroys or _NO_BYTES
-        if first < streak.size and block_ranges.overlap(streak.unsaved, first // BLOCK, block_count(end)):
+        if first < edit_run.size and block_ranges.overlap(edit_run.unsaved, first // BLOCK, block_count(end)):
             return False
         if node.access == WRITE and locks.holder_of(node.fd) is not None:
             return False
-        intent.oid, intent.streak = node.oid, streak
+        intent.oid, intent.edit_run = node.oid, edit_run
         return True
 
     def _passes_as_excluded(self, step: OpenStep, intents: Sequence[Intent]) -> bool:
@@ -209,9 +215,9 @@ class Gate:
     def _pass_unrecorded(self, step: OpenStep, intents: Sequence[Intent], reason: str) -> None:
         for intent in intents:
             intent.oid = intent.held_as = 0
-            intent.change = intent.streak = None
+            intent.change = intent.edit_run = None
             if intent.node and intent.node.oid in self._open:
-                self._streaks.seal(intent.node.oid)
+                self._edit_runs.seal(intent.node.oid)
         if step.note_gap(reason, path_of(self._tree, intents[0])):
             self._store.put_step(step.record)
             with contextlib.suppress(OSError):
@@ -281,10 +287,10 @@ class Gate:
         node, info = intent.node, intent.info
         unlinked = intent.unlinked and self._place(*intent.unlinked)
         linked = intent.linked and self._place(*intent.linked)
-        intent.streak, intent.held_as = None, 0
+        intent.edit_run, intent.held_as = None, 0
         if node is None or info is None:
             if intent.oid in self._open:
-                self._streaks.seal(intent.oid)
+                self._edit_runs.seal(intent.oid)
             intent.oid = intent.oid or self._store.tick()
             return Change(0, step.id, intent.oid, 0, intent.kind, None, None, linked)
         intent.oid = 0
@@ -293,18 +299,18 @@ class Gate:
             return None
         if not info.st_nlink:
             return None  # Deleted while open: its contents were saved when it lost its last name.
-        streak = self._open.get(node.oid)
-        if streak and streak.node is node and not node.links:
+        edit_run = self._open.get(node.oid)
+        if edit_run and edit_run.node is node and not node.links:
             oid = node.oid
         elif unlinked and not node.links:
             oid = node.oid or self.identities.at(unlinked, node, info)
         elif not (oid := self.identities.of(node, info)):
             self._pass_unrecorded(step, [intent], gaps.NAMELESS)
             return None
-        if (streak := self._open.get(oid)) and not self._streaks.continues(streak, step.id, info):
-            self._streaks.seal(oid)
-            streak = None
-        intent.oid, intent.streak = oid, streak
+        if (edit_run := self._open.get(oid)) and not self._edit_runs.continues(edit_run, step.id, info):
+            self._edit_runs.seal(oid)
+            edit_run = None
+        intent.oid, intent.edit_run = oid, edit_run
         return Change(0, step.id, oid, 0, node.kind, None, unlinked, linked)
 
     def _place(self, directory: Node, name: bytes) -> Place:
@@ -314,13 +320,13 @@ class Gate:
         self, step: OpenStep, intent: Intent, change: Change, writes: Writes, why_unsaved: str
     ) -> bool:
         """Fills in what the object is, and saves what it will lose. False if there is nothing to say."""
-        node, info, streak, tree = intent.node, intent.info, intent.streak, self._tree
+        node, info, edit_run, tree = intent.node, intent.info, intent.edit_run, self._tree
         if node is None or info is None:
             if intent.returns:
                 self._note_return(step, intent.returns, change, writes)
             return True
         kind, preimages = node.kind, self.preimages
-        if kind == S_IFREG and (blocks := preimages.blocks_to_save(intent, info, streak)):
+        if kind == S_IFREG and (blocks := preimages.blocks_to_save(intent, info, edit_run)):
             change.why_unsaved = why_unsaved or (
                 "" if step.is_restore else preimages.chosen_gap(intent, info)
             )
@@ -328,11 +334,11 @@ class Gate:
                 change.before_blocks = preimages.save(
                     intent, node, info, change.seq, blocks[0], blocks[1], writes
                 )
-        elif streak and not change.unlinked and not change.linked:
+        elif edit_run and not change.unlinked and not change.linked:
             return False
         xattrs = None
-        if streak:
-            change.continues, change.wrote = True, streak.wrote
+        if edit_run:
+            change.continues, change.wrote = True, edit_run.wrote
         else:
             xattrs = tree.xattrs(node)
         if kind == S_IFREG and (xattrs or not info.st_mode & 0o400):
@@ -366,7 +372,7 @@ class Gate:
     # After it
 
     def _done(self, step: OpenStep, intent: Intent) -> None:
-        node, change, streak, before = intent.node, intent.change, intent.streak, intent.info
+        node, change, edit_run, before = intent.node, intent.change, intent.edit_run, intent.info
         assert node is not None
         if self.preimages.streamed:
             self.preimages.forget_stream(node)
@@ -384,38 +390,38 @@ class Gate:
             node.oid = intent.oid or node.oid
             return
         if change:
-            streak = self._extend(step, intent, change, node)
+            edit_run = self._extend(step, intent, change, node)
         after = intent.after = intent.after or self._tree.stat(node)
         node.stamp = after.st_ctime_ns + after.st_size
         self.changed.add(node)
         if step.is_restore:
             self.changed.add(likeness(node))
-        if streak:
-            node.oid, streak.node, streak.info = intent.oid, node, after
-            streak.wrote |= intent.writes
+        if edit_run:
+            node.oid, edit_run.node, edit_run.info = intent.oid, node, after
+            edit_run.wrote |= intent.writes
             if intent.xattrs is not None:
-                streak.xattrs = intent.xattrs
+                edit_run.xattrs = intent.xattrs
 
-    def _extend(self, step: OpenStep, intent: Intent, change: Change, node: Node) -> Streak:
-        streak, before = intent.streak, change.before
-        if streak is None:
-            streak = self._open[change.oid] = Streak(step.id, change, node, intent.info, before is None)
+    def _extend(self, step: OpenStep, intent: Intent, change: Change, node: Node) -> EditRun:
+        edit_run, before = intent.edit_run, change.before
+        if edit_run is None:
+            edit_run = self._open[change.oid] = EditRun(step.id, change, node, intent.info, before is None)
             # An inode that was moved back has contents that its deletion still counts on.
             found = before or (intent.returns.before if intent.returns and change.is_return else None)
             if found and change.kind == S_IFREG and found.size:
-                streak.size, streak.unsaved = found.size, [(0, block_count(found.size))]
+                edit_run.size, edit_run.unsaved = found.size, [(0, block_count(found.size))]
             if before:
-                streak.target, streak.xattrs = before.target, before.xattrs or None
+                edit_run.target, edit_run.xattrs = before.target, before.xattrs or None
             else:
-                streak.target, streak.wrote = intent.target, True
+                edit_run.target, edit_run.wrote = intent.target, True
                 if change.kind == S_IFDIR:
                     step.directories.add(change.oid)  # It had no mtime to go back to.
-        streak.change = change
+        edit_run.change = change
         if change.before_blocks:
-            block_ranges.take(streak.unsaved, change.before_blocks.first, change.before_blocks.end)
+            block_ranges.take(edit_run.unsaved, change.before_blocks.first, change.before_blocks.end)
         elif change.why_unsaved:
-            streak.unsaved = []
-        return streak
+            edit_run.unsaved = []
+        return edit_run
 
     def _retract(self, intents: Sequence[Intent]) -> None:
         self.identities.retract([intent.change for intent in intents if intent.change])

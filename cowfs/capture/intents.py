@@ -4,7 +4,7 @@ import os
 
 import msgspec
 
-from cowfs.capture.edit_runs import Streak
+from cowfs.capture.edit_runs import EditRun
 from cowfs.errors import CowfsError
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change, Xattrs
@@ -33,7 +33,7 @@ class Intent(msgspec.Struct, eq=False, gc=False):
 
     # Set by the gate when it admits the operation.
     change: Change | None = None
-    streak: Streak | None = None
+    edit_run: EditRun | None = None
     held_as: int = 0  # the editor must hold the inode under this number
 
     # Set by the editor, where it knows them. Otherwise the gate fills in `after`.

@@ -22,7 +22,7 @@ _TABLE = b"w"
 Event = Literal["created", "named", "written", "chmod"]  # "named" is a removal or either end of a move
 
 
-class Sighting(msgspec.Struct, array_like=True):
+class OutsideChange(msgspec.Struct, array_like=True):
     path: bytes
     ctime: int  # of the file, or of its directory if the file is gone
     is_gone: bool
@@ -32,7 +32,7 @@ class Sighting(msgspec.Struct, array_like=True):
     oid: int  # the object that history has under that name, or 0
 
 
-_decode = Decoder(Sighting)
+_decode = Decoder(OutsideChange)
 
 
 def note(recorder: Recorder, directory: Node, name: bytes, event: Event) -> None:
@@ -60,7 +60,7 @@ def note(recorder: Recorder, directory: Node, name: bytes, event: Event) -> None
             return
         key, clock = named_key(_TABLE, os.fsdecode(path)), store.state.clock
         ctime = (info or tree.stat(directory)).st_ctime_ns
-        seen = Sighting(path, ctime, not info, ctime if event == "created" else 0, clock, clock, oid)
+        seen = OutsideChange(path, ctime, not info, ctime if event == "created" else 0, clock, clock, oid)
         if saved := store.tables.get(key):
             earlier = _decode(saved)
             if not (earlier.is_gone and earlier.created):
@@ -88,13 +88,13 @@ def _may_have_been_lent(info: os.stat_result) -> bool:
     return os.geteuid() != 0 and info.st_mode & needed != needed
 
 
-def _all(store: Store) -> Iterator[tuple[bytes, Sighting]]:
+def _all(store: Store) -> Iterator[tuple[bytes, OutsideChange]]:
     for key, value in store.tables.scan(_TABLE, b"x"):
         with contextlib.suppress(CowfsError):
             yield key, _decode(value)
 
 
-def since(store: Store, point: int) -> list[Sighting]:
+def since(store: Store, point: int) -> list[OutsideChange]:
     return [seen for _, seen in _all(store) if seen.point >= point]
 
 

@@ -10,7 +10,7 @@ from stat import S_IFREG
 from cowfs.capture import block_ranges
 from cowfs.capture import policy as gaps
 from cowfs.capture.deferred import Deferred
-from cowfs.capture.edit_runs import Streak
+from cowfs.capture.edit_runs import EditRun
 from cowfs.capture.exclusion import Exclusion
 from cowfs.capture.intents import EVERYTHING, Intent
 from cowfs.capture.policy import Policy
@@ -57,16 +57,16 @@ class PreImages:
         self._far_device = -1 if is_near else os.fstat(tree.root.fd).st_dev
 
     def blocks_to_save(
-        self, intent: Intent, info: os.stat_result, streak: Streak | None
+        self, intent: Intent, info: os.stat_result, edit_run: EditRun | None
     ) -> tuple[int, int] | None:
         destroys = intent.destroys
         if self._policy.looks_at_paths and intent.unlinked and intent.linked:
             # Under its new name the file may change or go with no pre-image, so it is saved on the way in.
             withholds, path = self._policy.withholds, self._tree.path
             if withholds(path(*intent.linked)) and not withholds(path(*intent.unlinked)):
-                was_made_here = streak and not streak.size
+                was_made_here = edit_run and not edit_run.size
                 destroys = None if was_made_here else EVERYTHING
-        size = min(info.st_size, streak.size) if streak else info.st_size
+        size = min(info.st_size, edit_run.size) if edit_run else info.st_size
         if destroys is None or destroys[0] >= size:
             return None
         blocks = block_count(size)
@@ -74,16 +74,16 @@ class PreImages:
             first, end = 0, blocks
         else:
             first, end = destroys[0] // BLOCK, min(block_count(destroys[1]), blocks)
-        if streak is None:
+        if edit_run is None:
             return first, end
-        needed = block_ranges.overlap(streak.unsaved, first, end)
+        needed = block_ranges.overlap(edit_run.unsaved, first, end)
         if not needed:
             return None
         first, end = needed[0][0], needed[-1][1]
         # A file that is being overwritten from end to end is saved ahead, by a quarter of the way so far.
-        saved_from, saved_to = block_ranges.gap_at(streak.unsaved, first - 1)
+        saved_from, saved_to = block_ranges.gap_at(edit_run.unsaved, first - 1)
         if saved_to == first and (ahead := min((first - saved_from) // 4, _INLINE_BLOCKS)):
-            end = max(end, block_ranges.overlap(streak.unsaved, first, first + ahead)[0][1])
+            end = max(end, block_ranges.overlap(edit_run.unsaved, first, first + ahead)[0][1])
         return first, end
 
     def chosen_gap(self, intent: Intent, info: os.stat_result) -> str:

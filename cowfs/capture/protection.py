@@ -79,7 +79,7 @@ class Protection:
         return any(inside.startswith(each) or each.startswith(inside) for each in beginnings)
 
     def _beneath(
-        self, parent: int, name: str, paths: Sequence[bytes], grafts: Mapping[bytes, int]
+        self, parent: int, name: str, paths: Sequence[bytes], attached_roots: Mapping[bytes, int]
     ) -> Iterator[tuple[bytes, os.DirEntry[str] | None]]:
         """What would be protected below a directory, were that at any of `paths`. This needs no lock.
 
@@ -88,8 +88,8 @@ class Protection:
         """
         if not any(map(self._may_reach_into, paths)):
             return
-        if paths[0] in grafts:
-            parent, name = grafts[paths[0]], "."
+        if paths[0] in attached_roots:
+            parent, name = attached_roots[paths[0]], "."
         try:
             fd = os.open(name, _DIRECTORY, dir_fd=parent)
         except (FileNotFoundError, NotADirectoryError):
@@ -100,21 +100,21 @@ class Protection:
         try:
             for entry in list(os.scandir(fd)):
                 inner = [os.path.join(path, os.fsencode(entry.name)) for path in paths]
-                is_directory = inner[0] in grafts or entry.is_dir(follow_symlinks=False)
+                is_directory = inner[0] in attached_roots or entry.is_dir(follow_symlinks=False)
                 yield from ((path, entry) for path in inner if self.covers(path, is_directory))
                 if is_directory:
-                    yield from self._beneath(fd, entry.name, inner, grafts)
+                    yield from self._beneath(fd, entry.name, inner, attached_roots)
         finally:
             os.close(fd)
 
-    def _grafts(self) -> dict[bytes, int]:
+    def _attached_roots(self) -> dict[bytes, int]:
         """These descriptors stay open for as long as the tree does."""
-        return {self._tree.path(node): self._tree.fd(node, READ) for node in self._tree.grafted}
+        return {self._tree.path(node): self._tree.fd(node, READ) for node in self._tree.attached}
 
     def moved_with(self, directory: Node, destination: bytes) -> bytes | None:
         """A protected path that the directory's move would take away, or make."""
         paths = [self._tree.path(directory), destination]
-        found = self._beneath(self._tree.fd(directory, READ), ".", paths, self._grafts())
+        found = self._beneath(self._tree.fd(directory, READ), ".", paths, self._attached_roots())
         return next((path for path, _ in found), None)
 
     def other_name(self, node: Node, info: os.stat_result) -> bytes | None:
@@ -123,21 +123,25 @@ class Protection:
         Only a search finds one. It is made once a turn and without the lock, so only this write waits for it.
         """
         tree = self._tree
-        for top in (tree.root, *(each for each in tree.ancestry(node) if each in tree.grafted)):
+        for top in (tree.root, *(each for each in tree.ancestry(node) if each in tree.attached)):
             if top not in self._hard_linked:
-                raise Deferred(partial(self._search, top, tree.fd(top, READ), tree.path(top), self._grafts()))
+                raise Deferred(
+                    partial(self._search, top, tree.fd(top, READ), tree.path(top), self._attached_roots())
+                )
             if path := self._hard_linked[top].get((info.st_dev, info.st_ino)):
                 return path
         return None
 
-    def _search(self, top: Node, fd: int, path: bytes, grafts: Mapping[bytes, int]) -> None:
+    def _search(self, top: Node, fd: int, path: bytes, attached_roots: Mapping[bytes, int]) -> None:
         with self._searching:
             if top in self._hard_linked:
                 return
             found = {}
-            for inner, entry in self._beneath(fd, ".", [path], grafts):
+            for inner, entry in self._beneath(fd, ".", [path], attached_roots):
                 with contextlib.suppress(OSError):
-                    info = entry.stat(follow_symlinks=False) if entry and inner not in grafts else None
+                    info = (
+                        entry.stat(follow_symlinks=False) if entry and inner not in attached_roots else None
+                    )
                     if info and info.st_nlink > 1:
                         found[info.st_dev, info.st_ino] = inner
             self._hard_linked[top] = found

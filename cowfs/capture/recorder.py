@@ -5,14 +5,14 @@ import threading
 import time
 from collections.abc import Iterator
 
-from cowfs.capture.edit_runs import Streaks
+from cowfs.capture.edit_runs import EditRuns
 from cowfs.capture.editor import Editor
 from cowfs.capture.gate import Gate
 from cowfs.capture.kernel import Kernel
 from cowfs.capture.policy import Policy
 from cowfs.capture.refusals import Guard
 from cowfs.capture.roots import Roots
-from cowfs.capture.turns.open_turns import Ledger, describe_machine
+from cowfs.capture.turns.open_turns import OpenTurns, describe_machine
 from cowfs.capture.turns.sessions import Sessions
 from cowfs.linux import processes
 from cowfs.settings import Settings
@@ -30,13 +30,13 @@ class Recorder:
         self.lock = threading.Lock()  # guards all below, for one operation at a time
         self.tree = Tree(root_fd)
         self.policy = Policy(settings)
-        self.streaks = Streaks(store, self.tree, self.policy)
+        self.edit_runs = EditRuns(store, self.tree, self.policy)
         self.machine = describe_machine(processes.boot_id(), store.directory)
-        self.ledger = Ledger(store, self.streaks, self.machine)
-        self.sessions = Sessions(store, self.ledger, self.tree, path)
+        self.open_turns = OpenTurns(store, self.edit_runs, self.machine)
+        self.sessions = Sessions(store, self.open_turns, self.tree, path)
         self.roots = Roots(path, store, self.tree, self.lock)
         self.guard = Guard(store, self.tree, self.roots, self.sessions, settings)
-        self.gate = Gate(store, self.tree, self.policy, self.streaks, self.guard, self.lock)
+        self.gate = Gate(store, self.tree, self.policy, self.edit_runs, self.guard, self.lock)
         self.editor = Editor(store, self.tree, self.gate)
 
     def flush(self) -> None:
@@ -56,7 +56,7 @@ class Recorder:
 
     def rest(self) -> None:
         """Call with the lock held, once the mount is quiet. The next change must ask for its step again."""
-        self.streaks.leases.clear()
+        self.edit_runs.leases.clear()
         self.tree.stop_writing()
 
     @contextlib.contextmanager
@@ -65,7 +65,7 @@ class Recorder:
         resume = threading.Event()
         with self.lock:
             self.sessions.pause = resume
-            self.streaks.leases.clear()
+            self.edit_runs.leases.clear()
         try:
             yield
         finally:

@@ -63,7 +63,7 @@ class Guard:
             patterns = patterns + [os.fsdecode(each) for each in turn.record.protect]
         if not patterns or not self._is_agents(step.turn):
             return None
-        key = (patterns, len(self._tree.grafted))  # A pattern may name a path in a root that came later.
+        key = (patterns, len(self._tree.attached))  # A pattern may name a path in a root that came later.
         compiled = self._compiled.get(step.turn)
         if compiled is None or compiled[0] != key:
             compiled = self._compiled[step.turn] = key, Protection(self._tree, self._roots, patterns)

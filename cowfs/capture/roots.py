@@ -138,9 +138,9 @@ class Roots:
 
     def annex(self, path: str) -> Node:
         """Notes that a directory which is shown has a mount of its own. Call with the lock held."""
-        assert self._tree.root.grafts is not None
+        assert self._tree.root.attached_roots is not None
         self.annexed.add(path)
-        return self._tree.root.grafts[self.shown[path]]
+        return self._tree.root.attached_roots[self.shown[path]]
 
     def resume(self, descriptors: Iterable[int]) -> None:
         """For a daemon that takes a mount over. Paths may lead into that, so it uses the last one's files."""
@@ -221,7 +221,7 @@ class Roots:
             if node is None or node in self.stand_ins:
                 raise _refusal(path, "it is no directory that cowfs may record", "leave it out of `--also`")
             name = self.shown[path] = os.fsencode(HIDDEN_ROOT_PREFIX + location.short_hash(path))
-            self._tree.graft(node, self._tree.root, name)
+            self._tree.attach_root(node, self._tree.root, name)
             self._tree.hold_fast(node)
             self._anchor(node)
 
@@ -234,7 +234,11 @@ class Roots:
             for path in sorted(paths):
                 above, name = os.path.split(path)
                 parent = self._directory_at(above)
-                if parent and parent not in self.stand_ins and os.fsencode(name) not in (parent.grafts or ()):
+                if (
+                    parent
+                    and parent not in self.stand_ins
+                    and os.fsencode(name) not in (parent.attached_roots or ())
+                ):
                     node_id = _STAND_IN_IDS + (int(location.short_hash(path), 16) >> 4)
                     fd = _open(self._store.empty_directory)
                     node = self._tree.adopt(node_id, fd, parent, os.fsencode(name))
@@ -296,7 +300,7 @@ class Roots:
             for path, node in sorted(self._nodes.items()):
                 above, name = os.path.split(path)
                 if parent := self._directory_at(above):
-                    self._tree.graft(node, parent, os.fsencode(name))
+                    self._tree.attach_root(node, parent, os.fsencode(name))
                     self._anchor(parent)
         self.cover([self.workspace, self._store.directory])
 
@@ -315,7 +319,7 @@ class Roots:
         return node if node.kind == S_IFDIR else None
 
     def _anchor(self, node: Node) -> None:
-        node.grafts = node.grafts or {}
+        node.attached_roots = node.attached_roots or {}
         for each in self._tree.ancestry(node):
             if each not in self.immovable and each is not self._tree.root:
                 self.immovable.add(each)

@@ -16,17 +16,17 @@ from cowfs.tree.nodes import Node, Tree
 _KEYS = b"!lent"
 
 
-class Loan(msgspec.Struct, array_like=True):
+class TemporaryChmod(msgspec.Struct, array_like=True):
     names: list[bytes]  # from the root down
     oid: int  # 0 if history has not met the file
     before: Meta
     lent_mode: int
 
 
-_decode = Decoder(Loan)
+_decode = Decoder(TemporaryChmod)
 
 
-class Loans:
+class TemporaryChmods:
     def __init__(self, store: Store, tree: Tree, identities: Identities) -> None:
         self._store = store
         self._tree = tree
@@ -37,7 +37,8 @@ class Loans:
         names = [each.name for each in self._tree.ancestry(node) if each.parent][::-1]
         key = _KEYS + node.id.to_bytes(8)
         self._commit(
-            key, encode(Loan(names, self._identities.if_met(node), meta_of(before, None), lent_mode))
+            key,
+            encode(TemporaryChmod(names, self._identities.if_met(node), meta_of(before, None), lent_mode)),
         )
         try:
             yield
@@ -52,12 +53,12 @@ class Loans:
 
     def repay(self) -> None:
         """Takes back what a killed daemon had lent. Call before anything else looks at the files."""
-        loans = []
+        temporary_chmods = []
         for key, value in list(self._store.tables.scan(_KEYS, _KEYS + b"\xff" * 9)):
             with contextlib.suppress(CowfsError):
-                loans.append((_decode(value), key))
+                temporary_chmods.append((_decode(value), key))
         # A directory's loan may be what lets us reach a file in it.
-        for loan, key in sorted(loans, key=lambda pair: -len(pair[0].names)):
+        for loan, key in sorted(temporary_chmods, key=lambda pair: -len(pair[0].names)):
             # The loan may have been for a rename, which may have happened.
             for names in (loan.names, self._names_of(loan.oid)):
                 with contextlib.suppress(OSError):
@@ -71,7 +72,7 @@ class Loans:
             names.append(name)
         return names[::-1]
 
-    def _repay(self, loan: Loan, names: list[bytes]) -> None:
+    def _repay(self, loan: TemporaryChmod, names: list[bytes]) -> None:
         tree, before = self._tree, loan.before
         node = tree.root
         for name in names:

@@ -28,7 +28,7 @@ _NUMBER = struct.Struct("i")
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
-class Keeper:
+class Subreaper:
     """Forks at once, so that the daemon can learn `pid` before the command writes anything."""
 
     def __init__(

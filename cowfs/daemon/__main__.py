@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from cowfs.daemon.handover.guardian import Guardian
-from cowfs.daemon.handover.state import Will
+from cowfs.daemon.handover.state import HandoverState
 from cowfs.errors import CowfsError
 
 
@@ -25,7 +25,7 @@ def _on_ready(status: Mapping[str, object]) -> None:
 
 
 def _start() -> int:
-    will = Will()
+    will = HandoverState()
     will.update(json.load(sys.stdin))
     try:
         guardian = Guardian(will)
@@ -37,11 +37,11 @@ def _start() -> int:
         return error.exit_code
 
 
-def _carry_on(will: Will) -> NoReturn:
+def _carry_on(will: HandoverState) -> NoReturn:
     guardian = Guardian(will)  # First of all: until then, a kill would end the mount.
     from cowfs.daemon.main import carry_on
 
     carry_on(will, guardian)
 
 
-sys.exit(_carry_on(Will(int(sys.argv[2]))) if sys.argv[2:] else _start())
+sys.exit(_carry_on(HandoverState(int(sys.argv[2]))) if sys.argv[2:] else _start())

@@ -13,7 +13,7 @@ from cowfs.workspace.workspace import Workspace
 
 _NAMES_SYNC_NS = 4 * 10**8
 _UNCLAIMED_STREAM_SECONDS = 60
-_MOST_STREAKS = 50_000
+_MOST_EDIT_RUNS = 50_000
 
 
 def tidy(workspace: Workspace) -> None:
@@ -28,8 +28,8 @@ def tidy(workspace: Workspace) -> None:
             workspace.history_lock.release()
     with workspace.lock:
         workspace.recorder.gate.preimages.forget_unclaimed_streams(older_than=long_ago)
-        if len(workspace.recorder.streaks.open) > _MOST_STREAKS:
-            workspace.recorder.streaks.seal_all()
+        if len(workspace.recorder.edit_runs.open) > _MOST_EDIT_RUNS:
+            workspace.recorder.edit_runs.seal_all()
     _sync_names(workspace)
     if is_quiet:
         _give_back_memory(workspace)

@@ -18,7 +18,7 @@ import trio
 from cowfs.daemon import chores
 from cowfs.daemon.handover import next_command
 from cowfs.daemon.handover.guardian import STOP_SIGNALS, Guardian, start_successor
-from cowfs.daemon.handover.state import Will
+from cowfs.daemon.handover.state import HandoverState
 from cowfs.daemon.reconfigure import require_same_settings, resettle
 from cowfs.daemon.server import Server
 from cowfs.daemon.supervisor import Supervisor
@@ -58,7 +58,7 @@ class _Closed(threading.Event):
 
 
 class Daemon:
-    def __init__(self, workspace: Workspace, mount: Mount, will: Will, guardian: Guardian) -> None:
+    def __init__(self, workspace: Workspace, mount: Mount, will: HandoverState, guardian: Guardian) -> None:
         self._workspace = workspace
         self._recorder = workspace.recorder
         self._mount = mount
@@ -187,7 +187,7 @@ class Daemon:
     def _watch_claims(self) -> bool:
         """Returns False if some turn has to be polled for, as nothing tells when a process group empties."""
         with self._recorder.lock:
-            claims, marked = dict(self._recorder.sessions.claims), set(self._recorder.ledger.marked)
+            claims, marked = dict(self._recorder.sessions.claims), set(self._recorder.open_turns.marked)
         watched = [
             (processes.start_time(pid) == claim.started and self._exits.watch(pid))
             or marked.isdisjoint(claim.sessions)
@@ -197,7 +197,9 @@ class Daemon:
 
     def _is_unused(self) -> bool:
         return (
-            self._will.is_transient and not self._workspace.ledger.marked and not self._recorder.sessions.runs
+            self._will.is_transient
+            and not self._workspace.open_turns.marked
+            and not self._recorder.sessions.runs
         )
 
     def _replace_a_lost_guardian(self) -> None:
@@ -275,7 +277,7 @@ class Daemon:
                 self._supervisor.stop_chores()
                 self._mount.stand_down()
                 self._recorder.lock.acquire()
-                self._recorder.ledger.publish()
+                self._recorder.open_turns.publish()
                 self._workspace.flush()
                 self._will.is_planned = True
                 self._will.save()
@@ -298,7 +300,7 @@ class Daemon:
             self._supervisor.stop_chores()
             with recorder.lock:
                 recorder.sessions.pause = _Closed()
-                recorder.ledger.end_all()
+                recorder.open_turns.end_all()
             with contextlib.suppress(OSError, CowfsError):
                 chunking.fold_everything(workspace)
                 gc.apply_retention(workspace)

@@ -8,7 +8,7 @@ import os
 _LOG_BYTES = 1 << 20
 
 
-class Logbook(logging.handlers.RotatingFileHandler):
+class DaemonLog(logging.handlers.RotatingFileHandler):
     def __init__(self, store: str) -> None:
         super().__init__(f"{store}/daemon.log", maxBytes=_LOG_BYTES, backupCount=1, delay=True)
         self._has_stderr = False

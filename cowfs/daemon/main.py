@@ -19,9 +19,9 @@ from cowfs.daemon import imports, launch, opening
 from cowfs.daemon.handover import claims, next_command
 from cowfs.daemon.handover.guardian import Guardian
 from cowfs.daemon.handover.resume import resume_workspace
-from cowfs.daemon.handover.state import Will
+from cowfs.daemon.handover.state import HandoverState
 from cowfs.daemon.lifecycle import Daemon, covered, exit_now
-from cowfs.daemon.log import Logbook
+from cowfs.daemon.log import DaemonLog
 from cowfs.daemon.reconfigure import settings_of
 from cowfs.daemon.server import Server, listen
 from cowfs.errors import CowfsError
@@ -29,7 +29,7 @@ from cowfs.fs.handover import takeover
 from cowfs.fs.mount import Mount
 from cowfs.linux import descriptors, libc, served_user
 from cowfs.linux.isolated import IsolatedThreads
-from cowfs.linux.memfd import Keepsake
+from cowfs.linux.memfd import Memfd
 from cowfs.linux.threads import inside_the_mount
 from cowfs.locate import is_within
 from cowfs.protocol import api, params
@@ -118,13 +118,13 @@ def serve(
     flags: Mapping[str, Any] | None = None,
 ) -> NoReturn:
     """Makes this process the daemon. Raises CowfsError if it cannot mount; otherwise it never returns."""
-    will = Will()
+    will = HandoverState()
     will.workspace, will.settings, will.flags = path, dataclasses.asdict(settings), dict(flags or {})
     will.is_transient, will.is_foreground = transient, not detached
     start(will, Guardian(will), on_ready)
 
 
-def start(will: Will, guardian: Guardian, on_ready: OnReady) -> NoReturn:
+def start(will: HandoverState, guardian: Guardian, on_ready: OnReady) -> NoReturn:
     path, settings = will.workspace, settings_of(will.settings)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -134,7 +134,7 @@ def start(will: Will, guardian: Guardian, on_ready: OnReady) -> NoReturn:
         undo.callback(opening.close_workspace, workspace)
         roots.serve(workspace, settings.also)
         will.store = workspace.store.directory
-        logbook = Logbook(will.store)
+        logbook = DaemonLog(will.store)
         will.command = next_command.command(next_command.this_installation(), covered(workspace))
         imports.read_from_underneath(covered(workspace))
         _prepare_process(workspace)
@@ -148,7 +148,7 @@ def start(will: Will, guardian: Guardian, on_ready: OnReady) -> NoReturn:
         own = {
             "root": workspace.recorder.tree.root.fd,
             "listener": listener.fileno(),
-            "standing": Keepsake().fd,
+            "standing": Memfd().fd,
         }
         will.descriptors = bequest | own
 
@@ -168,13 +168,13 @@ def start(will: Will, guardian: Guardian, on_ready: OnReady) -> NoReturn:
     _run(workspace, mount, listener, will, guardian, announce)
 
 
-def carry_on(will: Will, guardian: Guardian) -> NoReturn:
+def carry_on(will: HandoverState, guardian: Guardian) -> NoReturn:
     """Takes over a mount whose daemon has gone. If this fails too, the guardian has another try."""
     named = {*will.descriptors.values(), will.fd}
     others = {fd: target for fd, target in descriptors.targets().items() if fd not in named}
     for fd in named:
         os.set_inheritable(fd, False)
-    logbook = Logbook(will.store)
+    logbook = DaemonLog(will.store)
     try:
         if not will.is_foreground:
             with contextlib.suppress(OSError):
@@ -198,13 +198,13 @@ def _run(
     workspace: Workspace,
     mount: Mount,
     listener: socket.socket,
-    will: Will,
+    will: HandoverState,
     guardian: Guardian,
     on_ready: Callable[[Daemon], None],
 ) -> NoReturn:
     if will.descriptors:
-        keepsake = Keepsake(will.descriptors["standing"])
-        workspace.on_boundary = lambda: keepsake.put(claims.describe(workspace.ledger, workspace.sessions))
+        memfd = Memfd(will.descriptors["standing"])
+        workspace.on_boundary = lambda: memfd.put(claims.describe(workspace.open_turns, workspace.sessions))
     daemon = Daemon(workspace, mount, will, guardian)
     service = Service(workspace, AGENT_METHODS)
     service.methods |= {

@@ -82,7 +82,7 @@ def _put_right(workspace: Workspace) -> None:
         # Recovery reads the newest records, and must not be stopped by a damaged one.
         store.drop_damaged_records()
     unmounted.note_death(store)
-    workspace.recorder.gate.loans.repay()
+    workspace.recorder.gate.temporary_chmods.repay()
     with workspace.reading() as reader:
         recovery.account_for_lost_writes(store, reader.live, workspace.recorder.machine)
         if repair.needs_mending(store):

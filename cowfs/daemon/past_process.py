@@ -12,7 +12,7 @@ import sys
 from itertools import islice
 
 from cowfs.client import Client
-from cowfs.fs.past_server import PastDoor, serve
+from cowfs.fs.past_server import PastServer, serve
 from cowfs.linux import libc
 from cowfs.past.state import State
 
@@ -34,7 +34,7 @@ def main() -> None:
         told = len(state.gaps)
 
     if devices:
-        serve(PastDoor(state, is_all_mine=message == b"u", on_gap=tell_gaps), devices[0])
+        serve(PastServer(state, is_all_mine=message == b"u", on_gap=tell_gaps), devices[0])
 
 
 if __name__ == "__main__":

@@ -212,7 +212,7 @@ class Server:
         self._subscribers: set[Caller] = set()
         self._accepting = threading.Lock()
         self.around_calls: Callable[[], None] = lambda: None  # called before each, and after it
-        self._workspace.ledger.listeners.append(self._on_event)
+        self._workspace.open_turns.listeners.append(self._on_event)
 
     def is_busy(self) -> bool:
         return any(client.is_busy for client in self._clients.copy())

@@ -52,7 +52,7 @@ enum { ACCESS_PATH, ACCESS_READ, ACCESS_WRITE };
 
 /* The fields of a Node that are used here. */
 #define NAMES(X) \
-    X(access) X(children) X(fd) X(generation) X(grafts) X(id) X(is_reborn) X(kind) X(lookups) X(name) X(parent) \
+    X(access) X(children) X(fd) X(generation) X(attached_roots) X(id) X(is_reborn) X(kind) X(lookups) X(name) X(parent) \
     X(stamp) X(watch)
 #define DECLARE(name) static PyObject *name##_;
 NAMES(DECLARE)
@@ -458,7 +458,7 @@ static int is_countable_in_nanoseconds(int64_t seconds)
     return -INT64_MAX / SECOND < seconds && seconds < INT64_MAX / SECOND;
 }
 
-/* Leaves `info` as the inode now is. If that fails the stamps disagree, and the gate starts a new streak. */
+/* Leaves `info` as the inode now is. If that fails the stamps disagree, and the gate starts a new edit run. */
 static int note_use(Shortcuts *self, PyObject *node, struct lease *lease, int fd, struct stat *info, int wrote)
 {
     if (fstat(fd, info) || !is_countable_in_nanoseconds(info->st_mtim.tv_sec))
@@ -544,10 +544,10 @@ static long set_attributes(Shortcuts *self, PyObject *node, const struct fuse_in
 
 /* The loop */
 
-/* One with grafts may hold our own mount point, where a stat would wait for this very thread. */
+/* One with further roots attached may hold our own mount point, where a stat would wait for this very thread. */
 static int is_plain_directory(PyObject *node)
 {
-    return number(node, watch_) > 0 && borrowed(node, grafts_) == Py_None;
+    return number(node, watch_) > 0 && borrowed(node, attached_roots_) == Py_None;
 }
 
 static long choose(Shortcuts *self, const struct fuse_in_header *header)

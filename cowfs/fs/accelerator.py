@@ -17,7 +17,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from cowfs.capture.deferred import Deferred
 from cowfs.capture.recorder import Recorder
 from cowfs.fs import protocol as wire
-from cowfs.fs.cache.noop_filesystem import Charade
+from cowfs.fs.cache.noop_filesystem import NoopFilesystem
 from cowfs.fs.handlers import Answer, Body, Handler, Handlers, entry
 from cowfs.fs.handover import unanswered
 from cowfs.fs.passthrough import Caller, Passthrough, errno_of
@@ -43,7 +43,7 @@ class Accelerator:
         self,
         recorder: Recorder,
         fs: Passthrough,
-        charade: Charade,
+        noop_filesystem: NoopFilesystem,
         device: int,
         request: "bytearray | mmap.mmap",
         top: int = ROOT_ID,
@@ -57,11 +57,11 @@ class Accelerator:
         self._waiting_writebacks: set[int] = set()
         self._request = request
         try:
-            self._shortcuts = fs.shortcuts(device, top, self._request, charade.shared_thread)
+            self._shortcuts = fs.shortcuts(device, top, self._request, noop_filesystem.shared_thread)
         except ImportError as error:
             raise Unsupported(f"its C extension is not built ({error}); reinstall cowfs") from None
         self._handlers = Handlers(fs)
-        self._charade = charade
+        self._noop_filesystem = noop_filesystem
 
     def shake_hands(self) -> None:
         request = os.read(self._device, REQUEST_BYTES)
@@ -85,7 +85,7 @@ class Accelerator:
         """Returns when the kernel ends the connection."""
         buffer, lock = self._request, self._recorder.lock
         view, next_declined = memoryview(buffer), self._shortcuts.next_declined
-        charade, pretending = self._charade, Handlers(self._charade).by_opcode
+        noop_filesystem, pretending = self._noop_filesystem, Handlers(self._noop_filesystem).by_opcode
         handlers, unpack = self._handlers.by_opcode, IN_HEADER.unpack_from
         reply = None
         while True:
@@ -95,7 +95,7 @@ class Accelerator:
                 return
             reply = None
             opcode, unique, node_id, uid, gid, thread = unpack(buffer)
-            handler = (pretending if thread == charade.thread else handlers).get(opcode)
+            handler = (pretending if thread == noop_filesystem.thread else handlers).get(opcode)
             if handler is None:
                 self._fail(unique, errno.ENOSYS)
                 continue
@@ -153,13 +153,13 @@ class Accelerator:
         self, requests: list[unanswered.Request], stuck_threads: Collection[int]
     ) -> list[Future[None]]:
         """Answers what the last daemon had read, applying none of it twice. Call before `serve`."""
-        hindsight = unanswered.Hindsight(self._fs, self._recorder.tree)
+        request_outcomes = unanswered.RequestOutcomes(self._fs, self._recorder.tree)
 
         def once(request: unanswered.Request, caller: Caller, node_id: int, body: Body) -> Answer:
             if caller[2] in stuck_threads:
                 # The last daemon's own, such as a change that it only pretended to make for file watchers.
                 raise OSError(errno.EINTR, "")
-            if isinstance(outcome := hindsight.outcome(request), tuple):
+            if isinstance(outcome := request_outcomes.outcome(request), tuple):
                 return entry(*outcome, self._fs.hand_out(*outcome))
             handler = self._handlers.by_opcode.get(request.opcode)
             if handler is None:

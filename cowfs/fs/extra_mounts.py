@@ -9,40 +9,42 @@ from typing import NamedTuple
 
 from cowfs.capture.recorder import Recorder
 from cowfs.fs.accelerator import REQUEST_BYTES, Accelerator
-from cowfs.fs.cache.noop_filesystem import Charade
+from cowfs.fs.cache.noop_filesystem import NoopFilesystem
 from cowfs.fs.handover import unanswered
 from cowfs.fs.passthrough import Passthrough
 from cowfs.linux import fusermount, libc, mounts
 from cowfs.locate import ANNEX_TYPE
 
 
-class Annex(NamedTuple):
+class ExtraMount(NamedTuple):
     path: str
     device: int
     connection: int
     request: int  # the file in memory that its requests are read into
 
 
-def inherited(descriptors: Mapping[str, int]) -> Iterator[Annex]:
+def inherited(descriptors: Mapping[str, int]) -> Iterator[ExtraMount]:
     """The reverse of `Annexes.bequest`."""
     for key, connection in descriptors.items():
         if key.startswith("connection "):
             _, device, path = key.split(" ", 2)
-            yield Annex(path, int(device), connection, descriptors[f"request {device}"])
+            yield ExtraMount(path, int(device), connection, descriptors[f"request {device}"])
 
 
-def is_mounted(annex: Annex) -> bool:
+def is_mounted(annex: ExtraMount) -> bool:
     return any((each.type, each.device_number) == (ANNEX_TYPE, annex.device) for each in mounts.table())
 
 
-class Annexes:
-    def __init__(self, recorder: Recorder, fs: Passthrough, charade: Charade) -> None:
+class ExtraMounts:
+    def __init__(self, recorder: Recorder, fs: Passthrough, noop_filesystem: NoopFilesystem) -> None:
         self._recorder = recorder
         self._fs = fs
-        self._charade = charade
-        self.doors: dict[Annex, Accelerator] = {}  # replaced, never changed, so that any thread may walk it
+        self._noop_filesystem = noop_filesystem
+        self.doors: dict[
+            ExtraMount, Accelerator
+        ] = {}  # replaced, never changed, so that any thread may walk it
 
-    def open(self, path: str, options: Iterable[str]) -> Annex:
+    def open(self, path: str, options: Iterable[str]) -> ExtraMount:
         """Mounts over a root. Whoever touches it then waits until it is served."""
         request = libc.memfd_create(b"cowfs-buffer")
         try:
@@ -52,20 +54,20 @@ class Annexes:
             os.close(request)
             raise
         device = next(each.device_number for each in reversed(mounts.table()) if each.path == path)
-        annex = Annex(path, device, connection, request)
+        annex = ExtraMount(path, device, connection, request)
         self.attach(annex).shake_hands()
         return annex
 
-    def attach(self, annex: Annex) -> Accelerator:
+    def attach(self, annex: ExtraMount) -> Accelerator:
         recorder = self._recorder
         buffer = unanswered.shared_buffer(annex.request, REQUEST_BYTES)
         with recorder.lock:
             top = recorder.roots.annex(annex.path)
-            door = Accelerator(recorder, self._fs, self._charade, annex.connection, buffer, top.id)
+            door = Accelerator(recorder, self._fs, self._noop_filesystem, annex.connection, buffer, top.id)
             self.doors = {**self.doors, annex: door}
         return door
 
-    def server(self, annex: Annex) -> Callable[[], None]:
+    def server(self, annex: ExtraMount) -> Callable[[], None]:
         """The work of a thread, until somebody unmounts the annex."""
 
         def serve_annex() -> None:

@@ -84,8 +84,8 @@ class NestedMounts:
 def note_gaps(recorder: Recorder, gaps: list[tuple[str, bytes]]) -> None:
     """Nothing says whose write it was, so every open turn has the gap."""
     with recorder.lock:
-        for turn in recorder.ledger.marked.values():
-            step = turn.steps[-1] if turn.steps else recorder.ledger.begin_step(turn, marked=False)
+        for turn in recorder.open_turns.marked.values():
+            step = turn.steps[-1] if turn.steps else recorder.open_turns.begin_step(turn, marked=False)
             for reason, path in gaps:
                 step.note_gap(reason, path)
             recorder.store.put_step(step.record)

@@ -16,17 +16,17 @@ from cowfs.errors import CowfsError
 from cowfs.fs import extra_mounts
 from cowfs.fs.accelerator import REQUEST_BYTES, Accelerator, Unsupported
 from cowfs.fs.cache.invalidate import Invalidator
-from cowfs.fs.cache.noop_filesystem import Charade
+from cowfs.fs.cache.noop_filesystem import NoopFilesystem
 from cowfs.fs.cache.replay import Replayer
 from cowfs.fs.cache.watcher import Watcher
 from cowfs.fs.flocks import FlockMirrors
 from cowfs.fs.handover import unanswered
-from cowfs.fs.handover.node_table import Roll
+from cowfs.fs.handover.node_table import NodeTable
 from cowfs.fs.handover.takeover import Inheritance, Takeover
 from cowfs.fs.inner_mounts import NestedMounts, note_gaps
 from cowfs.fs.outward_links import OutwardLinks
 from cowfs.fs.passthrough import Passthrough
-from cowfs.fs.pyfuse_server import PyfuseDoor
+from cowfs.fs.pyfuse_server import PyfuseServer
 from cowfs.linux import libc, served_user
 from cowfs.linux.isolated import IsolatedThreads
 from cowfs.linux.threads import inside_the_mount
@@ -65,8 +65,8 @@ class Mount(Kernel):
         self.socket = socket
         self._invalidator = Invalidator()
         self.watcher = Watcher(recorder, self._invalidator)
-        self._charade = Charade(recorder, self.watcher)
-        self._replayer = Replayer(recorder, self._invalidator, self._charade)
+        self._noop_filesystem = NoopFilesystem(recorder, self.watcher)
+        self._replayer = Replayer(recorder, self._invalidator, self._noop_filesystem)
         self.watcher.on_news = self._replayer.tell_later
         self._barriers = threading.Lock()
         self._inside = IsolatedThreads(1).call  # with `_barriers` held
@@ -80,7 +80,7 @@ class Mount(Kernel):
         self._outward = OutwardLinks(recorder, self.serves)
         fs = Passthrough(recorder, self.watcher)
         fs.on_readlink = self._outward.note
-        self._annexes = extra_mounts.Annexes(recorder, fs, self._charade)
+        self._annexes = extra_mounts.ExtraMounts(recorder, fs, self._noop_filesystem)
         self.on_annex: Callable[[Callable[[], None]], None] = lambda serve: None
         self._door = self._take_over(fs, inherited) if inherited else self._open_a_door(fs)
         self.is_accelerated = isinstance(self._door, Accelerator)
@@ -115,14 +115,14 @@ class Mount(Kernel):
         """Each serves one until it is unmounted."""
         return list(map(self._annexes.server, self._annexes.doors))
 
-    def _open_a_door(self, fs: Passthrough) -> Accelerator | PyfuseDoor:
-        plain = PyfuseDoor(self._recorder, fs, self._charade)
+    def _open_a_door(self, fs: Passthrough) -> Accelerator | PyfuseServer:
+        plain = PyfuseServer(self._recorder, fs, self._noop_filesystem)
         self._mount(plain)
         if self._recorder.settings.accelerator:
             try:
                 connection = _device_descriptor()
                 door = Accelerator(
-                    self._recorder, fs, self._charade, connection, self._prepare_bequest(connection)
+                    self._recorder, fs, self._noop_filesystem, connection, self._prepare_bequest(connection)
                 )
                 door.shake_hands()
                 return door
@@ -138,7 +138,7 @@ class Mount(Kernel):
         try:
             request = libc.memfd_create(b"cowfs-buffer")
             buffer = unanswered.shared_buffer(request, REQUEST_BYTES)
-            roll = Roll(self._recorder.tree)
+            roll = NodeTable(self._recorder.tree)
         except OSError as error:  # `ulimit -f` bounds files in memory too.
             self.why_mortal = f"there is no room to note its open files in ({error.strerror})"
             return bytearray(REQUEST_BYTES)
@@ -155,7 +155,7 @@ class Mount(Kernel):
         connection = inherited.descriptors["connection"]
         buffer = unanswered.shared_buffer(inherited.descriptors["request"], REQUEST_BYTES)
         try:
-            door = Accelerator(self._recorder, fs, self._charade, connection, buffer)
+            door = Accelerator(self._recorder, fs, self._noop_filesystem, connection, buffer)
         except Unsupported as reason:
             raise CowfsError("mount_failed", f"the accelerator cannot run: {reason}") from None
         doors = {door: inherited.descriptors["request"]}
@@ -201,7 +201,7 @@ class Mount(Kernel):
             options.add("allow_other")
         return options
 
-    def _mount(self, operations: PyfuseDoor) -> None:
+    def _mount(self, operations: PyfuseServer) -> None:
         path, options = self._recorder.path, {*self._options(), "subtype=cowfs"}
         # Root mounts on the directory that was checked, as its user could make the path a symlink.
         target = f"/proc/self/fd/{self._recorder.tree.root.fd}" if served_user.user() else path
@@ -223,7 +223,7 @@ class Mount(Kernel):
 
     async def serve(self) -> None:
         """Returns when the kernel ends the connection."""
-        if isinstance(self._door, PyfuseDoor):
+        if isinstance(self._door, PyfuseServer):
             await self._door.serve()
         else:
             await trio.to_thread.run_sync(self._door.serve, abandon_on_cancel=True)

@@ -64,7 +64,7 @@ class OutwardLinks:
     def release(self) -> list[Node]:
         """With no turn open, forgets the links. The caller makes the kernel forget their text too."""
         with self._recorder.lock:
-            if self._recorder.ledger.marked:
+            if self._recorder.open_turns.marked:
                 return []
             nodes, self._links, self._seen = list(self._links), {}, {}
         return nodes

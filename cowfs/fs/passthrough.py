@@ -85,7 +85,7 @@ class Passthrough:
             open_node=tree.fd,
             start_watching=self._start_watching,
             sorted_batch=self._listings.batch,
-            leases=recorder.streaks.leases,
+            leases=recorder.edit_runs.leases,
             changed=recorder.gate.changed,
             forget=self.forget,
             errno_of=errno_of,

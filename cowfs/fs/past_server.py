@@ -28,7 +28,7 @@ class _Handle:
         self.blocks: list[tuple[int, bytes]] = []
 
 
-class PastDoor(pyfuse3.Operations):
+class PastServer(pyfuse3.Operations):
     """Nothing in it ever changes, so the kernel may keep every answer."""
 
     supports_dot_lookup = False
@@ -183,7 +183,7 @@ class PastDoor(pyfuse3.Operations):
         return found
 
 
-def serve(door: PastDoor, device: int) -> None:
+def serve(door: PastServer, device: int) -> None:
     """On a descriptor of /dev/fuse that another process has mounted, until that mount is gone."""
     pyfuse3.init(door, f"/dev/fd/{device}", set())
     trio.run(pyfuse3.main)

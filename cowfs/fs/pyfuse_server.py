@@ -16,7 +16,7 @@ from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FileNameT, FUSEError
 
 from cowfs.capture.deferred import Deferred
 from cowfs.capture.recorder import Recorder
-from cowfs.fs.cache.noop_filesystem import Charade
+from cowfs.fs.cache.noop_filesystem import NoopFilesystem
 from cowfs.fs.passthrough import Caller, Found, Passthrough, errno_of
 from cowfs.linux import libc
 from cowfs.tree.nodes import KIND_MASK, ROOT_ID, Node, stale
@@ -84,14 +84,14 @@ class _Unfreezer(trio.abc.Instrument):
             signal.setitimer(signal.ITIMER_REAL, _UNFREEZE_SECONDS, _UNFREEZE_SECONDS)
 
 
-class PyfuseDoor(pyfuse3.Operations):
+class PyfuseServer(pyfuse3.Operations):
     supports_dot_lookup = False
     enable_acl = True
 
-    def __init__(self, recorder: Recorder, fs: Passthrough, charade: Charade) -> None:
+    def __init__(self, recorder: Recorder, fs: Passthrough, noop_filesystem: NoopFilesystem) -> None:
         self._lock = recorder.lock
         self._fs = fs
-        self._charade = charade
+        self._noop_filesystem = noop_filesystem
         self._handles: dict[int, _Handle] = {}
         self._handle_numbers = itertools.count(1)
         self._threads = trio.CapacityLimiter(_MOST_TASKS)
@@ -131,7 +131,7 @@ class PyfuseDoor(pyfuse3.Operations):
             raise FUSEError(errno_of(error)) from None
 
     def _fs_for(self, ctx: RequestContext) -> Passthrough:
-        return self._charade if ctx.pid == self._charade.thread else self._fs
+        return self._noop_filesystem if ctx.pid == self._noop_filesystem.thread else self._fs
 
     def _entry(self, found: Found) -> EntryAttributes:
         return _attributes(*found, self._fs.hand_out(*found))

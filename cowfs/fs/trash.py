@@ -19,7 +19,7 @@ _GITIGNORE = b"# Made by cowfs, so that git does not pick up what is moved to th
 
 
 def is_trash(tree: Tree, parent: Node, name: bytes) -> bool:
-    return (parent is tree.root or parent in tree.grafted) and _TRASH.fullmatch(name) is not None
+    return (parent is tree.root or parent in tree.attached) and _TRASH.fullmatch(name) is not None
 
 
 def have_git_ignore(editor: Editor, step: OpenStep, trash: Node, owner: tuple[int, int] | None) -> None:

@@ -154,12 +154,12 @@ class Chains:
     def _retrace(self, oid: int, place: Place, point: int) -> Trail:
         trail = Trail(place)
         namings, left = self._namings_since(oid, point)
-        heir = None
+        successor = None
         passed = []
-        while left or heir:
-            if not left and heir:
-                namings, left = self._namings_since(heir.oid, heir.seq + 1)
-                trail.is_alive, heir = True, None
+        while left or successor:
+            if not left and successor:
+                namings, left = self._namings_since(successor.oid, successor.seq + 1)
+                trail.is_alive, successor = True, None
                 continue
             left -= 1
             change = namings.changes[left]
@@ -173,7 +173,7 @@ class Chains:
                 trail.place, trail.is_alive = change.linked or trail.place, change.linked is not None
                 trail.replaced_a_file = change.joined and change.step[0] > 0
                 following = None if change.linked else self._store.change(change.seq + 1)
-                heir = following if following and following.joined else None
+                successor = following if following and following.joined else None
             elif not trail.is_alive and change.linked and change.step[0] < 0:
                 # Of a file with several names, each comes back as itself, perhaps in a later restore.
                 later = (namings.changes[index] for index in reversed(range(left)))
@@ -181,7 +181,7 @@ class Chains:
                     change.before is None
                     and not any(each.linked == trail.place and each.step[0] < 0 for each in later)
                 ):
-                    trail, heir = Trail(change.linked), None
+                    trail, successor = Trail(change.linked), None
         if len(passed) > _SHORT:
             self._trails.update(dict.fromkeys(passed, replace(trail)))
         return trail

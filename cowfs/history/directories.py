@@ -29,7 +29,7 @@ class Directories:
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._roots = reader.live.tree.root.grafts or {}
+        self._roots = reader.live.tree.root.attached_roots or {}
         self._moves: defaultdict[int, list[tuple[int, Place]]] = defaultdict(list)  # with the place it left
         self._move_seqs: list[int] = []
         self._markers: dict[Place, MarkerLife | None] = {}

@@ -87,7 +87,7 @@ class Live:
     def forget_directories(self) -> None:
         self._directories = {ROOT: self.tree.root}
 
-    def directory_or_heir(self, oid: int) -> Node | None:
+    def directory_or_successor(self, oid: int) -> Node | None:
         """For a directory that was removed, the one that now has its name."""
         if node := self.directory(oid):
             return node
@@ -96,7 +96,7 @@ class Live:
         return entry.node if entry and entry.node.kind == S_IFDIR else None
 
     def at(self, place: Place) -> Entry | None:
-        parent = self.directory_or_heir(place[0])
+        parent = self.directory_or_successor(place[0])
         return self.child(parent, place[1]) if parent else None
 
     def at_path(self, path: bytes) -> Entry | None:

@@ -13,7 +13,7 @@ class Rebuildable:
 
     def __init__(self, reader: Reader, changes: Iterable[Change] = ()) -> None:
         self._reader = reader
-        self._roots = reader.live.tree.root.grafts or {}
+        self._roots = reader.live.tree.root.attached_roots or {}
         self._markers: dict[bytes, bool] = {}
         self.note(changes)
 

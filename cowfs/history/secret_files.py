@@ -16,7 +16,7 @@ from cowfs.store.records import ROOT, Change, Place
 _NEARBY_CHANGES = 64
 
 
-class Secrecy:
+class SecretFiles:
     """A cache for the length of one query."""
 
     def __init__(self, reader: Reader, is_secret: Callable[[bytes], bool]) -> None:

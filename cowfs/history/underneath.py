@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator, Sequence
 from stat import S_IFDIR
 
 from cowfs.capture import outside_changes
-from cowfs.capture.outside_changes import Sighting
+from cowfs.capture.outside_changes import OutsideChange
 from cowfs.capture.policy import Policy
 from cowfs.history.reader import Reader, is_under
 from cowfs.history.rebuildable import Rebuildable
@@ -46,7 +46,7 @@ def changed_since(
     return sorted((path, reason) for path, reason in found.items() if counts(path))
 
 
-def _plan_accounts_for(reader: Reader, seen: Sighting, point: int, is_settled: bool) -> bool:
+def _plan_accounts_for(reader: Reader, seen: OutsideChange, point: int, is_settled: bool) -> bool:
     changes = reader.chains.since(seen.oid, point) if seen.oid else []
     if not changes or changes[0].seq >= seen.first_point:
         # The plan may remove a later file of that name, but it has no pre-image of the one that is gone.
@@ -56,7 +56,7 @@ def _plan_accounts_for(reader: Reader, seen: Sighting, point: int, is_settled: b
 
 
 def _edited_before_being_recorded(
-    reader: Reader, point: int, since: int, seen: Sequence[Sighting]
+    reader: Reader, point: int, since: int, seen: Sequence[OutsideChange]
 ) -> Iterator[bytes]:
     """A file's first pre-image since the point is what a restore brings back. It may be newer than that."""
     sighted = {each.ctime for each in seen}

@@ -5,7 +5,7 @@ import os
 from cowfs.linux import libc
 
 
-class Keepsake:
+class Memfd:
     def __init__(self, fd: int | None = None) -> None:
         self.fd = libc.memfd_create(b"cowfs") if fd is None else fd
 

@@ -81,7 +81,7 @@ class State:
         further = (os.fsencode(root["name"]) for root in description["roots"][1:])
         self._further = sorted(further, key=len, reverse=True)
         self._always_asked: set[bytes] = set()
-        for path in map(os.fsencode, description["grafts"]):
+        for path in map(os.fsencode, description["attached_roots"]):
             while path:
                 self._always_asked.add(path)
                 path = path.rpartition(b"/")[0]

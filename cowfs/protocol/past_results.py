@@ -92,7 +92,7 @@ class OpenState(TypedDict):
     title: str
     settled: int  # whatever has an earlier ctime is as it was
     roots: list[StateRoot]
-    grafts: list[str]  # paths that lead elsewhere than the disk says
+    attached_roots: list[str]  # paths that lead elsewhere than the disk says
     pins: str  # a read lock on this file's byte at `point` keeps eviction from the state
     was_unmounted: bool  # at some time since
     gaps: list[Problem]

@@ -67,7 +67,7 @@ def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
     if session is None and given.steps:
         with workspace.lock:
             own = workspace.sessions.session_of(peer.pid)
-            session = own if own in workspace.ledger.marked else None
+            session = own if own in workspace.open_turns.marked else None
 
     def choose(reader: Reader) -> Request:
         plan_of = _planner(workspace, peer, given, reader, "undo")
@@ -177,7 +177,7 @@ def perform(
         running_processes.add_to_report(workspace, peer, request.works, result)
     if result["ref"]:
         with workspace.lock:
-            workspace.ledger.announce("restore", result["ref"], result["label"], result["session"])
+            workspace.open_turns.announce("restore", result["ref"], result["label"], result["session"])
         result["notes"] += on_restore.run(workspace.settings.on_restore, workspace.path, result)
     return result
 
@@ -254,7 +254,7 @@ def _idle_open_turns(
         is_inside = bool(given.agent) or peer.pid not in workspace.sessions.claims
         running = {began.turn for began in workspace.sessions.runs.values()}
         for work in request.works:
-            turn = workspace.ledger.marked.get(work.turn.session)
+            turn = workspace.open_turns.marked.get(work.turn.session)
             if turn is None or turn.record.id != work.turn.id:
                 continue
             if turn.record.session == own and (is_inside or not work.is_whole):
@@ -275,22 +275,22 @@ def _idle_open_turns(
 
 
 def _begin(workspace: Workspace, peer: Peer, request: Request, agent: str, idle: list[OpenTurn]) -> OpenTurn:
-    ledger = workspace.ledger
+    open_turns = workspace.open_turns
     with workspace.lock:
         for turn in idle:
             if turn.record.ended is None:
-                ledger.end(turn)
+                open_turns.end(turn)
         # What an open turn writes next must not join a step that has been taken back.
         taken = {step.id for step in request.steps}
-        for step in [step for turn in ledger.marked.values() for step in turn.steps if step.id in taken]:
+        for step in [step for turn in open_turns.marked.values() for step in turn.steps if step.id in taken]:
             if step.record.first or step.record.gaps:
-                ledger.end_step(step)
+                open_turns.end_step(step)
         within = request.works[-1].turn.within if request.works else ""
-        turn = ledger.begin(request.action, request.label, request.session, peer.uid, within=within)
+        turn = open_turns.begin(request.action, request.label, request.session, peer.uid, within=within)
         turn.record.agent = agent
         # A harness itself speaks for the person. What it starts within a turn is the agent's.
         sessions = workspace.sessions
-        is_inside = peer.pid not in sessions.claims and sessions.session_of(peer.pid) in ledger.marked
+        is_inside = peer.pid not in sessions.claims and sessions.session_of(peer.pid) in open_turns.marked
         turn.is_agents = bool(agent) or is_inside
         turn.record.targets = [work.ref for work in request.works[:_REFS_NAMED]]
         return turn

@@ -53,7 +53,7 @@ class Action:
         "fresh_time",
         "from_path",
         "goal",
-        "is_heir",
+        "is_successor",
         "link_to",
         "path",
         "present",
@@ -75,7 +75,7 @@ class Action:
         self.blocks: list[int] = []  # to write, where `current` is rewritten in place
         self.displaced: list[Entry] = []  # others' files in the way, children first
         self.empties = False  # `current` is a directory that goes with whatever is in it
-        self.is_heir = False  # `current` is not the file that the change left, but has taken its name
+        self.is_successor = False  # `current` is not the file that the change left, but has taken its name
         self.link_to: Node | None = None  # another name of the file that is to come back
         self.folder: Folder | None = None  # the directory that this action makes
         self.fresh_time = False

@@ -11,7 +11,7 @@ from cowfs.errors import CowfsError
 from cowfs.history.authors import author
 from cowfs.history.net_changes import Delta, Side
 from cowfs.history.reader import Reader
-from cowfs.history.secret_files import Secrecy
+from cowfs.history.secret_files import SecretFiles
 from cowfs.protocol import api, params
 from cowfs.restore import perform
 from cowfs.retention import erase, expiry
@@ -91,7 +91,7 @@ def entries(workspace: Workspace, peer: Peer, given: params.QuarantineList) -> a
         everything = [(entry, author(reader, entry.side.version)) for entry in _entries(reader, peer)]
         chosen = [(entry, maker) for entry, maker in everything if _is_of(maker, given.session)]
         listed = describe.page(chosen, given)
-        secrecy = Secrecy(reader, workspace.policy.is_secret)
+        secrecy = SecretFiles(reader, workspace.policy.is_secret)
         secret = {entry.id for entry, _ in listed if secrecy.covers(entry.side.path, entry.side.version)}
     return {
         "entries": [
@@ -162,7 +162,7 @@ def purge(workspace: Workspace, peer: Peer, given: params.Purge) -> api.Purged:
         workspace.recent.clear()
         gc.give_back_disk(workspace, must_erase=True)
     with workspace.lock:
-        workspace.ledger.announce("purge", "")
+        workspace.open_turns.announce("purge", "")
     kept: list[api.KeptEntry] = [
         {"id": entry.id, "path": os.fsdecode(entry.side.path), "checkpoint": checkpoint.name}
         for entry, checkpoint in asked.values()

@@ -35,13 +35,13 @@ def apply(
             mtimes.update(change.directory_mtimes)
     mtimes.update(plan.trees.mtimes)
     with workspace.lock:
-        step = workspace.ledger.begin_step(turn)
+        step = workspace.open_turns.begin_step(turn)
     applier = Applier(reader, workspace.recorder, step, keep_times, touched)
     try:
         applier.apply(plan, mtimes, progress)
     finally:
         with workspace.lock:
-            workspace.ledger.end_step(step)
+            workspace.open_turns.end_step(step)
     try:
         sync_restore(workspace.recorder, plan, touched)
     except OSError as error:
@@ -61,7 +61,7 @@ def finish(workspace: Workspace, turn: OpenTurn, flips: Iterable[tuple[StepId, b
                 turn.record.flipped.append((step_id, step.undone))
                 step.undone = undone
                 workspace.store.put_step(step)
-        workspace.ledger.end(turn)
+        workspace.open_turns.end(turn)
         workspace.flush()
     workspace.store.tables.sync()
 
@@ -77,7 +77,7 @@ def take_back_interrupted(workspace: Workspace, touched: list[Touched]) -> None:
         options = Options(skip_conflicts=True, keep_times=True)
         plan = make_plan(reader, workspace.policy, options, deltas, deltas, None)
         with workspace.lock:
-            rollback = workspace.ledger.begin(
+            rollback = workspace.open_turns.begin(
                 "rollback", "take back an interrupted restore", "", os.geteuid()
             )
         applier = apply(workspace, reader, rollback, plan, changes, True, lambda done, total: None, touched)

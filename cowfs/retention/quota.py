@@ -16,12 +16,12 @@ from dataclasses import dataclass, replace
 from cowfs.capture.policy import Policy
 from cowfs.history.reader import Reader
 from cowfs.history.refs import is_marked
-from cowfs.history.secret_files import Secrecy
+from cowfs.history.secret_files import SecretFiles
 from cowfs.linux.pins import held
 from cowfs.retention import eviction, expiry
 from cowfs.retention.eviction import UNREAD, Promises, Rank, Ranking, Tier
 from cowfs.retention.inventory import FileVersion, Inventory
-from cowfs.retention.warnings import Forewarning, Notice
+from cowfs.retention.warnings import ExpiryWarnings, Notice
 from cowfs.settings import Settings
 from cowfs.store.records import Extent, Turn
 from cowfs.store.store import Store
@@ -59,7 +59,7 @@ class Retention:
         self._settings = settings
         self._lock = gate_lock
         self._reading = reading
-        self.forewarning = Forewarning(store, settings.keep_originals)
+        self.forewarning = ExpiryWarnings(store, settings.keep_originals)
         self._settled_at: tuple[int, int, int] | None = None
         self._used_when_settled = 0
         self._next_expiry = 0.0 if settings.keep_age is not None else math.inf  # when time alone frees more
@@ -208,7 +208,7 @@ class Retention:
             self._cleared_for = pinned
             points = [turn.point for turn in inventory.turns.values() if not turn.expired]
             points = sorted([*points, *pinned, reader.horizon])
-            Secrecy(reader, Policy(self._settings).is_secret).preserve(points[0], self._lock)
+            SecretFiles(reader, Policy(self._settings).is_secret).preserve(points[0], self._lock)
             expiry.delete_records(store, self._lock, inventory, points)
         evicted.turns += sum(turn.id > 0 for turn in turns)
         evicted.versions += len(lost)

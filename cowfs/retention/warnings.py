@@ -34,7 +34,7 @@ class _Record(msgspec.Struct, array_like=True):
 _decode = Decoder(_Record)
 
 
-class Forewarning:
+class ExpiryWarnings:
     """Call `announce` and `note_shown` with the gate's lock held."""
 
     def __init__(self, store: Store, keep_originals: float) -> None:

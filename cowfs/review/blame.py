@@ -10,7 +10,7 @@ from cowfs.errors import CowfsError
 from cowfs.history import blame as blaming
 from cowfs.history.lineage import Edition, editions
 from cowfs.history.reader import Reader
-from cowfs.history.secret_files import Secrecy
+from cowfs.history.secret_files import SecretFiles
 from cowfs.protocol import api, params
 from cowfs.protocol.past_results import OLDER_THAN_THE_HISTORY
 from cowfs.review import describe, targets
@@ -65,7 +65,7 @@ def blame(workspace: Workspace, peer: Peer, given: params.Blame) -> api.Blame:
             point = targets.resolve(reader, peer, given.ref).point(reader, given.after)
         found = editions(reader, path, point)
         newest = next(found, None) if path else None
-        secrecy = Secrecy(reader, workspace.policy.is_secret)
+        secrecy = SecretFiles(reader, workspace.policy.is_secret)
         if not given.secrets and secrecy.covers(path, newest and newest.version):
             message = f"{name} is not shown: its name looks secret, or once did"
             raise CowfsError("secret", message, "--secrets shows it")
@@ -138,7 +138,7 @@ def versions(workspace: Workspace, peer: Peer, given: params.Versions) -> api.Ve
                 entry["ref"], entry["after"] = step_ref(newer.step), False
             listed.append(entry)
         page = list(describe.page(listed, given))
-        secrecy = Secrecy(reader, workspace.policy.is_secret)
+        secrecy = SecretFiles(reader, workspace.policy.is_secret)
         return {
             "path": os.fsdecode(path),
             "secret": any(secrecy.covers(path, edition.version) for edition in found),

@@ -17,7 +17,7 @@ from cowfs.history.versions import Version
 from cowfs.protocol import api, params
 from cowfs.retention import expiry
 from cowfs.review import describe, selection, show, targets
-from cowfs.review.path_filter import Sieve
+from cowfs.review.path_filter import PathFilter
 from cowfs.store.chunks import Unavailable
 from cowfs.workspace.workspace import Peer, Workspace
 
@@ -49,7 +49,7 @@ class _Filter:
         self._paths = workspace.paths(given.paths)
         self._names = [_Names(reader, path) for path in self._paths if path]
         self._text = os.fsencode(given.search or "")
-        self._sieve = Sieve(reader, workspace.path, given.no_ignored)
+        self._path_filter = PathFilter(reader, workspace.path, given.no_ignored)
         self.narrows = bool(self._paths or given.no_ignored)
         self.unsearched: dict[bytes, str] = {}
 
@@ -59,7 +59,7 @@ class _Filter:
         return list(dict.fromkeys([*self._paths, *filter(None, former)]))
 
     def deltas(self, work: Work) -> list[Delta]:
-        return self._sieve.told(self._reader.deltas(work.steps), self.paths_in(work), work.point)
+        return self._path_filter.told(self._reader.deltas(work.steps), self.paths_in(work), work.point)
 
     def counts(self, work: Work) -> api.Counts:
         return describe.counts(displayed_changes.kinds(self.deltas(work)))
@@ -70,7 +70,7 @@ class _Filter:
         if not self.narrows:
             return True
         gaps = (path for gap in unrecorded(work.steps).values() for path in gap.paths)
-        is_gap = any(is_under(path, self._paths or [b""]) and self._sieve.passes(path) for path in gaps)
+        is_gap = any(is_under(path, self._paths or [b""]) and self._path_filter.passes(path) for path in gaps)
         return is_gap or bool(self.deltas(work))
 
     def _has_text(self, delta: Delta) -> bool:

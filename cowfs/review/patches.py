@@ -7,7 +7,7 @@ from functools import partial
 from stat import S_IFLNK, S_IFREG
 
 from cowfs.history.reader import Reader
-from cowfs.history.secret_files import Secrecy
+from cowfs.history.secret_files import SecretFiles
 from cowfs.protocol import api, params
 from cowfs.restore.planning.conflicts import OTHER_USER
 from cowfs.review import describe
@@ -54,7 +54,7 @@ def page(workspace: Workspace, reader: Reader, peer: Peer, listed: Listing, give
     texts: list[bytes] = []
     files: list[api.FileDiff] = []
     size = 0
-    secrecy = Secrecy(reader, workspace.policy.is_secret)
+    secrecy = SecretFiles(reader, workspace.policy.is_secret)
     for pair in describe.page(shown, given):
         text, file = _one_file(secrecy, reader, peer, pair, given)
         if not given.stat:
@@ -81,14 +81,14 @@ def _wants_contents(given: params.Patch) -> bool:
     return isinstance(given, params.Diff) and given.contents
 
 
-def _is_secret(secrecy: Secrecy, pair: Pair) -> bool:
+def _is_secret(secrecy: SecretFiles, pair: Pair) -> bool:
     return any(secrecy.covers(*file) for file in (pair.old, pair.new) if file) or any(
         secrecy.covers(name, None) for name in (pair.came_from, pair.went_to) if name
     )
 
 
 def _one_file(
-    secrecy: Secrecy, reader: Reader, peer: Peer, pair: Pair, given: params.Patch
+    secrecy: SecretFiles, reader: Reader, peer: Peer, pair: Pair, given: params.Patch
 ) -> tuple[bytes, api.FileDiff]:
     """Its entry, and its patch or whatever else it takes of the page."""
     entry = _entry(pair)

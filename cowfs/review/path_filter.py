@@ -11,7 +11,7 @@ from cowfs.history.reader import Reader, is_under
 from cowfs.history.snapshot import Snapshot
 
 
-class Sieve:
+class PathFilter:
     def __init__(self, reader: Reader, workspace: str, no_ignored: bool = False) -> None:
         self._reader = reader
         self._workspace = workspace

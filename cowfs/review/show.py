@@ -12,12 +12,12 @@ from cowfs.history.git.events import events_of
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader, is_under, unrecorded
 from cowfs.history.refs import Work
-from cowfs.history.secret_files import Secrecy
+from cowfs.history.secret_files import SecretFiles
 from cowfs.history.snapshot import Snapshot
 from cowfs.history.versions import Version
 from cowfs.protocol import api, params
 from cowfs.review import collapsed, concurrent_changes, describe, file_pairs, patches, selection, targets
-from cowfs.review.path_filter import Sieve
+from cowfs.review.path_filter import PathFilter
 from cowfs.review.targets import Subject
 from cowfs.rpc.turns import session_name
 from cowfs.store.chunks import Unavailable
@@ -49,7 +49,7 @@ def steps_of(reader: Reader, work: Work, counted: bool = True) -> list[api.Step]
     return found
 
 
-def _change(secrecy: Secrecy, delta: Delta) -> api.Change:
+def _change(secrecy: SecretFiles, delta: Delta) -> api.Change:
     side = delta.new or delta.old
     assert side is not None and delta.kind is not None
     entry: api.Change = {
@@ -81,8 +81,8 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
         subject = targets.resolve(reader, peer, given.ref, given.session)
         steps, deltas = subject.steps, subject.deltas(reader)
         summary, gaps, _ = reader.assess(steps, deltas)
-        sieve = Sieve(reader, workspace.path, given.no_ignored)
-        shown = sieve.told(deltas, paths, subject.first_change)
+        path_filter = PathFilter(reader, workspace.path, given.no_ignored)
+        shown = path_filter.told(deltas, paths, subject.first_change)
         counts = describe.counts(displayed_changes.kinds(shown))
         folded: list[api.Folded] = []
         if given.fold:
@@ -90,11 +90,11 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
                 shown, lambda delta: (delta.path, delta.kind), lambda _: True, paths
             )
         if given.fold_more:
-            shown, more = collapsed.fold(workspace, sieve.ignores, shown, paths)
+            shown, more = collapsed.fold(workspace, path_filter.ignores, shown, paths)
             folded += more
         work = subject.works[0] if subject.is_single else None
         listed = describe.page(shown, given)
-        secrecy = Secrecy(reader, workspace.policy.is_secret)
+        secrecy = SecretFiles(reader, workspace.policy.is_secret)
         result: api.Show = {
             "id": subject.id,
             "label": work.label if work else "",
@@ -116,7 +116,7 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
             "git": events_of(reader, deltas, paths, taking_back=bool(work and work.turn.id < 0)),
         }
         for entry, delta in zip(result["changes"], listed, strict=True) if given.mark_ignored else ():
-            if sieve.is_ignored(delta):
+            if path_filter.is_ignored(delta):
                 entry["ignored"] = True
         result["meanwhile"] = concurrent_changes.changes_during(workspace, reader, peer, subject.works, paths)
         if work:
@@ -154,7 +154,7 @@ def diff_of(
     paths: Sequence[bytes],
     given: params.Diff,
 ) -> api.Diff:
-    sieve = Sieve(reader, workspace.path, given.no_ignored)
+    path_filter = PathFilter(reader, workspace.path, given.no_ignored)
     # Pairing every file again for each page would take quadratic time.
     steps = [(step.id, step.last) for step in subject.steps]
     key = (steps, subject.start, subject.end, list(paths), given.fold, given.no_ignored, given.no_undone)
@@ -164,7 +164,9 @@ def diff_of(
     else:
         deltas = subject.standing_deltas(reader) if given.no_undone else subject.deltas(reader)
         start = subject.first_change
-        found = file_pairs.of_deltas(reader, deltas, sieve.chosen(deltas, paths, start), start, sieve.passes)
+        found = file_pairs.of_deltas(
+            reader, deltas, path_filter.chosen(deltas, paths, start), start, path_filter.passes
+        )
         listed = patches.listing(found, given, paths)
     result = patches.page(workspace, reader, peer, listed, given)
     if result["next"] is not None and not (kept and kept[1] is listed):
@@ -174,16 +176,16 @@ def diff_of(
         )
         workspace.recent.listing = (key, listed) if is_of_records else None
     result["id"] = subject.id
-    result["gaps"] = describe.gaps(_unrecorded_in(subject, paths, sieve))
+    result["gaps"] = describe.gaps(_unrecorded_in(subject, paths, path_filter))
     if result["gaps"] and not given.stat:
         result["outcome"] = "partial"
     for file in result["files"] if given.mark_ignored else ():
-        if sieve.ignores.matches(os.fsencode(file["path"])):
+        if path_filter.ignores.matches(os.fsencode(file["path"])):
             file["ignored"] = True
     return result
 
 
-def _unrecorded_in(subject: Subject, paths: Sequence[bytes], sieve: Sieve) -> dict[str, Gap]:
+def _unrecorded_in(subject: Subject, paths: Sequence[bytes], path_filter: PathFilter) -> dict[str, Gap]:
     """The gaps that may hold a change which was asked for. A gap names only its first few paths."""
     return {
         reason: gap
@@ -191,7 +193,7 @@ def _unrecorded_in(subject: Subject, paths: Sequence[bytes], sieve: Sieve) -> di
         if reason not in UNCERTAIN
         and (
             gap.count > len(gap.paths)
-            or any((not paths or is_under(path, paths)) and sieve.passes(path) for path in gap.paths)
+            or any((not paths or is_under(path, paths)) and path_filter.passes(path) for path in gap.paths)
         )
     }
 

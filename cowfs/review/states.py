@@ -77,7 +77,9 @@ def open_state(workspace: Workspace, peer: Peer, given: params.State) -> past_re
             "title": title,
             "settled": state.changes.settled,
             "roots": [_root(workspace, name, node) for name, node in _roots(workspace).items()],
-            "grafts": [os.fsdecode(tree.path(node, name)) for node, name in _grafts(workspace)],
+            "attached_roots": [
+                os.fsdecode(tree.path(node, name)) for node, name in _attached_roots(workspace)
+            ],
             "pins": pins,
             "was_unmounted": bool(state.spans),
             "gaps": describe.problems(gaps),
@@ -95,15 +97,20 @@ def close_state(workspace: Workspace, peer: Peer, given: params.OfState) -> dict
 
 def _roots(workspace: Workspace) -> dict[bytes, Node]:
     root = workspace.recorder.tree.root
-    return {b"": root, **{name: node for name, node in (root.grafts or {}).items() if name.startswith(b"..")}}
+    return {
+        b"": root,
+        **{name: node for name, node in (root.attached_roots or {}).items() if name.startswith(b"..")},
+    }
 
 
-def _grafts(workspace: Workspace) -> list[tuple[Node, bytes]]:
+def _attached_roots(workspace: Workspace) -> list[tuple[Node, bytes]]:
     """Names in further roots that lead elsewhere than the disk says: to another root, or to nothing."""
     tree = workspace.recorder.tree
     with workspace.lock:
-        holders = [node for node in tree.nodes.values() if node.grafts] if tree.root.grafts else []
-    return [(node, name) for node in holders if node is not tree.root for name in node.grafts or ()]
+        holders = (
+            [node for node in tree.nodes.values() if node.attached_roots] if tree.root.attached_roots else []
+        )
+    return [(node, name) for node in holders if node is not tree.root for name in node.attached_roots or ()]
 
 
 def _root(workspace: Workspace, name: bytes, node: Node) -> past_results.StateRoot:
@@ -153,7 +160,7 @@ class _Finder:
 
     def __call__(self, text: str) -> Found | None:
         names = self._tree.split(os.fsencode(text))
-        inner = names[1:] if names and names[0] in (self._tree.root.grafts or ()) else names
+        inner = names[1:] if names and names[0] in (self._tree.root.attached_roots or ()) else names
         if "\0" in text or b".." in inner or b"." in inner:
             raise CowfsError("usage", f"{text!r} is not a path in the state", "give it without `.` or `..`")
         return self._find(names)

@@ -51,7 +51,7 @@ def erase(workspace: Workspace, peer: Peer, given: Erase) -> api.Erased:
         gc.give_back_disk(workspace)
         workspace.retention.reconsider()
     with workspace.lock:
-        workspace.ledger.announce("purge", "")
+        workspace.open_turns.announce("purge", "")
     return {**result, "store_size": store.size_on_disk()}
 
 

@@ -56,7 +56,7 @@ def noticed(workspace: Workspace, peer: Peer, given: Noticed) -> dict[str, objec
     with workspace.lock:
         # What an agent's own commands print is read by the agent, not by the person.
         is_agents = (
-            peer.pid not in sessions.claims and sessions.session_of(peer.pid) in workspace.ledger.marked
+            peer.pid not in sessions.claims and sessions.session_of(peer.pid) in workspace.open_turns.marked
         )
     if not is_agents:
         _note_shown(workspace, "command", given.through)

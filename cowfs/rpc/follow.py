@@ -115,7 +115,7 @@ def _open(workspace: Workspace, peer: Peer, given: Follow, harness: Harness, tur
         workspace.sessions.background.note_id(given.session.encode(errors="replace"), given.session)
         if pid in workspace.sessions.claims:
             workspace.sessions.harnesses[given.session] = harness
-        turn = workspace.ledger.marked.get(given.session)
+        turn = workspace.open_turns.marked.get(given.session)
         if turn and given.event == "wake":
             turn.record.key = given.prompt_key
         elif turn and given.event == "call" and (step := _step_with_key(turn, given.key)):
@@ -127,7 +127,7 @@ def _open(workspace: Workspace, peer: Peer, given: Follow, harness: Harness, tur
                     and earlier.names
                     and (not step.names or {*step.names} & {*earlier.names})
                 ):
-                    workspace.ledger.end_step(earlier)
+                    workspace.open_turns.end_step(earlier)
         workspace.flush()
 
 
@@ -149,11 +149,11 @@ def _reopen(workspace: Workspace, peer: Peer, number: int, pid: int | None) -> b
             record, restore = workspace.store.turn(number), next(workspace.store.restores(), None)
             if record is None or record.expired:
                 return False
-            if record.session in workspace.ledger.marked:
+            if record.session in workspace.open_turns.marked:
                 return True  # A parallel call was first.
             if record.ended is None or (restore and restore.started >= record.ended):
                 return False
-            turn = workspace.ledger.reopen(record)
+            turn = workspace.open_turns.reopen(record)
             turn.is_guests, turn.is_plain = peer.is_guest, not pid
             if pid:
                 workspace.sessions.claim(pid, started, record.session)
@@ -190,7 +190,7 @@ def _close(workspace: Workspace, peer: Peer, given: Follow, harness: Harness, tu
         with workspace.lock:
             for step in calls:
                 if step in turn.steps:
-                    workspace.ledger.end_step(step)
+                    workspace.open_turns.end_step(step)
             workspace.flush()
     return step_ref(finished.id) if finished else None
 

@@ -19,7 +19,7 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
     store, kernel = workspace.store, workspace.kernel
     with workspace.lock:
         open_turns = [
-            describe.turn(t.record) for t in workspace.ledger.marked.values() if peer.may_see(t.record)
+            describe.turn(t.record) for t in workspace.open_turns.marked.values() if peer.may_see(t.record)
         ]
     warnings = kernel.warnings()
     if is_full := bool(store.full or not store.refill_reserve() or not store.tables.free_disk()):

@@ -40,7 +40,7 @@ def session_name(workspace: Workspace, peer: Peer, given: str) -> str:
 
 
 def open_turn(workspace: Workspace, peer: Peer, session: str) -> OpenTurn | None:
-    turn = workspace.ledger.marked.get(session)
+    turn = workspace.open_turns.marked.get(session)
     if turn:
         peer.require(turn.record)
     return turn
@@ -67,7 +67,7 @@ def _require_sole_claim(workspace: Workspace, session: str, given: params.Begin)
     """Call with the lock held. Only `env` tells apart the writes of two sessions in one process tree."""
     claim = workspace.sessions.claims.get(given.pid or 0)
     for other, marks in claim.sessions.items() if claim and not claim.run else ():
-        turn = workspace.ledger.marked.get(other)
+        turn = workspace.open_turns.marked.get(other)
         if turn and other != session and not (marks and given.env):
             raise CowfsError(
                 "busy",
@@ -92,13 +92,13 @@ def _begin(
     uid: int,
     client: Run | None = None,
 ) -> OpenTurn:
-    sessions, ledger = workspace.sessions, workspace.ledger
-    if len(ledger.marked) >= _MOST_OPEN_TURNS and session not in ledger.marked:
+    sessions, open_turns = workspace.sessions, workspace.open_turns
+    if len(open_turns.marked) >= _MOST_OPEN_TURNS and session not in open_turns.marked:
         raise _too_many("turns", _MOST_OPEN_TURNS)
     roots = sessions.owner(peer.pid).roots
     run = _enclosing_run(workspace, given.pid or peer.pid) or client if kind == "marked" else None
     within = run.turn.record.session if run else ""
-    turn = ledger.begin(kind, given.label, session, uid, given.key, within)
+    turn = open_turns.begin(kind, given.label, session, uid, given.key, within)
     turn.is_guests = peer.is_guest
     if given.pid:
         # A harness's orphans end up under the `run` around it, unless that is a person's shell with jobs.
@@ -148,7 +148,7 @@ def step(workspace: Workspace, peer: Peer, given: params.Step, from_hook: bool =
     names = workspace.paths(inside)
     workspace.kernel.barrier()
     with workspace.lock:
-        sessions, ledger = workspace.sessions, workspace.ledger
+        sessions, open_turns = workspace.sessions, workspace.open_turns
         session = session_name(workspace, peer, given.session)
         turn = open_turn(workspace, peer, session)
         claim = sessions.claims.get(given.pid or 0)
@@ -168,7 +168,7 @@ def step(workspace: Workspace, peer: Peer, given: params.Step, from_hook: bool =
                 opened.pid
             )
         opened.names += names
-        opened.recency = ledger.point()
+        opened.recency = open_turns.point()
         workspace.flush()
         return describe.step(opened.record, session)
 
@@ -176,10 +176,10 @@ def step(workspace: Workspace, peer: Peer, given: params.Step, from_hook: bool =
 def _next_step(workspace: Workspace, turn: OpenTurn, label: str, key: str, beside_others: bool) -> OpenStep:
     for earlier in list(turn.steps):
         if not earlier.marked or not (beside_others or earlier.record.key or earlier.pid):
-            workspace.ledger.end_step(earlier)
+            workspace.open_turns.end_step(earlier)
     if len(turn.steps) >= _MOST_OPEN_STEPS:
         raise _too_many("steps", _MOST_OPEN_STEPS)
-    return workspace.ledger.begin_step(turn, label, key)
+    return workspace.open_turns.begin_step(turn, label, key)
 
 
 def run(workspace: Workspace, peer: Peer, given: params.Run) -> api.Run:
@@ -232,7 +232,7 @@ def end(workspace: Workspace, peer: Peer, given: params.End) -> api.Ended:
 def _end(workspace: Workspace, peer: Peer, given: params.End) -> api.Ended:
     workspace.kernel.barrier()
     with workspace.lock:
-        ledger = workspace.ledger
+        open_turns = workspace.open_turns
         turn: OpenTurn | None
         if given.ref is None:
             turn = open_turn(workspace, peer, given.session or _session_to_end(workspace, peer, given.pid))
@@ -249,47 +249,49 @@ def _end(workspace: Workspace, peer: Peer, given: params.End) -> api.Ended:
             if not isinstance(work, refs.Work):
                 raise refs.unknown(str(given.ref))
             peer.require(work.turn)
-            turn = ledger.find(work.turn.id)
+            turn = open_turns.find(work.turn.id)
             steps = None if work.is_whole or not turn else [s for s in turn.steps if s.id == work.steps[0].id]
         if turn is None or steps == []:
             return {"id": None, "ref": None}
         if steps:
-            ledger.end_step(steps[0])
+            open_turns.end_step(steps[0])
         else:
-            ledger.end_unmarked()
+            open_turns.end_unmarked()
             if turn.record.ended is None:
-                ledger.end(turn)
+                open_turns.end(turn)
         workspace.flush()
         return {"id": turn.record.id, "ref": step_ref(steps[0].id) if steps else turn_ref(turn.record.id)}
 
 
 def _session_to_end(workspace: Workspace, peer: Peer, pid: int | None) -> str:
     session = workspace.sessions.session_of(pid or peer.pid)
-    if session in workspace.ledger.marked:
+    if session in workspace.open_turns.marked:
         return session
     # `begin --session A` and a bare `end` pair up when there is no doubt which turn is meant.
     runs = {began.turn for began in workspace.sessions.runs.values()}
-    others = [name for name, turn in workspace.ledger.marked.items() if turn.is_plain and turn not in runs]
+    others = [
+        name for name, turn in workspace.open_turns.marked.items() if turn.is_plain and turn not in runs
+    ]
     return others[0] if len(others) == 1 and session is None else session or DEFAULT_SESSION
 
 
 def end_run(workspace: Workspace, ref: str) -> None:
     """Call with the lock held. Turns that the command marked, and left open, end with it."""
-    ledger, began = workspace.ledger, workspace.sessions.runs.pop(ref)
+    open_turns, began = workspace.open_turns, workspace.sessions.runs.pop(ref)
     if began.step:
         if began.step in began.turn.steps:
-            ledger.end_step(began.step)
+            open_turns.end_step(began.step)
         return
-    ledger.end_unmarked()
+    open_turns.end_unmarked()
     session = began.turn.record.session
-    for turn in list(ledger.marked.values()):
+    for turn in list(open_turns.marked.values()):
         if turn is began.turn or turn.record.within == session:
-            ledger.end(turn)
+            open_turns.end(turn)
 
 
 def reap(workspace: Workspace) -> bool:
     """Ends what was claimed by processes that are gone, and returns whether there was any."""
-    sessions, ledger = workspace.sessions, workspace.ledger
+    sessions, open_turns = workspace.sessions, workspace.open_turns
     with workspace.lock:
         claims = dict(sessions.claims)
     gone = {pid: claim for pid, claim in claims.items() if processes.start_time(pid) != claim.started}
@@ -307,13 +309,13 @@ def reap(workspace: Workspace) -> bool:
             if not _has_members(pid):
                 del sessions.claims[pid]
                 for session in claim.sessions:
-                    turn = ledger.marked.get(session)
+                    turn = open_turns.marked.get(session)
                     if (
                         turn
                         and not turn.is_plain
                         and not any(session in c.sessions for c in sessions.claims.values())
                     ):
-                        ledger.end(turn)
+                        open_turns.end(turn)
         if ended_any := len(sessions.claims) + len(sessions.runs) < claimed:
             workspace.flush()
     return ended_any
@@ -348,8 +350,8 @@ def checkpoint(workspace: Workspace, peer: Peer, given: params.Checkpoint) -> ap
             store.delete_checkpoint(existing.name)
             record = existing
         else:
-            workspace.ledger.end_unmarked()
-            point = workspace.ledger.point()
+            workspace.open_turns.end_unmarked()
+            point = workspace.open_turns.point()
             record = Checkpoint(
                 name or f"cp{point}", time.time(), point, store.state.next_turn - 1, bool(name), peer.uid
             )
@@ -357,7 +359,7 @@ def checkpoint(workspace: Workspace, peer: Peer, given: params.Checkpoint) -> ap
             store.put_state()
         workspace.retention.reconsider()
         store.flush()
-        workspace.ledger.announce("checkpoint", record.name)
+        workspace.open_turns.announce("checkpoint", record.name)
         return describe.checkpoint(record)
 
 
@@ -366,5 +368,5 @@ def whoami(workspace: Workspace, peer: Peer, given: params.Whoami) -> api.Whoami
     bypasses = processes.standing_underneath(pid, workspace.path, workspace.recorder.tree.root.fd) is not None
     with workspace.lock:
         session = workspace.sessions.session_of(pid)
-        turn = workspace.ledger.marked.get(session or "")
+        turn = workspace.open_turns.marked.get(session or "")
         return {"session": session, "turn": turn.record.id if turn else None, "bypasses": bypasses}

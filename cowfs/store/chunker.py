@@ -37,7 +37,7 @@ _BATCH_BYTES = 2 << 20
 _ROOM_PER_FILE = 8  # Plenty of room is this many times the file's size.
 
 
-class Folder:
+class Chunker:
     def __init__(self, catalog: Catalog, chunks: Chunks, held: Held, has_room: Callable[[int], bool]) -> None:
         self._catalog = catalog
         self._tables = catalog.tables

@@ -6,7 +6,7 @@ import time
 
 from cowfs.errors import CowfsError
 from cowfs.store.catalog import Catalog
-from cowfs.store.chunker import Folder
+from cowfs.store.chunker import Chunker
 from cowfs.store.chunks import Chunks
 from cowfs.store.directory import Lock, check_format
 from cowfs.store.held import Held
@@ -47,7 +47,7 @@ class Store(Catalog):
             super().__init__(tables, State(identity, os.fsencode(workspace)), bool(self.stamps.last_change))
             # A file whose record was lost must not be taken for that of a new change.
             self.state.clock = max(self.state.clock, max(self.held.files, default=0) + 1)
-            self.folder = Folder(self, self.chunks, self.held, self.has_room)
+            self.folder = Chunker(self, self.chunks, self.held, self.has_room)
             with contextlib.suppress(OSError):
                 self.flush()
             undo.pop_all()

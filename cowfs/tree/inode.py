@@ -34,11 +34,11 @@ def handle_hash(fd: int, name: bytes = b"") -> int:
 class Node:
     __slots__ = (
         "access",
+        "attached_roots",
         "children",
         "end_has_moved",
         "fd",
         "generation",
-        "grafts",
         "held",
         "id",
         "is_reborn",
@@ -60,7 +60,9 @@ class Node:
         self.name = b""
         self.links: list[tuple[Node, bytes]] | None = None  # its other names
         self.children: dict[bytes, Node] | None = {} if self.kind == S_IFDIR else None
-        self.grafts: dict[bytes, Node] | None = None  # names never looked up on the disk; it keeps the node
+        self.attached_roots: dict[bytes, Node] | None = (
+            None  # names never looked up on the disk; it keeps the node
+        )
         self.lookups = 0  # the kernel's references
         self.held = False  # by a query or a restore
         self.generation = 0

@@ -49,7 +49,7 @@ class Tree(Descriptors):
         self.root = Node(ROOT_ID, info.st_mode, stamp_of(info))
         self.root.fd, self.root.access, self.root.oid, self.root.lookups = root_fd, READ, ROOT, 1
         self.nodes[ROOT_ID] = self.root
-        self.grafted: set[Node] = set()
+        self.attached: set[Node] = set()
         self.outdated: set[Node] = set()  # changed underneath, and still in the kernel's cache
         self.outdated_names: set[tuple[Node, bytes]] = set()
         self.on_name: Callable[[Node, Node, bytes], None] = lambda node, directory, name: None
@@ -81,7 +81,7 @@ class Tree(Descriptors):
         return index
 
     def lookup(self, parent: Node, name: bytes) -> tuple[Node, os.stat_result]:
-        if parent.grafts and (node := parent.grafts.get(name)):
+        if parent.attached_roots and (node := parent.attached_roots.get(name)):
             return node, self.stat(node)
         if parent is self.root and is_further_root(name):
             raise FileNotFoundError(errno.ENOENT, "that root is not open")
@@ -100,7 +100,13 @@ class Tree(Descriptors):
     def opened(self, parent: Node, name: bytes) -> tuple[Node, os.stat_result]:
         """As `lookup`, and the node then has a descriptor."""
         node = parent.children.get(name) if parent.children else None
-        if node and node.access < READ and node.fd >= NO_FD and node.kind == S_IFREG and not parent.grafts:
+        if (
+            node
+            and node.access < READ
+            and node.fd >= NO_FD
+            and node.kind == S_IFREG
+            and not parent.attached_roots
+        ):
             try:
                 fd = os.open(name, OPEN_FLAGS[READ], dir_fd=self.fd(parent))
             except OSError:
@@ -184,38 +190,40 @@ class Tree(Descriptors):
         node = self.nodes[node_id] = Node(node_id, info.st_mode, stamp_of(info))
         node.parent, node.name, node.fd, node.access = parent, name, fd, READ
         self._pinned.add(node)
-        self.grafted.add(node)
-        self.graft(node, parent, name)
+        self.attached.add(node)
+        self.attach_root(node, parent, name)
         return node
 
     def hold_fast(self, directory: Node) -> None:
         """For one that will be mounted over: from then on its name on the disk leads into our own mount."""
-        if directory.parent and directory not in self.grafted:
+        if directory.parent and directory not in self.attached:
             self.fd(directory, READ)
             self._open.pop(directory, None)
             self._pinned.add(directory)
-            self.grafted.add(directory)
-            self.graft(directory, directory.parent, directory.name)
+            self.attached.add(directory)
+            self.attach_root(directory, directory.parent, directory.name)
 
     @staticmethod
-    def graft(node: Node, parent: Node, name: bytes) -> None:
+    def attach_root(node: Node, parent: Node, name: bytes) -> None:
         """From now on that name leads to `node`, whatever the disk has there."""
-        parent.grafts = {**(parent.grafts or {}), name: node}
+        parent.attached_roots = {**(parent.attached_roots or {}), name: node}
 
     @staticmethod
-    def ungraft(parent: Node, name: bytes) -> None:
-        parent.grafts = {each: node for each, node in (parent.grafts or {}).items() if each != name} or None
+    def detach_root(parent: Node, name: bytes) -> None:
+        parent.attached_roots = {
+            each: node for each, node in (parent.attached_roots or {}).items() if each != name
+        } or None
 
     def known_at(self, names: Iterable[bytes], top: Node | None = None) -> Node | None:
         """The node that these names are known to lead to. It does not look at the disk."""
         node: Node | None = top or self.root
         for name in names:
-            node = node and ((node.grafts or {}).get(name) or (node.children or {}).get(name))
+            node = node and ((node.attached_roots or {}).get(name) or (node.children or {}).get(name))
         return node
 
     def split(self, path: bytes) -> list[bytes]:
         """The names that lead to `path` from the root. That of a further root, `../lib`, is one."""
-        tops = [top for top in self.root.grafts or () if (path + b"/").startswith(top + b"/")]
+        tops = [top for top in self.root.attached_roots or () if (path + b"/").startswith(top + b"/")]
         top = max(tops, key=len, default=b"")
         return [name for name in (top, *path[len(top) :].split(b"/")) if name]
 
@@ -227,7 +235,7 @@ class Tree(Descriptors):
 
     def _found_elsewhere(self, node: Node, parent: Node, info: os.stat_result) -> None:
         """A known inode number under a new name: a hard link, a move, or a reuse of the number."""
-        if node in self.ancestry(parent) or node in self.grafted:
+        if node in self.ancestry(parent) or node in self.attached:
             raise OSError(errno.ELOOP, "a directory is mounted or was moved inside itself")
         for directory, name in self.names(node):
             if node.kind == S_IFDIR or not self._still_named(node, directory, name):
@@ -312,7 +320,7 @@ class Tree(Descriptors):
             node = waiting.pop()
             if node.lookups or node.held or node.children or self.nodes.get(node.id) is not node:
                 continue
-            if node.grafts is not None:
+            if node.attached_roots is not None:
                 continue
             del self.nodes[node.id]
             if node.watch:

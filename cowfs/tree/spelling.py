@@ -21,7 +21,11 @@ class Spellings:
     def on_disk(self, directory: Node, name: bytes) -> bytes:
         """`name` itself, unless the disk takes it for an entry that is spelled differently."""
         # A directory that is known to ignore case is never watched, and nor is one on a shared filesystem.
-        if directory.watch >= 0 or name in (directory.children or ()) or name in (directory.grafts or ()):
+        if (
+            directory.watch >= 0
+            or name in (directory.children or ())
+            or name in (directory.attached_roots or ())
+        ):
             return name
         other_case = os.fsencode(os.fsdecode(name).swapcase())
         try:

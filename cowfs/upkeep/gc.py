@@ -31,7 +31,7 @@ def gc(workspace: Workspace, peer: Peer, given: params.Params) -> api.Collected:
             workspace.recent.clear()
             _shrink(workspace)
     with workspace.lock:
-        workspace.ledger.announce("gc", "")
+        workspace.open_turns.announce("gc", "")
     return {
         "evicted_turns": evicted.turns,
         "expired_versions": evicted.versions,

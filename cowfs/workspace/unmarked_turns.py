@@ -53,7 +53,7 @@ class _Watch:
     news_at: float = 0  # when it last changed a name that it had not
 
 
-class Saves:
+class UnmarkedTurns:
     """Callers hold the history lock, and not the gate's."""
 
     def __init__(self, recorder: Recorder) -> None:
@@ -69,9 +69,9 @@ class Saves:
     def end_what_is_due(self) -> None:
         recorder, now = self._recorder, time.monotonic()
         with recorder.lock:
-            turns = list(recorder.ledger.unmarked.values())
+            turns = list(recorder.open_turns.unmarked.values())
             steps = self._steps()
-            numbers = [turn.record.id for turn in recorder.ledger.open_turns()]
+            numbers = [turn.record.id for turn in recorder.open_turns.open_turns()]
         self._watches = {step.id: self._watches.get(step.id) or _Watch(step.turn.is_agents) for step in steps}
         self._names = {number: self._names.get(number, set()) for number in numbers}
         for step in steps:
@@ -81,13 +81,13 @@ class Saves:
         for turn in turns:
             with recorder.lock:
                 if turn.record.ended is None and self._wait_for_turn(turn, now) <= 0:
-                    recorder.ledger.end(turn)
+                    recorder.open_turns.end(turn)
                     self._note_routine(self._names[turn.record.id])
 
     def seconds_until_due(self) -> float:
         """If nothing more is written. Call with the gate's lock held."""
         now, waits = time.monotonic(), [float("inf")]
-        for turn in self._recorder.ledger.unmarked.values():
+        for turn in self._recorder.open_turns.unmarked.values():
             waits.append(self._wait_for_turn(turn, now))
         for step in self._steps():
             watch = self._watches.get(step.id)
@@ -98,7 +98,9 @@ class Saves:
 
     def _steps(self) -> list[OpenStep]:
         """The open steps that a write began, and that no mark is going to end. Hold the gate's lock."""
-        return [step for turn in self._recorder.ledger.open_turns() for step in turn.steps if not step.marked]
+        return [
+            step for turn in self._recorder.open_turns.open_turns() for step in turn.steps if not step.marked
+        ]
 
     def _look(self, step: OpenStep, watch: _Watch) -> None:
         with self._recorder.lock:
@@ -148,7 +150,7 @@ class Saves:
         with recorder.lock:
             if step not in step.turn.steps:
                 return
-            recorder.ledger.end_step(step)
+            recorder.open_turns.end_step(step)
             # A time between its last write and now must find it finished.
             last_change = recorder.store.stamps.last_change / 1e9
             step.record.ended = max(step.record.started, min(time.time(), last_change))

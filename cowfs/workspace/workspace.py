@@ -16,7 +16,7 @@ from cowfs.history.reader import Reader, Recent
 from cowfs.retention.quota import Retention
 from cowfs.store.records import Checkpoint, Turn
 from cowfs.workspace.history_lock import HistoryLock
-from cowfs.workspace.unmarked_turns import Saves
+from cowfs.workspace.unmarked_turns import UnmarkedTurns
 
 _DEEPEST_RECURSION = 50_000  # Paths are built a directory at a time, and a tree may be thousands deep.
 
@@ -62,12 +62,12 @@ class Workspace:
         self.recorder = recorder
         self.store, self.settings = recorder.store, recorder.settings
         self.lock, self.policy = recorder.lock, recorder.policy
-        self.ledger, self.sessions = recorder.ledger, recorder.sessions
+        self.open_turns, self.sessions = recorder.open_turns, recorder.sessions
         self.is_dead = False  # a dead mount hides the real directory
         self.history_lock = HistoryLock(self.lock)  # taken before `lock`
         self.retention = Retention(self.store, self.settings, self.lock, self.reading)
         self.on_boundary: Callable[[], None] = lambda: None
-        self.saves = Saves(recorder)
+        self.saves = UnmarkedTurns(recorder)
         self.recent = Recent()
         self.large_query_at: float | None = None  # until the memory that it used has been given back
 
@@ -116,7 +116,7 @@ class Workspace:
         with self.history_lock, Live(self.store, self.recorder.tree, self.lock) as live:
             self.require_open()
             with self.lock:
-                self.ledger.publish()
+                self.open_turns.publish()
                 reader = Reader(self.store, live, self.recent)
             try:
                 yield reader

@@ -190,16 +190,16 @@ def test_a_file_that_took_a_deleted_ones_number_meanwhile_is_not_mistaken_for_it
         for n in range(100):
             (ws.under / f"new{n}").write_text("3\n")
         kill(daemon)
-        heirs = [each.name for each in os.scandir(ws.under) if each.inode() == number]
-        if not heirs:
+        successors = [each.name for each in os.scandir(ws.under) if each.inode() == number]
+        if not successors:
             pytest.skip("this filesystem did not reuse the inode number")
-        assert (ws / heirs[0]).read_text() == "3\n"
+        assert (ws / successors[0]).read_text() == "3\n"
         with pytest.raises(OSError):
             os.pwrite(old, b"x", 0)
     finally:
         with contextlib.suppress(OSError):
             os.close(old)
-    assert (ws.under / heirs[0]).read_text() == "3\n"
+    assert (ws.under / successors[0]).read_text() == "3\n"
 
 
 def test_sessions_keep_their_processes_and_steps(ws):

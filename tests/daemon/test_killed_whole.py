@@ -41,7 +41,7 @@ if "cowfs.daemon" in sys.orig_argv:
 """
 WAITS = {
     "Passthrough.statfs": f"{COWFS} begin",
-    "Charade.make": f"{COWFS} undo",
+    "NoopFilesystem.make": f"{COWFS} undo",
     "Passthrough.remove": "rmdir d",
 }
 

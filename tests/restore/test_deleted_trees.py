@@ -10,7 +10,7 @@ from restore.model.unmounted import scratch_directory, served
 from support.scenes import done, kinds, paths
 from workspaces import manifest
 
-from cowfs.capture.batch_restore import Refiller
+from cowfs.capture.batch_restore import BatchRestorer
 from cowfs.restore import deleted_trees
 from cowfs.review import file_pairs
 
@@ -31,8 +31,10 @@ def fill(path):
 @pytest.fixture
 def deleted(root, monkeypatch):
     """With no mount: the tree as it was, a client, and the deletions that were put back in bulk."""
-    put_back, seen = Refiller.put_back, []
-    monkeypatch.setattr(Refiller, "put_back", lambda self, batch: seen.extend(batch) or put_back(self, batch))
+    put_back, seen = BatchRestorer.put_back, []
+    monkeypatch.setattr(
+        BatchRestorer, "put_back", lambda self, batch: seen.extend(batch) or put_back(self, batch)
+    )
     with scratch_directory() as path:
         before = fill(path)
         with served(path) as (client, editing):

@@ -55,14 +55,14 @@ class Unmounted:
 
     def turn(self, changes):
         """By path: bytes to write there, None to remove it, or a path to move it to."""
-        ledger, lock = self.workspace.ledger, self.workspace.lock
+        open_turns, lock = self.workspace.open_turns, self.workspace.lock
         with lock:
-            turn = ledger.begin("marked", "", "session", os.geteuid())
-            step = ledger.begin_step(turn)
+            turn = open_turns.begin("marked", "", "session", os.geteuid())
+            step = open_turns.begin_step(turn)
         for path, what in changes.items():
             patiently(lock, lambda: self._change(step, path, what))  # noqa: B023
         with lock:
-            ledger.end(turn)
+            open_turns.end(turn)
             self.workspace.flush()
         return turn.record.id
 

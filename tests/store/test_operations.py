@@ -13,7 +13,7 @@ from cowfs.settings import Settings
 from cowfs.store.copy import Copy
 
 
-class Bench:
+class PlanContext:
     def __init__(self, root):
         self.path, self._store = root / "workspace", str(root / "store")
         self.path.mkdir()
@@ -28,8 +28,8 @@ class Bench:
         self.store, self.editor, self.top = recorder.store, recorder.editor, recorder.tree.root
 
     def step(self):
-        ledger = self.workspace.ledger
-        return ledger.begin_step(ledger.begin("marked", "", "", 0))
+        open_turns = self.workspace.open_turns
+        return open_turns.begin_step(open_turns.begin("marked", "", "", 0))
 
     def make(self, step, name, data, parent=None):
         node, _ = self.editor.make(step, parent or self.top, name, 0o100644)
@@ -43,7 +43,7 @@ class Bench:
 
 @pytest.fixture
 def bench(root):
-    bench = Bench(root)
+    bench = PlanContext(root)
     yield bench
     opening.close_workspace(bench.workspace)
 
@@ -61,7 +61,7 @@ def test_replaying_the_journal_derives_the_same_keys(bench):
     bench.editor.rename(step, directory, b"a", directory, b"b")
     bench.editor.rename(step, directory, b"b", directory, b"c", flags=2)
     bench.editor.remove(step, directory, b"c", False)
-    bench.workspace.ledger.end_all()
+    bench.workspace.open_turns.end_all()
     bench.store.flush()
     derived = list(bench.store.changes()), list(bench.store.objects()), dict(bench.store.names())
     assert sorted(name for _, name in derived[2]) == [b"b", b"d"]

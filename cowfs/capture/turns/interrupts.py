@@ -14,7 +14,7 @@ from datetime import datetime
 from math import inf
 
 from cowfs.capture.deferred import Deferred
-from cowfs.capture.turns.open_turns import Ledger, OpenTurn
+from cowfs.capture.turns.open_turns import OpenTurn, OpenTurns
 from cowfs.linux import pids, processes
 from cowfs.store.records import StepId
 
@@ -82,7 +82,7 @@ class Harness:
         self._commands.clear()
         self._sightings = {}
 
-    def is_agents(self, thread: int, turn: OpenTurn, ledger: Ledger) -> bool:
+    def is_agents(self, thread: int, turn: OpenTurn, open_turns: OpenTurns) -> bool:
         """Whether `thread`, which is in the harness's tree, works for `turn`. Ends an interrupted turn."""
         if thread not in self._commands:
             above = (each.pid for each in processes.lineage(thread) if each.parent == self.pid)
@@ -94,7 +94,7 @@ class Harness:
             raise Deferred(lambda: sightings.setdefault(command, _sight(command, transcript)))
         started, follows_an_interrupt = self._sightings[command]
         if follows_an_interrupt:
-            ledger.end(turn)
+            open_turns.end(turn)
             self.persons_commands.add(command)
             return False
         if not self.announces_commands or self.may_be_in_a_call or any(step.marked for step in turn.steps):

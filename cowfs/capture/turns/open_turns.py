@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from cowfs.capture.edit_runs import Streaks
+from cowfs.capture.edit_runs import EditRuns
 from cowfs.store.records import Gap, Step, Turn
 from cowfs.store.store import Store
 from cowfs.text.secrets import mask
@@ -76,10 +76,10 @@ class OpenTurn:
         self.steps.remove(step)
 
 
-class Ledger:
-    def __init__(self, store: Store, streaks: Streaks, machine: str) -> None:
+class OpenTurns:
+    def __init__(self, store: Store, edit_runs: EditRuns, machine: str) -> None:
         self._store = store
-        self._streaks = streaks
+        self._edit_runs = edit_runs
         self._machine = machine
         self.marked: dict[str, OpenTurn] = {}  # by session, oldest first
         self.unmarked: dict[tuple[str, int, int], OpenTurn] = {}  # by `unmarked_key`
@@ -97,7 +97,7 @@ class Ledger:
 
     def point(self) -> int:
         """A point that history can return to. No streak may span one."""
-        self._streaks.seal_all()
+        self._edit_runs.seal_all()
         return self._store.tick()
 
     def begin(
@@ -162,7 +162,7 @@ class Ledger:
         return step
 
     def end_step(self, step: OpenStep) -> None:
-        self._streaks.seal_all()
+        self._edit_runs.seal_all()
         step.turn.remove(step)
         step.record.ended = time.time()
         self._store.put_step(step.record)
@@ -206,7 +206,7 @@ class Ledger:
 
     def publish(self) -> None:
         """Makes the store show open steps as they stand, for a reader of history."""
-        self._streaks.seal_all()
+        self._edit_runs.seal_all()
         for turn in self.open_turns():
             for step in turn.steps:
                 self._store.put_step(step.record)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cowfs.capture.deferred import Deferred
 from cowfs.capture.turns.background import Ancestor, Background, Origin
 from cowfs.capture.turns.interrupts import Harness
-from cowfs.capture.turns.open_turns import Ledger, OpenStep, OpenTurn
+from cowfs.capture.turns.open_turns import OpenStep, OpenTurn, OpenTurns
 from cowfs.capture.turns.writers import Programs
 from cowfs.linux import processes
 from cowfs.store.store import Store
@@ -50,11 +50,11 @@ _NOBODY = Owner((), ())
 class Sessions:
     """Callers hold the lock."""
 
-    def __init__(self, store: Store, ledger: Ledger, tree: Tree, workspace: str) -> None:
+    def __init__(self, store: Store, open_turns: OpenTurns, tree: Tree, workspace: str) -> None:
         self._store = store
         self._programs = Programs(store)
         self.background = Background(store)
-        self._ledger = ledger
+        self._open_turns = open_turns
         self._tree = tree
         self.workspace = workspace
         self.claims: dict[int, Claim] = {}
@@ -150,13 +150,13 @@ class Sessions:
         if len(sessions) > 1:
             sessions = self._narrow(thread, owner)
         if len(sessions) == 1:
-            turn = self._ledger.marked.get(sessions[0])
+            turn = self._open_turns.marked.get(sessions[0])
         else:
             turn = (
                 self._turn_among(sessions, self._tree.path(node, name)) if sessions else self.plain_turn(uid)
             )
         harness = self.harnesses.get(turn.record.session) if turn and sessions else None
-        if turn and harness and not harness.is_agents(thread, turn, self._ledger):
+        if turn and harness and not harness.is_agents(thread, turn, self._open_turns):
             turn = self._rest_of_run(sessions[-1], owner)
         elif turn is None:
             turn = self._rest_of_run(sessions[-1], owner) if sessions else None
@@ -167,8 +167,8 @@ class Sessions:
             turn = self._turn_of_leftover(thread, uid, inner, owner, is_write_back) or turn
         if turn is None:
             session = sessions[-1] if sessions else ""
-            turn = self._ledger.unmarked.get((session, uid, 0))
-            turn = turn or self._ledger.begin("unmarked", "", session, uid)
+            turn = self._open_turns.unmarked.get((session, uid, 0))
+            turn = turn or self._open_turns.begin("unmarked", "", session, uid)
         steps = turn.steps
         step = (
             steps[0]
@@ -185,14 +185,14 @@ class Sessions:
         for run in self.runs.values():
             began = run.turn.record
             if began.session == session and run.pid in owner.roots and not run.step:
-                return self._ledger.begin("marked", began.label, session, began.uid, within=session)
+                return self._open_turns.begin("marked", began.label, session, began.uid, within=session)
         return None
 
     def _turn_of_leftover(
         self, thread: int, uid: int, sessions: tuple[str, ...], owner: Owner, is_write_back: bool
     ) -> OpenTurn | None:
         """The turn for a process that an earlier turn started and left running. None for other processes."""
-        background, ledger = self.background, self._ledger
+        background, open_turns = self.background, self._open_turns
         if not sessions and background.session_ids and not is_write_back:
             sessions = background.sessions_named_by(thread, self._programs.writer(thread).group)
         if not sessions:
@@ -204,9 +204,9 @@ class Sessions:
         session = origin.turn.session
         if (harness := self.harnesses.get(session)) and lineage[0].pid in harness.persons_commands:
             return None
-        turn = ledger.marked.get(session) or self._turn_of_client(lineage, owner)
-        turn = turn or ledger.unmarked.get((session, uid, origin.turn.id))
-        return turn or ledger.begin("unmarked", origin.command, session, uid, origin=origin.turn)
+        turn = open_turns.marked.get(session) or self._turn_of_client(lineage, owner)
+        turn = turn or open_turns.unmarked.get((session, uid, origin.turn.id))
+        return turn or open_turns.begin("unmarked", origin.command, session, uid, origin=origin.turn)
 
     def _ended_run(self, lineage: list[Ancestor], owner: Owner) -> Origin | None:
         """Whatever is left under the keeper of a `run` is that run's, whenever it started."""
@@ -224,13 +224,13 @@ class Sessions:
     def _turn_of_client(self, lineage: list[Ancestor], owner: Owner) -> OpenTurn | None:
         """A harness may run its tools in a service that one `run` started and later ones connect to."""
         for run in reversed(self.runs.values()) if any(map(self.outlives_its_run, owner.roots)) else ():
-            turn = self._ledger.marked.get(run.turn.record.session)
+            turn = self._open_turns.marked.get(run.turn.record.session)
             if turn and self.background.serves(lineage, run.pid):
                 return turn
         return None
 
     def plain_turn(self, uid: int) -> OpenTurn | None:
-        for turn in reversed(self._ledger.marked.values()):
+        for turn in reversed(self._open_turns.marked.values()):
             if turn.is_plain and (not turn.is_guests or turn.record.uid == uid):
                 return turn
         return None
@@ -240,7 +240,9 @@ class Sessions:
         if node.id not in self._mappers:
             path = f"{self.workspace}/{os.fsdecode(self._tree.path(node))}"
             # The process may be past recognising, in its exit. Then the newest claim is the best guess.
-            busy = [pid for pid, claim in self.claims.items() if claim.sessions.keys() & self._ledger.marked]
+            busy = [
+                pid for pid, claim in self.claims.items() if claim.sessions.keys() & self._open_turns.marked
+            ]
             fallback = busy[-1] if busy and not self.plain_turn(0) else 0
             raise Deferred(lambda: self._mappers.setdefault(node.id, processes.holder_of(path) or fallback))
         return self._mappers[node.id]
@@ -263,7 +265,9 @@ class Sessions:
             named = max((_naming(step, path) for step in marked), default=0)
             return named, max((step.recency for step in marked), default=0), turn.record.point
 
-        turns = [self._ledger.marked[session] for session in sessions if session in self._ledger.marked]
+        turns = [
+            self._open_turns.marked[session] for session in sessions if session in self._open_turns.marked
+        ]
         return max(turns, key=rank, default=None)
 
     def _step_among(self, turn: OpenTurn, owner: Owner, path: bytes) -> OpenStep:
@@ -272,7 +276,7 @@ class Sessions:
             return nearness, _naming(step, path), step.marked, step.recency
 
         eligible = [step for step in turn.steps if not step.pid or step.pid in owner.roots]
-        return max(eligible, key=rank) if eligible else self._ledger.begin_step(turn, marked=False)
+        return max(eligible, key=rank) if eligible else self._open_turns.begin_step(turn, marked=False)
 
 
 def _naming(step: OpenStep, path: bytes) -> int:

@@ -13,7 +13,7 @@ from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import LABEL, SESSION, SETTINGS, Option
 from cowfs.cli.output import lists, mount_warnings
 from cowfs.cli.output.phrases import counted, shell_word, titled
-from cowfs.cli.subreaper import Keeper
+from cowfs.cli.subreaper import Subreaper
 from cowfs.client import Client
 from cowfs.daemon import enabled
 from cowfs.errors import CowfsError
@@ -65,7 +65,7 @@ def run(
         raise CowfsError(
             "no_workspace", f"{directory} no longer exists", "`cd` elsewhere, or bring it back: `cowfs undo`"
         )
-    keeper = Keeper(operands, directory, report_at_once, variables)
+    keeper = Subreaper(operands, directory, report_at_once, variables)
     label = shlex.join(operands)[:_LABEL_LENGTH] if label is None else label
     flags = given_settings(call, options)
     # These hold for this command alone, whether or not it is the one that mounts.

@@ -7,7 +7,7 @@ import time
 
 import msgspec
 
-from cowfs.capture.turns.open_turns import Ledger, OpenStep, OpenTurn, unmarked_key
+from cowfs.capture.turns.open_turns import OpenStep, OpenTurn, OpenTurns, unmarked_key
 from cowfs.capture.turns.sessions import Claim, GuestScope, Run, Sessions
 from cowfs.store.store import Store
 
@@ -46,14 +46,14 @@ class _Standing(msgspec.Struct):
     guest_scopes: dict[int, GuestScope] = {}
 
 
-def describe(ledger: Ledger, sessions: Sessions) -> bytes:
+def describe(open_turns: OpenTurns, sessions: Sessions) -> bytes:
     turns = {
         turn.record.id: _Turn(
             turn.is_plain,
             turn.is_guests,
             {step.id[1]: _Step(step.marked, step.pid, step.recency, step.names) for step in turn.steps},
         )
-        for turn in ledger.marked.values()
+        for turn in open_turns.marked.values()
     }
     claims = {
         pid: _Claim(c.started, c.sessions, c.is_for_a_step, c.run) for pid, c in sessions.claims.items()
@@ -65,7 +65,7 @@ def describe(ledger: Ledger, sessions: Sessions) -> bytes:
     return msgspec.msgpack.encode(_Standing(turns, claims, runs, sessions.guest_roots, sessions.guest_scopes))
 
 
-def resume(store: Store, ledger: Ledger, sessions: Sessions, described: bytes) -> None:
+def resume(store: Store, open_turns: OpenTurns, sessions: Sessions, described: bytes) -> None:
     """The store says what is open. What a write opened since the last description needs none."""
     standing = msgspec.msgpack.decode(described, type=_Standing) if described else _Standing()
     last_write = time.monotonic() - max(0, time.time() - store.stamps.last_change / 1e9)
@@ -81,25 +81,25 @@ def resume(store: Store, ledger: Ledger, sessions: Sessions, described: bytes) -
                 step.last_write = last_write if step_record.last else 0.0
                 turn.steps.append(step)
         if record.kind == "unmarked":
-            ledger.unmarked[unmarked_key(record)] = turn
+            open_turns.unmarked[unmarked_key(record)] = turn
         else:
-            ledger.marked[record.session] = turn
+            open_turns.marked[record.session] = turn
     for pid, claimed in standing.claims.items():
         claim = sessions.claims[pid] = Claim(claimed.started)
         claim.sessions, claim.is_for_a_step, claim.run = claimed.sessions, claimed.is_for_a_step, claimed.run
     sessions.runs.update(
-        {ref: run for ref, began in standing.runs.items() if (run := _resume_run(store, ledger, began))}
+        {ref: run for ref, began in standing.runs.items() if (run := _resume_run(store, open_turns, began))}
     )
     sessions.guest_roots |= standing.guest_roots
     sessions.guest_scopes |= standing.guest_scopes
 
 
-def _resume_run(store: Store, ledger: Ledger, began: _Run) -> Run | None:
+def _resume_run(store: Store, open_turns: OpenTurns, began: _Run) -> Run | None:
     """A run outlasts its own turn or step where its command marks others."""
     record = store.turn(began.turn)
     if record is None:
         return None
-    turn = ledger.find(began.turn) or OpenTurn(record)
+    turn = open_turns.find(began.turn) or OpenTurn(record)
     step_record = store.step((began.turn, began.step))
     if step_record is None:
         return None if began.step else Run(began.pid, turn, None)

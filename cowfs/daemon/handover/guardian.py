@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from cowfs.daemon.handover.state import Will
+from cowfs.daemon.handover.state import HandoverState
 from cowfs.errors import CowfsError
 from cowfs.linux import descriptors, libc, threads
 from cowfs.locate import mounts
@@ -29,7 +29,7 @@ _STARTING_SECONDS = 60
 
 
 class Guardian:
-    def __init__(self, will: Will) -> None:
+    def __init__(self, will: HandoverState) -> None:
         """Call from the main thread while it is the only one, and early: the copy stays this small."""
         daemon = os.getpid()
         # They stay blocked in the guardian, so that one sent while it takes over reaches the next daemon.
@@ -76,7 +76,7 @@ def _guard(daemon: int, will_fd: int, is_for_a_guest: bool) -> None:
     if is_for_a_guest:
         libc.prctl(libc.PR_SET_DUMPABLE, 0)  # Its descriptors lead to the store.
     _wait_for_death(daemon)
-    will = Will(will_fd)
+    will = HandoverState(will_fd)
     has_settled = will.serving_since and time.monotonic() > will.serving_since + _SETTLED_SECONDS
     will.strikes = 0 if will.is_planned else 1 if has_settled else will.strikes + 1
     try:
@@ -112,12 +112,12 @@ def _wait_until_harmless(daemon: int) -> list[int]:
     raise TimeoutError("a thread of the last one is still in a system call")
 
 
-def _is_handed_on(fd: int, target: str, will: Will) -> bool:
+def _is_handed_on(fd: int, target: str, will: HandoverState) -> bool:
     """LMDB's record locks go when any descriptor of the file is closed, so the next daemon must get none."""
     return fd in will.descriptors.values() or (target[0] == "/" and os.path.dirname(target) != will.store)
 
 
-def _let_go(will: Will) -> None:
+def _let_go(will: HandoverState) -> None:
     """A stuck thread keeps the table of descriptors and its process's mappings, and with them every lock."""
     for fd, target in descriptors.targets().items():
         with contextlib.suppress(OSError):
@@ -128,7 +128,7 @@ def _let_go(will: Will) -> None:
             os.close(fd)
 
 
-def start_successor(will: Will) -> NoReturn:
+def start_successor(will: HandoverState) -> NoReturn:
     """Turns this process into the next daemon. No thread of the last may still be changing anything."""
     will.restarts, will.serving_since, will.is_planned = will.restarts + 1, 0.0, False
     will.save()
@@ -140,7 +140,7 @@ def start_successor(will: Will) -> NoReturn:
     os.execv(will.command[0], [*will.command, will.workspace, str(will.fd)])
 
 
-def _fail_closed(will: Will, abort: Callable[[str, int], None]) -> None:
+def _fail_closed(will: HandoverState, abort: Callable[[str, int], None]) -> None:
     if will.descriptors:
         cause = sys.exception() or f"it died {will.strikes} times in a row"
         with contextlib.suppress(OSError):

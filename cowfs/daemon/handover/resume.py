@@ -9,9 +9,9 @@ from collections.abc import Collection
 from cowfs.capture.recorder import Recorder
 from cowfs.daemon import opening
 from cowfs.daemon.handover import claims
-from cowfs.daemon.handover.state import Will
+from cowfs.daemon.handover.state import HandoverState
 from cowfs.daemon.reconfigure import settings_of
-from cowfs.linux.memfd import Keepsake
+from cowfs.linux.memfd import Memfd
 from cowfs.locate import mounts
 from cowfs.restore.transaction import take_back_interrupted
 from cowfs.store import location
@@ -19,7 +19,7 @@ from cowfs.upkeep import recovery, repair
 from cowfs.workspace.workspace import Workspace
 
 
-def resume_workspace(will: Will, descriptors: Collection[int]) -> Workspace:
+def resume_workspace(will: HandoverState, descriptors: Collection[int]) -> Workspace:
     """Open turns stay open. The operation that was cut off is settled, and a restore is taken back."""
     path = next((mount.workspace for mount in mounts() if mount.device == will.device), will.workspace)
     store = location.open_store(will.store, path, None, False, lambda: None)
@@ -29,7 +29,7 @@ def resume_workspace(will: Will, descriptors: Collection[int]) -> Workspace:
     recorder.roots.resume(descriptors)
     if will.strikes > 1:
         store.drop_damaged_records()  # It reads all of history, so it waits until damage is a likely cause.
-    recorder.gate.loans.repay()
+    recorder.gate.temporary_chmods.repay()
     with workspace.reading() as reader:
         recovery.account_for_lost_writes(store, reader.live, recorder.machine)
         if repair.needs_mending(store):
@@ -43,7 +43,7 @@ def resume_workspace(will: Will, descriptors: Collection[int]) -> Workspace:
             keep_open=True,
             open_files=descriptors,
         )
-    claims.resume(store, recorder.ledger, recorder.sessions, Keepsake(will.descriptors["standing"]).get())
+    claims.resume(store, recorder.open_turns, recorder.sessions, Memfd(will.descriptors["standing"]).get())
     take_back_interrupted(workspace, [])
     opening.note_settings(workspace)
     workspace.flush()

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from cowfs.linux.memfd import Keepsake
+from cowfs.linux.memfd import Memfd
 
 
-class Will:
+class HandoverState:
     """Plain attributes, as the guardian is forked before anything heavier is imported."""
 
     workspace = ""
@@ -28,16 +28,16 @@ class Will:
     def __init__(self, fd: int | None = None) -> None:
         self.settings, self.flags, self.descriptors = {}, {}, {}
         self.command, self.stuck_threads = [], []
-        self._keepsake = Keepsake(fd)
-        self.update(json.loads(self._keepsake.get() or b"{}"))
+        self._memfd = Memfd(fd)
+        self.update(json.loads(self._memfd.get() or b"{}"))
 
     @property
     def fd(self) -> int:
-        return self._keepsake.fd
+        return self._memfd.fd
 
     def update(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)
 
     def save(self) -> None:
         fields = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        self._keepsake.put(json.dumps(fields).encode())
+        self._memfd.put(json.dumps(fields).encode())

@@ -23,7 +23,7 @@ def holding_mounts(recorder: Recorder) -> set[Node]:
     tree, found = recorder.tree, inner_mounts.find(recorder.kernel.serves)
     with recorder.lock:
         # The names start at the workspace or at a further root. Trying both can only find too many.
-        tops = [tree.root, *(tree.root.grafts or {}).values()]
+        tops = [tree.root, *(tree.root.attached_roots or {}).values()]
         points = [tree.known_at(each.names, top) for each in found for top in tops]
         return {node for point in points for node in tree.ancestry(point)}
 
@@ -56,15 +56,15 @@ class DirectoryMover:
         recorder, tree = self._recorder, self._recorder.tree
         name = b".cowfs-moving-" + os.urandom(8).hex().encode()
         with recorder.lock:
-            parent = (tree.root.grafts or {})[recorder.roots.shown[top]] if top else tree.root
+            parent = (tree.root.attached_roots or {})[recorder.roots.shown[top]] if top else tree.root
             if tree.nodes.get(node.id) is not node:
                 return
-            tree.graft(node, parent, name)
+            tree.attach_root(node, parent, name)
         try:
             self._look_up(top, [name])
         finally:
             with recorder.lock:
-                tree.ungraft(parent, name)
+                tree.detach_root(parent, name)
 
     def _look_up(self, top: str, names: Sequence[bytes]) -> bool:
         path, is_ours = top or self._recorder.path, self._recorder.kernel.serves

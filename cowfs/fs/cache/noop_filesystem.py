@@ -26,7 +26,7 @@ def _phantom_attributes(phantom: Node) -> os.stat_result:
     return os.stat_result(fields, {**times, "st_blocks": 0, "st_blksize": 4096, "st_rdev": 0})
 
 
-class Charade(Passthrough):
+class NoopFilesystem(Passthrough):
     def __init__(self, recorder: Recorder, watcher: Watcher) -> None:
         super().__init__(recorder, watcher)
         self.thread = -1

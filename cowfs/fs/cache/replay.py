@@ -17,7 +17,7 @@ from cowfs.capture.kernel import Touched
 from cowfs.capture.recorder import Recorder
 from cowfs.fs.cache.invalidate import Invalidator
 from cowfs.fs.cache.moved_directories import holding_mounts
-from cowfs.fs.cache.noop_filesystem import Charade
+from cowfs.fs.cache.noop_filesystem import NoopFilesystem
 from cowfs.linux import libc
 from cowfs.linux.isolated import IsolatedThreads
 from cowfs.tree.nodes import Node
@@ -61,10 +61,10 @@ def _open_directory(top: str, names: Sequence[bytes]) -> int:
 
 
 class Replayer:
-    def __init__(self, recorder: Recorder, invalidator: Invalidator, charade: Charade) -> None:
+    def __init__(self, recorder: Recorder, invalidator: Invalidator, noop_filesystem: NoopFilesystem) -> None:
         self._recorder = recorder
         self._invalidator = invalidator
-        self._charade = charade
+        self._noop_filesystem = noop_filesystem
         self._waiting: queue.SimpleQueue[_News | threading.Event] = queue.SimpleQueue()
         # It makes each system call on the mount, and holds the descriptors that those open.
         self._inside = IsolatedThreads(1).call
@@ -93,8 +93,8 @@ class Replayer:
         if isinstance(item, threading.Event):
             item.set()
             return
-        if self._charade.thread < 0:
-            self._charade.play_to(self._inside(threading.get_native_id))
+        if self._noop_filesystem.thread < 0:
+            self._noop_filesystem.play_to(self._inside(threading.get_native_id))
         with self.in_the_mount:
             if self._holds_a_mount(item.change):
                 # Pretending that it is missing would detach the mount.
@@ -129,7 +129,7 @@ class Replayer:
         recorder, tree = self._recorder, self._recorder.tree
         with recorder.lock:
             way = recorder.roots.way_to(change.directory) if change.directory.lookups else None
-            if way is None or change.name in (change.directory.grafts or ()):
+            if way is None or change.name in (change.directory.attached_roots or ()):
                 raise FileNotFoundError
             exists = os.access(change.name, os.F_OK, dir_fd=tree.fd(change.directory), follow_symlinks=False)
         if exists == (change.event == "deleted"):
@@ -144,7 +144,9 @@ class Replayer:
 
     @contextlib.contextmanager
     def _pretending(self, *names: tuple[Touched, Node | None]) -> Iterator[None]:
-        with self._charade.pretending({(change.directory, change.name): node for change, node in names}):
+        with self._noop_filesystem.pretending(
+            {(change.directory, change.name): node for change, node in names}
+        ):
             for change, _ in names:
                 self._invalidator.drop_name(change.directory.id, change.name)
             yield
@@ -164,7 +166,7 @@ class Replayer:
                 tree.forget(node, 1)
 
     def _remove(self, change: Touched, directory: int) -> None:
-        with self._pretending((change, self._charade.phantom(change.node.kind))):
+        with self._pretending((change, self._noop_filesystem.phantom(change.node.kind))):
             remove = os.rmdir if change.node.kind == S_IFDIR else os.unlink
             self._inside(remove, change.name, dir_fd=directory)
 

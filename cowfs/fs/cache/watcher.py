@@ -153,7 +153,7 @@ class Watcher:
         if self._is_shared.get(self._device) or (self._fd < 0 and not self._start_inotify()):
             return -1
         tree = self._tree
-        if tree.grafted and len(self._watched) >= self._share_of_watches:
+        if tree.attached and len(self._watched) >= self._share_of_watches:
             self.why_gaps = "cowfs takes a quarter of the inotify watches (raise fs.inotify.max_user_watches)"
             return -1
         if node.fd >= 0 or node.parent is None:
@@ -430,7 +430,7 @@ class Watcher:
     def _reopen(self, node: Node) -> None:
         """On a shared filesystem, a descriptor may keep old pages, or stay with a path that the file left."""
         for directory, name in (
-            self._tree.names(node) if node.fd >= 0 and node not in self._tree.grafted else ()
+            self._tree.names(node) if node.fd >= 0 and node not in self._tree.attached else ()
         ):
             with contextlib.suppress(OSError):
                 fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self._tree.fd(directory))

@@ -43,7 +43,7 @@ def _entry(node: Node, directory: Node, name: bytes) -> bytes:
     return entry + _ENTRY.pack(node.id, -node.fd, node.stamp, node.generation, node.is_reborn, 0)
 
 
-class Roll:
+class NodeTable:
     """Callers hold the lock."""
 
     def __init__(self, tree: Tree, inherited: int | None = None) -> None:
@@ -210,7 +210,7 @@ class Roll:
         with contextlib.suppress(OSError):
             if was is None or was[0] != stamp_of(tree.stat(directory)):
                 tree.outdated.add(directory)
-                taken = {**(directory.children or {}), **(directory.grafts or {})}
+                taken = {**(directory.children or {}), **(directory.attached_roots or {})}
                 return [name for name in tree.listing(directory) if name not in taken]
         return []
 

@@ -13,7 +13,7 @@ from cowfs.fs.cache.invalidate import Invalidator
 from cowfs.fs.cache.watcher import Watcher
 from cowfs.fs.flocks import FlockMirrors, is_flocked
 from cowfs.fs.handover import unanswered
-from cowfs.fs.handover.node_table import Roll
+from cowfs.fs.handover.node_table import NodeTable
 from cowfs.linux import libc
 from cowfs.linux.threads import inside_the_mount
 from cowfs.tree.nodes import UNCOUNTED
@@ -54,7 +54,7 @@ class Takeover:
         self._in_the_mount = inherited.in_the_mount
         waiting = {door: door.left_waiting(inherited.requests, buffer) for door, buffer in doors.items()}
         in_flight = {name for requests in waiting.values() for name in unanswered.names(requests)}
-        self._roll = Roll(recorder.tree, inherited.descriptors["roll"])
+        self._roll = NodeTable(recorder.tree, inherited.descriptors["roll"])
         self._recalled = self._roll.recall(in_flight, inherited.files, watcher.watch)
         self._answers = [
             each for door in doors for each in door.take_up(waiting[door], inherited.stuck_threads)

@@ -141,7 +141,7 @@ def mark_exchange(body: memoryview, first: Node) -> None:
     body[_EXCHANGE_MARK] = _mark_of(first)
 
 
-class Hindsight:
+class RequestOutcomes:
     """Tells what came of a request that the last daemon had read. Callers hold the lock."""
 
     def __init__(self, fs: Passthrough, tree: Tree) -> None:

@@ -55,7 +55,7 @@ def is_told_of(ref: bytes) -> bool:
     return is_shared(ref) or split_worktree(ref)[1] == b"HEAD"
 
 
-class Narrator:
+class GitEventReader:
     """With `taking_back` it speaks of a restore, and otherwise of the work itself."""
 
     def __init__(self, site: Site, graph: Graph, taking_back: bool) -> None:
@@ -165,7 +165,7 @@ def _events(directory: GitDirectory, deltas: list[Delta], taking_back: bool) -> 
     site = directory.site
     before, after = (directory.sides(deltas, after=side).get(b"objects", True) for side in (False, True))
     objects = Objects(View(directory, {}))
-    narrator = Narrator(site, Graph(objects.read), taking_back)
+    narrator = GitEventReader(site, Graph(objects.read), taking_back)
     if not (before and after):
         yield narrator.whole(exists=bool(after))
         return

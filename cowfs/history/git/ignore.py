@@ -39,8 +39,12 @@ class _Disk:
     def __init__(self, live: Live, workspace: bytes) -> None:
         self._live = live
         root = live.tree.root
-        grafts = {name: node for name, node in (root.grafts or {}).items() if name.startswith(b"..")}
-        self._roots = {os.path.normpath(workspace + b"/" + name): node for name, node in grafts.items()}
+        attached_roots = {
+            name: node for name, node in (root.attached_roots or {}).items() if name.startswith(b"..")
+        }
+        self._roots = {
+            os.path.normpath(workspace + b"/" + name): node for name, node in attached_roots.items()
+        }
         self._roots[workspace] = root
         self._barred = {os.fsencode(each.path) for each in mounts.table() if each.type == FILESYSTEM_TYPE}
 

@@ -441,7 +441,7 @@ class Applier:
         self._note(node.parent or node, node.name or b".", "modified", node)
 
     def _set_directory_time(self, oid: int, mtime: int) -> None:
-        if node := self._live.directory_or_heir(oid):
+        if node := self._live.directory_or_successor(oid):
             with self._lock, contextlib.suppress(OSError):
                 if self._tree.stat(node).st_mtime_ns != mtime:
                     self._editor.set_attributes(self._step, node, mtime=divmod(mtime, _SECOND))

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from stat import S_IFDIR, S_IFREG
 
-from cowfs.capture.batch_restore import Refiller
+from cowfs.capture.batch_restore import BatchRestorer
 from cowfs.capture.intents import Failure, Recreation
 from cowfs.capture.kernel import Touched
 from cowfs.capture.recorder import Recorder
@@ -34,7 +34,7 @@ class Refill:
         with recorder.lock:
             fd = os.dup(recorder.tree.fd(directory, READ))
             path = recorder.tree.path(directory)
-            refiller = Refiller(recorder.store, recorder.gate, self._step, oid, fd, self._mtime_of)
+            refiller = BatchRestorer(recorder.store, recorder.gate, self._step, oid, fd, self._mtime_of)
         try:
             for batch in self._batches(oid, path):
                 with recorder.lock:

@@ -25,7 +25,7 @@ _BACKUP = re.compile(rb"~|\.(bak|backup|orig|old|save|~\d+~)|___jb_old___", re.I
 OTHER_USER = "it belongs to another user"
 
 
-class Judge:
+class ConflictCheck:
     def __init__(self, reader: Reader, policy: Policy, options: Options, plan: Plan) -> None:
         self._reader = reader
         self._live = reader.live
@@ -66,7 +66,7 @@ class Judge:
             if action:
                 self.check_allowed(action)
                 if action.current and delta.new:
-                    action.is_heir = not self._is_object(action.current, delta.new.version.oid)
+                    action.is_successor = not self._is_object(action.current, delta.new.version.oid)
             return action
         except Unavailable as reason:
             self._plan.failures.append((delta.path, str(reason)))

@@ -6,11 +6,11 @@ from stat import S_IFDIR
 from cowfs.history.git.ignore import Ignores
 from cowfs.history.net_changes import Delta
 from cowfs.restore.plan import Plan
-from cowfs.restore.units.unit import Bench
+from cowfs.restore.units.unit import PlanContext
 
 
 def leave_ignored_conflicts(
-    bench: Bench, deltas: Sequence[Delta], locked: Container[bytes], plan: Plan
+    bench: PlanContext, deltas: Sequence[Delta], locked: Container[bytes], plan: Plan
 ) -> None:
     """Moves those conflicts to `plan.left`. `deltas` are the ones that belong to no unit."""
     if not plan.conflicts or not bench.around.workspace:

@@ -135,7 +135,7 @@ def replace_files_in_use(reader: Reader, users: Users, plan: Plan, is_forced: bo
 def _replace_other_names(reader: Reader, model: Action, file: Entry, plan: Plan) -> None:
     """A file's other hard links follow when it is rewritten, but not when it is replaced."""
     live, root = reader.live, reader.live.tree.root
-    top = (root.grafts or {}).get(live.tree.split(model.path)[0], root)
+    top = (root.attached_roots or {}).get(live.tree.split(model.path)[0], root)
     planned = {(each.parent, each.name) for action in plan.actions for each in _entries(action)}
     names = list(islice((each for each in live.walk(top) if each.node is file.node), file.info.st_nlink))
     for entry in names:

@@ -19,14 +19,14 @@ from cowfs.history.unit_locations import Survey
 from cowfs.history.versions import Version, before
 from cowfs.restore.plan import Action, Folder, Options, Plan, Problem
 from cowfs.restore.planning.caches import Caches
-from cowfs.restore.planning.conflicts import OTHER_USER, Judge
+from cowfs.restore.planning.conflicts import OTHER_USER, ConflictCheck
 from cowfs.restore.planning.ignored import leave_ignored_conflicts
 from cowfs.restore.planning.in_use import name_lock_holders, replace_files_in_use, without_locked_files
 from cowfs.restore.planning.mount_points import MountPoints
 from cowfs.restore.units import dvc
 from cowfs.restore.units.dependency_trees import plan_dependency_trees
 from cowfs.restore.units.grouping import plan_units, without_split_units
-from cowfs.restore.units.unit import Bench, Surroundings, Unit
+from cowfs.restore.units.unit import PlanContext, Surroundings, Unit
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change, Meta
 from cowfs.tree.nodes import Node
@@ -47,7 +47,7 @@ def make_plan(
 ) -> Plan:
     """Plans to take back `deltas`, a part of `everything`. With no `kept`, units are files like any."""
     plan = Plan()
-    judge = Judge(reader, policy, options, plan)
+    judge = ConflictCheck(reader, policy, options, plan)
     around = around or Surroundings()
     kept = cache(kept) if kept else None
     rebuildable = Rebuildable(reader, around.changes)
@@ -55,13 +55,13 @@ def make_plan(
     actions: list[Action] = []
     units: list[Unit] = []
     loose = deltas
-    bench = Bench(reader, policy, options, Survey(reader, everything), around) if kept else None
+    bench = PlanContext(reader, policy, options, Survey(reader, everything), around) if kept else None
     if bench and kept:
         units, actions, loose = plan_units(bench, deltas, kept, plan)
         loose = dvc.keeping_objects(bench, loose, kept, plan)
         trees, installs, loose = plan_dependency_trees(bench, rebuildable, loose, kept, plan)
         units, actions = [*units, *trees], [*actions, *installs]
-    unforced = Judge(reader, policy, replace(options, merge=False), plan)
+    unforced = ConflictCheck(reader, policy, replace(options, merge=False), plan)
     for delta in loose:
         if delta.kind:
             is_cached = kept and (options.force or options.merge) and caches.holding(delta.path)
@@ -110,7 +110,7 @@ def _one_for_each_name(actions: list[Action], plan: Plan) -> list[Action]:
     """After `mv a b`, the changes to both lead to `b`. It is `a` that stands there."""
     claimed: set[Spot] = set()
     dropped: set[Action] = set()
-    for action in sorted(actions, key=attrgetter("is_heir")):
+    for action in sorted(actions, key=attrgetter("is_successor")):
         if entry := action.current:
             if (entry.parent, entry.name) in claimed:
                 dropped.add(action)
@@ -124,7 +124,7 @@ class _Layout:
     def __init__(
         self,
         reader: Reader,
-        judge: Judge,
+        judge: ConflictCheck,
         options: Options,
         actions: list[Action],
         successors: dict[int, int],
@@ -393,7 +393,7 @@ def _find_other_names(reader: Reader, actions: list[Action]) -> None:
     if not sought:
         return
     tree = reader.live.tree
-    further = tree.root.grafts or {}
+    further = tree.root.attached_roots or {}
     tops = {further.get(tree.split(action.path)[0], tree.root) for each in sought.values() for action in each}
     for entry in chain.from_iterable(map(reader.live.walk, tops)):
         info = entry.info

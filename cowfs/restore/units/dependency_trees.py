@@ -14,7 +14,7 @@ from cowfs.history.net_changes import Delta
 from cowfs.history.reader import is_under
 from cowfs.history.rebuildable import Rebuildable
 from cowfs.restore.plan import Action, Plan, Problem
-from cowfs.restore.units.unit import Bench, Unit
+from cowfs.restore.units.unit import PlanContext, Unit
 from cowfs.store.records import Change
 
 # What merely using the packages writes into a tree.
@@ -22,7 +22,7 @@ _BY_PRODUCTS = frozenset(b"__pycache__ .cache .vite .vite-temp .tmp .lock".split
 
 
 def plan_dependency_trees(
-    bench: Bench,
+    bench: PlanContext,
     rebuildable: Rebuildable,
     deltas: Sequence[Delta],
     kept: Callable[[], list[Change]],
@@ -52,7 +52,7 @@ def plan_dependency_trees(
     return list(trees.values()), actions, loose
 
 
-def _tree_of(bench: Bench, rebuildable: Rebuildable, delta: Delta) -> bytes | None:
+def _tree_of(bench: PlanContext, rebuildable: Rebuildable, delta: Delta) -> bytes | None:
     """None also for a file that was moved into a tree or out of one, and for a tree that was moved whole."""
     found = {
         rebuildable.dependency_tree_of(bench.survey.path(side.place), side.version.kind == S_IFDIR)
@@ -62,7 +62,9 @@ def _tree_of(bench: Bench, rebuildable: Rebuildable, delta: Delta) -> bytes | No
     return found.pop() if len(found) == 1 else None
 
 
-def _by_tree(bench: Bench, rebuildable: Rebuildable, changes: Sequence[Change]) -> dict[bytes, list[Change]]:
+def _by_tree(
+    bench: PlanContext, rebuildable: Rebuildable, changes: Sequence[Change]
+) -> dict[bytes, list[Change]]:
     """For each tree, all the changes of every file that was ever in it."""
     visited: defaultdict[int, set[bytes]] = defaultdict(set)
     for change in changes:
@@ -77,7 +79,7 @@ def _by_tree(bench: Bench, rebuildable: Rebuildable, changes: Sequence[Change]) 
 
 
 class DependencyTree(Unit):
-    def __init__(self, bench: Bench, path: bytes) -> None:
+    def __init__(self, bench: PlanContext, path: bytes) -> None:
         super().__init__(bench, path)
         self._obstacle: Problem | None = None
         self._touched: set[bytes] = set()  # the paths of the actions that were planned

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from cowfs import units
 from cowfs.history.net_changes import Delta, Side
 from cowfs.restore.plan import Plan
-from cowfs.restore.units.unit import Bench
+from cowfs.restore.units.unit import PlanContext
 from cowfs.store.records import Change
 
 # DVC 3 keeps objects in `files/md5`, and earlier versions directly in `cache`. Directories match too.
@@ -23,7 +23,7 @@ def _project_of(side: Side | None) -> bytes | None:
 
 
 def keeping_objects(
-    bench: Bench, deltas: Sequence[Delta], kept: Callable[[], list[Change]], plan: Plan
+    bench: PlanContext, deltas: Sequence[Delta], kept: Callable[[], list[Change]], plan: Plan
 ) -> Sequence[Delta]:
     """`deltas` without those that would take an object out of a cache. Plan git first."""
     arrivals: defaultdict[bytes, list[Delta]] = defaultdict(list)
@@ -47,7 +47,7 @@ def keeping_objects(
     return [*(delta for delta in deltas if delta not in staying), *copies] if staying else deltas
 
 
-def _may_be_committed(bench: Bench, kept: Callable[[], list[Change]]) -> bool:
+def _may_be_committed(bench: PlanContext, kept: Callable[[], list[Change]]) -> bool:
     """For a project that the work itself began: whether any commit outlasts the restore."""
     places = (place for change in kept() for place in bench.survey.places(change))
     tops = map(bench.survey.top_of, places)

@@ -10,13 +10,13 @@ from cowfs.history.unit_locations import Markers, Site
 from cowfs.restore.plan import Action, Plan, Problem
 from cowfs.restore.units.git import outside
 from cowfs.restore.units.git.repository import Repository
-from cowfs.restore.units.unit import Bench, Unit
+from cowfs.restore.units.unit import PlanContext, Unit
 from cowfs.restore.units.whole import Part, Whole
 from cowfs.store.records import Change, Place
 
 
 def plan_units(
-    bench: Bench, deltas: Sequence[Delta], kept: Callable[[], list[Change]], plan: Plan
+    bench: PlanContext, deltas: Sequence[Delta], kept: Callable[[], list[Change]], plan: Plan
 ) -> tuple[list[Unit], list[Action], Sequence[Delta]]:
     """The units that `deltas` touch, the actions for them, and the deltas that belong to none."""
     division = _Division(bench)
@@ -52,7 +52,7 @@ def without_split_units(
 
 
 class _Division:
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, bench: PlanContext) -> None:
         self._bench = bench
         self._survey = survey = bench.survey
         self._tops: dict[Site, Unit] = {}

@@ -10,7 +10,7 @@ from cowfs.history.reader import Reader, is_under
 from cowfs.history.unit_locations import Survey
 from cowfs.history.versions import same_attributes
 from cowfs.restore.plan import Action, Options, Plan, Problem
-from cowfs.restore.planning.conflicts import Judge
+from cowfs.restore.planning.conflicts import ConflictCheck
 from cowfs.restore.planning.in_use import Users
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change, Turn
@@ -29,7 +29,7 @@ class Surroundings:
     is_mount: Callable[[int], bool] = lambda device: False  # also true for the mounts of further roots
 
 
-class Bench:
+class PlanContext:
     """What the units of one plan share."""
 
     def __init__(
@@ -45,8 +45,8 @@ class Bench:
         self.keeps_commits = False  # some ref that the work moved stays where it is
         self.held_back: set[bytes] = set()  # units that were to go back, and cannot
 
-    def judge(self, findings: Plan, merge: bool = False) -> Judge:
-        return Judge(self.reader, self.policy, replace(self.options, merge=merge), findings)
+    def judge(self, findings: Plan, merge: bool = False) -> ConflictCheck:
+        return ConflictCheck(self.reader, self.policy, replace(self.options, merge=merge), findings)
 
     @cached_property
     def span(self) -> tuple[int, int]:
@@ -78,7 +78,7 @@ class Bench:
 
 
 class Unit:
-    def __init__(self, bench: Bench, path: bytes) -> None:
+    def __init__(self, bench: PlanContext, path: bytes) -> None:
         self.bench = bench
         self.path = path
         self.deltas: list[Delta] = []  # all that the work did to it, whatever was asked for

@@ -18,7 +18,7 @@ from cowfs.linux import holders
 from cowfs.restore.plan import Action, Plan
 from cowfs.restore.planning.in_use import file_of
 from cowfs.restore.units.servers import servers_of
-from cowfs.restore.units.unit import Bench, Unit
+from cowfs.restore.units.unit import PlanContext, Unit
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change, meta_of
 
@@ -35,7 +35,7 @@ class Part(NamedTuple):
 
 
 class Whole(Unit):
-    def __init__(self, bench: Bench, part: Part) -> None:
+    def __init__(self, bench: PlanContext, part: Part) -> None:
         super().__init__(bench, part.site.path_of(part.main) if part.main else part.site.path)
         self.parts = [part]
         self.kind = part.kind

@@ -93,8 +93,8 @@ def _callers_pipe(peer: Peer, descriptor: int) -> int:
 def _all_but_chunks(workspace: Workspace, output_inode: int) -> Iterator[file_format.Frame]:
     store, tables = workspace.store, workspace.store.tables
     with workspace.lock:
-        workspace.ledger.end_unmarked()
-        workspace.ledger.publish()
+        workspace.open_turns.end_unmarked()
+        workspace.open_turns.publish()
     fold_everything(workspace, "all")  # What came since the first time, which held nobody up.
     if store.held.files:
         message = f"the disk under the store {store.directory} is too full to pack its deleted files"
@@ -120,7 +120,7 @@ def _files(workspace: Workspace) -> Iterator[file_format.File]:
         yield survey.describe(b"", names, node)
     for root in workspace.recorder.roots.paths():
         if oid := workspace.store.id_at(name_key((ROOT, root))):
-            for names, node in survey.known((tree.root.grafts or {})[root], oid, []):
+            for names, node in survey.known((tree.root.attached_roots or {})[root], oid, []):
                 yield survey.describe(root, names, node)
 
 

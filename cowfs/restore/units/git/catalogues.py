@@ -5,7 +5,7 @@ from cowfs.git.objects import is_intact
 from cowfs.history.git.views import GitDirectory, Timeline, View
 from cowfs.history.net_changes import Delta
 from cowfs.restore.units.git.files import Editing
-from cowfs.restore.units.git.objects import Stock
+from cowfs.restore.units.git.objects import ObjectCheck
 from cowfs.restore.units.git.selection import Selection
 
 _IRREPLACEABLE = (b"shallow", b"info/grafts", b"/alternates")
@@ -13,7 +13,7 @@ _WITHOUT_CHECKSUM = (*_IRREPLACEABLE, b"/packs", b"-chain")
 
 
 def going_back(
-    directory: GitDirectory, timeline: Timeline, editing: Editing, stock: Stock, selection: Selection
+    directory: GitDirectory, timeline: Timeline, editing: Editing, stock: ObjectCheck, selection: Selection
 ) -> list[Delta]:
     """All of them, where no later work depends on them. Otherwise only those that were lost or damaged."""
     files = editing.by_role[Role.CATALOGUE]

@@ -14,17 +14,17 @@ from cowfs.history.versions import Version
 from cowfs.restore.plan import Action
 from cowfs.restore.units.git import outside
 from cowfs.restore.units.git.files import Editing
-from cowfs.restore.units.git.objects import Stock
-from cowfs.restore.units.git.refs import Tribunal
+from cowfs.restore.units.git.objects import ObjectCheck
+from cowfs.restore.units.git.refs import RefPlanner
 from cowfs.restore.units.git.selection import Selection
-from cowfs.restore.units.unit import Bench
+from cowfs.restore.units.unit import PlanContext
 
 
 class Checkout:
     """`prefix` is "" for the main work tree, and `worktrees/NAME/` for a linked one."""
 
     def __init__(
-        self, bench: Bench, directory: GitDirectory, timeline: Timeline, editing: Editing, prefix: bytes
+        self, bench: PlanContext, directory: GitDirectory, timeline: Timeline, editing: Editing, prefix: bytes
     ) -> None:
         self._bench = bench
         self._directory = directory
@@ -54,13 +54,13 @@ class Checkout:
     def branch(self) -> bytes | None:
         return target_of(self._timeline.now.get(self.head))
 
-    def branches(self, tribunal: Tribunal) -> list[bytes]:
+    def branches(self, ref_planner: RefPlanner) -> list[bytes]:
         """The one that it is on, and the one that it would be on."""
-        return list(filter(None, {self.branch, target_of(tribunal.wanted.get(self.head))}))
+        return list(filter(None, {self.branch, target_of(ref_planner.wanted.get(self.head))}))
 
-    def at_stake(self, tribunal: Tribunal) -> list[bytes]:
+    def at_stake(self, ref_planner: RefPlanner) -> list[bytes]:
         """Those of HEAD, the branch and the index that would change."""
-        refs = [ref for ref in (self.head, self.branch) if ref in tribunal.wanted]
+        refs = [ref for ref in (self.head, self.branch) if ref in ref_planner.wanted]
         return [*refs, self._index] if self._index_would_change else refs
 
     @cached_property
@@ -106,10 +106,10 @@ class Checkout:
             return False
         return not self._is_staged_alike(found.version(self._index), self._present_index)
 
-    def is_free(self, tribunal: Tribunal, stock: Stock) -> bool:
-        if not (self.paths or self.at_stake(tribunal) or any(map(self.owns, self._timeline.moves))):
+    def is_free(self, ref_planner: RefPlanner, stock: ObjectCheck) -> bool:
+        if not (self.paths or self.at_stake(ref_planner) or any(map(self.owns, self._timeline.moves))):
             return not self._timeline.was_moved_by_others(self.head)  # Spares reading a large index.
-        if not all(map(tribunal.is_free, (self.head, *self.branches(tribunal)))):
+        if not all(map(ref_planner.is_free, (self.head, *self.branches(ref_planner)))):
             return False
         is_in_the_way = self._index not in self.paths or self._index_would_change
         if is_in_the_way and self.index_has_moved() and not self._was_only_refreshed(stock):
@@ -117,7 +117,7 @@ class Checkout:
         self.index_is_lost = not all(map(stock.has, self.objects_to_stage()))
         return not self.index_is_lost
 
-    def _was_only_refreshed(self, stock: Stock) -> bool:
+    def _was_only_refreshed(self, stock: ObjectCheck) -> bool:
         """Underneath the mount, where what the work left is not known. Then nothing may be staged now."""
         with contextlib.suppress(Unknown):
             self._read(self._later.get(self._index))
@@ -166,24 +166,26 @@ class Checkout:
             action.empties = action.removes and action.file_kind == S_IFDIR
         return actions
 
-    def choose(self, selection: Selection, tribunal: Tribunal) -> None:
+    def choose(self, selection: Selection, ref_planner: RefPlanner) -> None:
         """Asking for any one of the three asks for the others, and for the branch that HEAD returns to."""
-        moving = [ref for ref in (self.branch,) if ref and ref in tribunal.wanted]
+        moving = [ref for ref in (self.branch,) if ref and ref in ref_planner.wanted]
         self.is_chosen = any(map(selection.has_ref, (*self.paths, self.head, *moving)))
         if self.is_chosen:
-            branch = target_of(tribunal.wanted[self.head]) if self.head in tribunal.wanted else self.branch
+            branch = (
+                target_of(ref_planner.wanted[self.head]) if self.head in ref_planner.wanted else self.branch
+            )
             selection.add([self.head, *filter(None, [branch]), *filter(self.owns, self._timeline.moves)])
 
 
 def judge_checkouts(
-    checkouts: list[Checkout], selection: Selection, tribunal: Tribunal, stock: Stock
+    checkouts: list[Checkout], selection: Selection, ref_planner: RefPlanner, stock: ObjectCheck
 ) -> Callable[[bytes], bool]:
     """Settles which go back. Returns the test for a ref that must stay with one that does not."""
     for each in checkouts:
-        each.choose(selection, tribunal)
-        each.goes_back = each.is_chosen and not each.is_in_use_outside and each.is_free(tribunal, stock)
-    held = {each.branch for each in checkouts if not each.goes_back} & tribunal.wanted.keys()
+        each.choose(selection, ref_planner)
+        each.goes_back = each.is_chosen and not each.is_in_use_outside and each.is_free(ref_planner, stock)
+    held = {each.branch for each in checkouts if not each.goes_back} & ref_planner.wanted.keys()
     for each in checkouts:
-        each.goes_back &= held.isdisjoint(each.branches(tribunal))
+        each.goes_back &= held.isdisjoint(each.branches(ref_planner))
     staying = [each for each in checkouts if not each.goes_back]
     return lambda ref: any(ref == each.branch or each.owns(ref) for each in staying)

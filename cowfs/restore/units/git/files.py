@@ -11,7 +11,7 @@ from cowfs.history.net_changes import Delta
 from cowfs.history.unit_locations import Site
 from cowfs.history.versions import Version
 from cowfs.restore.plan import Action, Plan
-from cowfs.restore.units.unit import Bench
+from cowfs.restore.units.unit import PlanContext
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Meta
 
@@ -19,7 +19,7 @@ from cowfs.store.records import Meta
 class Editing:
     """Paths are relative to the git directory. What goes wrong is noted in `findings`."""
 
-    def __init__(self, bench: Bench, directory: GitDirectory, deltas: Iterable[Delta]) -> None:
+    def __init__(self, bench: PlanContext, directory: GitDirectory, deltas: Iterable[Delta]) -> None:
         self._bench = bench
         self._directory = directory
         self.findings = Plan()

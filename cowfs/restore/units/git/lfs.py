@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from cowfs.git.graph import Graph
 from cowfs.git.refs import is_id
-from cowfs.restore.units.git.objects import Stock
+from cowfs.restore.units.git.objects import ObjectCheck
 
 _POINTER = re.compile(rb"version https://\S+\n(?:.*\n)*?oid sha256:([0-9a-f]{64})\n")
 # git-annex commits a symlink to the object or, for an unlocked file, a line with a similar path.
@@ -14,7 +14,7 @@ _LARGEST_POINTER = 1024  # by the specification
 _MOST_COMMITS = 100_000
 
 
-def bring_back(stock: Stock, values: Iterable[bytes | None], staged: Iterable[bytes]) -> None:
+def bring_back(stock: ObjectCheck, values: Iterable[bytes | None], staged: Iterable[bytes]) -> None:
     """`values` are those that refs return to, and `staged` the blobs that return to an index."""
     if not (pruned := stock.pruned_large_files()):
         return

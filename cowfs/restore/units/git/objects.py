@@ -29,7 +29,7 @@ _COMMITS_SAMPLED = 500
 _UNLIMITED = 2**62
 
 
-class Stock:
+class ObjectCheck:
     """The objects that the repository will have, and those that later work pruned but the history holds."""
 
     def __init__(

@@ -16,7 +16,7 @@ from cowfs.linux import served_user
 from cowfs.linux.deadline import within
 from cowfs.locate import find_mount
 from cowfs.restore.plan import Plan
-from cowfs.restore.units.unit import Bench
+from cowfs.restore.units.unit import PlanContext
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import meta_of
 
@@ -29,7 +29,7 @@ _OWN = ("HEAD", "logs/HEAD", "reftable/tables.list")
 _SHARED = ("packed-refs", "refs/heads", "refs/tags", "logs/refs/stash", "reftable/tables.list")
 
 
-def pointed_at(bench: Bench, version: Version | None, directory: bytes) -> str | None:
+def pointed_at(bench: PlanContext, version: Version | None, directory: bytes) -> str | None:
     """The absolute path in a `.git` file, or in a worktree's `gitdir` file, that lies in `directory`."""
     if version is None or version.kind != S_IFREG:
         return None
@@ -43,7 +43,7 @@ def pointed_at(bench: Bench, version: Version | None, directory: bytes) -> str |
     return os.path.normpath(os.path.join(bench.around.workspace, os.fsdecode(directory), path))
 
 
-def leads_to_survivor(bench: Bench, delta: Delta) -> bool:
+def leads_to_survivor(bench: PlanContext, delta: Delta) -> bool:
     """Whether it is a new `.git` file whose git directory stays, and is of no use without it."""
     if not bench.survivors or delta.old or delta.new is None or delta.new.place[1] != b".git":
         return False
@@ -110,7 +110,7 @@ def _change_times(git_directory: str, started: int) -> list[int]:
     return [*times, *(max(second * _SECOND, started) for second in logged if second >= started // _SECOND)]
 
 
-def _git_directories(bench: Bench, sites: Iterable[Site]) -> Iterator[tuple[bytes, str]]:
+def _git_directories(bench: PlanContext, sites: Iterable[Site]) -> Iterator[tuple[bytes, str]]:
     live = bench.reader.live
     for site in sites:
         entry = live.child(site.node, b".git") if site.node and not site.top else None
@@ -126,7 +126,7 @@ def _git_directories(bench: Bench, sites: Iterable[Site]) -> Iterator[tuple[byte
                     break
 
 
-def name_what_stays(bench: Bench, plan: Plan) -> None:
+def name_what_stays(bench: PlanContext, plan: Plan) -> None:
     """A work tree goes back without the commits made in it, if its git directory is not recorded."""
     if not bench.around.workspace or bench.around.paths:
         return

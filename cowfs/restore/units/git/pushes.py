@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 from cowfs.git.refs import is_id
 from cowfs.history.git.views import Run, Timeline
-from cowfs.restore.units.unit import Bench
+from cowfs.restore.units.unit import PlanContext
 
 TRACKING = b"refs/remotes/"
 _LOGGED_BY_PUSH = b"update by push"  # Git never translates it.
 _PUSH_COMMAND = re.compile(r"\bgit\b[^\n;|&]*\spush\b")
 
 
-def pushed_refs(bench: Bench, timeline: Timeline) -> set[bytes]:
+def pushed_refs(bench: PlanContext, timeline: Timeline) -> set[bytes]:
     if not any(ref.startswith(TRACKING) for ref in timeline.moves):
         return set()
     # A restore, whose steps have negative ids, may bring back a reflog that tells of old pushes.

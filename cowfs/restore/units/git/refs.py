@@ -10,10 +10,10 @@ from cowfs.git.graph import Ancestry
 from cowfs.git.layout import is_shared
 from cowfs.git.refs import PACKED, STASH, UNKNOWN, is_id
 from cowfs.git.reftable import Entry
-from cowfs.history.git.events import Narrator, is_told_of, short_name
+from cowfs.history.git.events import GitEventReader, is_told_of, short_name
 from cowfs.history.git.views import Timeline
 from cowfs.protocol import api
-from cowfs.restore.units.git.objects import Stock
+from cowfs.restore.units.git.objects import ObjectCheck
 
 RESCUED = b"refs/cowfs/rescued/"
 _GONE = "cannot go back: git has pruned what it pointed at, and the history does not hold it"
@@ -28,9 +28,9 @@ class Verdicts:
     failures: list[tuple[bytes, str]] = field(default_factory=list)  # by ref
 
 
-class Tribunal:
+class RefPlanner:
     def __init__(
-        self, timeline: Timeline, stock: Stock, is_chosen: Callable[[bytes], bool], pushed: set[bytes]
+        self, timeline: Timeline, stock: ObjectCheck, is_chosen: Callable[[bytes], bool], pushed: set[bytes]
     ) -> None:
         self.pushed = pushed
         self._timeline = timeline
@@ -167,7 +167,7 @@ class Tribunal:
         if value != self._now.get(STASH):
             self.verdicts.update.values[STASH] = value
 
-    def events(self, narrator: Narrator) -> Iterator[api.GitEvent]:
+    def events(self, narrator: GitEventReader) -> Iterator[api.GitEvent]:
         verdicts, now = self.verdicts, self._now
         for ref, value in sorted(verdicts.update.values.items()):
             if is_told_of(ref) and ref != STASH and ref not in verdicts.rescues:

@@ -7,7 +7,7 @@ from functools import cached_property
 from cowfs.git.graph import Graph
 from cowfs.git.layout import Role, role_of, split_worktree
 from cowfs.git.refs import STASH
-from cowfs.history.git.events import Narrator, short_name
+from cowfs.history.git.events import GitEventReader, short_name
 from cowfs.history.git.views import GitDirectory, Timeline
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import is_under
@@ -16,11 +16,11 @@ from cowfs.restore.plan import Action, Plan
 from cowfs.restore.units.git import catalogues, lfs, pushes, settings, shallow
 from cowfs.restore.units.git.checkouts import Checkout, judge_checkouts
 from cowfs.restore.units.git.files import Editing
-from cowfs.restore.units.git.objects import Stock
-from cowfs.restore.units.git.refs import Tribunal
+from cowfs.restore.units.git.objects import ObjectCheck
+from cowfs.restore.units.git.refs import RefPlanner
 from cowfs.restore.units.git.selection import Selection
 from cowfs.restore.units.git.storage import Storage
-from cowfs.restore.units.unit import Bench, Unit
+from cowfs.restore.units.unit import PlanContext, Unit
 
 _LEFT_ALONE = "the repository is left as it is"
 _MAY_HAVE_LOST_A_REF = (
@@ -31,7 +31,7 @@ _NAMES_LISTED = 5
 
 
 class Repository(Unit):
-    def __init__(self, bench: Bench, site: Site) -> None:
+    def __init__(self, bench: PlanContext, site: Site) -> None:
         super().__init__(bench, site.path)
         self._site = site
         self._directory = GitDirectory(bench.reader, bench.survey, site)
@@ -95,7 +95,7 @@ class Repository(Unit):
         return self._site.parent is not None and self._site.parent.path_of(b".jj") in self.bench.held_back
 
     def _tell_of_whole(self, exists: bool) -> None:
-        self._outcome.git.append(Narrator(self._site, Graph(lambda _: None), True).whole(exists))
+        self._outcome.git.append(GitEventReader(self._site, Graph(lambda _: None), True).whole(exists))
 
     def _bring_back_whole(self, plan: Plan) -> list[Action]:
         """Whatever can be had of a deleted repository is better than none, so nothing binds these."""
@@ -137,7 +137,7 @@ class Repository(Unit):
 
     def _take_back_ref_by_ref(self, selection: Selection, plan: Plan) -> list[Action]:
         directory, editing, timeline = self._directory, self._editing, self._timeline
-        stock = Stock(directory, editing, [*self.ours, *self.kept], timeline.now)
+        stock = ObjectCheck(directory, editing, [*self.ours, *self.kept], timeline.now)
         plan.failures += editing.findings.failures
         editing.findings.failures.clear()
         if stock.stay_intact:
@@ -147,8 +147,8 @@ class Repository(Unit):
             return stock.actions
         lists = catalogues.going_back(directory, timeline, editing, stock, selection)
         cuts = self._cut_history(selection, stock, lists)
-        tribunal = Tribunal(timeline, stock, selection.has_ref, pushes.pushed_refs(self.bench, timeline))
-        verdicts = tribunal.decide(judge_checkouts(self._checkouts, selection, tribunal, stock))
+        ref_planner = RefPlanner(timeline, stock, selection.has_ref, pushes.pushed_refs(self.bench, timeline))
+        verdicts = ref_planner.decide(judge_checkouts(self._checkouts, selection, ref_planner, stock))
         stashed = (entry.new for entry in verdicts.update.logs.get(STASH, ()))
         staged = (blob for each in self._checkouts if each.goes_back for blob in each.objects_to_stage())
         lfs.bring_back(stock, [*verdicts.update.values.values(), *stashed], staged)
@@ -160,11 +160,11 @@ class Repository(Unit):
             [action for each in self._checkouts for action in each.actions()] + editing.force(lists) + cuts
         )
         others = editing.if_as_left(delta for _, delta in self._files(selection, Role.OTHER, Role.LOCK))
-        self._sum_up(tribunal, Narrator(self._site, stock.graph, True))
+        self._sum_up(ref_planner, GitEventReader(self._site, stock.graph, True))
         state = self._bind(state, plan, stock.actions)
         return [*state, *others, *stock.actions, *self._settings(selection, is_exact, plan)]
 
-    def _cut_history(self, selection: Selection, stock: Stock, lists: list[Delta]) -> list[Action]:
+    def _cut_history(self, selection: Selection, stock: ObjectCheck, lists: list[Delta]) -> list[Action]:
         """Settles where the history will be shallow. `lists` are the catalogues that go back as they were."""
         directory, editing, name = self._directory, self._editing, shallow.SHALLOW
         returning = directory.sides(lists, after=False)
@@ -212,14 +212,14 @@ class Repository(Unit):
             if not self._editing.later.get(lock) and self._directory.entry(lock):
                 yield self._site.path_of(lock)
 
-    def _sum_up(self, tribunal: Tribunal, narrator: Narrator) -> None:
-        outcome, verdicts = self._outcome, tribunal.verdicts
-        outcome.git += tribunal.events(narrator)
-        staying = dict.fromkeys(ref for ref in verdicts.staying if ref not in tribunal.pushed)
+    def _sum_up(self, ref_planner: RefPlanner, narrator: GitEventReader) -> None:
+        outcome, verdicts = self._outcome, ref_planner.verdicts
+        outcome.git += ref_planner.events(narrator)
+        staying = dict.fromkeys(ref for ref in verdicts.staying if ref not in ref_planner.pushed)
         self.bench.keeps_commits |= bool(verdicts.staying)
-        self._tell_of_remotes(tribunal)
+        self._tell_of_remotes(ref_planner)
         for each in self._checkouts:
-            at_stake = each.at_stake(tribunal) if each.is_chosen else []
+            at_stake = each.at_stake(ref_planner) if each.is_chosen else []
             if each.is_new and not each.goes_back:
                 self.bench.survivors.add(each.path)
             if reason := each.what_stays_outside(bool(at_stake)):
@@ -241,13 +241,15 @@ class Repository(Unit):
             if event["kind"] == "rescued":
                 ref, _ = verdicts.rescues[os.fsencode(event["ref"])]
                 reason = f"later work holds this name; `{event['command']}` gives you the dropped commits"
-                outcome.left += [(self._site.path_of(ref), reason)] * (ref not in tribunal.pushed)
+                outcome.left += [(self._site.path_of(ref), reason)] * (ref not in ref_planner.pushed)
 
-    def _tell_of_remotes(self, tribunal: Tribunal) -> None:
-        outcome, verdicts = self._outcome, tribunal.verdicts
+    def _tell_of_remotes(self, ref_planner: RefPlanner) -> None:
+        outcome, verdicts = self._outcome, ref_planner.verdicts
         for ref in verdicts.staying:
-            if ref in tribunal.pushed:
-                outcome.left.append((self._site.path_of(ref), pushes.why_it_stays(ref, tribunal.wanted[ref])))
+            if ref in ref_planner.pushed:
+                outcome.left.append(
+                    (self._site.path_of(ref), pushes.why_it_stays(ref, ref_planner.wanted[ref]))
+                )
         now = self._timeline.now
         returning = [
             ref for ref in verdicts.update.values if ref.startswith(pushes.TRACKING) and not now.get(ref)

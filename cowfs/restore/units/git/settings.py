@@ -9,7 +9,7 @@ from cowfs.history.net_changes import Delta
 from cowfs.history.versions import Version
 from cowfs.restore.plan import Action, Plan
 from cowfs.restore.units.git.files import Editing
-from cowfs.restore.units.unit import Bench
+from cowfs.restore.units.unit import PlanContext
 
 CONFIG = b"config"
 
@@ -39,7 +39,11 @@ def _merged(directory: GitDirectory, editing: Editing, delta: Delta) -> list[Act
 
 
 def take_back(
-    bench: Bench, directory: GitDirectory, editing: Editing, files: Iterable[tuple[bytes, Delta]], plan: Plan
+    bench: PlanContext,
+    directory: GitDirectory,
+    editing: Editing,
+    files: Iterable[tuple[bytes, Delta]],
+    plan: Plan,
 ) -> list[Action]:
     actions: list[Action] = []
     judge = bench.judge(plan, bench.options.merge)

@@ -13,7 +13,7 @@ from cowfs.history.git.views import GitDirectory, Timeline, View
 from cowfs.history.versions import Version
 from cowfs.restore.plan import Action, Plan
 from cowfs.restore.units.git.files import Editing
-from cowfs.restore.units.git.objects import Stock
+from cowfs.restore.units.git.objects import ObjectCheck
 
 SHALLOW = b"shallow"
 _LONGEST_SEARCH = 100_000  # commits
@@ -31,7 +31,7 @@ def present_entries(directory: GitDirectory, version: Version | None) -> set[byt
 
 
 def take_back(
-    directory: GitDirectory, timeline: Timeline, editing: Editing, stock: Stock, outcome: Plan
+    directory: GitDirectory, timeline: Timeline, editing: Editing, stock: ObjectCheck, outcome: Plan
 ) -> list[Action]:
     """Also tells `stock` where the history will be cut."""
     path, present = directory.site.path_of(SHALLOW), present_entries(directory, directory.present(SHALLOW))

@@ -92,7 +92,7 @@ def test_roots_outlive_the_daemon(ws, lib):
 
 def test_only_the_command_sees_a_root_added_to_a_live_mount(ws, lib):
     ws.mount()
-    script = f"mountpoint -q ../lib; ! grep -q ' {lib} ' /proc/{os.getpid()}/mountinfo; rm ../lib/f"
+    script = f"mountpoint -q ../lib; ! grep -q ' {lib} ' /proc/{os.getpid()}/mountinfo || exit 1; rm ../lib/f"
     assert "no effect" not in run(ws, script, "--also", lib).stderr
     assert paths(done(ws.client.undo())) == ["../lib/f"]
 
@@ -105,7 +105,7 @@ def test_a_root_may_hold_the_workspace(ws, mounted):
     before = manifest(top)
     if mounted:
         ws.cowfs("mount", project, "--also", top)
-    script = f"! mv {top}/src {top}/x; ls -lR {top}; rm -rf {top}/* || true"
+    script = f"! mv {top}/src {top}/x || exit 1; ls -lR {top}; rm -rf {top}/* || true"
     ws.cowfs("-C", project, "run", "--also", top, "--", "bash", "-ec", script)
     changed = paths(ws.json(f"-C {project} show"))
     assert changed == ["../../rc", "../other", "../other/f", "f"]

@@ -56,7 +56,7 @@ def test_every_route_is_refused_and_the_person_may_take_it(both):
 
 def test_a_directory_cannot_be_moved_to_where_its_files_would_be_protected(ws):
     ws.sh("mkdir planted; echo p >planted/app.yml")
-    ws.mount("--protect", "config/app.yml").turn("! mv planted config; mv planted other")
+    ws.mount("--protect", "config/app.yml").turn("! mv planted config || exit 1; mv planted other")
     assert os.listdir(ws.path) == ["other"]
 
 
@@ -75,7 +75,7 @@ def test_a_descriptor_or_mapping_from_before_the_turn_is_no_way_in(ws):
 def test_refusals_are_shown_and_the_model_is_told_why(ws):
     protected(ws)
     with ws.client.turn(), ws.client.step("bash") as step:
-        ws.sh("! rm .env; ! rm .env; ! echo x >>data/d; echo fine >other")
+        ws.sh("! rm .env || exit 1; ! rm .env || exit 1; ! echo x >>data/d || exit 1; echo fine >other")
     shown = ws.client.show(1)
     assert [(each["path"], each["operation"], each["count"]) for each in shown["refused"]] == [
         (".env", "remove", 2),

@@ -216,7 +216,7 @@ def test_protection_and_further_roots_hold_though_the_command_ends_its_turn(proj
     project.sh("chmod 777 . $OUT; chmod 666 b")
     end = '{"jsonrpc": "2.0", "id": 1, "method": "end", "params": {"ref": "1"}}'
     script = f"""
-        set -e; ! echo x >b; echo n >{project.out}/n; ! mv b c
+        set -e; ! echo x >b || exit 1; echo n >{project.out}/n; ! mv b c || exit 1
         socket=$(echo /run/cowfs-*/socket)
         /usr/bin/python3 -c 'import socket, sys
 s = socket.socket(socket.AF_UNIX); s.connect(sys.argv[1])

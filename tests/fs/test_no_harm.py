@@ -18,7 +18,8 @@ def test_a_database_that_is_open_underneath_keeps_its_log(both):
         app.executescript("pragma journal_mode=wal; create table t(x); insert into t values (1)")
         flags = [] if both.accelerated else ["--no-accelerator"]
         script = (
-            "! sqlite3 db 'insert into t values (9)'; ! rm db-wal; ! mv db x; ! touch db-journal; touch other"
+            "! sqlite3 db 'insert into t values (9)' || exit 1; ! rm db-wal || exit 1; "
+            "! mv db x || exit 1; ! touch db-journal || exit 1; touch other"
         )
         said = both.cowfs("run", *flags, "--", "bash", "-ec", script).stderr
         assert f"process {os.getpid()}" in said
@@ -35,7 +36,7 @@ def test_a_database_that_is_open_underneath_keeps_its_log(both):
 
 def test_an_lmdb_environment_that_is_open_underneath_is_left_alone(ws):
     with lmdb.open(str(ws / "env")):
-        ws.mount().turn("! truncate -s 0 env/data.mdb; ! rm env/data.mdb")
+        ws.mount().turn("! truncate -s 0 env/data.mdb || exit 1; ! rm env/data.mdb")
         assert {each["cause"] for each in ws.client.show(1)["refused"]} == {"locked"}
     ws.turn("rm -r env")
 

@@ -14,7 +14,7 @@ from itertools import islice
 from cowfs.client import Client
 from cowfs.fs.past_server import PastServer, serve
 from cowfs.linux import libc
-from cowfs.past.state import State
+from cowfs.past.state import PastState
 
 
 def main() -> None:
@@ -22,7 +22,7 @@ def main() -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     job = json.load(sys.stdin)
-    state = State(Client(job["directory"], store=job["store"]), job["state"])
+    state = PastState(Client(job["directory"], store=job["store"]), job["state"])
     with socket.socket(fileno=int(sys.argv[1])) as channel:
         message, devices, _, _ = socket.recv_fds(channel, 1, 1)
     told = 0

@@ -13,7 +13,7 @@ import trio
 from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FileNameT, FUSEError, InodeT, RequestContext
 
 from cowfs.errors import CowfsError
-from cowfs.past.state import Entry, Stat, State, joined
+from cowfs.past.state import PastFile, PastState, Stat, joined
 
 _FOREVER = 10**9
 _SPARE_IDS = 2**62
@@ -22,7 +22,7 @@ _OVERLAYS_OWN = (b"trusted.overlay.", b"user.overlay.")
 
 
 class _Handle:
-    def __init__(self, entry: Entry, fd: int | None) -> None:
+    def __init__(self, entry: PastFile, fd: int | None) -> None:
         self.entry, self.fd = entry, fd
         self.window = range(0)  # of the bytes that `blocks` hold, with zeros between them
         self.blocks: list[tuple[int, bytes]] = []
@@ -33,17 +33,17 @@ class PastServer(pyfuse3.Operations):
 
     supports_dot_lookup = False
 
-    def __init__(self, state: State, is_all_mine: bool, on_gap: Callable[[], None]) -> None:
+    def __init__(self, state: PastState, is_all_mine: bool, on_gap: Callable[[], None]) -> None:
         self._state, self._on_gap = state, on_gap
         # A user namespace has a number for one user, and overlayfs copies up no file of any other.
         self._owner = (os.geteuid(), os.getegid()) if is_all_mine else None
         self._entries = {
-            pyfuse3.ROOT_INODE: Entry(b"", Stat(S_IFDIR | 0o755, 1, 2, 0, 0, 0, 0, 0, 0, 0), None)
+            pyfuse3.ROOT_INODE: PastFile(b"", Stat(S_IFDIR | 0o755, 1, 2, 0, 0, 0, 0, 0, 0, 0), None)
         }
         self._ids: dict[object, InodeT] = {}
         self._numbers = itertools.count(_SPARE_IDS)
         self._files: dict[int, _Handle] = {}
-        self._listings: dict[int, list[Entry]] = {}
+        self._listings: dict[int, list[PastFile]] = {}
 
     @contextmanager
     def _about(self, path: bytes) -> Iterator[None]:
@@ -57,7 +57,7 @@ class PastServer(pyfuse3.Operations):
             if len(self._state.gaps) != known:
                 self._on_gap()
 
-    def _attributes(self, entry: Entry) -> EntryAttributes:
+    def _attributes(self, entry: PastFile) -> EntryAttributes:
         """The real inode number wherever it is free: git would read every file that had another."""
         info = entry.info
         key = entry.identity if info.st_nlink > 1 and not S_ISDIR(info.st_mode) else entry.path

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from cowfs.errors import CowfsError
 from cowfs.past import execute
 from cowfs.past.exec_child import NO_SUCH_DIRECTORY
-from cowfs.past.state import State
+from cowfs.past.state import PastState
 from cowfs.protocol import past_results
 
 Ref = int | str
@@ -21,7 +21,7 @@ class _Search:
         self._client, self._command, self._on_trial = client, command, on_trial
         self.trials: list[past_results.Trial] = []
 
-    def test(self, state: State, label: str, left: int) -> past_results.Trial:
+    def test(self, state: PastState, label: str, left: int) -> past_results.Trial:
         title = state.description["title"]
         trial: past_results.Trial = {
             "state": title,
@@ -55,7 +55,7 @@ class _Search:
         good, bad = _START, len(steps) - 1
         while untested := [index for index in range(good + 1, bad) if index not in tested]:
             index = min(untested, key=lambda each: abs(2 * each - good - bad))
-            with State.of(self._client, steps[index]["ref"], after=True) as state:
+            with PastState.of(self._client, steps[index]["ref"], after=True) as state:
                 trial = tested[index] = self.test(state, steps[index]["label"], bad - good)
             good = index if trial["verdict"] == "good" else good
             bad = index if trial["verdict"] == "bad" else bad
@@ -71,7 +71,7 @@ def bisect(
 ) -> past_results.Bisected:
     search = _Search(client, command, on_trial)
     # The newer end is opened first, so that steps made from now on are no part of the search.
-    with State.of(client, bad, after=True) as newest:
+    with PastState.of(client, bad, after=True) as newest:
         ends = {"good": good, "bad": bad}
         steps: list[past_results.Candidate] = client.call("state.between", ends)["steps"]
         steps = [step for step in steps if step["first"] < newest.description["view"]["point"]]
@@ -80,7 +80,7 @@ def bisect(
                 "no_steps", "no step changed anything between those states", "`cowfs log` lists them"
             )
         first = min(steps, key=lambda step: step["first"])["ref"]
-        with State.of(client, first if good is None else good, after=good is not None) as oldest:
+        with PastState.of(client, first if good is None else good, after=good is not None) as oldest:
             tested = {len(steps) - 1: _require(search.test(newest, "", len(steps)), "bad")}
             tested[_START] = _require(search.test(oldest, "", len(steps)), "good")
             last_good, first_bad = search.narrow(steps, tested)

@@ -10,7 +10,7 @@ from itertools import filterfalse, groupby
 from stat import S_IMODE, S_ISDIR, S_ISGID, S_ISLNK, S_ISREG, S_ISUID
 
 from cowfs.errors import CowfsError
-from cowfs.past.state import Entry, State, read_xattrs
+from cowfs.past.state import PastFile, PastState, read_xattrs
 from cowfs.protocol import past_results
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -31,7 +31,7 @@ def checkout(
     on_progress: Callable[[int, int], None] | None = None,
 ) -> past_results.Checkout:
     _require_empty(directory)
-    with State.of(client, ref, after) as state:
+    with PastState.of(client, ref, after) as state:
         roots = state.description["roots"] if further_roots else state.description["roots"][:1]
         top = os.path.commonpath([root["path"] for root in roots])
         places = {os.path.relpath(root["path"], top): os.fsencode(root["name"]) for root in roots}
@@ -58,7 +58,7 @@ def checkout(
         }
 
 
-def _inside(state: State, directory: str) -> tuple[bytes, str | None]:
+def _inside(state: PastState, directory: str) -> tuple[bytes, str | None]:
     """The first directory that the checkout makes or fills, and the one above if that is as it was so far.
 
     In a workspace that is not mounted, nothing records that these changes are newer than the state.
@@ -85,21 +85,21 @@ def _require_empty(directory: str) -> None:
 class _Writer:
     """Goes on with what is settled, and asks the service about the rest in batches."""
 
-    def __init__(self, state: State, ours: bytes, progress: Callable[[int, int], None]) -> None:
+    def __init__(self, state: PastState, ours: bytes, progress: Callable[[int, int], None]) -> None:
         self._state, self._ours, self._progress = state, ours, progress
         self.count = 0
         self.at = b""
         self._owner = (os.geteuid(), os.getegid())
         self._clones = True
 
-    def write(self, root: Entry, target: str) -> None:
+    def write(self, root: PastFile, target: str) -> None:
         os.makedirs(target, exist_ok=True)
         self._lead = len(root.path) + bool(root.path)
         self._first_names: dict[tuple[int, int, int], bytes] = {}
-        self._links: list[Entry] = []
-        self._unread: list[Entry] = []
+        self._links: list[PastFile] = []
+        self._unread: list[PastFile] = []
         self._unlisted = [root]
-        self._unfinished: list[Entry] = []  # each after the one above it
+        self._unfinished: list[PastFile] = []  # each after the one above it
         self._top = os.open(target, os.O_RDONLY | os.O_DIRECTORY)
         try:
             self._own = os.fstat(self._top)
@@ -125,7 +125,7 @@ class _Writer:
                 self._write_from_the_service()
         self._write_from_the_service()
 
-    def _is_ours(self, entry: Entry) -> bool:
+    def _is_ours(self, entry: PastFile) -> bool:
         return entry.path == self._ours and bool(entry.doubt)
 
     def _open(self, path: bytes) -> int:
@@ -140,7 +140,7 @@ class _Writer:
         finally:
             os.close(fd)
 
-    def _fill(self, directory: Entry) -> list[bytes]:
+    def _fill(self, directory: PastFile) -> list[bytes]:
         """Writes what is settled in it, and returns the paths to ask about."""
         target = self._open(directory.path)
         source = self._state.open_live(directory)
@@ -162,18 +162,18 @@ class _Writer:
             if source is not None:
                 os.close(source)
 
-    def _stays_ours(self, directory: Entry) -> bool:
+    def _stays_ours(self, directory: PastFile) -> bool:
         """Once finished, it still lets this process through, and lets nobody else swap a name in it."""
         info = directory.info
         return info.st_mode & 0o722 == 0o700 and info.st_uid == self._owner[0] and not directory.xattrs
 
-    def _write_all(self, entries: Iterable[Entry], target: int, source: int | None) -> None:
+    def _write_all(self, entries: Iterable[PastFile], target: int, source: int | None) -> None:
         for entry in entries:
             self.at = entry.path
             self._write_one(entry, target, entry.path.rpartition(b"/")[2], source)
         self._progress(self.count, 0)
 
-    def _write_one(self, entry: Entry, target: int, name: bytes, source: int | None) -> None:
+    def _write_one(self, entry: PastFile, target: int, name: bytes, source: int | None) -> None:
         info = entry.info
         if S_ISDIR(info.st_mode):
             try:
@@ -194,7 +194,7 @@ class _Writer:
         elif not self._copy(entry, target, name, source):
             self._unread.append(entry)
 
-    def _copy(self, entry: Entry, target: int, name: bytes, source: int | None) -> bool:
+    def _copy(self, entry: PastFile, target: int, name: bytes, source: int | None) -> bool:
         """From the real directory. False, with nothing written, if it is not as it was there."""
         try:
             read = self._state.open_live(entry) if source is None else os.open(name, _SOURCE, dir_fd=source)
@@ -217,7 +217,7 @@ class _Writer:
         os.unlink(name, dir_fd=target)
         return False
 
-    def _copy_bytes(self, read: int, written: int, entry: Entry) -> bool:
+    def _copy_bytes(self, read: int, written: int, entry: PastFile) -> bool:
         size = entry.info.st_size
         if size and self._clones:
             with suppress(OSError):
@@ -246,7 +246,7 @@ class _Writer:
             del waiting[: len(pieces) - bool(offset)]
             self._progress(self.count - len(waiting), 0)
 
-    def _write_piece(self, entry: Entry, piece: past_results.StatePiece) -> None:
+    def _write_piece(self, entry: PastFile, piece: past_results.StatePiece) -> None:
         above, _, name = entry.path.rpartition(b"/")
         with self._opened(above) as target:
             self.at = entry.path
@@ -262,7 +262,7 @@ class _Writer:
                     file.truncate(entry.info.st_size)
                     self._finish(entry, file.fileno(), self._state.xattrs(entry))
 
-    def _make_special(self, entry: Entry, target: int, name: bytes) -> None:
+    def _make_special(self, entry: PastFile, target: int, name: bytes) -> None:
         info = entry.info
         try:
             if S_ISLNK(info.st_mode):
@@ -287,7 +287,7 @@ class _Writer:
                 except FileNotFoundError:
                     self._state.note(entry.path, "another name of it could not be written")
 
-    def _finish(self, entry: Entry, fd: int, xattrs: dict[bytes, bytes]) -> None:
+    def _finish(self, entry: PastFile, fd: int, xattrs: dict[bytes, bytes]) -> None:
         info = entry.info
         mode = S_IMODE(info.st_mode)
         # A new file gets the group of a setgid directory. A chown drops setuid bits, so it comes first.

@@ -16,7 +16,7 @@ from typing import IO, NamedTuple
 
 from cowfs.errors import CowfsError
 from cowfs.locate import is_within
-from cowfs.past.state import State
+from cowfs.past.state import PastState
 from cowfs.protocol import past_results
 
 File = int | IO[bytes] | None
@@ -41,7 +41,7 @@ class Ran(NamedTuple):
     error: CowfsError | None  # why it never started
 
 
-def run(client: past_results.Service, state: State, command: Command) -> Ran:
+def run(client: past_results.Service, state: PastState, command: Command) -> Ran:
     """The gaps that the command meets are added to `state`."""
     if not command.words:
         raise CowfsError("usage", "there is no command to run", "give it after `--`")
@@ -88,7 +88,7 @@ def _scratch(roots: Sequence[str]) -> Iterator[str]:
 
 @contextmanager
 def _viewer(
-    client: past_results.Service, state: State, channel: int, met: IO[bytes]
+    client: past_results.Service, state: PastState, channel: int, met: IO[bytes]
 ) -> Iterator[subprocess.Popen[bytes]]:
     job = {"directory": client.directory, "store": client.store, "state": {**state.description, "gaps": []}}
     with subprocess.Popen(
@@ -133,7 +133,7 @@ def _pass_on(process: subprocess.Popen[bytes], number: int) -> None:
     process.send_signal(number)
 
 
-def survey(state: State) -> None:
+def survey(state: PastState) -> None:
     """Looks near the top of the tree for what changed while unmounted. The rest is found as it is used."""
     waiting, seen, questions = list(state.ask([b""])), 0, 0
     for directory in waiting:
@@ -153,7 +153,7 @@ def survey(state: State) -> None:
 def execute(
     client: past_results.Service, ref: int | str, after: bool, command: Command
 ) -> past_results.Executed:
-    with State.of(client, ref, after, assess=True) as state:
+    with PastState.of(client, ref, after, assess=True) as state:
         if state.description["was_unmounted"]:
             survey(state)
         status, error = run(client, state, command)

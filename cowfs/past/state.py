@@ -35,7 +35,7 @@ class Stat(NamedTuple):
     st_blocks: int
 
 
-class Entry:
+class PastFile:
     """`live` is where its bytes or its names are now, for as long as that has the inode and ctime `stamp`."""
 
     __slots__ = ("changed", "doubt", "info", "is_lost", "live", "path", "stamp", "target", "xattrs")
@@ -71,7 +71,7 @@ def read_xattrs(fd: int) -> dict[bytes, bytes]:
     return {os.fsencode(key): os.getxattr(fd, key) for key in keys} if keys else {}
 
 
-class State:
+class PastState:
     def __init__(self, client: past_results.Service, description: past_results.OpenState) -> None:
         self._client = client
         self.description = description
@@ -129,7 +129,7 @@ class State:
 
     # Through the service
 
-    def ask(self, paths: Sequence[bytes]) -> Iterator[Entry]:
+    def ask(self, paths: Sequence[bytes]) -> Iterator[PastFile]:
         """Those of these paths that existed."""
         while paths:
             batch = _batch(paths)
@@ -147,7 +147,7 @@ class State:
 
     # From the real directory
 
-    def open_live(self, entry: Entry) -> int | None:
+    def open_live(self, entry: PastFile) -> int | None:
         """Whatever is read from it counts only if `is_unchanged` holds afterwards."""
         if entry.live is None:
             return None
@@ -162,11 +162,11 @@ class State:
             return None
 
     @staticmethod
-    def is_unchanged(entry: Entry, fd: int) -> bool:
+    def is_unchanged(entry: PastFile, fd: int) -> bool:
         info = os.fstat(fd)
         return (info.st_ino, info.st_ctime_ns) == entry.stamp
 
-    def _settled_child(self, directory: Entry, fd: int, name: bytes) -> Entry | None:
+    def _settled_child(self, directory: PastFile, fd: int, name: bytes) -> PastFile | None:
         """None where only the service can tell. Raises FileNotFoundError."""
         path = joined(directory.path, name)
         if name in directory.changed or path in self._always_asked:
@@ -174,12 +174,12 @@ class State:
         info = os.stat(name, dir_fd=fd, follow_symlinks=False)
         if info.st_ctime_ns >= self._settled or directory.live is None:
             return None
-        entry = Entry(path, info, joined(directory.live, name))
+        entry = PastFile(path, info, joined(directory.live, name))
         if S_ISLNK(info.st_mode):
             entry.target = os.readlink(name, dir_fd=fd)
         return entry
 
-    def child(self, directory: Entry, name: bytes) -> Entry | None:
+    def child(self, directory: PastFile, name: bytes) -> PastFile | None:
         if (fd := self.open_live(directory)) is not None:
             try:
                 with suppress(OSError):
@@ -195,7 +195,7 @@ class State:
                 os.close(fd)
         return next(self.ask([joined(directory.path, name)]), None)
 
-    def listing(self, directory: Entry) -> tuple[list[Entry], list[bytes]]:
+    def listing(self, directory: PastFile) -> tuple[list[PastFile], list[bytes]]:
         """What is settled in it, and the paths to `ask` about."""
         fd = self.open_live(directory)
         try:
@@ -204,7 +204,7 @@ class State:
             if fd is not None:
                 os.close(fd)
 
-    def listing_from(self, directory: Entry, fd: int | None) -> tuple[list[Entry], list[bytes]]:
+    def listing_from(self, directory: PastFile, fd: int | None) -> tuple[list[PastFile], list[bytes]]:
         """`fd` is what `open_live` gave for it."""
         if fd is not None:
             with suppress(OSError):
@@ -226,7 +226,7 @@ class State:
         directory.xattrs, directory.doubt = again.xattrs, again.doubt
         return [], [joined(directory.path, os.fsencode(name)) for name in answer["names"]]
 
-    def xattrs(self, entry: Entry) -> dict[bytes, bytes]:
+    def xattrs(self, entry: PastFile) -> dict[bytes, bytes]:
         """Those of a symlink or a special file are only a security label, which is not its to keep."""
         is_plain = S_ISREG(entry.info.st_mode) or S_ISDIR(entry.info.st_mode)
         if entry.xattrs is None and is_plain and (fd := self.open_live(entry)) is not None:
@@ -246,9 +246,9 @@ def _batch(paths: Sequence[bytes]) -> Sequence[bytes]:
     return paths[: max(1, sum(size <= _PATH_BYTES_PER_CALL for size in sizes))]
 
 
-def _entry(path: bytes, answer: past_results.StateEntry) -> Entry:
+def _entry(path: bytes, answer: past_results.StateEntry) -> PastFile:
     live = answer["live"]
-    entry = Entry(path, Stat(*answer["stat"]), os.fsencode(live["path"]) if live else None)
+    entry = PastFile(path, Stat(*answer["stat"]), os.fsencode(live["path"]) if live else None)
     if live:
         entry.stamp = (live["ino"], live["ctime"])
     entry.target, entry.doubt, entry.is_lost = (

@@ -14,7 +14,7 @@ from cowfs.capture.policy import Policy
 from cowfs.store.journal import Writes
 from cowfs.store.records import BLOCK, Change, Stat, StepId, Xattrs, block_count, meta_of
 from cowfs.store.store import Store
-from cowfs.text.collapsed import folded_root
+from cowfs.text.collapsed import collapsed_root
 from cowfs.tree.nodes import READ, Node, Tree, stamp_of
 
 # What a step left is normally the next pre-image, or the file itself. A copy only matters after an edit
@@ -120,7 +120,7 @@ class EditRuns:
         path = self._tree.path(node)
         if self._policy.looks_at_paths and self._policy.withholds(path):
             return False
-        if folded_root(path):
+        if collapsed_root(path):
             return node.name == b"index" and info.st_size <= _COPIED_INDEX_SIZE
         return info.st_size <= _COPIED_SIZE
 

@@ -12,7 +12,7 @@ from cowfs.history.refs import Work, is_marked
 from cowfs.protocol import api
 from cowfs.protocol.params import Page
 from cowfs.store.records import Checkpoint, Gap, Meta, Step, Summary, Turn, Unmounted
-from cowfs.text.collapsed import folded_root
+from cowfs.text.collapsed import collapsed_root
 
 Item = TypeVar("Item")
 _FILE_TYPES: dict[int, api.FileType] = {S_IFREG: "file", S_IFDIR: "directory", S_IFLNK: "symlink"}
@@ -146,7 +146,7 @@ def fold(
     hidden: dict[bytes, list[str | None]] = {}
     for item in items:
         path, kind = path_and_kind(item)
-        root = folded_root(path)
+        root = collapsed_root(path)
         if root and (root in hidden or (wanted(root) and not any(is_under(top, [root]) for top in unfolded))):
             hidden.setdefault(root, []).append(kind)
         else:

@@ -1,7 +1,7 @@
 """The trees that a summary shows as one line."""
 
 # Only names that hold nothing but a tool's files: `build`, `vendor` and `target` are often a project's own.
-_FOLDED = frozenset(
+_COLLAPSED = frozenset(
     b"""
     .git
     node_modules bower_components .pnpm-store .next .nuxt .svelte-kit .turbo .parcel-cache
@@ -12,11 +12,11 @@ _FOLDED = frozenset(
 )
 
 
-def folded_root(path: bytes) -> bytes | None:
+def collapsed_root(path: bytes) -> bytes | None:
     """The outermost `.git` or dependency tree that is or holds `path`."""
     names = path.split(b"/")
-    if not _FOLDED.isdisjoint(names):
+    if not _COLLAPSED.isdisjoint(names):
         for depth, name in enumerate(names, 1):
-            if name in _FOLDED:
+            if name in _COLLAPSED:
                 return b"/".join(names[:depth])
     return None

@@ -1,6 +1,6 @@
 import pytest
 
-from cowfs.text.collapsed import folded_root
+from cowfs.text.collapsed import collapsed_root
 
 
 @pytest.mark.parametrize(
@@ -16,5 +16,5 @@ from cowfs.text.collapsed import folded_root
         (b"", None),
     ],
 )
-def test_folded_root(path, folded):
-    assert folded_root(path) == folded
+def test_collapsed_root(path, folded):
+    assert collapsed_root(path) == folded

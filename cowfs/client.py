@@ -373,9 +373,9 @@ class Client:
         on_output: Callable[[str], None] = lambda line: None,
     ) -> past_results.Committed:
         """`on_output` is given each line that git's hooks print."""
-        from cowfs.past.commit.command import Options, commit
+        from cowfs.past.commit.command import CommitOptions, commit
 
-        return commit(self, ref, paths, Options(message, dry_run, secrets, trust_hooks, on_output))
+        return commit(self, ref, paths, CommitOptions(message, dry_run, secrets, trust_hooks, on_output))
 
     def quarantine(self, session: str | None = None) -> api.Quarantine:
         return cast(api.Quarantine, self.call("quarantine.list", {"session": session}))

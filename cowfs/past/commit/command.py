@@ -22,7 +22,7 @@ _NOT_ON_HEAD = "it builds on changes that HEAD lacks, or HEAD has changed the sa
 _STAGED_OTHERWISE = "another version of it is staged, which would reverse this commit"
 
 
-class Options(NamedTuple):
+class CommitOptions(NamedTuple):
     message: str | None
     dry_run: bool
     secrets: bool
@@ -209,7 +209,7 @@ def _default_message(client: past_results.Service, shown: api.Show) -> str:
 
 
 def commit(
-    client: past_results.Service, ref: int | str, paths: Sequence[str], options: Options
+    client: past_results.Service, ref: int | str, paths: Sequence[str], options: CommitOptions
 ) -> past_results.Committed:
     message = options.message
     if message is not None and (not message.strip() or "\0" in message):
@@ -249,7 +249,7 @@ def _commit(
     git: Git,
     shown: api.Show,
     paths: Sequence[str],
-    options: Options,
+    options: CommitOptions,
     result: past_results.Committed,
 ) -> None:
     """Fills in `result`, and stops at the first kind of conflict."""

@@ -9,12 +9,11 @@ from collections.abc import Callable
 
 from cowfs.capture.recorder import Recorder
 from cowfs.errors import CowfsError
-from cowfs.history import unmounted
 from cowfs.linux import served_user
 from cowfs.locate import is_within
 from cowfs.restore.transaction import recover_workspace
 from cowfs.settings import Settings, config_path, state_home
-from cowfs.store import location, registry
+from cowfs.store import location, registry, unmounted_spans
 from cowfs.store.store import Store
 from cowfs.upkeep import chunking, recovery, repair
 from cowfs.workspace.workspace import Workspace
@@ -81,7 +80,7 @@ def _put_right(workspace: Workspace) -> None:
     if not store.was_left_sound or store.state.open:
         # Recovery reads the newest records, and must not be stopped by a damaged one.
         store.drop_damaged_records()
-    unmounted.note_death(store)
+    unmounted_spans.note_death(store)
     workspace.recorder.gate.temporary_chmods.repay()
     with workspace.reading() as reader:
         recovery.account_for_lost_writes(store, reader.live, workspace.recorder.machine)
@@ -100,7 +99,7 @@ def _note_mount(workspace: Workspace) -> None:
     store = workspace.store
     note_settings(workspace)
     store.state.machine = workspace.recorder.machine
-    unmounted.note_mount(store)
+    unmounted_spans.note_mount(store)
     store.put_state()
     workspace.flush()
     store.tables.sync()

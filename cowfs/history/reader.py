@@ -10,7 +10,6 @@ from cowfs.history.displayed_changes import kinds, told
 from cowfs.history.live import Live
 from cowfs.history.net_changes import Delta, Side, net
 from cowfs.history.partial_undos import Attempts
-from cowfs.history.refs import Work
 from cowfs.history.versions import Version, Versions
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change, Gap, Place, Step, StepId, Summary
@@ -152,17 +151,3 @@ class Reader:
             summary.changed = bool(total or gaps.keys() - UNCERTAIN)
             summary.coverage = "none" if lost == total and summary.changed else "partial"
         return summary, gaps, is_settled
-
-    def summary(self, work: Work) -> Summary:
-        """Kept in the store once the work has ended, so that `log` does not net it again."""
-        record = work.turn if work.is_whole else work.steps[0]
-        if record.summary:
-            return record.summary
-        summary, _, is_settled = self.assess(work.steps, self.deltas(work.steps))
-        if is_settled and record.ended and all(step.last < self.horizon for step in work.steps):
-            record.summary = summary
-            if work.is_whole:
-                self.store.put_turn(work.turn)
-            else:
-                self.store.put_step(work.steps[0])
-        return summary

@@ -1,6 +1,5 @@
 """Whether a file is secret. It is if it ever had a secret name, or took the place of a file that had one."""
 
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -33,19 +32,13 @@ class SecretFiles:
             return False
         return self._was_secret(version.oid, NOW) if version.oid else self._is_secret_now(path, version)
 
-    def preserve(self, first_kept: int, lock: threading.Lock) -> None:
-        """Marks the files whose secrecy rests on changes before `first_kept`, which eviction deletes."""
-        store = self._reader.store
-        named = {
-            each.oid for each in store.readable_changes(0, first_kept) if each.linked and each.kind != S_IFDIR
-        }
-        for oid in named:
+    def secret_because_of_changes_before(self, first_kept: int) -> Iterator[int]:
+        """Yields the ids of the secret files that got a name before `first_kept` and outlast that point."""
+        changes = self._reader.store.readable_changes(0, first_kept)
+        for oid in {each.oid for each in changes if each.linked and each.kind != S_IFDIR}:
             known = self._reader.chains.object(oid)
             if (known.names or known.last >= first_kept) and self._was_secret(oid, NOW):
-                with lock:
-                    if record := store.object(oid):
-                        record.was_secret = True
-                        store.put_object(oid, record)
+                yield oid
 
     @cached_property
     def _present(self) -> Snapshot:

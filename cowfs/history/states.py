@@ -4,10 +4,10 @@ import time
 from collections.abc import Iterator
 from stat import S_IFDIR, S_IFREG, S_IRUSR, S_ISDIR
 
-from cowfs.history import unmounted
 from cowfs.history.reader import Reader
 from cowfs.history.snapshot import Found, Since, Snapshot
 from cowfs.history.versions import before
+from cowfs.store import unmounted_spans
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import ROOT, Change, Meta, StepId
 
@@ -47,7 +47,7 @@ class State(Snapshot):
         changes.catch_up(reader.store, reader.horizon)
         self._reader = reader
         self.changes = changes
-        self.spans = [span for span in unmounted.spans(reader.store) if span.point >= changes.point]
+        self.spans = [span for span in unmounted_spans.spans(reader.store) if span.point >= changes.point]
         self._is_copy = any(span.is_copy for span in self.spans)
 
     def calibrate(self) -> None:

@@ -1,62 +1,22 @@
 """The spans when nothing was mounted, and what changed in them: no record says, but ctimes do."""
 
-import contextlib
 import os
 import time
 from bisect import bisect_left
 from collections.abc import Container, Iterator, Sequence
 from stat import S_IFDIR, S_ISDIR
 
-from cowfs.capture import outside_changes
 from cowfs.capture.policy import Policy
-from cowfs.errors import CowfsError
 from cowfs.history.live import Live
 from cowfs.history.reader import Reader, is_under
-from cowfs.store.records import ROOT, Decoder, Meta, Unmounted, encode, meta_of
+from cowfs.store.records import ROOT, Meta, Unmounted, meta_of
 from cowfs.store.store import Store
+from cowfs.store.unmounted_spans import FILE_CLOCK_LAG_NS, spans
 from cowfs.tree.nodes import Node
 
 FILE_CHANGED = "it changed while the workspace was not mounted, and what it was before is not known"
 NAMES_CHANGED = "names in this directory came or went while the workspace was not mounted"
-_KEYS = b"g"
-_TICK_NS = 10**7  # A file is stamped by a clock that may be this far behind ours.
 _NAMES_PER_LOCK = 256
-_decode = Decoder(Unmounted)
-
-
-def note_mount(store: Store) -> None:
-    state = store.state
-    if state.unmounted_at:
-        is_copy = state.mounted_identity != state.identity
-        span = Unmounted(state.unmounted_at, time.time_ns(), store.tick(), state.next_turn - 1, is_copy)
-        store.tables.stage(_KEYS + span.point.to_bytes(8), encode(span))
-    state.mounted_at, state.unmounted_at, state.mounted_identity = time.time_ns(), 0, state.identity
-
-
-def note_death(store: Store) -> None:
-    """A daemon that never closed the store recorded up to its last change."""
-    state = store.state
-    if state.mounted_at and not state.unmounted_at:
-        last_alive = max(store.stamps.last_change, state.heartbeat, state.mounted_at)
-        state.unmounted_at = min(last_alive + _TICK_NS, time.time_ns())
-        store.put_state()
-
-
-def spans(store: Store) -> Iterator[Unmounted]:
-    """Newest first. One that lasts still has no end."""
-    state = store.state
-    if state.unmounted_at:
-        is_copy = state.mounted_identity != state.identity
-        yield Unmounted(state.unmounted_at, None, state.clock, state.next_turn - 1, is_copy)
-    for _, value in store.tables.scan(_KEYS, _KEYS + b"\xff", reverse=True):
-        with contextlib.suppress(CowfsError):
-            yield _decode(value)
-
-
-def forget_before(store: Store, point: int) -> None:
-    for key, _ in list(store.tables.scan(_KEYS, _KEYS + point.to_bytes(8))):
-        store.tables.stage(key, None)
-    outside_changes.forget_before(store, point)
 
 
 class _Periods:
@@ -84,7 +44,7 @@ class _Unrecorded:
                 break
             for step in store.steps(restore.id):
                 start, end = (
-                    int(step.started * 1e9) - _TICK_NS,
+                    int(step.started * 1e9) - FILE_CLOCK_LAG_NS,
                     int((step.ended or step.started) * 1e9) + 1000,
                 )
                 restoring.append((start, min(end, restoring[-1][0]) if restoring else end))

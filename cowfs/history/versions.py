@@ -18,6 +18,7 @@ from cowfs.store.held import MISSING
 from cowfs.store.records import BLOCK, HASH_SIZE, Change, Extent, Meta, Xattrs, block_count
 from cowfs.tree.nodes import KIND_MASK, Node
 
+OTHER_USER = "it belongs to another user"  # Why a guest may neither read nor restore a version.
 _HANDLE = Struct(">xQQ")  # the change that holds a block, and its number: longer than any hash
 _LONG_WALK = 16
 _GATHERED_KEPT = 4

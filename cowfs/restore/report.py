@@ -11,6 +11,7 @@ from cowfs.history.refs import Work
 from cowfs.protocol import api, params
 from cowfs.restore.applying.applier import Applier
 from cowfs.restore.plan import Action, Plan, Returning
+from cowfs.restore.preview import pairs_of_plan
 from cowfs.restore.scopes import Request, Scope, changed_with_no_record
 from cowfs.review import describe, patches
 from cowfs.store.records import Gap
@@ -149,7 +150,7 @@ def of_plan(
         result["coverage"] = "partial"
     _add_gaps(result, _gaps(reader, request, scope, plan))
     if given.patch:
-        diff = patches.render(workspace, reader, peer, patches.pairs_of_plan(reader, plan.actions), given)
+        diff = patches.render(workspace, reader, peer, pairs_of_plan(reader, plan.actions), given)
         result["patch"], result["files"], result["next"] = diff["patch"], diff["files"], diff["next"]
     return result
 

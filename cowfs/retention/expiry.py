@@ -7,9 +7,10 @@ from stat import S_IFDIR
 
 import msgspec
 
+from cowfs.capture import outside_changes
 from cowfs.errors import CowfsError
-from cowfs.history import unmounted
 from cowfs.retention.inventory import Copy, FileVersion, Inventory
+from cowfs.store import unmounted_spans
 from cowfs.store.keys import EXPIRED_PATHS, change_key, object_key
 from cowfs.store.records import BLOCK, HASH_SIZE, Change, Decoder, Extent, StepId, Turn, encode
 from cowfs.store.store import Store
@@ -117,6 +118,15 @@ def last_expired(store: Store, path: bytes) -> ExpiredPath | None:
     return max(found, key=lambda record: record.time, default=None)
 
 
+def mark_secret(store: Store, lock: threading.Lock, oids: Iterable[int]) -> None:
+    """Keeps these files secret after the changes that show why they are secret have been deleted."""
+    for oid in oids:
+        with lock:
+            if record := store.object(oid):
+                record.was_secret = True
+                store.put_object(oid, record)
+
+
 def delete_records(store: Store, lock: threading.Lock, inventory: Inventory, points: list[int]) -> None:
     """Deletes the records that no state at one of the sorted `points`, and no turn that is kept, needs.
 
@@ -142,7 +152,8 @@ def delete_records(store: Store, lock: threading.Lock, inventory: Inventory, poi
                         store.tables.stage(change_key(seq), None)
                         remaining[turn] -= 1
                     store.tables.stage(object_key(oid), None)
-    unmounted.forget_before(store, points[0])
+    unmounted_spans.forget_before(store, points[0])
+    outside_changes.forget_before(store, points[0])
     for turn in expired:
         # A gap of an expired turn is still reported by a restore across it.
         is_needed = inventory.turns[turn].point >= points[0] and any(step.gaps for step in store.steps(turn))

@@ -208,7 +208,8 @@ class Retention:
             self._cleared_for = pinned
             points = [turn.point for turn in inventory.turns.values() if not turn.expired]
             points = sorted([*points, *pinned, reader.horizon])
-            SecretFiles(reader, Policy(self._settings).is_secret).preserve(points[0], self._lock)
+            secrets = SecretFiles(reader, Policy(self._settings).is_secret)
+            expiry.mark_secret(store, self._lock, secrets.secret_because_of_changes_before(points[0]))
             expiry.delete_records(store, self._lock, inventory, points)
         evicted.turns += sum(turn.id > 0 for turn in turns)
         evicted.versions += len(lost)

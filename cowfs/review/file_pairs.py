@@ -10,17 +10,16 @@ from cowfs.history.reader import Reader, is_under
 from cowfs.history.snapshot import Snapshot
 from cowfs.history.versions import Version
 from cowfs.protocol import api
-from cowfs.restore.plan import Action
 
 
-class File(NamedTuple):
+class FileSide(NamedTuple):
     path: bytes
     version: Version
 
 
-class Pair(NamedTuple):
-    old: File | None
-    new: File | None
+class FilePair(NamedTuple):
+    old: FileSide | None
+    new: FileSide | None
     same_contents: bool = False
     came_from: bytes = b""  # what the new file was called, and the old will be: these decide on secrecy too
     went_to: bytes = b""
@@ -42,11 +41,11 @@ class Pair(NamedTuple):
         )
 
 
-def _file(path: bytes, version: Version | None) -> File | None:
-    return File(path, version) if version and version.kind != S_IFDIR else None
+def file_side(path: bytes, version: Version | None) -> FileSide | None:
+    return FileSide(path, version) if version and version.kind != S_IFDIR else None
 
 
-def _by_path(pairs: list[Pair]) -> list[Pair]:
+def one_per_path(pairs: list[FilePair]) -> list[FilePair]:
     """A rename onto or away from a path that the patch also changes is given as two plain changes."""
     olds = {pair.old.path: pair for pair in pairs if pair.old}
     news = {pair.new.path: pair for pair in pairs if pair.new}
@@ -60,7 +59,7 @@ def _by_path(pairs: list[Pair]) -> list[Pair]:
         elif not (gave and not took and gave.new and gave.new.path not in olds):
             source, target = took and took.old, gave and gave.new
             found.append(
-                Pair(
+                FilePair(
                     gave.old if gave else None,
                     took.new if took else None,
                     came_from=source.path if source else b"",
@@ -78,16 +77,16 @@ def of_deltas(
     deltas: Sequence[Delta],
     start: int,
     is_wanted: Callable[[bytes], bool],
-) -> list[Pair]:
+) -> list[FilePair]:
     """Each file with the changes of this work alone, wherever they can be set apart."""
     pairs, moved = [], []
     for delta in deltas:
-        old, new = (_file(side.path, side.version) if side else None for side in (delta.old, delta.new))
+        old, new = (file_side(side.path, side.version) if side else None for side in (delta.old, delta.new))
         if (old or new) and (delta.kind or (old and new and old.path != new.path)):
-            pair = Pair(old, new, same_contents=bool(old and new and not delta.rewritten))
+            pair = FilePair(old, new, same_contents=bool(old and new and not delta.rewritten))
             if new and delta.interludes:
                 version, shared = own_result(delta, reader.versions)
-                pair = pair._replace(new=_file(new.path, version), shared=shared)
+                pair = pair._replace(new=file_side(new.path, version), shared=shared)
             pairs.append(pair)
         elif delta.kind == "renamed" and delta.old and delta.new:
             moved.append((delta.old, delta.new))
@@ -102,50 +101,15 @@ def of_deltas(
             for path, found in snapshot.files_under(directory, source.path) if directory else ():
                 if path not in accounted and not is_under(path, inner):
                     renamed = destination.path + path[len(source.path) :]
-                    pairs.append(Pair(File(path, found.version), File(renamed, found.version), True))
-    return _by_path([kept for pair in pairs if (kept := _wanted_sides(pair, is_wanted))])
+                    pairs.append(
+                        FilePair(FileSide(path, found.version), FileSide(renamed, found.version), True)
+                    )
+    return one_per_path([kept for pair in pairs if (kept := _wanted_sides(pair, is_wanted))])
 
 
-def _wanted_sides(pair: Pair, is_wanted: Callable[[bytes], bool]) -> Pair | None:
+def _wanted_sides(pair: FilePair, is_wanted: Callable[[bytes], bool]) -> FilePair | None:
     old, new = (file if file and is_wanted(file.path) else None for file in (pair.old, pair.new))
     if old is pair.old and new is pair.new:
         return pair
     was, will_be = (file.path if file else b"" for file in (pair.old, pair.new))
-    return Pair(old, new, came_from=was, went_to=will_be, shared=pair.shared) if old or new else None
-
-
-def of_plan(reader: Reader, actions: Sequence[Action]) -> list[Pair]:
-    live, pairs = reader.live, []
-    accounted = {action.current.node for action in actions if action.current}
-    for action in actions:
-        for entry in action.displaced:
-            if gone := _file(
-                live.path(entry.parent, entry.name), Version(live.meta(entry.node), node=entry.node)
-            ):
-                pairs.append(Pair(gone, None))
-        node = action.current and action.current.node
-        present = Version(live.meta(node), node=node) if node else None
-        target = None if action.removes else action.target or present
-        old, new = _file(action.from_path, present), _file(action.path, target)
-        if old or new:
-            pairs.append(
-                Pair(
-                    old, new, same_contents=bool(old and new and not action.content and not action.recreates)
-                )
-            )
-        elif action.moves and node:
-            for entry in live.walk(node):
-                holders = [each for each in live.tree.ancestry(entry.node) if each in accounted]
-                if entry.node.kind != S_IFDIR and holders[0] is node:
-                    path, version = (
-                        live.path(entry.parent, entry.name),
-                        Version(live.meta(entry.node), node=entry.node),
-                    )
-                    pairs.append(
-                        Pair(
-                            File(path, version),
-                            File(action.path + path[len(action.from_path) :], version),
-                            True,
-                        )
-                    )
-    return _by_path(pairs)
+    return FilePair(old, new, came_from=was, went_to=will_be, shared=pair.shared) if old or new else None

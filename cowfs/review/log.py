@@ -6,7 +6,7 @@ from itertools import islice, takewhile
 
 from cowfs.capture.turns.open_turns import turn_ref
 from cowfs.errors import CowfsError
-from cowfs.history import displayed_changes, refs, unmounted
+from cowfs.history import displayed_changes, refs
 from cowfs.history.interleaved_edits import own_result
 from cowfs.history.lineage import editions
 from cowfs.history.net_changes import Delta
@@ -18,6 +18,8 @@ from cowfs.protocol import api, params
 from cowfs.retention import expiry
 from cowfs.review import describe, selection, show, targets
 from cowfs.review.path_filter import PathFilter
+from cowfs.review.summaries import summary_or_damaged
+from cowfs.store import unmounted_spans
 from cowfs.store.chunks import Unavailable
 from cowfs.workspace.workspace import Peer, Workspace
 
@@ -103,7 +105,7 @@ def _matching(reader: Reader, peer: Peer, given: params.Log, wanted: _Filter) ->
         # Each save of a person's stands by itself, though the next may have taken it back.
         by_step = len(work.steps) > 1 and (given.steps or not refs.is_marked(turn))
         parts = _steps_of(work) if by_step else [work]
-        is_listed = refs.is_marked(turn) or any(show.summary_of(reader, part).changed for part in parts)
+        is_listed = refs.is_marked(turn) or any(summary_or_damaged(reader, part).changed for part in parts)
         if is_listed and any(map(wanted.passes, parts)):
             yield work
         peer.progress(number, reader.store.state.turns)
@@ -137,7 +139,7 @@ def log(workspace: Workspace, peer: Peer, given: params.Log) -> api.Log:
             if record.after_turn < before and wanted.passes(work := refs.whole(store, record)):
                 restores.append(describe.restore(work, workspace.is_dead))
                 restores[-1]["partly_undone"] = reader.attempts.is_partly_undone(work)
-        spans = takewhile(lambda span: span.after_turn >= oldest, unmounted.spans(store))
+        spans = takewhile(lambda span: span.after_turn >= oldest, unmounted_spans.spans(store))
         result: api.Log = {
             "turns": turns,
             "more": more,
@@ -164,7 +166,7 @@ def log(workspace: Workspace, peer: Peer, given: params.Log) -> api.Log:
 def _turn(
     workspace: Workspace, reader: Reader, peer: Peer, given: params.Log, wanted: _Filter, work: Work
 ) -> api.Turn:
-    summary = show.summary_of(reader, work)
+    summary = summary_or_damaged(reader, work)
     entry = describe.turn(work.turn, work.is_undone)
     entry["counts"] = wanted.counts(work) if wanted.narrows else describe.summary_counts(summary)
     entry["coverage"] = summary.coverage

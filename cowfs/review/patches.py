@@ -8,24 +8,21 @@ from stat import S_IFLNK, S_IFREG
 
 from cowfs.history.reader import Reader
 from cowfs.history.secret_files import SecretFiles
+from cowfs.history.versions import OTHER_USER
 from cowfs.protocol import api, params
-from cowfs.restore.planning.conflicts import OTHER_USER
 from cowfs.review import describe
-from cowfs.review.file_pairs import File, Pair
-from cowfs.review.file_pairs import of_plan as pairs_of_plan
+from cowfs.review.file_pairs import FilePair, FileSide
 from cowfs.store.chunks import Unavailable
 from cowfs.workspace.workspace import Peer, Workspace
-
-__all__ = ["pairs_of_plan", "render"]
 
 SECRET = "its name looks secret, or once did; --secrets shows it"
 _LARGEST_PAGE = 64 << 20
 
 
-Listing = tuple[list[Pair], list[api.Folded]]
+Listing = tuple[list[FilePair], list[api.Folded]]
 
 
-def listing(pairs: list[Pair], given: params.Patch, named: Sequence[bytes] = ()) -> Listing:
+def listing(pairs: list[FilePair], given: params.Patch, named: Sequence[bytes] = ()) -> Listing:
     """The files that the pages show, and the trees that they leave out."""
 
     def is_git(path: bytes) -> bool:
@@ -41,7 +38,7 @@ def render(
     workspace: Workspace,
     reader: Reader,
     peer: Peer,
-    pairs: list[Pair],
+    pairs: list[FilePair],
     given: params.Patch,
     named: Sequence[bytes] = (),
 ) -> api.Diff:
@@ -81,14 +78,14 @@ def _wants_contents(given: params.Patch) -> bool:
     return isinstance(given, params.Diff) and given.contents
 
 
-def _is_secret(secrecy: SecretFiles, pair: Pair) -> bool:
+def _is_secret(secrecy: SecretFiles, pair: FilePair) -> bool:
     return any(secrecy.covers(*file) for file in (pair.old, pair.new) if file) or any(
         secrecy.covers(name, None) for name in (pair.came_from, pair.went_to) if name
     )
 
 
 def _one_file(
-    secrecy: SecretFiles, reader: Reader, peer: Peer, pair: Pair, given: params.Patch
+    secrecy: SecretFiles, reader: Reader, peer: Peer, pair: FilePair, given: params.Patch
 ) -> tuple[bytes, api.FileDiff]:
     """Its entry, and its patch or whatever else it takes of the page."""
     entry = _entry(pair)
@@ -112,7 +109,7 @@ def _one_file(
     return _fill_patch(reader, pair, entry, given, withhold), entry
 
 
-def _entry(pair: Pair) -> api.FileDiff:
+def _entry(pair: FilePair) -> api.FileDiff:
     entry: api.FileDiff = {
         "path": os.fsdecode(pair.path),
         "kind": pair.kind,
@@ -142,7 +139,7 @@ def _entry(pair: Pair) -> api.FileDiff:
 
 
 def _fill_patch(
-    reader: Reader, pair: Pair, entry: api.FileDiff, given: params.Patch, withhold: str | None
+    reader: Reader, pair: FilePair, entry: api.FileDiff, given: params.Patch, withhold: str | None
 ) -> bytes:
     from cowfs.text.patch import Side, file_patch, remark
 
@@ -169,7 +166,7 @@ def _fill_patch(
     return remark(pair.path, pair.shared) + patch.text if pair.shared else patch.text
 
 
-def _read(reader: Reader, file: File | None) -> bytes:
+def _read(reader: Reader, file: FileSide | None) -> bytes:
     if file and file.version.kind not in (S_IFREG, S_IFLNK):
         raise Unavailable("a special file")
     if file and file.version.meta.size > _LARGEST_PAGE:
@@ -177,7 +174,7 @@ def _read(reader: Reader, file: File | None) -> bytes:
     return reader.versions.read(file.version) if file else b""
 
 
-def _fill_contents(reader: Reader, pair: Pair, entry: api.FileDiff, max_bytes: int | None) -> bytes:
+def _fill_contents(reader: Reader, pair: FilePair, entry: api.FileDiff, max_bytes: int | None) -> bytes:
     old, new = (_read(reader, file) for file in (pair.old, pair.new))
     if pair.old:
         entry["old_data"], entry["old_type"] = (
@@ -192,7 +189,7 @@ def _fill_contents(reader: Reader, pair: Pair, entry: api.FileDiff, max_bytes: i
     return old + new
 
 
-def _fill_hunks(reader: Reader, pair: Pair, entry: api.FileDiff, max_bytes: int | None) -> bytes:
+def _fill_hunks(reader: Reader, pair: FilePair, entry: api.FileDiff, max_bytes: int | None) -> bytes:
     """Only what differs counts against the limits, so one line of a large file can be shown."""
     from cowfs.text.hunks import common_ends, each_hunk, first_line
     from cowfs.text.patch import MAX_PATCH_LINES

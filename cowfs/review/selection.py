@@ -11,7 +11,7 @@ from cowfs.history.reader import Reader, is_under, unrecorded
 from cowfs.history.refs import Work
 from cowfs.history.routine_writes import has_significant, significant
 from cowfs.protocol import params
-from cowfs.review import concurrent_changes
+from cowfs.review import concurrent_changes, summaries
 from cowfs.store.records import Checkpoint, Turn
 from cowfs.text import times
 from cowfs.units import SQLITE
@@ -77,7 +77,7 @@ def has_changed(reader: Reader, work: Work) -> bool:
         return True
     return (
         any(step.first or step.gaps or step.ended is None for step in work.steps)
-        and reader.summary(work).changed
+        and summaries.summary(reader, work).changed
     )
 
 

@@ -7,7 +7,7 @@ from stat import S_IFDIR, S_IFLNK, S_IFREG
 
 from cowfs.capture.policy import UNCERTAIN
 from cowfs.errors import CowfsError
-from cowfs.history import displayed_changes, refs
+from cowfs.history import displayed_changes
 from cowfs.history.git.events import events_of
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader, is_under, unrecorded
@@ -16,24 +16,15 @@ from cowfs.history.secret_files import SecretFiles
 from cowfs.history.snapshot import Snapshot
 from cowfs.history.versions import Version
 from cowfs.protocol import api, params
-from cowfs.review import collapsed, concurrent_changes, describe, file_pairs, patches, selection, targets
+from cowfs.review import collapsed, concurrent_changes, describe, file_pairs, patches, targets
 from cowfs.review.path_filter import PathFilter
+from cowfs.review.summaries import summary_or_damaged
 from cowfs.review.targets import Subject
-from cowfs.rpc.turns import session_name
 from cowfs.store.chunks import Unavailable
-from cowfs.store.records import Gap, Summary
+from cowfs.store.records import Gap
 from cowfs.workspace.workspace import Peer, Workspace, forbidden
 
-_DAMAGED = Summary(0, 0, 0, "none", True)
 _MOST_STEPS_COUNTED = 200
-
-
-def summary_of(reader: Reader, work: Work) -> Summary:
-    """One damaged turn must not hide the rest of the log."""
-    try:
-        return reader.summary(work)
-    except CowfsError:
-        return _DAMAGED
 
 
 def steps_of(reader: Reader, work: Work, counted: bool = True) -> list[api.Step]:
@@ -44,7 +35,7 @@ def steps_of(reader: Reader, work: Work, counted: bool = True) -> list[api.Step]
         if counted:
             is_all = work.is_whole and len(work.steps) == 1
             entry["counts"] = describe.summary_counts(
-                summary_of(reader, work if is_all else Work(work.turn, [step], False))
+                summary_or_damaged(reader, work if is_all else Work(work.turn, [step], False))
             )
     return found
 
@@ -250,57 +241,3 @@ def read_page(reader: Reader, peer: Peer, version: Version, path: bytes, given: 
         ) from None
     size = version.meta.size
     return {"data": base64.b64encode(data).decode(), "size": size, "eof": given.offset + given.length >= size}
-
-
-def stale(workspace: Workspace, peer: Peer, given: params.Stale) -> api.Stale:
-    store = workspace.store
-    result: api.Stale = {"restores": [], "restored": [], "removed": [], "total": 0}
-    with workspace.lock:
-        session = session_name(workspace, peer, given.session)
-        first = store.told(session)
-        # A restore that is under way holds the history for long, and a hook must not wait for it.
-        if first in (0, store.state.next_restore) or any(turn < 0 for turn in store.state.open):
-            return result
-    with workspace.reading() as reader:
-        newest = (
-            next((turn for turn in store.turns() if turn.session == session), None) if peer.is_guest else None
-        )
-        if peer.is_guest and not (newest and peer.may_see(newest)):
-            return result
-        first, following = store.told(session), store.state.next_restore
-        records = (store.turn(-number) for number in range(first, following))
-        works = [
-            refs.whole(store, record)
-            for record in records
-            if record and not record.expired and record.kind != "rollback" and record.agent != session
-        ]
-        works = [
-            work
-            for work in works
-            if peer.may_see(work.turn)
-            or (selection.is_of_session(work.turn, session) and peer.is_in_scope(work.turn))
-        ]
-        exists = _paths_restored(reader, works) if workspace.settings.notices else {}
-        with workspace.lock:
-            store.put_told(session, following)
-            workspace.flush()
-        if exists:
-            result["restores"] = [describe.restore(work) for work in works]
-            for path in sorted(exists)[: given.limit]:
-                result["restored" if exists[path] else "removed"].append(os.fsdecode(path))
-            result["total"] = len(exists)
-            steps = [step for work in works for step in work.steps]
-            result["git"] = events_of(reader, reader.deltas(steps), taking_back=True)
-        return result
-
-
-def _paths_restored(reader: Reader, works: Sequence[Work]) -> dict[bytes, bool]:
-    """Each path that differs for all of them together, and whether it exists now."""
-    exists: dict[bytes, bool] = {}
-    for delta in reader.deltas([step for work in works for step in work.steps]):
-        for side, is_there in ((delta.old, False), (delta.new, True)):
-            if side and delta.kind and (side.version.kind != S_IFDIR or delta.kind == "renamed"):
-                top, inside_git, _ = (b"/" + side.path).partition(b"/.git/")
-                path = (top + b"/.git")[1:] if inside_git else side.path
-                exists[path] = exists.get(path, False) or is_there or bool(inside_git)
-    return exists

@@ -11,7 +11,7 @@ from cowfs.protocol import params
 from cowfs.restore import interrupted, perform, quarantine
 from cowfs.review import blame, log, show, states
 from cowfs.review.masking import Masker
-from cowfs.rpc import erase, expiry_notices, follow, root_limits, roots, status, turns, usage
+from cowfs.rpc import erase, expiry_notices, follow, root_limits, roots, stale, status, turns, usage
 from cowfs.store.store import OUT_OF_SPACE
 from cowfs.upkeep import check, gc
 from cowfs.upkeep.archive import export
@@ -49,7 +49,7 @@ METHODS = {
     "state.read": Method(states.read, params.StateRead, is_for_guests=False),
     "state.close": Method(states.close_state, params.OfState, is_for_guests=False),
     "state.between": Method(states.between, params.Between, is_for_guests=False, is_query=True),
-    "stale": Method(show.stale, params.Stale),
+    "stale": Method(stale.stale, params.Stale),
     "undo": Method(perform.undo, params.Undo),
     "restore": Method(perform.restore, params.Restore),
     "redo": Method(perform.redo, params.Redo),

@@ -14,7 +14,7 @@ from cowfs.history.concurrent_changes import program_of
 from cowfs.history.live import Entry
 from cowfs.history.net_changes import Delta, Side
 from cowfs.history.reader import Reader
-from cowfs.history.versions import Version, same_attributes, same_xattrs
+from cowfs.history.versions import OTHER_USER, Version, same_attributes, same_xattrs
 from cowfs.restore.plan import Action, Options, Plan
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import ROOT, Change, Meta, Place
@@ -22,7 +22,6 @@ from cowfs.text.merge import MAX_MERGE_SIZE, merge
 
 _WRITE_BACK_NS = 60 * 10**9
 _BACKUP = re.compile(rb"~|\.(bak|backup|orig|old|save|~\d+~)|___jb_old___", re.IGNORECASE)
-OTHER_USER = "it belongs to another user"
 
 
 class ConflictCheck:

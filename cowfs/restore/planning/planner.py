@@ -16,10 +16,10 @@ from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader
 from cowfs.history.rebuildable import Rebuildable
 from cowfs.history.unit_locations import Survey
-from cowfs.history.versions import Version, before
+from cowfs.history.versions import OTHER_USER, Version, before
 from cowfs.restore.plan import Action, Folder, Options, Plan, Problem
 from cowfs.restore.planning.caches import Caches
-from cowfs.restore.planning.conflicts import OTHER_USER, ConflictCheck
+from cowfs.restore.planning.conflicts import ConflictCheck
 from cowfs.restore.planning.ignored import leave_ignored_conflicts
 from cowfs.restore.planning.in_use import name_lock_holders, replace_files_in_use, without_locked_files
 from cowfs.restore.planning.mount_points import MountPoints

@@ -33,7 +33,7 @@ def tidy(workspace: Workspace) -> None:
     _sync_names(workspace)
     if is_quiet:
         _give_back_memory(workspace)
-    is_folding = chunking.fold_if_due(workspace)
+    is_folding = chunking.chunk_if_due(workspace)
     if store.tables.unfolded > (0 if is_quiet else FOLD_AT) and store.has_room_to_fold():
         store.tables.fold()
     may_fit = store.tables.used() <= workspace.settings.max_store_size < store.used()

@@ -302,7 +302,7 @@ class Daemon:
                 recorder.sessions.pause = _Closed()
                 recorder.open_turns.end_all()
             with contextlib.suppress(OSError, CowfsError):
-                chunking.fold_everything(workspace)
+                chunking.chunk_everything(workspace)
                 gc.apply_retention(workspace)
             recorder.is_closed = True
             with recorder.lock:

@@ -84,8 +84,8 @@ def _put_right(workspace: Workspace) -> None:
     workspace.recorder.gate.temporary_chmods.repay()
     with workspace.reading() as reader:
         recovery.account_for_lost_writes(store, reader.live, workspace.recorder.machine)
-        if repair.needs_mending(store):
-            repair.mend(store, reader.live, workspace.lock)
+        if repair.needs_repair(store):
+            repair.repair_records(store, reader.live, workspace.lock)
     recover_workspace(workspace)
 
 
@@ -126,6 +126,6 @@ def as_last_mounted(store: Store, present: Settings) -> Settings:
 
 def close_workspace(workspace: Workspace) -> None:
     with contextlib.suppress(OSError, CowfsError):
-        chunking.fold_everything(workspace)
+        chunking.chunk_everything(workspace)
     workspace.store.close()
     workspace.recorder.tree.close()

@@ -14,7 +14,7 @@ import msgspec
 
 from cowfs import units
 from cowfs.history.reader import Reader
-from cowfs.history.unit_locations import Survey
+from cowfs.history.unit_locations import UnitSurvey
 from cowfs.store.records import Change, Place, StepId, block_count
 from cowfs.text.rebuildable import VENV_CONFIG
 
@@ -22,7 +22,7 @@ _LARGEST = 2 << 20  # The lock is held while such a file is written.
 _DEEPEST = 100  # Each level holds a descriptor meanwhile.
 
 
-class Gone(msgspec.Struct, gc=False):
+class DeletedFile(msgspec.Struct, gc=False):
     seq: int  # of its deletion
     oid: int
     directory: int
@@ -33,7 +33,7 @@ class Gone(msgspec.Struct, gc=False):
 
 @dataclass
 class DeletedTrees:
-    contents: dict[int, list[Gone]] = field(default_factory=dict)  # by directory
+    contents: dict[int, list[DeletedFile]] = field(default_factory=dict)  # by directory
     tops: list[int] = field(default_factory=list)  # those directories that are not themselves among them
     places: list[Place] = field(default_factory=list)  # where the outermost of those were
     mtimes: dict[int, int] = field(default_factory=dict)  # of directories, before they were emptied
@@ -43,7 +43,7 @@ class DeletedTrees:
     def __len__(self) -> int:
         return sum(map(len, self.contents.values()))
 
-    def beneath(self, directory: int, path: bytes) -> Iterator[tuple[bytes, Gone]]:
+    def beneath(self, directory: int, path: bytes) -> Iterator[tuple[bytes, DeletedFile]]:
         """Parents first."""
         for gone in self.contents.get(directory, ()):
             yield (inner := path + b"/" + gone.name), gone
@@ -89,10 +89,10 @@ class _Sorting:
         self._owner = (os.geteuid(), os.getegid())
         self._trees = DeletedTrees()
         self._others: list[Change] = []
-        self._gone: dict[int, Gone] = {}
+        self._gone: dict[int, DeletedFile] = {}
         self._touched_again: set[int] = set()
         self._busy: defaultdict[int, set[bytes]] = defaultdict(set)  # the names that other changes use
-        self._inside: defaultdict[int, list[Gone]] = defaultdict(list)
+        self._inside: defaultdict[int, list[DeletedFile]] = defaultdict(list)
 
     def add(self, change: Change, start: int, is_ours: bool) -> None:
         if is_ours and change.directory_mtimes:
@@ -107,7 +107,7 @@ class _Sorting:
             and change.previous < start
             and self._is_plain(change)
         ):
-            self._gone[change.oid] = Gone(change.seq, change.oid, *place, change.kind, meta.size)
+            self._gone[change.oid] = DeletedFile(change.seq, change.oid, *place, change.kind, meta.size)
             self._trees.steps.add(change.step)
             return
         if is_ours:
@@ -143,7 +143,7 @@ class _Sorting:
                 self._put_back(candidates.pop(gone.oid))
             else:
                 self._inside[gone.directory].append(gone)
-        survey, live = Survey(self._reader, ()), self._reader.live
+        survey, live = UnitSurvey(self._reader, ()), self._reader.live
         for gone in [
             each for each in candidates.values() if each.kind == S_IFDIR and each.directory not in candidates
         ]:
@@ -159,11 +159,11 @@ class _Sorting:
             self._put_back(gone)
         return sorted(self._others, key=lambda change: change.seq), self._trees
 
-    def _put_back(self, gone: Gone) -> None:
+    def _put_back(self, gone: DeletedFile) -> None:
         if change := self._reader.store.change(gone.seq):
             self._others.append(change)
 
-    def _take_contents(self, directory: Gone, depth: int) -> bool:
+    def _take_contents(self, directory: DeletedFile, depth: int) -> bool:
         """Returns whether that was all of them, so that the directory can be taken too."""
         inside, others = self._inside.pop(directory.oid, []), self._busy.get(directory.oid, set())
         names = others.union([gone.name for gone in inside])

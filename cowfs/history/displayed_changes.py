@@ -15,7 +15,7 @@ class Replacing(Delta):
 
     def __init__(self, renamed: Delta, replaced: Side) -> None:
         super().__init__(renamed.old, renamed.new, "renamed")
-        self.path, self.rewritten, self.interludes = renamed.path, renamed.rewritten, renamed.interludes
+        self.path, self.rewritten, self.other_edits = renamed.path, renamed.rewritten, renamed.other_edits
         self.replaced = replaced
 
 
@@ -33,7 +33,7 @@ def told(deltas: Sequence[Delta], versions: Versions) -> Sequence[Delta]:
         successor, displaced = added.get(rename.old.place), deleted.get(rename.new.place)
         if successor and successor.new:
             found.append(_at_one_path(rename.old, successor.new, versions))
-            found[-1].interludes = [*rename.interludes, *successor.interludes]
+            found[-1].other_edits = [*rename.other_edits, *successor.other_edits]
             found.append(_at_one_path(displaced.old if displaced else None, rename.new, versions))
         elif displaced and displaced.old:
             found.append(Replacing(rename, displaced.old))

@@ -4,7 +4,7 @@ from stat import S_IFREG
 
 import msgspec
 
-from cowfs.history.net_changes import Delta, Interlude
+from cowfs.history.net_changes import Delta, OtherEdit
 from cowfs.history.versions import Version, Versions
 from cowfs.store.chunks import Unavailable
 
@@ -17,11 +17,11 @@ def own_result(delta: Delta, versions: Versions) -> tuple[Version | None, str]:
     from cowfs.text.interleaved import own_edits
 
     old, new = (side.version if side else None for side in (delta.old, delta.new))
-    by_time = {_when(interlude): interlude for interlude in delta.interludes}
+    by_time = {_when(other_edit): other_edit for other_edit in delta.other_edits}
     others = [each for _, each in sorted(by_time.items()) if not versions.same(*each)]
     if not others or new is None:
         return new, ""
-    stages = [old, *(version for interlude in others for version in interlude), new]
+    stages = [old, *(version for other_edit in others for version in other_edit), new]
     if any(each and (each.kind != S_IFREG or each.meta.size > _LARGEST) for each in stages):
         return new, SHARED
     try:
@@ -39,5 +39,5 @@ def own_result(delta: Delta, versions: Versions) -> tuple[Version | None, str]:
     return Version(msgspec.structs.replace(new.meta, size=len(data), mode=mode), data=data), ""
 
 
-def _when(interlude: Interlude) -> int:
-    return next((each.change.seq for each in interlude if each and each.change), 0)
+def _when(other_edit: OtherEdit) -> int:
+    return next((each.change.seq for each in other_edit if each and each.change), 0)

@@ -18,7 +18,7 @@ from cowfs.tree.nodes import READ, Node, Tree
 CHANGED_UNDERNEATH = "it was changed underneath the mount, so what was saved no longer adds up to it"
 
 
-class Entry:
+class LiveEntry:
     __slots__ = ("info", "name", "node", "parent")
 
     def __init__(self, parent: Node, name: bytes, node: Node, info: os.stat_result) -> None:
@@ -55,14 +55,14 @@ class Live:
             node.held = True
             self._held.append(node)
 
-    def child(self, parent: Node, name: bytes) -> Entry | None:
+    def child(self, parent: Node, name: bytes) -> LiveEntry | None:
         with self._lock:
             try:
                 node, info = self.tree.lookup(parent, name)
             except OSError:
                 return None
             self.hold(node)
-        return Entry(parent, name, node, info)
+        return LiveEntry(parent, name, node, info)
 
     def glance(self, parent: Node, names: Iterable[bytes]) -> list[tuple[bytes, os.stat_result]]:
         """What each of these names is, if it exists. Nothing is held."""
@@ -95,11 +95,11 @@ class Live:
         entry = self.at(record.last_place) if record and record.last_place and not record.names else None
         return entry.node if entry and entry.node.kind == S_IFDIR else None
 
-    def at(self, place: Place) -> Entry | None:
+    def at(self, place: Place) -> LiveEntry | None:
         parent = self.directory_or_successor(place[0])
         return self.child(parent, place[1]) if parent else None
 
-    def at_path(self, path: bytes) -> Entry | None:
+    def at_path(self, path: bytes) -> LiveEntry | None:
         node, entry = self.tree.root, None
         for name in self.tree.split(path):
             entry = self.child(node, name) if node.kind == S_IFDIR else None
@@ -108,7 +108,7 @@ class Live:
             node = entry.node
         return entry
 
-    def locate(self, oid: int) -> Entry | None:
+    def locate(self, oid: int) -> LiveEntry | None:
         record = self.store.object(oid)
         for directory, name in record.names if record else ():
             parent = self.directory(directory)
@@ -116,7 +116,7 @@ class Live:
                 return entry
         return None
 
-    def oid_of(self, directory: int, entry: Entry) -> int:
+    def oid_of(self, directory: int, entry: LiveEntry) -> int:
         """0 for a file that history has never met."""
         oid = entry.node.oid or self.store.id_at(name_key((directory, entry.name)))
         if not oid and entry.info.st_nlink > 1 and entry.node.kind != S_IFDIR:
@@ -131,7 +131,7 @@ class Live:
         with self._lock:
             return self.tree.listing(directory)
 
-    def walk(self, directory: Node) -> Iterator[Entry]:
+    def walk(self, directory: Node) -> Iterator[LiveEntry]:
         """Everything beneath, children before their directory."""
         for name in self.listing(directory):
             if entry := self.child(directory, name):
@@ -143,7 +143,7 @@ class Live:
         with self._lock:
             return self.tree.stat(node)
 
-    def is_surely_closed(self, entry: Entry) -> bool:
+    def is_surely_closed(self, entry: LiveEntry) -> bool:
         """Whether no other process has the real file open, underneath any mount. False if in doubt."""
         # Opening an unreadable file would lend it permissions, and so change it.
         if entry.node.kind != S_IFREG or not entry.info.st_mode & S_IRUSR:

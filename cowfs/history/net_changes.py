@@ -13,7 +13,7 @@ from cowfs.store.chunks import Unavailable
 from cowfs.store.records import ROOT, Change, Place
 
 Kind = Literal["added", "modified", "deleted", "renamed", "metadata"]
-Interlude = tuple[Version | None, Version | None]  # what the set left, and what it found on coming back
+OtherEdit = tuple[Version | None, Version | None]  # what the set left, and what it found on coming back
 Read = Callable[[Place], bytes | None]  # the file that is there now
 _LARGEST_INDEX = 256 << 20
 
@@ -28,7 +28,7 @@ class Side:
 
 
 class Delta:
-    __slots__ = ("interludes", "kind", "new", "old", "path", "rewritten")
+    __slots__ = ("kind", "new", "old", "other_edits", "path", "rewritten")
 
     def __init__(self, old: Side | None, new: Side | None, kind: Kind | None) -> None:
         self.old = old
@@ -36,7 +36,7 @@ class Delta:
         self.kind = kind  # None where nothing but a time, or git's cache of times, differs
         self.path = b""
         self.rewritten = False  # both sides exist, and their contents differ
-        self.interludes: Sequence[Interlude] = ()  # others' changes in between
+        self.other_edits: Sequence[OtherEdit] = ()  # others' changes in between
 
 
 class _Name:
@@ -51,12 +51,12 @@ class _Name:
 
 
 class _Track:
-    __slots__ = ("first", "interludes", "last", "names", "wrote")
+    __slots__ = ("first", "last", "names", "other_edits", "wrote")
 
     def __init__(self, change: Change) -> None:
         self.first = self.last = change
         self.names: list[_Name] = []
-        self.interludes: list[tuple[Place | None, Interlude]] = []
+        self.other_edits: list[tuple[Place | None, OtherEdit]] = []
         self.wrote = False
 
     def add(self, change: Change, when: int) -> None:
@@ -66,7 +66,7 @@ class _Track:
             unbroken = change.kind == S_IFDIR or links_up(last.after, change.before)
             if change.previous != last.seq or not unbroken:
                 place = next((name.current for name in self.names if name.current), None)
-                self.interludes.append((place, (after(last), before(change))))
+                self.other_edits.append((place, (after(last), before(change))))
         if change.unlinked:
             name = self._named(change.unlinked, change)
             if name is None:
@@ -114,7 +114,7 @@ class _Netting:
         self._versions = versions
         self._start, self._end = start, end
         self._events: defaultdict[Place, list[_Event]] = defaultdict(list)
-        self._interludes: defaultdict[Place, list[Interlude]] = defaultdict(list)
+        self._other_edits: defaultdict[Place, list[OtherEdit]] = defaultdict(list)
         self.deltas: list[Delta] = []
 
     def add_object(self, track: _Track) -> None:
@@ -129,7 +129,7 @@ class _Netting:
             if old and new and origin and current and origin != current:
                 delta = self._compared(Side(origin, old), Side(current, new), track.wrote)
                 delta.kind = "renamed"
-                delta.interludes = [interlude for _, interlude in track.interludes]
+                delta.other_edits = [other_edit for _, other_edit in track.other_edits]
                 self._finish(delta)
                 continue
             if old and origin:
@@ -137,9 +137,9 @@ class _Netting:
             if new and current:
                 self._events[current].append((name.arrived, 1, Side(current, new), track))
             if not origin and not current:
-                for place, interlude in track.interludes:
+                for place, other_edit in track.other_edits:
                     if place:
-                        self._interludes[place].append(interlude)
+                        self._other_edits[place].append(other_edit)
         is_linked = old and new and old.kind != S_IFDIR and max(old.meta.nlink, new.meta.nlink) > 1
         if old and new and (is_linked or not any(name.origin for name in names)):
             touched = {name.current for name in names}
@@ -166,13 +166,13 @@ class _Netting:
                 continue
             if (
                 len(events) > 2
-                or place in self._interludes
-                or events[0][3].interludes
-                or events[-1][3].interludes
+                or place in self._other_edits
+                or events[0][3].other_edits
+                or events[-1][3].other_edits
             ):
-                delta.interludes = self._interludes_among(events) + self._interludes.get(place, [])
+                delta.other_edits = self._other_edits_among(events) + self._other_edits.get(place, [])
             elif len(events) == 2 and not (old and new):
-                delta.interludes = self._interludes_among(events)
+                delta.other_edits = self._other_edits_among(events)
             self._finish(delta)
 
     def _unite_remade_directories(self) -> None:
@@ -199,8 +199,8 @@ class _Netting:
             self._events[old_of[place[0]], place[1]] += self._events.pop(place)
 
     @staticmethod
-    def _interludes_among(events: list[_Event]) -> list[Interlude]:
-        found: list[Interlude] = []
+    def _other_edits_among(events: list[_Event]) -> list[OtherEdit]:
+        found: list[OtherEdit] = []
         seen: set[_Track] = set()
         for index, (_, takes, side, track) in enumerate(events):
             _, took, earlier, _ = events[index - 1]
@@ -208,7 +208,7 @@ class _Netting:
                 found.append((earlier.version if took else None, None if takes else side.version))
             if track not in seen:
                 seen.add(track)
-                found += [interlude for _, interlude in track.interludes]
+                found += [other_edit for _, other_edit in track.other_edits]
         return found
 
     def _compared(self, old: Side, new: Side, wrote: bool) -> Delta:

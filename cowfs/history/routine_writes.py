@@ -10,7 +10,7 @@ from cowfs.git.layout import Role, role_of
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader
 from cowfs.history.rebuildable import Rebuildable
-from cowfs.history.unit_locations import Survey
+from cowfs.history.unit_locations import UnitSurvey
 from cowfs.store.records import Step
 
 _LOG_NAME = re.compile(rb"(?:^|[/._-])logs?(?:$|[/._-])|\.(?:out|err|jsonl|ndjson)$", re.IGNORECASE)
@@ -36,7 +36,7 @@ def significant(reader: Reader, steps: Sequence[Step]) -> Iterator[Significant]:
         for delta in reader.attempts.remaining(reader.netted(steps, changes))
         if delta.kind and not rebuildable.tree_of(delta.path, _is_directory(delta))
     ]
-    survey = Survey(reader, deltas)
+    survey = UnitSurvey(reader, deltas)
     for delta in deltas:
         if delta.kind == "added" and _is_directory(delta):
             continue  # What was put into it counts by itself.
@@ -74,7 +74,7 @@ class _Membership(NamedTuple):
     is_scratch: bool  # the changed file holds none of the unit's data
 
 
-def _unit_of(survey: Survey, delta: Delta) -> _Membership | None:
+def _unit_of(survey: UnitSurvey, delta: Delta) -> _Membership | None:
     side = delta.old or delta.new
     assert side is not None
     site, name = survey.site(side.place[0]), side.place[1]

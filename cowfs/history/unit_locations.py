@@ -7,7 +7,7 @@ from stat import S_IFREG
 
 from cowfs import units
 from cowfs.history.chains import NOW
-from cowfs.history.live import Entry
+from cowfs.history.live import LiveEntry
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader
 from cowfs.history.versions import Version
@@ -16,20 +16,20 @@ from cowfs.store.records import ROOT, Change, Place, meta_of
 from cowfs.tree.nodes import Node
 
 
-class Site:
+class ChangeSite:
     """A directory by its present path, so one that was removed and made again is the same site."""
 
     __slots__ = ("children", "deltas", "kind", "node", "oid", "parent", "path", "top")
 
-    def __init__(self, parent: "Site | None", path: bytes, node: Node | None) -> None:
+    def __init__(self, parent: "ChangeSite | None", path: bytes, node: Node | None) -> None:
         self.parent = parent
         self.path = path
         self.node = node  # None where it is gone
         self.oid = 0
-        self.children: dict[bytes, Site] = {}
+        self.children: dict[bytes, ChangeSite] = {}
         self.deltas: list[Delta] = []  # with a side directly in it
         self.kind: units.Kind | None = None  # where the whole directory is a unit
-        self.top: Site | None = None  # the unit that it is in, or is
+        self.top: ChangeSite | None = None  # the unit that it is in, or is
 
     def path_of(self, name: bytes) -> bytes:
         return self.path + b"/" + name if self.path else name
@@ -42,7 +42,7 @@ class Site:
 class Markers:
     """What is in a site now, or was before or after the changes: the worst of them removes the markers."""
 
-    def __init__(self, reader: Reader, survey: "Survey", site: Site) -> None:
+    def __init__(self, reader: Reader, survey: "UnitSurvey", site: ChangeSite) -> None:
         self._reader = reader
         self._survey = survey
         self._site = site
@@ -56,7 +56,7 @@ class Markers:
                     found[side.place[1]].append(side.version)
         return found
 
-    def entry(self, name: bytes) -> Entry | None:
+    def entry(self, name: bytes) -> LiveEntry | None:
         return self._reader.live.child(self._site.node, name) if self._site.node else None
 
     def has(self, name: bytes) -> bool:
@@ -77,12 +77,12 @@ class Markers:
         return {*self._past, *(self._reader.live.listing(self._site.node) if self._site.node else ())}
 
 
-class Survey:
+class UnitSurvey:
     """Costs a few look-ups for each directory that holds a change, and reads no other."""
 
     def __init__(self, reader: Reader, deltas: Iterable[Delta]) -> None:
         self._reader = reader
-        self.root = Site(None, b"", reader.live.tree.root)
+        self.root = ChangeSite(None, b"", reader.live.tree.root)
         self.root.oid = ROOT
         self._sites = {ROOT: self.root}
         self.sites = [self.root]  # parents first
@@ -98,7 +98,7 @@ class Survey:
             self._classify(site)
         self._is_classified = True
 
-    def _classify(self, site: Site) -> None:
+    def _classify(self, site: ChangeSite) -> None:
         site.top = above = site.parent and site.parent.top
         # A submodule's git directory is a repository of its own. The one inside `.jj` is not.
         if above is None or above.kind is units.GIT:
@@ -106,30 +106,30 @@ class Survey:
             site.kind = units.GIT if is_named_so else units.kind_of_directory(self.markers(site))
             site.top = site if site.kind else above
 
-    def markers(self, site: Site) -> Markers:
+    def markers(self, site: ChangeSite) -> Markers:
         return Markers(self._reader, self, site)
 
-    def site(self, oid: int) -> Site:
+    def site(self, oid: int) -> ChangeSite:
         site = self._sites.get(oid)
         if site is None:
-            self._sites[oid] = lost = Site(None, b"?", None)  # Damaged records may form a ring.
+            self._sites[oid] = lost = ChangeSite(None, b"?", None)  # Damaged records may form a ring.
             place = self._reader.chains.place_at(oid, NOW)
             site = self._sites[oid] = self._child(self.site(place[0]), place[1]) if place else lost
             if not site.oid or (site.node and self._reader.live.directory(oid)):
                 site.oid = oid
         return site
 
-    def _child(self, parent: Site, name: bytes) -> Site:
+    def _child(self, parent: ChangeSite, name: bytes) -> ChangeSite:
         if name not in parent.children:
             entry = self._reader.live.child(parent.node, name) if parent.node else None
             node = entry.node if entry and entry.node.children is not None else None
-            site = parent.children[name] = Site(parent, parent.path_of(name), node)
+            site = parent.children[name] = ChangeSite(parent, parent.path_of(name), node)
             self.sites.append(site)
             if self._is_classified:
                 self._classify(site)
         return parent.children[name]
 
-    def oid_of(self, entry: Entry) -> int:
+    def oid_of(self, entry: LiveEntry) -> int:
         """0 for what the history has never met. A node learns its id only when it is changed."""
         return self._reader.live.oid_of(self.directory_oid(entry.parent), entry)
 
@@ -137,7 +137,7 @@ class Survey:
         entry = self._reader.live.child(node.parent, node.name) if node.parent and not node.oid else None
         return self.oid_of(entry) if entry else node.oid
 
-    def top_of(self, place: Place) -> Site | None:
+    def top_of(self, place: Place) -> ChangeSite | None:
         """The directory unit that the name lies in."""
         return self.site(place[0]).top
 

@@ -3,7 +3,7 @@
 from cowfs.history import deleted_trees
 from cowfs.history.chains import NOW
 from cowfs.history.reader import Reader
-from cowfs.history.unit_locations import Survey
+from cowfs.history.unit_locations import UnitSurvey
 from cowfs.protocol import params
 from cowfs.restore import scopes
 from cowfs.restore.plan import Plan
@@ -36,7 +36,10 @@ def _with_trees_apart(
     if not trees.tops or expired_contents.may_apply(changes):
         return None
     deltas = reader.net(changes)
-    survey, sources = Survey(reader, deltas), ReturningSources(reader, workspace.path, deltas, lambda: kept)
+    survey, sources = (
+        UnitSurvey(reader, deltas),
+        ReturningSources(reader, workspace.path, deltas, lambda: kept),
+    )
     for place in trees.places:
         if survey.top_of(place):
             return None

@@ -77,7 +77,7 @@ def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
             worktree_filter.around(workspace, reader, given.directory) if is_bare and not paths else None
         )
         if given.ref is not None and targets.is_several(reader, given.ref):
-            works = targets.standing(targets.resolve(reader, peer, given.ref))
+            works = targets.undoable_turns(targets.resolve(reader, peer, given.ref))
         else:
             admits = worktree.admits if worktree else lambda _: True
             works = selection.for_undo(

@@ -8,8 +8,8 @@ from operator import attrgetter
 from stat import S_IFDIR
 from typing import NamedTuple
 
-from cowfs.history.deleted_trees import DeletedTrees, Gone
-from cowfs.history.live import Entry
+from cowfs.history.deleted_trees import DeletedFile, DeletedTrees
+from cowfs.history.live import LiveEntry
 from cowfs.history.net_changes import Kind
 from cowfs.history.reader import is_under
 from cowfs.history.versions import Content, Version
@@ -62,7 +62,7 @@ class Action:
     )
 
     def __init__(
-        self, path: bytes, current: Entry | None, target: Version | None, goal: Place | None
+        self, path: bytes, current: LiveEntry | None, target: Version | None, goal: Place | None
     ) -> None:
         self.path = self.from_path = path
         self.current = current
@@ -73,7 +73,7 @@ class Action:
         self.recreates = current is None  # `target` is made anew, in place of any `current`
         self.content: Content | None = None  # None leaves the contents as they are
         self.blocks: list[int] = []  # to write, where `current` is rewritten in place
-        self.displaced: list[Entry] = []  # others' files in the way, children first
+        self.displaced: list[LiveEntry] = []  # others' files in the way, children first
         self.empties = False  # `current` is a directory that goes with whatever is in it
         self.is_successor = False  # `current` is not the file that the change left, but has taken its name
         self.link_to: Node | None = None  # another name of the file that is to come back
@@ -85,7 +85,7 @@ class Action:
         return self.target is None and self.goal is None
 
     @property
-    def going(self) -> Entry | None:
+    def going(self) -> LiveEntry | None:
         return self.current if self.removes or self.recreates else None
 
     @property
@@ -109,7 +109,7 @@ class Action:
             return "added"
         return "modified" if self.recreates or self.content else "metadata"
 
-    def quarantined(self) -> list[Entry]:
+    def quarantined(self) -> list[LiveEntry]:
         overwrites = self.removes or self.recreates or self.content
         entries = [*self.displaced, *([self.current] if self.current and overwrites else [])]
         return [entry for entry in entries if entry.node.kind != S_IFDIR]
@@ -119,7 +119,7 @@ class Returning(NamedTuple):
     """A file of a deleted tree, where a plan lists it among its actions."""
 
     path: bytes
-    gone: Gone
+    gone: DeletedFile
     kind: Kind = "added"
 
 

@@ -140,7 +140,7 @@ def purge(workspace: Workspace, peer: Peer, given: params.Purge) -> api.Purged:
             "give ids from `cowfs quarantine list`, or --session NAME, or --all",
         )
     with workspace.history_lock:
-        chunking.fold_everything(workspace)
+        chunking.chunk_everything(workspace)
         with workspace.reading() as reader:
             everything = list(_entries(reader, peer))
             pinned = [checkpoint for checkpoint in reader.store.checkpoints() if checkpoint.pinned]

@@ -49,7 +49,7 @@ def _list_actions(result: api.Report, given: params.Restoring, actions: Sequence
     result["counts"] = describe.counts(action.kind for action in actions)
     shown = actions
     if given.fold:
-        shown, result["folded"] = describe.fold(
+        shown, result["folded"] = describe.collapse(
             actions, lambda action: (action.path, action.kind), lambda _: True
         )
     result["changes"] = [_change(action) for action in describe.page(shown, given)]

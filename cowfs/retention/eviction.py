@@ -14,7 +14,7 @@ from enum import IntEnum
 
 from cowfs.capture import block_ranges
 from cowfs.capture.block_ranges import Spans
-from cowfs.retention.inventory import Copy, File, FileVersion, Inventory
+from cowfs.retention.inventory import FileHistory, FileVersion, Inventory, SavedCopy
 from cowfs.store.records import block_count
 
 RECORD_BYTES = 300  # about what a change, or a turn, takes with its keys
@@ -71,7 +71,7 @@ class Ranking:
         self._tree_orders: dict[tuple[int, bytes], int] = {}
         self._step_orders: dict[tuple[int, int], int] = {}
         self.of_version: dict[FileVersion, Rank] = {}
-        self.of_copy: dict[Copy, Rank] = {}
+        self.of_copy: dict[SavedCopy, Rank] = {}
         self.protected_originals: list[FileVersion] = []
         for file in inventory.files.values():
             self._rank_file(file)
@@ -147,7 +147,7 @@ class Ranking:
             return Tier.REBUILDABLE, self._tree_orders.setdefault((turn, version.tree), version.seq)
         return (Tier.TURN, version.seq) if turn in self._promises.listed else self._turn_rank(turn)
 
-    def _rank_file(self, file: File) -> None:
+    def _rank_file(self, file: FileHistory) -> None:
         readers: _Readers = {}
         # A version that was only renamed or appended to. It keeps a later copy for as long as its turn is
         # kept, but not one that goes before turns do: every append to a log would keep the rotated log.
@@ -226,7 +226,7 @@ def _add_reader(readers: _Readers, rank: Rank, size: int) -> None:
     readers[rank] = [(0, blocks), *readers.get(rank, ())]
 
 
-def _served_by(copy: Copy, readers: _Readers) -> Rank:
+def _served_by(copy: SavedCopy, readers: _Readers) -> Rank:
     """The highest rank that reads the copy. Those readers need not look further for its blocks."""
     served = [rank for rank, wanted in readers.items() if block_ranges.take(wanted, copy.first, copy.end)]
     for rank in served:

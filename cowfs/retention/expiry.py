@@ -9,7 +9,7 @@ import msgspec
 
 from cowfs.capture import outside_changes
 from cowfs.errors import CowfsError
-from cowfs.retention.inventory import Copy, FileVersion, Inventory
+from cowfs.retention.inventory import FileVersion, Inventory, SavedCopy
 from cowfs.store import unmounted_spans
 from cowfs.store.keys import EXPIRED_PATHS, change_key, object_key
 from cowfs.store.records import BLOCK, HASH_SIZE, Change, Decoder, Extent, StepId, Turn, encode
@@ -35,7 +35,9 @@ class ExpiredPath(msgspec.Struct, array_like=True):
 _decode_expired_path = Decoder(ExpiredPath)
 
 
-def drop_copies(store: Store, lock: threading.Lock, inventory: Inventory, why: Mapping[Copy, str]) -> None:
+def drop_copies(
+    store: Store, lock: threading.Lock, inventory: Inventory, why: Mapping[SavedCopy, str]
+) -> None:
     """Drops each copy in `why`, and leaves that reason in its record. The chunks then await a sweep."""
     steps: set[StepId] = set()
     for file in inventory.files.values():
@@ -51,7 +53,7 @@ def drop_copies(store: Store, lock: threading.Lock, inventory: Inventory, why: M
         forget_summaries(store, steps)
 
 
-def _drop(change: Change, copy: Copy, reason: str) -> None:
+def _drop(change: Change, copy: SavedCopy, reason: str) -> None:
     if copy.is_after:
         change.after_blocks = None
     else:

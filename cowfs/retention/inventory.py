@@ -21,7 +21,7 @@ _PAGE = 4096
 _ENTRY_BYTES = 32  # what LMDB spends on a key and its node
 
 
-class Copy(msgspec.Struct, eq=False, gc=False):
+class SavedCopy(msgspec.Struct, eq=False, gc=False):
     """The blocks that one change saved: its `before_blocks`, or its `after_blocks`."""
 
     seq: int
@@ -44,7 +44,7 @@ class FileVersion(msgspec.Struct, eq=False, gc=False):
     size: int
     mtime: int
     place: Place | None
-    copies: list[Copy]
+    copies: list[SavedCopy]
     is_creation: bool
     is_destroyed: bool = False  # the streak overwrote some of it or deleted it, and saved that
     is_lost: bool = False  # the streak destroyed it, and no copy was or is kept
@@ -62,7 +62,7 @@ class FileVersion(msgspec.Struct, eq=False, gc=False):
         return self.size > 0 and self.tree is None and not self.is_by_agent
 
 
-class File(msgspec.Struct, eq=False, gc=False):
+class FileHistory(msgspec.Struct, eq=False, gc=False):
     versions: list[FileVersion]  # oldest first
     records: int = 0
     left_by_agent: tuple[int, int] | None = None  # as in `records.Object`, after its last streak
@@ -75,7 +75,7 @@ class Inventory:
         self._reader = reader
         self._store = store = reader.store
         self.turns = {turn.id: turn for each in (store.turns(), store.restores()) for turn in each}
-        self.files: dict[int, File] = {}  # by object id
+        self.files: dict[int, FileHistory] = {}  # by object id
         self.records: Counter[int] = Counter()  # how many changes each turn has
         self.directories = Directories(reader)
         self._agents_turns = {turn.id for turn in self.turns.values() if refs.is_agents(turn)}
@@ -110,7 +110,7 @@ class Inventory:
         except CowfsError:
             return b"?"
 
-    def stored_bytes(self, copy: Copy, counted: set[bytes]) -> int:
+    def stored_bytes(self, copy: SavedCopy, counted: set[bytes]) -> int:
         """About what the copy takes beyond the chunks in `counted`, to which it adds its own."""
         chunks = [name for name in dict.fromkeys(copy.chunks()) if name not in counted]
         counted.update(chunks)
@@ -130,7 +130,7 @@ class Inventory:
         self.directories.add(change, change.step[0] in self._agents_turns)
         if change.kind not in (S_IFREG, S_IFLNK):
             return
-        file = self.files.get(change.oid) or self.files.setdefault(change.oid, File([]))
+        file = self.files.get(change.oid) or self.files.setdefault(change.oid, FileHistory([]))
         file.records += 1
         if not (change.continues and file.versions):
             file.versions.append(_found_by(change))
@@ -165,9 +165,9 @@ class Inventory:
                 return
             extent, held_bytes = again.before_blocks, 0
         hashes = b"".join(run for _, run in extent.runs)
-        version.copies.append(Copy(change.seq, is_after, extent.first, extent.end, hashes, held_bytes))
+        version.copies.append(SavedCopy(change.seq, is_after, extent.first, extent.end, hashes, held_bytes))
 
-    def _find_places(self, oid: int, file: File) -> None:
+    def _find_places(self, oid: int, file: FileHistory) -> None:
         """A write in place names no directory, so the file is where the changes around it had it."""
         place = None
         for version in file.versions:
@@ -181,7 +181,7 @@ class Inventory:
             for version in file.versions:
                 version.place = version.place or place
 
-    def _find_writers(self, oid: int, file: File) -> None:
+    def _find_writers(self, oid: int, file: FileHistory) -> None:
         """Where it cannot be shown that an agent wrote some contents, they count as a person's."""
         record = self._store.object(oid) if file.versions[0].previous else None
         left = record.left_by_agent if record else None

@@ -21,7 +21,7 @@ from cowfs.linux.pins import held
 from cowfs.retention import eviction, expiry
 from cowfs.retention.eviction import UNREAD, Promises, Rank, Ranking, Tier
 from cowfs.retention.inventory import FileVersion, Inventory
-from cowfs.retention.warnings import ExpiryWarnings, Notice
+from cowfs.retention.warnings import ExpiryWarnings, PendingExpiry
 from cowfs.settings import Settings
 from cowfs.store.records import Extent, Turn
 from cowfs.store.store import Store
@@ -59,7 +59,7 @@ class Retention:
         self._settings = settings
         self._lock = gate_lock
         self._reading = reading
-        self.forewarning = ExpiryWarnings(store, settings.keep_originals)
+        self.warnings = ExpiryWarnings(store, settings.keep_originals)
         self._settled_at: tuple[int, int, int] | None = None
         self._used_when_settled = 0
         self._next_expiry = 0.0 if settings.keep_age is not None else math.inf  # when time alone frees more
@@ -288,13 +288,13 @@ class Retention:
 
     def _needs_notice(self, ranking: Ranking, version: FileVersion, used: int, is_asked_for: bool) -> bool:
         """Whether an original that is next to go must wait until the person has been told."""
-        told_at, tier = self.forewarning.told_at(version.seq), ranking.of_version[version][0]
+        told_at, tier = self.warnings.told_at(version.seq), ranking.of_version[version][0]
         if not ranking.inventory.is_changed_by_person(version):
             if told_at is None:
                 return True
-            if is_asked_for or time.time() >= told_at + self.forewarning.grace:
+            if is_asked_for or time.time() >= told_at + self.warnings.grace:
                 return False
-            self._expire_by(told_at + self.forewarning.grace)
+            self._expire_by(told_at + self.warnings.grace)
             return True
         if told_at or is_asked_for or tier == Tier.OWN_DELETION:
             return False
@@ -307,7 +307,7 @@ class Retention:
         self, ranking: Ranking, waiting: Collection[FileVersion], protected: Collection[FileVersion] = ()
     ) -> None:
         """`protected` originals keep the store over its quota, so they will go when their time is up."""
-        forewarning, everything = self.forewarning, [*waiting, *protected]
+        forewarning, everything = self.warnings, [*waiting, *protected]
         untold = sum(version.size for version in protected if not forewarning.told_at(version.seq))
         is_news = untold > self._settings.max_store_size // 10 or any(
             not forewarning.told_at(version.seq) for version in waiting
@@ -315,7 +315,7 @@ class Retention:
         notice = forewarning.notice if everything else None
         if is_news:
             everything.sort(key=lambda version: version.size, reverse=True)
-            notice = Notice(
+            notice = PendingExpiry(
                 through=max(version.seq for version in everything),
                 count=len(everything),
                 size=sum(version.size for version in everything),

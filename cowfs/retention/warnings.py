@@ -17,7 +17,7 @@ _DAY = 86400
 _REMEMBERED_SECONDS = 14 * _DAY  # A notice that is older than this is given again before anything goes.
 
 
-class Notice(msgspec.Struct, array_like=True):
+class PendingExpiry(msgspec.Struct, array_like=True):
     through: int  # the seq of the newest original that it is about
     count: int
     size: int
@@ -27,7 +27,7 @@ class Notice(msgspec.Struct, array_like=True):
 
 
 class _Record(msgspec.Struct, array_like=True):
-    notice: Notice | None = None
+    notice: PendingExpiry | None = None
     told: list[tuple[int, float]] = []  # the `through` of each notice that was shown, and when
 
 
@@ -45,10 +45,10 @@ class ExpiryWarnings:
             self._record = _decode(store.tables.get(_KEY) or b"")
 
     @property
-    def notice(self) -> Notice | None:
+    def notice(self) -> PendingExpiry | None:
         return self._record.notice
 
-    def pending(self, channel: Channel) -> Notice | None:
+    def pending(self, channel: Channel) -> PendingExpiry | None:
         return self.notice if self.notice and channel not in self.notice.shown_by else None
 
     def told_at(self, seq: int) -> float | None:
@@ -58,7 +58,7 @@ class ExpiryWarnings:
             (at for through, at in self._record.told if seq <= through and at > recently), default=None
         )
 
-    def announce(self, notice: Notice | None) -> None:
+    def announce(self, notice: PendingExpiry | None) -> None:
         if notice != self.notice:
             self._record.notice = notice
             self._store.tables.stage(_KEY, encode(self._record))

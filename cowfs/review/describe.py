@@ -135,7 +135,7 @@ def problems(found: Iterable[tuple[bytes, str]]) -> list[api.Problem]:
     return [{"path": os.fsdecode(path), "reason": reason} for path, reason in found]
 
 
-def fold(
+def collapse(
     items: Sequence[Item],
     path_and_kind: Callable[[Item], tuple[bytes, str | None]],
     wanted: Callable[[bytes], bool],

@@ -84,7 +84,7 @@ def of_deltas(
         old, new = (file_side(side.path, side.version) if side else None for side in (delta.old, delta.new))
         if (old or new) and (delta.kind or (old and new and old.path != new.path)):
             pair = FilePair(old, new, same_contents=bool(old and new and not delta.rewritten))
-            if new and delta.interludes:
+            if new and delta.other_edits:
                 version, shared = own_result(delta, reader.versions)
                 pair = pair._replace(new=file_side(new.path, version), shared=shared)
             pairs.append(pair)

@@ -28,7 +28,7 @@ def listing(pairs: list[FilePair], given: params.Patch, named: Sequence[bytes] =
     def is_git(path: bytes) -> bool:
         return b".git" in path.split(b"/")
 
-    shown, folded = describe.fold(
+    shown, folded = describe.collapse(
         pairs, lambda pair: (pair.path, pair.kind), lambda root: given.fold or is_git(root), named
     )
     return [pair for pair in shown if not is_git(pair.path)], folded

@@ -77,7 +77,7 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
         counts = describe.counts(displayed_changes.kinds(shown))
         folded: list[api.Folded] = []
         if given.fold:
-            shown, folded = describe.fold(
+            shown, folded = describe.collapse(
                 shown, lambda delta: (delta.path, delta.kind), lambda _: True, paths
             )
         if given.fold_more:

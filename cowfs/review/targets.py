@@ -101,7 +101,7 @@ def for_a_state(reader: Reader, peer: Peer, ref: params.Ref) -> Subject:
     return Subject(found.name, [], found.point, found.time, found.time, is_a_point=True)
 
 
-def standing(subject: Subject) -> list[Work]:
+def undoable_turns(subject: Subject) -> list[Work]:
     """Its turns that can be undone, newest first."""
     works = (Work(work.turn, refs.pending(work.steps), work.is_whole) for work in reversed(subject.works))
     return [work for work in works if work.steps and work.turn.id > 0]

@@ -9,14 +9,14 @@ from cowfs.history.chains import NOW
 from cowfs.history.reader import Reader, is_under
 from cowfs.protocol import api, params
 from cowfs.retention import expiry
-from cowfs.retention.inventory import Copy, File, FileVersion, Inventory
+from cowfs.retention.inventory import FileHistory, FileVersion, Inventory, SavedCopy
 from cowfs.review import targets
 from cowfs.store.records import StepId
 from cowfs.upkeep import chunking, gc
 from cowfs.workspace.workspace import Peer, Workspace
 
 _MOST_LISTED = 1000
-_Chosen = dict[FileVersion, list[Copy]]
+_Chosen = dict[FileVersion, list[SavedCopy]]
 
 
 class Erase(params.Params, kw_only=True):
@@ -33,7 +33,7 @@ def erase(workspace: Workspace, peer: Peer, given: Erase) -> api.Erased:
     [path] = workspace.paths(named)
     store = workspace.store
     with workspace.history_lock:
-        chunking.fold_everything(workspace)  # Only chunks have hashes, by which other copies are found.
+        chunking.chunk_everything(workspace)  # Only chunks have hashes, by which other copies are found.
         with workspace.reading() as reader:
             inventory = Inventory.of_everything(reader)
             _add_returned_files(reader, inventory)
@@ -44,7 +44,7 @@ def erase(workspace: Workspace, peer: Peer, given: Erase) -> api.Erased:
             copies = [copy for each in chosen.values() for copy in each]
             expiry.drop_copies(store, workspace.lock, inventory, dict.fromkeys(copies, expiry.ERASED))
             with workspace.lock:
-                workspace.retention.forewarning.announce(None)  # It may name what has just been erased.
+                workspace.retention.warnings.announce(None)  # It may name what has just been erased.
                 for seq in store.folder.returned & {copy.seq for copy in copies if not copy.is_after}:
                     store.folder.give_up(seq)
         workspace.recent.clear()
@@ -71,7 +71,7 @@ def _add_returned_files(reader: Reader, inventory: Inventory) -> None:
         change = reader.store.change(seq)
         if change and (extent := change.before_blocks) and (file := inventory.files.get(change.oid)):
             version = next(each for each in reversed(file.versions) if each.seq <= seq)
-            version.copies.append(Copy(seq, False, extent.first, extent.end, b"", 0))
+            version.copies.append(SavedCopy(seq, False, extent.first, extent.end, b"", 0))
 
 
 def _choose(inventory: Inventory, path: bytes, steps: set[StepId] | None) -> _Chosen:
@@ -86,14 +86,14 @@ def _choose(inventory: Inventory, path: bytes, steps: set[StepId] | None) -> _Ch
     return {version: copies for version, copies in chosen.items() if copies}
 
 
-def _paths_of(inventory: Inventory, file: File) -> Iterator[bytes]:
+def _paths_of(inventory: Inventory, file: FileHistory) -> Iterator[bytes]:
     for version in file.versions:
         yield inventory.path(version)
         for place in filter(None, (version.place, version.linked)):
             yield inventory.directories.path(place, NOW)
 
 
-def _destroyed_by(file: File, steps: set[StepId]) -> Iterator[tuple[FileVersion, list[Copy]]]:
+def _destroyed_by(file: FileHistory, steps: set[StepId]) -> Iterator[tuple[FileVersion, list[SavedCopy]]]:
     """What those steps saved, and the copies of the same contents that earlier steps left."""
     left_what_goes = False
     for version in reversed(file.versions):

@@ -4,7 +4,7 @@ import os
 import time
 
 from cowfs.protocol import api, params
-from cowfs.retention.warnings import Channel, Notice
+from cowfs.retention.warnings import Channel, PendingExpiry
 from cowfs.rpc import follow
 from cowfs.workspace.workspace import Peer, Workspace
 
@@ -15,7 +15,7 @@ class Noticed(params.Params, kw_only=True):
     through: int
 
 
-def text_of(notice: Notice) -> str:
+def text_of(notice: PendingExpiry) -> str:
     from humanfriendly import format_size, pluralize  # type: ignore[import-untyped]
 
     names = ", ".join(map(os.fsdecode, notice.paths)) + (
@@ -31,9 +31,9 @@ def text_of(notice: Notice) -> str:
     )
 
 
-def current(workspace: Workspace) -> Notice | None:
+def current(workspace: Workspace) -> PendingExpiry | None:
     """The last notice, unless an erase or a larger quota has since made room."""
-    notice = workspace.retention.forewarning.notice
+    notice = workspace.retention.warnings.notice
     is_over_quota = workspace.store.used() > workspace.settings.max_store_size
     return notice if notice and (is_over_quota or workspace.retention.disk_shortage()) else None
 
@@ -65,6 +65,6 @@ def noticed(workspace: Workspace, peer: Peer, given: Noticed) -> dict[str, objec
 
 def _note_shown(workspace: Workspace, channel: Channel, through: int) -> None:
     with workspace.lock:
-        workspace.retention.forewarning.note_shown(channel, through)
+        workspace.retention.warnings.note_shown(channel, through)
         workspace.flush()
     workspace.retention.reconsider()

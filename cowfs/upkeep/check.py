@@ -21,8 +21,8 @@ def check(workspace: Workspace, peer: Peer, given: params.Params) -> api.Check:
     verdicts: dict[bytes, str] = {}
     records = 0
     with workspace.history_lock:
-        mend(workspace)
-        chunking.fold_everything(workspace)
+        repair_store(workspace)
+        chunking.chunk_everything(workspace)
         problems: list[api.Damage] = [
             {"ref": "", "path": "", "reason": loss.what} for loss in store.losses().values()
         ]
@@ -42,13 +42,13 @@ def check(workspace: Workspace, peer: Peer, given: params.Params) -> api.Check:
     return {"ok": not problems, "records": records, "chunks": len(verdicts), "problems": problems}
 
 
-def mend(workspace: Workspace) -> None:
+def repair_store(workspace: Workspace) -> None:
     """Call with the history lock held."""
     store = workspace.store
     store.tables.repair(thoroughly=True)
-    if repair.needs_mending(store) or next(store.damaged_records(), None):
+    if repair.needs_repair(store) or next(store.damaged_records(), None):
         with cancellation.shielded(), workspace.paused(), workspace.reading() as reader:
-            repair.mend(store, reader.live, workspace.lock)
+            repair.repair_records(store, reader.live, workspace.lock)
         workspace.recent.clear()
         with workspace.lock:
             workspace.flush()

@@ -15,22 +15,22 @@ _REST_PER_WORK = 2.5
 _REST_PER_CONTENDED_WORK = 8  # A reader that shares our core loses its caches to us, as well as the time.
 
 
-def fold_everything(workspace: Workspace, which: Which | None = None) -> None:
+def chunk_everything(workspace: Workspace, which: Which | None = None) -> None:
     """Folds at once those files, by default the ones that are due, as far as the disk has room.
 
     What stays held can still be read, evicted and purged.
     """
     workspace.store.folder.revert_writes()
     try:
-        restored_inodes.fold_everything(
-            workspace.reading, workspace.store, workspace.lock, which or idle.which_to_fold(workspace)
+        restored_inodes.chunk_everything(
+            workspace.reading, workspace.store, workspace.lock, which or idle.which_to_chunk(workspace)
         )
     except OSError as error:
         if error.errno not in OUT_OF_SPACE:
             raise
 
 
-def fold_if_due(workspace: Workspace) -> bool:
+def chunk_if_due(workspace: Workspace) -> bool:
     """Works for a moment. Returns whether it stopped with more that it could do."""
     store = workspace.store
     held = store.held
@@ -61,12 +61,12 @@ def _preemptions() -> int:
 
 
 def _fold_a_batch(workspace: Workspace) -> bool:
-    store, which = workspace.store, idle.which_to_fold(workspace)
+    store, which = workspace.store, idle.which_to_chunk(workspace)
     # Whoever has the history may be an undo, which is quickest while the files are still held.
     if not workspace.history_lock.acquire(blocking=False):
         return False
     try:
-        if restored_inodes.fold_some_returned(workspace.reading, store, workspace.lock, which):
+        if restored_inodes.chunk_some_returned(workspace.reading, store, workspace.lock, which):
             return True
     finally:
         workspace.history_lock.release()

@@ -9,7 +9,7 @@ from cowfs.protocol import api, params
 from cowfs.store.reserve import RESERVE_BYTES
 from cowfs.store.store import OUT_OF_SPACE
 from cowfs.upkeep import chunking
-from cowfs.upkeep.check import mend
+from cowfs.upkeep.check import repair_store
 from cowfs.workspace.workspace import Peer, Workspace
 
 _WASTE_WORTH_COMPACTING = 16 << 20
@@ -22,11 +22,11 @@ def gc(workspace: Workspace, peer: Peer, given: params.Params) -> api.Collected:
     with workspace.history_lock:
         workspace.require_open()
         with _room_to_work(workspace):
-            mend(workspace)
+            repair_store(workspace)
             with workspace.lock:
                 for key in store.losses():
                     store.note_loss(None, key)
-            chunking.fold_everything(workspace, "large")
+            chunking.chunk_everything(workspace, "large")
             evicted = workspace.retention.apply(is_asked_for=True)
             workspace.recent.clear()
             _shrink(workspace)

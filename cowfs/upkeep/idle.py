@@ -15,7 +15,7 @@ def is_quiet(store: Store) -> bool:
     return time.time_ns() - store.stamps.last_change > _QUIET_SECONDS * 10**9
 
 
-def which_to_fold(workspace: Workspace) -> Which:
+def which_to_chunk(workspace: Workspace) -> Which:
     """A large held file stays as it is, unless compressing it may save something else from eviction."""
     return "large" if workspace.store.used() > workspace.settings.max_store_size else "small"
 
@@ -28,7 +28,7 @@ def seconds_until_due(workspace: Workspace) -> float:
         waits.append(since + CACHE_SECONDS - now)
     if store.tables.unfolded or store.chunks.abandoned:
         waits.append(0 if store.has_room_to_fold() and store.tables.unfolded else _RETRY_SECONDS)
-    if (store.held.files or store.folder.returned) and store.folder.has_work(which_to_fold(workspace)):
+    if (store.held.files or store.folder.returned) and store.folder.has_work(which_to_chunk(workspace)):
         waits.append(0)
     elif store.held.has_small_files() or store.held.written_to() or store.folder.returned:
         waits.append(_RETRY_SECONDS)  # for room on the disk, or for a writer to close a deleted file

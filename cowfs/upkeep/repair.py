@@ -20,11 +20,11 @@ _REBUILT = "(its record was damaged)"
 _UNKNOWN_FILE = Meta(S_IFREG | 0o600, 0, 0, 1, 0, 0, 0, 1, 0, False, None, b"")
 
 
-def needs_mending(store: Store) -> bool:
+def needs_repair(store: Store) -> bool:
     return any(not loss.mended for loss in store.losses().values())
 
 
-def mend(store: Store, live: Live, lock: threading.Lock) -> None:
+def repair_records(store: Store, live: Live, lock: threading.Lock) -> None:
     """No change may pass the gate meanwhile. It may be cut off and run again."""
     with lock:
         store.drop_damaged_records()

@@ -18,7 +18,7 @@ from cowfs.store.store import Store
 Reading = Callable[[], AbstractContextManager[Reader]]
 
 
-def fold_some_returned(reading: Reading, store: Store, lock: threading.Lock, which: Which) -> bool:
+def chunk_some_returned(reading: Reading, store: Store, lock: threading.Lock, which: Which) -> bool:
     """Returns whether it got anywhere."""
     folder = store.folder
     with lock:
@@ -52,8 +52,8 @@ def fold_some_returned(reading: Reading, store: Store, lock: threading.Lock, whi
     return got_anywhere
 
 
-def fold_everything(reading: Reading, store: Store, lock: threading.Lock, which: Which) -> None:
+def chunk_everything(reading: Reading, store: Store, lock: threading.Lock, which: Which) -> None:
     """Afterwards the records of those files name their chunks. Raises OSError."""
     store.folder.fold_all(lock, which)
-    while fold_some_returned(reading, store, lock, which):
+    while chunk_some_returned(reading, store, lock, which):
         pass

@@ -10,7 +10,7 @@ from cowfs.upkeep import chunking, gc
 
 
 def test_files_that_stay_held_for_want_of_room_are_erased_and_named_all_the_same(root, monkeypatch):
-    monkeypatch.setattr(chunking, "fold_everything", lambda workspace: None)
+    monkeypatch.setattr(chunking, "chunk_everything", lambda workspace: None)
     monkeypatch.setattr(gc, "give_back_disk", lambda workspace, must_erase: None)
     with scratch_directory() as path, served(path) as (client, editing):
         with client.turn():

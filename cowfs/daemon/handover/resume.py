@@ -32,8 +32,8 @@ def resume_workspace(will: HandoverState, descriptors: Collection[int]) -> Works
     recorder.gate.temporary_chmods.repay()
     with workspace.reading() as reader:
         recovery.account_for_lost_writes(store, reader.live, recorder.machine)
-        if repair.needs_mending(store):
-            repair.mend(store, reader.live, workspace.lock)
+        if repair.needs_repair(store):
+            repair.repair_records(store, reader.live, workspace.lock)
     with workspace.reading() as reader:
         recovery.recover(
             store,

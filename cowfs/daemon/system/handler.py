@@ -61,7 +61,7 @@ def _disable(system: SystemWorkspace) -> dict[str, list[str]]:
         raise CowfsError("busy", f"{system.workspace} is mounted", "`cowfs unmount` it first")
     # A deleted file that the store still holds whole has its old owner, and the user could not read it.
     with contextlib.suppress(CowfsError), offline.unmounted(system.workspace, None) as workspace:
-        chunking.fold_everything(workspace, "all")
+        chunking.chunk_everything(workspace, "all")
     stores = [
         _give_to_the_user(Path(store), served_user.User.with_uid(system.uid)) for store in registry.stores()
     ]

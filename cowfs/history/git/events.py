@@ -16,7 +16,7 @@ from cowfs.git.reftable import Entry
 from cowfs.history.git.views import GitDirectory, Timeline, View
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader, is_under
-from cowfs.history.unit_locations import Site, Survey
+from cowfs.history.unit_locations import ChangeSite, UnitSurvey
 from cowfs.protocol import api
 from cowfs.store.records import Change
 
@@ -58,7 +58,7 @@ def is_told_of(ref: bytes) -> bool:
 class GitEventReader:
     """With `taking_back` it speaks of a restore, and otherwise of the work itself."""
 
-    def __init__(self, site: Site, graph: Graph, taking_back: bool) -> None:
+    def __init__(self, site: ChangeSite, graph: Graph, taking_back: bool) -> None:
         self._site = site
         self._graph = graph
         self._taking_back = taking_back
@@ -147,8 +147,8 @@ def events_of(
     deltas = [delta for delta in deltas if _MAY_HOLD_REFS.search(delta.path)]
     if not deltas:
         return []
-    survey = Survey(reader, deltas)
-    by_top: defaultdict[Site, list[Delta]] = defaultdict(list)
+    survey = UnitSurvey(reader, deltas)
+    by_top: defaultdict[ChangeSite, list[Delta]] = defaultdict(list)
     for delta in deltas:
         side = delta.old or delta.new
         if side and (top := survey.top_of(side.place)) and top.kind is units.GIT:

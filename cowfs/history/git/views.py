@@ -11,10 +11,10 @@ from stat import S_IFDIR, S_IFREG
 from cowfs.git.files import Unknown
 from cowfs.git.layout import Role, ref_of_log, role_of, split_worktree
 from cowfs.git.refs import PACKED, UNKNOWN, Refs, is_id
-from cowfs.history.live import Entry
+from cowfs.history.live import LiveEntry
 from cowfs.history.net_changes import Delta, Side
 from cowfs.history.reader import Reader
-from cowfs.history.unit_locations import Site, Survey
+from cowfs.history.unit_locations import ChangeSite, UnitSurvey
 from cowfs.history.versions import Content, Version
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import BLOCK, Change, block_count, meta_of
@@ -27,11 +27,11 @@ _NEVER = 2**64
 class GitDirectory:
     """Paths are relative to it. It remembers what it has read, so it lasts for one query."""
 
-    def __init__(self, reader: Reader, survey: Survey, site: Site) -> None:
+    def __init__(self, reader: Reader, survey: UnitSurvey, site: ChangeSite) -> None:
         self.reader = reader
         self.survey = survey
         self.site = site
-        self._entries: dict[bytes, Entry | None] = {}
+        self._entries: dict[bytes, LiveEntry | None] = {}
         self._versions: dict[bytes, Version] = {}
         self._contents: dict[Version, Content] = {}
         self._block = lru_cache(_CACHED_BLOCKS)(reader.versions.block)
@@ -55,7 +55,7 @@ class GitDirectory:
                 found[path] = holding.version
         return found
 
-    def entry(self, path: bytes) -> Entry | None:
+    def entry(self, path: bytes) -> LiveEntry | None:
         if path not in self._entries:
             above, _, name = path.rpartition(b"/")
             parent = (entry := self.entry(above)) and entry.node if above else self.site.node
@@ -212,10 +212,10 @@ class Timeline:
         reader = self._directory.reader
         # A ref that differs between two of our steps, with no change kept, was moved underneath the mount.
         is_broken = any(
-            not reader.versions.same(*interlude)
+            not reader.versions.same(*other_edit)
             for delta in deltas
-            if delta.interludes and role_of(self._directory.path(delta.new or delta.old) or b"") is Role.REF
-            for interlude in delta.interludes
+            if delta.other_edits and role_of(self._directory.path(delta.new or delta.old) or b"") is Role.REF
+            for other_edit in delta.other_edits
         )
         if not ours or not (is_broken or (kept and kept[0].seq < ours[-1].seq)):
             yield True, deltas

@@ -17,7 +17,7 @@ from cowfs.capture.kernel import Touched
 from cowfs.capture.recorder import Recorder
 from cowfs.capture.turns.open_turns import OpenStep
 from cowfs.errors import CowfsError
-from cowfs.history.live import Entry
+from cowfs.history.live import LiveEntry
 from cowfs.history.reader import Reader, add_gap
 from cowfs.history.versions import Content, Version
 from cowfs.linux import libc
@@ -52,8 +52,8 @@ class Applier:
         self._step = step
         self._keep_times = keep_times
         self._times: dict[Action, int] = {}
-        self._leaving: dict[tuple[Node, bytes], Entry] = {}
-        self._parked: dict[Entry, bytes] = {}
+        self._leaving: dict[tuple[Node, bytes], LiveEntry] = {}
+        self._parked: dict[LiveEntry, bytes] = {}
         self._made: dict[int, Node] = {}
         self._rewritten: set[Node] = set()
         self.failed: set[Action] = set()
@@ -148,7 +148,7 @@ class Applier:
 
     # Names
 
-    def _verify(self, entry: Entry) -> None:
+    def _verify(self, entry: LiveEntry) -> None:
         """Call with the lock held. An edit underneath since the plan was made is not ours to overwrite."""
         node, info = self._tree.lookup(entry.parent, entry.name)
         was = entry.info
@@ -160,7 +160,7 @@ class Applier:
         ):
             raise OSError(errno.EBUSY, "it changed underneath the mount during the restore")
 
-    def _remove(self, entry: Entry) -> None:
+    def _remove(self, entry: LiveEntry) -> None:
         def remove() -> None:
             self._verify(entry)
             self._editor.remove(self._step, entry.parent, entry.name, entry.node.kind == S_IFDIR)
@@ -173,17 +173,17 @@ class Applier:
         for entry in self._doomed(action):
             self._remove(entry)
 
-    def _doomed(self, action: Action) -> list[Entry]:
+    def _doomed(self, action: Action) -> list[LiveEntry]:
         entries = (*action.displaced, action.going)
         return [each for each in entries if each and self._leaving.get((each.parent, each.name)) is each]
 
-    def _still_to_remove(self, actions: list[Action]) -> list[tuple[Action, Entry]]:
+    def _still_to_remove(self, actions: list[Action]) -> list[tuple[Action, LiveEntry]]:
         """Children first, by where they are now: one action may empty a directory that another removes."""
         owners = {entry: action for action in actions for entry in self._doomed(action)}
         entries = sorted(owners, key=lambda entry: self._live.path(entry.parent, entry.name), reverse=True)
         return [(owners[entry], entry) for entry in entries]
 
-    def _rename(self, entry: Entry, parent: Node, name: bytes, over: Entry | None = None) -> None:
+    def _rename(self, entry: LiveEntry, parent: Node, name: bytes, over: LiveEntry | None = None) -> None:
         def rename() -> None:
             for each in (entry, over):
                 if each:
@@ -207,7 +207,7 @@ class Applier:
     def _spare_name(self) -> bytes:
         return SPARE_PREFIX + os.urandom(8).hex().encode()
 
-    def _park(self, entry: Entry) -> None:
+    def _park(self, entry: LiveEntry) -> None:
         """Moves something that is due to go out of the way of what needs its name first."""
         spare = self._spare_name()
         self._rename(entry, entry.parent, spare)
@@ -268,13 +268,13 @@ class Applier:
                 raise
             self._note(parent, name, "created", made.node)
 
-    def _discard(self, entry: Entry) -> None:
+    def _discard(self, entry: LiveEntry) -> None:
         with contextlib.suppress(OSError):
             patiently(self._lock, lambda: self._editor.remove(self._step, entry.parent, entry.name, False))
 
     # Contents and attributes
 
-    def _create(self, action: Action, parent: Node, name: bytes, announce: bool) -> Entry:
+    def _create(self, action: Action, parent: Node, name: bytes, announce: bool) -> LiveEntry:
         target, editor, step = action.target, self._editor, self._step
         assert target is not None
         meta, oid = target.meta, target.oid
@@ -304,7 +304,7 @@ class Applier:
                 node.end_has_moved = True
             if announce:
                 self._note(parent, name, "created", node)
-        entry = Entry(parent, name, node, info)
+        entry = LiveEntry(parent, name, node, info)
         if action.folder:
             action.folder.node = node
         elif other_name is None:
@@ -344,7 +344,7 @@ class Applier:
             offset, data = offset + count, data[count:]
         return offset
 
-    def _bring_to_state(self, action: Action, entry: Entry, target: Version) -> None:
+    def _bring_to_state(self, action: Action, entry: LiveEntry, target: Version) -> None:
         node = entry.node
         if node in self._rewritten:
             return  # by way of another of its names

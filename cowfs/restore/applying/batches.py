@@ -9,7 +9,7 @@ from cowfs.capture.intents import Failure, Recreation
 from cowfs.capture.kernel import Touched
 from cowfs.capture.recorder import Recorder
 from cowfs.capture.turns.open_turns import OpenStep
-from cowfs.history.deleted_trees import DeletedTrees, Gone
+from cowfs.history.deleted_trees import DeletedFile, DeletedTrees
 from cowfs.history.live import Live
 from cowfs.store.records import Change, damaged
 from cowfs.tree.nodes import READ, Node
@@ -47,7 +47,7 @@ class Refill:
             self._tell_the_kernel(oid, directory)
         return refiller.failures
 
-    def _deletion(self, gone: Gone) -> Change:
+    def _deletion(self, gone: DeletedFile) -> Change:
         change = self._recorder.store.change(gone.seq)
         if change is None:
             raise damaged(f"change {gone.seq} is missing")
@@ -57,8 +57,8 @@ class Refill:
         assert deletion.before is not None
         return self._trees.mtimes.get(deletion.oid, deletion.before.mtime)
 
-    def _batches(self, oid: int, path: bytes) -> Iterator[list[tuple[bytes, Gone]]]:
-        batch: list[tuple[bytes, Gone]] = []
+    def _batches(self, oid: int, path: bytes) -> Iterator[list[tuple[bytes, DeletedFile]]]:
+        batch: list[tuple[bytes, DeletedFile]] = []
         size = 0
         for inner, gone in self._trees.beneath(oid, path):
             batch.append((inner, gone))

@@ -11,7 +11,7 @@ from cowfs.capture.turns.open_turns import turn_ref
 from cowfs.errors import CowfsError
 from cowfs.history.chains import NOW
 from cowfs.history.concurrent_changes import program_of
-from cowfs.history.live import Entry
+from cowfs.history.live import LiveEntry
 from cowfs.history.net_changes import Delta, Side
 from cowfs.history.reader import Reader
 from cowfs.history.versions import OTHER_USER, Version, same_attributes, same_xattrs
@@ -33,22 +33,22 @@ class ConflictCheck:
         self._options = options
         self._plan = plan
 
-    def find(self, side: Side) -> tuple[Entry | None, bool]:
+    def find(self, side: Side) -> tuple[LiveEntry | None, bool]:
         """What stands now where the change left its file, and whether a move has put it over another."""
         change = side.version.change
         assert change is not None
         if change.oid == ROOT:
             root = self._live.tree.root
-            return Entry(root, b".", root, os.fstat(root.fd)), False
+            return LiveEntry(root, b".", root, os.fstat(root.fd)), False
         trail = self._reader.chains.follow(change.oid, side.place, change.seq + 1)
         if trail.is_alive and not _is_backup_of(side.place, trail.place):
             return self._live.at(trail.place), trail.replaced_a_file
         return self._live.at(side.place) or self._live.at(trail.place), False
 
-    def present(self, entry: Entry) -> Version:
+    def present(self, entry: LiveEntry) -> Version:
         return Version(self._live.meta(entry.node), node=entry.node)
 
-    def is_as_left(self, left: Version, entry: Entry) -> bool:
+    def is_as_left(self, left: Version, entry: LiveEntry) -> bool:
         meta, info = left.meta, entry.info
         if left.kind != S_IFDIR and (meta.ctime, meta.size) == (info.st_ctime_ns, info.st_size):
             return left.kind == entry.node.kind
@@ -73,7 +73,7 @@ class ConflictCheck:
             self._plan.failures.append((delta.path, error.strerror or str(error)))
         return None
 
-    def _is_object(self, entry: Entry, oid: int) -> bool:
+    def _is_object(self, entry: LiveEntry, oid: int) -> bool:
         """A node that was only just looked up does not know its object yet."""
         if entry.node.oid:
             return entry.node.oid == oid
@@ -94,8 +94,8 @@ class ConflictCheck:
             if old and old.version.kind != S_IFDIR:
                 return self._action(delta, path, entry, goal)
             return Action(path, entry, None, goal) if goal or not old else None
-        interludes_are_empty = all(self._versions.same(*interlude) for interlude in delta.interludes)
-        if interludes_are_empty and self.is_as_left(new.version, entry) and (old or not replaced):
+        other_edits_are_empty = all(self._versions.same(*other_edit) for other_edit in delta.other_edits)
+        if other_edits_are_empty and self.is_as_left(new.version, entry) and (old or not replaced):
             return self._action(delta, path, entry, goal)
         present = self.present(entry)
         if old and self._versions.same(old.version, present):
@@ -105,7 +105,7 @@ class ConflictCheck:
             return merged
         if force:
             return self._action(delta, path, entry, goal, forced=True)
-        self._plan.conflicts.append((path, self.explain(new, entry, not interludes_are_empty)))
+        self._plan.conflicts.append((path, self.explain(new, entry, not other_edits_are_empty)))
         return None
 
     def _lives_on(self, delta: Delta) -> bool:
@@ -122,7 +122,7 @@ class ConflictCheck:
             if trail.is_alive
         )
 
-    def _name_given_since(self, old: Side, new: Side) -> Entry | None:
+    def _name_given_since(self, old: Side, new: Side) -> LiveEntry | None:
         """Where every name that the file had before the work has gone, the first stands for this one."""
         chains, first, last = self._reader.chains, old.version.change, new.version.change
         assert first is not None and last is not None
@@ -146,10 +146,10 @@ class ConflictCheck:
     def _bring_back(self, delta: Delta, force: bool) -> Action | None:
         old, new = delta.old, delta.new
         assert old is not None
-        standing = self._live.at(old.place) if new or delta.interludes else None
+        standing = self._live.at(old.place) if new or delta.other_edits else None
         if standing and self._versions.same(old.version, self.present(standing)):
             return None
-        interrupted = not all(self._versions.same(*interlude) for interlude in delta.interludes)
+        interrupted = not all(self._versions.same(*other_edit) for other_edit in delta.other_edits)
         if (new or interrupted) and not force:
             path = self._reader.present_path(new) if new else delta.path
             self._plan.conflicts.append((path, self.explain(new or old, None, interrupted)))
@@ -160,7 +160,7 @@ class ConflictCheck:
         return action
 
     def _action(
-        self, delta: Delta, path: bytes, entry: Entry, goal: Place | None, forced: bool = False
+        self, delta: Delta, path: bytes, entry: LiveEntry, goal: Place | None, forced: bool = False
     ) -> Action:
         old, new = delta.old, delta.new
         assert new is not None
@@ -199,10 +199,14 @@ class ConflictCheck:
             action.content, action.fresh_time = content, True
 
     def _merged(
-        self, delta: Delta, path: bytes, entry: Entry, present: Version, goal: Place | None
+        self, delta: Delta, path: bytes, entry: LiveEntry, present: Version, goal: Place | None
     ) -> Action | None:
         assert delta.old and delta.new
-        points = [delta.old.version, *(each for pair in delta.interludes for each in pair), delta.new.version]
+        points = [
+            delta.old.version,
+            *(each for pair in delta.other_edits for each in pair),
+            delta.new.version,
+        ]
         versions = [version for version in points if version and version.kind == present.kind]
         if len(versions) != len(points):
             return None
@@ -233,7 +237,7 @@ class ConflictCheck:
             self._rewrite(action, action.target, present)
         return action
 
-    def explain(self, side: Side, entry: Entry | None, interrupted: bool = False) -> str:
+    def explain(self, side: Side, entry: LiveEntry | None, interrupted: bool = False) -> str:
         if interrupted:
             return "someone else changed it in the midst of this work"
         verb = "changed again" if entry else "deleted"

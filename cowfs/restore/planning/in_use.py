@@ -9,7 +9,7 @@ from itertools import islice
 from operator import attrgetter
 from stat import S_IFLNK, S_IFREG
 
-from cowfs.history.live import Entry
+from cowfs.history.live import LiveEntry
 from cowfs.history.reader import Reader
 from cowfs.history.versions import Version
 from cowfs.linux import holders, probes
@@ -26,7 +26,7 @@ _SCRIPT_SUFFIXES = (b".sh", b".bash", b".zsh")
 _HARD_LINK_KEPT = "it is in use, so it was replaced, and its hard link outside the workspace keeps the change"
 
 
-def file_of(entry: Entry) -> holders.File:
+def file_of(entry: LiveEntry) -> holders.File:
     return holders.File(entry.name, entry.info.st_dev, entry.info.st_ino, entry.node.id)
 
 
@@ -43,10 +43,10 @@ class Users:
     def _some_are_unseen(self) -> bool:
         return bool(self._device) and probes.may_have_unseen_users(self._device)
 
-    def _path_in_mount(self, entry: Entry) -> bytes:
+    def _path_in_mount(self, entry: LiveEntry) -> bytes:
         return self._workspace + b"/" + self._live.path(entry.parent, entry.name)
 
-    def _are_surely_closed(self, entries: Sequence[Entry]) -> bool:
+    def _are_surely_closed(self, entries: Sequence[LiveEntry]) -> bool:
         """A shortcut: reading /proc/locks waits for an RCU grace period, which outlasts a small undo."""
         if len(entries) > _MOST_PROBED or not all(map(self._live.is_surely_closed, entries)):
             return False
@@ -54,7 +54,7 @@ class Users:
         paths = [self._path_in_mount(entry) for entry in entries if entry.node.lookups]
         return not (self._device and paths) or probes.surely_closed(paths, self._device)
 
-    def locking(self, files: Iterable[Entry]) -> dict[Node, set[int]]:
+    def locking(self, files: Iterable[LiveEntry]) -> dict[Node, set[int]]:
         """For those of the files that are locked, the processes."""
         entries = [entry for entry in files if entry.node.kind != S_IFLNK]
         if self._are_surely_closed(entries):
@@ -70,7 +70,7 @@ class Users:
         return found
 
 
-def _entries(action: Action) -> list[Entry]:
+def _entries(action: Action) -> list[LiveEntry]:
     return [*action.displaced, action.current] if action.current else action.displaced
 
 
@@ -132,7 +132,7 @@ def replace_files_in_use(reader: Reader, users: Users, plan: Plan, is_forced: bo
                 _replace_other_names(reader, names[0], entry, plan)
 
 
-def _replace_other_names(reader: Reader, model: Action, file: Entry, plan: Plan) -> None:
+def _replace_other_names(reader: Reader, model: Action, file: LiveEntry, plan: Plan) -> None:
     """A file's other hard links follow when it is rewritten, but not when it is replaced."""
     live, root = reader.live, reader.live.tree.root
     top = (root.attached_roots or {}).get(live.tree.split(model.path)[0], root)
@@ -148,7 +148,7 @@ def _replace_other_names(reader: Reader, model: Action, file: Entry, plan: Plan)
         plan.left.append((model.path, _HARD_LINK_KEPT))
 
 
-def _may_be_running(reader: Reader, users: Users, entry: Entry, has_other_names: bool) -> bool:
+def _may_be_running(reader: Reader, users: Users, entry: LiveEntry, has_other_names: bool) -> bool:
     try:
         head = reader.versions.read(Version(meta_of(entry.info, None), node=entry.node), 0, len(_ELF))
     except Unavailable:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from stat import S_IFDIR
 
-from cowfs.history.live import Entry
+from cowfs.history.live import LiveEntry
 from cowfs.linux import inner_mounts, mounts
 from cowfs.restore.plan import Action
 from cowfs.restore.units.unit import Surroundings
@@ -38,7 +38,7 @@ class MountPoints:
         path = self._around.relative(os.path.join(top, *map(os.fsdecode, mount.names)))
         return self._tree.split(path or b"")
 
-    def _is_mounted_on(self, entry: Entry) -> bool:
+    def _is_mounted_on(self, entry: LiveEntry) -> bool:
         return bool(entry.node.lookups) and entry.node in self._nodes
 
     def why_blocked(self, action: Action) -> str:

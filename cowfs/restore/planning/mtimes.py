@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from stat import S_IFDIR, S_IFREG
 
 from cowfs.errors import CowfsError
-from cowfs.history.live import Entry
+from cowfs.history.live import LiveEntry
 from cowfs.history.reader import Reader, is_under
 from cowfs.history.versions import Version, Versions
 from cowfs.restore.plan import Action, Plan
@@ -45,10 +45,10 @@ class _Freshener:
         elif action.file_kind == S_IFDIR and action.moves and action.current:
             self._compare_trees(action.current, standing, action.path)
 
-    def _present(self, entry: Entry) -> Version:
+    def _present(self, entry: LiveEntry) -> Version:
         return Version(self._live.meta(entry.node), node=entry.node)
 
-    def _compare(self, action: Action, standing: Entry) -> bool:
+    def _compare(self, action: Action, standing: LiveEntry) -> bool:
         coming = action.target or (action.current and self._present(action.current))
         if not coming or self._guest not in (None, coming.meta.uid):
             return False
@@ -58,7 +58,7 @@ class _Freshener:
         self._plan.replaced[action] = standing.info
         return True
 
-    def _compare_trees(self, coming: Entry, standing: Entry, path: bytes) -> None:
+    def _compare_trees(self, coming: LiveEntry, standing: LiveEntry, path: bytes) -> None:
         try:
             names = self._live.listing(standing.node)
         except OSError:

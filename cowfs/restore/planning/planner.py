@@ -11,11 +11,11 @@ from stat import S_IFDIR, S_IFREG
 
 from cowfs.capture.policy import Policy
 from cowfs.history.chains import NOW
-from cowfs.history.live import Entry
+from cowfs.history.live import LiveEntry
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader
 from cowfs.history.rebuildable import Rebuildable
-from cowfs.history.unit_locations import Survey
+from cowfs.history.unit_locations import UnitSurvey
 from cowfs.history.versions import OTHER_USER, Version, before
 from cowfs.restore.plan import Action, Folder, Options, Plan, Problem
 from cowfs.restore.planning.caches import Caches
@@ -55,7 +55,7 @@ def make_plan(
     actions: list[Action] = []
     units: list[Unit] = []
     loose = deltas
-    bench = PlanContext(reader, policy, options, Survey(reader, everything), around) if kept else None
+    bench = PlanContext(reader, policy, options, UnitSurvey(reader, everything), around) if kept else None
     if bench and kept:
         units, actions, loose = plan_units(bench, deltas, kept, plan)
         loose = dvc.keeping_objects(bench, loose, kept, plan)
@@ -171,7 +171,7 @@ class _Layout:
 
     def _vacate(self, actions: list[Action]) -> None:
         """Works out which names will be free. A directory goes only if the plan empties it."""
-        emptied: list[tuple[Action, Entry]] = []
+        emptied: list[tuple[Action, LiveEntry]] = []
         for action in actions:
             entry, action.displaced = action.current, []
             if entry and action.going and entry.node.kind == S_IFDIR:
@@ -296,7 +296,7 @@ class _Layout:
         meta = self._live.meta(directory)
         return meta.uid == self._options.guest or bool(meta.mode & 0o002)
 
-    def _meet(self, action: Action, occupant: Entry) -> None:
+    def _meet(self, action: Action, occupant: LiveEntry) -> None:
         """Something has the name that the action needs."""
         entry, target = action.current, action.target
         if entry and (entry.parent, entry.name) == (occupant.parent, occupant.name):
@@ -318,15 +318,15 @@ class _Layout:
             action.fresh_time |= action.recreates
             self._displace(action, [*self._inside(occupant), occupant])
 
-    def _inside(self, entry: Entry) -> list[Entry]:
+    def _inside(self, entry: LiveEntry) -> list[LiveEntry]:
         """All beneath it that no other action takes away."""
-        found: list[Entry] = []
+        found: list[LiveEntry] = []
         for name in self._live.listing(entry.node) if entry.node.kind == S_IFDIR else ():
             if (entry.node, name) not in self._vacated and (child := self._live.child(entry.node, name)):
                 found += [*self._inside(child), child]
         return found
 
-    def _displace(self, action: Action, entries: list[Entry]) -> None:
+    def _displace(self, action: Action, entries: list[LiveEntry]) -> None:
         action.displaced += entries
         self._vacated.update((each.parent, each.name) for each in entries)
         try:
@@ -403,7 +403,7 @@ def _find_other_names(reader: Reader, actions: list[Action]) -> None:
             return
 
 
-def _sibling_that_returned(reader: Reader, target: Version) -> Entry | None:
+def _sibling_that_returned(reader: Reader, target: Version) -> LiveEntry | None:
     """For the last name of a hard-linked file: an earlier name that a restore has brought back already.
 
     After `rm a; rm b`, undoing the removals in either order must leave `a` and `b` one file.
@@ -418,7 +418,7 @@ def _sibling_that_returned(reader: Reader, target: Version) -> Entry | None:
     return None
 
 
-def _link_to_survivor(reader: Reader, action: Action, entry: Entry) -> None:
+def _link_to_survivor(reader: Reader, action: Action, entry: LiveEntry) -> None:
     """The file has had no known name, so nothing else in the plan takes back what was written to it."""
     target, content = action.target, action.content
     assert target is not None

@@ -14,7 +14,7 @@ from cowfs.errors import CowfsError
 from cowfs.git.index import staged_paths
 from cowfs.history.chains import NOW
 from cowfs.history.git.ignore import Ignores
-from cowfs.history.live import Entry
+from cowfs.history.live import LiveEntry
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader
 from cowfs.history.versions import Version
@@ -86,7 +86,7 @@ class ReturningSources:
             action.target, action.fresh_time = coming, True
             return True
 
-        def freshen_moved_directory(directory: Entry, path: bytes, seq: int) -> None:
+        def freshen_moved_directory(directory: LiveEntry, path: bytes, seq: int) -> None:
             with contextlib.suppress(OSError):
                 for name in self._reader.live.listing(directory.node):
                     inner, action = path + b"/" + name, inside.get((directory.node, name))
@@ -108,5 +108,5 @@ class ReturningSources:
                 else:
                     freshen_file(action)
 
-    def _present(self, entry: Entry) -> Version:
+    def _present(self, entry: LiveEntry) -> Version:
         return Version(self._reader.live.meta(entry.node), node=entry.node)

@@ -6,7 +6,7 @@ from stat import S_IFDIR, S_IFREG
 
 from cowfs import units
 from cowfs.history.net_changes import Delta, Side
-from cowfs.history.unit_locations import Markers, Site
+from cowfs.history.unit_locations import ChangeSite, Markers
 from cowfs.restore.plan import Action, Plan, Problem
 from cowfs.restore.units.git import outside
 from cowfs.restore.units.git.repository import Repository
@@ -24,7 +24,7 @@ def plan_units(
     actions: list[Action] = []
     if chosen:
         division.hand_out(kept(), attrgetter("kept"))
-        if any(unit.kept or any(delta.interludes for delta in unit.deltas) for unit in chosen):
+        if any(unit.kept or any(delta.other_edits for delta in unit.deltas) for unit in chosen):
             division.hand_out(bench.around.changes, attrgetter("ours"))
     for unit, inside in chosen.items():
         actions += unit.plan(inside, plan)
@@ -55,8 +55,8 @@ class _Division:
     def __init__(self, bench: PlanContext) -> None:
         self._bench = bench
         self._survey = survey = bench.survey
-        self._tops: dict[Site, Unit] = {}
-        self._families: dict[Site, dict[Part, Whole]] = {}
+        self._tops: dict[ChangeSite, Unit] = {}
+        self._families: dict[ChangeSite, dict[Part, Whole]] = {}
         self.owners: dict[Delta, Unit] = {}
         for site in survey.sites:
             markers = survey.markers(site)
@@ -71,7 +71,7 @@ class _Division:
             unit.deltas.sort(key=lambda delta: delta.path)
             self._follow(unit)
 
-    def _unit_of(self, site: Site, markers: Markers, delta: Delta, side: Side) -> Unit | None:
+    def _unit_of(self, site: ChangeSite, markers: Markers, delta: Delta, side: Side) -> Unit | None:
         name, version = side.place[1], side.version
         if version.kind == S_IFREG and (site.top is None or site.top.kind is units.GIT):
             for kind in units.kinds_for_file(name, version.meta.size):

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from cowfs import units
-from cowfs.history.live import Entry
-from cowfs.history.unit_locations import Site
+from cowfs.history.live import LiveEntry
+from cowfs.history.unit_locations import ChangeSite
 from cowfs.history.versions import Version
 from cowfs.linux import holders
 from cowfs.restore.units.unit import PlanContext
@@ -15,7 +15,7 @@ from cowfs.store.records import meta_of
 _LONGEST_PID = 10
 
 
-def servers_of(bench: PlanContext, kind: units.Kind, site: Site, main: bytes) -> Iterator[int]:
+def servers_of(bench: PlanContext, kind: units.Kind, site: ChangeSite, main: bytes) -> Iterator[int]:
     """The unit is the directory `site`, or the file `main` in it. A server may be in any container."""
     home = site.parent if kind.server_stands_above(main) else site
     if not kind.servers or home is None or home.node is None:
@@ -43,7 +43,7 @@ def servers_of(bench: PlanContext, kind: units.Kind, site: Site, main: bytes) ->
             yield pid
 
 
-def _pid_in(bench: PlanContext, entry: Entry | None) -> int | None:
+def _pid_in(bench: PlanContext, entry: LiveEntry | None) -> int | None:
     if entry is None:
         return None
     try:

@@ -7,7 +7,7 @@ from functools import cached_property
 from cowfs.capture.policy import Policy
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader, is_under
-from cowfs.history.unit_locations import Survey
+from cowfs.history.unit_locations import UnitSurvey
 from cowfs.history.versions import same_attributes
 from cowfs.restore.plan import Action, Options, Plan, Problem
 from cowfs.restore.planning.conflicts import ConflictCheck
@@ -33,7 +33,7 @@ class PlanContext:
     """What the units of one plan share."""
 
     def __init__(
-        self, reader: Reader, policy: Policy, options: Options, survey: Survey, around: Surroundings
+        self, reader: Reader, policy: Policy, options: Options, survey: UnitSurvey, around: Surroundings
     ) -> None:
         self.reader = reader
         self.policy = policy

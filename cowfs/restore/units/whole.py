@@ -10,9 +10,9 @@ from stat import S_IFDIR, S_IFREG
 from typing import NamedTuple
 
 from cowfs import units
-from cowfs.history.live import Entry
+from cowfs.history.live import LiveEntry
 from cowfs.history.net_changes import Delta
-from cowfs.history.unit_locations import Site
+from cowfs.history.unit_locations import ChangeSite
 from cowfs.history.versions import Version, links_up, same_attributes
 from cowfs.linux import holders
 from cowfs.restore.plan import Action, Plan
@@ -27,10 +27,10 @@ _PATHS_LISTED = 10
 
 class Part(NamedTuple):
     kind: units.Kind
-    site: Site
+    site: ChangeSite
     main: bytes = b""  # empty where the unit is the whole directory
 
-    def holds(self, site: Site, name: bytes) -> bool:
+    def holds(self, site: ChangeSite, name: bytes) -> bool:
         return site is self.site and self.kind.includes(self.main, name)
 
 
@@ -128,10 +128,10 @@ class Whole(Unit):
     def _inner(self, path: bytes) -> bytes:
         return path.rpartition(b"/")[2] if self.parts[0].main else self.parts[0].site.inner(path)
 
-    def _path(self, entry: Entry) -> bytes:
+    def _path(self, entry: LiveEntry) -> bytes:
         return self.bench.reader.live.path(entry.parent, entry.name)
 
-    def _files(self) -> Iterator[tuple[bytes, Entry]]:
+    def _files(self) -> Iterator[tuple[bytes, LiveEntry]]:
         live = self.bench.reader.live
         for kind, site, main in self.parts:
             markers = self.bench.survey.markers(site)
@@ -145,7 +145,7 @@ class Whole(Unit):
         verb = "deleted" if delta.new is None else "made" if delta.old is None else "changed again"
         return f"{verb} {self.bench.judge(Plan()).author(_cause(delta))}"
 
-    def _is_unaccounted_for(self, path: bytes, entry: Entry) -> bool:
+    def _is_unaccounted_for(self, path: bytes, entry: LiveEntry) -> bool:
         """Whether it was written since the work began, in a way that the history did not see."""
         reader, info = self.bench.reader, entry.info
         if min(info.st_mtime_ns, info.st_ctime_ns) < self.bench.span[0] or self.kind.is_scratch(
@@ -164,7 +164,7 @@ class Whole(Unit):
         )
 
     def _without(
-        self, strangers: list[tuple[bytes, Entry]], actions: list[Action], findings: Plan
+        self, strangers: list[tuple[bytes, LiveEntry]], actions: list[Action], findings: Plan
     ) -> list[Action]:
         """A later log would be replayed over the earlier database, so it goes."""
         met = {each.node for action in actions for each in (action.current, *action.displaced) if each}
@@ -182,7 +182,7 @@ class Whole(Unit):
         return actions
 
     def _as_new_files(
-        self, actions: list[Action], files: list[tuple[bytes, Entry]], findings: Plan
+        self, actions: list[Action], files: list[tuple[bytes, LiveEntry]], findings: Plan
     ) -> list[Action]:
         """Whoever has it open holds pages of the present state, and would write them over the earlier one."""
         judge, versions = self.bench.judge(findings), self.bench.reader.versions
@@ -200,7 +200,7 @@ class Whole(Unit):
                 findings.failures.append((action.path, str(reason)))
         return actions
 
-    def _find_holders(self, entries: list[Entry]) -> list[int]:
+    def _find_holders(self, entries: list[LiveEntry]) -> list[int]:
         users = self.bench.users
         pids = {pid for locking in users.locking(entries).values() for pid in locking}
         files = [file_of(entry) for entry in entries]
@@ -248,7 +248,7 @@ class Whole(Unit):
             return False
         entry = self.bench.reader.live.at(delta.new.place)
         present = entry and Version(meta_of(entry.info, None), node=entry.node)
-        pairs = [*delta.interludes, (delta.new.version, present)]
+        pairs = [*delta.other_edits, (delta.new.version, present)]
         return all(one and other and self._is_refresh(path, one, other) for one, other in pairs)
 
     def give_up(self, plan: Plan) -> None:

@@ -23,8 +23,8 @@ from cowfs.store.records import FORMAT, ROOT
 from cowfs.store.tables import CHUNKS
 from cowfs.upkeep.archive import file_format, records
 from cowfs.upkeep.archive.tree_scan import Survey
-from cowfs.upkeep.check import mend
-from cowfs.upkeep.chunking import fold_everything
+from cowfs.upkeep.check import repair_store
+from cowfs.upkeep.chunking import chunk_everything
 from cowfs.workspace.workspace import Peer, Workspace
 
 _AFTER_CHUNKS = bytes([CHUNKS[0] + 1])
@@ -60,8 +60,8 @@ def _write(workspace: Workspace, pipe: int, output_inode: int) -> Exported:
     # While this lock is held no chunk is deleted, so changes need wait only for the rest.
     with workspace.history_lock, tempfile.TemporaryFile(dir=store.directory) as spool:
         workspace.require_open()
-        mend(workspace)
-        fold_everything(workspace, "all")
+        repair_store(workspace)
+        chunk_everything(workspace, "all")
         workspace.kernel.barrier()
         with workspace.paused():
             for frame in _all_but_chunks(workspace, output_inode):
@@ -95,7 +95,7 @@ def _all_but_chunks(workspace: Workspace, output_inode: int) -> Iterator[file_fo
     with workspace.lock:
         workspace.open_turns.end_unmarked()
         workspace.open_turns.publish()
-    fold_everything(workspace, "all")  # What came since the first time, which held nobody up.
+    chunk_everything(workspace, "all")  # What came since the first time, which held nobody up.
     if store.held.files:
         message = f"the disk under the store {store.directory} is too full to pack its deleted files"
         raise CowfsError("store_full", message, "free some disk there, then export again")

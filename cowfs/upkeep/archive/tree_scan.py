@@ -9,7 +9,7 @@ from blake3 import blake3
 
 from cowfs.capture.policy import Policy
 from cowfs.errors import CowfsError
-from cowfs.history.live import Entry, Live
+from cowfs.history.live import Live, LiveEntry
 from cowfs.store.chunks import Unavailable
 from cowfs.store.keys import name_key
 from cowfs.store.records import BLOCK, HASH_SIZE, block_count
@@ -63,7 +63,7 @@ class Survey:
         node = self._tree.root
         with self._new_live() as holder:
             for name in names:
-                entry: Entry | None = holder.child(node, name) if node.kind == S_IFDIR else None
+                entry: LiveEntry | None = holder.child(node, name) if node.kind == S_IFDIR else None
                 if entry is None:
                     return None
                 node = entry.node

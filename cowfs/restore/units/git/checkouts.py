@@ -42,7 +42,9 @@ class Checkout:
         pairs = [pair for role in roles for pair in editing.by_role[role] if self.owns(pair[0])]
         self.paths = {path for path, _ in pairs}
         self.deltas = [delta for _, delta in pairs]
-        self._interludes = [each for path, delta in pairs if path == self._index for each in delta.interludes]
+        self._other_edits = [
+            each for path, delta in pairs if path == self._index for each in delta.other_edits
+        ]
         self.is_chosen = self.goes_back = False
         self.index_is_lost = False
 
@@ -95,7 +97,7 @@ class Checkout:
 
     def index_has_moved(self) -> bool:
         if self._index in self.paths:
-            pairs = [*self._interludes, (self._later[self._index], self._present_index)]
+            pairs = [*self._other_edits, (self._later[self._index], self._present_index)]
             return not all(self._is_staged_alike(*pair) for pair in pairs)
         # A refresh underneath the mount cannot be told from a change, but nothing here is overwritten.
         found = self._timeline.before.files

@@ -8,7 +8,7 @@ from stat import S_IFDIR, S_IFREG
 from cowfs.git.layout import Role, role_of
 from cowfs.history.git.views import GitDirectory
 from cowfs.history.net_changes import Delta
-from cowfs.history.unit_locations import Site
+from cowfs.history.unit_locations import ChangeSite
 from cowfs.history.versions import Version
 from cowfs.restore.plan import Action, Plan
 from cowfs.restore.units.unit import PlanContext
@@ -40,7 +40,7 @@ class Editing:
 
     def is_as_left(self, delta: Delta) -> bool:
         directory, versions = self._directory, self._bench.reader.versions
-        if not all(versions.same(*interlude) for interlude in delta.interludes):
+        if not all(versions.same(*other_edit) for other_edit in delta.other_edits):
             return False
         if delta.new:
             entry = self._bench.reader.live.at(delta.new.place)
@@ -70,8 +70,8 @@ class Editing:
     def if_as_left(self, deltas: Iterable[Delta]) -> list[Action]:
         return self.force(filter(self.is_as_left, deltas))
 
-    def _site_above(self, path: bytes) -> Site | None:
-        site: Site | None = self._directory.site
+    def _site_above(self, path: bytes) -> ChangeSite | None:
+        site: ChangeSite | None = self._directory.site
         for name in path.split(b"/")[:-1]:
             site = site and site.children.get(name)
         return site

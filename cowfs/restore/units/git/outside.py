@@ -10,7 +10,7 @@ from functools import partial
 from stat import S_IFREG
 
 from cowfs.history.net_changes import Delta
-from cowfs.history.unit_locations import Site
+from cowfs.history.unit_locations import ChangeSite
 from cowfs.history.versions import Version
 from cowfs.linux import served_user
 from cowfs.linux.deadline import within
@@ -110,7 +110,7 @@ def _change_times(git_directory: str, started: int) -> list[int]:
     return [*times, *(max(second * _SECOND, started) for second in logged if second >= started // _SECOND)]
 
 
-def _git_directories(bench: PlanContext, sites: Iterable[Site]) -> Iterator[tuple[bytes, str]]:
+def _git_directories(bench: PlanContext, sites: Iterable[ChangeSite]) -> Iterator[tuple[bytes, str]]:
     live = bench.reader.live
     for site in sites:
         entry = live.child(site.node, b".git") if site.node and not site.top else None

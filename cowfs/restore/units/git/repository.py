@@ -11,7 +11,7 @@ from cowfs.history.git.events import GitEventReader, short_name
 from cowfs.history.git.views import GitDirectory, Timeline
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import is_under
-from cowfs.history.unit_locations import Site
+from cowfs.history.unit_locations import ChangeSite
 from cowfs.restore.plan import Action, Plan
 from cowfs.restore.units.git import catalogues, lfs, pushes, settings, shallow
 from cowfs.restore.units.git.checkouts import Checkout, judge_checkouts
@@ -31,7 +31,7 @@ _NAMES_LISTED = 5
 
 
 class Repository(Unit):
-    def __init__(self, bench: PlanContext, site: Site) -> None:
+    def __init__(self, bench: PlanContext, site: ChangeSite) -> None:
         super().__init__(bench, site.path)
         self._site = site
         self._directory = GitDirectory(bench.reader, bench.survey, site)
@@ -108,7 +108,7 @@ class Repository(Unit):
             deltas = self.bench.reader.net([change for change in self.ours if change.seq > self.kept[-1].seq])
             plan.left.append((self.path, "it comes back as it was when deleted, with others' work in it"))
         judge, force, known = self.bench.judge(plan), self.bench.options.force, len(plan.failures)
-        found = [judge.judge(delta, force or bool(delta.interludes)) for delta in deltas if delta.kind]
+        found = [judge.judge(delta, force or bool(delta.other_edits)) for delta in deltas if delta.kind]
         if len(plan.failures) == known:
             self._tell_of_whole(exists=True)
         return [action for action in found if action]

@@ -30,7 +30,7 @@ def has_another_hash_function(directory: GitDirectory, editing: Editing) -> bool
 
 
 def _merged(directory: GitDirectory, editing: Editing, delta: Delta) -> list[Action] | None:
-    if not delta.old or not delta.new or delta.interludes or editing.is_as_left(delta):
+    if not delta.old or not delta.new or delta.other_edits or editing.is_as_left(delta):
         return None
     versions = delta.new.version, directory.present(CONFIG), delta.old.version
     left, present, wanted = texts = [_read(directory, version) for version in versions]

@@ -7,7 +7,8 @@ from cowfs.capture.policy import UNCERTAIN
 from cowfs.history.net_changes import Delta
 from cowfs.history.partial_undos import objects_of
 from cowfs.history.refs import Work
-from cowfs.restore.plan import Action, Plan, Problem
+from cowfs.restore.plan import Action, Plan
+from cowfs.restore.problems import Problem
 from cowfs.restore.scopes import Request, Scope
 from cowfs.store.records import Attempt, Step, StepId
 
@@ -27,7 +28,7 @@ def marks(
 ) -> Marks:
     """The last three are what went wrong as the plan was applied."""
     problems = [*plan.conflicts, *plan.failures, *plan.left, *failures]
-    troubled = {path for path, _ in problems}
+    troubled = {each.path for each in problems}
     succeeded = [action for action in plan.actions if action not in failed and action.path not in troubled]
     left = _untouched(scope.deltas, succeeded, troubled) if problems else []
     if request.paths and (unasked := [d for d in set(scope.remaining).difference(scope.deltas) if d.kind]):

@@ -97,7 +97,7 @@ def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
             ]
         if is_bare and not paths and not given.steps:
             for work in islice(selection.empty_since(reader, peer, works, session), _EMPTY_LOOKED_AT):
-                request.passed_over += [(work, reason) for _, reason in plan_of(work).left[:1]]
+                request.passed_over += [(work, reason) for _, _, reason in plan_of(work).left[:1]]
         return request
 
     return perform(workspace, peer, given, choose)
@@ -234,7 +234,7 @@ def _require_whole_units(plan: Plan, applier: Applier) -> None:
     """Raising has the whole restore taken back, which is the only way to mend a unit that is half written."""
     for path, actions in plan.bundles if applier.failed else ():
         if failed := {action.path for action in actions if action in applier.failed}:
-            file, reason = next(problem for problem in applier.failures if problem[0] in failed)
+            file, _, reason = next(problem for problem in applier.failures if problem.path in failed)
             raise CowfsError(
                 "unavailable",
                 f"cannot restore {os.fsdecode(file)}: {reason}; as {os.fsdecode(path) or '.'} goes back "

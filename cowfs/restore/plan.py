@@ -14,14 +14,13 @@ from cowfs.history.net_changes import Kind
 from cowfs.history.reader import is_under
 from cowfs.history.versions import Content, Version
 from cowfs.protocol import api
+from cowfs.restore.problems import Code, Problem
 from cowfs.store.records import Place
 from cowfs.tree.nodes import Node
 
-Problem = tuple[bytes, str]
-
 
 @dataclass(frozen=True)
-class Options:
+class RestoreOptions:
     merge: bool = False
     skip_conflicts: bool = False
     force: bool = False
@@ -124,7 +123,7 @@ class Returning(NamedTuple):
 
 
 @dataclass
-class Plan:
+class Draft:
     actions: list[Action] = field(default_factory=list)  # sorted by path, so parents come first
     retimed: list[Action] = field(default_factory=list)  # files of which only the mtime changes
     replaced: dict[Action, os.stat_result] = field(default_factory=dict)  # what a moved file takes over from
@@ -141,7 +140,7 @@ class Plan:
 
     @property
     def ways_out(self) -> list[str]:
-        paths = {path for path, _ in self.conflicts}
+        paths = {each.path for each in self.conflicts}
         ruled_out = {way for path, way in self.ruled_out if path in paths}
         return [way for way in ("merge", "skip_conflicts", "force") if way not in ruled_out]
 
@@ -160,11 +159,13 @@ class Plan:
     def add_trees(self, trees: DeletedTrees, path_of: Callable[[int], bytes]) -> None:
         """A tree stays away if its top does, as in a dependency tree that must stay whole."""
         self.trees = trees
-        reported = [path for path, _ in (*self.conflicts, *self.failures, *self.left)]
+        reported = [each.path for each in (*self.conflicts, *self.failures, *self.left)]
         for oid in sorted(set(trees.tops).difference(self.tops())):
             trees.stranded.update(gone.oid for _, gone in trees.beneath(oid, b""))
             if not is_under(path_of(oid), reported):
-                self.conflicts.append((path_of(oid), "this directory cannot be made anew"))
+                self.conflicts.append(
+                    Problem(path_of(oid), Code.DIRECTORY_GONE, "this directory cannot be made anew")
+                )
 
     def listing(self) -> Sequence[Action | Returning]:
         """Sorted by path."""
@@ -185,3 +186,6 @@ class Plan:
             change = action.target and action.target.change
             digest.update(repr((action.path, action.from_path, stamps, change and change.seq)).encode())
         return digest.hexdigest()[:24]
+
+
+Plan = Draft

@@ -12,6 +12,7 @@ from cowfs.protocol import api, params
 from cowfs.restore.applying.applier import Applier
 from cowfs.restore.plan import Action, Plan, Returning
 from cowfs.restore.preview import pairs_of_plan
+from cowfs.restore.problems import Problem
 from cowfs.restore.scopes import Request, Scope, changed_with_no_record
 from cowfs.review import describe, patches
 from cowfs.store.records import Gap
@@ -43,6 +44,10 @@ def _change(action: Action | Returning) -> api.Change:
     if action.target and kind != S_IFDIR:
         entry["new_size"] = action.target.meta.size
     return entry
+
+
+def _problems(found: Sequence[Problem]) -> list[api.Problem]:
+    return describe.problems((each.path, each.message) for each in found)
 
 
 def _list_actions(result: api.Report, given: params.Restoring, actions: Sequence[Action | Returning]) -> None:
@@ -94,7 +99,7 @@ def _gaps(reader: Reader, request: Request, scope: Scope, plan: Plan) -> dict[st
             for reason, gap in gaps.items()
             if gap.count > len(gap.paths) or any(is_under(path, paths) for path in gap.paths)
         }
-    if failed := {path for path, _ in plan.failures}:
+    if failed := {each.path for each in plan.failures}:
         _, lost, _ = reader.assess([], [delta for delta in scope.deltas if delta.path in failed])
         for reason, gap in lost.items():
             add_gap(gaps, reason, gap.count, gap.paths)
@@ -129,10 +134,10 @@ def of_plan(
         "folded": [],
         "total": 0,
         "counts": describe.counts(()),
-        "conflicts": describe.problems(plan.conflicts),
-        "failures": describe.problems(plan.failures),
-        "left": describe.problems(left),
-        "notes": describe.problems(plan.notes),
+        "conflicts": _problems(plan.conflicts),
+        "failures": _problems(plan.failures),
+        "left": _problems(left),
+        "notes": _problems(plan.notes),
         "git": plan.git,
         "units": plan.units,
         "rebuild": [os.fsdecode(tree) for tree in plan.rebuild],
@@ -170,7 +175,7 @@ def amend(result: api.Report, given: params.Restoring, plan: Plan, applier: Appl
         untouched = {os.fsdecode(action.from_path) for action in applier.failed}
         result["quarantined"] = [path for path in result["quarantined"] if path not in untouched]
         result["quarantined_total"] -= sum(len(action.quarantined()) for action in applier.failed)
-    result["failures"] += describe.problems(applier.failures)
+    result["failures"] += _problems(applier.failures)
     _add_gaps(result, applier.gaps)
     result["ref"] = ref
     result["outcome"] = "partial" if leaves_some(result) else "done"

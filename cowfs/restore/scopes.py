@@ -17,13 +17,14 @@ from cowfs.history.partial_undos import objects_of
 from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
 from cowfs.protocol import api, params
-from cowfs.restore.plan import Options, Plan, Problem
+from cowfs.restore.plan import Plan, RestoreOptions
 from cowfs.restore.planning import expired_contents
 from cowfs.restore.planning.mtimes import freshen_replacements
 from cowfs.restore.planning.never_rewound import NeverRewound
 from cowfs.restore.planning.outside_links import escaped_edits
 from cowfs.restore.planning.planner import make_plan
 from cowfs.restore.planning.returning_sources import ReturningSources
+from cowfs.restore.problems import Code, Problem
 from cowfs.restore.units.unit import Surroundings
 from cowfs.review import selection
 from cowfs.store.records import ROOT, Change, Step
@@ -115,7 +116,7 @@ def plan_of(
     deltas = spared.sift(reader, deltas) if spared else deltas
     deltas, expired_trees = expired_contents.set_aside(reader, scope.changes, deltas, request.paths)
     guest = peer.uid if peer.is_guest else None
-    options = Options(given.merge, given.skip_conflicts, given.force, given.keep_times, guest)
+    options = RestoreOptions(given.merge, given.skip_conflicts, given.force, given.keep_times, guest)
     changes, everything, paths = scope.changes, scope.everything, request.paths
     if request.origin:
         # A file comes out of the quarantine with the rest of its unit.
@@ -140,11 +141,11 @@ def plan_of(
         return sorted([*kept(), *(each for each in changes if each.oid not in asked)], key=attrgetter("seq"))
 
     plan = make_plan(reader, workspace.policy, options, everything, deltas, kept, around)
-    plan.failures += [(delta.path, _DOUBTFUL) for delta in doubtful]
+    plan.failures += [Problem(delta.path, Code.NOT_RECORDED, _DOUBTFUL) for delta in doubtful]
     expired_contents.name_in(plan, expired_trees)
     if spared:
         spared.settle(plan)
-    plan.conflicts += [(name, _ROOT_GONE) for name in gone]
+    plan.conflicts += [Problem(name, Code.ROOT_GONE, _ROOT_GONE) for name in gone]
     plan.ruled_out += [(name, way) for name in gone for way in ("merge", "force")]
     if not given.keep_times:
         freshen_replacements(reader, plan, guest)
@@ -171,7 +172,7 @@ def changed_with_no_record(
     if request.point is None:
         return []
     workspace.kernel.catch_up()
-    settled = {path for path, _ in plan.conflicts}
+    settled = {each.path for each in plan.conflicts}
     settled.update(each.from_path for each in plan.actions if each.removes or each.file_kind != S_IFDIR)
     settled.update(d.path for d in scope.deltas if d.kind and d.new and d.new.version.kind != S_IFDIR)
     asked = (reader, workspace.policy, request.point, request.when, request.paths, settled)
@@ -179,7 +180,11 @@ def changed_with_no_record(
         {**dict(underneath.changed_since(*asked)), **dict(unmounted.changed_since(*asked))}.items()
     )
     spared = _never_rewound(workspace, request)
-    return [(path, reason) for path, reason in changed if not (spared and spared.covers(path))]
+    return [
+        Problem(path, Code.NOT_RECORDED, reason)
+        for path, reason in changed
+        if not (spared and spared.covers(path))
+    ]
 
 
 def _kept_since(reader: Reader, changes: list[Change]) -> list[Change]:

@@ -9,8 +9,9 @@ from cowfs.capture.turns.open_turns import OpenTurn
 from cowfs.history.reader import Reader
 from cowfs.restore.applying.applier import Applier
 from cowfs.restore.applying.sync import sync_restore
-from cowfs.restore.plan import Options, Plan
+from cowfs.restore.plan import Plan, RestoreOptions
 from cowfs.restore.planning.planner import make_plan
+from cowfs.restore.problems import Code, Problem
 from cowfs.store.records import Change, StepId
 from cowfs.upkeep.recovery import recover
 from cowfs.workspace.workspace import Workspace
@@ -45,7 +46,9 @@ def apply(
     try:
         sync_restore(workspace.recorder, plan, touched)
     except OSError as error:
-        applier.failures.append((b".", f"restored, but a power cut could still take it: {error.strerror}"))
+        applier.failures.append(
+            Problem(b".", Code.NOT_SYNCED, f"restored, but a power cut could still take it: {error.strerror}")
+        )
     return applier
 
 
@@ -74,14 +77,14 @@ def take_back_interrupted(workspace: Workspace, touched: list[Touched]) -> None:
     with workspace.reading() as reader:
         changes = reader.changes([step for turn in turns for step in store.steps(turn.id)])
         deltas = reader.net(changes)
-        options = Options(skip_conflicts=True, keep_times=True)
+        options = RestoreOptions(skip_conflicts=True, keep_times=True)
         plan = make_plan(reader, workspace.policy, options, deltas, deltas, None)
         with workspace.lock:
             rollback = workspace.open_turns.begin(
                 "rollback", "take back an interrupted restore", "", os.geteuid()
             )
         applier = apply(workspace, reader, rollback, plan, changes, True, lambda done, total: None, touched)
-    stranded = [path for path, _ in (*plan.conflicts, *plan.failures, *applier.failures)][:_STRANDED_NAMED]
+    stranded = [each.path for each in (*plan.conflicts, *plan.failures, *applier.failures)][:_STRANDED_NAMED]
     with workspace.lock:
         for turn in turns:
             if turn.kind != "rollback":

@@ -6,6 +6,8 @@ import subprocess
 import pytest
 from restore.unmounted import Unmounted
 
+from cowfs.restore.problems import Code
+
 SQLITE = b"SQLite format 3\0".ljust(512, b"\0")
 # For each kind: its path, a file that the turn changes, another that later work does, and its other markers.
 UNITS = {
@@ -31,7 +33,7 @@ def holding(root):
 
 
 def paths(problems):
-    return [os.fsdecode(path) for path, _ in problems]
+    return [os.fsdecode(each.path) for each in problems]
 
 
 def test_each_kind_of_change_is_reversed(holding):
@@ -55,7 +57,10 @@ def test_a_later_change_is_a_conflict_until_it_is_forced_merged_or_reversed(hold
     turn = place.turn({"f": b"A\nb\nc\nd\n", "g": b"1"})
     place.turn({"f": b"A\nb\nc\nD\n"})
     plan = place.plan(turn)
-    assert (plan.effects, plan.conflicts) == ({"g": "modified"}, [(b"f", "changed again in turn 2")])
+    assert (plan.effects, plan.conflicts) == (
+        {"g": "modified"},
+        [(b"f", Code.CHANGED_SINCE, "changed again in turn 2")],
+    )
     assert plan.ways_out == ["merge", "skip_conflicts", "force"]
     assert place.plan(turn, force=True).effects == {"f": "modified", "g": "modified"}
     assert place.plan(turn, merge=True).actions[0].target.data == b"a\nb\nc\nD\n"
@@ -71,7 +76,7 @@ def test_a_file_is_followed_and_others_files_keep_their_directory(holding):
     assert plan.effects == {"g": "modified", "d/new": "deleted"}
     assert (paths(plan.notes), plan.conflicts) == (
         ["d"],
-        [(b"gone", "another file has taken its name since")],
+        [(b"gone", Code.NAME_TAKEN, "another file has taken its name since")],
     )
 
 
@@ -154,7 +159,7 @@ def test_an_open_unit_names_its_process_and_is_never_rewritten_under_it(holding,
     ):
         plan, forced = place.plan(turn), place.plan(turn, force=True)
     assert plan.units[0]["holders"] == [{"pid": user.pid, "command": "cat"}]
-    assert f"cat (pid {user.pid})" in plan.conflicts[0][1]
+    assert f"cat (pid {user.pid})" in plan.conflicts[0].message
     assert (plan.effects, plan.ways_out) == ({}, ["skip_conflicts"])
     if kind == "sqlite":
         assert [action.recreates for action in forced.actions] == [True]

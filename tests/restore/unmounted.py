@@ -7,7 +7,7 @@ import stat
 from cowfs.capture.deferred import patiently
 from cowfs.daemon import opening
 from cowfs.history.refs import whole
-from cowfs.restore.plan import Options
+from cowfs.restore.plan import RestoreOptions
 from cowfs.restore.planning.planner import make_plan
 from cowfs.restore.units.unit import Surroundings
 from cowfs.settings import Settings
@@ -76,7 +76,7 @@ class Unmounted:
             plan = make_plan(
                 reader,
                 self.workspace.policy,
-                Options(**options),
+                RestoreOptions(**options),
                 everything,
                 reader.within(everything, paths),
                 lambda: kept,

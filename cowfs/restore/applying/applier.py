@@ -23,8 +23,9 @@ from cowfs.history.versions import Content, Version
 from cowfs.linux import libc
 from cowfs.restore.applying.batches import Refill
 from cowfs.restore.applying.open_files import pin_open_files
-from cowfs.restore.plan import Action, Plan, Problem
+from cowfs.restore.plan import Action, Plan
 from cowfs.restore.planning.mtimes import fresh_times
+from cowfs.restore.problems import Code, Problem
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import BLOCK, SPARE_PREFIX, Gap, Meta, meta_of
 from cowfs.tree.nodes import Node, stamp_of
@@ -122,7 +123,7 @@ class Applier:
     def _fail(self, path: bytes, error: Failure) -> None:
         if not isinstance(error, OSError):
             add_gap(self.gaps, str(error), 1, [path])
-        self.failures.append((path, getattr(error, "strerror", None) or str(error)))
+        self.failures.append(Problem.from_error(path, error))
 
     def _refill(self, plan: Plan, oid: int, top: Action, advance: Callable[[int], None]) -> None:
         node, trees = top.folder and top.folder.node, plan.trees
@@ -221,7 +222,11 @@ class Applier:
             except OSError:
                 spare = self._live.path(entry.parent, entry.name)
                 self.failures.append(
-                    (spare, f"this was {os.fsdecode(name)}, and could not be moved or removed")
+                    Problem(
+                        spare,
+                        Code.SYSTEM_ERROR,
+                        f"this was {os.fsdecode(name)}, and could not be moved or removed",
+                    )
                 )
                 name = entry.name
             self._note(entry.parent, name, "created", entry.node)
@@ -407,7 +412,9 @@ class Applier:
         editor, step = self._editor, self._step
         present = meta_of(self._tree.stat(node), None)
         if (allowed := privileges.restorable(wanted)) != wanted and not self._has_already(node, wanted):
-            if (failure := (self._tree.path(node), privileges.WITHHELD)) not in self.failures:
+            if (
+                failure := Problem(self._tree.path(node), Code.OWNER_NOT_RESTORED, privileges.WITHHELD)
+            ) not in self.failures:
                 self.failures.append(failure)
             wanted = allowed
         if (present.uid, present.gid) != (wanted.uid, wanted.gid):
@@ -416,7 +423,7 @@ class Applier:
                 editor.set_attributes(step, node, uid=wanted.uid, gid=wanted.gid)
             except PermissionError:
                 reason = f"restored, but only root can give it back to {wanted.uid}:{wanted.gid}"
-                self.failures.append((self._tree.path(node), reason))
+                self.failures.append(Problem(self._tree.path(node), Code.OWNER_NOT_RESTORED, reason))
                 wanted = msgspec.structs.replace(wanted, mode=wanted.mode & ~0o6000)
             present.mode = -1
         if wanted.xattrs is not None and (xattrs := self._tree.xattrs(node)) != wanted.xattrs:

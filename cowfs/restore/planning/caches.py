@@ -7,7 +7,8 @@ from stat import S_IFDIR
 from cowfs.history.net_changes import Side
 from cowfs.history.reader import Reader, is_under
 from cowfs.history.rebuildable import Rebuildable
-from cowfs.restore.plan import Plan
+from cowfs.restore.plan import Draft
+from cowfs.restore.problems import Code, Problem
 from cowfs.store.records import Change
 
 # What these tools rewrite even in a command that only reads: DVC's locks, and git-annex's index of its keys.
@@ -43,14 +44,18 @@ class Caches:
             self._left[side.path] = cache
         return entry is not None
 
-    def sum_up(self, plan: Plan, kept: Callable[[], list[Change]]) -> None:
-        if not all(self.holding(path) for path, _ in plan.conflicts):
+    def sum_up(self, plan: Draft, kept: Callable[[], list[Change]]) -> None:
+        if not all(self.holding(each.path) for each in plan.conflicts):
             self._rebuildable.note(kept())  # Cleaning a cache removes its tag too.
-        self._left.update((path, cache) for path, _ in plan.conflicts if (cache := self.holding(path)))
-        plan.conflicts = [problem for problem in plan.conflicts if problem[0] not in self._left]
-        stay = [path for path, reason in plan.notes if reason.startswith("the directory stays")]
+        self._left.update((path, cache) for path, _, _ in plan.conflicts if (cache := self.holding(path)))
+        plan.conflicts = [problem for problem in plan.conflicts if problem.path not in self._left]
+        stay = [note.path for note in plan.notes if note.code is Code.DIRECTORY_NOT_EMPTY]
         within = {path: cache for path in stay if (cache := self._outermost(path, True))}
-        plan.notes = [note for note in plan.notes if note[0] not in within]
+        plan.notes = [note for note in plan.notes if note.path not in within]
         if caches := sorted({*self._left.values(), *within.values()}):
             others = f" and in {len(caches) - 1:,} more" if len(caches) > 1 else ""
-            plan.notes.append((caches[0], f"what changed later in this cache{others} is left as it is"))
+            plan.notes.append(
+                Problem(
+                    caches[0], Code.CACHE_STAYS, f"what changed later in this cache{others} is left as it is"
+                )
+            )

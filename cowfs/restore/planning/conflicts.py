@@ -15,7 +15,8 @@ from cowfs.history.live import LiveEntry
 from cowfs.history.net_changes import Delta, Side
 from cowfs.history.reader import Reader
 from cowfs.history.versions import OTHER_USER, Version, same_attributes, same_xattrs
-from cowfs.restore.plan import Action, Options, Plan
+from cowfs.restore.plan import Action, Draft, RestoreOptions
+from cowfs.restore.problems import Code, Problem
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import ROOT, Change, Meta, Place
 from cowfs.text.merge import MAX_MERGE_SIZE, merge
@@ -25,7 +26,7 @@ _BACKUP = re.compile(rb"~|\.(bak|backup|orig|old|save|~\d+~)|___jb_old___", re.I
 
 
 class ConflictCheck:
-    def __init__(self, reader: Reader, policy: Policy, options: Options, plan: Plan) -> None:
+    def __init__(self, reader: Reader, policy: Policy, options: RestoreOptions, plan: Draft) -> None:
         self._reader = reader
         self._live = reader.live
         self._versions = reader.versions
@@ -58,19 +59,17 @@ class ConflictCheck:
             return left.kind == entry.node.kind
         return self._versions.same(left, self.present(entry))
 
-    def judge(self, delta: Delta, force: bool) -> Action | None:
+    def action_for(self, delta: Delta, force: bool) -> Action | None:
         """Adds to the plan's conflicts, failures and notes, and returns what there is to do."""
         try:
-            action = self._judge(delta, force)
+            action = self._decide(delta, force)
             if action:
                 self.check_allowed(action)
                 if action.current and delta.new:
                     action.is_successor = not self._is_object(action.current, delta.new.version.oid)
             return action
-        except Unavailable as reason:
-            self._plan.failures.append((delta.path, str(reason)))
-        except OSError as error:
-            self._plan.failures.append((delta.path, error.strerror or str(error)))
+        except (Unavailable, OSError) as error:
+            self._plan.failures.append(Problem.from_error(delta.path, error))
         return None
 
     def _is_object(self, entry: LiveEntry, oid: int) -> bool:
@@ -80,7 +79,7 @@ class ConflictCheck:
         own = self._live.locate(oid)
         return own is not None and own.node is entry.node
 
-    def _judge(self, delta: Delta, force: bool) -> Action | None:
+    def _decide(self, delta: Delta, force: bool) -> Action | None:
         old, new = delta.old, delta.new
         entry, replaced = self.find(new) if new else (None, False)
         if new is None or entry is None:
@@ -101,11 +100,13 @@ class ConflictCheck:
         if old and self._versions.same(old.version, present):
             return Action(path, entry, None, goal) if goal else None
         if self._options.merge and old and (merged := self._merged(delta, path, entry, present, goal)):
-            self._plan.notes.append((path, "merged with later changes"))
+            self._plan.notes.append(Problem(path, Code.MERGED, "merged with later changes"))
             return merged
         if force:
             return self._action(delta, path, entry, goal, forced=True)
-        self._plan.conflicts.append((path, self.explain(new, entry, not other_edits_are_empty)))
+        self._plan.conflicts.append(
+            Problem(path, Code.CHANGED_SINCE, self.explain(new, entry, not other_edits_are_empty))
+        )
         return None
 
     def _lives_on(self, delta: Delta) -> bool:
@@ -152,7 +153,9 @@ class ConflictCheck:
         interrupted = not all(self._versions.same(*other_edit) for other_edit in delta.other_edits)
         if (new or interrupted) and not force:
             path = self._reader.present_path(new) if new else delta.path
-            self._plan.conflicts.append((path, self.explain(new or old, None, interrupted)))
+            self._plan.conflicts.append(
+                Problem(path, Code.CHANGED_SINCE, self.explain(new or old, None, interrupted))
+            )
             return None
         action = Action(old.path, None, old.version, old.place)
         action.content = self._versions.content(old.version)
@@ -225,7 +228,7 @@ class ConflictCheck:
             except Unavailable:
                 return None
             except CowfsError as error:
-                self._plan.notes.append((path, error.message))
+                self._plan.notes.append(Problem(path, Code.NOT_MERGED, error.message))
                 return None
             if data is None:
                 return None

@@ -9,7 +9,8 @@ from stat import S_IFDIR
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader, is_under
 from cowfs.history.rebuildable import Rebuildable
-from cowfs.restore.plan import Plan
+from cowfs.restore.plan import Draft
+from cowfs.restore.problems import Code, Problem
 from cowfs.retention.expiry import REBUILDABLE_EXPIRED
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change
@@ -53,6 +54,6 @@ def _has_expired(reader: Reader, delta: Delta) -> bool:
     return False
 
 
-def name_in(plan: Plan, trees: list[bytes]) -> None:
+def name_in(plan: Draft, trees: list[bytes]) -> None:
     plan.rebuild = trees
-    plan.notes += [(tree, _NOTE) for tree in trees]
+    plan.notes += [Problem(tree, Code.UNAVAILABLE, _NOTE) for tree in trees]

@@ -5,18 +5,19 @@ from stat import S_IFDIR
 
 from cowfs.history.git.ignore import Ignores
 from cowfs.history.net_changes import Delta
-from cowfs.restore.plan import Plan
+from cowfs.restore.plan import Draft
+from cowfs.restore.problems import Code, Problem
 from cowfs.restore.units.unit import PlanContext
 
 
 def leave_ignored_conflicts(
-    bench: PlanContext, deltas: Sequence[Delta], locked: Container[bytes], plan: Plan
+    bench: PlanContext, deltas: Sequence[Delta], locked: Container[bytes], plan: Draft
 ) -> None:
     """Moves those conflicts to `plan.left`. `deltas` are the ones that belong to no unit."""
     if not plan.conflicts or not bench.around.workspace:
         return
     reader, ignores = bench.reader, Ignores(bench.reader.live, bench.around.workspace)
-    conflicting = {path for path, _ in plan.conflicts}
+    conflicting = {each.path for each in plan.conflicts}
     ignored: set[bytes] = set()
     firm = set(bench.around.paths)  # Whoever names a file is told of its conflict, with the ways out.
     for delta in deltas:
@@ -32,8 +33,8 @@ def leave_ignored_conflicts(
             (ignored if is_ignored else firm).update(paths)
     ignored = {path for path in ignored - firm if path not in locked}
     plan.left += [
-        (path, f"{reason}; git ignores it, so it stays unless you pass `--force`")
-        for path, reason in sorted(set(plan.conflicts))
+        Problem(path, Code.IGNORED_BY_GIT, f"{reason}; git ignores it, so it stays unless you pass `--force`")
+        for path, _, reason in sorted(set(plan.conflicts))
         if path in ignored
     ]
-    plan.conflicts = [conflict for conflict in plan.conflicts if conflict[0] not in ignored]
+    plan.conflicts = [conflict for conflict in plan.conflicts if conflict.path not in ignored]

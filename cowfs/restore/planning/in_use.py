@@ -7,13 +7,14 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from functools import cached_property
 from itertools import islice
 from operator import attrgetter
-from stat import S_IFLNK, S_IFREG
+from stat import S_IFLNK, S_IFREG, S_IRUSR
 
 from cowfs.history.live import LiveEntry
 from cowfs.history.reader import Reader
 from cowfs.history.versions import Version
 from cowfs.linux import holders, probes
-from cowfs.restore.plan import Action, Folder, Plan
+from cowfs.restore.plan import Action, Draft, Folder
+from cowfs.restore.problems import Code, Problem
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import meta_of
 from cowfs.tree.nodes import Node
@@ -30,7 +31,7 @@ def file_of(entry: LiveEntry) -> holders.File:
     return holders.File(entry.name, entry.info.st_dev, entry.info.st_ino, entry.node.id)
 
 
-class Users:
+class FileUsers:
     """The other processes that use the files of one plan. `device` is that of the workspace's mount."""
 
     def __init__(self, reader: Reader, workspace: str, device: int, is_mount: Callable[[int], bool]) -> None:
@@ -74,38 +75,39 @@ def _entries(action: Action) -> list[LiveEntry]:
     return [*action.displaced, action.current] if action.current else action.displaced
 
 
-def without_locked_files(users: Users, actions: Sequence[Action], plan: Plan) -> list[Action]:
+def without_locked_files(users: FileUsers, actions: Sequence[Action], plan: Draft) -> list[Action]:
     """Adds a conflict for each action that would change a locked file, and returns the others."""
     locked = users.locking(action.current for action in actions if action.current)
     free = []
     for action in actions:
         if action.current and action.current.node in locked:
-            plan.conflicts.append((action.path, ""))  # `name_lock_holders` gives the reason.
+            plan.conflicts.append(Problem(action.path, Code.LOCKED, "it is locked"))
         else:
             free.append(action)
     return free
 
 
-def name_lock_holders(reader: Reader, users: Users, units: Container[bytes], plan: Plan) -> set[bytes]:
+def name_lock_holders(reader: Reader, users: FileUsers, units: Container[bytes], plan: Draft) -> set[bytes]:
     """Adds to the reason of each conflict that is at a locked file, and returns their paths."""
     entries = {
         path: entry
-        for path, _ in plan.conflicts
+        for path, _, _ in plan.conflicts
         if path not in units and (entry := reader.live.at_path(path))
     }
     locked = users.locking(entries.values())
     found = set()
-    for index, (path, reason) in enumerate(plan.conflicts):
+    for index, (path, code, reason) in enumerate(plan.conflicts):
         pids = locked.get(entries[path].node) if path in entries else None
-        if pids or not reason:
+        if pids or code is Code.LOCKED:
             holder = f"it is locked by {holders.describe(pids or ())}; stop that first"
-            plan.conflicts[index] = path, f"{reason}, and {holder}" if reason else holder
+            message = holder if code is Code.LOCKED else f"{reason}, and {holder}"
+            plan.conflicts[index] = Problem(path, code, message)
             plan.ruled_out.append((path, "merge"))
             found.add(path)
     return found
 
 
-def replace_files_in_use(reader: Reader, users: Users, plan: Plan, is_forced: bool) -> None:
+def replace_files_in_use(reader: Reader, users: FileUsers, plan: Draft, is_forced: bool) -> None:
     """Has a new file take the name of each one that would otherwise be rewritten under a process.
 
     The kernel's ETXTBSY does not protect a program here: the restore writes underneath the mount.
@@ -120,7 +122,7 @@ def replace_files_in_use(reader: Reader, users: Users, plan: Plan, is_forced: bo
         pids = {pid for each in _entries(action) for pid in locked.get(each.node, ())}
         if pids and action.kind != "metadata" and action not in in_units:
             stale = f"{holders.describe(pids)} still has the file that was here open and locked; restart it"
-            plan.notes.append((action.path, stale))
+            plan.notes.append(Problem(action.path, Code.IN_USE, stale))
     for node, names in rewritten.items():
         entry = names[0].current
         assert entry is not None
@@ -132,7 +134,7 @@ def replace_files_in_use(reader: Reader, users: Users, plan: Plan, is_forced: bo
                 _replace_other_names(reader, names[0], entry, plan)
 
 
-def _replace_other_names(reader: Reader, model: Action, file: LiveEntry, plan: Plan) -> None:
+def _replace_other_names(reader: Reader, model: Action, file: LiveEntry, plan: Draft) -> None:
     """A file's other hard links follow when it is rewritten, but not when it is replaced."""
     live, root = reader.live, reader.live.tree.root
     top = (root.attached_roots or {}).get(live.tree.split(model.path)[0], root)
@@ -145,14 +147,20 @@ def _replace_other_names(reader: Reader, model: Action, file: LiveEntry, plan: P
             action.recreates, action.content, action.fresh_time = True, model.content, model.fresh_time
             bisect.insort(plan.actions, action, key=attrgetter("path"))
     if len(names) < file.info.st_nlink:
-        plan.left.append((model.path, _HARD_LINK_KEPT))
+        plan.left.append(Problem(model.path, Code.OUTSIDE_WORKSPACE, _HARD_LINK_KEPT))
 
 
-def _may_be_running(reader: Reader, users: Users, entry: LiveEntry, has_other_names: bool) -> bool:
-    try:
-        head = reader.versions.read(Version(meta_of(entry.info, None), node=entry.node), 0, len(_ELF))
-    except Unavailable:
-        return False
+def _may_be_running(reader: Reader, users: FileUsers, entry: LiveEntry, has_other_names: bool) -> bool:
+    mode = entry.info.st_mode
+    if mode & S_IRUSR:
+        try:
+            head = reader.versions.read(Version(meta_of(entry.info, None), node=entry.node), 0, len(_ELF))
+        except Unavailable:
+            return False
+    else:
+        # Reading it would take a temporary chmod, and planning must change nothing. Only a compiled
+        # program can be run without being read.
+        head = _ELF if mode & 0o111 else b""
     if head == _ELF:
         # Not every user's processes can be looked at, so it is replaced wherever that loses nothing.
         return not has_other_names or users.open_files.may_be_mapped(file_of(entry))

@@ -13,13 +13,13 @@ from cowfs.errors import CowfsError
 from cowfs.history.live import LiveEntry
 from cowfs.history.reader import Reader, is_under
 from cowfs.history.versions import Version, Versions
-from cowfs.restore.plan import Action, Plan
+from cowfs.restore.plan import Action, Draft
 from cowfs.store.chunks import Unavailable
 
 _SECOND = 10**9
 
 
-def freshen_replacements(reader: Reader, plan: Plan, guest: int | None) -> None:
+def freshen_replacements(reader: Reader, plan: Draft, guest: int | None) -> None:
     going = {each.from_path for each in plan.actions if each.current and (each.removes or each.goal)}
     moving = [each.from_path for each in plan.actions if each.moves and each.file_kind == S_IFDIR]
     freshener = _Freshener(reader, plan, guest)
@@ -29,7 +29,7 @@ def freshen_replacements(reader: Reader, plan: Plan, guest: int | None) -> None:
 
 
 class _Freshener:
-    def __init__(self, reader: Reader, plan: Plan, guest: int | None) -> None:
+    def __init__(self, reader: Reader, plan: Draft, guest: int | None) -> None:
         self._live = reader.live
         self._versions = reader.versions
         self._plan = plan
@@ -92,7 +92,7 @@ def _is_a_stat_cache(versions: Versions, path: bytes, file: Version) -> bool:
     return path.endswith(b".jj/working_copy/tree_state")
 
 
-def fresh_times(versions: Versions, plan: Plan) -> dict[Action, int]:
+def fresh_times(versions: Versions, plan: Draft) -> dict[Action, int]:
     """New mtimes in the order of the old ones."""
     actions: Sequence[Action] = (*plan.actions, *plan.retimed)
     rolled_back = [

@@ -16,7 +16,8 @@ from cowfs.capture.roots import Roots
 from cowfs.history.net_changes import Delta, Side
 from cowfs.history.reader import Reader, is_under
 from cowfs.history.versions import Version
-from cowfs.restore.plan import Plan
+from cowfs.restore.plan import Draft
+from cowfs.restore.problems import Code, Problem
 from cowfs.store.chunks import Unavailable
 
 _LARGEST_JSON = 64 << 20
@@ -77,14 +78,14 @@ class NeverRewound:
         self._staying.update(self._top(delta.path) for delta in inside if delta.kind)
         return [delta for delta in deltas if delta not in inside]
 
-    def settle(self, plan: Plan) -> None:
+    def settle(self, plan: Draft) -> None:
         """What has been written there since is newer state, and no reason to stop."""
-        self._staying.update(self._top(path) for path, _ in plan.conflicts if self.covers(path))
-        plan.conflicts = [(path, reason) for path, reason in plan.conflicts if not self.covers(path)]
+        self._staying.update(self._top(each.path) for each in plan.conflicts if self.covers(each.path))
+        plan.conflicts = [each for each in plan.conflicts if not self.covers(each.path)]
         for top, count in sorted(self._staying.items()):
             changes = "1 change stays" if count == 1 else f"{count:,} changes stay"
             reason = "an undo brings back only what was deleted here, unless you name the path"
-            plan.notes.append((top, f"{changes}: {reason}"))
+            plan.notes.append(Problem(top, Code.NEVER_REWOUND, f"{changes}: {reason}"))
 
     def _top(self, path: bytes) -> bytes:
         while self.covers(above := os.path.dirname(path)):

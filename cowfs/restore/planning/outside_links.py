@@ -5,7 +5,8 @@ from stat import S_IFREG
 
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader
-from cowfs.restore.plan import Action, Problem
+from cowfs.restore.plan import Action
+from cowfs.restore.problems import Code, Problem
 from cowfs.store.records import Meta
 
 EDIT_ESCAPED = (
@@ -30,7 +31,7 @@ def escaped_edits(reader: Reader, deltas: Sequence[Delta], actions: Sequence[Act
             last = following
         is_out_of_reach = following or (old.oid in remade and not reader.chains.object(old.oid).names)
         if is_out_of_reach and last.after and last.unlinked and _differs(old.meta, last.after):
-            yield delta.path, EDIT_ESCAPED
+            yield Problem(delta.path, Code.OUTSIDE_WORKSPACE, EDIT_ESCAPED)
 
 
 def _differs(one: Meta, other: Meta) -> bool:

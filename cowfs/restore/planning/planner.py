@@ -16,13 +16,14 @@ from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader
 from cowfs.history.rebuildable import Rebuildable
 from cowfs.history.unit_locations import UnitSurvey
-from cowfs.history.versions import OTHER_USER, Version, before
-from cowfs.restore.plan import Action, Folder, Options, Plan, Problem
+from cowfs.history.versions import Version, before
+from cowfs.restore.plan import Action, Folder, Plan, RestoreOptions
 from cowfs.restore.planning.caches import Caches
 from cowfs.restore.planning.conflicts import ConflictCheck
 from cowfs.restore.planning.ignored import leave_ignored_conflicts
 from cowfs.restore.planning.in_use import name_lock_holders, replace_files_in_use, without_locked_files
 from cowfs.restore.planning.mount_points import MountPoints
+from cowfs.restore.problems import Code, Problem
 from cowfs.restore.units import dvc
 from cowfs.restore.units.dependency_trees import plan_dependency_trees
 from cowfs.restore.units.grouping import plan_units, without_split_units
@@ -39,7 +40,7 @@ _TWO_FILES = "two files would come back under this name"
 def make_plan(
     reader: Reader,
     policy: Policy,
-    options: Options,
+    options: RestoreOptions,
     everything: Sequence[Delta],
     deltas: Sequence[Delta],
     kept: Callable[[], list[Change]] | None,
@@ -67,7 +68,11 @@ def make_plan(
             is_cached = kept and (options.force or options.merge) and caches.holding(delta.path)
             if is_cached and delta.old and not delta.new and caches.is_refilled(delta.old):
                 continue
-            if action := unforced.judge(delta, False) if is_cached else judge.judge(delta, options.force):
+            if (
+                action := unforced.action_for(delta, False)
+                if is_cached
+                else judge.action_for(delta, options.force)
+            ):
                 actions.append(action)
     if options.keep_times:
         plan.retimed = [action for delta in deltas if not delta.kind and (action := judge.retime(delta))]
@@ -115,7 +120,7 @@ def _one_for_each_name(actions: list[Action], plan: Plan) -> list[Action]:
             if (entry.parent, entry.name) in claimed:
                 dropped.add(action)
                 if not action.removes:
-                    plan.conflicts.append((action.path, _TWO_FILES))
+                    plan.conflicts.append(Problem(action.path, Code.NAME_TAKEN, _TWO_FILES))
             claimed.add((entry.parent, entry.name))
     return [action for action in actions if action not in dropped]
 
@@ -125,7 +130,7 @@ class _Layout:
         self,
         reader: Reader,
         judge: ConflictCheck,
-        options: Options,
+        options: RestoreOptions,
         actions: list[Action],
         successors: dict[int, int],
         mount_points: MountPoints,
@@ -157,12 +162,17 @@ class _Layout:
             self._place(action)
         for node, mover in self._movers.items():
             if node.kind == S_IFDIR and mover not in self.blocked and self._would_hold_itself(node, mover):
-                self._block(mover, self.conflicts, "the directory that it came from has been moved inside it")
+                self._block(
+                    mover,
+                    self.conflicts,
+                    Code.DIRECTORY_CYCLE,
+                    "the directory that it came from has been moved inside it",
+                )
         self.actions = [action for action in (*actions, *self._implied) if action not in self._needless]
         self.notes = [note for spot, note in self._kept_directories.items() if spot not in self._vacated]
         for action in self.actions:
             if action not in self.blocked and (reason := mount_points.why_blocked(action)):
-                self._block(action, self.conflicts, reason)
+                self._block(action, self.conflicts, Code.MOUNT_POINT, reason)
                 self.ruled_out += [(action.path, "merge"), (action.path, "force")]
         self._spare_what_comes_back()
         for action in self.actions:
@@ -188,7 +198,7 @@ class _Layout:
                     name for name in self._live.listing(entry.node) if (entry.node, name) not in self._vacated
                 ]
             except OSError as error:
-                self._block(action, self.failures, error.strerror or "")
+                self._block(action, self.failures, Code.SYSTEM_ERROR, error.strerror or "")
                 continue
             if not left and entry.node not in receiving:
                 if action.removes or action.goal:
@@ -203,9 +213,16 @@ class _Layout:
                 if others := [name for name in left if (entry.node, name) not in staying]:
                     more = f" and {len(others) - 1} more" if len(others) > 1 else ""
                     reason = f"the directory stays, as it also holds {os.fsdecode(min(others))}{more}"
-                    self._kept_directories[entry.parent, entry.name] = (action.from_path, reason)
+                    self._kept_directories[entry.parent, entry.name] = Problem(
+                        action.from_path, Code.DIRECTORY_NOT_EMPTY, reason
+                    )
             else:
-                self._block(action, self.conflicts, "it is now a directory that holds others' files")
+                self._block(
+                    action,
+                    self.conflicts,
+                    Code.DIRECTORY_NOT_EMPTY,
+                    "it is now a directory that holds others' files",
+                )
 
     def _would_hold_itself(self, directory: Node, mover: Action) -> bool:
         folder = mover.destination[0] if mover.destination else None
@@ -223,9 +240,9 @@ class _Layout:
             return mover.destination
         return (self._existing_folder(node.parent), node.name) if node and node.parent else (None, b"")
 
-    def _block(self, action: Action, problems: list[Problem], reason: str) -> None:
+    def _block(self, action: Action, problems: list[Problem], code: Code, message: str) -> None:
         self.blocked.add(action)
-        problems.append((action.path, reason))
+        problems.append(Problem(action.path, code, message))
 
     def _existing_folder(self, node: Node) -> Folder:
         folder = self._existing.get(node)
@@ -276,15 +293,15 @@ class _Layout:
             return
         folder, name = self._folder(action.goal[0]), action.goal[1]
         if folder is None:
-            self._block(action, self.conflicts, _NO_DIRECTORY)
+            self._block(action, self.conflicts, Code.DIRECTORY_GONE, _NO_DIRECTORY)
             return
         action.destination = (folder, name)
         if folder.node:
             action.path = self._live.path(folder.node, name)
         if folder.node and not self._may_write_in(folder.node):
-            self._block(action, self.failures, "its directory " + OTHER_USER.removeprefix("it "))
+            self._block(action, self.failures, Code.OTHER_USER, "its directory belongs to another user")
         elif action.destination in self._taken:
-            self._block(action, self.conflicts, _TWO_FILES)
+            self._block(action, self.conflicts, Code.NAME_TAKEN, _TWO_FILES)
         elif folder.node and (occupant := self._live.child(folder.node, name)):
             self._meet(action, occupant)
         if action not in self._needless:
@@ -313,7 +330,7 @@ class _Layout:
         elif entry is None and self._reader.versions.same(target, self._judge.present(occupant)):
             self._needless.add(action)
         elif not self._options.force:
-            self._block(action, self.conflicts, "another file has taken its name since")
+            self._block(action, self.conflicts, Code.NAME_TAKEN, "another file has taken its name since")
         else:
             action.fresh_time |= action.recreates
             self._displace(action, [*self._inside(occupant), occupant])
@@ -332,7 +349,7 @@ class _Layout:
         try:
             self._judge.check_allowed(action)
         except Unavailable as reason:
-            self._block(action, self.failures, str(reason))
+            self._block(action, self.failures, Code.UNAVAILABLE, str(reason))
 
     def _spare_what_comes_back(self) -> None:
         """Force overwrites others' files, but not what this same plan restores."""
@@ -346,7 +363,9 @@ class _Layout:
             if any(each and each.node in filled for each in (*action.displaced, action.going)) or any(
                 (each.parent, each.name) in staying for each in action.displaced
             ):
-                self._block(action, self.conflicts, "it is in the way, and is itself being restored")
+                self._block(
+                    action, self.conflicts, Code.NAME_TAKEN, "it is in the way, and is itself being restored"
+                )
         # An implied directory is not among the actions, so it goes only with those that need it.
         while stranded := [
             a
@@ -354,7 +373,7 @@ class _Layout:
             if a not in self.blocked and a.destination and a.destination[0].maker in self.blocked
         ]:
             for action in stranded:
-                self._block(action, self.conflicts, _NO_DIRECTORY)
+                self._block(action, self.conflicts, Code.DIRECTORY_GONE, _NO_DIRECTORY)
 
     def _path(self, folder: Folder, name: bytes) -> bytes:
         """As it will be once the plan is applied."""

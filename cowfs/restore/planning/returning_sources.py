@@ -18,7 +18,7 @@ from cowfs.history.live import LiveEntry
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader
 from cowfs.history.versions import Version
-from cowfs.restore.plan import Action, Plan
+from cowfs.restore.plan import Action, Draft
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change
 
@@ -73,7 +73,7 @@ class ReturningSources:
             path in self._in_returning_indexes or self._git.tracks(path)
         )
 
-    def freshen(self, plan: Plan, guest: int | None) -> None:
+    def freshen(self, plan: Draft, guest: int | None) -> None:
         gone_since = {
             d.old.place: d.old.version.change.seq for d in self._deltas if d.old and d.old.version.change
         }

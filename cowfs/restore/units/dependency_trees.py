@@ -13,7 +13,8 @@ from stat import S_IFDIR
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import is_under
 from cowfs.history.rebuildable import Rebuildable
-from cowfs.restore.plan import Action, Plan, Problem
+from cowfs.restore.plan import Action, Draft
+from cowfs.restore.problems import Code, Problem
 from cowfs.restore.units.unit import PlanContext, Unit
 from cowfs.store.records import Change
 
@@ -26,7 +27,7 @@ def plan_dependency_trees(
     rebuildable: Rebuildable,
     deltas: Sequence[Delta],
     kept: Callable[[], list[Change]],
-    plan: Plan,
+    plan: Draft,
 ) -> tuple[list[Unit], list[Action], Sequence[Delta]]:
     """The trees that `deltas` touch, the actions for them, and the deltas that belong to none."""
     trees: dict[bytes, DependencyTree] = {}
@@ -87,25 +88,31 @@ class DependencyTree(Unit):
     def _is_by_product(self, path: bytes) -> bool:
         return not _BY_PRODUCTS.isdisjoint(path[len(self.path) :].split(b"/"))
 
-    def plan(self, chosen: Sequence[Delta], plan: Plan) -> list[Action]:
+    def plan(self, chosen: Sequence[Delta], plan: Draft) -> list[Action]:
         bench, force = self.bench, self.bench.options.force
         deltas = self.deltas
         essential = [delta for delta in deltas if not self._is_by_product(delta.path)]
         if not essential:
-            return self._judged(deltas, Plan(), force=False)
+            return self._judged(deltas, Draft(), force=False)
         # An edit by hand can go back beside a later install. An install cannot: the later one relies on it.
         is_install = any(delta.kind in ("added", "deleted", "renamed") for delta in essential)
         if is_install and (later := self._later_install()):
             if not force:
                 return self._stay(later)
             deltas = self._since_before_the_work
-        findings = Plan()
+        findings = Draft()
         actions = self._judged(deltas, findings, force)
         if obstacle := next(iter(findings.conflicts), None) or next(self._strangers(actions), None):
             return self._stay(obstacle)
         if failures := findings.failures or bench.lost_contents(actions):
             plan.failures += failures
-            plan.left.append((self.path, "this dependency tree cannot come back whole; install it again"))
+            plan.left.append(
+                Problem(
+                    self.path,
+                    Code.UNAVAILABLE,
+                    "this dependency tree cannot come back whole; install it again",
+                )
+            )
             return []
         plan.notes += findings.notes
         self.bound = actions
@@ -134,18 +141,19 @@ class DependencyTree(Unit):
         for path, delta in later:
             side = delta.new or delta.old
             if path in changed and side and side.version.change:
-                return path, f"changed {self.bench.judge(Plan()).author(side.version.change)}"
+                author = self.bench.judge(Draft()).author(side.version.change)
+                return Problem(path, Code.CHANGED_SINCE, f"changed {author}")
         return None
 
-    def _judged(self, deltas: Sequence[Delta], findings: Plan, force: bool) -> list[Action]:
+    def _judged(self, deltas: Sequence[Delta], findings: Draft, force: bool) -> list[Action]:
         """A by-product never stands in the way. One that was written again since is left as it is."""
-        judge, lenient = self.bench.judge(findings, self.bench.options.merge), self.bench.judge(Plan())
+        judge, lenient = self.bench.judge(findings, self.bench.options.merge), self.bench.judge(Draft())
         actions = []
         for delta in deltas:
             if not self._is_by_product(delta.path):
-                actions.append(judge.judge(delta, force))
+                actions.append(judge.action_for(delta, force))
             elif delta.new or not delta.old or not self._is_taken(delta):
-                actions.append(lenient.judge(delta, False))
+                actions.append(lenient.action_for(delta, False))
         return [action for action in actions if action]
 
     def _is_taken(self, delta: Delta) -> bool:
@@ -166,18 +174,24 @@ class DependencyTree(Unit):
             for name in () if self.bench.options.force else self.bench.reader.live.listing(directory.node):
                 path = action.path + b"/" + name
                 if (directory.node, name) not in leaving and not self._is_by_product(path):
-                    yield path, "added since"
+                    yield Problem(path, Code.CHANGED_SINCE, "added since")
 
     def _stay(self, obstacle: Problem) -> list[Action]:
         self._obstacle = obstacle
         return []
 
-    def report(self, plan: Plan) -> None:
+    def report(self, plan: Draft) -> None:
         # The planner may have met a conflict of its own, such as a name that is taken or a locked file.
-        inside = [conflict for conflict in plan.conflicts if conflict[0] in self._touched]
-        plan.conflicts = [conflict for conflict in plan.conflicts if conflict[0] not in self._touched]
+        inside = [conflict for conflict in plan.conflicts if conflict.path in self._touched]
+        plan.conflicts = [conflict for conflict in plan.conflicts if conflict.path not in self._touched]
         if obstacle := self._obstacle or next(iter(inside), None):
-            path, reason = obstacle
+            path, _, reason = obstacle
             name = path[len(self.path) + 1 :].decode(errors="surrogateescape") or "."
             advice = "install it again to match the restored files, or take it all back with `--force`"
-            plan.left.append((self.path, f"this dependency tree stays whole ({name}: {reason}); {advice}"))
+            plan.left.append(
+                Problem(
+                    self.path,
+                    Code.UNIT_STAYS,
+                    f"this dependency tree stays whole ({name}: {reason}); {advice}",
+                )
+            )

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from cowfs import units
 from cowfs.history.net_changes import Delta, Side
-from cowfs.restore.plan import Plan
+from cowfs.restore.plan import Draft
+from cowfs.restore.problems import Code, Problem
 from cowfs.restore.units.unit import PlanContext
 from cowfs.store.records import Change
 
@@ -23,7 +24,7 @@ def _project_of(side: Side | None) -> bytes | None:
 
 
 def keeping_objects(
-    bench: PlanContext, deltas: Sequence[Delta], kept: Callable[[], list[Change]], plan: Plan
+    bench: PlanContext, deltas: Sequence[Delta], kept: Callable[[], list[Change]], plan: Draft
 ) -> Sequence[Delta]:
     """`deltas` without those that would take an object out of a cache. Plan git first."""
     arrivals: defaultdict[bytes, list[Delta]] = defaultdict(list)
@@ -38,7 +39,13 @@ def keeping_objects(
         if is_named or (project in made and not _may_be_committed(bench, kept)):
             continue
         staying.update(inside)
-        plan.notes.append((project + b"/cache", "its objects stay, as a commit may need them; see `dvc gc`"))
+        plan.notes.append(
+            Problem(
+                project + b"/cache",
+                Code.CACHE_STAYS,
+                "its objects stay, as a commit may need them; see `dvc gc`",
+            )
+        )
         # `dvc add` moves a file into the cache. It returns as a copy.
         for delta in inside:
             if delta.old:

@@ -7,7 +7,8 @@ from stat import S_IFDIR, S_IFREG
 from cowfs import units
 from cowfs.history.net_changes import Delta, Side
 from cowfs.history.unit_locations import ChangeSite, Markers
-from cowfs.restore.plan import Action, Plan, Problem
+from cowfs.restore.plan import Action, Draft
+from cowfs.restore.problems import Problem
 from cowfs.restore.units.git import outside
 from cowfs.restore.units.git.repository import Repository
 from cowfs.restore.units.unit import PlanContext, Unit
@@ -16,7 +17,7 @@ from cowfs.store.records import Change, Place
 
 
 def plan_units(
-    bench: PlanContext, deltas: Sequence[Delta], kept: Callable[[], list[Change]], plan: Plan
+    bench: PlanContext, deltas: Sequence[Delta], kept: Callable[[], list[Change]], plan: Draft
 ) -> tuple[list[Unit], list[Action], Sequence[Delta]]:
     """The units that `deltas` touch, the actions for them, and the deltas that belong to none."""
     division = _Division(bench)
@@ -40,9 +41,9 @@ def plan_units(
 
 
 def without_split_units(
-    units: Sequence[Unit], actions: list[Action], problems: Sequence[Problem], plan: Plan
+    units: Sequence[Unit], actions: list[Action], problems: Sequence[Problem], plan: Draft
 ) -> list[Action]:
-    troubled = {path for path, _ in problems}
+    troubled = {each.path for each in problems}
     dropped: set[Action] = set()
     for unit in units if troubled else ():
         if unit.bound and any(action.path in troubled for action in (*unit.bound, *unit.relies_on)):
@@ -115,7 +116,7 @@ class _Division:
     def _follow(self, unit: Unit) -> None:
         """A database that is one file may go back where it now is, with whatever lies beside it there."""
         if isinstance(unit, Whole) and len(unit.deltas) == 1 and (new := unit.deltas[0].new):
-            entry, _ = self._bench.judge(Plan()).find(new)
+            entry, _ = self._bench.judge(Draft()).find(new)
             directory = self._survey.directory_oid(entry.parent) if entry else 0
             if entry and directory and unit.parts[0].main and entry.node.kind == S_IFREG:
                 part = Part(unit.parts[0].kind, self._survey.site(directory), entry.name)

@@ -9,9 +9,10 @@ from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader, is_under
 from cowfs.history.unit_locations import UnitSurvey
 from cowfs.history.versions import same_attributes
-from cowfs.restore.plan import Action, Options, Plan, Problem
+from cowfs.restore.plan import Action, Draft, RestoreOptions
 from cowfs.restore.planning.conflicts import ConflictCheck
-from cowfs.restore.planning.in_use import Users
+from cowfs.restore.planning.in_use import FileUsers
+from cowfs.restore.problems import Code, Problem
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Change, Turn
 
@@ -33,19 +34,24 @@ class PlanContext:
     """What the units of one plan share."""
 
     def __init__(
-        self, reader: Reader, policy: Policy, options: Options, survey: UnitSurvey, around: Surroundings
+        self,
+        reader: Reader,
+        policy: Policy,
+        options: RestoreOptions,
+        survey: UnitSurvey,
+        around: Surroundings,
     ) -> None:
         self.reader = reader
         self.policy = policy
         self.options = options
         self.survey = survey
         self.around = around
-        self.users = Users(reader, around.workspace, around.device, around.is_mount)
+        self.users = FileUsers(reader, around.workspace, around.device, around.is_mount)
         self.survivors: set[bytes] = set()  # git directories that the work made, and that stay
         self.keeps_commits = False  # some ref that the work moved stays where it is
         self.held_back: set[bytes] = set()  # units that were to go back, and cannot
 
-    def judge(self, findings: Plan, merge: bool = False) -> ConflictCheck:
+    def judge(self, findings: Draft, merge: bool = False) -> ConflictCheck:
         return ConflictCheck(self.reader, self.policy, replace(self.options, merge=merge), findings)
 
     @cached_property
@@ -73,7 +79,7 @@ class PlanContext:
                     assert action.content is not None
                     self.reader.versions.block(action.content, block)
             except Unavailable as reason:
-                lost.append((action.path, str(reason)))
+                lost.append(Problem(action.path, Code.UNAVAILABLE, str(reason)))
         return lost
 
 
@@ -91,13 +97,13 @@ class Unit:
         """Whether the user named a path in it. That file may itself be unchanged, or not exist."""
         return any(is_under(path, [self.path]) for path in self.bench.around.paths)
 
-    def plan(self, chosen: Sequence[Delta], plan: Plan) -> list[Action]:
+    def plan(self, chosen: Sequence[Delta], plan: Draft) -> list[Action]:
         """Adds its conflicts and failures to the plan, and returns `bound` with any further actions."""
         raise NotImplementedError
 
-    def give_up(self, plan: Plan) -> None:
+    def give_up(self, plan: Draft) -> None:
         """One of `bound` has met an obstacle, so the planner drops them all."""
         self.bound = []
 
-    def report(self, plan: Plan) -> None:
+    def report(self, plan: Draft) -> None:
         """Called last, when it is known whether `bound` goes ahead."""

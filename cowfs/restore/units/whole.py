@@ -15,8 +15,9 @@ from cowfs.history.net_changes import Delta
 from cowfs.history.unit_locations import ChangeSite
 from cowfs.history.versions import Version, links_up, same_attributes
 from cowfs.linux import holders
-from cowfs.restore.plan import Action, Plan
+from cowfs.restore.plan import Action, Draft
 from cowfs.restore.planning.in_use import file_of
+from cowfs.restore.problems import Code, Problem
 from cowfs.restore.units.servers import servers_of
 from cowfs.restore.units.unit import PlanContext, Unit
 from cowfs.store.chunks import Unavailable
@@ -47,12 +48,12 @@ class Whole(Unit):
     def _later(self) -> list[Delta]:
         return self.bench.reader.net(self.kept)
 
-    def plan(self, chosen: Sequence[Delta], plan: Plan) -> list[Action]:
+    def plan(self, chosen: Sequence[Delta], plan: Draft) -> list[Action]:
         reader, options = self.bench.reader, self.bench.options
         files = list(self._files())
         self._holders = self._find_holders([entry for _, entry in files])
         if not any(map(self._matters, self.deltas)):
-            return [] if self._holders or self.kept else self._judged(self.deltas, Plan(), force=False)
+            return [] if self._holders or self.kept else self._judged(self.deltas, Draft(), force=False)
         strangers = [(path, entry) for path, entry in files if self._is_unaccounted_for(path, entry)]
         # The newest is named. An older one may be an undo's, which a redo has since taken back.
         later = sorted(filter(self._matters, self._later), key=lambda each: -_cause(each).seq)
@@ -65,13 +66,17 @@ class Whole(Unit):
             if not strangers and not any(map(self._matters, deltas)):
                 return []
         self._is_at_stake = True
-        findings = Plan()
+        findings = Draft()
         actions = self._judged(deltas, findings, options.force)
-        obstacles += findings.conflicts
+        obstacles += [(each.path, each.message) for each in findings.conflicts]
         if self._holders and not (options.force and self.kind.survives_replacement):
             problems = plan.failures if options.force else plan.conflicts
             problems.append(
-                (self.path, f"this {self.kind.title} is open in {self._users()}; stop that first")
+                Problem(
+                    self.path,
+                    Code.IN_USE,
+                    f"this {self.kind.title} is open in {self._users()}; stop that first",
+                )
             )
             plan.ruled_out += [(self.path, "force"), (self.path, "merge")]
         elif obstacles and not options.force:
@@ -79,7 +84,11 @@ class Whole(Unit):
             member = os.fsdecode(self._inner(path)) if self.parts[0].main else "a file in it"
             subject = "" if path == self.path else f"{member} was "
             plan.conflicts.append(
-                (self.path, f"{subject}{reason}; this {self.kind.title} goes back only whole")
+                Problem(
+                    self.path,
+                    Code.CHANGED_SINCE,
+                    f"{subject}{reason}; this {self.kind.title} goes back only whole",
+                )
             )
             plan.ruled_out.append((self.path, "merge"))
         else:
@@ -94,12 +103,12 @@ class Whole(Unit):
             self.bench.held_back.add(self.path)
         return self.bound
 
-    def _judged(self, deltas: Sequence[Delta], findings: Plan, force: bool) -> list[Action]:
-        judge, lenient = self.bench.judge(findings), self.bench.judge(Plan())
+    def _judged(self, deltas: Sequence[Delta], findings: Draft, force: bool) -> list[Action]:
+        judge, lenient = self.bench.judge(findings), self.bench.judge(Draft())
         found = (
-            judge.judge(delta, force or self._was_only_refreshed(delta))
+            judge.action_for(delta, force or self._was_only_refreshed(delta))
             if self._matters(delta) or _is_folder(delta)
-            else lenient.judge(delta, True)
+            else lenient.action_for(delta, True)
             for delta in deltas
             if delta.kind
         )
@@ -143,7 +152,7 @@ class Whole(Unit):
 
     def _blame(self, delta: Delta) -> str:
         verb = "deleted" if delta.new is None else "made" if delta.old is None else "changed again"
-        return f"{verb} {self.bench.judge(Plan()).author(_cause(delta))}"
+        return f"{verb} {self.bench.judge(Draft()).author(_cause(delta))}"
 
     def _is_unaccounted_for(self, path: bytes, entry: LiveEntry) -> bool:
         """Whether it was written since the work began, in a way that the history did not see."""
@@ -159,12 +168,12 @@ class Whole(Unit):
         if last is None or last.after is None:
             return True
         left = Version(last.after, last, is_after=True)
-        return not links_up(last.after, meta_of(info, None)) and not self.bench.judge(Plan()).is_as_left(
+        return not links_up(last.after, meta_of(info, None)) and not self.bench.judge(Draft()).is_as_left(
             left, entry
         )
 
     def _without(
-        self, strangers: list[tuple[bytes, LiveEntry]], actions: list[Action], findings: Plan
+        self, strangers: list[tuple[bytes, LiveEntry]], actions: list[Action], findings: Draft
     ) -> list[Action]:
         """A later log would be replayed over the earlier database, so it goes."""
         met = {each.node for action in actions for each in (action.current, *action.displaced) if each}
@@ -177,12 +186,16 @@ class Whole(Unit):
                 actions.append(Action(path, entry, None, None))
             else:
                 findings.failures.append(
-                    (path, "it changed underneath the mount, so its earlier state is lost")
+                    Problem(
+                        path,
+                        Code.NOT_RECORDED,
+                        "it changed underneath the mount, so its earlier state is lost",
+                    )
                 )
         return actions
 
     def _as_new_files(
-        self, actions: list[Action], files: list[tuple[bytes, LiveEntry]], findings: Plan
+        self, actions: list[Action], files: list[tuple[bytes, LiveEntry]], findings: Draft
     ) -> list[Action]:
         """Whoever has it open holds pages of the present state, and would write them over the earlier one."""
         judge, versions = self.bench.judge(findings), self.bench.reader.versions
@@ -197,7 +210,7 @@ class Whole(Unit):
                 if action.target and action.current and not action.recreates:
                     action.recreates, action.content = True, versions.content(action.target)
             except Unavailable as reason:
-                findings.failures.append((action.path, str(reason)))
+                findings.failures.append(Problem(action.path, Code.UNAVAILABLE, str(reason)))
         return actions
 
     def _find_holders(self, entries: list[LiveEntry]) -> list[int]:
@@ -251,16 +264,22 @@ class Whole(Unit):
         pairs = [*delta.other_edits, (delta.new.version, present)]
         return all(one and other and self._is_refresh(path, one, other) for one, other in pairs)
 
-    def give_up(self, plan: Plan) -> None:
+    def give_up(self, plan: Draft) -> None:
         super().give_up(plan)
-        plan.notes.append((self.path, f"this {self.kind.title} is left as it is: it goes back only whole"))
+        plan.notes.append(
+            Problem(
+                self.path,
+                Code.UNIT_STAYS,
+                f"this {self.kind.title} is left as it is: it goes back only whole",
+            )
+        )
 
-    def report(self, plan: Plan) -> None:
+    def report(self, plan: Draft) -> None:
         if self.bound and self._holders:
             stale = (
                 f"{self._users()} still has the replaced files open, so what it writes is lost; restart it"
             )
-            plan.notes.append((self.path, stale))
+            plan.notes.append(Problem(self.path, Code.IN_USE, stale))
         if self._is_at_stake:
             named = [pid for pid in self._holders if pid != holders.UNKNOWN]
             changed = [delta.path for delta in self.deltas if delta.kind]

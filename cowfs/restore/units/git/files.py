@@ -10,7 +10,8 @@ from cowfs.history.git.views import GitDirectory
 from cowfs.history.net_changes import Delta
 from cowfs.history.unit_locations import ChangeSite
 from cowfs.history.versions import Version
-from cowfs.restore.plan import Action, Plan
+from cowfs.restore.plan import Action, Draft
+from cowfs.restore.problems import Code, Problem
 from cowfs.restore.units.unit import PlanContext
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Meta
@@ -22,7 +23,7 @@ class Editing:
     def __init__(self, bench: PlanContext, directory: GitDirectory, deltas: Iterable[Delta]) -> None:
         self._bench = bench
         self._directory = directory
-        self.findings = Plan()
+        self.findings = Draft()
         self.judge = bench.judge(self.findings)
         self.by_role: defaultdict[Role, list[tuple[bytes, Delta]]] = defaultdict(list)
         self.earlier = directory.sides(deltas, after=False)
@@ -55,7 +56,7 @@ class Editing:
     def force(self, deltas: Iterable[Delta]) -> list[Action]:
         actions = []
         for delta in deltas:
-            if action := self.judge.judge(delta, True):
+            if action := self.judge.action_for(delta, True):
                 path = self._directory.path(delta.old)
                 occupant = self._directory.entry(path) if path and action.current is None else None
                 if (
@@ -100,7 +101,7 @@ class Editing:
         try:
             self.judge.check_allowed(action)
         except Unavailable as reason:
-            self.findings.failures.append((whole_path, str(reason)))
+            self.findings.failures.append(Problem(whole_path, Code.UNAVAILABLE, str(reason)))
         return [action]
 
     def _meta(self, path: bytes, size: int) -> Meta:

@@ -15,7 +15,8 @@ from cowfs.history.versions import Version
 from cowfs.linux import served_user
 from cowfs.linux.deadline import within
 from cowfs.locate import find_mount
-from cowfs.restore.plan import Plan
+from cowfs.restore.plan import Draft
+from cowfs.restore.problems import Code, Problem
 from cowfs.restore.units.unit import PlanContext
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import meta_of
@@ -126,7 +127,7 @@ def _git_directories(bench: PlanContext, sites: Iterable[ChangeSite]) -> Iterato
                     break
 
 
-def name_what_stays(bench: PlanContext, plan: Plan) -> None:
+def name_what_stays(bench: PlanContext, plan: Draft) -> None:
     """A work tree goes back without the commits made in it, if its git directory is not recorded."""
     if not bench.around.workspace or bench.around.paths:
         return
@@ -140,13 +141,25 @@ def name_what_stays(bench: PlanContext, plan: Plan) -> None:
             times = within(_SECONDS_FOR_ANOTHER_MOUNT, partial(_change_times, directory, started))
             where = f"the git directory {directory} lies outside the workspace"
             if times is None:
-                plan.left.append((path, f"{where} and does not answer, so any commit made there stays"))
+                plan.left.append(
+                    Problem(
+                        path,
+                        Code.OUTSIDE_WORKSPACE,
+                        f"{where} and does not answer, so any commit made there stays",
+                    )
+                )
             elif any(each <= ended for each in times):
                 reason = f"{where}, so the commits, branches and index there stay changed"
                 if other := find_mount(directory):
                     reason += (
                         f"; `cowfs -C {shlex.quote(other.workspace)} log` lists them, to be undone there"
                     )
-                plan.left.append((path, reason))
+                plan.left.append(Problem(path, Code.OUTSIDE_WORKSPACE, reason))
             elif times:
-                plan.notes.append((path, f"{where}, so any commit that this work made there stays"))
+                plan.notes.append(
+                    Problem(
+                        path,
+                        Code.OUTSIDE_WORKSPACE,
+                        f"{where}, so any commit that this work made there stays",
+                    )
+                )

@@ -12,7 +12,8 @@ from cowfs.history.git.views import GitDirectory, Timeline
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import is_under
 from cowfs.history.unit_locations import ChangeSite
-from cowfs.restore.plan import Action, Plan
+from cowfs.restore.plan import Action, Draft
+from cowfs.restore.problems import Code, Problem
 from cowfs.restore.units.git import catalogues, lfs, pushes, settings, shallow
 from cowfs.restore.units.git.checkouts import Checkout, judge_checkouts
 from cowfs.restore.units.git.files import Editing
@@ -35,7 +36,7 @@ class Repository(Unit):
         super().__init__(bench, site.path)
         self._site = site
         self._directory = GitDirectory(bench.reader, bench.survey, site)
-        self._outcome = Plan()  # what to report if `bound` goes ahead
+        self._outcome = Draft()  # what to report if `bound` goes ahead
         self._is_removed = False
 
     def _named(self) -> list[bytes]:
@@ -57,7 +58,7 @@ class Repository(Unit):
             Checkout(self.bench, self._directory, self._timeline, self._editing, each) for each in prefixes
         ]
 
-    def plan(self, chosen: Sequence[Delta], plan: Plan) -> list[Action]:
+    def plan(self, chosen: Sequence[Delta], plan: Draft) -> list[Action]:
         if not any(delta.kind for delta in self.deltas):
             return []
         directory, editing, paths = self._directory, self._editing, self.bench.around.paths
@@ -66,7 +67,11 @@ class Repository(Unit):
         if editing.made(b"HEAD") and editing.made(b"objects"):
             return self._remove_whole(plan)
         if self.kept and settings.has_another_hash_function(directory, editing):
-            plan.failures.append((self.path, f"{_LEFT_ALONE}: one with another hash function has its place"))
+            plan.failures.append(
+                Problem(
+                    self.path, Code.UNIT_STAYS, f"{_LEFT_ALONE}: one with another hash function has its place"
+                )
+            )
             return []
         is_all = not paths or is_under(self.path, paths)
         tops = None if is_all else [*self._named(), *directory.sides(chosen, after=False)]
@@ -97,29 +102,49 @@ class Repository(Unit):
     def _tell_of_whole(self, exists: bool) -> None:
         self._outcome.git.append(GitEventReader(self._site, Graph(lambda _: None), True).whole(exists))
 
-    def _bring_back_whole(self, plan: Plan) -> list[Action]:
+    def _bring_back_whole(self, plan: Draft) -> list[Action]:
         """Whatever can be had of a deleted repository is better than none, so nothing binds these."""
         if not self._editing.removed(b"objects"):
-            plan.notes.append((self.path, f"{_LEFT_ALONE}: later work has removed it"))
+            plan.notes.append(
+                Problem(self.path, Code.CHANGED_SINCE, f"{_LEFT_ALONE}: later work has removed it")
+            )
             return []
         deltas: Sequence[Delta] = self.deltas
         is_interleaved = self.kept and self.ours and self.kept[0].seq < self.ours[-1].seq
         if is_interleaved and not self._timeline.is_undisturbed:
             deltas = self.bench.reader.net([change for change in self.ours if change.seq > self.kept[-1].seq])
-            plan.left.append((self.path, "it comes back as it was when deleted, with others' work in it"))
+            plan.left.append(
+                Problem(
+                    self.path,
+                    Code.CHANGED_SINCE,
+                    "it comes back as it was when deleted, with others' work in it",
+                )
+            )
         judge, force, known = self.bench.judge(plan), self.bench.options.force, len(plan.failures)
-        found = [judge.judge(delta, force or bool(delta.other_edits)) for delta in deltas if delta.kind]
+        found = [judge.action_for(delta, force or bool(delta.other_edits)) for delta in deltas if delta.kind]
         if len(plan.failures) == known:
             self._tell_of_whole(exists=True)
         return [action for action in found if action]
 
-    def _remove_whole(self, plan: Plan) -> list[Action]:
+    def _remove_whole(self, plan: Draft) -> list[Action]:
         editing, checkouts = self._editing, self._checkouts
         is_needed = self._is_held_by_jj or any(is_under(path, [self.path]) for path in self.bench.survivors)
         if is_needed or not self._timeline.is_undisturbed or any(map(Checkout.index_has_moved, checkouts)):
-            plan.notes.append((self.path, f"{_LEFT_ALONE}: later work has moved its refs, HEAD or index"))
+            plan.notes.append(
+                Problem(
+                    self.path,
+                    Code.CHANGED_SINCE,
+                    f"{_LEFT_ALONE}: later work has moved its refs, HEAD or index",
+                )
+            )
         elif tree := next((each.lies_outside for each in checkouts if each.is_in_use_outside), None):
-            plan.left.append((self.path, f"{_LEFT_ALONE}: its worktree {tree} lies outside the workspace"))
+            plan.left.append(
+                Problem(
+                    self.path,
+                    Code.OUTSIDE_WORKSPACE,
+                    f"{_LEFT_ALONE}: its worktree {tree} lies outside the workspace",
+                )
+            )
         else:
             actions = settings.take_back(
                 self.bench, self._directory, editing, editing.by_role[Role.SETTING], plan
@@ -135,15 +160,19 @@ class Repository(Unit):
         self.bench.keeps_commits = True
         return []
 
-    def _take_back_ref_by_ref(self, selection: Selection, plan: Plan) -> list[Action]:
+    def _take_back_ref_by_ref(self, selection: Selection, plan: Draft) -> list[Action]:
         directory, editing, timeline = self._directory, self._editing, self._timeline
         stock = ObjectCheck(directory, editing, [*self.ours, *self.kept], timeline.now)
         plan.failures += editing.findings.failures
         editing.findings.failures.clear()
         if stock.stay_intact:
-            plan.notes.append((self.path, "its objects stay intact, though they were damaged then"))
+            plan.notes.append(
+                Problem(self.path, Code.UNIT_STAYS, "its objects stay intact, though they were damaged then")
+            )
         if self._is_held_by_jj:
-            plan.notes.append((self.path, f"{_LEFT_ALONE}: its refs go back only with .jj"))
+            plan.notes.append(
+                Problem(self.path, Code.UNIT_STAYS, f"{_LEFT_ALONE}: its refs go back only with .jj")
+            )
             return stock.actions
         lists = catalogues.going_back(directory, timeline, editing, stock, selection)
         cuts = self._cut_history(selection, stock, lists)
@@ -182,7 +211,7 @@ class Repository(Unit):
                 (path, delta) for path, delta in files if selection.has_file(path) and delta not in taken
             )
 
-    def _settings(self, selection: Selection, is_exact: bool, plan: Plan) -> list[Action]:
+    def _settings(self, selection: Selection, is_exact: bool, plan: Draft) -> list[Action]:
         files = list(self._files(selection, Role.SETTING))
         if self._editing.removed(b"HEAD") and self._directory.entry(b"HEAD"):
             # The work deleted the repository, and this one was made in its place.
@@ -191,18 +220,23 @@ class Repository(Unit):
             files = [each for each in files if each[0] != settings.CONFIG]  # It names the format of the refs.
         return settings.take_back(self.bench, self._directory, self._editing, files, plan)
 
-    def _bind(self, state: list[Action], plan: Plan, objects: Sequence[Action] = ()) -> list[Action]:
+    def _bind(self, state: list[Action], plan: Draft, objects: Sequence[Action] = ()) -> list[Action]:
         failures = self._editing.findings.failures or self.bench.lost_contents(state)
         if failures:
-            plan.failures += [*failures, (self.path, f"{_LEFT_ALONE}: part of its earlier state is lost")]
+            plan.failures += [
+                *failures,
+                Problem(self.path, Code.UNAVAILABLE, f"{_LEFT_ALONE}: part of its earlier state is lost"),
+            ]
         elif not self.bench.options.force and (locks := list(self._locks(state))):
             for lock in locks:
-                plan.conflicts.append((lock, "git is at work there, or crashed: wait, or remove this file"))
+                plan.conflicts.append(
+                    Problem(lock, Code.IN_USE, "git is at work there, or crashed: wait, or remove this file")
+                )
                 plan.ruled_out += [(lock, "force"), (lock, "merge")]
         else:
             self.bound, self.relies_on = state, list(objects)
             return state
-        self._outcome = Plan()
+        self._outcome = Draft()
         return []
 
     def _locks(self, state: list[Action]) -> Iterator[bytes]:
@@ -223,32 +257,46 @@ class Repository(Unit):
             if each.is_new and not each.goes_back:
                 self.bench.survivors.add(each.path)
             if reason := each.what_stays_outside(bool(at_stake)):
-                outcome.left.append((each.path, reason))
+                outcome.left.append(Problem(each.path, Code.OUTSIDE_WORKSPACE, reason))
                 staying = {ref: None for ref in staying if ref not in at_stake}
             elif each.index_is_lost:
-                outcome.failures.append((each.path + b"/index", "cannot go back: git pruned what was staged"))
+                outcome.failures.append(
+                    Problem(
+                        each.path + b"/index", Code.UNAVAILABLE, "cannot go back: git pruned what was staged"
+                    )
+                )
             elif not each.goes_back:
                 staying.update(dict.fromkeys(at_stake))
         if self._timeline.may_have_lost_a_ref:
-            outcome.left.append((self.path, _MAY_HAVE_LOST_A_REF))
+            outcome.left.append(Problem(self.path, Code.NOT_RECORDED, _MAY_HAVE_LOST_A_REF))
         failures = dict(verdicts.failures)
-        outcome.failures += [(self._site.path_of(ref), reason) for ref, reason in failures.items()]
+        outcome.failures += [
+            Problem(self._site.path_of(ref), Code.UNAVAILABLE, reason) for ref, reason in failures.items()
+        ]
         if names := [short_name(ref) for ref in staying if ref not in failures]:
             more = f" and {len(names) - _NAMES_LISTED:,} more" if len(names) > _NAMES_LISTED else ""
             listed = ", ".join(names[:_NAMES_LISTED]) + more
-            outcome.notes.append((self.path, f"later work builds on these, so they stay: {listed}"))
+            outcome.notes.append(
+                Problem(self.path, Code.CHANGED_SINCE, f"later work builds on these, so they stay: {listed}")
+            )
         for event in outcome.git:
             if event["kind"] == "rescued":
                 ref, _ = verdicts.rescues[os.fsencode(event["ref"])]
                 reason = f"later work holds this name; `{event['command']}` gives you the dropped commits"
-                outcome.left += [(self._site.path_of(ref), reason)] * (ref not in ref_planner.pushed)
+                outcome.left += [Problem(self._site.path_of(ref), Code.NAME_TAKEN, reason)] * (
+                    ref not in ref_planner.pushed
+                )
 
     def _tell_of_remotes(self, ref_planner: RefPlanner) -> None:
         outcome, verdicts = self._outcome, ref_planner.verdicts
         for ref in verdicts.staying:
             if ref in ref_planner.pushed:
                 outcome.left.append(
-                    (self._site.path_of(ref), pushes.why_it_stays(ref, ref_planner.wanted[ref]))
+                    Problem(
+                        self._site.path_of(ref),
+                        Code.OUTSIDE_WORKSPACE,
+                        pushes.why_it_stays(ref, ref_planner.wanted[ref]),
+                    )
                 )
         now = self._timeline.now
         returning = [
@@ -258,15 +306,19 @@ class Repository(Unit):
             reason = (
                 "the remote itself may no longer have what comes back here; `git fetch --prune` finds out"
             )
-            outcome.notes.append((self._site.path_of(pushes.TRACKING.rstrip(b"/")), reason))
+            outcome.notes.append(
+                Problem(self._site.path_of(pushes.TRACKING.rstrip(b"/")), Code.OUTSIDE_WORKSPACE, reason)
+            )
 
-    def give_up(self, plan: Plan) -> None:
+    def give_up(self, plan: Draft) -> None:
         super().give_up(plan)
-        self._outcome = Plan()
-        plan.notes.append((self.path, f"{_LEFT_ALONE}: its refs and index go back only together"))
+        self._outcome = Draft()
+        plan.notes.append(
+            Problem(self.path, Code.UNIT_STAYS, f"{_LEFT_ALONE}: its refs and index go back only together")
+        )
 
-    def report(self, plan: Plan) -> None:
-        if not any(path == self.path for path, _ in plan.conflicts):
+    def report(self, plan: Draft) -> None:
+        if not any(each.path == self.path for each in plan.conflicts):
             plan.git += self._outcome.git
         plan.failures += self._outcome.failures
         plan.left += self._outcome.left

@@ -7,7 +7,7 @@ from cowfs.git.files import Unknown
 from cowfs.history.git.views import GitDirectory, View
 from cowfs.history.net_changes import Delta
 from cowfs.history.versions import Version
-from cowfs.restore.plan import Action, Plan
+from cowfs.restore.plan import Action, Draft
 from cowfs.restore.units.git.files import Editing
 from cowfs.restore.units.unit import PlanContext
 
@@ -43,11 +43,11 @@ def take_back(
     directory: GitDirectory,
     editing: Editing,
     files: Iterable[tuple[bytes, Delta]],
-    plan: Plan,
+    plan: Draft,
 ) -> list[Action]:
     actions: list[Action] = []
     judge = bench.judge(plan, bench.options.merge)
     for path, delta in files:
         merged = _merged(directory, editing, delta) if path == CONFIG else None
-        actions += filter(None, [judge.judge(delta, bench.options.force)]) if merged is None else merged
+        actions += filter(None, [judge.action_for(delta, bench.options.force)]) if merged is None else merged
     return actions

@@ -11,7 +11,8 @@ from cowfs.git.graph import Ancestry, Graph
 from cowfs.git.refs import is_id
 from cowfs.history.git.views import GitDirectory, Timeline, View
 from cowfs.history.versions import Version
-from cowfs.restore.plan import Action, Plan
+from cowfs.restore.plan import Action, Draft
+from cowfs.restore.problems import Code, Problem
 from cowfs.restore.units.git.files import Editing
 from cowfs.restore.units.git.objects import ObjectCheck
 
@@ -31,7 +32,7 @@ def present_entries(directory: GitDirectory, version: Version | None) -> set[byt
 
 
 def take_back(
-    directory: GitDirectory, timeline: Timeline, editing: Editing, stock: ObjectCheck, outcome: Plan
+    directory: GitDirectory, timeline: Timeline, editing: Editing, stock: ObjectCheck, outcome: Draft
 ) -> list[Action]:
     """Also tells `stock` where the history will be cut."""
     path, present = directory.site.path_of(SHALLOW), present_entries(directory, directory.present(SHALLOW))
@@ -39,7 +40,7 @@ def take_back(
     try:
         earlier, left = (entries(directory, files[SHALLOW]) for files in (editing.earlier, editing.later))
     except Unknown:
-        outcome.failures.append((path, f"cannot go back: {timeline.why_unknown}"))
+        outcome.failures.append(Problem(path, Code.UNAVAILABLE, f"cannot go back: {timeline.why_unknown}"))
         return []
     wanted = present | {commit for commit in earlier - left if stock.has(commit)}
     stock.cut_history_at(wanted)
@@ -58,7 +59,7 @@ def take_back(
             reason = (
                 f"git has pruned the history before {entry[:7].decode()}; `git fetch --unshallow` gets it"
             )
-            outcome.failures.append((path, reason))
+            outcome.failures.append(Problem(path, Code.UNAVAILABLE, reason))
     stock.cut_history_at(wanted)
     lines = b"".join(commit + b"\n" for commit in sorted(wanted))
     return [] if wanted == present else editing.write(SHALLOW, lines or None)

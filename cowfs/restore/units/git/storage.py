@@ -8,6 +8,7 @@ from cowfs.git.reftable import Entry
 from cowfs.history.git.views import GitDirectory, Timeline, View
 from cowfs.history.net_changes import Delta
 from cowfs.restore.plan import Action
+from cowfs.restore.problems import Code, Problem
 from cowfs.restore.units.git.checkouts import Checkout
 from cowfs.restore.units.git.files import Editing
 from cowfs.restore.units.git.selection import Selection
@@ -54,7 +55,9 @@ class Storage:
         try:
             writes = writes_for(self._timeline.now, Update(values, logs, update.peeled), editing.can_write)
         except (Unknown, ValueError, OverflowError):
-            editing.findings.failures.append((self._directory.site.path, "its refs cannot be edited"))
+            editing.findings.failures.append(
+                Problem(self._directory.site.path, Code.UNAVAILABLE, "its refs cannot be edited")
+            )
             return []
         others = [
             delta

@@ -12,7 +12,7 @@ class Deferred(Exception):
         self.work = work
 
 
-def patiently(lock: threading.Lock, operation: Callable[[], Result]) -> Result:
+def run_with_lock(lock: threading.Lock, operation: Callable[[], Result]) -> Result:
     """For threads that may block."""
     while True:
         try:

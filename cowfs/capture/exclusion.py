@@ -16,14 +16,14 @@ from cowfs.tree.nodes import Node, Tree
 _KEYS = b"x"
 
 
-class Origin(msgspec.Struct, array_like=True):
+class MovedFrom(msgspec.Struct, array_like=True):
     """Where a directory was until it moved."""
 
     path: bytes
     moved_at: int
 
 
-_decode = Decoder(Origin)
+_decode = Decoder(MovedFrom)
 
 
 class Exclusion:
@@ -53,7 +53,7 @@ class Exclusion:
             return
         earlier = self._origin(directory.parent, directory.name) if self._has_origins else None
         is_excluded = self._policy.is_excluded(path, True)
-        if origin := earlier if is_excluded else Origin(path, time.time_ns()):
+        if origin := earlier if is_excluded else MovedFrom(path, time.time_ns()):
             key = _KEYS + self._identities.of_directory(directory).to_bytes(8)
             self._store.tables.stage(key, encode(origin))
             self._has_origins = True
@@ -62,13 +62,13 @@ class Exclusion:
         directory = self._identities.if_met(parent)
         return directory and self._store.id_at(name_key((directory, name)))
 
-    def _origin(self, parent: Node, name: bytes) -> Origin | None:
+    def _origin(self, parent: Node, name: bytes) -> MovedFrom | None:
         """Where this name was before the nearest directory at or above it moved."""
         below = b""
         for directory in self._tree.ancestry(parent):
             oid = self._object_at(directory, name)
             if value := oid and self._store.tables.get(_KEYS + oid.to_bytes(8)):
                 origin = _decode(value)
-                return Origin(origin.path + below, origin.moved_at)
+                return MovedFrom(origin.path + below, origin.moved_at)
             below, name = b"/" + name + below, directory.name
         return None

@@ -10,7 +10,6 @@ from time import time_ns
 from typing import Self
 
 from cowfs.capture import block_ranges, full_disk, locks
-from cowfs.capture import policy as gaps
 from cowfs.capture.deferred import Deferred
 from cowfs.capture.edit_runs import EditRun, EditRuns
 from cowfs.capture.exclusion import Exclusion
@@ -23,12 +22,13 @@ from cowfs.capture.temporary_chmod import TemporaryChmods
 from cowfs.capture.turns.open_turns import OpenStep
 from cowfs.store.journal import Writes
 from cowfs.store.keys import change_key, id_value, inode_key, returned_key
+from cowfs.store.reasons import Reason
 from cowfs.store.records import BLOCK, Change, Place, block_count, encode, meta_of, mtime_of
 from cowfs.store.store import OUT_OF_SPACE, Store
 from cowfs.tree.nodes import WRITE, Node, Tree
 
-Likeness = tuple[int, int]
-Changed = set[Node | Name | Likeness]
+VersionKey = tuple[int, int]
+Changed = set[Node | Name | VersionKey]
 
 _OPERATION_NS = 10**9
 _NO_BYTES = (2**62, 2**62)
@@ -38,7 +38,7 @@ _RETURNS_COPIED = 128
 _RETURN_COPIED_SIZE = 256 << 10
 
 
-def likeness(node: Node) -> Likeness:
+def version_key(node: Node) -> VersionKey:
     """Outlasts the node, which is dropped unless the kernel knows it. Entries move a directory's stamp."""
     return node.id, 0 if node.kind == S_IFDIR else node.stamp
 
@@ -123,9 +123,9 @@ class Gate:
                 else:
                     self.identities.retract([change])
                 if each.is_made and each.moves_back:
-                    self._store.folder.returned.add(each.deletion.seq)
+                    self._store.chunker.returned.add(each.deletion.seq)
                 elif each.deletion.seq in self._store.held.files:
-                    self._store.folder.give_up(each.deletion.seq)
+                    self._store.chunker.give_up(each.deletion.seq)
             self._stamps.last_change = time_ns()
 
     def _record_batch(self, step: OpenStep, batch: Sequence[Recreation]) -> list[tuple[Recreation, Change]]:
@@ -194,7 +194,7 @@ class Gate:
         if step.is_restore:
             return False
         if all(map(self._is_excluded, intents)):
-            self._pass_unrecorded(step, intents, gaps.EXCLUDED)
+            self._pass_unrecorded(step, intents, Reason.EXCLUDED)
             return True
         for intent in intents:
             if intent.node and intent.linked and intent.kind == S_IFDIR:
@@ -212,7 +212,7 @@ class Gate:
         # History must follow a directory that it knows: protected files may lie in it.
         return not (node and intent.linked and intent.kind == S_IFDIR and self.identities.if_met(node))
 
-    def _pass_unrecorded(self, step: OpenStep, intents: Sequence[Intent], reason: str) -> None:
+    def _pass_unrecorded(self, step: OpenStep, intents: Sequence[Intent], reason: Reason) -> None:
         for intent in intents:
             intent.oid = intent.held_as = 0
             intent.change = intent.edit_run = None
@@ -221,12 +221,14 @@ class Gate:
         if step.note_gap(reason, path_of(self._tree, intents[0])):
             self._store.put_step(step.record)
             with contextlib.suppress(OSError):
-                self._store.flush()
+                self._store.commit_staged()
 
     def _record_if_there_is_room(self, step: OpenStep, intents: Sequence[Intent]) -> None:
         store = self._store
-        if store.tables.unfolded > store.tables.fold_by and not step.is_restore:
-            raise Deferred(store.tables.fold_if_there_is_room)  # Readers need not wait with this writer.
+        if store.tables.unflushed > store.tables.flush_limit and not step.is_restore:
+            raise Deferred(
+                store.tables.flush_journal_if_there_is_room
+            )  # Readers need not wait with this writer.
         try:
             if (
                 store.reserve_spent
@@ -234,7 +236,7 @@ class Gate:
                 and not store.refill_reserve()
             ):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            self._record(step, intents, "")
+            self._record(step, intents, Reason.NONE)
         except OSError as error:
             if error.errno not in OUT_OF_SPACE:
                 raise
@@ -255,13 +257,13 @@ class Gate:
 
     def _record_without_contents(self, step: OpenStep, intents: Sequence[Intent]) -> None:
         try:
-            self._record(step, intents, gaps.STORE_FULL)
+            self._record(step, intents, Reason.STORE_FULL)
         except OSError as error:
             if error.errno not in OUT_OF_SPACE:
                 raise
-            self._pass_unrecorded(step, intents, gaps.STORE_FULL)
+            self._pass_unrecorded(step, intents, Reason.STORE_FULL)
 
-    def _record(self, step: OpenStep, intents: Sequence[Intent], why_unsaved: str) -> None:
+    def _record(self, step: OpenStep, intents: Sequence[Intent], why_unsaved: Reason) -> None:
         # Objects get their ids first, since the changes of one operation must have consecutive seqs.
         for intent in intents:
             intent.change = self._identify(step, intent)
@@ -305,7 +307,7 @@ class Gate:
         elif unlinked and not node.links:
             oid = node.oid or self.identities.at(unlinked, node, info)
         elif not (oid := self.identities.of(node, info)):
-            self._pass_unrecorded(step, [intent], gaps.NAMELESS)
+            self._pass_unrecorded(step, [intent], Reason.NAMELESS)
             return None
         if (edit_run := self._open.get(oid)) and not self._edit_runs.continues(edit_run, step.id, info):
             self._edit_runs.seal(oid)
@@ -317,7 +319,7 @@ class Gate:
         return directory.oid or self.identities.of_directory(directory), name
 
     def _describe(
-        self, step: OpenStep, intent: Intent, change: Change, writes: Writes, why_unsaved: str
+        self, step: OpenStep, intent: Intent, change: Change, writes: Writes, why_unsaved: Reason
     ) -> bool:
         """Fills in what the object is, and saves what it will lose. False if there is nothing to say."""
         node, info, edit_run, tree = intent.node, intent.info, intent.edit_run, self._tree
@@ -328,7 +330,7 @@ class Gate:
         kind, preimages = node.kind, self.preimages
         if kind == S_IFREG and (blocks := preimages.blocks_to_save(intent, info, edit_run)):
             change.why_unsaved = why_unsaved or (
-                "" if step.is_restore else preimages.chosen_gap(intent, info)
+                Reason.NONE if step.is_restore else preimages.chosen_gap(intent, info)
             )
             if not change.why_unsaved:
                 change.before_blocks = preimages.save(
@@ -358,7 +360,7 @@ class Gate:
         else:
             change.is_return = True
             writes[returned_key(deletion.seq)] = b"1"
-            self._store.folder.returned.add(deletion.seq)
+            self._store.chunker.returned.add(deletion.seq)
 
     def _directory_mtimes(self, step: OpenStep, intents: Sequence[Intent]) -> dict[int, int] | None:
         found = None
@@ -395,7 +397,7 @@ class Gate:
         node.stamp = after.st_ctime_ns + after.st_size
         self.changed.add(node)
         if step.is_restore:
-            self.changed.add(likeness(node))
+            self.changed.add(version_key(node))
         if edit_run:
             node.oid, edit_run.node, edit_run.info = intent.oid, node, after
             edit_run.wrote |= intent.writes
@@ -426,7 +428,7 @@ class Gate:
     def _retract(self, intents: Sequence[Intent]) -> None:
         self.identities.retract([intent.change for intent in intents if intent.change])
         with contextlib.suppress(OSError):
-            self._store.flush()
+            self._store.commit_staged()
         for intent in intents:
             if intent.held_as in self._store.held.files and intent.node and intent.info:
                 # It was linked for a rename that failed, and that moved its ctime.

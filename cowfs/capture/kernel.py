@@ -26,7 +26,7 @@ class Kernel:
     def serves(self, device: int) -> bool:
         return False
 
-    def annex(self, path: str) -> None:
+    def add_extra_mount(self, path: str) -> None:
         """Mounts over a further root, where it can. Raises OSError."""
 
     def barrier(self) -> None:

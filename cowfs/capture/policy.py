@@ -4,20 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 
 from cowfs.settings import Settings
+from cowfs.store.reasons import Reason
 from cowfs.text.secret_names import SecretNames
-
-EXCLUDED = "excluded by a pattern"
-SECRET = "its name looks secret, and secret_contents is skip"
-TOO_LARGE = "larger than max_file_size"
-STORE_FULL = "written while the store's disk was full"
-NAMELESS = "changed through a descriptor whose name is unknown"
-POWER_CUT = "the machine stopped during this turn; changes of its last second may be unrecorded"
-OTHER_MOUNT = "written under another mount inside the workspace, where nothing is recorded"
-OTHER_MOUNT_UNSEARCHED = "another mount lies inside the workspace; any writes under it are not recorded"
-THROUGH_SYMLINK = "changed behind a symlink that leads out of the workspace; `--also` would record its target"
-THROUGH_SYMLINK_UNSEARCHED = "a symlink leads out of the workspace; any writes through it are not recorded"
-# These lower the coverage, but name nothing that a restore is known to leave.
-UNCERTAIN = frozenset({POWER_CUT, OTHER_MOUNT_UNSEARCHED, THROUGH_SYMLINK_UNSEARCHED})
 
 
 def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
@@ -48,8 +36,8 @@ class Policy:
         """By this name alone. `history.secrecy` also knows the names that a file had before."""
         return self.secret_names(os.fsdecode(path))
 
-    def withholds(self, path: bytes) -> str:
-        """Why this file's contents must stay out of the store, or ""."""
+    def withholds(self, path: bytes) -> Reason:
+        """Why this file's contents must stay out of the store, if they must."""
         if self.skips_secrets and self.is_secret(path):
-            return SECRET
-        return EXCLUDED if self.is_excluded(path, False) else ""
+            return Reason.SECRET
+        return Reason.EXCLUDED if self.is_excluded(path, False) else Reason.NONE

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from stat import S_IFREG
 
 from cowfs.capture import block_ranges
-from cowfs.capture import policy as gaps
 from cowfs.capture.deferred import Deferred
 from cowfs.capture.edit_runs import EditRun
 from cowfs.capture.exclusion import Exclusion
@@ -17,6 +16,7 @@ from cowfs.capture.policy import Policy
 from cowfs.store.chunks import Saving, Unavailable
 from cowfs.store.held import has_writers
 from cowfs.store.journal import Writes
+from cowfs.store.reasons import Reason
 from cowfs.store.records import BLOCK, Change, Extent, block_count
 from cowfs.store.store import Store
 from cowfs.tree.nodes import READ, WRITE, Node, Tree, stamp_of
@@ -86,17 +86,21 @@ class PreImages:
             end = max(end, block_ranges.overlap(edit_run.unsaved, first, first + ahead)[0][1])
         return first, end
 
-    def chosen_gap(self, intent: Intent, info: os.stat_result) -> str:
+    def chosen_gap(self, intent: Intent, info: os.stat_result) -> Reason:
         """Why the user wants these contents left out, if they do."""
         policy = self._policy
         if policy.max_file_size is not None and info.st_size > policy.max_file_size:
-            return gaps.TOO_LARGE
+            return Reason.TOO_LARGE
         if not policy.looks_at_paths or intent.node is None:
-            return ""
+            return Reason.NONE
         reason = policy.withholds(path_of(self._tree, intent))
-        if reason == gaps.EXCLUDED:
+        if reason == Reason.EXCLUDED:
             names = [intent.unlinked] if intent.unlinked else self._tree.names(intent.node)
-            return reason if all(self._exclusion.applies(*name, S_IFREG, info) for name in names) else ""
+            return (
+                reason
+                if all(self._exclusion.applies(*name, S_IFREG, info) for name in names)
+                else Reason.NONE
+            )
         return reason
 
     def save(
@@ -149,14 +153,14 @@ class PreImages:
         destroyed = range(start // BLOCK, block_count(stop)) if start < stop else range(0)
         kept = self._held.blocks_kept_apart(seq)
         if not intent.writes or len(destroyed) + len(kept or ()) > _MOST_BLOCKS_KEPT_APART:
-            raise Deferred(lambda: self._store.folder.fold_one(seq, lock))
+            raise Deferred(lambda: self._store.chunker.chunk_one(seq, lock))
         needed = [number for number in destroyed if number not in (kept or ())]
 
         def keep_apart() -> None:
             try:
                 self._held.keep_apart(change, needed)
             except Unavailable:
-                self._store.folder.fold_one(seq, lock)  # That records the loss, and lets go of the file.
+                self._store.chunker.chunk_one(seq, lock)  # That records the loss, and lets go of the file.
 
         if kept is None or needed:
             raise Deferred(keep_apart)

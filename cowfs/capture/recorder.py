@@ -42,7 +42,7 @@ class Recorder:
     def flush(self) -> None:
         """Call with the lock held. On a full disk a boundary stays in memory until the next commit."""
         with contextlib.suppress(OSError):
-            self.store.flush()
+            self.store.commit_staged()
 
     def make_durable(self) -> None:
         """Notes the time of the last change, which after a power cut tells ours from later ones; syncs."""
@@ -54,7 +54,7 @@ class Recorder:
             self.flush()
         store.tables.sync()
 
-    def rest(self) -> None:
+    def go_idle(self) -> None:
         """Call with the lock held, once the mount is quiet. The next change must ask for its step again."""
         self.edit_runs.leases.clear()
         self.tree.stop_writing()

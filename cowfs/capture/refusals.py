@@ -110,7 +110,7 @@ class Guard:
 
     def _needed_by_cowfs(self, step: OpenStep, intent: Intent) -> _Refusal | None:
         roots, node = self._roots, intent.node
-        if node in roots.stand_ins or (intent.linked and intent.linked[0] in roots.stand_ins):
+        if node in roots.placeholders or (intent.linked and intent.linked[0] in roots.placeholders):
             return _Refusal(self._paths(intent)[0], "cowfs")
         # Without its owner's rights, a directory would shut the owner's cowfs out.
         shuts_out = intent.mode is not None and intent.mode & S_IRWXU != S_IRWXU
@@ -163,4 +163,4 @@ class Guard:
             refused.append(Refused(refusal.path, operation, refusal.cause, refusal.process))
             self._store.put_step(step.record)
             with contextlib.suppress(OSError):
-                self._store.flush()
+                self._store.commit_staged()

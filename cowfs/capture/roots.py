@@ -74,9 +74,9 @@ class Roots:
         self._known: dict[bytes, Root] = {}
         self._nodes: dict[str, Node] = {}  # of those that are open, by absolute path
         self.shown: dict[str, bytes] = {}  # the hidden name of each directory that the mount serves
-        self.annexed: set[str] = set()  # those of them that have a mount of their own
+        self.extra_mounts: set[str] = set()  # those of them that have a mount of their own
         self.served = Served()
-        self.stand_ins: set[Node] = set()
+        self.placeholders: set[Node] = set()
         self.immovable: set[Node] = set()  # directories that cannot move, as a graft lies at or below them
 
     def paths(self) -> dict[bytes, str]:
@@ -130,16 +130,16 @@ class Roots:
         if not names or (root := self.paths().get(names[0])) is None:
             return "", names
         path = os.path.join(root, *map(os.fsdecode, names[1:]))
-        shown = next((each for each in (*self.annexed, *self.shown) if is_within(path, each)), None)
+        shown = next((each for each in (*self.extra_mounts, *self.shown) if is_within(path, each)), None)
         if shown is None:
             return None
         names = list(filter(None, os.fsencode(path[len(shown) :]).split(b"/")))
-        return (shown, names) if shown in self.annexed else ("", [self.shown[shown], *names])
+        return (shown, names) if shown in self.extra_mounts else ("", [self.shown[shown], *names])
 
-    def annex(self, path: str) -> Node:
+    def note_extra_mount(self, path: str) -> Node:
         """Notes that a directory which is shown has a mount of its own. Call with the lock held."""
         assert self._tree.root.attached_roots is not None
-        self.annexed.add(path)
+        self.extra_mounts.add(path)
         return self._tree.root.attached_roots[self.shown[path]]
 
     def resume(self, descriptors: Iterable[int]) -> None:
@@ -218,7 +218,7 @@ class Roots:
             self._add(path)
         with self._lock:
             node = self._directory_at(path)
-            if node is None or node in self.stand_ins:
+            if node is None or node in self.placeholders:
                 raise _refusal(path, "it is no directory that cowfs may record", "leave it out of `--also`")
             name = self.shown[path] = os.fsencode(HIDDEN_ROOT_PREFIX + location.short_hash(path))
             self._tree.attach_root(node, self._tree.root, name)
@@ -236,14 +236,14 @@ class Roots:
                 parent = self._directory_at(above)
                 if (
                     parent
-                    and parent not in self.stand_ins
+                    and parent not in self.placeholders
                     and os.fsencode(name) not in (parent.attached_roots or ())
                 ):
                     node_id = _STAND_IN_IDS + (int(location.short_hash(path), 16) >> 4)
                     fd = _open(self._store.empty_directory)
                     node = self._tree.adopt(node_id, fd, parent, os.fsencode(name))
                     node.watch = 1  # Nothing will change in it.
-                    self.stand_ins.add(node)
+                    self.placeholders.add(node)
                     self._anchor(node)
 
     def _add(self, path: str) -> None:
@@ -311,7 +311,7 @@ class Roots:
             return None
         node = self._nodes[top]
         for name in filter(None, os.fsencode(path[len(top) :]).split(b"/")):
-            if node not in self.stand_ins:
+            if node not in self.placeholders:
                 try:
                     node, _ = self._tree.lookup(node, name)
                 except OSError:

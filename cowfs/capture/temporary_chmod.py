@@ -51,7 +51,7 @@ class TemporaryChmods:
         with contextlib.suppress(OSError):
             self._store.tables.commit({})
 
-    def repay(self) -> None:
+    def revert_leftovers(self) -> None:
         """Takes back what a killed daemon had lent. Call before anything else looks at the files."""
         temporary_chmods = []
         for key, value in list(self._store.tables.scan(_KEYS, _KEYS + b"\xff" * 9)):

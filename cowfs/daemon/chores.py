@@ -6,7 +6,7 @@ import os
 import time
 
 from cowfs.linux import libc
-from cowfs.store.tables import FOLD_AT
+from cowfs.store.tables import FLUSH_AT
 from cowfs.upkeep import chunking, idle
 from cowfs.upkeep.gc import apply_retention
 from cowfs.workspace.workspace import Workspace
@@ -34,8 +34,8 @@ def tidy(workspace: Workspace) -> None:
     if is_quiet:
         _give_back_memory(workspace)
     is_folding = chunking.chunk_if_due(workspace)
-    if store.tables.unfolded > (0 if is_quiet else FOLD_AT) and store.has_room_to_fold():
-        store.tables.fold()
+    if store.tables.unflushed > (0 if is_quiet else FLUSH_AT) and store.has_room_to_flush():
+        store.tables.flush_journal()
     may_fit = store.tables.used() <= workspace.settings.max_store_size < store.used()
     if is_folding and may_fit and not workspace.retention.disk_shortage():
         return  # Folding may yet bring it under the quota.

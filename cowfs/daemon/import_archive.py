@@ -180,7 +180,7 @@ def _build(
         store.state = translation.state
         store.state.identity, store.state.workspace = identities[workspace], os.fsencode(workspace)
         store.put_state()
-        store.tables.fold()
+        store.tables.flush_journal()
     finally:
         store.abandon()
     return {

@@ -137,7 +137,7 @@ class Daemon:
 
     def _rest(self) -> None:
         """Call with the lock held."""
-        self._recorder.rest()
+        self._recorder.go_idle()
         self._recorder.sessions.forget_processes()
         self._recorder.sessions.alarm = self._on_change
 

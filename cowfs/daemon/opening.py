@@ -81,7 +81,7 @@ def _put_right(workspace: Workspace) -> None:
         # Recovery reads the newest records, and must not be stopped by a damaged one.
         store.drop_damaged_records()
     unmounted_spans.note_death(store)
-    workspace.recorder.gate.temporary_chmods.repay()
+    workspace.recorder.gate.temporary_chmods.revert_leftovers()
     with workspace.reading() as reader:
         recovery.account_for_lost_writes(store, reader.live, workspace.recorder.machine)
         if repair.needs_repair(store):

@@ -62,7 +62,7 @@ class ExtraMounts:
         recorder = self._recorder
         buffer = unanswered.shared_buffer(annex.request, REQUEST_BYTES)
         with recorder.lock:
-            top = recorder.roots.annex(annex.path)
+            top = recorder.roots.note_extra_mount(annex.path)
             door = Accelerator(recorder, self._fs, self._noop_filesystem, annex.connection, buffer, top.id)
             self.doors = {**self.doors, annex: door}
         return door
@@ -73,7 +73,7 @@ class ExtraMounts:
         def serve_annex() -> None:
             self.doors[annex].serve()
             with self._recorder.lock:
-                self._recorder.roots.annexed.discard(annex.path)
+                self._recorder.roots.extra_mounts.discard(annex.path)
                 self.doors = {each: door for each, door in self.doors.items() if each != annex}
 
         return serve_annex

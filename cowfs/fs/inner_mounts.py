@@ -8,10 +8,10 @@ import time
 from collections.abc import Container, Iterator
 from itertools import islice
 
-from cowfs.capture.policy import OTHER_MOUNT, OTHER_MOUNT_UNSEARCHED
 from cowfs.capture.recorder import Recorder
 from cowfs.linux import mounts, served_user
 from cowfs.linux.isolated import IsolatedThreads
+from cowfs.store.reasons import Reason
 
 MOST_SEARCHED = 2000
 _TICK_NS = 10**7  # A file is stamped by a clock that may be this far behind ours.
@@ -74,14 +74,14 @@ class NestedMounts:
             stamps = self._inside(lambda: list(found))  # noqa: B023
             new = {path: stamp for path, stamp in stamps if stamp >= since}
             self._seen |= new
-            gaps += [(OTHER_MOUNT, path) for path, stamp in new.items() if seen.get(path) != stamp]
+            gaps += [(Reason.OTHER_MOUNT, path) for path, stamp in new.items() if seen.get(path) != stamp]
             if not is_searched or len(stamps) == MOST_SEARCHED:
-                gaps.append((OTHER_MOUNT_UNSEARCHED, top))
+                gaps.append((Reason.OTHER_MOUNT_UNSEARCHED, top))
         if gaps:
             note_gaps(self._recorder, gaps)
 
 
-def note_gaps(recorder: Recorder, gaps: list[tuple[str, bytes]]) -> None:
+def note_gaps(recorder: Recorder, gaps: list[tuple[Reason, bytes]]) -> None:
     """Nothing says whose write it was, so every open turn has the gap."""
     with recorder.lock:
         for turn in recorder.open_turns.marked.values():

@@ -104,7 +104,7 @@ class Mount(Kernel):
     def serves(self, device: int) -> bool:
         return device == self.device or any(annex.device == device for annex in self._annexes.doors)
 
-    def annex(self, path: str) -> None:
+    def add_extra_mount(self, path: str) -> None:
         """pyfuse3 serves one connection in a process, so this takes the accelerator."""
         if self.is_accelerated:
             annex = self._annexes.open(path, self._options())

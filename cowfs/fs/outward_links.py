@@ -11,11 +11,11 @@ from itertools import islice
 from stat import S_IFLNK, S_ISDIR, S_ISREG
 from typing import NamedTuple
 
-from cowfs.capture.policy import THROUGH_SYMLINK, THROUGH_SYMLINK_UNSEARCHED
 from cowfs.capture.recorder import Recorder
 from cowfs.fs.inner_mounts import MOST_SEARCHED, WITHOUT_FILES, ctimes_beneath
 from cowfs.linux import mounts, served_user
 from cowfs.locate import FILESYSTEM_TYPE, is_within
+from cowfs.store.reasons import Reason
 from cowfs.tree.nodes import Node
 
 _CLOCK_REALTIME_COARSE = 5  # No later write gets a ctime before this clock's time.
@@ -74,7 +74,7 @@ class OutwardLinks:
             return list(self._links.values())
 
     @served_user.users_rights()
-    def gaps(self, links: Sequence[_Link]) -> list[tuple[str, bytes]]:
+    def gaps(self, links: Sequence[_Link]) -> list[tuple[Reason, bytes]]:
         """What has changed behind these since the last call. The way there may lead through the mount."""
         table, budget, found = mounts.table(), MOST_SEARCHED, []
         for link in links:
@@ -84,15 +84,15 @@ class OutwardLinks:
             if is_unwritable or self._is_recorded(target):
                 continue
             if _is_remote(mount):
-                found.append((THROUGH_SYMLINK_UNSEARCHED, link.path))
+                found.append((Reason.THROUGH_SYMLINK_UNSEARCHED, link.path))
                 continue
             ctimes = list(islice(self._ctimes(target, link.path), budget + 2))
             if len(ctimes) == budget + 2:
-                found.append((THROUGH_SYMLINK_UNSEARCHED, link.path))
+                found.append((Reason.THROUGH_SYMLINK_UNSEARCHED, link.path))
             budget = max(0, budget - len(ctimes))
             new = {path: ctime for path, ctime in ctimes if link.since <= ctime != self._seen.get(path)}
             self._seen |= new
-            found += [(THROUGH_SYMLINK, path) for path in new]
+            found += [(Reason.THROUGH_SYMLINK, path) for path in new]
         return found
 
     def _ctimes(self, target: str, shown_as: bytes) -> Iterator[tuple[bytes, int]]:

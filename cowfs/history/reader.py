@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from stat import S_IFREG
 from typing import Any
 
-from cowfs.capture.policy import UNCERTAIN
 from cowfs.history.chains import NOW, Chains
 from cowfs.history.displayed_changes import kinds, told
 from cowfs.history.live import Live
@@ -12,7 +11,8 @@ from cowfs.history.net_changes import Delta, Side, net
 from cowfs.history.partial_undos import Attempts
 from cowfs.history.versions import Version, Versions
 from cowfs.store.chunks import Unavailable
-from cowfs.store.records import Change, Gap, Place, Step, StepId, Summary
+from cowfs.store.reasons import UNCERTAIN, Reason
+from cowfs.store.records import Change, Gap, Gaps, Place, Step, StepId, Summary
 from cowfs.store.store import Store
 
 _GAP_PATHS_KEPT = 10
@@ -40,14 +40,14 @@ def _lies_in(path: bytes, top: bytes) -> bool:
     return not (path + b"/").startswith(top + b"/../" if top else b"../")
 
 
-def add_gap(gaps: dict[str, Gap], reason: str, count: int, paths: Sequence[bytes]) -> None:
+def add_gap(gaps: Gaps, reason: Reason | str, count: int, paths: Sequence[bytes]) -> None:
     gap = gaps.setdefault(reason, Gap(0, []))
     gap.count += count
     gap.paths += paths[: max(0, _GAP_PATHS_KEPT - len(gap.paths))]
 
 
-def unrecorded(steps: Iterable[Step]) -> dict[str, Gap]:
-    gaps: dict[str, Gap] = {}
+def unrecorded(steps: Iterable[Step]) -> Gaps:
+    gaps: Gaps = {}
     for step in steps:
         for reason, gap in step.gaps.items():
             add_gap(gaps, reason, gap.count, gap.paths)
@@ -129,7 +129,7 @@ class Reader:
             chosen |= {d for d in deltas if d.new and is_under(self.present_path(d.new), unmatched)}
         return [delta for delta in deltas if delta in chosen]
 
-    def assess(self, steps: Sequence[Step], deltas: Sequence[Delta]) -> tuple[Summary, dict[str, Gap], bool]:
+    def assess(self, steps: Sequence[Step], deltas: Sequence[Delta]) -> tuple[Summary, Gaps, bool]:
         """Counts and coverage, the gaps, and whether the answer rests on the store alone."""
         gaps = unrecorded(steps)
         counts = {"added": 0, "deleted": 0, "modified": 0}
@@ -143,7 +143,7 @@ class Reader:
                     is_settled &= not self.versions.content(delta.old.version).in_file
                 except Unavailable as reason:
                     lost += 1
-                    add_gap(gaps, str(reason), 1, [delta.path])
+                    add_gap(gaps, reason.reason, 1, [delta.path])
         for kind in kinds(told(deltas, self.versions)):
             counts[kind if kind in counts else "modified"] += 1
         summary = Summary(counts["added"], counts["modified"], counts["deleted"], "full", bool(total))

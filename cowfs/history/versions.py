@@ -14,7 +14,7 @@ from cowfs.history.chains import Chains
 from cowfs.history.live import CHANGED_UNDERNEATH, Live
 from cowfs.store import cancellation
 from cowfs.store.chunks import Chunks, Unavailable
-from cowfs.store.held import MISSING
+from cowfs.store.reasons import Reason
 from cowfs.store.records import BLOCK, HASH_SIZE, Change, Extent, Meta, Xattrs, block_count
 from cowfs.tree.nodes import KIND_MASK, Node
 
@@ -205,7 +205,7 @@ class Versions:
         chains = Chains(self._store)
         following = change and chains.following(change)
         if not following or not following.is_return:
-            raise Unavailable(MISSING)
+            raise Unavailable(Reason.MISSING)
         try:
             Versions(self._chunks, chains, self._live)._gather(content, following, True)
         except Unavailable:
@@ -228,7 +228,7 @@ class Versions:
             self._gather_since_held(holder, seq)
             self._holder = seq, holder
         if holder is None:
-            raise Unavailable(MISSING)
+            raise Unavailable(Reason.MISSING)
         return self.block(holder, number)
 
     def _was_lent(self, change: Change, seen: Meta | None) -> bool:

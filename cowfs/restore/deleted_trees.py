@@ -10,7 +10,7 @@ from cowfs.restore.plan import Plan
 from cowfs.restore.planning import expired_contents
 from cowfs.restore.planning.returning_sources import ReturningSources
 from cowfs.restore.scopes import Request, Scope
-from cowfs.upkeep.repair import RECORDS_LOST
+from cowfs.store.reasons import Reason
 from cowfs.workspace.workspace import Peer, Workspace
 
 FEWEST_CHANGES = 500
@@ -55,7 +55,7 @@ def _suits(peer: Peer, given: params.Restoring, reader: Reader, request: Request
     if request.paths or request.deltas or given.patch or peer.is_guest:
         return False
     steps = request.steps
-    if any(RECORDS_LOST in step.gaps for step in steps) or any(
+    if any(Reason.RECORDS_LOST in step.gaps for step in steps) or any(
         map(reader.attempts.is_partly_undone, request.works)
     ):
         return False

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from cowfs.capture.policy import UNCERTAIN
 from cowfs.history.net_changes import Delta
 from cowfs.history.partial_undos import objects_of
 from cowfs.history.refs import Work
 from cowfs.restore.plan import Action, Plan
 from cowfs.restore.problems import Problem
 from cowfs.restore.scopes import Request, Scope
+from cowfs.store.reasons import UNCERTAIN
 from cowfs.store.records import Attempt, Step, StepId
 
 

@@ -14,16 +14,16 @@ from cowfs.history.reader import Reader
 from cowfs.history.secret_files import SecretFiles
 from cowfs.protocol import api, params
 from cowfs.restore import perform
-from cowfs.retention import erase, expiry
-from cowfs.retention.erase import PURGED as PURGED
+from cowfs.retention import erase
 from cowfs.review import describe, selection, show
 from cowfs.store.chunks import Unavailable
+from cowfs.store.reasons import Reason
 from cowfs.store.records import Change, Checkpoint, Turn
 from cowfs.upkeep import chunking, gc
 from cowfs.workspace.workspace import Peer, Workspace
 
 _HOLDERS_NAMED = 1000
-_NO_LONGER_KEPT = (PURGED, expiry.ERASED, expiry.EXPIRED, expiry.REBUILDABLE_EXPIRED)
+_NO_LONGER_KEPT = (Reason.PURGED, Reason.ERASED, Reason.EXPIRED, Reason.REBUILDABLE_EXPIRED)
 
 
 class Entry(NamedTuple):
@@ -55,7 +55,7 @@ def _is_gone(reader: Reader, change: Change, side: Side) -> bool:
     try:
         reader.versions.content(side.version)
     except Unavailable as reason:
-        return reason.args[0] in _NO_LONGER_KEPT
+        return reason.reason in _NO_LONGER_KEPT
     return False
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from itertools import islice
 from stat import S_IFDIR
 
-from cowfs.capture.policy import UNCERTAIN
 from cowfs.history.reader import Reader, add_gap, is_under, unrecorded
 from cowfs.history.refs import Work
 from cowfs.protocol import api, params
@@ -15,7 +14,8 @@ from cowfs.restore.preview import pairs_of_plan
 from cowfs.restore.problems import Problem
 from cowfs.restore.scopes import Request, Scope, changed_with_no_record
 from cowfs.review import describe, patches
-from cowfs.store.records import Gap
+from cowfs.store.reasons import UNCERTAIN
+from cowfs.store.records import Gaps
 from cowfs.workspace.workspace import Peer, Workspace
 
 _UNMARKED_LISTED = 20
@@ -61,7 +61,7 @@ def _list_actions(result: api.Report, given: params.Restoring, actions: Sequence
     result["total"] = len(shown)
 
 
-def _add_gaps(result: api.Report, gaps: dict[str, Gap]) -> None:
+def _add_gaps(result: api.Report, gaps: Gaps) -> None:
     result["gaps"] += describe.gaps(gaps)
     if result["gaps"]:
         result["coverage"] = "partial" if result["total"] or result["folded"] else "none"
@@ -90,7 +90,7 @@ def _targets(reader: Reader, given: params.Restoring, works: Sequence[Work]) -> 
     return targets
 
 
-def _gaps(reader: Reader, request: Request, scope: Scope, plan: Plan) -> dict[str, Gap]:
+def _gaps(reader: Reader, request: Request, scope: Scope, plan: Plan) -> Gaps:
     """Of the recording: what was never saved, or is saved no longer."""
     gaps, paths = unrecorded(request.steps), request.paths
     if paths:
@@ -183,4 +183,4 @@ def amend(result: api.Report, given: params.Restoring, plan: Plan, applier: Appl
 
 def leaves_some(result: api.Report) -> bool:
     problems = result["conflicts"] or result["failures"] or result["left"]
-    return bool(problems) or any(gap["reason"] not in UNCERTAIN for gap in result["gaps"])
+    return bool(problems) or any(gap["reason"] not in map(str, UNCERTAIN) for gap in result["gaps"])

@@ -27,8 +27,8 @@ from cowfs.restore.planning.returning_sources import ReturningSources
 from cowfs.restore.problems import Code, Problem
 from cowfs.restore.units.unit import Surroundings
 from cowfs.review import selection
+from cowfs.store.reasons import Reason
 from cowfs.store.records import ROOT, Change, Step
-from cowfs.upkeep.repair import RECORDS_LOST
 from cowfs.workspace.workspace import Peer, Workspace
 
 _DOUBTFUL = "the store was damaged, so it may have existed before; --force removes it"
@@ -102,7 +102,7 @@ def plan_of(
     workspace: Workspace, peer: Peer, given: params.Restoring, reader: Reader, request: Request, scope: Scope
 ) -> Plan:
     deltas, doubtful = scope.deltas, []
-    if not given.force and any(RECORDS_LOST in step.gaps for step in request.steps):
+    if not given.force and any(Reason.RECORDS_LOST in step.gaps for step in request.steps):
         # The record of what a new file replaced may be among the lost.
         doubtful = [d for d in deltas if d.new and not d.old and d.new.version.kind != S_IFDIR]
         deltas = sorted(set(deltas).difference(doubtful), key=lambda delta: delta.path)

@@ -16,9 +16,8 @@ from cowfs.history.reader import Reader
 from cowfs.history.refs import is_marked
 from cowfs.history.versions import Version, after, before
 from cowfs.store.chunks import Unavailable, digest
+from cowfs.store.reasons import Reason
 from cowfs.store.records import HASH_SIZE, Change, Checkpoint, Extent, block_count
-
-PURGED = "it was purged from the quarantine"
 
 
 def hashes(extent: Extent | None) -> set[bytes]:
@@ -161,7 +160,7 @@ class _File:
             if goes and (saved or any(change.seq == each.seq for each in self._chosen)):
                 # The range stays, so that a version which needs none of it can still be read through here.
                 change.before_blocks = Extent(saved.first, saved.end, []) if saved else Extent(0, 0, [])
-                change.why_unsaved = PURGED
+                change.why_unsaved = Reason.PURGED
                 if saved and (saved.runs or saved.is_held):
                     insort(self._exposed, (saved.first, saved.end))
         if found is None:

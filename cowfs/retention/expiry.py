@@ -12,14 +12,9 @@ from cowfs.errors import CowfsError
 from cowfs.retention.inventory import FileVersion, Inventory, SavedCopy
 from cowfs.store import unmounted_spans
 from cowfs.store.keys import EXPIRED_PATHS, change_key, object_key
+from cowfs.store.reasons import Reason
 from cowfs.store.records import BLOCK, HASH_SIZE, Change, Decoder, Extent, StepId, Turn, encode
 from cowfs.store.store import Store
-
-# Values of `Change.why_unsaved`.
-EXPIRED = "its pre-image has expired"
-REBUILDABLE_EXPIRED = "its pre-image has expired, as a tool can make it again"
-RELEASED = "its pre-image has expired, as you deleted it when the disk was nearly full"
-ERASED = "it was erased from the history"
 
 _LONGEST_PATH = 500  # LMDB's keys end at 511 bytes.
 _UNPINNED_CHECKPOINTS_KEPT = 100
@@ -36,7 +31,7 @@ _decode_expired_path = Decoder(ExpiredPath)
 
 
 def drop_copies(
-    store: Store, lock: threading.Lock, inventory: Inventory, why: Mapping[SavedCopy, str]
+    store: Store, lock: threading.Lock, inventory: Inventory, why: Mapping[SavedCopy, Reason]
 ) -> None:
     """Drops each copy in `why`, and leaves that reason in its record. The chunks then await a sweep."""
     steps: set[StepId] = set()
@@ -53,7 +48,7 @@ def drop_copies(
         forget_summaries(store, steps)
 
 
-def _drop(change: Change, copy: SavedCopy, reason: str) -> None:
+def _drop(change: Change, copy: SavedCopy, reason: Reason) -> None:
     if copy.is_after:
         change.after_blocks = None
     else:

@@ -23,6 +23,7 @@ from cowfs.retention.eviction import UNREAD, Promises, Rank, Ranking, Tier
 from cowfs.retention.inventory import FileVersion, Inventory
 from cowfs.retention.warnings import ExpiryWarnings, PendingExpiry
 from cowfs.settings import Settings
+from cowfs.store.reasons import Reason
 from cowfs.store.records import Extent, Turn
 from cowfs.store.store import Store
 
@@ -36,7 +37,7 @@ _WORTH_FREEING = 1 << 20  # on a nearly full disk
 _MAKING_ROOM_SECONDS = 300  # For this long after the disk was nearly full, a person deletes to make room.
 _OVERSHOOT_FOR_A_NOTICE = 1.25
 _PATHS_IN_A_NOTICE = 3
-_REASONS = {Tier.REBUILDABLE: expiry.REBUILDABLE_EXPIRED, Tier.OWN_DELETION: expiry.RELEASED}
+_REASONS = {Tier.REBUILDABLE: Reason.REBUILDABLE_EXPIRED, Tier.OWN_DELETION: Reason.RELEASED}
 
 
 @dataclass
@@ -142,8 +143,8 @@ class Retention:
 
     def _fold(self) -> None:
         """Records count for more in the journal than in LMDB, and deleted ones count until a fold."""
-        if self._store.has_room_to_fold():
-            self._store.tables.fold_if_there_is_room()
+        if self._store.has_room_to_flush():
+            self._store.tables.flush_journal_if_there_is_room()
 
     def promises(self, reader: Reader, inventory: Inventory) -> Promises:
         store = self._store
@@ -194,7 +195,7 @@ class Retention:
             expiry.mark_expired(store, self._lock, turns)
         chosen.add(UNREAD)
         why = {
-            copy: _REASONS.get(rank[0], expiry.EXPIRED)
+            copy: _REASONS.get(rank[0], Reason.EXPIRED)
             for copy, rank in ranking.of_copy.items()
             if rank in chosen
         }
@@ -343,15 +344,15 @@ class Retention:
         store = self._store
         if store.held.files:
             with self._lock, contextlib.suppress(OSError):
-                store.flush()
-            store.folder.drop_unneeded(self._lock)
+                store.commit_staged()
+            store.chunker.drop_unneeded(self._lock)
         with self._lock:
             store.state.garbage = 0
             store.put_state()
             try:
-                store.flush()
+                store.commit_staged()
             except OSError:
-                store.tables.fold()  # With no room in the journal, LMDB may still have free pages.
+                store.tables.flush_journal()  # With no room in the journal, LMDB may still have free pages.
             store.chunks.begin_sweep()
         store.chunks.finish_sweep(self._named_extents(), self._lock)
 

@@ -11,7 +11,7 @@ from cowfs.history.reader import is_under
 from cowfs.history.refs import Work, is_marked
 from cowfs.protocol import api
 from cowfs.protocol.params import Page
-from cowfs.store.records import Checkpoint, Gap, Meta, Step, Summary, Turn, Unmounted
+from cowfs.store.records import Checkpoint, Gaps, Meta, Step, Summary, Turn, Unmounted
 from cowfs.text.collapsed import collapsed_root
 
 Item = TypeVar("Item")
@@ -110,9 +110,9 @@ def counts(kinds: Iterable[str | None]) -> api.Counts:
     return {"added": tally["added"], "modified": modified, "deleted": tally["deleted"]}
 
 
-def gaps(found: dict[str, Gap]) -> list[api.Gap]:
+def gaps(found: Gaps) -> list[api.Gap]:
     return [
-        {"reason": reason, "count": gap.count, "paths": [os.fsdecode(path) for path in gap.paths]}
+        {"reason": str(reason), "count": gap.count, "paths": [os.fsdecode(path) for path in gap.paths]}
         for reason, gap in found.items()
     ]
 

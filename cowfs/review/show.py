@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from stat import S_IFDIR, S_IFLNK, S_IFREG
 
-from cowfs.capture.policy import UNCERTAIN
 from cowfs.errors import CowfsError
 from cowfs.history import displayed_changes
 from cowfs.history.git.events import events_of
@@ -21,7 +20,8 @@ from cowfs.review.path_filter import PathFilter
 from cowfs.review.summaries import summary_or_damaged
 from cowfs.review.targets import Subject
 from cowfs.store.chunks import Unavailable
-from cowfs.store.records import Gap
+from cowfs.store.reasons import UNCERTAIN
+from cowfs.store.records import Gaps
 from cowfs.workspace.workspace import Peer, Workspace, forbidden
 
 _MOST_STEPS_COUNTED = 200
@@ -176,7 +176,7 @@ def diff_of(
     return result
 
 
-def _unrecorded_in(subject: Subject, paths: Sequence[bytes], path_filter: PathFilter) -> dict[str, Gap]:
+def _unrecorded_in(subject: Subject, paths: Sequence[bytes], path_filter: PathFilter) -> Gaps:
     """The gaps that may hold a change which was asked for. A gap names only its first few paths."""
     return {
         reason: gap

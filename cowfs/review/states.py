@@ -134,7 +134,7 @@ def _unrecorded(reader: Reader, changes: Changes) -> Iterator[tuple[bytes, str]]
     for step in chain.from_iterable(map(store.steps, numbers)):
         if step.point >= point or step.last >= point:
             for reason, gap in step.gaps.items():
-                yield from ((path, reason) for path in gap.paths or [b""])
+                yield from ((path, str(reason)) for path in gap.paths or [b""])
                 if gap.count > len(gap.paths) > 0:
                     yield b"", f"{gap.count - len(gap.paths):,} more paths of {step_ref(step.id)}: {reason}"
 
@@ -200,7 +200,7 @@ def _entry(
             node = content.node if is_whole and content.seen and content.seen.size == meta.size else None
         except Unavailable as reason:
             lost = str(reason)
-    is_stand_in = node in workspace.recorder.roots.stand_ins
+    is_stand_in = node in workspace.recorder.roots.placeholders
     entry: past_results.StateEntry = {
         "stat": [
             *(meta.mode, meta.ino, meta.nlink, meta.uid, meta.gid, meta.size, meta.rdev),

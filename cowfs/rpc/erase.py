@@ -11,6 +11,7 @@ from cowfs.protocol import api, params
 from cowfs.retention import expiry
 from cowfs.retention.inventory import FileHistory, FileVersion, Inventory, SavedCopy
 from cowfs.review import targets
+from cowfs.store.reasons import Reason
 from cowfs.store.records import StepId
 from cowfs.upkeep import chunking, gc
 from cowfs.workspace.workspace import Peer, Workspace
@@ -42,11 +43,11 @@ def erase(workspace: Workspace, peer: Peer, given: Erase) -> api.Erased:
             if given.dry_run or not chosen:
                 return result
             copies = [copy for each in chosen.values() for copy in each]
-            expiry.drop_copies(store, workspace.lock, inventory, dict.fromkeys(copies, expiry.ERASED))
+            expiry.drop_copies(store, workspace.lock, inventory, dict.fromkeys(copies, Reason.ERASED))
             with workspace.lock:
                 workspace.retention.warnings.announce(None)  # It may name what has just been erased.
-                for seq in store.folder.returned & {copy.seq for copy in copies if not copy.is_after}:
-                    store.folder.give_up(seq)
+                for seq in store.chunker.returned & {copy.seq for copy in copies if not copy.is_after}:
+                    store.chunker.give_up(seq)
         workspace.recent.clear()
         gc.give_back_disk(workspace)
         workspace.retention.reconsider()
@@ -67,7 +68,7 @@ def _steps_of(reader: Reader, peer: Peer, ref: params.Ref | None) -> set[StepId]
 
 def _add_returned_files(reader: Reader, inventory: Inventory) -> None:
     """A file that an undo moved back has no copy in the store yet, but would soon be given one."""
-    for seq in list(reader.store.folder.returned):
+    for seq in list(reader.store.chunker.returned):
         change = reader.store.change(seq)
         if change and (extent := change.before_blocks) and (file := inventory.files.get(change.oid)):
             version = next(each for each in reversed(file.versions) if each.seq <= seq)

@@ -93,7 +93,7 @@ def _keep_out_of_reach(workspace: Workspace, tops: list[str]) -> tuple[list[str]
 
     recorder, socket = workspace.recorder, workspace.kernel.socket or ""
     own = [os.path.realpath(path) for path in (*installation.directories(), workspace.store.directory)]
-    kept = inside([workspace.path, *(mount.workspace for mount in mounts()), *recorder.roots.annexed])
+    kept = inside([workspace.path, *(mount.workspace for mount in mounts()), *recorder.roots.extra_mounts])
     read_only = inside([path for path in own if os.path.isdir(path)])
     on_the_way = installation.on_the_way([workspace.store.directory, socket])
     settings = os.path.realpath(installation.settings_directory())
@@ -116,7 +116,7 @@ def show_everywhere(workspace: Workspace) -> None:
                 binds.show({path: root["source"]}, kept, [])
             # A `run` may see the root by way of the workspace's connection, whose cache is another.
             elif not kept and not recorder.sessions.runs:
-                workspace.kernel.annex(path)
+                workspace.kernel.add_extra_mount(path)
 
 
 def described(workspace: Workspace) -> list[api.RootStatus]:

@@ -358,7 +358,7 @@ def checkpoint(workspace: Workspace, peer: Peer, given: params.Checkpoint) -> ap
             store.put_checkpoint(record)
             store.put_state()
         workspace.retention.reconsider()
-        store.flush()
+        store.commit_staged()
         workspace.open_turns.announce("checkpoint", record.name)
         return describe.checkpoint(record)
 

@@ -15,9 +15,9 @@ from cowfs.store.records import (
     Object,
     Place,
     Record,
-    State,
     Step,
     StepId,
+    StoreState,
     Turn,
     damaged,
     encode,
@@ -31,12 +31,12 @@ _MOST_TICKS = 2**48  # A key beyond this is damaged, and must not use up the clo
 
 _decode_change, _decode_object = Decoder(Change), Decoder(Object)
 _decode_turn, _decode_step = Decoder(Turn), Decoder(Step)
-_decode_checkpoint, _decode_state = Decoder(Checkpoint), Decoder(State)
+_decode_checkpoint, _decode_state = Decoder(Checkpoint), Decoder(StoreState)
 _decode_loss, _decode_text = Decoder(Loss), Decoder(bytes)
 
 
 class Catalog:
-    def __init__(self, tables: Tables, fresh: State, was_used: bool) -> None:
+    def __init__(self, tables: Tables, fresh: StoreState, was_used: bool) -> None:
         """`fresh` is the state of a new store, and stands in for one that is damaged."""
         self.tables = tables
         saved = self.tables.get(_STATE)

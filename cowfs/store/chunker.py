@@ -20,6 +20,7 @@ from cowfs.store.chunks import Chunks, Saving, Unavailable
 from cowfs.store.held import LARGE_BYTES, Held
 from cowfs.store.journal import Writes
 from cowfs.store.keys import RETURNED, change_key, returned_key
+from cowfs.store.reasons import Reason
 from cowfs.store.records import BLOCK, Change, Extent, encode
 from cowfs.store.reserve import JOURNAL_MARGIN
 
@@ -78,11 +79,11 @@ class Chunker:
 
         return list(islice(filter(fits, self.returned), BATCH_FILES)) if self._has_room(0) else []
 
-    def fold_some(self, lock: GateLock, which: Which = "small") -> bool:
+    def chunk_some(self, lock: GateLock, which: Which = "small") -> bool:
         """Returns whether it got anywhere."""
         with lock:
             seqs = self._next_batch(which)
-        return self.fold_batch(seqs, self._held.read_some, lock)
+        return self.chunk_batch(seqs, self._held.read_some, lock)
 
     def _fits(self, size: int) -> bool:
         return self._has_room(size + size // 8)
@@ -93,22 +94,22 @@ class Chunker:
             return self._has_room(2 * _BATCH_BYTES)
         return bool(self._next_batch(which))
 
-    def fold_all(self, lock: GateLock, which: Which = "small") -> None:
+    def chunk_all(self, lock: GateLock, which: Which = "small") -> None:
         """Those that are held now. It does not wait for the mount to stop adding more."""
         with lock:
             last = max(self._held.files, default=0)
         while last:
             with lock:
                 seqs = [seq for seq in self._next_batch(which) if seq <= last]
-            if not self.fold_batch(seqs, self._held.read_some, lock):
+            if not self.chunk_batch(seqs, self._held.read_some, lock):
                 return
 
-    def fold_one(self, seq: int, lock: GateLock) -> None:
+    def chunk_one(self, seq: int, lock: GateLock) -> None:
         """Raises OSError if it cannot."""
         while (size := self._held.files.get(seq)) is not None:
             if seq not in self._begun and not self._fits(size):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            self.fold_batch([seq], self._held.read_some, lock)
+            self.chunk_batch([seq], self._held.read_some, lock)
 
     def revert_writes(self) -> None:
         """Frees what was appended to deleted files, once their writers have closed them."""
@@ -123,7 +124,7 @@ class Chunker:
                 return change
         return None
 
-    def fold_batch(self, seqs: Iterable[int], read: Source, lock: GateLock) -> bool:
+    def chunk_batch(self, seqs: Iterable[int], read: Source, lock: GateLock) -> bool:
         """Returns whether it got anywhere."""
         if self._tables.is_read_only:
             return False
@@ -144,20 +145,20 @@ class Chunker:
 
     def _chunked(
         self, seqs: Iterable[int], read: Source, writes: Writes
-    ) -> Iterator[tuple[int, Saving | str]]:
+    ) -> Iterator[tuple[int, Saving | Reason]]:
         """Each change with its chunks so far, or with why it has none."""
         room = _BATCH_BYTES
         for seq in seqs:
             saving = self._begun.pop(seq, None) or self._chunks.begin_saving()
             change = self._still_held(seq)
             if change is None or change.before_blocks is None:
-                yield seq, ""
+                yield seq, Reason.NONE
                 continue
             most = min(_BATCH_BLOCKS, room // BLOCK + 1)
             try:
                 blocks = read(change, max(saving.reached, change.before_blocks.first), most)
-            except Unavailable as reason:
-                yield seq, str(reason)
+            except Unavailable as error:
+                yield seq, error.reason if isinstance(error.reason, Reason) else Reason.UNKNOWN
                 continue
             for number, data in blocks:
                 self._chunks.add(saving, number, data, writes)
@@ -168,7 +169,7 @@ class Chunker:
             if room <= 0 or seq in self._begun:
                 return
 
-    def _finish(self, results: dict[int, Saving | str], lock: GateLock) -> None:
+    def _finish(self, results: dict[int, Saving | Reason], lock: GateLock) -> None:
         with lock:
             writes: Writes = {}
             ours = [seq for seq in results if seq in self._held.files]
@@ -177,10 +178,10 @@ class Chunker:
                 change = self._still_held(seq)
                 if change and change.before_blocks and isinstance(result, Saving):
                     change.before_blocks = result.extent(change.before_blocks.first, change.before_blocks.end)
-                elif change and change.before_blocks and seq in self._held.files:
+                elif change and change.before_blocks and isinstance(result, Reason) and seq in ours:
                     change.before_blocks, change.why_unsaved = (
                         Extent(change.before_blocks.first, change.before_blocks.end, []),
-                        str(result),
+                        result,
                     )
                 elif change:
                     continue  # A restore has moved it back meanwhile.

@@ -12,6 +12,7 @@ from blake3 import blake3
 
 from cowfs.errors import CowfsError
 from cowfs.store.journal import Writes
+from cowfs.store.reasons import Reason
 from cowfs.store.records import BLOCK, HASH_SIZE, Extent, block_count
 from cowfs.store.tables import CHUNKS, Tables
 
@@ -23,7 +24,11 @@ _KEYS_PER_DELETE = 256
 
 
 class Unavailable(Exception):
-    """Contents that cannot be had. The argument says why."""
+    """A file's contents cannot be read. `reason` is a sentence only if it is never stored or compared."""
+
+    def __init__(self, reason: Reason | str) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 def digest(data: bytes) -> bytes:
@@ -175,7 +180,7 @@ class Chunks:
         except CowfsError:
             value = b""
         if value is None:
-            raise Unavailable("its saved contents are missing from the store")
+            raise Unavailable(Reason.MISSING)
         data = self._unpack(value)
         if data is None or digest(data) != name:
             raise Unavailable("its saved contents are damaged")
@@ -196,7 +201,7 @@ class Chunks:
             for extent in named:
                 spared.update(name for _, name in extent.blocks())
             with gate_lock:
-                self._tables.delete_unfolded(_PREFIX, lambda key: key[1:] in spared)
+                self._tables.delete_unflushed(_PREFIX, lambda key: key[1:] in spared)
             unnamed = (
                 key for key in self._tables.stored_keys(_PREFIX, _AFTER_PREFIX) if key[1:] not in spared
             )

@@ -19,10 +19,8 @@ from cowfs.linux.leases import can_lease
 from cowfs.linux.syncing import fsync_each, is_syncfs_cheaper
 from cowfs.store.chunks import Unavailable, data_blocks
 from cowfs.store.overwritten import SUFFIX, Overwritten
+from cowfs.store.reasons import Reason
 from cowfs.store.records import BLOCK, Change, mtime_of
-
-MISSING = "its saved contents are missing from the store"
-ALTERED = "its saved contents were altered in the store"
 
 LARGE_BYTES = 8 << 20
 
@@ -52,7 +50,7 @@ def _require_as_found(change: Change, info: os.stat_result) -> None:
         or info.st_size != before.size
         or (info.st_ino == before.ino and mtime_of(info) != before.mtime)
     ):
-        raise Unavailable(ALTERED)
+        raise Unavailable(Reason.ALTERED)
 
 
 class Held:
@@ -218,9 +216,9 @@ class Held:
             try:
                 fd = os.open(b"%d" % change.seq, _OPEN_FLAGS, dir_fd=self._fd)
             except FileNotFoundError:
-                raise Unavailable(MISSING) from None
+                raise Unavailable(Reason.MISSING) from None
             except PermissionError:
-                raise Unavailable(ALTERED) from None
+                raise Unavailable(Reason.ALTERED) from None
             try:
                 yield fd
                 info = os.fstat(fd)
@@ -235,7 +233,7 @@ class Held:
             try:
                 info = os.stat(b"%d" % change.seq, dir_fd=self._fd, follow_symlinks=False)
             except FileNotFoundError:
-                raise Unavailable(MISSING) from None
+                raise Unavailable(Reason.MISSING) from None
             if change.seq not in self._overwritten.blocks:
                 _require_as_found(change, info)
         return info
@@ -271,7 +269,7 @@ class Held:
         try:
             return self._overwritten.read(change.seq, number)
         except FileNotFoundError:
-            raise Unavailable(MISSING) from None
+            raise Unavailable(Reason.MISSING) from None
 
     # Writes to a deleted file that is still open
 

@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 import msgspec
 
 from cowfs.errors import CowfsError
+from cowfs.store.reasons import Reason
 
 FORMAT = 3
 ROOT = 1
@@ -101,7 +102,7 @@ class Change(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     unlinked: Place | None
     linked: Place | None
     before_blocks: Extent | None = None  # those that this operation destroys
-    why_unsaved: str = ""  # if they are not kept; any `before_blocks` then only says which they were
+    why_unsaved: Reason = Reason.NONE  # If set, `before_blocks` only says which blocks are not kept.
     continues: bool = False  # nobody else touched the object since `previous`
     joined: bool = False  # part of the same operation as the change just before it
     wrote: bool = False  # the contents changed, here or earlier in this run of changes
@@ -140,6 +141,10 @@ class Gap(msgspec.Struct, array_like=True):
     paths: list[bytes]
 
 
+# For reports. A key is a sentence only for a passing failure, such as a file that cannot be read just now.
+Gaps = dict[Reason | str, Gap]
+
+
 class Refused(msgspec.Struct, array_like=True):
     path: bytes
     operation: str
@@ -158,7 +163,7 @@ class Step(msgspec.Struct, array_like=True):
     first: int = 0  # the seqs of its first and last change, once it has ended
     last: int = 0
     undone: bool = False
-    gaps: dict[str, Gap] = {}
+    gaps: dict[Reason, Gap] = {}
     summary: Summary | None = None
     refused: list[Refused] = []
     # In an unmarked turn: each time that another program began to write, the next seq and its name.
@@ -214,7 +219,7 @@ class Checkpoint(msgspec.Struct, array_like=True):
     uid: int
 
 
-class State(msgspec.Struct, array_like=True):
+class StoreState(msgspec.Struct, array_like=True):
     identity: tuple[int, int]  # the workspace's inode number and birth time
     workspace: bytes
     clock: int = ROOT + 1  # object ids and seqs come from this one counter

@@ -11,7 +11,7 @@ from cowfs.store.chunks import Chunks
 from cowfs.store.directory import Lock, check_format
 from cowfs.store.held import Held
 from cowfs.store.journal import Operation, Writes
-from cowfs.store.records import State
+from cowfs.store.records import StoreState
 from cowfs.store.reserve import FOR_BOUNDARIES, FOR_RESTORES, JOURNAL_MARGIN, Reserve
 from cowfs.store.tables import OUT_OF_SPACE as OUT_OF_SPACE
 from cowfs.store.tables import Tables
@@ -44,12 +44,14 @@ class Store(Catalog):
             self.chunks = Chunks(tables, self.has_room)
             self._reserve = Reserve(f"{directory}/reserve", tables.free_disk)
             self.reserve_spent = not self._reserve.refill()
-            super().__init__(tables, State(identity, os.fsencode(workspace)), bool(self.stamps.last_change))
+            super().__init__(
+                tables, StoreState(identity, os.fsencode(workspace)), bool(self.stamps.last_change)
+            )
             # A file whose record was lost must not be taken for that of a new change.
             self.state.clock = max(self.state.clock, max(self.held.files, default=0) + 1)
-            self.folder = Chunker(self, self.chunks, self.held, self.has_room)
+            self.chunker = Chunker(self, self.chunks, self.held, self.has_room)
             with contextlib.suppress(OSError):
-                self.flush()
+                self.commit_staged()
             undo.pop_all()
 
     def _data_stamp(self) -> int:
@@ -66,11 +68,11 @@ class Store(Catalog):
             self.state.machine = ""  # From here on, a power cut can take nothing.
             self.put_state()
         with contextlib.suppress(OSError, CowfsError):
-            self.folder.fold_all(contextlib.nullcontext())
+            self.chunker.chunk_all(contextlib.nullcontext())
         with contextlib.suppress(OSError, CowfsError):
-            self.flush()
-            if self.has_room_to_fold():
-                self.tables.fold()
+            self.commit_staged()
+            if self.has_room_to_flush():
+                self.tables.flush_journal()
         with contextlib.suppress(OSError):
             self.tables.sync()
         self.abandon()
@@ -90,8 +92,8 @@ class Store(Catalog):
             free >= JOURNAL_MARGIN // 4 and free + self.tables.reusable() >= size + JOURNAL_MARGIN
         )
 
-    def has_room_to_fold(self) -> bool:
-        return self.has_room(min(self.tables.unfolded, JOURNAL_MARGIN))
+    def has_room_to_flush(self) -> bool:
+        return self.has_room(min(self.tables.unflushed, JOURNAL_MARGIN))
 
     def has_room_for_a_copy(self) -> bool:
         return self.tables.free_disk() > self.tables.used() * 1.1 + JOURNAL_MARGIN
@@ -127,5 +129,5 @@ class Store(Catalog):
                 raise
             self.tables.commit(writes, operation)
 
-    def flush(self) -> None:
+    def commit_staged(self) -> None:
         self.commit_urgently({})

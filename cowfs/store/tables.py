@@ -28,8 +28,8 @@ _LOCK_TABLE_BYTES = 8192
 _PAGE_OF_KEYS = 512
 _BYTES_PER_ENTRY = 150
 _BYTES_PER_CHANGE = 3 * _BYTES_PER_ENTRY + 150
-FOLD_AT = 8 << 20
-_FOLD_BY = 24 << 20
+FLUSH_AT = 8 << 20
+_FLUSH_LIMIT = 24 << 20
 
 
 def _folded(number: int) -> Writes:
@@ -64,9 +64,9 @@ class Tables:
         self._staged: Writes = {}
         self._operations: list[Operation] = []  # in the journal, and not yet in the overlay
         self._renamed: set[Place | None] = set()  # the names that those give or take
-        self.unfolded = 0
+        self.unflushed = 0
         self.is_read_only = False
-        self.fold_by = _FOLD_BY  # Beyond this, a writer should wait for a fold.
+        self.flush_limit = _FLUSH_LIMIT  # Beyond this, a writer should wait for a fold.
         try:
             self._replay()
         except BaseException:
@@ -174,7 +174,7 @@ class Tables:
 
     def _overlay(self, writes: Writes) -> None:
         self._recent.update(writes)
-        self.unfolded += _BYTES_PER_ENTRY * len(writes) + sum(map(len, filter(None, writes.values())))
+        self.unflushed += _BYTES_PER_ENTRY * len(writes) + sum(map(len, filter(None, writes.values())))
 
     def stage(self, key: bytes, value: bytes | None) -> None:
         """A write that cannot fail. It is seen at once, and reaches the journal with the next commit."""
@@ -182,7 +182,7 @@ class Tables:
             if self._operations and key[0] in DERIVED:
                 self._derive()
             self._recent[key] = self._staged[key] = value
-            self.unfolded += _BYTES_PER_ENTRY + len(value or b"")
+            self.unflushed += _BYTES_PER_ENTRY + len(value or b"")
 
     def stage_unrelated(self, writes: Writes) -> None:
         """As `stage`, for keys that no operation so far has touched."""
@@ -197,8 +197,8 @@ class Tables:
         """
         if self.is_read_only:
             raise OSError(errno.EROFS, os.strerror(errno.EROFS))
-        if self.unfolded > 2 * self.fold_by and (writes or operation):
-            self.fold_if_there_is_room()
+        if self.unflushed > 2 * self.flush_limit and (writes or operation):
+            self.flush_journal_if_there_is_room()
         with self._memory:
             data = frame(operation) if operation else b""
             if self._staged or writes:
@@ -215,22 +215,22 @@ class Tables:
                 self._operations.append(operation)
                 for change in operation:
                     self._renamed.update((change.unlinked, change.linked))
-                    self.unfolded += _BYTES_PER_CHANGE
+                    self.unflushed += _BYTES_PER_CHANGE
 
-    def fold_if_there_is_room(self) -> None:
+    def flush_journal_if_there_is_room(self) -> None:
         try:
-            self.fold()
+            self.flush_journal()
         except OSError as error:
             if error.errno not in OUT_OF_SPACE:
                 raise
-            self.fold_by = self.unfolded + FOLD_AT
+            self.flush_limit = self.unflushed + FLUSH_AT
 
     def sync(self) -> None:
         """Makes all that is committed survive a power cut."""
         self._sync_first()
         self._journal.sync()
 
-    def fold(self) -> None:
+    def flush_journal(self) -> None:
         """Moves the overlay into LMDB in one synced transaction, while reads and commits go on."""
         with self._writer:
             with self._memory:
@@ -238,7 +238,7 @@ class Tables:
                 if not self._recent:
                     return
                 self._folding, self._recent = self._recent, Overlay()
-                size, self.unfolded = self.unfolded, 0
+                size, self.unflushed = self.unflushed, 0
                 through, staged = self._journal.rotate(), dict(self._staged)
             try:
                 self._sync_first()
@@ -247,7 +247,7 @@ class Tables:
             except BaseException:
                 with self._memory:
                     self._recent = Overlay(self._folding | self._recent)
-                    self.unfolded += size
+                    self.unflushed += size
                 raise
             finally:
                 with self._memory:
@@ -255,7 +255,7 @@ class Tables:
             with self._memory:
                 self._staged = {k: v for k, v in self._staged.items() if k not in staged or staged[k] != v}
             self._journal.discard_through(through)
-            self.fold_by = _FOLD_BY
+            self.flush_limit = _FLUSH_LIMIT
 
     def _fold_by_file(self, through: int) -> Writes:
         """Each file that goes makes room for the next. Returns what is left: the writes only staged."""
@@ -295,7 +295,7 @@ class Tables:
         with self._writer:
             self._write({key: None for key in keys if not spared(key)})
 
-    def delete_unfolded(self, prefix: bytes, spared: Callable[[bytes], bool]) -> None:
+    def delete_unflushed(self, prefix: bytes, spared: Callable[[bytes], bool]) -> None:
         with self._memory:
             for key, value in (self._folding | self._recent).items():
                 if value and key.startswith(prefix) and not spared(key):
@@ -308,11 +308,11 @@ class Tables:
     def used(self) -> int:
         """Bytes of live data."""
         with self._memory:
-            return self._env.live_bytes() + self.unfolded
+            return self._env.live_bytes() + self.unflushed
 
     def reusable(self) -> int:
         """Bytes of free pages inside the file, which never shrinks by itself."""
-        return max(0, os.stat(self._data).st_blocks * 512 - self.used() + self.unfolded)
+        return max(0, os.stat(self._data).st_blocks * 512 - self.used() + self.unflushed)
 
     def release_pages(self) -> None:
         """Drops the file's pages from this process's resident set."""

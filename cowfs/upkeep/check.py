@@ -8,8 +8,9 @@ from cowfs.errors import CowfsError
 from cowfs.history.reader import Reader
 from cowfs.history.versions import Version
 from cowfs.protocol import api, params
-from cowfs.store import cancellation, held
+from cowfs.store import cancellation
 from cowfs.store.chunks import Unavailable
+from cowfs.store.reasons import Reason
 from cowfs.store.records import Change
 from cowfs.upkeep import chunking, repair
 from cowfs.workspace.workspace import Peer, Workspace
@@ -28,9 +29,9 @@ def check(workspace: Workspace, peer: Peer, given: params.Params) -> api.Check:
         ]
         with workspace.reading() as reader:
             problems += [
-                {"ref": step_ref(step.id), "path": "", "reason": repair.RECORDS_LOST}
+                {"ref": step_ref(step.id), "path": "", "reason": str(Reason.RECORDS_LOST)}
                 for step in store.all_steps()
-                if repair.RECORDS_LOST in step.gaps
+                if Reason.RECORDS_LOST in step.gaps
             ]
             for change in store.changes(0, reader.horizon):
                 records += 1
@@ -56,7 +57,9 @@ def repair_store(workspace: Workspace) -> None:
 
 def _verify(reader: Reader, change: Change, verdicts: dict[bytes, str]) -> str:
     reason = (
-        change.why_unsaved if change.why_unsaved in (repair.RECORD_LOST, held.MISSING, held.ALTERED) else ""
+        str(change.why_unsaved)
+        if change.why_unsaved in (Reason.RECORD_LOST, Reason.MISSING, Reason.ALTERED)
+        else ""
     )
     if change.before_blocks and change.before_blocks.is_held:
         reason = _verify_held(reader, change)
@@ -80,7 +83,7 @@ def _verify_held(reader: Reader, change: Change) -> str:
         elif change.before:
             reader.versions.content(Version(change.before, change))
     except Unavailable as error:
-        return str(error) if str(error) in (held.MISSING, held.ALTERED) else ""
+        return str(error) if error.reason in (Reason.MISSING, Reason.ALTERED) else ""
     return ""
 
 

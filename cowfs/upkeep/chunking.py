@@ -20,7 +20,7 @@ def chunk_everything(workspace: Workspace, which: Which | None = None) -> None:
 
     What stays held can still be read, evicted and purged.
     """
-    workspace.store.folder.revert_writes()
+    workspace.store.chunker.revert_writes()
     try:
         restored_inodes.chunk_everything(
             workspace.reading, workspace.store, workspace.lock, which or idle.which_to_chunk(workspace)
@@ -34,9 +34,9 @@ def chunk_if_due(workspace: Workspace) -> bool:
     """Works for a moment. Returns whether it stopped with more that it could do."""
     store = workspace.store
     held = store.held
-    if not held.files and not store.folder.returned:
+    if not held.files and not store.chunker.returned:
         return False
-    store.folder.revert_writes()
+    store.chunker.revert_writes()
     # Chunks are smaller than files, so turns must not be evicted for what is merely unfolded.
     is_urgent = store.used() > workspace.settings.max_store_size
     is_overdue = time.monotonic() > held.waiting_since + _LONGEST_WAIT_SECONDS
@@ -70,4 +70,4 @@ def _fold_a_batch(workspace: Workspace) -> bool:
             return True
     finally:
         workspace.history_lock.release()
-    return store.folder.fold_some(workspace.lock, which)
+    return store.chunker.chunk_some(workspace.lock, which)

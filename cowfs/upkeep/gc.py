@@ -57,9 +57,9 @@ def _shrink(workspace: Workspace) -> None:
     store, tables = workspace.store, workspace.store.tables
     tables.discard_damaged_file()
     workspace.retention.sweep()
-    if not store.has_room(2 * tables.unfolded):
+    if not store.has_room(2 * tables.unflushed):
         tables.erase_unused()
-    tables.fold()
+    tables.flush_journal()
     _give_back_free_pages(workspace)
 
 
@@ -106,7 +106,7 @@ def apply_retention(workspace: Workspace) -> None:
         tables.reusable() > max(tables.used(), _WASTE_WORTH_COMPACTING) or store.size_on_disk() > quota * 1.5
     )
     if (failed_save or is_bloated) and tables.reusable() > max(tables.used() // 4, _LEAST_WASTE):
-        tables.fold()
+        tables.flush_journal()
         _give_back_free_pages(workspace)
     elif failed_save:
         tables.erase_unused()

@@ -26,10 +26,10 @@ def seconds_until_due(workspace: Workspace) -> float:
     waits = [workspace.saves.seconds_until_due()]
     if since := workspace.large_query_at:
         waits.append(since + CACHE_SECONDS - now)
-    if store.tables.unfolded or store.chunks.abandoned:
-        waits.append(0 if store.has_room_to_fold() and store.tables.unfolded else _RETRY_SECONDS)
-    if (store.held.files or store.folder.returned) and store.folder.has_work(which_to_chunk(workspace)):
+    if store.tables.unflushed or store.chunks.abandoned:
+        waits.append(0 if store.has_room_to_flush() and store.tables.unflushed else _RETRY_SECONDS)
+    if (store.held.files or store.chunker.returned) and store.chunker.has_work(which_to_chunk(workspace)):
         waits.append(0)
-    elif store.held.has_small_files() or store.held.written_to() or store.folder.returned:
+    elif store.held.has_small_files() or store.held.written_to() or store.chunker.returned:
         waits.append(_RETRY_SECONDS)  # for room on the disk, or for a writer to close a deleted file
     return min([*waits, workspace.retention.seconds_until_due()])

@@ -7,14 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from stat import S_IFDIR, S_IFREG
 
 from cowfs.capture.identity import Identities
-from cowfs.capture.policy import POWER_CUT
 from cowfs.history.live import Live
 from cowfs.history.versions import links_up
 from cowfs.store.chunks import Unavailable
+from cowfs.store.reasons import Reason
 from cowfs.store.records import ROOT, Change, Extent, Gap, Step, StepId, Turn, meta_of
 from cowfs.store.store import Store
 from cowfs.tree.nodes import READ
-from cowfs.upkeep.repair import RECORDS_LOST
 
 # Coarse clocks stamp a file up to a tick before or after we read the time; the heartbeat is older still.
 _PULSE_SLACK_NS = 10**6
@@ -33,9 +32,9 @@ def account_for_lost_writes(store: Store, live: Live, machine: str) -> None:
         state.power_cuts = [*state.power_cuts, state.heartbeat][-_POWER_CUTS_KEPT:]
         _accept_lost_file_writes(store, live)
         _account_for_held_files(store, live)
-        _note_gap(store, POWER_CUT, "(the machine stopped)")
+        _note_gap(store, Reason.POWER_CUT, "(the machine stopped)")
     elif tails:
-        _note_gap(store, RECORDS_LOST, "(the journal was damaged)")
+        _note_gap(store, Reason.RECORDS_LOST, "(the journal was damaged)")
 
 
 def _was_cut_off(store: Store, machine: str) -> bool:
@@ -43,7 +42,7 @@ def _was_cut_off(store: Store, machine: str) -> bool:
     return store.state.machine not in ("", machine)
 
 
-def _note_gap(store: Store, reason: str, label: str) -> None:
+def _note_gap(store: Store, reason: Reason, label: str) -> None:
     state = store.state
     turns = [turn for number in state.open if number > 0 and (turn := store.turn(number))]
     if all(turn.kind == "unmarked" for turn in turns):
@@ -71,12 +70,12 @@ def _account_for_held_files(store: Store, live: Live) -> None:
     """In the last second, a record may have reached the disk without the move or the bytes that it names."""
     for change in _recent_changes(store):
         extent, before = change.before_blocks, change.before
-        if not extent or not extent.is_held or not before or change.seq in store.folder.returned:
+        if not extent or not extent.is_held or not before or change.seq in store.chunker.returned:
             continue
         with contextlib.suppress(Unavailable):
             store.held.as_found(change)
             continue
-        change.before_blocks, change.why_unsaved = Extent(extent.first, extent.end, []), POWER_CUT
+        change.before_blocks, change.why_unsaved = Extent(extent.first, extent.end, []), Reason.POWER_CUT
         entry = live.at(change.unlinked) if change.unlinked else live.locate(change.oid)
         found = entry and meta_of(entry.info, None)
         if (
@@ -88,7 +87,7 @@ def _account_for_held_files(store: Store, live: Live) -> None:
                 saving, fd = store.chunks.begin_saving(), live.tree.fd(entry.node, READ)
                 change.before_blocks, change.why_unsaved = (
                     store.chunks.stream(saving, fd, extent.first, extent.end),
-                    "",
+                    Reason.NONE,
                 )
         store.put_change(change)
 

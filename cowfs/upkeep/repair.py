@@ -11,11 +11,10 @@ from stat import S_IFREG
 
 from cowfs.history.live import Live
 from cowfs.store.keys import change_key, id_value, name_key
+from cowfs.store.reasons import Reason
 from cowfs.store.records import ROOT, Change, Gap, Meta, Object, Place, Step, StepId, Turn
 from cowfs.store.store import Store
 
-RECORD_LOST = "its record in the store was damaged"
-RECORDS_LOST = "the store was damaged, and records of this work may be lost"
 _REBUILT = "(its record was damaged)"
 _UNKNOWN_FILE = Meta(S_IFREG | 0o600, 0, 0, 1, 0, 0, 0, 1, 0, False, None, b"")
 
@@ -139,7 +138,9 @@ def _stand_ins(
         step = following.step if following and following.continues else holder.id if holder else (0, 0)
         index = bisect_left(of_object[oid], seq)
         previous = of_object[oid][index - 1] if index else 0
-        change = Change(seq, step, oid, previous, S_IFREG, _UNKNOWN_FILE, None, None, None, RECORD_LOST)
+        change = Change(
+            seq, step, oid, previous, S_IFREG, _UNKNOWN_FILE, None, None, None, Reason.RECORD_LOST
+        )
         change.wrote = True
         if following:
             change.after = following.before
@@ -166,7 +167,7 @@ def _mark_gaps(store: Store, stand_ins: set[int], changes: list[Change], objects
         is_hit = any(start <= change_key(last) and change_key(first) < stop for start, stop in ranges)
         is_hit = is_hit and bisect_right(survivors, last) - bisect_left(survivors, first) <= last - first
         if is_hit or step.id in adrift:
-            step.gaps[RECORDS_LOST] = Gap(1, [])
+            step.gaps[Reason.RECORDS_LOST] = Gap(1, [])
         elif not any(first <= seq <= last for seq in stand_ins):
             continue
         step.summary = None

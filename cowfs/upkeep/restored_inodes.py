@@ -20,7 +20,7 @@ Reading = Callable[[], AbstractContextManager[Reader]]
 
 def chunk_some_returned(reading: Reading, store: Store, lock: threading.Lock, which: Which) -> bool:
     """Returns whether it got anywhere."""
-    folder = store.folder
+    folder = store.chunker
     with lock:
         seqs = folder.next_returned(which) if folder.returned else []
     if not seqs:
@@ -42,7 +42,7 @@ def chunk_some_returned(reading: Reading, store: Store, lock: threading.Lock, wh
                 unreadable.append(change.seq)
                 raise
 
-        got_anywhere = folder.fold_batch(seqs, read, lock)
+        got_anywhere = folder.chunk_batch(seqs, read, lock)
     with lock:
         # A write through the mount makes a file unreadable only until its step is published again.
         if store.stamps.last_change != quiet_since:
@@ -54,6 +54,6 @@ def chunk_some_returned(reading: Reading, store: Store, lock: threading.Lock, wh
 
 def chunk_everything(reading: Reading, store: Store, lock: threading.Lock, which: Which) -> None:
     """Afterwards the records of those files name their chunks. Raises OSError."""
-    store.folder.fold_all(lock, which)
+    store.chunker.chunk_all(lock, which)
     while chunk_some_returned(reading, store, lock, which):
         pass

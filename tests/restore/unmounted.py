@@ -4,7 +4,7 @@ import contextlib
 import os
 import stat
 
-from cowfs.capture.deferred import patiently
+from cowfs.capture.deferred import run_with_lock
 from cowfs.daemon import opening
 from cowfs.history.refs import whole
 from cowfs.restore.plan import RestoreOptions
@@ -60,7 +60,7 @@ class Unmounted:
             turn = open_turns.begin("marked", "", "session", os.geteuid())
             step = open_turns.begin_step(turn)
         for path, what in changes.items():
-            patiently(lock, lambda: self._change(step, path, what))  # noqa: B023
+            run_with_lock(lock, lambda: self._change(step, path, what))  # noqa: B023
         with lock:
             open_turns.end(turn)
             self.workspace.flush()

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from cowfs.capture.deferred import patiently
+from cowfs.capture.deferred import run_with_lock
 from cowfs.daemon import opening
 from cowfs.history.versions import before
 from cowfs.settings import Settings
@@ -33,7 +33,7 @@ class PlanContext:
 
     def make(self, step, name, data, parent=None):
         node, _ = self.editor.make(step, parent or self.top, name, 0o100644)
-        patiently(self.workspace.lock, lambda: self.editor.write(step, node, 0, data))
+        run_with_lock(self.workspace.lock, lambda: self.editor.write(step, node, 0, data))
 
     def kill_and_reopen(self):
         self.store.abandon()
@@ -62,7 +62,7 @@ def test_replaying_the_journal_derives_the_same_keys(bench):
     bench.editor.rename(step, directory, b"b", directory, b"c", flags=2)
     bench.editor.remove(step, directory, b"c", False)
     bench.workspace.open_turns.end_all()
-    bench.store.flush()
+    bench.store.commit_staged()
     derived = list(bench.store.changes()), list(bench.store.objects()), dict(bench.store.names())
     assert sorted(name for _, name in derived[2]) == [b"b", b"d"]
     bench.kill_and_reopen()
@@ -103,7 +103,7 @@ def test_a_query_reads_on_while_its_file_is_folded(bench):
         content = reader.versions.content(before(*bench.store.changes()))
         start = reader.versions.block(content, 0)
         assert content.held
-        bench.store.folder.fold_all(bench.workspace.lock)
+        bench.store.chunker.chunk_all(bench.workspace.lock)
         assert not bench.store.held.files
         assert start + b"".join(reader.versions.block(content, n) for n in (1, 2, 3)) == data
 
@@ -112,7 +112,7 @@ def test_changes_go_on_during_a_compaction_and_outlast_it(bench, monkeypatch):
     step = bench.step()
     for number in range(40):
         bench.make(step, b"%d" % number, os.urandom(1 << 20))
-    bench.store.tables.fold()
+    bench.store.tables.flush_journal()
     copying, may_finish, update = threading.Event(), threading.Event(), Copy.update
 
     def slowly(copy, writes):
@@ -130,7 +130,7 @@ def test_changes_go_on_during_a_compaction_and_outlast_it(bench, monkeypatch):
         first = bench.store.state.clock
         for number in range(40):
             node, _ = bench.workspace.recorder.tree.lookup(bench.top, b"%d" % number)
-            patiently(bench.workspace.lock, partial(bench.editor.set_attributes, step, node, size=0))
+            run_with_lock(bench.workspace.lock, partial(bench.editor.set_attributes, step, node, size=0))
         assert compaction.is_alive()
     finally:
         may_finish.set()

@@ -29,7 +29,7 @@ class Ancestor(NamedTuple):
     command: str
 
 
-class Origin(NamedTuple):
+class StartedBy(NamedTuple):
     turn: Turn
     command: str
 
@@ -76,7 +76,7 @@ class Background:
         self._store = store
         self.session_ids: dict[bytes, str] = {}  # the session that each stands for in an environment
         self._lineages: dict[int, list[Ancestor]] = {}  # by thread
-        self._origins: dict[int, Origin | None] = {}  # by thread
+        self._origins: dict[int, StartedBy | None] = {}  # by thread
         self._named: dict[int, tuple[str, ...]] = {}  # by process group
         self._clients: dict[tuple[int, int], bool] = {}  # by a run's pid and a process that outlived its run
 
@@ -109,12 +109,12 @@ class Background:
             raise Deferred(lambda: lineages.setdefault(thread, ancestors(thread, roots, not is_write_back)))
         return lineages[thread]
 
-    def origin(self, thread: int, lineage: Sequence[Ancestor], sessions: Collection[str]) -> Origin | None:
+    def origin(self, thread: int, lineage: Sequence[Ancestor], sessions: Collection[str]) -> StartedBy | None:
         if thread not in self._origins:
             self._origins[thread] = self._search(lineage, sessions) if lineage else None
         return self._origins[thread]
 
-    def _search(self, lineage: Sequence[Ancestor], sessions: Collection[str]) -> Origin | None:
+    def _search(self, lineage: Sequence[Ancestor], sessions: Collection[str]) -> StartedBy | None:
         found = None
         for turn in islice(self._store.turns(), _TURNS_SEARCHED):
             if turn.kind == "unmarked" or turn.session not in sessions:
@@ -122,7 +122,7 @@ class Background:
             for process in (each for each in lineage if started_during(each, turn)):
                 for span in command_times(turn, self._store.steps(turn.id)):
                     if started_during(process, span):
-                        found = Origin(turn, span.label if span is not turn else process.command)
+                        found = StartedBy(turn, span.label if span is not turn else process.command)
                 if found and found.turn is turn:
                     break
             # An older turn may have started an ancestor, which then decides.

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from cowfs.capture.edit_runs import EditRuns
+from cowfs.store.reasons import Reason
 from cowfs.store.records import Gap, Step, Turn
 from cowfs.store.store import Store
 from cowfs.text.secrets import mask
@@ -44,7 +45,7 @@ class OpenStep:
         self.last_write = 0.0
         self._gap_paths: set[int] = set()
 
-    def note_gap(self, reason: str, path: bytes) -> bool:
+    def note_gap(self, reason: Reason, path: bytes) -> bool:
         """Returns whether the record now names a path that it did not."""
         if hash((reason, path)) in self._gap_paths:
             return False

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cowfs.capture.deferred import Deferred
-from cowfs.capture.turns.background import Ancestor, Background, Origin
+from cowfs.capture.turns.background import Ancestor, Background, StartedBy
 from cowfs.capture.turns.interrupts import Harness
 from cowfs.capture.turns.open_turns import OpenStep, OpenTurn, OpenTurns
 from cowfs.capture.turns.writers import Programs
@@ -208,13 +208,13 @@ class Sessions:
         turn = turn or open_turns.unmarked.get((session, uid, origin.turn.id))
         return turn or open_turns.begin("unmarked", origin.command, session, uid, origin=origin.turn)
 
-    def _ended_run(self, lineage: list[Ancestor], owner: Owner) -> Origin | None:
+    def _ended_run(self, lineage: list[Ancestor], owner: Owner) -> StartedBy | None:
         """Whatever is left under the keeper of a `run` is that run's, whenever it started."""
         keeper = owner.roots[0] if owner.roots else 0
         if not lineage or not self.outlives_its_run(keeper):
             return None
         turn = self._store.turn(self.claims[keeper].run)
-        return Origin(turn, lineage[0].command) if turn else None
+        return StartedBy(turn, lineage[0].command) if turn else None
 
     def outlives_its_run(self, pid: int) -> bool:
         """Whether `pid` is the keeper of a `run` that has ended."""

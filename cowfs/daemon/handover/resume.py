@@ -29,7 +29,7 @@ def resume_workspace(will: HandoverState, descriptors: Collection[int]) -> Works
     recorder.roots.resume(descriptors)
     if will.strikes > 1:
         store.drop_damaged_records()  # It reads all of history, so it waits until damage is a likely cause.
-    recorder.gate.temporary_chmods.repay()
+    recorder.gate.temporary_chmods.revert_leftovers()
     with workspace.reading() as reader:
         recovery.account_for_lost_writes(store, reader.live, recorder.machine)
         if repair.needs_repair(store):

@@ -18,7 +18,7 @@ from stat import S_IFDIR, S_IFREG
 from typing import TypeVar
 
 from cowfs.capture import outside_changes
-from cowfs.capture.gate import Changed, likeness
+from cowfs.capture.gate import Changed, version_key
 from cowfs.capture.kernel import Touched
 from cowfs.capture.recorder import Recorder
 from cowfs.fs.cache.invalidate import Invalidator, Stale
@@ -233,7 +233,7 @@ class Watcher:
         with self._lock:
             ours = self._editor.changed.copy()
             self._editor.changed.clear()
-            if self._roots.annexed:
+            if self._roots.extra_mounts:
                 # Each connection has a cache of its own, and a hard link can put one file in two.
                 self._tree.outdated.update(each for each in ours if isinstance(each, Node) and each.links)
         drained_at = self._drained_at
@@ -340,7 +340,7 @@ class Watcher:
         if (
             node
             and not self._is_ours(node, ours)
-            and not (is_our_name and self._is_ours(likeness(node), ours))
+            and not (is_our_name and self._is_ours(version_key(node), ours))
         ):
             if mask & _ARRIVED:
                 tree.outdated_names.add((watched, name))

@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 
 from cowfs.capture import privileges
-from cowfs.capture.deferred import patiently
+from cowfs.capture.deferred import run_with_lock
 from cowfs.capture.editor import OMIT, Time
 from cowfs.capture.intents import Failure
 from cowfs.capture.kernel import Touched
@@ -27,7 +27,7 @@ from cowfs.restore.plan import Action, Plan
 from cowfs.restore.planning.mtimes import fresh_times
 from cowfs.restore.problems import Code, Problem
 from cowfs.store.chunks import Unavailable
-from cowfs.store.records import BLOCK, SPARE_PREFIX, Gap, Meta, meta_of
+from cowfs.store.records import BLOCK, SPARE_PREFIX, Gaps, Meta, meta_of
 from cowfs.tree.nodes import Node, stamp_of
 
 _PAGE = 4096
@@ -60,7 +60,7 @@ class Applier:
         self.failed: set[Action] = set()
         self.failed_objects: set[int] = set()  # of the plan's trees
         self.failures: list[Problem] = []
-        self.gaps: dict[str, Gap] = {}  # the failures that lie in the recording
+        self.gaps: Gaps = {}  # the failures that lie in the recording
         self._touched = touched
 
     def apply(
@@ -122,7 +122,7 @@ class Applier:
 
     def _fail(self, path: bytes, error: Failure) -> None:
         if not isinstance(error, OSError):
-            add_gap(self.gaps, str(error), 1, [path])
+            add_gap(self.gaps, error.reason if isinstance(error, Unavailable) else str(error), 1, [path])
         self.failures.append(Problem.from_error(path, error))
 
     def _refill(self, plan: Plan, oid: int, top: Action, advance: Callable[[int], None]) -> None:
@@ -167,7 +167,7 @@ class Applier:
             self._editor.remove(self._step, entry.parent, entry.name, entry.node.kind == S_IFDIR)
             self._note(entry.parent, self._parked.pop(entry, entry.name), "deleted", entry.node)
 
-        patiently(self._lock, remove)
+        run_with_lock(self._lock, remove)
         del self._leaving[entry.parent, entry.name]
 
     def _clear(self, action: Action) -> None:
@@ -200,7 +200,7 @@ class Applier:
             if over:
                 self._note(parent, name, "modified", over.node)
 
-        patiently(self._lock, rename)
+        run_with_lock(self._lock, rename)
         self._leaving.pop((entry.parent, entry.name), None)
         if over:
             del self._leaving[parent, name]
@@ -275,7 +275,9 @@ class Applier:
 
     def _discard(self, entry: LiveEntry) -> None:
         with contextlib.suppress(OSError):
-            patiently(self._lock, lambda: self._editor.remove(self._step, entry.parent, entry.name, False))
+            run_with_lock(
+                self._lock, lambda: self._editor.remove(self._step, entry.parent, entry.name, False)
+            )
 
     # Contents and attributes
 
@@ -289,7 +291,7 @@ class Applier:
         )
         held = action.content.held if action.content and not other_name and not is_alive else 0
         if other_name:
-            patiently(self._lock, lambda: editor.link(step, other_name, parent, name))
+            run_with_lock(self._lock, lambda: editor.link(step, other_name, parent, name))
         with self._lock:
             returned = editor.bring_back(step, held, parent, name, oid) if held else None
             if other_name:
@@ -332,7 +334,9 @@ class Applier:
         for number in blocks:
             end = self._write(node, number * BLOCK, versions.block(content, number), sparse) or end
         if end != content.size:
-            patiently(self._lock, lambda: self._editor.set_attributes(self._step, node, size=content.size))
+            run_with_lock(
+                self._lock, lambda: self._editor.set_attributes(self._step, node, size=content.size)
+            )
 
     def _write(self, node: Node, offset: int, data: bytes, skip_zeros: bool) -> int:
         """Returns the offset after the last byte written, or 0."""
@@ -345,7 +349,7 @@ class Applier:
                     default=0,
                 )
         while data:
-            count = patiently(self._lock, lambda: self._editor.write(self._step, node, offset, data))  # noqa: B023
+            count = run_with_lock(self._lock, lambda: self._editor.write(self._step, node, offset, data))  # noqa: B023
             offset, data = offset + count, data[count:]
         return offset
 
@@ -380,19 +384,19 @@ class Applier:
         with self._lock:
             size = self._tree.stat(node).st_size
         if size != content.size:
-            patiently(self._lock, lambda: editor.set_attributes(step, node, size=content.size))
+            run_with_lock(self._lock, lambda: editor.set_attributes(step, node, size=content.size))
 
     def _reserve(self, node: Node, offset: int, length: int) -> None:
         """A full disk then fails the file before it is half old and half new."""
         try:
             self._allocate(node, libc.FALLOC_KEEP_SIZE, offset, length)
         except OSError:
-            patiently(self._lock, lambda: self._editor.set_attributes(self._step, node, size=offset))
+            run_with_lock(self._lock, lambda: self._editor.set_attributes(self._step, node, size=offset))
             raise
 
     def _allocate(self, node: Node, mode: int, offset: int, length: int) -> bool:
         try:
-            patiently(self._lock, lambda: self._editor.allocate(self._step, node, mode, offset, length))
+            run_with_lock(self._lock, lambda: self._editor.allocate(self._step, node, mode, offset, length))
         except OSError as error:
             if error.errno != errno.EOPNOTSUPP:
                 raise
@@ -400,7 +404,7 @@ class Applier:
         return True
 
     def _set_attributes(self, node: Node, wanted: Meta, mtime: int) -> None:
-        patiently(self._lock, lambda: self._change_attributes(node, wanted, mtime))
+        run_with_lock(self._lock, lambda: self._change_attributes(node, wanted, mtime))
 
     def _has_already(self, node: Node, wanted: Meta) -> bool:
         """Whether it has that owner, mode and xattrs, as the very inode that was deleted does."""

@@ -6,7 +6,7 @@ from stat import S_IFDIR, S_IFREG
 
 import msgspec
 
-from cowfs.capture.policy import SECRET, Policy
+from cowfs.capture.policy import Policy
 from cowfs.capture.turns.open_turns import turn_ref
 from cowfs.errors import CowfsError
 from cowfs.history.chains import NOW
@@ -18,6 +18,7 @@ from cowfs.history.versions import OTHER_USER, Version, same_attributes, same_xa
 from cowfs.restore.plan import Action, Draft, RestoreOptions
 from cowfs.restore.problems import Code, Problem
 from cowfs.store.chunks import Unavailable
+from cowfs.store.reasons import Reason
 from cowfs.store.records import ROOT, Change, Meta, Place
 from cowfs.text.merge import MAX_MERGE_SIZE, merge
 
@@ -264,7 +265,7 @@ class ConflictCheck:
         if self._policy.skips_secrets and any(
             self._policy.is_secret(self._live.path(each.parent, each.name)) for each in action.quarantined()
         ):
-            raise Unavailable(SECRET)
+            raise Unavailable(Reason.SECRET)
         guest = self._options.guest
         if guest is not None:
             owners = [each.info.st_uid for each in (*action.displaced, action.current) if each]

@@ -11,15 +11,15 @@ from cowfs.history.reader import Reader, is_under
 from cowfs.history.rebuildable import Rebuildable
 from cowfs.restore.plan import Draft
 from cowfs.restore.problems import Code, Problem
-from cowfs.retention.expiry import REBUILDABLE_EXPIRED
 from cowfs.store.chunks import Unavailable
+from cowfs.store.reasons import Reason
 from cowfs.store.records import Change
 
 _NOTE = "its saved contents have expired, so it stays as it is: rebuild or reinstall it"
 
 
 def may_apply(changes: Sequence[Change]) -> bool:
-    return any(change.why_unsaved == REBUILDABLE_EXPIRED for change in changes)
+    return any(change.why_unsaved == Reason.REBUILDABLE_EXPIRED for change in changes)
 
 
 def set_aside(
@@ -50,7 +50,7 @@ def _has_expired(reader: Reader, delta: Delta) -> bool:
         if delta.old and (delta.rewritten or not delta.new):
             reader.versions.content(delta.old.version)
     except Unavailable as reason:
-        return reason.args == (REBUILDABLE_EXPIRED,)
+        return reason.reason is Reason.REBUILDABLE_EXPIRED
     return False
 
 

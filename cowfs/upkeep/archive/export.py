@@ -141,7 +141,7 @@ def _chunks(workspace: Workspace) -> Iterator[tuple[bytes, bytes]]:
 def _send_chunks(workspace: Workspace, encoder: file_format.Encoder, pipe: int) -> int:
     """Returns how many are damaged. They go as they are, for `check` to name at the other end too."""
     store, damaged = workspace.store, 0
-    store.tables.fold()  # Each scan would go through all that is unfolded.
+    store.tables.flush_journal()  # Each scan would go through all that is unfolded.
     for frame in _frames(workspace, _chunks(workspace)):
         for key, _ in frame.entries:
             try:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from cowfs.capture import exclusion, roots
 from cowfs.store.keys import LOSSES, inode_key
-from cowfs.store.records import ROOT, Change, Decoder, Object, Place, State, Turn, encode
+from cowfs.store.records import ROOT, Change, Decoder, Object, Place, StoreState, Turn, encode
 from cowfs.tree.nodes import is_further_root
 from cowfs.upkeep.archive.compare import Matching, require_plain
 from cowfs.upkeep.archive.file_format import Head, bad_archive
@@ -14,8 +14,8 @@ _STATE, _ROOTS = b"!state", b"!roots"
 _LONGEST_KEY = 511  # LMDB's
 _NO_DIRECTORY = (0, -1)
 _decode_change, _decode_object = Decoder(Change), Decoder(Object)
-_decode_state, _decode_turn = Decoder(State), Decoder(Turn)
-_decode_roots, _decode_origin = Decoder(list[roots.Root]), Decoder(exclusion.Origin)
+_decode_state, _decode_turn = Decoder(StoreState), Decoder(Turn)
+_decode_roots, _decode_origin = Decoder(list[roots.Root]), Decoder(exclusion.MovedFrom)
 
 
 def travels(key: bytes) -> bool:
@@ -29,7 +29,7 @@ class Translation:
         self._matching = matching
         self._attached = attached
         self.roots: list[bytes] = []
-        self.state: State | None = None
+        self.state: StoreState | None = None
 
     def entry(self, key: bytes, value: bytes) -> tuple[bytes, bytes] | None:
         if not 0 < len(key) <= _LONGEST_KEY or not travels(key):
@@ -51,7 +51,7 @@ class Translation:
             value = encode(turn)
         elif table == b"x":
             # What was in the directory when it moved is told by a ctime before then.
-            value = encode(exclusion.Origin(_decode_origin(value).path, time.time_ns()))
+            value = encode(exclusion.MovedFrom(_decode_origin(value).path, time.time_ns()))
         elif key == _ROOTS:
             value = self._roots(_decode_roots(value))
         elif key == _STATE:
@@ -79,7 +79,7 @@ class Translation:
             [self._attached.get(r.name) or roots.Root(r.name, r.path, _NO_DIRECTORY) for r in theirs]
         )
 
-    def _take_state(self, state: State) -> None:
+    def _take_state(self, state: StoreState) -> None:
         state.machine = ""  # Turns that were open end here, but no power cut took their records.
         if state.mounted_at and not state.unmounted_at:
             state.unmounted_at = self._head.time

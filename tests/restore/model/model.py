@@ -14,7 +14,7 @@ from restore.model.snapshots import Scanner, taken_back
 from support.scenes import done
 
 from cowfs import CowfsError
-from cowfs.retention.erase import PURGED
+from cowfs.store.reasons import Reason
 
 KEEP_TURNS = 4
 picks = st.integers(0, 1000)
@@ -179,7 +179,9 @@ class Model(RuleBasedStateMachine):
             self.expect(self.now)
             return
         assert report["left"] == []
-        assert {each["reason"] for each in report["failures"]} <= ({PURGED} if self.has_purged else set())
+        assert {each["reason"] for each in report["failures"]} <= (
+            {str(Reason.PURGED)} if self.has_purged else set()
+        )
         self.expect(Scanner(self.scanner.directory).scan())
         if stays:
             self.tried.update(each["ref"].split(".")[0] for each in report["targets"])

@@ -29,7 +29,7 @@ THRESHOLDS = {
     "restore.applying.batches._BATCH_BYTES": (0, HUGE),
     "restore.applying.batches._BATCH_FILES": (1, HUGE),
     "restore.deleted_trees.FEWEST_CHANGES": (1, HUGE),
-    "daemon.chores.FOLD_AT": (0, HUGE),
+    "daemon.chores.FLUSH_AT": (0, HUGE),
     "daemon.chores._MOST_EDIT_RUNS": (0, HUGE),
     "upkeep.gc._WASTE_WORTH_COMPACTING": (0, HUGE),
     "review.log._CHANGES_BETWEEN_RELEASES": (0, HUGE),
@@ -42,7 +42,7 @@ THRESHOLDS = {
     "store.held._MOST_FILES": (2, HUGE),
     "store.journal.FILE_BYTES": (4096, HUGE),
     "store.overlay._INSERTED_ONE_BY_ONE": (0, HUGE),
-    "store.tables._FOLD_BY": (16384, HUGE),
+    "store.tables._FLUSH_LIMIT": (16384, HUGE),
     "tree.descriptors._MOST_DESCRIPTORS": (0, HUGE),
     "tree.listings._MOST_SORTED": (1, HUGE),
 }

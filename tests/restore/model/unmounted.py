@@ -11,7 +11,7 @@ from pathlib import Path
 from restore.model.operations import RENAME_EXCHANGE, data
 
 from cowfs import Client
-from cowfs.capture.deferred import patiently
+from cowfs.capture.deferred import run_with_lock
 from cowfs.daemon import opening
 from cowfs.rpc.dispatch import Service
 from cowfs.settings import Settings
@@ -69,7 +69,7 @@ class Editing:
             step = self._recorder.sessions.step_for(os.getpid(), os.geteuid(), self._tree.root)
             return getattr(self._recorder.editor, method)(step, *resolved, **options)
 
-        return patiently(self._recorder.lock, edit)
+        return run_with_lock(self._recorder.lock, edit)
 
     def _resolve(self, argument):
         if isinstance(argument, list):

@@ -8,7 +8,7 @@ import os
 from cowfs.errors import CowfsError
 
 FILESYSTEM_TYPE = "fuse.cowfs"
-ANNEX_TYPE = "fuse.cowfs-root"  # of a further root's own mount, whose source is that of its workspace's
+EXTRA_MOUNT_TYPE = "fuse.cowfs-root"  # of a further root's own mount, whose source is that of its workspace's
 HIDDEN_ROOT_PREFIX = ".cowfs-root-"  # of the unlisted names under which a mount serves further roots
 
 
@@ -19,33 +19,43 @@ class Mount:
         self.device = device
 
 
-def _unescape(field: bytes, mark: bytes, width: int, base: int) -> bytes:
+class MountPoint:
+    """One line of /proc/PID/mountinfo, whose fields proc(5) describes."""
+
+    def __init__(self, line: bytes) -> None:
+        own, _, filesystem = line.partition(b" - ")
+        number, parent, device, root, path, options, *tags = own.split(b" ")
+        kind, source, *_ = filesystem.split(b" ")
+        self.id, self.parent = int(number), int(parent)
+        self.device = device  # as b"major:minor"
+        self.root = _unescape(root, b"\\", 3, 8)  # the directory of the filesystem that is mounted
+        self.path = _unescape(path, b"\\", 3, 8)
+        self.is_writable = options.startswith(b"rw")
+        self.is_shared = any(tag.startswith(b"shared:") for tag in tags)  # It propagates to other mounts.
+        self.type = os.fsdecode(kind)
+        self.source = source
+
+    @property
+    def device_number(self) -> int:
+        return os.makedev(*map(int, self.device.split(b":")))
+
+
+def _unescape(field: bytes, mark: bytes, width: int, base: int) -> str:
     first, *rest = field.split(mark)
-    return first + b"".join(bytes([int(part[:width], base)]) + part[width:] for part in rest)
-
-
-def unescape_path(field: bytes) -> str:
-    return os.fsdecode(_unescape(field, b"\\", 3, 8))
+    return os.fsdecode(first + b"".join(bytes([int(part[:width], base)]) + part[width:] for part in rest))
 
 
 def mounts() -> list[Mount]:
     """Every cowfs mount in this namespace, live or dead, oldest first."""
-    with open("/proc/self/mountinfo", "rb") as table:
-        lines = table.read().split(b"\n")
     marker = f" - {FILESYSTEM_TYPE} ".encode()
-    found = []
-    for line in lines:
-        before, is_cowfs, after = line.partition(marker)
-        if not is_cowfs:
-            continue
-        _, _, device, root, point, *_ = before.split(b" ")
-        # A bind mount of a subdirectory is no workspace: paths would be relative to the wrong root.
-        if root == b"/":
-            major, minor = device.split(b":")
-            workspace = unescape_path(point)
-            socket = os.fsdecode(_unescape(after.split(b" ")[0], b"%", 2, 16))
-            found.append(Mount(workspace, socket, os.makedev(int(major), int(minor))))
-    return found
+    with open("/proc/self/mountinfo", "rb") as table:
+        ours = [MountPoint(line) for line in table.read().split(b"\n") if marker in line]
+    # A bind mount of a subdirectory is no workspace: paths would be relative to the wrong root.
+    return [
+        Mount(each.path, _unescape(each.source, b"%", 2, 16), each.device_number)
+        for each in ours
+        if each.root == "/"
+    ]
 
 
 def is_within(path: str, directory: str) -> bool:

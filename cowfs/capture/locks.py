@@ -9,7 +9,7 @@ import os
 from stat import S_IFREG
 
 from cowfs import units
-from cowfs.linux.probes import holder_of as holder_of
+from cowfs.linux.open_files.probes import holder_of as holder_of
 from cowfs.tree.nodes import READ, Node, Tree
 
 _OPEN_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY

@@ -17,6 +17,7 @@ from cowfs.daemon.system import broker_client, installation, locations, unit
 from cowfs.daemon.system.locations import SystemWorkspace
 from cowfs.errors import CowfsError
 from cowfs.linux import processes
+from cowfs.linux.open_files import holders
 from cowfs.linux.served_user import User
 from cowfs.locate import find_mount
 from cowfs.store import registry
@@ -121,7 +122,7 @@ def _stop_own_daemon(workspace: str) -> None:
     """The shell that ran sudo may stand in the mount. Any other program that uses it would be cut off."""
     if (mount := find_mount(workspace)) and mount.workspace == workspace:
         waiting = {process.pid for process in processes.lineage(os.getpid())}
-        if processes.any_uses(workspace, mount.device, waiting):
+        if holders.any_uses(workspace, mount.device, waiting):
             raise CowfsError(
                 "busy",
                 f"{workspace} is in use, and its own daemon must make way for root's",

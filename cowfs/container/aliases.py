@@ -1,9 +1,9 @@
 """Other paths by which a directory's files can be reached, as when a volume is mounted twice."""
 
 import os
-import re
 from typing import NamedTuple
 
+from cowfs.linux import mounts
 from cowfs.locate import is_within
 
 
@@ -12,46 +12,32 @@ class Alias(NamedTuple):
     original: str  # the directory itself, or something inside it
 
 
-class _Mount(NamedTuple):
-    device: str
-    root: str
-    point: str
-
-
-def _mount_table() -> list[_Mount]:
-    def unescaped(field: bytes) -> str:
-        return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), field))
-
-    with open("/proc/self/mountinfo", "rb") as table:
-        return [_Mount(*map(unescaped, line.split(b" ")[2:5])) for line in table]
-
-
 def _moved(path: str, old: str, new: str) -> str:
     return os.path.normpath(os.path.join(new, os.path.relpath(path, old)))
 
 
-def _home_of(directory: str, table: list[_Mount]) -> _Mount:
-    holding = [mount for mount in reversed(table) if is_within(directory, mount.point)]
-    return max(holding, key=lambda mount: len(mount.point))
+def _home_of(directory: str, table: list[mounts.MountPoint]) -> mounts.MountPoint:
+    holding = [mount for mount in reversed(table) if is_within(directory, mount.path)]
+    return max(holding, key=lambda mount: len(mount.path))
 
 
 def is_on_a_volume(directory: str) -> bool:
-    return _home_of(directory, _mount_table()).point != "/"
+    return _home_of(directory, mounts.table()).path != "/"
 
 
 def aliases_of(directory: str) -> list[Alias]:
     """`directory` is a real path that cowfs is not mounted over."""
-    table = _mount_table()
+    table = mounts.table()
     home = _home_of(directory, table)
-    source = _moved(directory, home.point, home.root)
+    source = _moved(directory, home.path, home.root)
     found = []
     for mount in table:
         if mount.device != home.device:
             continue
         if is_within(source, mount.root):
-            found.append(Alias(_moved(source, mount.root, mount.point), directory))
+            found.append(Alias(_moved(source, mount.root, mount.path), directory))
         elif is_within(mount.root, source):
-            found.append(Alias(mount.point, _moved(mount.root, source, directory)))
+            found.append(Alias(mount.path, _moved(mount.root, source, directory)))
     return [alias for alias in found if not is_within(alias.path, directory) and _is_visible(alias)]
 
 

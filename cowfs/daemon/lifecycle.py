@@ -23,7 +23,7 @@ from cowfs.daemon.reconfigure import require_same_settings, resettle
 from cowfs.daemon.server import Server
 from cowfs.daemon.supervisor import Supervisor
 from cowfs.errors import CowfsError
-from cowfs.fs.mount import Mount
+from cowfs.fs.mount import MountedFilesystem
 from cowfs.linux import libc, processes, served_user
 from cowfs.linux.process_exits import Exits
 from cowfs.linux.threads import inside_the_mount
@@ -58,7 +58,9 @@ class _Closed(threading.Event):
 
 
 class Daemon:
-    def __init__(self, workspace: Workspace, mount: Mount, will: HandoverState, guardian: Guardian) -> None:
+    def __init__(
+        self, workspace: Workspace, mount: MountedFilesystem, will: HandoverState, guardian: Guardian
+    ) -> None:
         self._workspace = workspace
         self._recorder = workspace.recorder
         self._mount = mount
@@ -106,8 +108,8 @@ class Daemon:
         self._server.around_calls = self._on_call
         for job in (self._server.accept, self._exits.await_exit, *self._mount.jobs()):
             supervisor.keep_doing(job)
-        self._mount.on_annex = self._serve_annex
-        for serve in self._mount.inherited_annexes():
+        self._mount.on_extra_mount = self._serve_annex
+        for serve in self._mount.inherited_extra_mounts():
             supervisor.do_once(serve)
         supervisor.do_once(self._settle_in)
         supervisor.do_once(self._replace_a_lost_guardian)
@@ -117,13 +119,13 @@ class Daemon:
 
     def _serve_annex(self, serve: Callable[[], None]) -> None:
         if self._will.descriptors:
-            self._will.descriptors |= self._mount.bequest()
+            self._will.descriptors |= self._mount.handover_descriptors()
             self._will.save()
         self._supervisor.do_once(serve)
 
     def _on_call(self) -> None:
         self._supervisor.stir()
-        self._mount.watcher.patrol()
+        self._mount.watcher.keep_scanning()
         if self._mount.follow_rename():
             registry.note_workspace(self._will.store, self._recorder.path)
             location.remember(self._recorder.path, self._recorder.tree.root.fd, self._will.store)
@@ -150,7 +152,7 @@ class Daemon:
             with self._recorder.lock:
                 self._rest()
 
-        self._mount.settle_in(on_answered)
+        self._mount.finish_takeover(on_answered)
 
     def _make_durable(self) -> float:
         was_active = self._is_active()
@@ -214,7 +216,7 @@ class Daemon:
         status = describe_status(workspace, peer, given)
         status["outlives_daemon"], status["restarts"] = bool(self._will.descriptors), self._will.restarts
         if self._mount.is_accelerated and not self._will.descriptors:
-            cause = self._mount.why_mortal or "its Python lies inside the workspace"
+            cause = self._mount.why_no_handover or "its Python lies inside the workspace"
             status["warnings"].append(f"the mount will not outlive its daemon: {cause}")
         return status
 
@@ -275,7 +277,7 @@ class Daemon:
                 return
             try:
                 self._supervisor.stop_chores()
-                self._mount.stand_down()
+                self._mount.stop_calling_in()
                 self._recorder.lock.acquire()
                 self._recorder.open_turns.publish()
                 self._workspace.flush()
@@ -313,7 +315,7 @@ class Daemon:
             self._exit_status = 0
         finally:
             recorder.is_closed = True
-            self._mount.stand_down()
+            self._mount.stop_calling_in()
             self._guardian.dismiss()
             self._token.run_sync_soon(self._finished.set)
 

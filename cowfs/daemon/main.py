@@ -26,7 +26,7 @@ from cowfs.daemon.reconfigure import settings_of
 from cowfs.daemon.server import Server, listen
 from cowfs.errors import CowfsError
 from cowfs.fs.handover import takeover
-from cowfs.fs.mount import Mount
+from cowfs.fs.mount import MountedFilesystem
 from cowfs.linux import descriptors, libc, served_user
 from cowfs.linux.isolated import IsolatedThreads
 from cowfs.linux.memfd import Memfd
@@ -141,10 +141,10 @@ def start(will: HandoverState, guardian: Guardian, on_ready: OnReady) -> NoRetur
         will.socket = _socket_path(path, will.store, settings)
         listener = listen(will.socket, user.uid if (user := served_user.user()) else settings.guest_uid)
         undo.callback(os.unlink, will.socket)
-        workspace.recorder.kernel = mount = Mount(workspace.recorder, will.socket)
+        workspace.recorder.kernel = mount = MountedFilesystem(workspace.recorder, will.socket)
         undo.pop_all()
     will.device = mount.device
-    if will.command and (bequest := mount.bequest()):
+    if will.command and (bequest := mount.handover_descriptors()):
         own = {
             "root": workspace.recorder.tree.root.fd,
             "listener": listener.fileno(),
@@ -182,9 +182,9 @@ def carry_on(will: HandoverState, guardian: Guardian) -> NoReturn:
         if will.strikes:
             log.warning("the daemon died, and a new one carries on")
         gc.disable()  # It would walk the growing tree again and again while every caller waits.
-        inherited = takeover.sort_out(will.device, will.descriptors, others, will.stuck_threads)
+        inherited = takeover.classify_descriptors(will.device, will.descriptors, others, will.stuck_threads)
         workspace = resume_workspace(will, inherited.files)
-        workspace.recorder.kernel = mount = Mount(workspace.recorder, will.socket, inherited)
+        workspace.recorder.kernel = mount = MountedFilesystem(workspace.recorder, will.socket, inherited)
         _prepare_process(workspace)
         gc.enable()
     except (OSError, CowfsError) as error:
@@ -196,7 +196,7 @@ def carry_on(will: HandoverState, guardian: Guardian) -> NoReturn:
 
 def _run(
     workspace: Workspace,
-    mount: Mount,
+    mount: MountedFilesystem,
     listener: socket.socket,
     will: HandoverState,
     guardian: Guardian,

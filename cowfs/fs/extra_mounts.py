@@ -13,7 +13,7 @@ from cowfs.fs.cache.noop_filesystem import NoopFilesystem
 from cowfs.fs.handover import unanswered
 from cowfs.fs.passthrough import Passthrough
 from cowfs.linux import fusermount, libc, mounts
-from cowfs.locate import ANNEX_TYPE
+from cowfs.locate import EXTRA_MOUNT_TYPE
 
 
 class ExtraMount(NamedTuple):
@@ -24,7 +24,7 @@ class ExtraMount(NamedTuple):
 
 
 def inherited(descriptors: Mapping[str, int]) -> Iterator[ExtraMount]:
-    """The reverse of `Annexes.bequest`."""
+    """The reverse of `Annexes.handover_descriptors`."""
     for key, connection in descriptors.items():
         if key.startswith("connection "):
             _, device, path = key.split(" ", 2)
@@ -32,7 +32,7 @@ def inherited(descriptors: Mapping[str, int]) -> Iterator[ExtraMount]:
 
 
 def is_mounted(annex: ExtraMount) -> bool:
-    return any((each.type, each.device_number) == (ANNEX_TYPE, annex.device) for each in mounts.table())
+    return any((each.type, each.device_number) == (EXTRA_MOUNT_TYPE, annex.device) for each in mounts.table())
 
 
 class ExtraMounts:
@@ -49,7 +49,9 @@ class ExtraMounts:
         request = libc.memfd_create(b"cowfs-buffer")
         try:
             os.ftruncate(request, REQUEST_BYTES)
-            connection = fusermount.mount(path, [*options, f"subtype={ANNEX_TYPE.removeprefix('fuse.')}"])
+            connection = fusermount.mount(
+                path, [*options, f"subtype={EXTRA_MOUNT_TYPE.removeprefix('fuse.')}"]
+            )
         except OSError:
             os.close(request)
             raise
@@ -78,7 +80,7 @@ class ExtraMounts:
 
         return serve_annex
 
-    def bequest(self) -> dict[str, int]:
+    def handover_descriptors(self) -> dict[str, int]:
         return {
             key: fd
             for each in self.doors

@@ -22,7 +22,7 @@ from cowfs.fs.cache.watcher import Watcher
 from cowfs.fs.flocks import FlockMirrors
 from cowfs.fs.handover import unanswered
 from cowfs.fs.handover.node_table import NodeTable
-from cowfs.fs.handover.takeover import Inheritance, Takeover
+from cowfs.fs.handover.takeover import InheritedMount, Takeover
 from cowfs.fs.inner_mounts import NestedMounts, note_gaps
 from cowfs.fs.outward_links import OutwardLinks
 from cowfs.fs.passthrough import Passthrough
@@ -57,10 +57,10 @@ def _stderr_into(file: int) -> Iterator[None]:
         os.close(original)
 
 
-class Mount(Kernel):
+class MountedFilesystem(Kernel):
     is_mounted = True
 
-    def __init__(self, recorder: Recorder, socket: str, inherited: Inheritance | None = None) -> None:
+    def __init__(self, recorder: Recorder, socket: str, inherited: InheritedMount | None = None) -> None:
         self._recorder = recorder
         self.socket = socket
         self._invalidator = Invalidator()
@@ -73,7 +73,7 @@ class Mount(Kernel):
         self._nested = NestedMounts(recorder)
         self.flocks = FlockMirrors(recorder)
         self._why_slow = ""
-        self.why_mortal = ""  # why no other daemon could take over from this accelerator
+        self.why_no_handover = ""  # why no other daemon could take over from this accelerator
         self._bequest: dict[str, int] = {}
         self._takeover: Takeover | None = None
         self._real_path = self._read_real_path()
@@ -81,7 +81,7 @@ class Mount(Kernel):
         fs = Passthrough(recorder, self.watcher)
         fs.on_readlink = self._outward.note
         self._annexes = extra_mounts.ExtraMounts(recorder, fs, self._noop_filesystem)
-        self.on_annex: Callable[[Callable[[], None]], None] = lambda serve: None
+        self.on_extra_mount: Callable[[Callable[[], None]], None] = lambda serve: None
         self._door = self._take_over(fs, inherited) if inherited else self._open_a_door(fs)
         self.is_accelerated = isinstance(self._door, Accelerator)
         self._invalidator.notify_node = self._drop_node
@@ -109,9 +109,9 @@ class Mount(Kernel):
         if self.is_accelerated:
             annex = self._annexes.open(path, self._options())
             self._note_connections()
-            self.on_annex(self._annexes.server(annex))
+            self.on_extra_mount(self._annexes.server(annex))
 
-    def inherited_annexes(self) -> list[Callable[[], None]]:
+    def inherited_extra_mounts(self) -> list[Callable[[], None]]:
         """Each serves one until it is unmounted."""
         return list(map(self._annexes.server, self._annexes.doors))
 
@@ -140,17 +140,17 @@ class Mount(Kernel):
             buffer = unanswered.shared_buffer(request, REQUEST_BYTES)
             roll = NodeTable(self._recorder.tree)
         except OSError as error:  # `ulimit -f` bounds files in memory too.
-            self.why_mortal = f"there is no room to note its open files in ({error.strerror})"
+            self.why_no_handover = f"there is no room to note its open files in ({error.strerror})"
             return bytearray(REQUEST_BYTES)
         roll.keep_up()
         self._bequest = {"connection": connection, "request": request, "roll": roll.fd}
         return buffer
 
-    def bequest(self) -> dict[str, int]:
+    def handover_descriptors(self) -> dict[str, int]:
         """What another daemon needs to take over. pyfuse3 serves no connection but its own."""
-        return self._bequest and self._bequest | self._annexes.bequest()
+        return self._bequest and self._bequest | self._annexes.handover_descriptors()
 
-    def _take_over(self, fs: Passthrough, inherited: Inheritance) -> Accelerator:
+    def _take_over(self, fs: Passthrough, inherited: InheritedMount) -> Accelerator:
         self.device = inherited.device
         connection = inherited.descriptors["connection"]
         buffer = unanswered.shared_buffer(inherited.descriptors["request"], REQUEST_BYTES)
@@ -164,7 +164,7 @@ class Mount(Kernel):
         self._takeover = Takeover(self._recorder, self.watcher, doors, inherited)
         return door
 
-    def settle_in(self, on_answered: Callable[[], None]) -> None:
+    def finish_takeover(self, on_answered: Callable[[], None]) -> None:
         """Finishes a takeover. `on_answered` is called once no request of the last daemon's is left."""
         if self._takeover:
             self._takeover.await_answers()
@@ -280,7 +280,7 @@ class Mount(Kernel):
                 self.flocks.mirror(locked)
             return is_unmounted
 
-    def stand_down(self) -> None:
+    def stop_calling_in(self) -> None:
         """Lets our own threads out of the kernel for good. One that waited there on a request that nobody is
         left to answer would keep the process alive, and every client hanging."""
         self._invalidator.close(_STAND_DOWN_SECONDS)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from cowfs.linux import mounts
 from cowfs.linux.namespaces import MS_BIND, MS_PRIVATE, MS_RDONLY, MS_REC, MS_REMOUNT, mount
-from cowfs.locate import ANNEX_TYPE, HIDDEN_ROOT_PREFIX, is_within
+from cowfs.locate import EXTRA_MOUNT_TYPE, HIDDEN_ROOT_PREFIX, is_within
 
 _SOCKET_PATH_FIELD = 7
 # These have the same values as mount flags, and a user namespace may not clear them.
@@ -27,7 +27,7 @@ def of_device(device: int) -> list[mounts.MountPoint]:
         each
         for each in reversed(table)
         if (each.device == number and each.root.startswith(f"/{HIDDEN_ROOT_PREFIX}"))
-        or (each.type == ANNEX_TYPE and each.source in sources)
+        or (each.type == EXTRA_MOUNT_TYPE and each.source in sources)
     ]
 
 

@@ -4,8 +4,7 @@ import ctypes
 import os
 import signal
 import struct
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 RENAME_NOREPLACE = 1
 RENAME_EXCHANGE = 2
@@ -18,6 +17,9 @@ MNT_FORCE = 1
 MNT_DETACH = 2
 PR_SET_PDEATHSIG = 1
 PR_SET_DUMPABLE = 4
+PR_CAPBSET_DROP = 24
+PR_SET_CHILD_SUBREAPER = 36
+PR_SET_NO_NEW_PRIVS = 38
 UTIME_NOW = (1 << 30) - 1
 UTIME_OMIT = (1 << 30) - 2
 
@@ -39,19 +41,6 @@ _DIRENT_NAME_OFFSET = 19
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _system_call(name: str, x86_64: int, generic: int) -> Callable[..., int]:
-    """musl, and glibc before 2.30, wrap only some of these. arm64 and RISC-V share the generic numbers."""
-    number = {"x86_64": x86_64, "aarch64": generic, "riscv64": generic}.get(os.uname().machine, -1)
-    return getattr(_libc, name, None) or partial(_libc.syscall, ctypes.c_long(number))
-
-
-_renameat2 = _system_call("renameat2", 316, 276)
-_statx = _system_call("statx", 332, 291)
-_getdents64 = _system_call("getdents64", 217, 61)
-_fallocate = getattr(_libc, "fallocate64", _libc.fallocate)  # musl's offsets always have 64 bits.
-_fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
-
-
 def _checked(result: int) -> int:
     if result < 0:
         code = ctypes.get_errno()
@@ -60,11 +49,11 @@ def _checked(result: int) -> int:
 
 
 def renameat2(old_directory: int, old: bytes, new_directory: int, new: bytes, flags: int) -> None:
-    _checked(_renameat2(old_directory, old, new_directory, new, flags))
+    _checked(_libc.renameat2(old_directory, old, new_directory, new, flags))
 
 
 def fallocate(fd: int, mode: int, offset: int, length: int) -> None:
-    _checked(_fallocate(fd, mode, offset, length))
+    _checked(_libc.fallocate64(fd, mode, ctypes.c_int64(offset), ctypes.c_int64(length)))
 
 
 def share_one_heap() -> None:
@@ -73,8 +62,7 @@ def share_one_heap() -> None:
 
 
 def trim_heap() -> None:
-    if trim := getattr(_libc, "malloc_trim", None):  # musl has none, and frees pages by itself.
-        trim(0)
+    _libc.malloc_trim(0)
 
 
 def memfd_create(name: bytes) -> int:
@@ -132,7 +120,7 @@ def set_times(file: int | bytes, atime: tuple[int, int], mtime: tuple[int, int],
 def birth_time(fd: int) -> int:
     """In nanoseconds; 0 where the filesystem keeps none."""
     answer = ctypes.create_string_buffer(256)
-    _checked(_statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, answer))
+    _checked(_libc.statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, answer))
     mask, seconds, nanoseconds = struct.unpack_from("=I76xqI", answer)
     return int(seconds * 10**9 + nanoseconds) if mask & _STATX_BTIME else 0
 
@@ -146,7 +134,7 @@ def filesystem_magic(fd: int) -> int:
 def _directory_records(fd: int, cookie: int, batch_bytes: int) -> Iterator[tuple[bytes, int, int]]:
     batch = ctypes.create_string_buffer(batch_bytes)
     os.lseek(fd, cookie, os.SEEK_SET)
-    while length := _checked(_getdents64(fd, batch, batch_bytes)):
+    while length := _checked(_libc.getdents64(fd, batch, batch_bytes)):
         data = batch.raw
         position = 0
         while position < length:

@@ -1,24 +1,9 @@
 """The mount table: which directories are one and the same by way of a bind mount."""
 
 import os
-from typing import NamedTuple
 
-from cowfs.locate import is_within, unescape_path
-
-
-class MountPoint(NamedTuple):
-    id: int
-    parent: int
-    device: bytes
-    root: str  # the directory of that filesystem which is mounted
-    path: str
-    is_writable: bool
-    type: str
-    source: bytes
-
-    @property
-    def device_number(self) -> int:
-        return os.makedev(*map(int, self.device.split(b":")))
+from cowfs.locate import MountPoint as MountPoint
+from cowfs.locate import is_within
 
 
 def table() -> list[MountPoint]:
@@ -27,24 +12,7 @@ def table() -> list[MountPoint]:
 
 
 def parse(mountinfo: bytes) -> list[MountPoint]:
-    found = []
-    for line in mountinfo.split(b"\n")[:-1]:
-        own, _, filesystem = line.partition(b" - ")
-        number, parent, device, root, path, options, *_ = own.split(b" ")
-        kind, source, *_ = filesystem.split(b" ")
-        found.append(
-            MountPoint(
-                int(number),
-                int(parent),
-                device,
-                unescape_path(root),
-                unescape_path(path),
-                options.startswith(b"rw"),
-                os.fsdecode(kind),
-                source,
-            )
-        )
-    return found
+    return [MountPoint(line) for line in mountinfo.split(b"\n")[:-1]]
 
 
 def mount_id(fd: int) -> int:

@@ -2,19 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Container, Iterator
-from typing import NamedTuple, TypedDict
-
-from cowfs.linux import libc
-from cowfs.linux.holders import other_processes
-from cowfs.linux.mounts import mount_id
-from cowfs.locate import is_within
-
-
-class Bypasser(TypedDict):
-    pid: int
-    command: str
-    cwd: str
+from collections.abc import Iterator
+from typing import NamedTuple
 
 
 class Process(NamedTuple):
@@ -22,6 +11,34 @@ class Process(NamedTuple):
     parent: int
     group: int
     uid: int
+
+
+def read(path: str) -> bytes:
+    """The contents of a file in /proc. Empty if its process has exited, or we may not read it."""
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def link_target(link: str) -> str:
+    """The text of a symlink in /proc. Empty if its process has exited, or we may not read it."""
+    try:
+        return os.readlink(link)
+    except OSError:
+        return ""
+
+
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def descriptors(pid: int) -> Iterator[tuple[str, str]]:
+    """The number of each descriptor that the process has open, and the text of its link in /proc."""
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            yield fd, link_target(f"/proc/{pid}/fd/{fd}")
 
 
 def describe(thread: int) -> Process | None:
@@ -77,69 +94,6 @@ def command(pid: int) -> str:
             return os.fsdecode(name.read().strip())
     except OSError:
         return ""
-
-
-def _all_pids() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdigit() and int(name) != os.getpid()]
-
-
-def holder_of(path: str) -> int:
-    """The newest process that maps `path`, or failing that holds it open; 0 if there is none."""
-    pids = sorted(other_processes(), reverse=True)
-    for folder in ("map_files", "fd"):
-        for pid in pids:
-            with contextlib.suppress(OSError):
-                links = os.listdir(f"/proc/{pid}/{folder}")
-                if any(_target(f"/proc/{pid}/{folder}/{link}") == path for link in links):
-                    return pid
-    return 0
-
-
-def _target(link: str) -> str:
-    try:
-        return os.readlink(link)
-    except OSError:
-        return ""
-
-
-def any_uses(top: str, device: int, apart_from: Container[int] = ()) -> bool:
-    """Whether a process that we may see stands, or has a file open, in the mount of that device at `top`."""
-    for pid in (pid for pid in _all_pids() if pid not in apart_from):
-        with contextlib.suppress(OSError):
-            links = [f"/proc/{pid}/cwd", *(f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd"))]
-            if any(is_within(_target(link), top) and _device_behind(link) == device for link in links):
-                return True
-    return False
-
-
-def _device_behind(link: str) -> int:
-    fd = os.open(link, os.O_PATH)
-    try:
-        return libc.device_of(fd)
-    finally:
-        os.close(fd)
-
-
-def standing_underneath(pid: int, workspace: str, real_root: int) -> Bypasser | None:
-    """A process whose directory predates the mount: its path looks right, but it is on the covered mount."""
-    cwd = _target(f"/proc/{pid}/cwd")
-    if not cwd or not is_within(cwd, workspace):
-        return None
-    try:
-        # O_PATH sends no request, so this cannot hang on a FUSE mount.
-        fd = os.open(f"/proc/{pid}/cwd", os.O_PATH)
-        try:
-            if mount_id(fd) != mount_id(real_root):
-                return None
-        finally:
-            os.close(fd)
-        return {"pid": pid, "command": command(pid), "cwd": cwd}
-    except OSError:
-        return None
-
-
-def all_standing_underneath(workspace: str, real_root: int) -> list[Bypasser]:
-    return [found for pid in _all_pids() if (found := standing_underneath(pid, workspace, real_root))]
 
 
 def boot_id() -> str:

@@ -6,8 +6,9 @@ import os
 import subprocess
 
 from cowfs.errors import CowfsError
-from cowfs.linux import binds, libc, processes, served_user
+from cowfs.linux import binds, libc, served_user
 from cowfs.linux.mounts import MountPoint
+from cowfs.linux.open_files import holders
 from cowfs.locate import find_mount, is_within
 
 _MNT_EXPIRE = 4
@@ -34,7 +35,7 @@ def _is_in_use(mount: MountPoint) -> bool:
     try:
         libc.umount(mount.path, _MNT_EXPIRE)
     except PermissionError:
-        return processes.any_uses(mount.path, mount.device_number)
+        return holders.any_uses(mount.path, mount.device_number)
     except OSError as error:
         if error.errno != errno.EAGAIN:
             return error.errno == errno.EBUSY

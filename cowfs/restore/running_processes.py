@@ -6,7 +6,7 @@ from cowfs.capture.turns.background import Ancestor, ancestors, command_times, s
 from cowfs.history import refs
 from cowfs.history.refs import Work
 from cowfs.linux import pids, processes
-from cowfs.linux.holders import other_processes
+from cowfs.linux.open_files.holders import other_processes
 from cowfs.protocol import api
 from cowfs.review.masking import masked_at_once
 from cowfs.store.records import Step, Turn

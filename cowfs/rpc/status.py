@@ -4,7 +4,7 @@ import dataclasses
 import os
 
 import cowfs
-from cowfs.linux import processes, underneath
+from cowfs.linux.open_files import underneath
 from cowfs.protocol import api, params
 from cowfs.restore import interrupted
 from cowfs.review import describe
@@ -66,7 +66,7 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
             for name, value in dataclasses.asdict(workspace.settings).items()
             if not (peer.is_guest and name == "on_restore")
         },
-        "bypassers": processes.all_standing_underneath(workspace.path, workspace.recorder.tree.root.fd)
+        "bypassers": underneath.bypassers(workspace.path, workspace.recorder.tree.root.fd)
         if looks_underneath
         else [],
         "obstacles": _obstacles(workspace) if looks_underneath else [],

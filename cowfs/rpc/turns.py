@@ -12,6 +12,7 @@ from cowfs.capture.turns.sessions import GuestScope, Run
 from cowfs.errors import CowfsError
 from cowfs.history import refs
 from cowfs.linux import processes
+from cowfs.linux.open_files import underneath
 from cowfs.locate import is_within
 from cowfs.protocol import api, params
 from cowfs.review import describe
@@ -365,7 +366,7 @@ def checkpoint(workspace: Workspace, peer: Peer, given: params.Checkpoint) -> ap
 
 def whoami(workspace: Workspace, peer: Peer, given: params.Whoami) -> api.Whoami:
     pid = given.pid or peer.pid
-    bypasses = processes.standing_underneath(pid, workspace.path, workspace.recorder.tree.root.fd) is not None
+    bypasses = underneath.bypasser(pid, workspace.path, workspace.recorder.tree.root.fd) is not None
     with workspace.lock:
         session = workspace.sessions.session_of(pid)
         turn = workspace.open_turns.marked.get(session or "")

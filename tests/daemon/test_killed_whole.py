@@ -16,13 +16,13 @@ from cowfs.locate import find_mount
 STALL = """
 import os, sys, time
 if "cowfs.daemon" in sys.orig_argv:
-    from cowfs.fs.cache.noop_filesystem import Charade
+    from cowfs.fs.cache.noop_filesystem import NoopFilesystem
     from cowfs.fs.passthrough import Passthrough
-    from cowfs.fs.mount import Mount
+    from cowfs.fs.mount import MountedFilesystem
 
     out, mounts = os.environ["STALL_DIRECTORY"], []
-    jobs = Mount.jobs
-    Mount.jobs = lambda self: mounts.append(self) or jobs(self)
+    jobs = MountedFilesystem.jobs
+    MountedFilesystem.jobs = lambda self: mounts.append(self) or jobs(self)
 
     def stall(owner, name, first=lambda *arguments: None):
         answer = getattr(owner, name)
@@ -35,7 +35,7 @@ if "cowfs.daemon" in sys.orig_argv:
         setattr(owner, name, stalling)
 
     stall(Passthrough, "statfs")
-    stall(Charade, "make")
+    stall(NoopFilesystem, "make")
     # The caller holds the directory's lock, which the invalidation then waits for.
     stall(Passthrough, "remove", lambda *_: mounts[0]._invalidator.soon({1: {b"d"}}))
 """

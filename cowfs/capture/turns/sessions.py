@@ -12,6 +12,7 @@ from cowfs.capture.turns.interrupts import Harness
 from cowfs.capture.turns.open_turns import OpenStep, OpenTurn, OpenTurns
 from cowfs.capture.turns.writers import Programs
 from cowfs.linux import processes
+from cowfs.linux.open_files import holders
 from cowfs.store.store import Store
 from cowfs.tree.nodes import Node, Tree
 
@@ -244,7 +245,9 @@ class Sessions:
                 pid for pid, claim in self.claims.items() if claim.sessions.keys() & self._open_turns.marked
             ]
             fallback = busy[-1] if busy and not self.plain_turn(0) else 0
-            raise Deferred(lambda: self._mappers.setdefault(node.id, processes.holder_of(path) or fallback))
+            raise Deferred(
+                lambda: self._mappers.setdefault(node.id, holders.newest_user_of(path) or fallback)
+            )
         return self._mappers[node.id]
 
     def _narrow(self, thread: int, owner: Owner) -> tuple[str, ...]:

@@ -108,7 +108,7 @@ class Watcher:
         self._tree.on_drop = self._unwatch
         self.watch(self._tree.root)
 
-    def patrol(self) -> None:
+    def keep_scanning(self) -> None:
         """Keeps the patrol going for a little while. With no sign of life, the watcher sets no timer."""
         self._patrol_until = time.monotonic() + _PATROL_SECONDS
         self._wake()
@@ -131,7 +131,7 @@ class Watcher:
         if self._alarm in ready:
             os.read(self._alarm, _READ_BYTES)
         if self._fd in ready:
-            self.patrol()
+            self.keep_scanning()
         return bool(ready)
 
     def watch(self, node: Node) -> None:
@@ -144,7 +144,7 @@ class Watcher:
                 self.why_gaps = "the inotify watch limit is reached (raise fs.inotify.max_user_watches)"
         if node.watch > 0:
             self._watched[node.watch] = node
-            self.patrol()
+            self.keep_scanning()
         else:
             self._unwatched.add(node)
             self.has_gaps = True

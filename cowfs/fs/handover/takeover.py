@@ -19,20 +19,20 @@ from cowfs.linux.threads import inside_the_mount
 from cowfs.tree.nodes import UNCOUNTED
 
 
-class Inheritance(NamedTuple):
+class InheritedMount(NamedTuple):
     device: int  # the mount's
-    descriptors: Mapping[str, int]  # those that `Mount.bequest` gave
+    descriptors: Mapping[str, int]  # those that `Mount.handover_descriptors` gave
     requests: dict[int, int]  # copies of those that had to wait, each with the top of its connection
     files: list[int]  # any of these may be all that is left of a deleted file
     in_the_mount: list[int]  # closing one may wait for the mount to be served
     stuck_threads: Collection[int]
 
 
-def sort_out(
+def classify_descriptors(
     device: int, descriptors: Mapping[str, int], others: Mapping[int, str], stuck_threads: Collection[int]
-) -> Inheritance:
+) -> InheritedMount:
     """`others` is what each further descriptor of the last daemon leads to."""
-    found = Inheritance(device, descriptors, {}, [], [], stuck_threads)
+    found = InheritedMount(device, descriptors, {}, [], [], stuck_threads)
     devices = {device, *(annex.device for annex in extra_mounts.inherited(descriptors))}
     for fd, target in others.items():
         if top := unanswered.top_of_copy(target):
@@ -45,7 +45,11 @@ def sort_out(
 
 class Takeover:
     def __init__(
-        self, recorder: Recorder, watcher: Watcher, doors: Mapping[Accelerator, int], inherited: Inheritance
+        self,
+        recorder: Recorder,
+        watcher: Watcher,
+        doors: Mapping[Accelerator, int],
+        inherited: InheritedMount,
     ) -> None:
         """Does all that must be done before a new request is read. `doors` has the buffer of each."""
         self._recorder = recorder

@@ -4,7 +4,7 @@ import contextlib
 from stat import S_IFREG
 
 from cowfs.capture.recorder import Recorder
-from cowfs.linux.open_inodes import open_inodes
+from cowfs.linux.open_files.holders import open_inodes
 from cowfs.tree.nodes import PATH, READ
 
 

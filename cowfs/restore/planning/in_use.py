@@ -12,7 +12,7 @@ from stat import S_IFLNK, S_IFREG, S_IRUSR
 from cowfs.history.live import LiveEntry
 from cowfs.history.reader import Reader
 from cowfs.history.versions import Version
-from cowfs.linux import holders, probes
+from cowfs.linux.open_files import holders, probes
 from cowfs.restore.plan import Action, Draft, Folder
 from cowfs.restore.problems import Code, Problem
 from cowfs.store.chunks import Unavailable
@@ -27,8 +27,8 @@ _SCRIPT_SUFFIXES = (b".sh", b".bash", b".zsh")
 _HARD_LINK_KEPT = "it is in use, so it was replaced, and its hard link outside the workspace keeps the change"
 
 
-def file_of(entry: LiveEntry) -> holders.File:
-    return holders.File(entry.name, entry.info.st_dev, entry.info.st_ino, entry.node.id)
+def file_of(entry: LiveEntry) -> holders.FileIdentity:
+    return holders.FileIdentity(entry.name, entry.info.st_dev, entry.info.st_ino, entry.node.id)
 
 
 class FileUsers:

@@ -7,7 +7,7 @@ from cowfs import units
 from cowfs.history.live import LiveEntry
 from cowfs.history.unit_locations import ChangeSite
 from cowfs.history.versions import Version
-from cowfs.linux import holders
+from cowfs.linux.open_files import holders
 from cowfs.restore.units.unit import PlanContext
 from cowfs.store.chunks import Unavailable
 from cowfs.store.records import meta_of
@@ -25,7 +25,7 @@ def servers_of(bench: PlanContext, kind: units.Kind, site: ChangeSite, main: byt
     written = markers.entry(kind.pid_file or main) if kind.pid_file or main else None
     owner = (written.info if written else directory).st_uid
     recorded_pid = _pid_in(bench, written) if kind.pid_file else None
-    place = holders.File(b"", directory.st_dev, directory.st_ino, home.node.id)
+    place = holders.FileIdentity(b"", directory.st_dev, directory.st_ino, home.node.id)
     for pid in open_files.processes:
         is_server = holders.command_of(pid) in kind.servers
         # The last of a process's pids is the one in its own namespace, which is what it would have written.
@@ -35,7 +35,7 @@ def servers_of(bench: PlanContext, kind: units.Kind, site: ChangeSite, main: byt
         # A container's server is often pid 1, and so is the first process of every other namespace.
         if not is_server and not (is_recorded and recorded_pid != 1):
             continue
-        stands_there = open_files.stands_in(pid, place)
+        stands_there = open_files.has_current_directory(pid, place)
         if stands_there is None and is_server and (is_recorded or not kind.pid_file):
             # Another user's working directory is hidden, so go by who owns what the server wrote.
             stands_there = owner in holders.status_numbers(pid, b"Uid")

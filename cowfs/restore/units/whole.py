@@ -14,7 +14,7 @@ from cowfs.history.live import LiveEntry
 from cowfs.history.net_changes import Delta
 from cowfs.history.unit_locations import ChangeSite
 from cowfs.history.versions import Version, links_up, same_attributes
-from cowfs.linux import holders
+from cowfs.linux.open_files import holders
 from cowfs.restore.plan import Action, Draft
 from cowfs.restore.planning.in_use import file_of
 from cowfs.restore.problems import Code, Problem
@@ -220,7 +220,7 @@ class Whole(Unit):
         if not self.kind.survives_replacement:
             # A server goes on writing to files that were deleted under it, and would never see them return.
             gone = (delta.old for delta in self.deltas if delta.old and delta.old.version.kind == S_IFREG)
-            files += [holders.File(old.place[1], 0, *[old.version.meta.ino] * 2) for old in gone]
+            files += [holders.FileIdentity(old.place[1], 0, *[old.version.meta.ino] * 2) for old in gone]
         for file in files:
             pids |= users.open_files.having_open(file)
         for part in self.parts:

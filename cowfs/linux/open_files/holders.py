@@ -8,50 +8,38 @@ import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from cowfs.linux import libc
+from cowfs.linux import libc, processes
 from cowfs.linux.deadline import within
+from cowfs.locate import is_within
 
 UNKNOWN = 0  # in place of a pid, where the kernel does not say who holds a lock
 # A process that only waits for a lock has `->` after the number of its line.
 _LOCK = re.compile(rb"^\d+: (?:POSIX|OFDLCK|FLOCK) +\w+ +\w+ +(-?\d+) (\w+):(\w+):(\d+)", re.MULTILINE)
+_MAPPING = re.compile(rb"^\S+ \S+ \S+ (\w+):(\w+) (\d+) ", re.MULTILINE)
 _FLAGS = re.compile(rb"^flags:\t(\d+)", re.MULTILINE)
 _INITIAL_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO
 _SECONDS_FOR_MAPS = 5
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read()
-    except OSError:
-        return b""
-
-
-def _target(pid: int, fd: int | str) -> bytes:
-    try:
-        return os.readlink(f"/proc/{pid}/fd/{fd}".encode())
-    except OSError:
-        return b""
 
 
 def other_processes() -> list[int]:
     """The guardian shares our table of descriptors, so a pipe that is made now shows in it too."""
     reading, writing = os.pipe()
     try:
-        ours = os.readlink(b"/proc/self/fd/%d" % reading)
-        pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-        return [pid for pid in pids if _target(pid, reading) != ours]
+        ours = os.readlink(f"/proc/self/fd/{reading}")
+        return [
+            pid for pid in processes.all_pids() if processes.link_target(f"/proc/{pid}/fd/{reading}") != ours
+        ]
     finally:
         os.close(reading)
         os.close(writing)
 
 
 def command_of(pid: int) -> str:
-    return os.fsdecode(_read(f"/proc/{pid}/comm").strip()) or "a process"
+    return processes.command(pid) or "a process"
 
 
 def describe(pids: Iterable[int]) -> str:
@@ -67,11 +55,11 @@ def sees_every_process() -> bool:
 
 def status_numbers(pid: int, field: bytes) -> list[int]:
     """A line of /proc/PID/status, which is readable by all. Empty once the process has gone."""
-    line = _read(f"/proc/{pid}/status").partition(b"\n" + field + b":")[2].partition(b"\n")[0]
+    line = processes.read(f"/proc/{pid}/status").partition(b"\n" + field + b":")[2].partition(b"\n")[0]
     return [int(number) for number in line.split()]
 
 
-class File(NamedTuple):
+class FileIdentity(NamedTuple):
     """A file has one device and inode number on the disk, and others when it is reached through a mount."""
 
     name: bytes
@@ -87,7 +75,7 @@ class _Descriptor(NamedTuple):
 
     @property
     def info(self) -> bytes:
-        return _read(f"/proc/{self.pid}/fdinfo/{self.number}")
+        return processes.read(f"/proc/{self.pid}/fdinfo/{self.number}")
 
     @property
     def holds_a_lock(self) -> bool:
@@ -98,7 +86,7 @@ class _Descriptor(NamedTuple):
         flags = _FLAGS.search(self.info)
         return flags is not None and int(flags[1], 8) & (os.O_ACCMODE | os.O_APPEND) == os.O_RDWR
 
-    def leads_to(self, file: File) -> bool:
+    def leads_to(self, file: FileIdentity) -> bool:
         info = self.info
         # Before Linux 5.14 fdinfo does not give the inode, and the name alone must do.
         return any(b"\nino:\t%d\n" % inode in info for inode in (file.inode, file.mounted_inode)) or (
@@ -120,17 +108,17 @@ class OpenFiles:
     def processes(self) -> list[int]:
         return other_processes()
 
-    def _is(self, file: File, device: int, inode: int) -> bool:
+    def _is(self, file: FileIdentity, device: int, inode: int) -> bool:
         return (device, inode) == (file.device, file.inode) or (
             inode == file.mounted_inode and self._is_mount(device)
         )
 
     def _descriptors_of(self, pid: int) -> list[_Descriptor]:
         if pid not in self._descriptors:
-            found = self._descriptors[pid] = []
-            with contextlib.suppress(OSError):
-                for fd in os.listdir(f"/proc/{pid}/fd"):
-                    found.append(_Descriptor(pid, fd, _target(pid, fd).removesuffix(b" (deleted)")))
+            self._descriptors[pid] = [
+                _Descriptor(pid, fd, os.fsencode(target.removesuffix(" (deleted)")))
+                for fd, target in processes.descriptors(pid)
+            ]
         return self._descriptors[pid]
 
     def _by_name(self, pids: Iterable[int]) -> _ByName:
@@ -148,7 +136,7 @@ class OpenFiles:
     def _locks(self) -> dict[int, list[tuple[int, int]]]:
         """By inode number: the device, and the process that took the lock, which is -1 for an OFD lock."""
         found = defaultdict(list)
-        for pid, major, minor, inode in _LOCK.findall(_read("/proc/locks")):
+        for pid, major, minor, inode in _LOCK.findall(processes.read("/proc/locks")):
             found[int(inode)].append((os.makedev(int(major, 16), int(minor, 16)), int(pid)))
         return found
 
@@ -161,7 +149,7 @@ class OpenFiles:
         pids = {pid for locks in self._locks.values() for _, pid in locks if pid > 0}
         return self._by_name(pids - {os.getpid()})
 
-    def locking(self, file: File) -> set[int]:
+    def locking(self, file: FileIdentity) -> set[int]:
         """Those that lock the file, or that lock one beside or above it and have it open to edit.
 
         A program with several data files usually locks only one file, which stands for all of them.
@@ -187,27 +175,22 @@ class OpenFiles:
             for other in self._descriptors_of(descriptor.pid)
         )
 
-    def having_open(self, file: File) -> set[int]:
+    def having_open(self, file: FileIdentity) -> set[int]:
         """The file may have been deleted."""
         return {each.pid for each in self._all_descriptors.get(file.name, ()) if each.leads_to(file)}
 
-    def stands_in(self, pid: int, directory: File) -> bool | None:
+    def has_current_directory(self, pid: int, directory: FileIdentity) -> bool | None:
         """None where we may not look."""
         try:
-            fd = os.open(f"/proc/{pid}/cwd", os.O_PATH)
+            return self._is(directory, *_file_behind(f"/proc/{pid}/cwd"))
         except OSError as error:
             return None if isinstance(error, PermissionError) else False
-        try:
-            return self._is(directory, *libc.device_and_inode_of(fd))
-        finally:
-            os.close(fd)
 
     @cached_property
     def _maps(self) -> list[bytes] | None:
-        # Reading `maps` waits while that process is in a munmap, which may itself wait for this restore.
-        return within(_SECONDS_FOR_MAPS, lambda: [_read(f"/proc/{pid}/maps") for pid in self.processes])
+        return _read_maps(self.processes)
 
-    def may_be_mapped(self, file: File) -> bool:
+    def may_be_mapped(self, file: FileIdentity) -> bool:
         """As a running program and its libraries are. It is slow: ask only where nothing else will do."""
         mapping = re.compile(rb" (\w+):(\w+) (%d|%d) " % (file.inode, file.mounted_inode))
         return self._maps is None or any(
@@ -215,3 +198,60 @@ class OpenFiles:
             for maps in self._maps
             for major, minor, inode in mapping.findall(maps)
         )
+
+
+def _read_maps(pids: list[int]) -> list[bytes] | None:
+    """None on a timeout. The read waits while that process is in munmap, which may wait for our mount."""
+    return within(_SECONDS_FOR_MAPS, lambda: [processes.read(f"/proc/{pid}/maps") for pid in pids])
+
+
+def _file_behind(link: str) -> tuple[int, int]:
+    """The device and inode number that a link in /proc leads to. O_PATH sends a FUSE mount no request."""
+    fd = os.open(link, os.O_PATH)
+    try:
+        return libc.device_and_inode_of(fd)
+    finally:
+        os.close(fd)
+
+
+def open_inodes(is_ours: Callable[[int], bool]) -> set[int]:
+    """The inode numbers that other processes have open or mapped, on the devices that `is_ours` accepts."""
+    pids = other_processes()
+    mapped = {
+        (os.makedev(int(major, 16), int(minor, 16)), int(inode))
+        for maps in _read_maps(pids) or ()
+        for major, minor, inode in set(_MAPPING.findall(maps))
+    }
+    return {inode for device, inode in (*mapped, *_opened(pids)) if is_ours(device)}
+
+
+def _opened(pids: list[int]) -> Iterator[tuple[int, int]]:
+    for pid in pids:
+        for fd, _ in processes.descriptors(pid):
+            with contextlib.suppress(OSError):
+                yield _file_behind(f"/proc/{pid}/fd/{fd}")
+
+
+def newest_user_of(path: str) -> int:
+    """The newest process that maps `path`, or failing that holds it open; 0 if there is none."""
+    pids = sorted(other_processes(), reverse=True)
+    for folder in ("map_files", "fd"):
+        for pid in pids:
+            with contextlib.suppress(OSError):
+                links = os.listdir(f"/proc/{pid}/{folder}")
+                if any(processes.link_target(f"/proc/{pid}/{folder}/{link}") == path for link in links):
+                    return pid
+    return 0
+
+
+def any_uses(top: str, device: int, apart_from: Container[int] = ()) -> bool:
+    """Whether another process has an open file or its current directory in that device's mount at `top`."""
+    for pid in (pid for pid in processes.all_pids() if pid != os.getpid() and pid not in apart_from):
+        with contextlib.suppress(OSError):
+            links = [f"/proc/{pid}/cwd", *(f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd"))]
+            if any(
+                is_within(processes.link_target(link), top) and _file_behind(link)[0] == device
+                for link in links
+            ):
+                return True
+    return False

@@ -9,10 +9,10 @@ import os
 import struct
 from collections.abc import Callable, Iterable, Sequence
 
-from cowfs.linux import libc, served_user
-from cowfs.linux.holders import sees_every_process
+from cowfs.linux import libc, mounts, served_user
 from cowfs.linux.isolated import IsolatedThreads
 from cowfs.linux.leases import can_lease
+from cowfs.linux.open_files.holders import sees_every_process
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
@@ -59,10 +59,7 @@ def may_have_unseen_users(device: int) -> bool:
     """Whether that mount propagates out of our container, to processes that /proc/locks leaves out."""
     if sees_every_process():
         return False
-    wanted = b"%d:%d" % (os.major(device), os.minor(device))
-    with open("/proc/self/mountinfo", "rb") as table:
-        rows = [line.partition(b" - ")[0].split(b" ") for line in table]
-    return any(row[2] == wanted and field.startswith(b"shared:") for row in rows for field in row[6:])
+    return any(each.device_number == device and each.is_shared for each in mounts.table())
 
 
 def _is_locked(fd: int) -> bool:

@@ -6,10 +6,11 @@ import re
 import socket
 import struct
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypedDict
 
-from cowfs.linux.holders import other_processes
+from cowfs.linux import processes
+from cowfs.linux.mounts import mount_id
+from cowfs.linux.open_files.holders import other_processes
 from cowfs.locate import is_within
 
 _LOCK = re.compile(rb"(POSIX|OFDLCK|FLOCK) +\w+ +\w+ +(-?\d+) (\w+):(\w+):(\d+)")
@@ -23,11 +24,11 @@ _EVERY_STATE = 0xFFFFFFFF
 _SHOW_NAME_AND_FILE = 0x3
 _NAME, _FILE = 0, 1
 
-Kind = Literal["record_lock", "flock", "socket"]
+HeldKind = Literal["record_lock", "flock", "socket"]
 
 
-class Holder(NamedTuple):
-    kind: Kind
+class UnderneathHolder(NamedTuple):
+    kind: HeldKind
     path: str  # relative to the workspace
     pid: int
     command: str
@@ -39,42 +40,59 @@ class _Bound(NamedTuple):
     inode: int  # only its low 32 bits
 
 
-def holders(workspace: str, real_root: int, mount_device: int) -> list[Holder]:
+class Bypasser(TypedDict):
+    """A process that entered the workspace before it was mounted, so that its writes are not recorded."""
+
+    pid: int
+    command: str
+    cwd: str
+
+
+def bypasser(pid: int, workspace: str, real_root: int) -> Bypasser | None:
+    """Describes the process if its current directory has a workspace path but lies underneath the mount."""
+    cwd = processes.link_target(f"/proc/{pid}/cwd")
+    if not cwd or not is_within(cwd, workspace):
+        return None
+    try:
+        # O_PATH sends no request, so this cannot hang on a FUSE mount.
+        fd = os.open(f"/proc/{pid}/cwd", os.O_PATH)
+        try:
+            if mount_id(fd) != mount_id(real_root):
+                return None
+        finally:
+            os.close(fd)
+        return {"pid": pid, "command": processes.command(pid), "cwd": cwd}
+    except OSError:
+        return None
+
+
+def bypassers(workspace: str, real_root: int) -> list[Bypasser]:
+    others = (pid for pid in processes.all_pids() if pid != os.getpid())
+    return [found for pid in others if (found := bypasser(pid, workspace, real_root))]
+
+
+def holders(workspace: str, real_root: int, mount_device: int) -> list[UnderneathHolder]:
     """Among the processes whose descriptors this one may see. Of those that share one, the first is named."""
-    lockers = {int(lock[2]) for lock in _LOCK.finditer(_read("/proc/locks"))}
+    lockers = {int(lock[2]) for lock in _LOCK.finditer(processes.read("/proc/locks"))}
     sockets = {link: bound for link, bound in _bound_sockets() if bound.device != mount_device}
-    found: dict[tuple[Kind, str], Holder] = {}
+    found: dict[tuple[HeldKind, str], UnderneathHolder] = {}
 
-    def note(kind: Kind, pid: int, path: str, inode: int) -> None:
+    def note(kind: HeldKind, pid: int, path: str, inode: int) -> None:
         if (place := _place(real_root, path, inode)) and (kind, place) not in found:
-            found[kind, place] = Holder(kind, place, pid, os.fsdecode(_read(f"/proc/{pid}/comm").strip()))
+            found[kind, place] = UnderneathHolder(kind, place, pid, processes.command(pid))
 
-    for pid, fd, link in _descriptors():
+    descriptors = ((pid, *each) for pid in sorted(other_processes()) for each in processes.descriptors(pid))
+    for pid, fd, link in descriptors:
         if bound := sockets.get(link):
             with contextlib.suppress(OSError):
                 path = os.path.normpath(os.path.join(os.readlink(f"/proc/{pid}/cwd"), bound.name))
                 note("socket", pid, path, bound.inode)
         # /proc/locks gives no pid for an OFD lock, and hides a `flock` whose taker has exited.
         elif is_within(link, workspace) or (pid in lockers and link.startswith("/")):
-            for kind, _, major, minor, inode in _LOCK.findall(_read(f"/proc/{pid}/fdinfo/{fd}")):
+            for kind, _, major, minor, inode in _LOCK.findall(processes.read(f"/proc/{pid}/fdinfo/{fd}")):
                 if os.makedev(int(major, 16), int(minor, 16)) != mount_device:
                     note("flock" if kind == b"FLOCK" else "record_lock", pid, link, int(inode))
     return sorted(found.values())
-
-
-def _read(path: str) -> bytes:
-    try:
-        return Path(path).read_bytes()
-    except OSError:
-        return b""
-
-
-def _descriptors() -> Iterator[tuple[int, str, str]]:
-    for pid in sorted(other_processes()):
-        with contextlib.suppress(OSError):
-            for fd in os.listdir(f"/proc/{pid}/fd"):
-                with contextlib.suppress(OSError):
-                    yield pid, fd, os.readlink(f"/proc/{pid}/fd/{fd}")
 
 
 def _place(real_root: int, path: str, inode: int) -> str | None:

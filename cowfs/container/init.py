@@ -1,18 +1,14 @@
-"""The duties of a first process: pass on signals and the terminal, reap orphans, leave nothing running."""
+"""What a container's first process must do: forward signals, pass on the terminal and reap orphans."""
 
 import contextlib
 import os
 import signal
 import stat
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import NoReturn
 
-from cowfs.container import kernel
+from cowfs.linux import pids, reaper
 
-OWN_FAILURE, CANNOT_EXECUTE, NOT_FOUND = 125, 126, 127
 _STOPPING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _FORWARDED = {
     *_STOPPING,
@@ -23,7 +19,10 @@ _GRACE_SECONDS = 2  # well inside the ten that `docker stop` allows
 
 
 class Init:
-    """Make it early: the kernel drops a signal sent to PID 1 while it has no handler."""
+    """Runs the command beside the daemon.
+
+    Create it early: PID 1 gets no signal that it has no handler for.
+    """
 
     def __init__(self) -> None:
         self._command: int | None = None
@@ -32,7 +31,7 @@ class Init:
         for number in _FORWARDED:
             signal.signal(number, self._forward)
         # Orphans come here even where this is not PID 1, as under `docker run --init`.
-        kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
+        reaper.adopt_orphans()
 
     def _forward(self, number: int, _: object) -> None:
         if self._command:
@@ -44,40 +43,35 @@ class Init:
     def run(
         self, command: Sequence[str], environment: Mapping[str, str], prepare: Callable[[], None], daemon: int
     ) -> int | None:
-        """The command's exit status, or None if `daemon` ended first and no other carried on."""
+        """The command's exit status, or None if `daemon` ended first and had no successor."""
         signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
         if self._stop_requested:
             return 128 + self._stop_requested
         with _foreground() as terminal:
-            if (child := os.fork()) == 0:
-                _execute(command, environment, prepare, terminal)
-            self._command = child
+            self._command = child = _start(command, environment, prepare, terminal)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _FORWARDED)
             try:
                 return self._wait(child, daemon)
             finally:
                 self._command = None
-                _end_children(sparing=daemon)
+                reaper.end_children(daemon, _GRACE_SECONDS)
 
     def _wait(self, command: int, daemon: int) -> int | None:
-        while True:
-            event = os.waitid(os.P_ALL, 0, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
-            assert event is not None
-            if event.si_code == os.CLD_STOPPED:
-                os.waitid(os.P_PID, event.si_pid, os.WSTOPPED | os.WNOHANG)
-                if event.si_pid == command and event.si_status == signal.SIGTSTP:
+        for event in reaper.events():
+            if not event.has_exited:
+                is_suspended = os.WIFSTOPPED(event.status) and os.WSTOPSIG(event.status) == signal.SIGTSTP
+                if event.pid == command and is_suspended:
                     os.killpg(os.getpgid(command), signal.SIGCONT)  # There is no shell to type `fg` in.
-            elif os.getsid(event.si_pid) == daemon:
-                self._daemon_status = os.waitstatus_to_exitcode(os.waitpid(event.si_pid, 0)[1])
+            elif event.pid == command:
+                return event.shell_status
+            elif event.session == daemon:
+                self._daemon_status = os.waitstatus_to_exitcode(event.status)
                 if not _daemons(daemon):
-                    return None
-            else:
-                os.waitpid(event.si_pid, 0)
-                if event.si_pid == command:
-                    return event.si_status + (0 if event.si_code == os.CLD_EXITED else 128)
+                    break
+        return None
 
     def stop(self, daemon: int) -> int:
-        """Has `daemon`, or whichever carries on from it, unmount. Returns the last one's exit status."""
+        """Tells `daemon` or its successor to unmount. Returns the exit status of the last daemon."""
         while left := _daemons(daemon):
             for pid in left:
                 os.kill(pid, signal.SIGTERM)
@@ -86,31 +80,34 @@ class Init:
         return self._daemon_status
 
 
-def _execute(
-    command: Sequence[str], environment: Mapping[str, str], prepare: Callable[[], None], terminal: int | None
-) -> NoReturn:
-    status, doing = OWN_FAILURE, "confine"
-    try:
-        # In a group of its own, Ctrl-C reaches the command and not the daemon.
+def _start(
+    command: Sequence[str], environment: Mapping[str, str], confine: Callable[[], None], terminal: int | None
+) -> int:
+    def prepare() -> None:
+        # In a process group of its own, Ctrl-C reaches the command and not the daemon.
         os.setpgid(0, 0)
         if terminal is not None:
             _take_terminal(terminal)
-        prepare()
+        confine()
         # An inherited descriptor could lead underneath the mount.
         os.closerange(3, 2**31 - 1)
         for number in (*_FORWARDED, signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        status, doing = CANNOT_EXECUTE, "run"
-        os.execvpe(command[0], list(command), environment)
-    except (OSError, ValueError) as error:
-        if doing == "run" and not _exists(command[0], environment):
-            status, cause = NOT_FOUND, "no such command"
-        else:
-            cause = str(error)
-        print(f"error: cannot {doing} {command[0]!r}: {cause}", file=sys.stderr, flush=True)
-    finally:
-        os._exit(status)
+
+    def execute() -> None:
+        try:
+            os.execvpe(command[0], list(command), environment)
+        except (OSError, ValueError) as error:
+            if _exists(command[0], environment):
+                raise OSError(str(error)) from None  # ENOENT here means that its interpreter is missing.
+            raise FileNotFoundError("no such command") from None
+
+    def report(error: Exception, status: int) -> None:
+        action = "confine" if status == reaper.SETUP_FAILED else "run"
+        print(f"error: cannot {action} {command[0]!r}: {error}", file=sys.stderr, flush=True)
+
+    return reaper.start(prepare, execute, report)
 
 
 def _exists(program: str, environment: Mapping[str, str]) -> bool:
@@ -127,7 +124,7 @@ def _take_terminal(descriptor: int) -> None:
 
 @contextlib.contextmanager
 def _foreground() -> Iterator[int | None]:
-    """The terminal, if this process has it to give. It is taken back afterwards."""
+    """Yields the terminal if this process is in the foreground, and takes it back afterwards."""
     terminal = None
     for descriptor in (2, 1, 0):
         with contextlib.suppress(OSError):
@@ -144,41 +141,16 @@ def _foreground() -> Iterator[int | None]:
 @contextlib.contextmanager
 def standard_streams_owned_by(uid: int) -> Iterator[None]:
     """Opening /dev/stdout checks the owner of the pipe or terminal, which the engine made for root."""
-    with contextlib.ExitStack() as lent:
+    with contextlib.ExitStack() as undo:
         for descriptor in (0, 1, 2):
             with contextlib.suppress(OSError):
                 info = os.fstat(descriptor)
                 if stat.S_ISFIFO(info.st_mode) or os.isatty(descriptor):
                     os.fchown(descriptor, uid, -1)
-                    lent.callback(os.fchown, descriptor, info.st_uid, -1)
+                    undo.callback(os.fchown, descriptor, info.st_uid, -1)
         yield
 
 
-def _children() -> Iterator[int]:
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError):
-            if int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                yield int(pid)
-
-
 def _daemons(first: int) -> list[int]:
-    """A dead daemon's guardian becomes our child, and then the next daemon. All share one session."""
-    return [pid for pid in _children() if os.getsid(pid) == first]
-
-
-def _end_children(sparing: int) -> None:
-    """A child's pid cannot be reused before it is reaped, and its own children come here as it ends."""
-    asked: set[int] = set()
-    started = time.monotonic()
-    while (
-        left := {pid for pid in _children() if os.getsid(pid) != sparing}
-    ) and time.monotonic() - started < 2 * _GRACE_SECONDS:
-        for pid in left:
-            if os.waitpid(pid, os.WNOHANG)[0]:
-                asked.discard(pid)
-            elif time.monotonic() - started > _GRACE_SECONDS:
-                os.kill(pid, signal.SIGKILL)
-            elif pid not in asked:
-                os.kill(pid, signal.SIGTERM)
-                asked.add(pid)
-        time.sleep(0.01)
+    """The children in the first daemon's session, which also holds its guardian and every successor."""
+    return [pid for pid in pids.children(os.getpid()) if os.getsid(pid) == first]

@@ -14,7 +14,7 @@ from cowfs.errors import CowfsError
 from cowfs.locate import current_directory
 from cowfs.protocol import api, past_results
 from cowfs.protocol.connection import Connection, connect
-from cowfs.protocol.version import fill_in, older_daemon
+from cowfs.protocol.version import require_same_version
 from cowfs.text import times
 
 Ref = int | str
@@ -62,13 +62,6 @@ class RestoreOptions(Page, total=False):
     agent: str
 
 
-def _may_be_in_a_worktree(directory: str) -> bool:
-    """Only then is the daemon told the directory, as one from before an upgrade refuses that parameter."""
-    if os.path.isdir(f"{directory}/.git/worktrees") or os.path.isfile(f"{directory}/.git"):
-        return True
-    return directory != "/" and _may_be_in_a_worktree(os.path.dirname(directory))
-
-
 def join_diff(pages: Iterator[api.Diff]) -> api.Diff:
     every = list(pages)
     return {
@@ -101,7 +94,8 @@ class Client:
         )
         # Shows the person which originals are about to expire. They are kept until that has been done.
         self.on_expiry_notice: Callable[[str], None] | None = None
-        self.on_older_daemon: Callable[[CowfsError], None] | None = None  # told before the first call
+        # Only the first daemon is checked: a turn that is open during an upgrade must still be ended.
+        self._has_checked_version = False
         self._timeout = timeout
         self._connection: Connection | None = None
         self._one_call_at_a_time = threading.Lock()
@@ -130,10 +124,9 @@ class Client:
                 given[name] = times.in_my_zone(str(given[name]), time.time())
         if on_progress:
             given["progress"] = True
-        if method in ("undo", "redo") and _may_be_in_a_worktree(self.directory):
+        if method in ("undo", "redo"):
             given.setdefault("directory", self.directory)
         result = self._call(method, given, on_progress)
-        fill_in(method, result)
         if self.on_interrupted and isinstance(result, dict):
             for restore in result.get("interrupted", ()):
                 self.on_interrupted(restore)
@@ -160,14 +153,11 @@ class Client:
             self.close()
         connection = self._connection = self._connection or connect(self.directory, self._timeout)
         try:
-            if tell := self.on_older_daemon:
-                self.on_older_daemon = None
-                if news := older_daemon(connection):
-                    tell(news)
+            if not self._has_checked_version:
+                require_same_version(connection)
+                self._has_checked_version = True
             return connection.call(method, params, on_progress)
         except CowfsError as error:
-            if error.code in ("unknown_method", "usage") and (news := older_daemon(connection)):
-                raise CowfsError(error.code, f"{error.message}; {news.message}", news.hint) from None
             if error.code in ("disconnected", "not_mounted"):
                 self.close()
             if error.code != "disconnected" or not connection.left_unread or tries == 1:

@@ -44,12 +44,6 @@ def _run_and_report(call: Invocation) -> int:
         raise
     except CowfsError as error:
         failure = error
-    except KeyError:
-        if (older := call.older_daemon) is None:
-            raise
-        failure = CowfsError(
-            older.code, "the daemon did as asked, but its answer is too old to show", older.hint
-        )
     except OSError as error:
         cause = error.strerror or str(error)
         failure = CowfsError("unavailable", f"{error.filename}: {cause}" if error.filename else cause)

@@ -39,7 +39,6 @@ class Invocation:
         self.store: str | None = None
         self.out = Stream(sys.stdout)
         self.err = Stream(sys.stderr)
-        self.older_daemon: CowfsError | None = None
         self.expiry_notice = ""  # the one that this command has printed
         self._named_directory: str | None = None
 
@@ -111,16 +110,11 @@ class Invocation:
         client = (Client if self.json else PersonsClient)(directory, store=self.store)
         client.on_interrupted = lambda restore: self.warn(interruption(restore))
         client.on_expiry_notice = self._warn_of_expiry
-        client.on_older_daemon = self._warn_of_older_daemon
         return client
 
     def _warn_of_expiry(self, text: str) -> None:
         self.expiry_notice = text
         self.warn(self.pastable(text))
-
-    def _warn_of_older_daemon(self, news: CowfsError) -> None:
-        self.older_daemon = news
-        self.warn(self.pastable(f"{news.message}; {news.hint}"))
 
     def path(self, argument: str) -> str:
         """A PATH argument, made absolute. It may name a symlink, so its last part is not resolved."""

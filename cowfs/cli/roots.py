@@ -18,12 +18,7 @@ def ask_for(client: Client, flags: Mapping[str, Any]) -> api.Roots:
     """The roots that the command would not yet see, whether the mount's settings or these flags name them."""
     from cowfs.linux import binds
 
-    try:
-        served: api.Roots = client.call("roots", flags)
-    except CowfsError as error:
-        if error.code != "unknown_method" or flags:
-            raise
-        return {"roots": [], "kept": [], "read_only": [], "warnings": []}  # An older daemon has none.
+    served: api.Roots = client.call("roots", flags)
     mount = find_mount(client.directory)
     served["roots"] = [
         root for root in served["roots"] if not (mount and binds.is_shown(root["path"], mount.device))

@@ -19,7 +19,6 @@ from cowfs.linux import unmount as kernel
 from cowfs.locate import Mount, find_mount, is_within, mounts
 from cowfs.protocol import api
 from cowfs.protocol.connection import Connection
-from cowfs.protocol.version import older_daemon
 
 
 def is_alive(mount: Mount) -> bool:
@@ -143,16 +142,7 @@ def mount(directory: str, flags: Mapping[str, object], *, transient: bool = Fals
 
 def _ask(mount: Mount, method: str, params: Mapping[str, object]) -> Any:
     with contextlib.closing(Connection(mount)) as connection:
-        return _call(connection, method, params)
-
-
-def _call(connection: Connection, method: str, params: Mapping[str, object]) -> Any:
-    try:
         return connection.call(method, params)
-    except CowfsError as error:
-        if error.code == "unknown_method" and (news := older_daemon(connection)):
-            raise news from None
-        raise
 
 
 def _mount_over(directory: str) -> Mount:
@@ -176,7 +166,7 @@ def restart(directory: str, flags: Mapping[str, object]) -> api.Status:
         "installation": next_command.this_installation(),
     }
     with contextlib.closing(Connection(mount)) as connection:
-        _call(connection, "restart", order)
+        connection.call("restart", order)
         with contextlib.suppress(CowfsError):
             connection.receive()  # The daemon has gone when this fails.
     try:

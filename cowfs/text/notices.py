@@ -31,7 +31,7 @@ def interruption(restore: Mapping[str, Any]) -> str:
 
 def obstacles(status: Mapping[str, Any]) -> Iterator[str]:
     """Of an `api.Status`."""
-    found = status.get("obstacles", [])  # An older daemon has none.
+    found = status["obstacles"]
     for each in found[:_MOST_OBSTACLES]:
         process = f"process {each['pid']} ({shortened(each['command'], 40)})"
         yield _OBSTACLES[each["kind"]].format(process=process, path=each["path"])

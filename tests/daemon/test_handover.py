@@ -286,16 +286,13 @@ def test_without_the_accelerator_it_says_that_it_cannot(ws):
     assert "without the accelerator" in ws.json("restart", status=1)["error"]["message"]
 
 
-def test_an_older_daemon_is_named(ws, monkeypatch):
-    ws.mount()
+def test_a_daemon_of_another_version_is_refused_before_it_acts(ws, monkeypatch):
+    ws.mount().turn("echo new > file")
     monkeypatch.setattr(cowfs, "__version__", "999.0.0")
-    told = []
-    ws.client.on_older_daemon = told.append
-    ws.client.status()
-    assert "older than this cowfs" in told[0].message
-    with pytest.raises(CowfsError, match="older than this cowfs") as refusal:
-        ws.client.call("newfangled")
-    assert "cowfs restart" in refusal.value.hint
+    with cowfs.Client(ws.path) as client, pytest.raises(CowfsError, match=r"version 999\.0\.0") as refusal:
+        client.undo()
+    assert "run `cowfs restart`" in refusal.value.hint
+    assert (ws / "file").read_text() == "new\n"
 
 
 def test_a_cowfs_inside_the_workspace_is_started_from_underneath(ws, monkeypatch):

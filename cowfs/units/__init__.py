@@ -1,29 +1,23 @@
-"""Units: files that only make sense together. Each kind has a module, and is known by its marker files."""
+"""Recognises units: groups of files that are only valid together, such as a database and its log.
 
-from cowfs.units.duckdb import DuckDB
-from cowfs.units.git import Git
-from cowfs.units.jj import Jujutsu
+The kinds of unit are listed in `databases` and `repositories`. `cowfs.restore.units` plans their restores.
+"""
+
+from cowfs.units.databases import DIRECTORY_DATABASES, FILE_DATABASES
+from cowfs.units.databases import SQLITE as SQLITE
 from cowfs.units.kind import Directory
 from cowfs.units.kind import Kind as Kind
-from cowfs.units.leveldb import LevelDB
-from cowfs.units.lmdb import LMDB
-from cowfs.units.mercurial import Mercurial
-from cowfs.units.mongodb import MongoDB
-from cowfs.units.mysql import MySQL
-from cowfs.units.postgres import PostgreSQL
-from cowfs.units.redis import Redis
-from cowfs.units.sqlite import SQLite
+from cowfs.units.repositories import GIT as GIT
+from cowfs.units.repositories import REPOSITORIES
 
-GIT = Git()
-_DIRECTORIES = (GIT, Jujutsu(), Mercurial(), PostgreSQL(), MySQL(), MongoDB())
-SQLITE = SQLite()
-_FILES = (SQLITE, LevelDB(), LMDB(), DuckDB(), Redis())
+_DIRECTORY_KINDS = (*REPOSITORIES, *DIRECTORY_DATABASES)
 
 
 def kind_of_directory(directory: Directory) -> Kind | None:
-    return next((kind for kind in _DIRECTORIES if kind.is_top(directory)), None)
+    """The kind of unit that the whole directory is, if any."""
+    return next((kind for kind in _DIRECTORY_KINDS if kind.is_top(directory)), None)
 
 
 def kinds_for_file(name: bytes, size: int) -> list[Kind]:
-    """Those that are worth asking for their `main_file`."""
-    return [kind for kind in _FILES if kind.may_belong(name, size)]
+    """The kinds that a file of this name and size could belong to. `Kind.main_file` then decides."""
+    return [kind for kind in FILE_DATABASES if kind.may_belong(name, size)]

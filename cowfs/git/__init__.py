@@ -1,1 +1,1 @@
-"""Git's formats, read from any source of files. Git itself is never run, so no hook or filter is."""
+"""Reads and writes git's file formats. Git itself is never run, so no hook or filter can run either."""

@@ -1,4 +1,4 @@
-"""The files to write so that some refs change and all the others stay."""
+"""Works out which files to write so that some refs change and all the others keep their values."""
 
 import hashlib
 from collections import defaultdict
@@ -16,13 +16,18 @@ _PACKED_HEADER = b"# pack-refs with: peeled fully-peeled sorted \n"
 
 @dataclass
 class Update:
+    """The changes to make to refs and their logs. A value of None deletes the ref."""
+
     values: dict[bytes, bytes | None] = field(default_factory=dict)
     logs: dict[bytes, list[Entry]] = field(default_factory=dict)  # each replaces the whole log
-    peeled: dict[bytes, bytes] = field(default_factory=dict)  # what each annotated tag leads to
+    peeled: dict[bytes, bytes] = field(default_factory=dict)  # the object that each annotated tag points to
 
 
 def writes_for(refs: Refs, update: Update, can_write: Callable[[bytes], bool]) -> Writes:
-    """A ref whose loose file cannot be written, as its directory is gone, is packed."""
+    """The file contents that carry out `update`.
+
+    If a ref's loose file cannot be written because its directory is gone, the ref goes into `packed-refs`.
+    """
     by_worktree: defaultdict[bytes, Update] = defaultdict(Update)
     for ref, value in update.values.items():
         by_worktree[split_worktree(ref)[0]].values[ref] = value
@@ -59,6 +64,7 @@ def _write_files(refs: Refs, update: Update, can_write: Callable[[bytes], bool])
 
 
 def _repacked(packed: bytes, values: dict[bytes, bytes | None], peeled: dict[bytes, bytes]) -> bytes:
+    """The contents of `packed-refs` with `values` applied."""
     records = {match[2]: match[0] for match in PACKED_RECORD.finditer(packed) if match[2] not in values}
     for ref, value in values.items():
         if value:
@@ -68,6 +74,7 @@ def _repacked(packed: bytes, values: dict[bytes, bytes | None], peeled: dict[byt
 
 
 def _add_table(stack: Stack, worktree: bytes, update: Update) -> Writes:
+    """Appends one reftable that overrides the earlier tables, as git does for a transaction."""
     first = max((table.last_update for table in stack.tables), default=0) + 1
     last = first + max([1, *map(len, update.logs.values())]) - 1
     logs: reftable.Logs = {}
@@ -78,7 +85,7 @@ def _add_table(stack: Stack, worktree: bytes, update: Update) -> Writes:
     ids = [value for value in values.values() if value and is_id(value)]
     id_size = stack.tables[-1].id_size if stack.tables else len(ids[0]) // 2 if ids else 20
     table = reftable.write(values, update.peeled, logs, (first, last), id_size)
-    # Git picks the suffix at random. A plan must come out the same each time that it is made.
+    # Git picks the suffix at random. We use a hash, so that planning twice gives the same plan.
     name = b"0x%012x-0x%012x-%b.ref" % (first, last, hashlib.sha256(table).hexdigest()[:8].encode())
     return {
         worktree + b"reftable/" + name: table,

@@ -1,18 +1,20 @@
-"""A git directory at one moment. Paths are relative to it."""
+"""The interface through which this package reads a git directory, whether present or past."""
 
 from typing import Protocol
 
 
 class Unknown(Exception):
-    """The file's contents at that moment cannot be had."""
+    """The file existed at that moment, but its contents are not available."""
 
 
 class Files(Protocol):
+    """The files of a git directory at one moment. Paths are relative to that directory."""
+
     def size(self, path: bytes) -> int | None:
-        """None where there is no regular file."""
+        """The size in bytes, or None if the path is not a regular file."""
 
     def read(self, path: bytes, offset: int = 0, length: int | None = None) -> bytes | None:
-        """None where there is no regular file. Raises Unknown."""
+        """The contents, or None if the path is not a regular file. Raises `Unknown`."""
 
     def listing(self, path: bytes) -> list[bytes]:
-        """Empty where there is no directory."""
+        """The names in a directory. The list is empty if the path is not a directory."""

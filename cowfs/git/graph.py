@@ -1,4 +1,7 @@
-"""Commits and what they lead to. Walks go by date, so they cost what lies between two commits."""
+"""Walks the commit graph.
+
+Walks go newest first, so comparing two commits reads little more than the commits between them.
+"""
 
 import heapq
 import re
@@ -18,6 +21,8 @@ _LONGEST_SUBJECT = 200
 
 
 class Commit(NamedTuple):
+    """The fields of a commit that cowfs uses."""
+
     tree: bytes
     parents: tuple[bytes, ...]
     time: int
@@ -25,7 +30,7 @@ class Commit(NamedTuple):
 
 
 class Graph:
-    """`shallow` holds the commits whose parents were never fetched."""
+    """Parses commits, tags and trees. `shallow` lists the commits whose parents were never fetched."""
 
     def __init__(self, read: Callable[[bytes], Object | None], shallow: Collection[bytes] = ()) -> None:
         self.read = read
@@ -48,7 +53,7 @@ class Graph:
         return self._commits[object_id]
 
     def peel(self, object_id: bytes) -> list[bytes]:
-        """The object and, while that is a tag, what it names."""
+        """The object's id, followed by the target of each annotated tag until one is not a tag."""
         chain = [object_id]
         while not self.commit(chain[-1]) and (found := self.read(chain[-1])) and found[0] == TAG:
             link = _LINK.match(found[1])
@@ -58,7 +63,10 @@ class Graph:
         return chain
 
     def entries(self, tree: bytes) -> dict[bytes, tuple[bytes, bool]] | None:
-        """By name, each one's id and whether it is a tree. A submodule's commit lies elsewhere."""
+        """Maps each name in a tree to its id and whether it is a tree. None if the tree is unreadable.
+
+        Submodules are left out, because their commits are in another repository.
+        """
         found = self.read(tree)
         if found is None or found[0] != TREE:
             return None
@@ -69,7 +77,7 @@ class Graph:
             return None
 
     def beyond(self, tip: bytes, known: Container[bytes], limit: int) -> list[bytes]:
-        """The commits that `tip` leads to and `known` lacks, children first, up to `limit` of them."""
+        """Up to `limit` commits that are reachable from `tip` and not in `known`, children first."""
         found: list[bytes] = []
         seen = {tip}
         waiting = [(0, 0, tip)]
@@ -90,7 +98,11 @@ class Graph:
 
 
 class Ancestry:
-    """The commits that some tips lead to, read only as far back as is asked, and `limit` at most."""
+    """The set of commits reachable from `tips`.
+
+    It is read lazily, only as far back as a query needs. After `limit` commits it stops reading and sets
+    `gave_up`.
+    """
 
     def __init__(self, graph: Graph, tips: Iterable[bytes], limit: int) -> None:
         self._graph = graph

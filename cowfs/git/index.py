@@ -1,4 +1,7 @@
-"""Tells a refresh of git's index from a change to what is staged. The format is gitformat-index(5)."""
+"""Parses git's index, to tell a refresh of cached file times from a change to what is staged.
+
+The format is described in gitformat-index(5).
+"""
 
 import hashlib
 import struct
@@ -9,7 +12,7 @@ from dulwich.bitmap import EWAHBitmap
 
 from cowfs.git import varint
 
-Neighbours = Callable[[bytes], bytes | None]  # reads a file that lies beside the index
+Neighbours = Callable[[bytes], bytes | None]  # reads a file in the index's directory, such as a shared index
 _STAT_SIZE = 40
 _MODE = slice(24, 28)
 _EXTENDED = 0x4000
@@ -62,7 +65,7 @@ def objects_named(data: bytes, neighbours: Neighbours) -> set[bytes]:
 
 
 def staged_tree(data: bytes) -> bytes | None:
-    """The tree that a commit would have, where the index has that cached. Staging anything clears it."""
+    """The id of the tree that a commit would get, if the index caches it. Staging clears that cache."""
     index = _read(data, lambda name: None)
     cached = index.extensions.get(b"TREE", b"-") if index else b"-"
     is_valid = index and cached.startswith(b"\0") and not cached.startswith(b"\0-")
@@ -82,7 +85,10 @@ def _read(data: bytes, neighbours: Neighbours) -> _Index | None:
 
 
 def _joined(index: _Index, neighbours: Neighbours) -> _Index:
-    """A split index holds only what differs from a shared one, and a refresh moves entries between them."""
+    """Merges a split index with its shared index.
+
+    A refresh moves entries between the two files, so only the merged result can be compared.
+    """
     link, size = index.extensions.get(b"link"), index.id_size
     data = link and neighbours(b"sharedindex." + link[:size].hex().encode())
     if not link or not data:
@@ -132,6 +138,7 @@ def _parse(body: bytes, id_size: int) -> _Index:
 
 
 def _cached_trees(data: bytes, id_size: int) -> Iterator[bytes]:
+    """The ids of the valid trees in the cache-tree extension."""
     at = 0
     while at < len(data):
         counts = data.index(b"\0", at) + 1
@@ -142,7 +149,7 @@ def _cached_trees(data: bytes, id_size: int) -> Iterator[bytes]:
 
 
 def _resolved(data: bytes, id_size: int) -> Iterator[bytes]:
-    """The sides of conflicts that have been resolved."""
+    """The ids in the resolve-undo extension: the sides of conflicts that have been resolved."""
     at = 0
     while at < len(data):
         at = data.index(b"\0", at) + 1

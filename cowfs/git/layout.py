@@ -5,9 +5,11 @@ from enum import Enum, auto
 
 
 class Role(Enum):
+    """The purpose of a path in a git directory, which decides how a restore treats it."""
+
     OBJECT = auto()  # named after its contents, so keeping it does no harm
     OBJECT_FOLDER = auto()
-    CATALOGUE = auto()  # says which objects there are, so it is right only beside the very same ones
+    CATALOGUE = auto()  # lists objects, so it is valid only with the same set of objects
     REF = auto()  # holds the values of refs
     LOG = auto()
     CHECKOUT = auto()  # a work tree's index, and the state of a merge or rebase in it
@@ -39,7 +41,11 @@ _ROLES = [
 
 
 def split_worktree(path: bytes) -> tuple[bytes, bytes]:
-    """A linked worktree keeps its own HEAD and index under `worktrees/NAME/`. The main one's prefix is ""."""
+    """Splits a path into its worktree's prefix and the rest.
+
+    A linked worktree keeps its own HEAD and index under `worktrees/NAME/`. The main worktree's prefix is
+    empty.
+    """
     match = _WORKTREE.match(path)
     return (match[0].rstrip(b"/") + b"/", path[match.end() :]) if match else (b"", path)
 
@@ -52,7 +58,7 @@ def role_of(path: bytes) -> Role:
 
 
 def is_shared(ref: bytes) -> bool:
-    """Whether the ref is the repository's, and not one work tree's own."""
+    """Whether all worktrees share the ref. Each has its own HEAD and `refs/bisect/`, for example."""
     return ref.startswith(b"refs/") and not ref.startswith(
         (b"refs/bisect/", b"refs/worktree/", b"refs/rewritten/")
     )

@@ -1,4 +1,4 @@
-"""Finds and reads objects, loose or packed, a few bytes at a time: a pack may be gigabytes."""
+"""Finds and reads loose and packed objects. Packs are read in small pieces, as they may be gigabytes."""
 
 import contextlib
 import hashlib
@@ -26,7 +26,7 @@ _PIECE = 1 << 20
 
 
 class _Pack:
-    """Version 2 of the index, which git has written since 2008."""
+    """One pack and its index. Only version 2 of the index is read, which git has written since 2008."""
 
     def __init__(self, files: Files, stem: bytes) -> None:
         self._files = files
@@ -86,7 +86,7 @@ class _Pack:
 
 
 class Objects:
-    """Ids are in hexadecimal. An object that is damaged counts as absent."""
+    """A repository's object database. Ids are in hexadecimal, and a damaged object counts as absent."""
 
     def __init__(self, files: Files) -> None:
         self._files = files
@@ -105,7 +105,7 @@ class Objects:
         return None
 
     def files_holding(self, object_id: bytes) -> list[bytes]:
-        """A loose file, a pack with its index, or nothing."""
+        """The files that store the object: one loose file, a pack and its index, or none."""
         if self._files.size(path := _loose_path(object_id)):
             return [path]
         packed = self._packed(object_id)
@@ -127,7 +127,10 @@ def _loose_path(object_id: bytes) -> bytes:
 
 
 def is_intact(files: Files, path: bytes) -> bool:
-    """Whether the file matches the hash in its name or, for a pack and its like, the one at its end."""
+    """Whether an object file matches its hash.
+
+    The hash is in the name of a loose object, and at the end of a pack, an index or a commit-graph.
+    """
     folder, name = (b"/" + path).split(b"/")[-2:]
     with contextlib.suppress(Unknown, zlib.error):
         if path.startswith(b"lfs/"):
@@ -147,6 +150,7 @@ def is_intact(files: Files, path: bytes) -> bool:
 
 
 def _digest(files: Files, path: bytes, algorithm: str, trailer: int, inflate: bool = False) -> bytes:
+    """Hashes the file without its last `trailer` bytes. With `inflate`, hashes the decompressed data."""
     digest, inflater = hashlib.new(algorithm, usedforsecurity=False), zlib.decompressobj()
     end = (files.size(path) or 0) - trailer
     for offset in range(0, end, _PIECE):

@@ -1,8 +1,8 @@
 """The values and logs of refs, whether they are loose, packed or in reftables.
 
 A ref is named by its loose path, so a linked worktree's HEAD is `worktrees/NAME/HEAD`. Its value is an id in
-hexadecimal, `ref: ` and another name, whatever else a damaged file holds, or None. Damage is read leniently:
-it is what an undo is asked to take back.
+hexadecimal, `ref: ` and another name, whatever else a damaged file holds, or None. Damaged files raise no
+error, because the damage may be what the user wants to undo.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from cowfs.git.files import Files, Unknown
 from cowfs.git.layout import Role, log_path, role_of, split_worktree
 from cowfs.git.reftable import MALFORMED, SYMBOLIC, Entry, Record, Table
 
-UNKNOWN = b"\0unknown"
+UNKNOWN = b"\0unknown"  # the value of a ref whose file is not available for that moment
 STASH = b"refs/stash"
 TABLES = b"reftable/tables.list"
 PACKED = b"packed-refs"
@@ -31,7 +31,7 @@ def is_id(value: bytes | None) -> bool:
 
 
 def target_of(value: bytes | None) -> bytes | None:
-    """The ref that a symbolic one stands for."""
+    """The ref that a symbolic ref points to, or None for any other value."""
     return value.removeprefix(SYMBOLIC) if value and value.startswith(SYMBOLIC) else None
 
 
@@ -41,13 +41,14 @@ def _last_update_in(table_name: bytes) -> int:
 
 
 class Stack:
-    """The tables that one `tables.list` names, oldest first."""
+    """The reftables that one `tables.list` names, oldest first. Later tables override earlier ones."""
 
     def __init__(self, files: Files, prefix: bytes, parsed: dict[bytes, Table]) -> None:
         self.names: list[bytes] = []
         self.tables: list[Table] = []
-        self.is_whole = True  # else `tables` holds only those after the newest that cannot be read
-        self.missing_until = 0  # the last update in that one
+        # If a table is missing, this is False and `tables` holds only the tables that are newer than it.
+        self.is_whole = True
+        self.missing_until = 0  # the last update index in the newest missing table
         try:
             self.names = (files.read(prefix + TABLES) or b"").split()
         except Unknown:
@@ -67,7 +68,7 @@ class Stack:
             self.records |= table.refs
 
     def log(self, name: bytes) -> dict[int, Entry]:
-        """By update index, oldest first."""
+        """The ref's log entries by update index, oldest first."""
         entries: dict[int, Entry | None] = {}
         for table in self.tables:
             with contextlib.suppress(*MALFORMED):
@@ -83,9 +84,10 @@ class Stack:
         return names
 
     def may_hide_a_deletion(self, before: "Stack", after: "Stack") -> bool:
-        """Of a ref that neither of those earlier stacks still shows.
+        """Whether a ref may have been deleted between two earlier stacks whose tables are now missing.
 
-        Compaction drops a deleted ref whole, and leaves only an update index that nothing accounts for.
+        Compaction removes every record of a deleted ref. The only trace is an update index that no record
+        uses.
         """
         if before.is_whole or after.is_whole or not before.names or not self.names:
             return False
@@ -98,7 +100,11 @@ class Stack:
         return sum(first < update <= last for update in known) < last - first
 
     def value_as_of(self, name: bytes, update: int) -> bytes | None:
-        """Compaction keeps update indexes, so a later stack still tells much of an earlier one."""
+        """The ref's value at an earlier update index.
+
+        Compaction keeps update indexes, so the present stack can often answer for tables that no longer
+        exist.
+        """
         record = self.records.get(name)
         if record and record.update <= update:
             return record.value
@@ -109,7 +115,11 @@ class Stack:
 
 
 class Refs:
-    """`present` is the same repository as it is now, where this is an earlier state of it."""
+    """The refs of a repository at one moment.
+
+    For a past moment, `present` gives the refs as they are now, from which the contents of compacted
+    reftables can be inferred.
+    """
 
     def __init__(self, files: Files, present: "Refs | None" = None) -> None:
         self.files = files
@@ -122,7 +132,9 @@ class Refs:
         if worktree not in self._stacks:
             exists = self.files.size(worktree + TABLES) is not None
             stack = self._stacks[worktree] = Stack(self.files, worktree, self._parsed) if exists else None
-            # Tables that went in a compaction are unknown. If some are missing now too, it is damage.
+            # A table that is missing only from the past state was compacted, so its refs are unknown. If
+            # tables are missing now too, the repository is damaged, and the remaining tables are all there
+            # is.
             present = self._present.stack(worktree) if self._present else None
             if stack and stack.names and not (present and present.was_whole):
                 stack.is_whole = True
@@ -130,7 +142,7 @@ class Refs:
 
     @cached_property
     def packed(self) -> dict[bytes, bytes] | None:
-        """None where it is unknown."""
+        """The refs in `packed-refs`, or None if that file's contents are not available."""
         try:
             return {name: value for value, name in PACKED_RECORD.findall(self.files.read(PACKED) or b"")}
         except Unknown:
@@ -165,7 +177,7 @@ class Refs:
         return self.get(target) if (target := target_of(value)) else value
 
     def log(self, ref: bytes) -> list[Entry] | None:
-        """Oldest first. None where it is unknown."""
+        """The ref's log, oldest entry first, or None if it is not available."""
         worktree, name = split_worktree(ref)
         if stack := self.stack(worktree):
             entries = stack.log(name)
@@ -183,7 +195,7 @@ class Refs:
             return None
 
     def worktrees(self) -> list[bytes]:
-        """The prefix of each."""
+        """The path prefix of each worktree, starting with the main one's, which is empty."""
         return [b"", *(b"worktrees/%b/" % name for name in self.files.listing(b"worktrees"))]
 
     @cached_property

@@ -1,4 +1,7 @@
-"""One table of git's reftable format. dulwich reads no reflogs from these, and the stash is one."""
+"""Reads and writes one table in git's reftable format.
+
+dulwich does not read reflogs from reftables, and the stash is a reflog.
+"""
 
 import struct
 import zlib
@@ -24,6 +27,8 @@ class Entry(NamedTuple):
 
 
 class Record(NamedTuple):
+    """A ref's value in one table, with the update index at which it was set."""
+
     update: int
     value: bytes | None  # None hides the ref in the tables before this one
 
@@ -32,7 +37,7 @@ Logs = dict[bytes, dict[int, Entry | None]]  # by ref and update index; None hid
 
 
 class Table:
-    """Raises one of MALFORMED."""
+    """A parsed reftable. Parsing a damaged one raises one of the exceptions in `MALFORMED`."""
 
     def __init__(self, data: bytes) -> None:
         if data[:5] not in (b"REFT\1", b"REFT\2"):
@@ -49,7 +54,10 @@ class Table:
         self.refs = dict(self._read_refs())
 
     def _block_at(self, start: int, kind: bytes) -> tuple[int, int] | None:
-        """Where its records begin, and its length. The first block takes in the file's header."""
+        """The offset of the block's records and the block's length, or None if it is not of this kind.
+
+        The first block includes the file's header.
+        """
         head = start or self._header_size
         if head >= self._end or self._data[head : head + 1] != kind:
             return None
@@ -122,7 +130,7 @@ def write(
     updates: tuple[int, int],
     id_size: int,
 ) -> bytes:
-    """A table of one block for each section, which therefore needs no index."""
+    """Serialises a table. Each section is written as a single block, so the table needs no index."""
     ref_records = b"".join(
         _ref_record(name, refs[name], peeled.get(name), updates[1] - updates[0]) for name in sorted(refs)
     )

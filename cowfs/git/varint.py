@@ -1,4 +1,7 @@
-"""The variable-length integers of the index and of reftables. Each further byte also adds one."""
+"""The variable-length integers of git's index and reftables.
+
+Unlike LEB128, the most significant byte comes first, and each continuation adds one to the value so far.
+"""
 
 
 def decode(data: bytes, at: int) -> tuple[int, int]:

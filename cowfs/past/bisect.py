@@ -38,7 +38,7 @@ class _Search:
         if status >= 128:
             message = f"the search was stopped: the command exited with {status} in the state {title}"
             raise CowfsError("aborted", message, "0 means good, 125 skip, and any other status below 128 bad")
-        # A gap matters if the command met it, or if nobody knows where it is.
+        # A gap affects the verdict if the command read that path, or if the gap has no known path.
         anywhere = [gap for gap in state.description["gaps"] if not gap["path"]]
         trial["status"], trial["gaps"] = status, [*state.problems(with_known=False), *anywhere]
         trial["verdict"] = "good" if status == 0 else "skip" if status == _SKIP else "bad"
@@ -51,7 +51,10 @@ class _Search:
     def narrow(
         self, steps: list[past_results.Candidate], tested: dict[int, past_results.Trial]
     ) -> tuple[int, int]:
-        """The last state that passes and the first that fails. Any between them had to be skipped."""
+        """Returns the indexes of the last passing and the first failing state.
+
+        Any between them were skipped.
+        """
         good, bad = _START, len(steps) - 1
         while untested := [index for index in range(good + 1, bad) if index not in tested]:
             index = min(untested, key=lambda each: abs(2 * each - good - bad))
@@ -108,7 +111,10 @@ def bisect(
 
 
 def _require(trial: past_results.Trial, verdict: str) -> past_results.Trial:
-    """An oldest state that cannot be tested only leaves its first step in doubt."""
+    """Raises an error unless this end of the range has the expected verdict.
+
+    The oldest state may be skipped, since that only leaves the first step in doubt.
+    """
     if trial["verdict"] == verdict or (trial["verdict"], verdict) == ("skip", "good"):
         return trial
     state = trial["state"] if trial["state"] == "the present" else f"the state {trial['state']}"
@@ -135,6 +141,7 @@ def _describe(
     steps: list[past_results.Candidate],
     index: int,
 ) -> None:
+    """Adds the details of the first bad step to `result`."""
     step = steps[index]
     stat = client.call("diff", {"ref": step["ref"], "stat": True, "fold": True, "limit": _FILES_LISTED})
     result["ref"], result["label"], result["session"] = step["ref"], step["label"], step["session"]

@@ -36,7 +36,7 @@ def checkout(
         top = os.path.commonpath([root["path"] for root in roots])
         places = {os.path.relpath(root["path"], top): os.fsencode(root["name"]) for root in roots}
         tops = {entry.path: entry for entry in state.ask(list(places.values()))}
-        ours, above = _inside(state, directory)
+        ours, above = _own_changes(state, directory)
         writer = _Writer(state, ours, on_progress or (lambda done, total: None))
         try:
             for place, name in sorted(places.items(), key=lambda each: (each[0] == ".", -len(each[0]))):
@@ -58,10 +58,11 @@ def checkout(
         }
 
 
-def _inside(state: PastState, directory: str) -> tuple[bytes, str | None]:
-    """The first directory that the checkout makes or fills, and the one above if that is as it was so far.
+def _own_changes(state: PastState, directory: str) -> tuple[bytes, str | None]:
+    """Finds where the checkout itself changes the workspace, if `directory` is inside it.
 
-    In a workspace that is not mounted, nothing records that these changes are newer than the state.
+    Returns the first directory that the checkout creates or fills, and its parent if that still matches the
+    state. While the workspace is unmounted nothing records these changes, so they would be reported as gaps.
     """
     first = os.path.realpath(directory)
     while not os.path.exists(os.path.dirname(first)):
@@ -83,7 +84,7 @@ def _require_empty(directory: str) -> None:
 
 
 class _Writer:
-    """Goes on with what is settled, and asks the service about the rest in batches."""
+    """Copies settled files directly from the real directory, and asks the daemon for the rest in batches."""
 
     def __init__(self, state: PastState, ours: bytes, progress: Callable[[int, int], None]) -> None:
         self._state, self._ours, self._progress = state, ours, progress
@@ -99,7 +100,7 @@ class _Writer:
         self._links: list[PastFile] = []
         self._unread: list[PastFile] = []
         self._unlisted = [root]
-        self._unfinished: list[PastFile] = []  # each after the one above it
+        self._unfinished: list[PastFile] = []  # directories whose attributes are set last; parents come first
         self._top = os.open(target, os.O_RDONLY | os.O_DIRECTORY)
         try:
             self._own = os.fstat(self._top)
@@ -122,8 +123,8 @@ class _Writer:
                         self._write_all(filterfalse(self._is_ours, entries), target, None)
                 unsure = []
             if len(self._unread) >= _ASKED_AT:
-                self._write_from_the_service()
-        self._write_from_the_service()
+                self._write_from_the_daemon()
+        self._write_from_the_daemon()
 
     def _is_ours(self, entry: PastFile) -> bool:
         return entry.path == self._ours and bool(entry.doubt)
@@ -141,7 +142,7 @@ class _Writer:
             os.close(fd)
 
     def _fill(self, directory: PastFile) -> list[bytes]:
-        """Writes what is settled in it, and returns the paths to ask about."""
+        """Writes the directory's settled children, and returns the paths to ask the daemon about."""
         target = self._open(directory.path)
         source = self._state.open_live(directory)
         try:
@@ -151,7 +152,7 @@ class _Writer:
             waiting = len(self._unread) + len(self._links)
             self._write_all(settled, target, source)
             is_full = not unsure and waiting == len(self._unread) + len(self._links)
-            if is_full and self._stays_ours(directory):
+            if is_full and self._can_finish_early(directory):
                 self.at = directory.path
                 self._finish(directory, target, {})
             else:
@@ -162,8 +163,11 @@ class _Writer:
             if source is not None:
                 os.close(source)
 
-    def _stays_ours(self, directory: PastFile) -> bool:
-        """Once finished, it still lets this process through, and lets nobody else swap a name in it."""
+    def _can_finish_early(self, directory: PastFile) -> bool:
+        """Whether the directory can get its final owner and mode now.
+
+        It must still let this process in, and must not let another user replace an entry with a symlink.
+        """
         info = directory.info
         return info.st_mode & 0o722 == 0o700 and info.st_uid == self._owner[0] and not directory.xattrs
 
@@ -195,7 +199,7 @@ class _Writer:
             self._unread.append(entry)
 
     def _copy(self, entry: PastFile, target: int, name: bytes, source: int | None) -> bool:
-        """From the real directory. False, with nothing written, if it is not as it was there."""
+        """Copies a file from the real directory. Returns False, leaving nothing, if it has changed there."""
         try:
             read = self._state.open_live(entry) if source is None else os.open(name, _SOURCE, dir_fd=source)
         except OSError:
@@ -225,7 +229,7 @@ class _Writer:
                 return True
             self._clones = False
         is_sparse = entry.info.st_blocks * 512 < size
-        for offset, end in _stretches_of_data(read, size) if is_sparse else ((0, size),):
+        for offset, end in _data_extents(read, size) if is_sparse else ((0, size),):
             if is_sparse:
                 os.lseek(written, offset, os.SEEK_SET)
             while offset < end:
@@ -236,7 +240,7 @@ class _Writer:
             os.ftruncate(written, size)
         return True
 
-    def _write_from_the_service(self) -> None:
+    def _write_from_the_daemon(self) -> None:
         waiting, self._unread, offset = self._unread, [], 0
         while waiting:
             pieces = self._state.read([entry.path for entry in waiting[:_ASKED_AT]], offset, _READ_BYTES)
@@ -288,6 +292,7 @@ class _Writer:
                     self._state.note(entry.path, "another name of it could not be written")
 
     def _finish(self, entry: PastFile, fd: int, xattrs: dict[bytes, bytes]) -> None:
+        """Sets the owner, extended attributes, mode and times."""
         info = entry.info
         mode = S_IMODE(info.st_mode)
         # A new file gets the group of a setgid directory. A chown drops setuid bits, so it comes first.
@@ -312,6 +317,7 @@ class _Writer:
 
 
 def _open_directory(path: bytes, start: int) -> int:
+    """Opens a directory below `start`, in several calls if the path is longer than PATH_MAX."""
     if len(path) < _PATH_MAX:
         return os.open(path, _DIRECTORY, dir_fd=start)
     cut = path.index(b"/", len(path) - _PATH_MAX)
@@ -322,7 +328,8 @@ def _open_directory(path: bytes, start: int) -> int:
         os.close(above)
 
 
-def _stretches_of_data(fd: int, size: int) -> Iterator[tuple[int, int]]:
+def _data_extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
+    """The start and end of each part of a sparse file that is not a hole."""
     end = 0
     while end < size:
         try:

@@ -1,6 +1,8 @@
-"""The process that becomes `exec`'s command, once it has mounted the past over each root for itself alone.
+"""The child process of `cowfs exec`. It mounts the past state over each root in a private mount namespace,
+and then executes the command.
 
-Its arguments are a job in JSON, and the command. Why it could not start goes to the job's `errors` pipe.
+Its arguments are a job in JSON, and the command. If it cannot start, it writes the error to the job's
+`errors` pipe.
 """
 
 import json
@@ -21,7 +23,7 @@ NO_SUCH_DIRECTORY = "no_such_directory"
 
 
 def _mount_the_state(channel: socket.socket, is_a_user: bool) -> None:
-    # The kernel takes only a device that was opened in the user namespace of the mount.
+    # The kernel accepts only a /dev/fuse descriptor that was opened in the mount's user namespace.
     device = os.open("/dev/fuse", os.O_RDWR)
     options = f"fd={device},rootmode=40000,user_id={os.geteuid()},group_id={os.getegid()},allow_other"
     os.mkdir("state")
@@ -30,15 +32,18 @@ def _mount_the_state(channel: socket.socket, is_a_user: bool) -> None:
     os.close(device)
 
 
-def _lay_over(number: int, path: str, is_a_user: bool) -> None:
-    """Writes go to the scratch directory or, where its filesystem cannot take them, to memory."""
+def _mount_overlay(number: int, path: str, is_a_user: bool) -> None:
+    """Mounts an overlay of the state on `path`.
+
+    Writes go to the scratch directory, or to a tmpfs if that filesystem cannot be an overlay's upper layer.
+    """
     layers = f"lowerdir=state/{number},upperdir={number}/upper,workdir={number}/work"
-    # Only root may have a directory renamed in place; for others that fails with EXDEV, as between disks.
+    # Only root may use redirect_dir. For other users, renaming a directory fails with EXDEV.
     layers += ",userxattr" if is_a_user else ",redirect_dir=on"
     os.mkdir(str(number))
     try:
         _make_layers(number)
-        # With `volatile`, the end of the mount does not wait for the whole disk to be synced.
+        # With `volatile`, unmounting does not wait for the whole disk to be synced.
         namespaces.mount("cowfs-past", path, 0, "overlay", layers + ",volatile")
     except OSError:
         namespaces.mount("tmpfs", str(number), 0, "tmpfs", "mode=700")
@@ -67,7 +72,7 @@ def _enter(job: dict[str, Any]) -> None:
         with socket.socket(fileno=job["channel"]) as channel:
             _mount_the_state(channel, is_a_user)
         for number, path in sorted(enumerate(job["roots"]), key=lambda root: str(root[1])):
-            _lay_over(number, path, is_a_user)
+            _mount_overlay(number, path, is_a_user)
     except OSError as error:
         subject = f"{error.filename}: " if error.filename else ""
         message = f"cannot mount the past: {subject}{error.strerror}"

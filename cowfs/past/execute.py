@@ -19,7 +19,7 @@ from cowfs.locate import is_within
 from cowfs.past.state import PastState
 from cowfs.protocol import past_results
 
-File = int | IO[bytes] | None
+Stream = int | IO[bytes] | None
 _PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
 _SURVEYED_ENTRIES = 2000
@@ -28,21 +28,25 @@ _SURVEY_QUESTIONS = 8
 
 @dataclass(frozen=True)
 class Command:
+    """A command to run in a past state, with its working directory and standard streams."""
+
     words: Sequence[str]
     directory: str
-    stdin: File = None
-    stdout: File = None
-    stderr: File = None
+    stdin: Stream = None
+    stdout: Stream = None
+    stderr: Stream = None
     timeout: float | None = None
 
 
-class Ran(NamedTuple):
+class CommandResult(NamedTuple):
+    """How a command ended."""
+
     status: int  # as a shell gives it
     error: CowfsError | None  # why it never started
 
 
-def run(client: past_results.Service, state: PastState, command: Command) -> Ran:
-    """The gaps that the command meets are added to `state`."""
+def run(client: past_results.Service, state: PastState, command: Command) -> CommandResult:
+    """Runs the command in `state`, and adds the gaps that it meets to `state.gaps`."""
     if not command.words:
         raise CowfsError("usage", "there is no command to run", "give it after `--`")
     roots = [root["path"] for root in state.description["roots"]]
@@ -53,7 +57,7 @@ def run(client: past_results.Service, state: PastState, command: Command) -> Ran
         failure = stack.enter_context(open(errors, "rb"))
         one, other = socket.socketpair()
         with one, other, open(tell, "wb"):
-            viewer = stack.enter_context(_viewer(client, state, one.fileno(), met))
+            server = stack.enter_context(_state_server(client, state, one.fileno(), met))
             job: dict[str, object] = {"scratch": scratch, "roots": roots, "directory": command.directory}
             job |= {"channel": other.fileno(), "errors": tell}
             process = subprocess.Popen(
@@ -65,18 +69,22 @@ def run(client: past_results.Service, state: PastState, command: Command) -> Ran
                 pass_fds=(other.fileno(), tell),
             )
         status = _wait(process, command)
-        if viewer.poll():
-            message = f"the process that served the past ended with status {viewer.returncode}"
+        if server.poll():
+            message = f"the process that served the past ended with status {server.returncode}"
             raise CowfsError("unavailable", message, "`cowfs checkout REF DIR` needs no such process")
         met.seek(0)
         state.gaps.update((tuple(json.loads(line)), None) for line in met if line.endswith(b"\n"))
         text = failure.read()
-        return Ran(status, CowfsError(**json.loads(text)) if text else None)
+        return CommandResult(status, CowfsError(**json.loads(text)) if text else None)
 
 
 @contextmanager
 def _scratch(roots: Sequence[str]) -> Iterator[str]:
-    """Never in a root, where the writes would be recorded. /tmp is often memory, so it comes last."""
+    """A temporary directory for the command's writes.
+
+    It must lie outside every root, or the writes would be recorded. /tmp is often in memory, so /var/tmp is
+    preferred.
+    """
     places = filter(None, (os.environ.get("TMPDIR"), "/var/tmp", "/tmp", "/dev/shm"))
     for place in map(os.path.realpath, places):
         if os.access(place, os.W_OK) and not any(is_within(place, root) for root in roots):
@@ -87,9 +95,10 @@ def _scratch(roots: Sequence[str]) -> Iterator[str]:
 
 
 @contextmanager
-def _viewer(
+def _state_server(
     client: past_results.Service, state: PastState, channel: int, met: IO[bytes]
 ) -> Iterator[subprocess.Popen[bytes]]:
+    """Starts the process that serves the state over FUSE. It writes each gap that it meets to `met`."""
     job = {"directory": client.directory, "store": client.store, "state": {**state.description, "gaps": []}}
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "cowfs.daemon.past_process", str(channel)],
@@ -99,14 +108,14 @@ def _viewer(
         pass_fds=(channel,),
         # Ctrl-C and Ctrl-Z are for the command, which needs its files until it has acted on them.
         start_new_session=True,
-    ) as viewer:
+    ) as server:
         try:
-            assert viewer.stdin is not None
-            with viewer.stdin:
-                viewer.stdin.write(json.dumps(job).encode())
-            yield viewer
+            assert server.stdin is not None
+            with server.stdin:
+                server.stdin.write(json.dumps(job).encode())
+            yield server
         finally:
-            viewer.kill()
+            server.kill()
 
 
 def _wait(process: subprocess.Popen[bytes], command: Command) -> int:
@@ -126,15 +135,15 @@ def _wait(process: subprocess.Popen[bytes], command: Command) -> int:
 
 
 def _pass_on(process: subprocess.Popen[bytes], number: int) -> None:
-    """A terminal signals its whole foreground group, so the command has had that signal already."""
+    """Forwards a signal to the command, unless the terminal already sent it to the whole foreground group."""
     with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
         if number in _FROM_THE_TERMINAL and os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
             return
     process.send_signal(number)
 
 
-def survey(state: PastState) -> None:
-    """Looks near the top of the tree for what changed while unmounted. The rest is found as it is used."""
+def find_unmounted_changes(state: PastState) -> None:
+    """Looks near the top of the tree for changes made while unmounted. Deeper ones are found when read."""
     waiting, seen, questions = list(state.ask([b""])), 0, 0
     for directory in waiting:
         if seen > _SURVEYED_ENTRIES or questions > _SURVEY_QUESTIONS:
@@ -155,7 +164,7 @@ def execute(
 ) -> past_results.Executed:
     with PastState.of(client, ref, after, assess=True) as state:
         if state.description["was_unmounted"]:
-            survey(state)
+            find_unmounted_changes(state)
         status, error = run(client, state, command)
         if error and status == 125:
             raise error

@@ -1,7 +1,8 @@
-"""The whole workspace as it was, read while the present moves on.
+"""Reads the whole workspace as it was at one moment, while the workspace goes on changing.
 
-No process can set a ctime, so whatever has one from before the state is as it was, and is read straight
-from the real directory. The service is asked about the rest, and about anything that changes under a read.
+No process can set a ctime, so a file whose ctime is older than the state is unchanged. Such a file is called
+settled, and is read directly from the real directory. The daemon is asked about the other files, and about
+any file that changes while it is being read.
 """
 
 import base64
@@ -23,6 +24,8 @@ _PATH_BYTES_PER_CALL = 100_000  # JSON may take six bytes for one, and a message
 
 
 class Stat(NamedTuple):
+    """The fields of `os.stat_result` that the daemon reports for a past file."""
+
     st_mode: int
     st_ino: int
     st_nlink: int
@@ -36,7 +39,11 @@ class Stat(NamedTuple):
 
 
 class PastFile:
-    """`live` is where its bytes or its names are now, for as long as that has the inode and ctime `stamp`."""
+    """A file, directory or symlink in a past state.
+
+    `live` is the path that holds the same contents now. It is valid only while that path has the inode number
+    and ctime in `stamp`.
+    """
 
     __slots__ = ("changed", "doubt", "info", "is_lost", "live", "path", "stamp", "target", "xattrs")
 
@@ -47,13 +54,13 @@ class PastFile:
         self.stamp = (info.st_ino, info.st_ctime_ns)
         self.target = b""
         self.xattrs: dict[bytes, bytes] | None = None  # None until they are read
-        self.changed: frozenset[bytes] = frozenset()  # of a directory, the names that came or went since
-        self.doubt = ""  # why it may not be as it was
+        self.changed: frozenset[bytes] = frozenset()  # in a directory, the names added or removed since
+        self.doubt = ""  # why this may differ from what was there; empty if it is exact
         self.is_lost = False
 
     @property
     def identity(self) -> tuple[int, int, int]:
-        """Alike for the names of one file. The number alone may repeat across nested mounts."""
+        """A key that hard links to one file share. Inode numbers alone can repeat across nested mounts."""
         return self.info.st_ino, self.info.st_size, self.info.st_mtime_ns
 
 
@@ -72,10 +79,12 @@ def read_xattrs(fd: int) -> dict[bytes, bytes]:
 
 
 class PastState:
+    """An open past state. Use it as a context manager, so that the daemon can release its contents."""
+
     def __init__(self, client: past_results.Service, description: past_results.OpenState) -> None:
         self._client = client
         self.description = description
-        self.gaps: dict[tuple[str, str], None] = {}  # paths and reasons, of all that was looked at
+        self.gaps: dict[tuple[str, str], None] = {}  # the path and reason of each gap met so far
         self._settled = description["settled"]
         self._roots: dict[bytes, int] = {}
         further = (os.fsencode(root["name"]) for root in description["roots"][1:])
@@ -86,7 +95,8 @@ class PastState:
                 self._always_asked.add(path)
                 path = path.rpartition(b"/")[0]
         self._open = ExitStack()
-        # Neither can be reached from another user's or pid namespace. The service then answers for all.
+        # The pin file and the real directories cannot be opened by another user or from another pid
+        # namespace. The daemon then answers every request.
         with suppress(OSError):
             pins.hold(self._keep_open(description["pins"], os.O_RDONLY), description["view"]["point"])
         for root in description["roots"]:
@@ -99,7 +109,10 @@ class PastState:
     def of(
         cls, client: past_results.Service, ref: int | str | None, after: bool, assess: bool = False
     ) -> Self:
-        """With no `ref`, the present. Eviction spares the state until it is closed."""
+        """Opens the state before or after `ref`, or the present one if `ref` is None.
+
+        Its contents are not evicted until it is closed.
+        """
         return cls(client, client.call("state.open", {"ref": ref, "after": after, "assess": assess}))
 
     def _keep_open(self, path: str, flags: int) -> int:
@@ -118,7 +131,8 @@ class PastState:
         return self._client.call(f"state.{method}", {**self.description["view"], **params})
 
     def note(self, path: bytes, reason: str) -> None:
-        # Python checks each of these against its source, so none can mislead.
+        """Records a gap: a path that may not be as it was."""
+        # Python checks each cached module against its source, so a wrong one does no harm.
         if reason and b"__pycache__" not in path.split(b"/"):
             self.gaps[os.fsdecode(path) or ".", reason] = None
 
@@ -127,10 +141,10 @@ class PastState:
         found = {*self.gaps, *((gap["path"], gap["reason"]) for gap in known)}
         return [{"path": path, "reason": reason} for path, reason in sorted(found)]
 
-    # Through the service
+    # Reading through the daemon
 
     def ask(self, paths: Sequence[bytes]) -> Iterator[PastFile]:
-        """Those of these paths that existed."""
+        """Asks the daemon about these paths, and yields those that existed in the state."""
         while paths:
             batch = _batch(paths)
             answers = self._call("find", paths=[os.fsdecode(path) for path in batch])["entries"]
@@ -138,7 +152,7 @@ class PastState:
             paths = paths[len(batch) :]
 
     def read(self, paths: Sequence[bytes], offset: int, length: int) -> list[past_results.StatePiece]:
-        """A piece of each of the first few of them."""
+        """Reads file contents from the daemon. It may answer for only the first few paths."""
         named = [os.fsdecode(path) for path in _batch(paths)]
         pieces: list[past_results.StatePiece] = self._call("read", paths=named, offset=offset, length=length)[
             "pieces"
@@ -148,7 +162,10 @@ class PastState:
     # From the real directory
 
     def open_live(self, entry: PastFile) -> int | None:
-        """Whatever is read from it counts only if `is_unchanged` holds afterwards."""
+        """Opens the file in the real directory.
+
+        Trust what is read only if `is_unchanged` holds afterwards.
+        """
         if entry.live is None:
             return None
         root = b""
@@ -167,7 +184,7 @@ class PastState:
         return (info.st_ino, info.st_ctime_ns) == entry.stamp
 
     def _settled_child(self, directory: PastFile, fd: int, name: bytes) -> PastFile | None:
-        """None where only the service can tell. Raises FileNotFoundError."""
+        """The child if it is settled, or None if the daemon must be asked. Raises FileNotFoundError."""
         path = joined(directory.path, name)
         if name in directory.changed or path in self._always_asked:
             return None
@@ -196,7 +213,7 @@ class PastState:
         return next(self.ask([joined(directory.path, name)]), None)
 
     def listing(self, directory: PastFile) -> tuple[list[PastFile], list[bytes]]:
-        """What is settled in it, and the paths to `ask` about."""
+        """The directory's settled children, and the paths of the others, which must be passed to `ask`."""
         fd = self.open_live(directory)
         try:
             return self.listing_from(directory, fd)
@@ -205,7 +222,7 @@ class PastState:
                 os.close(fd)
 
     def listing_from(self, directory: PastFile, fd: int | None) -> tuple[list[PastFile], list[bytes]]:
-        """`fd` is what `open_live` gave for it."""
+        """Like `listing`, with the descriptor that `open_live` returned for the directory."""
         if fd is not None:
             with suppress(OSError):
                 settled, unsure = [], []
@@ -227,7 +244,11 @@ class PastState:
         return [], [joined(directory.path, os.fsencode(name)) for name in answer["names"]]
 
     def xattrs(self, entry: PastFile) -> dict[bytes, bytes]:
-        """Those of a symlink or a special file are only a security label, which is not its to keep."""
+        """The file's extended attributes.
+
+        Those of symlinks and special files are not read: they are only security labels, which a copy should
+        not inherit.
+        """
         is_plain = S_ISREG(entry.info.st_mode) or S_ISDIR(entry.info.st_mode)
         if entry.xattrs is None and is_plain and (fd := self.open_live(entry)) is not None:
             try:

@@ -1,1 +1,1 @@
-"""Pure functions over names and contents: patches, merges, folding and git's index."""
+"""Functions on text and names that need no workspace: patches, merges, secrets, times and messages."""

@@ -1,4 +1,4 @@
-"""The trees that a summary shows as one line."""
+"""The directories, such as `.git` and `node_modules`, that a summary collapses into one line."""
 
 # Only names that hold nothing but a tool's files: `build`, `vendor` and `target` are often a project's own.
 _COLLAPSED = frozenset(

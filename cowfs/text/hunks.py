@@ -1,4 +1,4 @@
-"""The hunks of a unified diff, in bounded time and memory whatever the files hold."""
+"""Computes the hunks of a unified diff, in bounded time and memory whatever the files hold."""
 
 import difflib
 import io
@@ -17,7 +17,7 @@ _Opcode = tuple[Any, int, int, int, int]
 
 
 class _Aligned(difflib.SequenceMatcher[bytes]):
-    """difflib's grouping into hunks, without its matching, which is cubic on repetitive files."""
+    """Uses difflib only to group edits into hunks. Its own matching takes cubic time on repetitive files."""
 
     def __init__(self, opcodes: list[_Opcode]) -> None:
         self._opcodes = opcodes
@@ -27,6 +27,8 @@ class _Aligned(difflib.SequenceMatcher[bytes]):
 
 
 class Hunk(NamedTuple):
+    """One hunk of a unified diff. `text` does not include the `@@` line."""
+
     old: range  # of lines, counted from 0
     new: range
     text: bytes
@@ -44,7 +46,10 @@ def count_lines(text: bytes) -> int:
 
 
 def common_ends(old: bytes, new: bytes, context: int = 0) -> tuple[int, int]:
-    """The bytes of whole lines that both begin with, and end with, less `context` lines of each."""
+    """The sizes in bytes of the whole lines that both texts start with, and that both end with.
+
+    `context` lines are left out of each.
+    """
     head = old.rfind(b"\n", 0, Prefix.similarity(old, new)) + 1
     end = len(old) - min(Postfix.similarity(old, new), len(old) - head, len(new) - head)
     for _ in range(context):
@@ -55,7 +60,7 @@ def common_ends(old: bytes, new: bytes, context: int = 0) -> tuple[int, int]:
 
 
 def _middles(old: bytes, new: bytes, context: int) -> tuple[int, list[bytes], list[bytes], int]:
-    """The lines between the common ends, with the number before them and the bytes after."""
+    """Returns the number of common leading lines, each text's differing lines, and the common tail's size."""
     head, tail = common_ends(old, new, context)
     one, other = (lines_of(text[head : len(text) - tail]) for text in (old, new))
     return old.count(b"\n", 0, head), one, other, tail
@@ -97,7 +102,7 @@ def hunks(old_text: bytes, new_text: bytes) -> tuple[bytes, int, int]:
 
 
 def first_line(lines: range) -> int:
-    """As a hunk's header has it: counted from 1, and with no lines, the one before."""
+    """The line number for a hunk's header. It counts from 1; an empty range gives the line before it."""
     return lines.start + bool(lines)
 
 

@@ -1,4 +1,4 @@
-"""Sets one writer's edits of a text apart from those that others made in between."""
+"""Separates one writer's edits of a text from the edits that others made in between."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,26 +10,26 @@ from cowfs.text.hunks import common_runs, lines_of
 class _Line:
     text: bytes
     is_theirs: bool = False
-    is_present: bool = True  # False once they have removed it, which is no edit of ours
+    is_present: bool = True  # False once others have removed it; our result still includes it
 
 
 def own_edits(texts: Sequence[bytes]) -> bytes | None:
-    """The first text with our edits alone. We made the second, they the third, we the fourth, and so on.
+    """The first text with only our edits applied, or None if we changed or removed a line that others added.
 
-    None where we changed or removed a line of theirs.
+    `texts` are successive versions. We made the second, others made the third, we made the fourth, and so on.
     """
-    weave = [_Line(line) for line in lines_of(texts[0])]
+    lines = [_Line(line) for line in lines_of(texts[0])]
     for index in range(1, len(texts)):
         is_theirs = index % 2 == 0
         new = lines_of(texts[index])
         runs = common_runs(texts[index - 1], texts[index])
         kept = {old + at: start + at for old, start, size in runs for at in range(size)}
-        woven: list[_Line] = []
+        merged: list[_Line] = []
         position = taken = 0
-        for line in weave:
+        for line in lines:
             if line.is_present:
                 if (now_at := kept.get(position)) is not None:
-                    woven += (_Line(text, is_theirs) for text in new[taken:now_at])
+                    merged += (_Line(text, is_theirs) for text in new[taken:now_at])
                     taken = now_at + 1
                 position += 1
                 if now_at is None and not is_theirs:
@@ -37,7 +37,7 @@ def own_edits(texts: Sequence[bytes]) -> bytes | None:
                         return None
                     continue
                 line.is_present = now_at is not None
-            woven.append(line)
-        weave = woven + [_Line(text, is_theirs) for text in new[taken:]]
-    ours = [line.text for line in weave if not line.is_theirs]
+            merged.append(line)
+        lines = merged + [_Line(text, is_theirs) for text in new[taken:]]
+    ours = [line.text for line in lines if not line.is_theirs]
     return b"".join(ours) if all(text.endswith(b"\n") for text in ours[:-1]) else None

@@ -11,14 +11,17 @@ _SECONDS = 10
 
 
 def merge(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
-    """`base` with the changes of both sides; None if they touch, or a side is binary or too large."""
+    """`base` with the changes of both sides.
+
+    Returns None if the changes overlap or are adjacent, or if a version is binary or too large.
+    """
     versions = (ours, base, theirs)
     if any(len(version) > MAX_MERGE_SIZE or b"\0" in version for version in versions):
         return None
     if base in (ours, theirs) or ours == theirs:
         return theirs if ours == base else ours
     with ExitStack() as stack:
-        # Contents may be secret, so they touch no disk.
+        # The contents may be secret, so diff3 gets them in memory files and not on disk.
         files = [stack.enter_context(open(libc.memfd_create(b"merge"), "wb")) for _ in versions]
         for file, version in zip(files, versions, strict=True):
             file.write(version)
@@ -27,7 +30,7 @@ def merge(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
         # Without -E, a change that both sides made alike counts as a conflict.
         command = ["diff3", "-m", "-E", "-a", *(f"/proc/self/fd/{number}" for number in descriptors)]
         try:
-            # A working directory in the mount would have the daemon wait on itself.
+            # With a working directory inside the mount, the daemon would deadlock on its own request.
             done = subprocess.run(
                 command,
                 cwd="/",

@@ -1,4 +1,4 @@
-"""One file's change in git's patch format. `git apply` takes any concatenation of them."""
+"""Formats one file's change as a git patch. `git apply` accepts any concatenation of such patches."""
 
 import base64
 import hashlib
@@ -19,6 +19,8 @@ _ESCAPES = dict(zip(b'\a\b\t\n\v\f\r"\\', b'abtnvfr"\\', strict=True))
 
 @dataclass
 class Side:
+    """The old or the new version of a file in a patch."""
+
     path: bytes
     mode: int  # st_mode
     size: int
@@ -27,6 +29,8 @@ class Side:
 
 @dataclass
 class FilePatch:
+    """One file's patch, with its counts of lines. `omitted` is the reason if the contents are not shown."""
+
     text: bytes
     added: int = 0
     removed: int = 0
@@ -44,8 +48,8 @@ def file_patch(
 ) -> FilePatch:
     """The patch from `old` to `new`, which is empty where git would see no change.
 
-    Sides that share one `read` have the same contents, which are then not read. Nor are they with a
-    reason to `withhold` them. Directories and special files count as absent, as they do to git.
+    Sides that share one `read` have the same contents, which are then not read. If `withhold`
+    gives a reason, it is shown instead. Directories and special files count as absent, as they do to git.
     """
     special = [side for side in (old, new) if side and not _git_tracks(side) and not stat.S_ISDIR(side.mode)]
     old, new = (side if side and _git_tracks(side) else None for side in (old, new))
@@ -78,13 +82,14 @@ def _git_tracks(side: Side) -> bool:
 
 
 def _must_be_remade(old: Side, new: Side) -> bool:
+    """Whether the change must be written as a deletion and a creation."""
     # A rename carries no mode, so git apply would refuse new files beneath a symlink's old name.
     is_moved_symlink = stat.S_ISLNK(old.mode) and old.path != new.path
     return is_moved_symlink or stat.S_IFMT(old.mode) != stat.S_IFMT(new.mode)
 
 
 def remark(path: bytes, text: str) -> bytes:
-    """A line between two files' patches, which `git apply` passes over."""
+    """A comment line to put between two files' patches. `git apply` ignores it."""
     return b"# %s: %s\n" % (_quoted(path), " ".join(text.split()).encode(errors="replace"))
 
 
@@ -157,6 +162,7 @@ def _blob_id(side: Side | None, contents: bytes) -> bytes:
 
 
 def _literal(contents: bytes) -> bytes:
+    """The contents in the `literal` form of git's binary patches: deflated, then in base 85."""
     packed = zlib.compress(contents, 1)
     encoded = base64.b85encode(packed, pad=True)
     width = _BINARY_LINE // 4 * 5

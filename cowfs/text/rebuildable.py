@@ -27,6 +27,8 @@ _VENV_ENTRIES = frozenset([*b"bin include lib lib64 share .gitignore .lock".spli
 
 
 class RebuildableTree(NamedTuple):
+    """A directory whose contents a tool can make again."""
+
     path: bytes
     is_dependency_tree: bool  # installed packages, which only work as a whole; otherwise a cache
 

@@ -31,6 +31,8 @@ def mentions_a_secret_file(label: str, is_secret: IsSecret) -> bool:
 
 
 def mask_arguments(label: str, is_secret: IsSecret) -> str:
+    """Masks quoted text, assigned values, here-documents and the arguments of commands such as `echo`."""
+
     def quoted(match: re.Match[str]) -> str:
         opening, inside, closing = match.groups()
         # Quotes around the file's name hold that name, or a script for `sh -c` or `python -c`.
@@ -69,7 +71,10 @@ def mask_values(label: str, values: Iterable[str]) -> str:
 
 
 def mask_words(label: str, is_secret: IsSecret) -> str:
-    """For when the values are unknown: keeps only the first word, short words and the secret files' names."""
+    """Masks every word but the first, short ones and secret files' names.
+
+    This is the fallback when the secret file's values are unknown.
+    """
 
     def word(found: re.Match[str]) -> str:
         is_kept = found.start() == 0 or MASK in found[0] or mentions_a_secret_file(found[0], is_secret)

@@ -8,17 +8,17 @@ from functools import lru_cache
 
 MASK = "***"
 
-# `KEY` and `apiKey`, but not `monkey`.
+# Matches the start of a word in `KEY` and `apiKey`, but not in `monkey`.
 _WORD_START = r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z]))|(?<=api)|(?<=ssh)|(?<=db)|(?<=access)|(?<=private))"
 _NAME = rf"""(?: token | secrets? | passw(?:or)?d | passphrase | credentials? | secretkey | (?<=_)pwd?
                | {_WORD_START} (?:keys?|pass|auth) )
              (?![_-](?:file|path|dir|name|stdin)\b) (?:[_-][\w-]{{0,40}}|\d+|value)?"""
-# A label may be cut inside its quotes.
+# The closing quote is optional, because a long label may have been truncated.
 _QUOTED = r"""\\"[^"]*"? | "(?:[^"\\]|\\.)*"? | '[^']*'?"""
 _WORD = r"""[^\s"']*[^\s"';,]"""
 _NO_VARIABLE = r"""(?!"?\$(?:[({]|(?-i:[A-Z_][A-Z\d_]*)(?:["'\s;]|$)))"""
 _VALUE = rf"{_NO_VARIABLE} (?:{_QUOTED}|{_WORD})"
-# Each is what leads up to a credential, and then the credential.
+# Each pair is a pattern for the text before a credential, and one for the credential itself.
 _INTRODUCED = [
     (r"-----BEGIN[A-Z ]{1,30}PRIVATE\ KEY[A-Z ]{0,10}-----", r".+?(?=-----END|$)"),
     (r"\bauthorization [\"']? \s*[:=]\s* [\"']? (?:(?:bearer|basic|token|digest)\s+)?+", _VALUE),
@@ -27,14 +27,14 @@ _INTRODUCED = [
     (r"://[^\s/:@]*:", r"[^\s/]+(?=@)"),
     (rf"{_NAME} \\?[\"']? \s* (?:=>|:=|=|:) \s*", rf"(?![=:>]|\*\*\*) {_VALUE}"),
     (rf"(?<![\w-]) --?[\w-]{{0,40}}? {_NAME} \s+", rf"(?!-) {_VALUE}"),
-    # In a sentence only what is quoted, or is no word, can be told from the rest.
+    # In prose, a value can be recognised only if it contains a digit or is quoted.
     (rf"{_NAME} \s+ (?:(?:is|to)\s+)?", r"""(?=[^\s/]*\d)(?=\S*[a-z])[^\s"'/]{6,}(?![^\s"'])"""),
     (rf"{_NAME} \s+ (?:is|to)\s+", rf"{_QUOTED} | `[^`]*`?"),
     (r"\bcurl\b[^|;&\n]{0,500}? \s(?:-u|--user)[\s=]* [\"']?[^\s:\"']*:", _VALUE),
     (r"\b(?:mysql\w*|mariadb)\b[^|;&\n]{0,500}? \s(?-i:-p)", _VALUE),
     (r"\b(?:sshpass|(?:docker|podman)\ login)\b[^|;&\n]{0,500}? (?-i:(?<=\s)-p)\s*", _VALUE),
 ]
-# By the prefixes that their issuers give them.
+# Tokens that are recognised by the prefix that their issuer gives them.
 _ISSUED = r"""(?<![\w-]) (?:
       (?: sk- | [sr]k_(?:live|test)_ | whsec_ | gh[pousr]_ | github_pat_ | gl(?:pat|dt|rt|ptt)- | xox[a-z]-
         | xapp- | hf_ | npm_ | pypi- | do[opr]_v1_ | shp(?:at|ca|pa|ss)_ | sq0(?:atp|csp)- | dckr_pat_ | gsk_
@@ -48,7 +48,7 @@ _LONG_RUN = r"[A-Za-z\d+/_-]{24,}={0,2}"
 _SYLLABLE = r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+"
 _FLAGS = re.IGNORECASE | re.VERBOSE
 
-# A plain `key` with a short value is that of a map or a keyboard.
+# A plain `key` with a short value is a dictionary key or a keyboard key, not a credential.
 _NO_LOOKUP_KEY = r"""(?! (?-i:(?<![\w-])keys?) ["']?[ ]*[:=][ ]*["']? [^"'\n]{0,11} (?:["']|$) )"""
 # In a file a value ends with its line, and an empty string or a reference to a variable is no credential.
 _ASSIGNED = rf"{_NO_LOOKUP_KEY} {_NAME} [\"']? \]? (?: :[ ]*&?[a-z]+[ ]*(?==) )? [ \t]* (?:=>|:=|=|:) [ \t]*"

@@ -1,4 +1,4 @@
-"""Times as people type them after the `@` of a REF."""
+"""Parses the times that people type after the `@` of a REF, such as `@10m` and `@14:30`."""
 
 import re
 from contextlib import suppress
@@ -41,14 +41,14 @@ def parse(ref: str, now: float) -> float:
 
 
 def spelled(when: float, with_zone: bool = False) -> str:
-    """A REF that goes on meaning the same moment."""
+    """Formats a time as an absolute REF, which means the same moment whenever it is used."""
     moment = datetime.fromtimestamp(when)
     precision = "milliseconds" if moment.microsecond else "seconds"
     return "@" + (moment.astimezone() if with_zone else moment).isoformat(timespec=precision)
 
 
 def in_my_zone(ref: str, now: float) -> str:
-    """The REF with this process's zone in each of its times, since a daemon may have another."""
+    """Rewrites each time in the REF with this process's time zone, since the daemon's may differ."""
     parts = ref.split("..")
     for index, part in enumerate(parts):
         if part.startswith("@"):

@@ -1,4 +1,4 @@
-"""Says who made an unmarked turn, without guessing that it was the reader."""
+"""Describes which programs made the changes of a turn that no agent or command marked."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ _PROGRAMS_NAMED = 3
 
 
 def phrase(entry: Mapping[str, Any]) -> str:
-    """For an `api.Writers`: `by nvim, git`, or `background work of turn 4, by rm`."""
+    """Formats an `api.Writers` as `by nvim, git` or `background work of turn 4, by rm`."""
     programs = entry.get("programs", [])
     names = ", ".join(programs[:_PROGRAMS_NAMED]) + " and others" * (len(programs) > _PROGRAMS_NAMED)
     by = f"by {names or 'an unknown program'}"

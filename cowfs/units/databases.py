@@ -22,7 +22,8 @@ class SQLite(Kind):
 
     name = "sqlite"
     title = "SQLite database"
-    # It notices that its file was replaced, and then neither checkpoints nor removes the log on closing.
+    # SQLite notices that its file was replaced, and then neither checkpoints nor removes the log when it
+    # closes.
     survives_replacement = True
 
     def may_belong(self, name: bytes, size: int) -> bool:
@@ -125,9 +126,9 @@ class LMDB(Kind):
         return path == _LMDB_LOCK or path.endswith(_LMDB_LOCK_SUFFIX)
 
 
-_DUCKDB_MAGIC, _DUCKDB_MAGIC_OFFSET = b"DUCK", 8  # It follows the header's checksum.
+_DUCKDB_MAGIC, _DUCKDB_MAGIC_OFFSET = b"DUCK", 8  # The magic number follows the header's checksum.
 _DUCKDB_HEADER_SIZE = 4096  # Headers and blocks are all multiples of this.
-# The longer two are written while a checkpoint runs, and while one is recovered from.
+# The last two exist during a checkpoint, and during recovery from an interrupted one.
 _DUCKDB_LOGS = (b".wal", b".wal.checkpoint", b".wal.recovery")
 
 
@@ -196,7 +197,7 @@ class Redis(Kind):
         return main in (name, _redis_manifest_of(name))
 
     def server_stands_above(self, main: bytes) -> bool:
-        return main.endswith(b".manifest")  # It lies in `appendonlydir`.
+        return main.endswith(b".manifest")  # The manifest lies in `appendonlydir`.
 
 
 class PostgreSQL(Kind):
@@ -223,7 +224,7 @@ class MySQL(Kind):
     servers = ("mysqld", "mariadbd")
 
     def is_top(self, directory: Directory) -> bool:
-        # InnoDB's system tablespace, or Aria's control file in a MariaDB that runs without InnoDB.
+        # `ibdata1` is InnoDB's system tablespace. A MariaDB without InnoDB has Aria's control file.
         return directory.has(b"mysql") and (directory.has(b"ibdata1") or directory.has(b"aria_log_control"))
 
     def is_scratch(self, path: bytes, size: int) -> bool:

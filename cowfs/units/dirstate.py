@@ -18,7 +18,10 @@ Tracked = frozenset[tuple[object, ...]]
 
 
 def tracked(read: Callable[[bytes], bytes | None]) -> Tracked | None:
-    """`read` takes a name in `.hg`. None where a file is missing or damaged."""
+    """The parents and the tracked files, or None if the dirstate is missing or damaged.
+
+    `read` returns the contents of a file in `.hg`.
+    """
     head = read(b"dirstate") or b""
     try:
         if not head.startswith(_V2_MARKER):
@@ -36,7 +39,8 @@ def _version_1(data: bytes) -> Iterator[tuple[object, ...]]:
     while offset < len(data):
         state, size, length = _V1_ENTRY.unpack_from(data, offset)
         offset += _V1_ENTRY.size + length
-        # The size of a removed file, like -2 for any other, tells of a merge. A copy source follows a name.
+        # The size field records merge state: always for a removed file, and as -2 for any other. The name
+        # includes the copy source, if there is one.
         yield data[offset - length : offset], state, size if state == b"r" else size == _V1_FROM_SECOND_PARENT
 
 

@@ -13,7 +13,7 @@ class GitRepository(Kind):
     title = "git repository"
 
     def is_top(self, directory: Directory) -> bool:
-        # The three that git itself looks for. With reftable, HEAD and refs/ are still there as stubs.
+        # Git itself looks for these three. With reftable, HEAD and refs/ still exist as stubs.
         return directory.has(b"HEAD") and directory.has(b"objects") and directory.has(b"refs")
 
 
@@ -43,7 +43,7 @@ class Mercurial(Kind):
         )
 
     def is_scratch(self, path: bytes, size: int) -> bool:
-        # `dirstate.ID` holds the entries of a version 2 dirstate, and is judged as a part of `dirstate`.
+        # `dirstate.ID` holds the entries of a version 2 dirstate, and is compared as part of `dirstate`.
         return (path + b"/").startswith((b"cache/", b"wcache/", b"blackbox.log", b"dirstate.", b"fsmonitor."))
 
     def meaning_of_stat_cache(self, read: Callable[[bytes], bytes | None]) -> object | None:

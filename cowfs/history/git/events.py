@@ -1,4 +1,4 @@
-"""Changes to a repository in git's own words: branches, commits and stash entries."""
+"""Describes changes to a repository in git's terms: branches, commits and stash entries."""
 
 import os
 import re
@@ -40,7 +40,7 @@ def _title(ref: bytes) -> str:
     return next((noun for prefix, noun in _NOUNS.items() if ref.startswith(prefix)), "") + short_name(ref)
 
 
-def _spoken(value: bytes | None) -> str:
+def _short_value(value: bytes | None) -> str:
     if target := target_of(value):
         return short_name(target)
     return value[:7].decode() if value and is_id(value) else "a damaged value"
@@ -51,19 +51,22 @@ def _counted(count: int, one: str, many: str) -> str:
 
 
 def is_told_of(ref: bytes) -> bool:
-    """ORIG_HEAD and its like are git's own notes."""
+    """Whether changes to the ref are reported. Git's bookkeeping refs, such as ORIG_HEAD, are not."""
     return is_shared(ref) or split_worktree(ref)[1] == b"HEAD"
 
 
 class GitEventReader:
-    """With `taking_back` it speaks of a restore, and otherwise of the work itself."""
+    """Builds the events for one repository.
+
+    With `taking_back` their text describes what a restore does, and otherwise what the recorded work did.
+    """
 
     def __init__(self, site: ChangeSite, graph: Graph, taking_back: bool) -> None:
         self._site = site
         self._graph = graph
         self._taking_back = taking_back
         self._gains, self._losses = ("back", "taken back") if taking_back else ("added", "dropped")
-        self._allowance = _REFS_COUNTED
+        self._counts_left = _REFS_COUNTED
 
     def event(
         self, ref: bytes, kind: EventKind, old: bytes | None, new: bytes | None, text: str
@@ -82,6 +85,7 @@ class GitEventReader:
         }
 
     def whole(self, exists: bool) -> api.GitEvent:
+        """The event for a repository that was created or deleted as a whole."""
         words = ("removed", "deleted, back whole") if self._taking_back else ("deleted", "created")
         return self.event(
             b"HEAD", "created" if exists else "deleted", None, None, f"repository: {words[exists]}"
@@ -90,24 +94,27 @@ class GitEventReader:
     def move(self, ref: bytes, old: bytes | None, new: bytes | None) -> api.GitEvent:
         if old is None:
             words = "deleted, back at" if self._taking_back else "created at"
-            return self.event(ref, "created", old, new, f"{_title(ref)}: {words} {_spoken(new)}")
+            return self.event(ref, "created", old, new, f"{_title(ref)}: {words} {_short_value(new)}")
         if new is None:
             words = "removed" if self._taking_back else "deleted"
-            return self.event(ref, "deleted", old, new, f"{_title(ref)}: {words}, was at {_spoken(old)}")
+            return self.event(ref, "deleted", old, new, f"{_title(ref)}: {words}, was at {_short_value(old)}")
         words = (
             f"back {'on' if target_of(new) else 'at'}"
             if self._taking_back
-            else f"moved from {_spoken(old)} to"
+            else f"moved from {_short_value(old)} to"
         )
-        event = self.event(ref, "moved", old, new, f"{_title(ref)}: {words} {_spoken(new)}")
+        event = self.event(ref, "moved", old, new, f"{_title(ref)}: {words} {_short_value(new)}")
         if not ref.startswith(b"refs/tags/") and self.count(event, old, new):
-            event["text"] = f"{short_name(ref)}: {self._tally(event, 'commit', 'commits')}"
+            event["text"] = f"{short_name(ref)}: {self._summary(event, 'commit', 'commits')}"
         return event
 
     def count(self, event: api.GitEvent, old: bytes | None, new: bytes | None) -> bool:
-        """Adds the commits that lie between the two to the event, unless that is too much work."""
-        self._allowance -= 1
-        if not (old and new and is_id(old) and is_id(new)) or self._allowance < 0:
+        """Adds the commits between `old` and `new` to the event.
+
+        Returns False if they cannot be counted, or if counting would take too long.
+        """
+        self._counts_left -= 1
+        if not (old and new and is_id(old) and is_id(new)) or self._counts_left < 0:
             return False
         sides = []
         for tip, other in ((new, old), (old, new)):
@@ -124,7 +131,7 @@ class GitEventReader:
             kind: EventKind = "moved" if was and now else "deleted" if was else "created"
             event = self.event(STASH, kind, next(iter(was), None), next(iter(now), None), "")
             self._list(event, [each for each in now if each not in was], [e for e in was if e not in now])
-            event["text"] = f"stash: {self._tally(event, 'entry', 'entries')}"
+            event["text"] = f"stash: {self._summary(event, 'entry', 'entries')}"
             yield event
 
     def _list(self, event: api.GitEvent, added: list[bytes], dropped: list[bytes]) -> None:
@@ -135,7 +142,7 @@ class GitEventReader:
                 subject = commit.subject.decode(errors="replace") if commit else ""
                 event["commits"].append({"id": each.decode(), "subject": subject, "dropped": ids is dropped})
 
-    def _tally(self, event: api.GitEvent, one: str, many: str) -> str:
+    def _summary(self, event: api.GitEvent, one: str, many: str) -> str:
         parts = ((event["dropped"], self._losses), (event["added"], self._gains))
         return ", ".join(f"{_counted(count, one, many)} {verb}" for count, verb in parts if count)
 
@@ -143,7 +150,7 @@ class GitEventReader:
 def events_of(
     reader: Reader, deltas: Sequence[Delta], paths: Sequence[bytes] = (), taking_back: bool = False
 ) -> list[api.GitEvent]:
-    """What the net changes did to the refs at or below `paths`, in any repository."""
+    """The events for the refs at or below `paths` that the net changes moved, in any repository."""
     deltas = [delta for delta in deltas if _MAY_HOLD_REFS.search(delta.path)]
     if not deltas:
         return []
@@ -171,7 +178,7 @@ def _events(directory: GitDirectory, deltas: list[Delta], taking_back: bool) -> 
         return
     run = Timeline(directory, deltas, (), ()).runs[0]
     if directory.has_met_the_unknown or directory.entry(b"HEAD") is None:
-        # Only now is it worth reading all that has happened since.
+        # Reading every later change is slow, so it is done only if the present files were not enough.
         run = Timeline(directory, deltas, (), _later_changes(directory, deltas)).runs[0]
     for ref, (old, new) in sorted(run.moves.items()):
         if ref != STASH and is_told_of(ref) and UNKNOWN not in (old, new):

@@ -1,4 +1,8 @@
-"""Which paths git ignores now. Git itself is never run: it would go through the mount, and run programs."""
+"""Decides which paths git ignores now.
+
+Git itself is never run: it would call back into the mount, and could run programs that the repository's
+configuration names.
+"""
 
 import codecs
 import io
@@ -22,10 +26,10 @@ _LARGEST = 256 << 20
 _MOST_SYMLINKS = 40
 
 
-class _Spot(NamedTuple):
+class _Resolved(NamedTuple):
     path: bytes  # with no symlink in it
     kind: int
-    node: Node | None  # inside a root
+    node: Node | None  # None outside every root
 
 
 @served_user.users_rights()
@@ -34,7 +38,11 @@ def _link_outside(path: bytes) -> bytes:
 
 
 class _Disk:
-    """Reads by absolute path, and takes the way underneath wherever that leads into our own mount."""
+    """Reads files by absolute path.
+
+    Paths inside a root are read from the real directory, because the daemon would deadlock if it went through
+    its own mount.
+    """
 
     def __init__(self, live: Live, workspace: bytes) -> None:
         self._live = live
@@ -46,47 +54,52 @@ class _Disk:
             os.path.normpath(workspace + b"/" + name): node for name, node in attached_roots.items()
         }
         self._roots[workspace] = root
-        self._barred = {os.fsencode(each.path) for each in mounts.table() if each.type == FILESYSTEM_TYPE}
+        self._cowfs_mounts = {
+            os.fsencode(each.path) for each in mounts.table() if each.type == FILESYSTEM_TYPE
+        }
 
-    def _find(self, path: bytes) -> _Spot | None:
-        trail = [_Spot(b"", S_IFDIR, None)]
+    def _find(self, path: bytes) -> _Resolved | None:
+        """Resolves the path one name at a time, following symlinks."""
+        ancestors = [_Resolved(b"", S_IFDIR, None)]
         waiting, followed = path.split(b"/")[::-1], 0
         while waiting:
             name = waiting.pop()
             if name in (b"", b".", b".."):
-                del trail[max(1, len(trail) - (name == b"..")) :]
-            elif (spot := self._child(trail[-1], name)) is None or followed > _MOST_SYMLINKS:
+                del ancestors[max(1, len(ancestors) - (name == b"..")) :]
+            elif (resolved := self._child(ancestors[-1], name)) is None or followed > _MOST_SYMLINKS:
                 return None
-            elif spot.kind == S_IFLNK:
-                target = self._live.meta(spot.node).target if spot.node else _link_outside(spot.path)
-                del trail[1 if target.startswith(b"/") else len(trail) :]
+            elif resolved.kind == S_IFLNK:
+                target = (
+                    self._live.meta(resolved.node).target if resolved.node else _link_outside(resolved.path)
+                )
+                del ancestors[1 if target.startswith(b"/") else len(ancestors) :]
                 waiting += target.split(b"/")[::-1]
                 followed += 1
             else:
-                trail.append(spot)
-        return trail[-1]
+                ancestors.append(resolved)
+        return ancestors[-1]
 
-    def _child(self, parent: _Spot, name: bytes) -> _Spot | None:
+    def _child(self, parent: _Resolved, name: bytes) -> _Resolved | None:
         path = parent.path + b"/" + name
         if root := self._roots.get(path):
-            return _Spot(path, S_IFDIR, root)
-        if parent.kind != S_IFDIR or path in self._barred:
+            return _Resolved(path, S_IFDIR, root)
+        if parent.kind != S_IFDIR or path in self._cowfs_mounts:
             return None
         if parent.node is None:
             with served_user.users_rights():
-                return _Spot(path, S_IFMT(os.lstat(path).st_mode), None)
+                return _Resolved(path, S_IFMT(os.lstat(path).st_mode), None)
         entry = self._live.child(parent.node, name)
-        return _Spot(path, entry.node.kind, entry.node) if entry else None
+        return _Resolved(path, entry.node.kind, entry.node) if entry else None
 
     def read(self, path: bytes) -> bytes | None:
         with suppress(OSError, ValueError, Unavailable):
-            spot = self._find(path)
-            if spot and spot.kind == S_IFREG and spot.node:
-                meta = self._live.meta(spot.node)
+            resolved = self._find(path)
+            if resolved and resolved.kind == S_IFREG and resolved.node:
+                meta = self._live.meta(resolved.node)
                 blocks = range(block_count(min(meta.size, _LARGEST)))
-                return b"".join(self._live.read(spot.node, number, meta) for number in blocks)
-            if spot and spot.kind == S_IFREG:
-                with served_user.users_rights(), open(spot.path, "rb") as file:
+                return b"".join(self._live.read(resolved.node, number, meta) for number in blocks)
+            if resolved and resolved.kind == S_IFREG:
+                with served_user.users_rights(), open(resolved.path, "rb") as file:
                     return file.read(_LARGEST)
         return None
 
@@ -101,7 +114,7 @@ class _Repository:
 
     @cached_property
     def _tracked(self) -> set[bytes]:
-        """With the directories that hold them."""
+        """The paths in the index, and the directories above them."""
         from cowfs.git.index import staged_paths
 
         def beside(name: bytes) -> bytes | None:
@@ -116,13 +129,14 @@ class _Repository:
 
 
 class _Directory(NamedTuple):
-    rules: tuple[tuple[bytes, "Pattern"], ...]  # the strongest first, each with the directory that it is of
+    # Highest precedence first. Each rule comes with the directory that its pattern is relative to.
+    rules: tuple[tuple[bytes, "Pattern"], ...]
     repository: _Repository | None
     is_excluded: bool
 
 
 class Ignores:
-    """As gitignore(5) has it: what is tracked is never ignored. A `.git` counts as ignored."""
+    """Applies the rules of gitignore(5). A tracked file is never ignored, and `.git` always is."""
 
     def __init__(self, live: Live, workspace: str) -> None:
         self._workspace = os.fsencode(workspace)
@@ -169,7 +183,8 @@ class Ignores:
     def _enter(self, above: _Directory, path: bytes) -> _Directory:
         is_inside = path.startswith(self._workspace + b"/")
         rules, repository = above.rules, above.repository
-        # A workspace that an outer repository ignores whole, as one of dotfiles does, is no part of that.
+        # If an outer repository ignores the whole workspace, as a repository of dotfiles does, its rules do
+        # not apply inside the workspace.
         if self._excludes(above, path, True):
             if is_inside:
                 return _Directory((), repository, True)

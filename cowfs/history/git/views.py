@@ -1,4 +1,4 @@
-"""A git directory as it is, and as it was before and after some work."""
+"""Reads a git directory as it is now, and as it was before and after the work being examined."""
 
 import contextlib
 from collections import defaultdict
@@ -25,7 +25,7 @@ _NEVER = 2**64
 
 
 class GitDirectory:
-    """Paths are relative to it. It remembers what it has read, so it lasts for one query."""
+    """One git directory, with paths relative to it. It caches its reads, so use it for one query only."""
 
     def __init__(self, reader: Reader, survey: UnitSurvey, site: ChangeSite) -> None:
         self.reader = reader
@@ -39,7 +39,7 @@ class GitDirectory:
         self.why_unknown = "it was rewritten underneath the mount"
 
     def path(self, side: Side | None) -> bytes | None:
-        """None for a side that lies elsewhere."""
+        """The side's path inside this git directory, or None if it lies outside."""
         if side is None or self.survey.top_of(side.place) is not self.site:
             return None
         return self.site.inner(self.survey.path(side.place))
@@ -86,10 +86,10 @@ class GitDirectory:
 
 
 class View:
-    """The present files with `overlay` laid over them.
+    """The git directory at one moment: its present files, with the versions in `overlay` replacing them.
 
-    A file that was written after `until`, and is not among the `witnessed`, was replaced underneath the mount
-    since the moment in question.
+    `witnessed` are the paths whose versions the history recorded. Any other file that was written after
+    `until` has been replaced underneath the mount, so reading it raises `Unknown`.
     """
 
     def __init__(
@@ -116,7 +116,7 @@ class View:
         if version is None or version.kind != S_IFREG:
             self._directory.has_met_the_unknown |= path.endswith(b".ref")
             return None
-        # Both times, since a chmod or a copy of the workspace moves only the one.
+        # Both times must be later, since a chmod or a copy of the workspace changes only the ctime.
         is_later = min(version.meta.mtime, version.meta.ctime) > self._until
         if not is_later or path in self._witnessed or role_of(path) is Role.OBJECT:
             try:
@@ -140,7 +140,10 @@ class View:
 
 
 class Run:
-    """A stretch of the work in which nobody else changed the repository."""
+    """A part of the work during which nobody else changed the repository.
+
+    `moves` has the old and new value of each ref that it changed.
+    """
 
     def __init__(self, before: Refs, after: Refs, now: Refs, touched: Iterable[bytes]) -> None:
         self.before, self.after = before, after
@@ -175,9 +178,9 @@ class Run:
     def _inferred(
         self, ref: bytes, old: bytes | None, new: bytes | None
     ) -> tuple[bytes | None, bytes | None]:
-        """For when a `git gc` underneath the mount has since replaced `packed-refs`."""
+        """Infers unknown values from the reflog, if `git gc` replaced `packed-refs` underneath the mount."""
         if new == UNKNOWN and not self.after.stack() and self.after.files.size(ref) is None:
-            new = None  # Had it been packed too, deleting it would have changed that file.
+            new = None  # If the ref had also been packed, deleting it would have changed `packed-refs`.
         earlier, later = self.before.log(ref), self.after.log(ref)
         if old == UNKNOWN and earlier is not None and later and len(later) > len(earlier):
             old = later[len(earlier)].old if is_id(later[len(earlier)].old) else None
@@ -185,9 +188,10 @@ class Run:
 
 
 class Timeline:
-    """`deltas` are the net effect of the work on this directory; `kept` the later changes to it that stay.
+    """The history of a repository's refs during the work, divided into runs by other writers' changes.
 
-    `ours` are the work's own changes to it. They are looked at only where others' came between them.
+    `deltas` are the work's net changes to the git directory, and `kept` are others' changes, which stay.
+    `ours` are the work's individual changes. They are needed only if others' changes came between them.
     """
 
     def __init__(
@@ -209,6 +213,7 @@ class Timeline:
     def _stretches(
         self, deltas: Sequence[Delta], ours: Sequence[Change], kept: Sequence[Change]
     ) -> Iterator[tuple[bool, Sequence[Delta]]]:
+        """Yields the net changes of each period in order, with whether the work made them."""
         reader = self._directory.reader
         # A ref that differs between two of our steps, with no change kept, was moved underneath the mount.
         is_broken = any(
@@ -230,6 +235,7 @@ class Timeline:
             yield is_ours, reader.net(list(changes))
 
     def _end_of(self, deltas: Iterable[Delta]) -> int:
+        """When the last step behind these deltas ended, in nanoseconds."""
         sides = (side for delta in deltas for side in (delta.old, delta.new) if side)
         ids = {side.version.change.step for side in sides if side.version.change}
         steps = [self._directory.reader.store.step(each) for each in ids]
@@ -253,19 +259,23 @@ class Timeline:
         return dict(sorted(found.items()))
 
     def was_moved_by_others(self, ref: bytes) -> bool:
-        """Since the work first moved it, or else began. A move that was taken back again is none."""
+        """Whether someone else moved the ref after the work first moved it, or else after the work began.
+
+        A move that was later reversed does not count.
+        """
         moves = self.moves.get(ref) or [(None, self.before.get(ref))]
         following = [*(old for old, _ in moves[1:]), self.now.get(ref)]
         return any(new != found or new == UNKNOWN for (_, new), found in zip(moves, following, strict=True))
 
     @property
     def may_have_lost_a_ref(self) -> bool:
-        """One that the work deleted, and whose tables were then compacted underneath the mount."""
+        """Whether the work may have deleted a ref whose tables were then compacted underneath the mount."""
         now = self.now.stack()
         stacks = ((run.before.stack(), run.after.stack()) for run in self.runs)
         return any(now and was and left and now.may_hide_a_deletion(was, left) for was, left in stacks)
 
     @cached_property
     def is_undisturbed(self) -> bool:
+        """Whether nobody else has moved any ref."""
         refs = {*self.now.names, *self.runs[-1].after.names}
         return not any(map(self.was_moved_by_others, refs))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from cowfs.errors import CowfsError
 from cowfs.locate import is_within
-from cowfs.past.commit.run_git import Git, records
+from cowfs.past.commit.run_git import GitRunner, records
 from cowfs.protocol import api, past_results
 
 _NAMES_A_PROGRAM = (
@@ -33,12 +33,13 @@ _HOOK_MANAGERS = (".pre-commit-config.yaml", "lefthook.yml", ".lefthook.yml", "l
 _INTERPRETER = r"\.|source|(ba|da|z)?sh|python[\d.]*|node|perl|ruby"
 _LARGEST_SCRIPT = 1 << 20
 
+# A file is reduced to the set of facts that affect what runs, so that its versions can be compared.
 Facts = set[str]
 Digest = Callable[[bytes], Facts]
 
 
 def _lines(data: bytes) -> Facts:
-    """With the whole text too, so that reordering the lines counts as a change."""
+    """The facts of a script: each line, and the whole text, so that reordering lines counts as a change."""
     text = os.fsdecode(data)
     return {text, *filter(None, text.splitlines())} if text else set()
 
@@ -57,10 +58,10 @@ def _read(path: str, limit: int = -1) -> bytes:
     return b""
 
 
-class Programs:
-    """The files that decide what a commit runs. Finding them runs none of them."""
+class CommitPrograms:
+    """The files that decide which programs a commit runs. Finding them does not run any of them."""
 
-    def __init__(self, git: Git, directories: Iterable[str]) -> None:
+    def __init__(self, git: GitRunner, directories: Iterable[str]) -> None:
         """`directories` are those of the files to commit, whose attributes may choose a filter."""
         self._git = git
         self._digests: dict[str, Digest] = {}  # by absolute path
@@ -138,7 +139,7 @@ class Programs:
         return self._digests.get(path)
 
     def changed_by_agents(self, client: past_results.Service, status: api.Status) -> list[api.Problem]:
-        """Only changes that still have an effect count, so undoing one, or editing it away, clears it."""
+        """The files that an agent changed. A change that was since undone or edited away does not count."""
         workspace = status["workspace"]
         roots = [workspace, *(root["path"] for root in status.get("roots", []))]
         paths = [
@@ -173,6 +174,7 @@ class Programs:
 def _still_has_an_effect(
     client: past_results.Service, turn: int, change: api.Change, name: str, path: str, digest: Digest
 ) -> bool:
+    """Whether the file still has something that the turn added, or lacks something that it removed."""
     if change["type"] == "symlink" and change["kind"] != "deleted":
         return os.path.islink(path)
     old_bit, new_bit = (

@@ -1,4 +1,7 @@
-"""A git commit of just some work's changes, on top of HEAD. This chooses the files, and git does the rest."""
+"""Commits only the changes of one turn, step or range on top of HEAD.
+
+This module chooses the files, and `trees` has git build the commit.
+"""
 
 import base64
 import os
@@ -7,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cowfs.errors import CowfsError
-from cowfs.past.commit.changed_programs import Programs
-from cowfs.past.commit.run_git import Git, as_input, failure, records
-from cowfs.past.commit.trees import File, Trees, directories_above
+from cowfs.past.commit.changed_programs import CommitPrograms
+from cowfs.past.commit.run_git import GitRunner, as_input, failure, records
+from cowfs.past.commit.trees import BlobFile, Trees, directories_above
 from cowfs.protocol import api, past_results
 
 _UNDER_WAY = {"MERGE_HEAD": "merge", "CHERRY_PICK_HEAD": "cherry-pick", "REVERT_HEAD": "revert"}
@@ -23,6 +26,8 @@ _STAGED_OTHERWISE = "another version of it is staged, which would reverse this c
 
 
 class CommitOptions(NamedTuple):
+    """The options of `cowfs commit`. `on_output` receives each line that git and its hooks print."""
+
     message: str | None
     dry_run: bool
     secrets: bool
@@ -42,7 +47,7 @@ class _Edit(NamedTuple):
 class _Selection:
     """Sorts the changed files into those to commit and those to leave out."""
 
-    def __init__(self, git: Git, workspace: str, result: past_results.Committed) -> None:
+    def __init__(self, git: GitRunner, workspace: str, result: past_results.Committed) -> None:
         self._git, self._workspace, self._result = git, workspace, result
         self._is_foreign: dict[str, bool] = {}  # by directory
 
@@ -50,7 +55,7 @@ class _Selection:
         return os.path.relpath(os.path.join(self._git.top, path), self._workspace)
 
     def in_repository(self, path: str) -> str | None:
-        """None for a path of another repository, or of none."""
+        """The path relative to the repository's top, or None if it is not in this repository."""
         inner = os.path.relpath(os.path.join(self._workspace, path), self._git.top)
         for above in directories_above(inner):
             if above not in self._is_foreign:
@@ -76,7 +81,10 @@ class _Selection:
         return tracked, overlooked
 
     def _ignored(self, paths: set[str]) -> set[str]:
-        """check-ignore refuses a path below what is now a symlink, so it is asked about the symlink."""
+        """The paths that git ignores.
+
+        check-ignore refuses a path below a symlink, so for such a path it is asked about the symlink.
+        """
         above = {directory for path in paths for directory in directories_above(path)}
         links = {directory for directory in above if os.path.islink(f"{self._git.top}/{directory}")}
         asked = {
@@ -118,7 +126,7 @@ class _Selection:
         self._result["left_out"].append({"path": file["path"], "reason": reason})
 
     def gaps(self, shown: api.Show) -> None:
-        """Names what the work changed with no record, unless git ignores it anyway."""
+        """Reports the paths that the work changed without a record as left out, unless git ignores them."""
         for gap in shown["gaps"]:
             inner = {path: self.in_repository(path) for path in gap["paths"]}
             ignored = self._ignored({path for path in inner.values() if path})
@@ -127,7 +135,7 @@ class _Selection:
                     self._result["left_out"].append({"path": path, "reason": gap["reason"]})
 
 
-def _under_way(operation: str, git: Git) -> CowfsError:
+def _under_way(operation: str, git: GitRunner) -> CowfsError:
     message = f"a {operation} is under way in {git.top}; nothing was committed"
     return CowfsError("busy", message, "finish or abort it first; `git status` says how")
 
@@ -149,7 +157,11 @@ def _with_contents(
     files: Sequence[api.FileDiff],
     edits: Sequence[_Edit],
 ) -> Iterator[_Edit]:
-    """Fetches runs of the listing, so that an ignored `node_modules` in between is never read."""
+    """Adds the contents to each edit.
+
+    Only nearby entries of the diff are fetched together, so that an ignored `node_modules` between two edits
+    is never read.
+    """
     runs: list[list[_Edit]] = []
     for edit in edits:
         between = files[runs[-1][-1].number + 1 : edit.number] if runs else []
@@ -168,16 +180,16 @@ def _with_contents(
             yield edit._replace(file=by_path[edit.file["path"]])
 
 
-def _file(data: str, mode: str, kind: api.FileType) -> File:
-    return File(base64.b64decode(data), int(mode, 8), kind == "symlink")
+def _file(data: str, mode: str, kind: api.FileType) -> BlobFile:
+    return BlobFile(base64.b64decode(data), int(mode, 8), kind == "symlink")
 
 
 def _sides(
     edits: Iterator[_Edit], result: past_results.Committed
-) -> tuple[dict[str, File | None], dict[str, File | None]]:
-    """Every path that the work changed, as it found it and as it left it."""
-    before: dict[str, File | None] = {}
-    after: dict[str, File | None] = {}
+) -> tuple[dict[str, BlobFile | None], dict[str, BlobFile | None]]:
+    """The contents of every path that the work changed, before the work and after it."""
+    before: dict[str, BlobFile | None] = {}
+    after: dict[str, BlobFile | None] = {}
     for _, file, old, new in edits:
         if file.get("omitted") == "a special file":
             result["left_out"].append({"path": file["path"], "reason": "git keeps no special files"})
@@ -188,7 +200,7 @@ def _sides(
                 before[old] = _file(file["old_data"], file["old_mode"], file["old_type"])
             if new:
                 after[new] = _file(file["new_data"], file["new_mode"], file["new_type"])
-    absent: dict[str, File | None] = dict.fromkeys([*before, *after])
+    absent: dict[str, BlobFile | None] = dict.fromkeys([*before, *after])
     return absent | before, absent | after
 
 
@@ -219,7 +231,7 @@ def commit(
         raise CowfsError(
             "no_such_path", f"{ref} changed none of those paths", f"`cowfs show {ref}` lists them"
         )
-    git = Git(client.directory)
+    git = GitRunner(client.directory)
     for name, operation in _UNDER_WAY.items():
         if git.value("rev-parse", "-q", "--verify", name):
             raise _under_way(operation, git)
@@ -246,7 +258,7 @@ def commit(
 
 def _commit(
     client: past_results.Service,
-    git: Git,
+    git: GitRunner,
     shown: api.Show,
     paths: Sequence[str],
     options: CommitOptions,
@@ -263,7 +275,7 @@ def _commit(
         return
     if not options.trust_hooks:
         directories = {above for edit in edits for above in directories_above(edit.new or edit.old or "")}
-        if untrusted := Programs(git, directories).changed_by_agents(client, status):
+        if untrusted := CommitPrograms(git, directories).changed_by_agents(client, status):
             result["conflicts"], result["cause"] = untrusted, "programs"
             return
     before, after = _sides(_with_contents(client, params, files, edits), result)

@@ -16,7 +16,7 @@ _LINES_OF_A_FAILURE = 5
 
 
 def records(output: bytes) -> list[str]:
-    """The output of a command that was given `-z`."""
+    """Splits the output of a command that was given `-z`."""
     return os.fsdecode(output).split("\0")[:-1]
 
 
@@ -24,7 +24,9 @@ def as_input(lines: Iterable[str]) -> bytes:
     return os.fsencode("".join(f"{line}\0" for line in lines))
 
 
-class Git:
+class GitRunner:
+    """Runs git commands in the repository that contains a directory. Only `commit` runs hooks."""
+
     def __init__(self, directory: str) -> None:
         self.top = directory
         self._environment = {name: value for name, value in os.environ.items() if name not in _DROPPED}
@@ -47,6 +49,10 @@ class Git:
     def attempt(
         self, *words: str, given: bytes = b"", as_configured: bool = False
     ) -> subprocess.CompletedProcess[bytes]:
+        """Runs git with `given` as its input, whatever its exit status.
+
+        `as_configured` leaves the settings for hooks and fsmonitor as they are.
+        """
         command = ["git", *(() if as_configured else _WITHOUT_HOOKS), *words]
         try:
             return subprocess.run(
@@ -91,6 +97,7 @@ class Git:
 
 
 def failure(command: str, printed: bytes) -> CowfsError:
+    """The error to raise for a git command that failed after printing this."""
     text = printed.decode(errors="replace").strip()
     lines = text.splitlines()[-_LINES_OF_A_FAILURE:] or ["it gave no reason"]
     errors = [

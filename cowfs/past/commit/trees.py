@@ -8,19 +8,23 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from cowfs.errors import CowfsError
-from cowfs.past.commit.run_git import Git, as_input, failure, records
+from cowfs.past.commit.run_git import GitRunner, as_input, failure, records
 
 _USAGE_ERROR = 129
 _ANYBODY = {f"GIT_{role}_{field}": "cowfs" for role in ("AUTHOR", "COMMITTER") for field in ("NAME", "EMAIL")}
 
 
-class File(NamedTuple):
+class BlobFile(NamedTuple):
+    """The contents and mode of a file to add to a tree."""
+
     data: bytes
     mode: int
     is_symlink: bool
 
 
 class Merged(NamedTuple):
+    """The result of merging two trees."""
+
     tree: str
     conflicts: list[str]  # paths
 
@@ -31,9 +35,12 @@ def directories_above(path: str) -> Iterator[str]:
 
 
 class Trees:
-    """Until `commit`, every new object goes to `scratch`, so a refusal leaves the repository as it was."""
+    """Builds trees for one commit.
 
-    def __init__(self, git: Git, scratch: str) -> None:
+    Until `commit` is called, new objects go to `scratch`, so that a refusal leaves the repository as it was.
+    """
+
+    def __init__(self, git: GitRunner, scratch: str) -> None:
         self._repository, self._scratch = git, scratch
         os.makedirs(f"{scratch}/objects/info")
         with open(f"{scratch}/objects/info/alternates", "wb") as alternates:
@@ -50,8 +57,8 @@ class Trees:
     def _tree_of(self, commit: str) -> str:
         return self._repository.line("rev-parse", commit + "^{tree}")
 
-    def head_with(self, files: Mapping[str, File | None]) -> str:
-        """HEAD's tree after `git add` of these files, with git's filters and line endings. None removes."""
+    def head_with(self, files: Mapping[str, BlobFile | None]) -> str:
+        """HEAD's tree after `git add` of these files, with git's filters applied. None removes a file."""
         work_tree = tempfile.mkdtemp(dir=self._scratch)
         present = {path: file for path, file in files.items() if file}
         _write_work_tree(work_tree, present, self._repository.top)
@@ -97,6 +104,7 @@ class Trees:
         self._repository.run("update-index", "-z", "--index-info", given=as_input(lines))
 
     def _keep_objects(self, *trees: str) -> None:
+        """Copies the new objects of these trees from the scratch directory into the repository."""
         wanted = "".join(f"{tree}\n" for tree in (*trees, f"^{self.head}", f"^{self.staged}")).encode()
         packing = ("pack-objects", "--revs", "--local", "--missing=allow-any", "--stdout", "-q")
         self._repository.run("unpack-objects", "-q", given=self._git.run(*packing, given=wanted))
@@ -132,6 +140,7 @@ class Trees:
         return made, self._tree_of(made)
 
     def _unstage(self, staged: str, in_index: set[str]) -> None:
+        """Restores the real index after a commit that failed."""
         back = self.differences(staged, self.staged)
         self._stage(back)
         # A tree cannot hold the entries of `git add -N`.
@@ -140,7 +149,10 @@ class Trees:
             self._repository.attempt("--literal-pathspecs", *adding, given=as_input(intended))
 
     def _follow_hooks(self, planned: str, staged: str, committed: str) -> None:
-        """A hook such as a formatter may have added to the commit. The index must not undo that."""
+        """Stages whatever a hook, such as a formatter, added to the commit.
+
+        Otherwise the index would reverse it in the next commit.
+        """
         if committed != planned:
             merged = self.merge(planned, staged, committed)
             self._keep_objects(merged.tree)
@@ -152,7 +164,7 @@ class Trees:
             )
 
 
-def _write_work_tree(top: str, files: Mapping[str, File], real_top: str) -> None:
+def _write_work_tree(top: str, files: Mapping[str, BlobFile], real_top: str) -> None:
     directories = {"", *(above for path in files for above in directories_above(path))}
     for directory in sorted(directories):
         os.makedirs(os.path.join(top, directory), exist_ok=True)
@@ -168,7 +180,10 @@ def _write_work_tree(top: str, files: Mapping[str, File], real_top: str) -> None
 
 
 def _link_the_rest(top: str, directories: Iterable[str], real_top: str) -> None:
-    """A filter may be a script in the work tree, or read its settings from there, by a relative path."""
+    """Links the other files of the real work tree into the temporary one.
+
+    A filter may be a script there, or read its settings from there, by a relative path.
+    """
     for directory in directories:
         with suppress(FileNotFoundError, NotADirectoryError):
             for name in os.listdir(os.path.join(real_top, directory)):

@@ -131,6 +131,14 @@ class Live:
         with self._lock:
             return self.tree.listing(directory)
 
+    def typed_listing(self, directory: Node) -> list[tuple[bytes, bool]]:
+        """Lists each name with whether it is a directory, which readdir(3) usually tells without a stat."""
+        with self._lock:
+            fd = self.tree.fd(directory, READ)
+            os.lseek(fd, 0, os.SEEK_SET)  # `scandir` reads on from the descriptor's current offset.
+            with os.scandir(fd) as entries:
+                return [(os.fsencode(each.name), each.is_dir(follow_symlinks=False)) for each in entries]
+
     def walk(self, directory: Node) -> Iterator[LiveEntry]:
         """Everything beneath, children before their directory."""
         for name in self.listing(directory):

@@ -1,4 +1,4 @@
-"""The fast front door: one thread answers the kernel directly, on the descriptor that pyfuse3 mounted.
+"""The fast FUSE server: one thread answers the kernel directly, on the descriptor that pyfuse3 mounted.
 
 It refuses `open`, `opendir` and `flush` with ENOSYS. The kernel then never sends them again, and serves
 cached files and listings with no request at all. Unlike pyfuse3, it also sees who writes, and can answer
@@ -35,10 +35,12 @@ _BARRIER_SECONDS = 5
 
 
 class Unsupported(Exception):
-    """This kernel cannot do without opens."""
+    """The accelerator cannot run on this kernel or installation. The message says why."""
 
 
 class Accelerator:
+    """Serves one FUSE connection."""
+
     def __init__(
         self,
         recorder: Recorder,
@@ -48,7 +50,11 @@ class Accelerator:
         request: "bytearray | mmap.mmap",
         top: int = ROOT_ID,
     ) -> None:
-        """The kernel's requests are read into `request`, which has `REQUEST_BYTES`. It calls `top` 1."""
+        """`device` is the connection's descriptor of /dev/fuse.
+
+        Requests are read into `request`, which holds `REQUEST_BYTES`. `top` is the id of the node at the root
+        of this mount, which the kernel knows as node 1.
+        """
         self.top = top
         self._recorder = recorder
         self._fs = fs
@@ -63,7 +69,8 @@ class Accelerator:
         self._handlers = Handlers(fs)
         self._noop_filesystem = noop_filesystem
 
-    def shake_hands(self) -> None:
+    def answer_init(self) -> None:
+        """Answers FUSE_INIT, the first request on a connection, which agrees on features and limits."""
         request = os.read(self._device, REQUEST_BYTES)
         opcode, unique, *_ = IN_HEADER.unpack_from(request)
         major, _, readahead, offered = wire.INIT_IN.unpack_from(request, IN_HEADER.size)
@@ -74,6 +81,7 @@ class Accelerator:
         self._reply(unique, wire.INIT_OUT.pack(wire.MAJOR, wire.MINOR, readahead, offered & _WANTED, *limits))
 
     def requests(self) -> dict[str, int]:
+        """How many requests of each kind have been read."""
         names = {opcode.value: opcode.name.lower() for opcode in Opcode}
         return {
             names.get(opcode, f"opcode {opcode}"): count
@@ -85,7 +93,7 @@ class Accelerator:
         """Returns when the kernel ends the connection."""
         buffer, lock = self._request, self._recorder.lock
         view, next_declined = memoryview(buffer), self._shortcuts.next_declined
-        noop_filesystem, pretending = self._noop_filesystem, Handlers(self._noop_filesystem).by_opcode
+        noop_filesystem, noop_handlers = self._noop_filesystem, Handlers(self._noop_filesystem).by_opcode
         handlers, unpack = self._handlers.by_opcode, IN_HEADER.unpack_from
         reply = None
         while True:
@@ -95,7 +103,7 @@ class Accelerator:
                 return
             reply = None
             opcode, unique, node_id, uid, gid, thread = unpack(buffer)
-            handler = (pretending if thread == noop_filesystem.thread else handlers).get(opcode)
+            handler = (noop_handlers if thread == noop_filesystem.thread else handlers).get(opcode)
             if handler is None:
                 self._fail(unique, errno.ENOSYS)
                 continue
@@ -103,26 +111,30 @@ class Accelerator:
                 with lock:
                     answer = handler((uid, gid, thread), node_id, view[40:length])
             except Deferred as deferred:
-                self._put_aside(unanswered.parse(view[:length]), deferred.work, handler)
+                self._defer(unanswered.parse(view[:length]), deferred.work, handler)
             except Exception as error:
                 self._fail(unique, errno_of(error))
             else:
                 if isinstance(answer, bytes):
                     reply = answer
                 elif answer:
-                    self._put_aside(unanswered.parse(view[:length]), answer, lambda *_: b"")
+                    self._defer(unanswered.parse(view[:length]), answer, lambda *_: b"")
 
-    def _put_aside(
-        self, request: unanswered.Request, work: Callable[[], object], handler: Handler
+    def _defer(
+        self, request: unanswered.UnansweredRequest, work: Callable[[], object], handler: Handler
     ) -> Future[None]:
-        """Another thread does the work that the request waits for, and then tries `handler`."""
+        """Hands a request that must wait to another thread, which does `work` and then calls `handler`."""
         if request.opcode == Opcode.WRITE and not request.caller[2]:
             self._waiting_writebacks.add(request.unique)
         copy = unanswered.copy(request.message, self.top)
         return self._waiters.submit(self._retry, request, copy, work, handler)
 
     def _retry(
-        self, request: unanswered.Request, copy: int | None, work: Callable[[], object], handler: Handler
+        self,
+        request: unanswered.UnansweredRequest,
+        copy: int | None,
+        work: Callable[[], object],
+        handler: Handler,
     ) -> None:
         try:
             while True:
@@ -144,20 +156,25 @@ class Accelerator:
             if copy is not None:
                 os.close(copy)
 
-    def left_waiting(self, copies: Mapping[int, int], buffer: int) -> list[unanswered.Request]:
-        """What the last daemon had read from here. `copies` gives the top of each, by descriptor."""
+    def find_unanswered(self, copies: Mapping[int, int], buffer: int) -> list[unanswered.UnansweredRequest]:
+        """The requests that the previous daemon read from this connection and did not answer.
+
+        `copies` maps the descriptor of each deferred request's copy to the `top` of its connection. `buffer`
+        is the descriptor of the request buffer, which holds the last request read.
+        """
         ours = [fd for fd, top in copies.items() if top == self.top]
         return unanswered.find(self._device, [*ours, buffer], self.top)
 
-    def take_up(
-        self, requests: list[unanswered.Request], stuck_threads: Collection[int]
+    def answer_unanswered(
+        self, requests: list[unanswered.UnansweredRequest], stuck_threads: Collection[int]
     ) -> list[Future[None]]:
-        """Answers what the last daemon had read, applying none of it twice. Call before `serve`."""
+        """Answers the previous daemon's requests without applying any twice. Call before `serve`."""
         request_outcomes = unanswered.RequestOutcomes(self._fs, self._recorder.tree)
 
-        def once(request: unanswered.Request, caller: Caller, node_id: int, body: Body) -> Answer:
+        def once(request: unanswered.UnansweredRequest, caller: Caller, node_id: int, body: Body) -> Answer:
             if caller[2] in stuck_threads:
-                # The last daemon's own, such as a change that it only pretended to make for file watchers.
+                # The previous daemon sent this request itself. It may be a replay for file watchers, which
+                # must not be applied to the real files.
                 raise OSError(errno.EINTR, "")
             if isinstance(outcome := request_outcomes.outcome(request), tuple):
                 return entry(*outcome, self._fs.hand_out(*outcome))
@@ -167,10 +184,10 @@ class Accelerator:
                 return None
             return handler(caller, node_id, body) if outcome is None else outcome
 
-        return [self._put_aside(each, lambda: None, functools.partial(once, each)) for each in requests]
+        return [self._defer(each, lambda: None, functools.partial(once, each)) for each in requests]
 
     def knows(self, node_id: int) -> bool:
-        """Whether the kernel has the inode. It drops the cached attributes, and no page."""
+        """Whether the kernel has the inode cached. Asking drops its cached attributes, but not its pages."""
         data = wire.INVAL_INODE.pack(self._kernels_id(node_id), -1, 0)
         try:
             os.write(
@@ -198,15 +215,22 @@ class Accelerator:
         self._send(wire.NOTIFY_INVAL_ENTRY, 0, head + name + b"\0")
 
     def _kernels_id(self, node_id: int) -> int:
-        """Swapped, so that an annex is told of the workspace's root under an id that it does not know."""
+        """The id by which this connection's kernel side knows a node.
+
+        `top` and 1 are swapped. An extra mount thus hears of the workspace's root under an id that it has not
+        cached, and ignores the notification.
+        """
         return ROOT_ID if node_id == self.top else self.top if node_id == ROOT_ID else node_id
 
     def barrier(self) -> None:
         self.drain(self._recorder.path, self._recorder.kernel.device)
 
     def drain(self, mount_point: str, device: int) -> None:
-        """syncfs queues every dirty page without waiting. Requests are read in order, so a statfs sent after
-        it is answered after them; one that sees no write-back pass shows that none is left."""
+        """Returns once the kernel has written back the mount's dirty pages, or after a timeout.
+
+        On FUSE, syncfs queues every dirty page without waiting. Requests are read in order, so a statfs sent
+        afterwards is answered after those writes. If no write-back arrives during a statfs, none is left.
+        """
         with contextlib.suppress(OSError):
             root = os.open(mount_point, os.O_RDONLY | os.O_DIRECTORY)
             try:
@@ -218,7 +242,7 @@ class Accelerator:
     def _drain(self, root: int) -> None:
         deadline = time.monotonic() + _BARRIER_SECONDS
         seen = self._handlers.writebacks
-        with contextlib.suppress(OSError):  # It also reports write-back that failed long ago.
+        with contextlib.suppress(OSError):  # syncfs also reports write-back that failed long ago.
             libc.syncfs(root)
         while time.monotonic() < deadline:
             os.fstatvfs(root)

@@ -1,6 +1,8 @@
-"""Annexes: further roots with a FUSE connection of their own, since only root may bind one for everyone.
+"""Extra mounts: roots outside the workspace that have a FUSE connection of their own.
 
-All connections serve the one tree under the one lock, with the same node ids. Each calls its own top 1.
+Only root can bind-mount a directory for every process, so a daemon without privileges mounts over each such
+root instead. All connections serve one tree, under one lock and with the same node ids, except that each
+knows its own top directory as node 1.
 """
 
 import os
@@ -17,35 +19,38 @@ from cowfs.locate import EXTRA_MOUNT_TYPE
 
 
 class ExtraMount(NamedTuple):
+    """One extra mount, and the descriptors that serve it."""
+
     path: str
     device: int
     connection: int
-    request: int  # the file in memory that its requests are read into
+    request: int  # the memfd that its requests are read into
 
 
 def inherited(descriptors: Mapping[str, int]) -> Iterator[ExtraMount]:
-    """The reverse of `Annexes.handover_descriptors`."""
+    """The previous daemon's extra mounts. This decodes what `ExtraMounts.handover_descriptors` returns."""
     for key, connection in descriptors.items():
         if key.startswith("connection "):
             _, device, path = key.split(" ", 2)
             yield ExtraMount(path, int(device), connection, descriptors[f"request {device}"])
 
 
-def is_mounted(annex: ExtraMount) -> bool:
-    return any((each.type, each.device_number) == (EXTRA_MOUNT_TYPE, annex.device) for each in mounts.table())
+def is_mounted(extra: ExtraMount) -> bool:
+    return any((each.type, each.device_number) == (EXTRA_MOUNT_TYPE, extra.device) for each in mounts.table())
 
 
 class ExtraMounts:
+    """The extra mounts of a workspace, each with the accelerator that serves it."""
+
     def __init__(self, recorder: Recorder, fs: Passthrough, noop_filesystem: NoopFilesystem) -> None:
         self._recorder = recorder
         self._fs = fs
         self._noop_filesystem = noop_filesystem
-        self.doors: dict[
-            ExtraMount, Accelerator
-        ] = {}  # replaced, never changed, so that any thread may walk it
+        # This dict is replaced and never modified, so that any thread may iterate over it without the lock.
+        self.servers: dict[ExtraMount, Accelerator] = {}
 
     def open(self, path: str, options: Iterable[str]) -> ExtraMount:
-        """Mounts over a root. Whoever touches it then waits until it is served."""
+        """Mounts over a root. Any access to it blocks until `serving_job` runs."""
         request = libc.memfd_create(b"cowfs-buffer")
         try:
             os.ftruncate(request, REQUEST_BYTES)
@@ -56,34 +61,35 @@ class ExtraMounts:
             os.close(request)
             raise
         device = next(each.device_number for each in reversed(mounts.table()) if each.path == path)
-        annex = ExtraMount(path, device, connection, request)
-        self.attach(annex).shake_hands()
-        return annex
+        extra = ExtraMount(path, device, connection, request)
+        self.attach(extra).answer_init()
+        return extra
 
-    def attach(self, annex: ExtraMount) -> Accelerator:
+    def attach(self, extra: ExtraMount) -> Accelerator:
         recorder = self._recorder
-        buffer = unanswered.shared_buffer(annex.request, REQUEST_BYTES)
+        buffer = unanswered.shared_buffer(extra.request, REQUEST_BYTES)
         with recorder.lock:
-            top = recorder.roots.note_extra_mount(annex.path)
-            door = Accelerator(recorder, self._fs, self._noop_filesystem, annex.connection, buffer, top.id)
-            self.doors = {**self.doors, annex: door}
-        return door
+            top = recorder.roots.note_extra_mount(extra.path)
+            server = Accelerator(recorder, self._fs, self._noop_filesystem, extra.connection, buffer, top.id)
+            self.servers = {**self.servers, extra: server}
+        return server
 
-    def server(self, annex: ExtraMount) -> Callable[[], None]:
-        """The work of a thread, until somebody unmounts the annex."""
+    def serving_job(self, extra: ExtraMount) -> Callable[[], None]:
+        """A function for a thread to run, which serves the mount until it is unmounted."""
 
-        def serve_annex() -> None:
-            self.doors[annex].serve()
+        def serve_extra_mount() -> None:
+            self.servers[extra].serve()
             with self._recorder.lock:
-                self._recorder.roots.extra_mounts.discard(annex.path)
-                self.doors = {each: door for each, door in self.doors.items() if each != annex}
+                self._recorder.roots.extra_mounts.discard(extra.path)
+                self.servers = {each: server for each, server in self.servers.items() if each != extra}
 
-        return serve_annex
+        return serve_extra_mount
 
     def handover_descriptors(self) -> dict[str, int]:
+        """The descriptors that the next daemon needs. Other versions read the keys, so keep them."""
         return {
             key: fd
-            for each in self.doors
+            for each in self.servers
             for key, fd in (
                 (f"connection {each.device} {each.path}", each.connection),
                 (f"request {each.device}", each.request),
@@ -91,5 +97,5 @@ class ExtraMounts:
         }
 
     def barrier(self) -> None:
-        for annex, door in self.doors.items():
-            door.drain(annex.path, annex.device)
+        for extra, server in self.servers.items():
+            server.drain(extra.path, extra.device)

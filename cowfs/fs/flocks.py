@@ -23,22 +23,29 @@ def is_flocked(fd: int) -> bool:
 
 
 class FlockMirrors:
-    """The descriptors are in the process's own table, so that their locks last through a handover."""
+    """Holds a lock inside the mount for each real file that another process has flocked.
+
+    The descriptors are in the process's main descriptor table, so that their locks survive a handover.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._changing = threading.Lock()
-        self._held: dict[int, int] = {}  # for the descriptor of each real file, that in the mount
+        self._held: dict[int, int] = {}  # from the real file's descriptor to the one inside the mount
 
     def mirror(self, paths: Iterable[str]) -> None:
-        """Each is absolute, or relative to the workspace. The mount must be served."""
+        """Mirrors the lock on each path, which is absolute or relative to the workspace.
+
+        The mount must already be served.
+        """
         for path in paths:
             with contextlib.suppress(OSError), inside_the_mount():
                 with served_user.without_symlinks(
                     os.path.normpath(os.path.join(self._recorder.path, path))
                 ) as exactly:
                     fd = os.open(exactly, _FLAGS | os.O_NOFOLLOW)
-                # After the first close the kernel sends no more flushes, on which a dying daemon would wait.
+                # The first close sends FLUSH, and our ENOSYS stops the kernel from sending more. Provoke it
+                # now: an exiting daemon would otherwise wait for its own answer when it closes this file.
                 os.close(os.dup(fd))
                 self.adopt(fd)
 
@@ -62,24 +69,26 @@ class FlockMirrors:
             return os.open(f"/proc/self/fd/{recorder.tree.fd(node)}", _FLAGS)
 
     def _release_with(self, real: int) -> None:
+        """Waits until the real file is unlocked, then releases the lock inside the mount."""
         with contextlib.suppress(OSError):
             fcntl.flock(real, fcntl.LOCK_EX)
             fcntl.flock(real, fcntl.LOCK_UN)
         with self._changing:
             if (inside := self._held.pop(real, None)) is not None:
-                _let_go(inside)
+                _unlock_and_close(inside)
             os.close(real)
 
     def release_all(self) -> list[str]:
-        """For an unmount, which the descriptors would keep busy. Returns the paths, for `mirror`."""
+        """Closes the descriptors, which would keep an unmount from succeeding. Returns their paths."""
         with self._changing:
             paths = [os.readlink(f"/proc/self/fd/{inside}") for inside in self._held.values()]
             while self._held:
-                _let_go(self._held.popitem()[1])
+                _unlock_and_close(self._held.popitem()[1])
         return paths
 
 
 def _mode_of_holder(real: int) -> int:
+    """Whether the lock that someone holds on the real file is LOCK_EX or LOCK_SH."""
     try:
         fcntl.flock(real, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -88,7 +97,7 @@ def _mode_of_holder(real: int) -> int:
     return fcntl.LOCK_SH
 
 
-def _let_go(inside: int) -> None:
+def _unlock_and_close(inside: int) -> None:
     """Unlocks first, as a child process that is starting may have a copy of the descriptor."""
     with contextlib.suppress(OSError):
         fcntl.flock(inside, fcntl.LOCK_UN)

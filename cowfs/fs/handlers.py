@@ -1,4 +1,7 @@
-"""The accelerator's handlers: from the body of each request to that of its answer. Callers hold the lock."""
+"""The accelerator's request handlers. Each decodes a request's body and encodes the reply's.
+
+Callers hold the workspace's lock.
+"""
 
 import errno
 import os
@@ -14,7 +17,9 @@ from cowfs.linux import libc
 from cowfs.tree.nodes import Node
 
 Body = memoryview
-Answer = bytes | None | Callable[[], None]  # None for no reply; a function for work that answers with nothing
+# A handler returns the reply's body, None if the request takes no reply, or a function to run without the
+# lock before an empty reply is sent.
+Answer = bytes | None | Callable[[], None]
 Handler = Callable[[Caller, int, Body], Answer]
 
 _SECOND = 10**9
@@ -22,6 +27,7 @@ _NOW = (0, libc.UTIME_NOW)
 
 
 def entry(node: Node, info: os.stat_result, seconds: int) -> bytes:
+    """Encodes a fuse_entry_out, which the kernel may cache for `seconds`."""
     mode, _, _, nlink, uid, gid, size, atime, mtime, ctime = info
     return ENTRY_OUT.pack(
         node.id, node.generation, seconds, seconds, node.id, size, info.st_blocks, atime, mtime, ctime,
@@ -42,17 +48,18 @@ def _names(body: Body, start: int = 0) -> list[bytes]:
 
 
 def _sized(value: bytes, size: int) -> bytes:
+    """The reply to an xattr request. A `size` of 0 asks only for the value's length."""
     if len(value) > size > 0:
         raise OSError(errno.ERANGE, "")
     return value if size else wire.SIZE.pack(len(value))
 
 
 class Handlers:
-    """Each is named after its opcode."""
+    """Has one method for each opcode, named after it. `by_opcode` is the dispatch table."""
 
     def __init__(self, fs: Passthrough) -> None:
         self._fs = fs
-        self.writebacks = 0  # seen so far
+        self.writebacks = 0  # the number of writes so far that came from the page cache
         self.by_opcode: dict[int, Handler] = {
             opcode.value: handler
             for opcode in Opcode
@@ -91,9 +98,8 @@ class Handlers:
     def _setattr(self, caller: Caller, node_id: int, body: Body) -> bytes:
         valid, size, atime, mtime, atime_ns, mtime_ns, mode, uid, gid = wire.SETATTR_IN.unpack_from(body)
         if valid & wire.SET_SIZE and valid & wire.SET_MTIME_NOW:
-            valid &= ~(
-                wire.SET_MTIME | wire.SET_MTIME_NOW
-            )  # Truncating sets it, even for one who is not the owner.
+            # Truncating sets the mtime anyway, and setting it explicitly fails for anyone but the owner.
+            valid &= ~(wire.SET_MTIME | wire.SET_MTIME_NOW)
         node = self._fs.node(node_id)
         info = self._fs.setattr(
             caller,

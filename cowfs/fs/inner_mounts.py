@@ -1,4 +1,7 @@
-"""Other filesystems, mounted inside the mount. Their writes never reach us, so each is a gap in its step."""
+"""Detects writes to other filesystems that are mounted inside the workspace.
+
+Such writes never reach cowfs and cannot be undone, so each is recorded as a gap in its step.
+"""
 
 import contextlib
 import os
@@ -14,14 +17,17 @@ from cowfs.linux.isolated import IsolatedThreads
 from cowfs.store.reasons import Reason
 
 MOST_SEARCHED = 2000
-_TICK_NS = 10**7  # A file is stamped by a clock that may be this far behind ours.
-# Searching a network's or another program's filesystem could hold up a boundary for good.
+_TICK_NS = 10**7  # File timestamps come from a coarse clock, which may be this far behind `time_ns`.
+# Only these are searched: a network or FUSE filesystem could block the end of a step for ever.
 _LOCAL = frozenset({"tmpfs", "ramfs", "ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "overlay"})
 WITHOUT_FILES = frozenset({"proc", "sysfs", "devtmpfs", "devpts", "cgroup2", "nsfs", "mqueue"})
 
 
 class NestedMounts:
-    """A mount made before ours lies underneath it, and is recorded like any directory."""
+    """Tracks the filesystems that were mounted on top of the workspace's mount.
+
+    One that was mounted earlier lies underneath our mount, and is recorded like any directory.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -29,7 +35,7 @@ class NestedMounts:
         self._changes = select.poll()
         self._changes.register(self._table, select.POLLPRI)
         self._looking = threading.Lock()
-        self._inside = IsolatedThreads(1).call
+        self._call_isolated = IsolatedThreads(1).call
         self._found: list[tuple[mounts.MountPoint, bytes]] | None = None
         self._seen: dict[bytes, int] = {}  # the ctimes of files that were new at the last search
         self._searched_at = time.time_ns()
@@ -42,6 +48,7 @@ class NestedMounts:
         ]
 
     def _writable(self, device: int) -> list[tuple[mounts.MountPoint, bytes]]:
+        """The writable mounts inside that of `device`, each with its path in the workspace."""
         with self._looking:
             has_changed = self._changes.poll(0)
         if has_changed or self._found is None:
@@ -63,15 +70,19 @@ class NestedMounts:
         return self._found
 
     def note_writes(self, device: int) -> None:
-        """Call at each boundary, one thread at a time, without the lock: the way there leads through us."""
+        """Records a gap for each file in a nested mount that has changed since the last call.
+
+        Call at each step boundary, from one thread at a time. Do not hold the workspace's lock, because the
+        paths searched lead through our own mount.
+        """
         since, self._searched_at = self._searched_at - _TICK_NS, time.time_ns()
         seen, self._seen = self._seen, {}
         gaps = []
         for mount, top in self._writable(device):
-            # Root searches by no path that the user whom it serves could redirect with a symlink.
+            # A root daemon does not search: the user it serves could redirect the path with a symlink.
             is_searched = mount.type in _LOCAL and not served_user.user()
             found = islice(ctimes_beneath(os.fsencode(mount.path), top), MOST_SEARCHED * is_searched)
-            stamps = self._inside(lambda: list(found))  # noqa: B023
+            stamps = self._call_isolated(lambda: list(found))  # noqa: B023
             new = {path: stamp for path, stamp in stamps if stamp >= since}
             self._seen |= new
             gaps += [(Reason.OTHER_MOUNT, path) for path, stamp in new.items() if seen.get(path) != stamp]
@@ -82,7 +93,7 @@ class NestedMounts:
 
 
 def note_gaps(recorder: Recorder, gaps: list[tuple[Reason, bytes]]) -> None:
-    """Nothing says whose write it was, so every open turn has the gap."""
+    """Adds the gaps to every open turn, because the writer is unknown."""
     with recorder.lock:
         for turn in recorder.open_turns.marked.values():
             step = turn.steps[-1] if turn.steps else recorder.open_turns.begin_step(turn, marked=False)

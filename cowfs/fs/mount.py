@@ -1,4 +1,4 @@
-"""A mounted workspace: the front door that serves it, and the threads that keep its cache true."""
+"""Mounts a workspace, and connects its FUSE server to the watcher, the cache and the handover."""
 
 import contextlib
 import mmap
@@ -34,11 +34,11 @@ from cowfs.linux.unmount import unmount
 from cowfs.locate import find_mount, mounts
 
 _FUSE_DEVICE = os.makedev(10, 229)
-_STAND_DOWN_SECONDS = 5
+_STOP_SECONDS = 5
 
 
 def _device_descriptor() -> int:
-    """pyfuse3 does not give out the descriptor that it mounted with."""
+    """Finds the descriptor of /dev/fuse that pyfuse3 mounted with, which pyfuse3 does not expose."""
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             if os.fstat(int(name)).st_rdev == _FUSE_DEVICE:
@@ -58,6 +58,8 @@ def _stderr_into(file: int) -> Iterator[None]:
 
 
 class MountedFilesystem(Kernel):
+    """A mounted workspace. It makes a new mount, or takes over `inherited` from the previous daemon."""
+
     is_mounted = True
 
     def __init__(self, recorder: Recorder, socket: str, inherited: InheritedMount | None = None) -> None:
@@ -67,105 +69,116 @@ class MountedFilesystem(Kernel):
         self.watcher = Watcher(recorder, self._invalidator)
         self._noop_filesystem = NoopFilesystem(recorder, self.watcher)
         self._replayer = Replayer(recorder, self._invalidator, self._noop_filesystem)
-        self.watcher.on_news = self._replayer.tell_later
+        self.watcher.on_outside_changes = self._replayer.replay_later
         self._barriers = threading.Lock()
-        self._inside = IsolatedThreads(1).call  # with `_barriers` held
+        self._call_isolated = IsolatedThreads(1).call  # Call it only with `_barriers` held.
         self._nested = NestedMounts(recorder)
         self.flocks = FlockMirrors(recorder)
         self._why_slow = ""
         self.why_no_handover = ""  # why no other daemon could take over from this accelerator
-        self._bequest: dict[str, int] = {}
+        self._handover_descriptors: dict[str, int] = {}
         self._takeover: Takeover | None = None
         self._real_path = self._read_real_path()
         self._outward = OutwardLinks(recorder, self.serves)
         fs = Passthrough(recorder, self.watcher)
         fs.on_readlink = self._outward.note
-        self._annexes = extra_mounts.ExtraMounts(recorder, fs, self._noop_filesystem)
+        self._extra_mounts = extra_mounts.ExtraMounts(recorder, fs, self._noop_filesystem)
         self.on_extra_mount: Callable[[Callable[[], None]], None] = lambda serve: None
-        self._door = self._take_over(fs, inherited) if inherited else self._open_a_door(fs)
-        self.is_accelerated = isinstance(self._door, Accelerator)
-        self._invalidator.notify_node = self._drop_node
-        self._invalidator.notify_name = self._drop_name
+        self._server = self._take_over(fs, inherited) if inherited else self._start_server(fs)
+        self.is_accelerated = isinstance(self._server, Accelerator)
+        self._invalidator.notify_node = self._invalidate_node
+        self._invalidator.notify_name = self._invalidate_name
         self._connection = inherited.descriptors["connection"] if inherited else _device_descriptor()
         self._note_connections()
 
     def _note_connections(self) -> None:
-        annexed = [annex.connection for annex in self._annexes.doors]
-        self._invalidator.use_connections([self._connection, *annexed])
+        extra = [extra.connection for extra in self._extra_mounts.servers]
+        self._invalidator.use_connections([self._connection, *extra])
 
-    def _drop_node(self, node_id: int) -> None:
-        for door in (self._door, *self._annexes.doors.values()):
-            door.invalidate_node(node_id)
+    def _invalidate_node(self, node_id: int) -> None:
+        for server in (self._server, *self._extra_mounts.servers.values()):
+            server.invalidate_node(node_id)
 
-    def _drop_name(self, directory: int, name: bytes) -> None:
-        for door in (self._door, *self._annexes.doors.values()):
-            door.invalidate_name(directory, name)
+    def _invalidate_name(self, directory: int, name: bytes) -> None:
+        for server in (self._server, *self._extra_mounts.servers.values()):
+            server.invalidate_name(directory, name)
 
     def serves(self, device: int) -> bool:
-        return device == self.device or any(annex.device == device for annex in self._annexes.doors)
+        return device == self.device or any(extra.device == device for extra in self._extra_mounts.servers)
 
     def add_extra_mount(self, path: str) -> None:
         """pyfuse3 serves one connection in a process, so this takes the accelerator."""
         if self.is_accelerated:
-            annex = self._annexes.open(path, self._options())
+            extra = self._extra_mounts.open(path, self._options())
             self._note_connections()
-            self.on_extra_mount(self._annexes.server(annex))
+            self.on_extra_mount(self._extra_mounts.serving_job(extra))
 
     def inherited_extra_mounts(self) -> list[Callable[[], None]]:
-        """Each serves one until it is unmounted."""
-        return list(map(self._annexes.server, self._annexes.doors))
+        """One function for each extra mount, which serves it until it is unmounted."""
+        return list(map(self._extra_mounts.serving_job, self._extra_mounts.servers))
 
-    def _open_a_door(self, fs: Passthrough) -> Accelerator | PyfuseServer:
+    def _start_server(self, fs: Passthrough) -> Accelerator | PyfuseServer:
+        """Mounts, and returns the accelerator if it is enabled and can run, or else the pyfuse3 server."""
         plain = PyfuseServer(self._recorder, fs, self._noop_filesystem)
         self._mount(plain)
         if self._recorder.settings.accelerator:
             try:
                 connection = _device_descriptor()
-                door = Accelerator(
-                    self._recorder, fs, self._noop_filesystem, connection, self._prepare_bequest(connection)
+                server = Accelerator(
+                    self._recorder, fs, self._noop_filesystem, connection, self._prepare_handover(connection)
                 )
-                door.shake_hands()
-                return door
+                server.answer_init()
+                return server
             except Unsupported as reason:
-                self._why_slow = f"running on stock pyfuse3, without the accelerator: {reason}"
-                self._bequest, self._recorder.tree.on_name = {}, lambda node, directory, name: None
+                self._why_slow = f"running on plain pyfuse3, without the accelerator: {reason}"
+                self._handover_descriptors, self._recorder.tree.on_name = (
+                    {},
+                    lambda node, directory, name: None,
+                )
                 pyfuse3.close()
                 self._mount(plain)
         return plain
 
-    def _prepare_bequest(self, connection: int) -> "bytearray | mmap.mmap":
-        """Returns the buffer for requests."""
+    def _prepare_handover(self, connection: int) -> "bytearray | mmap.mmap":
+        """Puts the request buffer and the node table in memfds that outlive us. Returns the buffer."""
         try:
             request = libc.memfd_create(b"cowfs-buffer")
             buffer = unanswered.shared_buffer(request, REQUEST_BYTES)
-            roll = NodeTable(self._recorder.tree)
-        except OSError as error:  # `ulimit -f` bounds files in memory too.
-            self.why_no_handover = f"there is no room to note its open files in ({error.strerror})"
+            node_table = NodeTable(self._recorder.tree)
+        except OSError as error:  # `ulimit -f` limits the size of a memfd too.
+            self.why_no_handover = f"there was no memory for its table of open files ({error.strerror})"
             return bytearray(REQUEST_BYTES)
-        roll.keep_up()
-        self._bequest = {"connection": connection, "request": request, "roll": roll.fd}
+        node_table.follow_tree()
+        # "roll" is the node table. Daemons of other versions read these keys, so they keep their spelling.
+        self._handover_descriptors = {"connection": connection, "request": request, "roll": node_table.fd}
         return buffer
 
     def handover_descriptors(self) -> dict[str, int]:
-        """What another daemon needs to take over. pyfuse3 serves no connection but its own."""
-        return self._bequest and self._bequest | self._annexes.handover_descriptors()
+        """The descriptors that the next daemon needs to take over.
+
+        Empty under the pyfuse3 server, which cannot serve a connection that another process began.
+        """
+        return (
+            self._handover_descriptors
+            and self._handover_descriptors | self._extra_mounts.handover_descriptors()
+        )
 
     def _take_over(self, fs: Passthrough, inherited: InheritedMount) -> Accelerator:
         self.device = inherited.device
         connection = inherited.descriptors["connection"]
         buffer = unanswered.shared_buffer(inherited.descriptors["request"], REQUEST_BYTES)
         try:
-            door = Accelerator(self._recorder, fs, self._noop_filesystem, connection, buffer)
+            server = Accelerator(self._recorder, fs, self._noop_filesystem, connection, buffer)
         except Unsupported as reason:
             raise CowfsError("mount_failed", f"the accelerator cannot run: {reason}") from None
-        doors = {door: inherited.descriptors["request"]}
-        for annex in filter(extra_mounts.is_mounted, extra_mounts.inherited(inherited.descriptors)):
-            doors[self._annexes.attach(annex)] = annex.request
-        self._takeover = Takeover(self._recorder, self.watcher, doors, inherited)
-        return door
+        servers = {server: inherited.descriptors["request"]}
+        for extra in filter(extra_mounts.is_mounted, extra_mounts.inherited(inherited.descriptors)):
+            servers[self._extra_mounts.attach(extra)] = extra.request
+        self._takeover = Takeover(self._recorder, self.watcher, servers, inherited)
+        return server
 
     def finish_takeover(self, on_answered: Callable[[], None]) -> None:
-        """Finishes a takeover. `on_answered` is called once no request of the last daemon's is left."""
+        """Calls `on_answered` once the previous daemon's requests are answered, then tidies up."""
         if self._takeover:
             self._takeover.await_answers()
         on_answered()
@@ -175,7 +188,7 @@ class MountedFilesystem(Kernel):
                 self._outward.note_all_known()
 
     def jobs(self) -> list[Callable[[], None]]:
-        """Each waits for work, does it, and is then to be called again."""
+        """Background jobs for the daemon to call in a loop. Each call waits for work and does it."""
         return [self.watcher.run_once, self._replayer.run_once]
 
     def _read_real_path(self) -> str:
@@ -186,7 +199,7 @@ class MountedFilesystem(Kernel):
         return self._recorder.path if self._recorder.path in points else next(iter(points), None)
 
     def follow_rename(self) -> bool:
-        """A mount moves along with any directory above it. Returns whether this one has."""
+        """Updates the workspace's path if a directory above it was renamed. Returns whether one was."""
         if (real_path := self._read_real_path()) == self._real_path:
             return False
         self._real_path, self._recorder.path = real_path, self._mount_point() or self._recorder.path
@@ -203,15 +216,16 @@ class MountedFilesystem(Kernel):
 
     def _mount(self, operations: PyfuseServer) -> None:
         path, options = self._recorder.path, {*self._options(), "subtype=cowfs"}
-        # Root mounts on the directory that was checked, as its user could make the path a symlink.
+        # A root daemon mounts on the descriptor that it checked, because the user it serves could replace the
+        # path with a symlink.
         target = f"/proc/self/fd/{self._recorder.tree.root.fd}" if served_user.user() else path
-        with open(libc.memfd_create(b"stderr"), "rb") as said:
+        with open(libc.memfd_create(b"stderr"), "rb") as stderr:
             try:
-                with _stderr_into(said.fileno()):
+                with _stderr_into(stderr.fileno()):
                     pyfuse3.init(operations, target, options)
             except RuntimeError:
-                said.seek(0)
-                cause = " ".join(os.fsdecode(said.read()).split()) or "libfuse gave no reason"
+                stderr.seek(0)
+                cause = " ".join(os.fsdecode(stderr.read()).split()) or "libfuse gave no reason"
                 raise CowfsError(
                     "mount_failed",
                     f"cannot mount over {path}: {cause}",
@@ -223,27 +237,27 @@ class MountedFilesystem(Kernel):
 
     async def serve(self) -> None:
         """Returns when the kernel ends the connection."""
-        if isinstance(self._door, PyfuseServer):
-            await self._door.serve()
+        if isinstance(self._server, PyfuseServer):
+            await self._server.serve()
         else:
-            await trio.to_thread.run_sync(self._door.serve, abandon_on_cancel=True)
+            await trio.to_thread.run_sync(self._server.serve, abandon_on_cancel=True)
 
     def barrier(self) -> None:
         if not self._recorder.is_closed:
             with self._barriers, inside_the_mount():
                 if self.is_accelerated:
-                    self._inside(self._door.barrier)
+                    self._call_isolated(self._server.barrier)
                 else:
-                    self._invalidator.notifiers.call(self._door.barrier)
-                if self._annexes.doors:
-                    self._inside(self._annexes.barrier)
+                    self._invalidator.notifiers.call(self._server.barrier)
+                if self._extra_mounts.servers:
+                    self._call_isolated(self._extra_mounts.barrier)
                 self._nested.note_writes(self.device)
                 self._note_writes_through_symlinks()
 
     def _note_writes_through_symlinks(self) -> None:
         if released := self._outward.release():
             self._invalidator.drop({node.id: set() for node in released})
-        elif (links := self._outward.followed()) and (gaps := self._inside(self._outward.gaps, links)):
+        elif (links := self._outward.followed()) and (gaps := self._call_isolated(self._outward.gaps, links)):
             note_gaps(self._recorder, gaps)
 
     def catch_up(self) -> None:
@@ -255,18 +269,21 @@ class MountedFilesystem(Kernel):
         named = [each for each in touched if each.event != "modified"]
         nodes = {each.node for each in touched} | {each.directory for each in named}
         self._invalidator.now(self.watcher.take_stale(nodes, [(each.directory, each.name) for each in named]))
-        self._replayer.tell([each for each in touched if each.directory.lookups])
+        self._replayer.replay([each for each in touched if each.directory.lookups])
 
     def warnings(self) -> list[str]:
         gaps = self.watcher.why_gaps
         return self._nested.warnings(self.device) + [
             text
-            for text in (self._why_slow, gaps and f"caching is short, and so reads are slower: {gaps}")
+            for text in (
+                self._why_slow,
+                gaps and f"reads are slower, because cowfs cannot watch every directory for changes: {gaps}",
+            )
             if text
         ]
 
     def requests(self) -> dict[str, int]:
-        return self._door.requests() if isinstance(self._door, Accelerator) else {}
+        return self._server.requests() if isinstance(self._server, Accelerator) else {}
 
     def detach(self, force: bool) -> bool:
         """Returns False, having done nothing, if a process still uses the mount."""
@@ -281,8 +298,11 @@ class MountedFilesystem(Kernel):
             return is_unmounted
 
     def stop_calling_in(self) -> None:
-        """Lets our own threads out of the kernel for good. One that waited there on a request that nobody is
-        left to answer would keep the process alive, and every client hanging."""
-        self._invalidator.close(_STAND_DOWN_SECONDS)
+        """Waits for the daemon's threads to return from calls into the mount, and lets them make no more.
+
+        Call before exiting. A thread that waited on a request which nobody is left to answer would keep the
+        process alive, and every client of the mount would hang.
+        """
+        self._invalidator.close(_STOP_SECONDS)
         for lock in (self._barriers, self._replayer.in_the_mount):
-            lock.acquire(timeout=_STAND_DOWN_SECONDS)
+            lock.acquire(timeout=_STOP_SECONDS)

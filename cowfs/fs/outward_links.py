@@ -1,7 +1,8 @@
-"""Symlinks that lead out of the workspace. Writes through one never reach the mount, so each is a gap.
+"""Detects writes through symlinks that lead out of the workspace.
 
-The kernel asks for a symlink's text before it follows it. The targets of those that it has asked for are
-looked at again at each boundary, until no turn is open.
+Such writes never reach the mount and cannot be undone, so each is recorded as a gap. The kernel reads a
+symlink before it follows it, which tells us the links in use. Their targets are checked for new ctimes at
+each step boundary, until no turn is open.
 """
 
 import os
@@ -19,17 +20,19 @@ from cowfs.store.reasons import Reason
 from cowfs.tree.nodes import Node
 
 _CLOCK_REALTIME_COARSE = 5  # No later write gets a ctime before this clock's time.
-# A boundary must not wait for a server that may be gone.
+# These filesystems are not searched: the end of a step must not wait for a server that may be down.
 _REMOTE = ("nfs", "cifs", "smb", "ceph", "9p", "afs", "lustre", "autofs", "fuse")
 
 
 class _Link(NamedTuple):
     path: bytes
     target: str  # absolute
-    since: int  # a later ctime is news
+    since: int  # when the link was first read; a later ctime means a write
 
 
 class OutwardLinks:
+    """The symlinks out of the workspace that were read during the open turns."""
+
     def __init__(self, recorder: Recorder, is_ours: Callable[[int], bool]) -> None:
         """`is_ours` says whether this daemon serves a device."""
         self._recorder = recorder
@@ -49,7 +52,7 @@ class OutwardLinks:
             self._links[node] = _Link(path, target, time.clock_gettime_ns(_CLOCK_REALTIME_COARSE))
 
     def note_all_known(self) -> None:
-        """After a takeover, the kernel may still have the text that it got from the last daemon."""
+        """Tracks every known symlink. After a takeover the kernel may follow one from its cache, unseen."""
         tree = self._recorder.tree
         with self._recorder.lock:
             for node in [node for node in tree.nodes.values() if node.kind == S_IFLNK]:
@@ -62,7 +65,10 @@ class OutwardLinks:
         return any(is_within(path, top) for top in (self._recorder.path, *tuple(self._recorder.roots.shown)))
 
     def release(self) -> list[Node]:
-        """With no turn open, forgets the links. The caller makes the kernel forget their text too."""
+        """If no turn is open, stops tracking the links and returns their nodes.
+
+        The caller must invalidate those, so that the kernel reads each link again on its next use.
+        """
         with self._recorder.lock:
             if self._recorder.open_turns.marked:
                 return []
@@ -75,7 +81,10 @@ class OutwardLinks:
 
     @served_user.users_rights()
     def gaps(self, links: Sequence[_Link]) -> list[tuple[Reason, bytes]]:
-        """What has changed behind these since the last call. The way there may lead through the mount."""
+        """A gap for each file behind these links that has changed since the last call.
+
+        Do not hold the workspace's lock, because a target's path may lead through our own mount.
+        """
         table, budget, found = mounts.table(), MOST_SEARCHED, []
         for link in links:
             target = link.target if _is_remote(_holder(table, link.target)) else os.path.realpath(link.target)
@@ -107,7 +116,7 @@ class OutwardLinks:
 
 
 def _holder(table: Sequence[mounts.MountPoint], path: str) -> mounts.MountPoint | None:
-    """Of several mounts on one directory, the last in the table is on top."""
+    """The mount that holds `path`. Of several mounts on one directory, the last in the table is on top."""
     above = [mount for mount in reversed(table) if is_within(path, mount.path)]
     return max(above, key=lambda mount: len(mount.path), default=None)
 

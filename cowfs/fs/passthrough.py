@@ -1,6 +1,6 @@
-"""The filesystem's operations, once, for both front doors. Callers hold the workspace's lock.
+"""The filesystem's operations, shared by the accelerator and the pyfuse3 server.
 
-Files are known by node and not by handle, since under the accelerator nothing is ever opened.
+Files are identified by node and not by handle, because the kernel sends the accelerator no `open`.
 """
 
 import contextlib
@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 
 Caller = tuple[int, int, int]  # uid, gid, thread id
 Found = tuple[Node, os.stat_result]
-# A cached answer is dropped when it goes out of date, so it need never expire unless it is unwatched.
+# The watcher invalidates a cached answer when it goes out of date, so those about watched files need not
+# expire.
 LONG_SECONDS = 86400
 _DEFAULT_ACL = b"system.posix_acl_default"
 _ACLS = (b"system.posix_acl_access", _DEFAULT_ACL)
@@ -47,6 +48,8 @@ def errno_of(error: Exception) -> int:
 
 
 class Passthrough:
+    """Reads from the real tree, and sends changes to the editor. Callers hold the workspace's lock."""
+
     def __init__(self, recorder: Recorder, watcher: Watcher) -> None:
         self._recorder = recorder
         self._tree = recorder.tree
@@ -65,6 +68,7 @@ class Passthrough:
     def shortcuts(
         self, device: int, top: int, request: "bytearray | mmap.mmap", bypassing_thread: "array[int]"
     ) -> "Shortcuts":
+        """Makes the C request loop for one connection. Raises ImportError if the extension is not built."""
         from cowfs.fs._shortcuts import Shortcuts
 
         recorder, tree = self._recorder, self._tree
@@ -115,12 +119,14 @@ class Passthrough:
         return self.lifetime(node) if self._watcher.has_gaps or not node.parent else LONG_SECONDS
 
     def lifetime(self, node: Node) -> int:
+        """For how many seconds the kernel may cache the node. An unwatched one is also queued to expire."""
         if node.watch < 0 or (node.parent and node.parent.watch < 0):
             self._watcher.expiring.add(node)
             return 0
         return LONG_SECONDS
 
     def miss_lifetime(self, parent: Node) -> int:
+        """For how many seconds the kernel may cache that a name in `parent` does not exist."""
         return LONG_SECONDS if parent.watch > 0 else 0
 
     def forget(self, node_id: int, count: int) -> None:
@@ -145,7 +151,7 @@ class Passthrough:
         return self._as_shown(node, info)
 
     def _as_shown(self, node: Node, info: os.stat_result) -> os.stat_result:
-        """A deleted file has no links, though the store may hold it under a name."""
+        """Reports a link count of 0 for a deleted file that the store still holds by a hard link."""
         if node.parent or not self._held.seq_of(info):
             return info
         named = {name: getattr(info, name) for name in _UNINDEXED_FIELDS}
@@ -154,7 +160,11 @@ class Passthrough:
     def listing(
         self, directory: Node, cookie: int, batch_bytes: int
     ) -> Iterator[tuple[bytes, int, Node, os.stat_result]]:
-        """Each entry with the cookie after it. `hand_out` each that is sent, but for dots, or `prune` it."""
+        """Yields each entry's name, the cookie of the next entry, its node and its attributes.
+
+        Except for "." and "..", the caller must `hand_out` each node that it sends, and `prune` one that it
+        does not.
+        """
         tree = self._tree
         if directory.watch < 0:
             self._watcher.expiring.add(directory)
@@ -230,7 +240,7 @@ class Passthrough:
         return [os.fsencode(key) for key in os.listxattr(self._tree.handle(node))]
 
     def fsync(self, node: Node, data_only: bool) -> Callable[[], None]:
-        """Returns the slow part, to run without the lock. A pre-image is durable before the change is."""
+        """Returns a function to run without the lock. It syncs the pre-images first, and then the file."""
         fd = os.dup(self._tree.fd(node, READ))
 
         def sync() -> None:
@@ -243,7 +253,7 @@ class Passthrough:
         return sync
 
     def masked(self, parent: Node, mode: int, umask: int) -> int:
-        """A directory's default ACL takes the place of the umask, and the real filesystem applies that."""
+        """Applies the umask, unless the directory has a default ACL, which the real filesystem applies."""
         if mode & umask:
             try:
                 os.getxattr(self._tree.handle(parent), _DEFAULT_ACL)
@@ -264,13 +274,17 @@ class Passthrough:
             # The kernel had a miss cached, and the name has appeared underneath. Let it look again.
             raise stale() if mode & KIND_MASK == S_IFREG else FileExistsError(errno.EEXIST, "") from None
         if node.kind == S_IFDIR and trash.is_trash(self._tree, parent, name):
-            trash.have_git_ignore(self._editor, step, node, owner)
+            trash.add_gitignore(self._editor, step, node, owner)
             info = self._tree.stat(node)
         self._lease(step, node, thread)
         return node, info
 
     def _mode_of_new(self, caller: Caller, parent: Node, mode: int) -> int:
-        """A daemon that is not root owns what others make, and that must not be setuid to its user."""
+        """The mode for a new file, without any setuid or setgid bit that the caller may not grant.
+
+        A daemon that is not root owns the files that other users create, so such a bit would give them its
+        rights.
+        """
         if not mode & (S_ISUID | S_ISGID):
             return mode
         uid, gid = caller[:2] if self._is_root else self._own_ids
@@ -278,7 +292,7 @@ class Passthrough:
         return privileges.granted(mode, uid, above.st_gid if above.st_mode & S_ISGID else gid, caller[:2])
 
     def _owner(self, caller: Caller, parent: Node) -> tuple[int, int] | None:
-        """Whom a new file must be given to, if anyone."""
+        """The uid and gid to chown a new file to, or None if it needs no chown."""
         if not self._is_root or caller[:2] == self._own_ids:
             return None
         return caller[0], -1 if self._tree.stat(parent).st_mode & S_ISGID else caller[1]

@@ -1,4 +1,7 @@
-"""A past state as a read-only filesystem, with a numbered directory for each root. Overlays go on top."""
+"""Serves a past state as a read-only filesystem, with a numbered directory for each root.
+
+A command that runs in the past gets a writable overlayfs on top of it.
+"""
 
 import base64
 import errno
@@ -21,32 +24,33 @@ _READ_AHEAD = 1 << 20
 _OVERLAYS_OWN = (b"trusted.overlay.", b"user.overlay.")
 
 
-class _Handle:
+class _OpenPastFile:
     def __init__(self, entry: PastFile, fd: int | None) -> None:
         self.entry, self.fd = entry, fd
-        self.window = range(0)  # of the bytes that `blocks` hold, with zeros between them
+        self.window = range(0)  # the offsets that `blocks` cover; those between blocks are holes
         self.blocks: list[tuple[int, bytes]] = []
 
 
 class PastServer(pyfuse3.Operations):
-    """Nothing in it ever changes, so the kernel may keep every answer."""
+    """The FUSE operations. A past state never changes, so the kernel may cache every answer."""
 
     supports_dot_lookup = False
 
     def __init__(self, state: PastState, is_all_mine: bool, on_gap: Callable[[], None]) -> None:
         self._state, self._on_gap = state, on_gap
-        # A user namespace has a number for one user, and overlayfs copies up no file of any other.
+        # A user namespace maps only one user, and overlayfs cannot copy up a file of an unmapped owner.
         self._owner = (os.geteuid(), os.getegid()) if is_all_mine else None
         self._entries = {
             pyfuse3.ROOT_INODE: PastFile(b"", Stat(S_IFDIR | 0o755, 1, 2, 0, 0, 0, 0, 0, 0, 0), None)
         }
         self._ids: dict[object, InodeT] = {}
         self._numbers = itertools.count(_SPARE_IDS)
-        self._files: dict[int, _Handle] = {}
+        self._files: dict[int, _OpenPastFile] = {}
         self._listings: dict[int, list[PastFile]] = {}
 
     @contextmanager
-    def _about(self, path: bytes) -> Iterator[None]:
+    def _reporting_gaps(self, path: bytes) -> Iterator[None]:
+        """Turns a failure to read `path` into a gap and EIO, and calls `on_gap` if there are new gaps."""
         known = len(self._state.gaps)
         try:
             yield
@@ -58,7 +62,7 @@ class PastServer(pyfuse3.Operations):
                 self._on_gap()
 
     def _attributes(self, entry: PastFile) -> EntryAttributes:
-        """The real inode number wherever it is free: git would read every file that had another."""
+        """Assigns the entry an inode number: its real one if that is free, or git would re-read the file."""
         info = entry.info
         key = entry.identity if info.st_nlink > 1 and not S_ISDIR(info.st_mode) else entry.path
         if key not in self._ids:
@@ -78,7 +82,7 @@ class PastServer(pyfuse3.Operations):
 
     async def lookup(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> EntryAttributes:
         directory = self._entries[parent_inode]
-        with self._about(joined(directory.path, name)):
+        with self._reporting_gaps(joined(directory.path, name)):
             if parent_inode == pyfuse3.ROOT_INODE:
                 entry = next(
                     self._state.ask([os.fsencode(self._state.description["roots"][int(name)]["name"])])
@@ -103,7 +107,7 @@ class PastServer(pyfuse3.Operations):
 
     async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
         directory = self._entries[InodeT(fh)]
-        with self._about(directory.path):
+        with self._reporting_gaps(directory.path):
             if fh not in self._listings:
                 settled, unsure = self._state.listing(directory)
                 self._listings[fh] = [*settled, *self._state.ask(unsure)]
@@ -112,7 +116,8 @@ class PastServer(pyfuse3.Operations):
             for index in range(start_id, len(entries)):
                 entry = entries[index]
                 attributes = self._attributes(entry)
-                # Its next use must come here again, to be counted.
+                # An entry that may be inaccurate is not cached, so that `lookup` records a gap when it is
+                # used.
                 attributes.entry_timeout = 0 if entry.doubt else _FOREVER
                 if not pyfuse3.readdir_reply(
                     token, FileNameT(entry.path.rpartition(b"/")[2]), attributes, index + 1
@@ -127,7 +132,7 @@ class PastServer(pyfuse3.Operations):
         if entry.is_lost:
             raise FUSEError(errno.EIO)
         number = next(self._numbers)
-        self._files[number] = _Handle(entry, self._state.open_live(entry))
+        self._files[number] = _OpenPastFile(entry, self._state.open_live(entry))
         return FileInfo(fh=FileHandleT(number))
 
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
@@ -139,13 +144,14 @@ class PastServer(pyfuse3.Operations):
                 data = os.pread(handle.fd, size, off)
                 if self._state.is_unchanged(entry, handle.fd):
                     return data
-        with self._about(entry.path):
-            return self._from_the_service(handle, off, size) if size else b""
+        with self._reporting_gaps(entry.path):
+            return self._read_from_daemon(handle, off, size) if size else b""
 
-    def _from_the_service(self, handle: _Handle, offset: int, size: int) -> bytes:
+    def _read_from_daemon(self, handle: _OpenPastFile, offset: int, size: int) -> bytes:
         entry = handle.entry
         if entry.live is not None:
-            # It has changed under us. With no record of that, the service too has only the new bytes.
+            # The live file has changed since it was listed. If that change was not recorded, the daemon too
+            # has only the new bytes, so ask it whether this is a gap.
             entry.live = None
             self._state.note(entry.path, next((again.doubt for again in self._state.ask([entry.path])), ""))
         if offset not in handle.window or offset + size - 1 not in handle.window:
@@ -166,7 +172,7 @@ class PastServer(pyfuse3.Operations):
             os.close(fd)
 
     def _xattrs(self, inode: InodeT) -> dict[bytes, bytes]:
-        with self._about(self._entries[inode].path):
+        with self._reporting_gaps(self._entries[inode].path):
             return self._state.xattrs(self._entries[inode])
 
     async def getxattr(self, inode: InodeT, name: pyfuse3.XAttrNameT, ctx: RequestContext) -> bytes:
@@ -183,7 +189,7 @@ class PastServer(pyfuse3.Operations):
         return found
 
 
-def serve(door: PastServer, device: int) -> None:
-    """On a descriptor of /dev/fuse that another process has mounted, until that mount is gone."""
-    pyfuse3.init(door, f"/dev/fd/{device}", set())
+def serve(server: PastServer, device: int) -> None:
+    """Serves a descriptor of /dev/fuse that another process has mounted, until it is unmounted."""
+    pyfuse3.init(server, f"/dev/fd/{device}", set())
     trio.run(pyfuse3.main)

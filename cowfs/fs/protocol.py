@@ -7,6 +7,8 @@ MAJOR, MINOR = 7, 33
 
 
 class Opcode(enum.IntEnum):
+    """The kinds of request: `enum fuse_opcode`."""
+
     LOOKUP = 1
     FORGET = 2
     GETATTR = 3
@@ -47,6 +49,8 @@ class Opcode(enum.IntEnum):
 
 
 class Feature(enum.IntFlag):
+    """The flags of FUSE_INIT that the accelerator asks for."""
+
     ASYNC_READ = 1 << 0
     BIG_WRITES = 1 << 5
     DONT_MASK = 1 << 6

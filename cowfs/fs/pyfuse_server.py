@@ -1,4 +1,4 @@
-"""The front door on stock pyfuse3 and trio."""
+"""The FUSE server on plain pyfuse3 and trio, which is used where the accelerator is off or cannot run."""
 
 import contextlib
 import errno
@@ -23,19 +23,19 @@ from cowfs.tree.nodes import KIND_MASK, ROOT_ID, Node, stale
 
 Result = TypeVar("Result")
 _LISTING_BATCH_BYTES = 2048
-_UNFREEZE_SECONDS = 0.2
+_INTERRUPT_SECONDS = 0.2
 _MOST_TASKS = 1000
 _NOW = (0, libc.UTIME_NOW)
 
 
-class _Handle(NamedTuple):
+class _OpenFile(NamedTuple):
     node: Node
-    opener: Caller  # pyfuse3 does not say who writes, so writes are put down to whoever opened
+    opener: Caller  # pyfuse3 does not say who writes, so writes are attributed to the opener
     flags: int
     generation: int
 
     def same_node(self) -> Node:
-        """The inode's number may have passed to another file underneath since this was opened."""
+        """The node, or ESTALE if another file underneath the mount has reused its inode number."""
         if self.node.generation != self.generation:
             raise stale()
         return self.node
@@ -66,10 +66,13 @@ def _attributes(node: Node, info: os.stat_result, seconds: int) -> EntryAttribut
     return entry
 
 
-class _Unfreezer(trio.abc.Instrument):
-    """pyfuse3 reads the device with the GIL held. If a request is withdrawn just before the read, as when its
-    client is killed, every thread would stop until the next. A timer breaks the read off, and runs only while
-    trio is awake."""
+class _ReadInterrupter(trio.abc.Instrument):
+    """Keeps a blocking read of /dev/fuse from freezing the daemon.
+
+    pyfuse3 reads the device with the GIL held. If a request is withdrawn just before the read, as when its
+    client is killed, every thread would stop until the next request. A timer signal interrupts the read. The
+    timer runs only while trio is not waiting for I/O.
+    """
 
     def __init__(self) -> None:
         signal.signal(signal.SIGALRM, lambda *_: None)
@@ -81,10 +84,12 @@ class _Unfreezer(trio.abc.Instrument):
 
     def after_io_wait(self, timeout: float) -> None:
         if timeout:
-            signal.setitimer(signal.ITIMER_REAL, _UNFREEZE_SECONDS, _UNFREEZE_SECONDS)
+            signal.setitimer(signal.ITIMER_REAL, _INTERRUPT_SECONDS, _INTERRUPT_SECONDS)
 
 
 class PyfuseServer(pyfuse3.Operations):
+    """Translates pyfuse3's calls into those of `Passthrough`."""
+
     supports_dot_lookup = False
     enable_acl = True
 
@@ -92,16 +97,16 @@ class PyfuseServer(pyfuse3.Operations):
         self._lock = recorder.lock
         self._fs = fs
         self._noop_filesystem = noop_filesystem
-        self._handles: dict[int, _Handle] = {}
+        self._handles: dict[int, _OpenFile] = {}
         self._handle_numbers = itertools.count(1)
         self._threads = trio.CapacityLimiter(_MOST_TASKS)
 
     async def serve(self) -> None:
-        trio.lowlevel.add_instrument(_Unfreezer())
+        trio.lowlevel.add_instrument(_ReadInterrupter())
         await pyfuse3.main(max_tasks=_MOST_TASKS)
 
     def barrier(self) -> None:
-        """A full invalidation returns only once the inode's dirty pages are written."""
+        """Flushes shared mappings: invalidating an inode returns only once its dirty pages are written."""
         with self._lock:
             mappable = {
                 each.node.id for each in self._handles.values() if each.flags & os.O_ACCMODE == os.O_RDWR
@@ -118,6 +123,7 @@ class PyfuseServer(pyfuse3.Operations):
             pyfuse3.invalidate_entry(InodeT(directory), FileNameT(name))
 
     async def _do(self, operation: Callable[[], Result]) -> Result:
+        """Runs `operation` under the lock. On `Deferred`, does that work in a thread and retries."""
         try:
             while True:
                 try:
@@ -259,10 +265,11 @@ class PyfuseServer(pyfuse3.Operations):
         def open() -> FileInfo:
             node = self._fs.node(inode)
             if flags & os.O_TRUNC:
-                # It comes only as this flag, and the kernel leaves setuid bits for us to drop.
+                # Truncation on open arrives only as this flag, and the kernel leaves setuid bits for us to
+                # drop.
                 self._fs.setattr(_caller(ctx), node, size=0, drop_privileges=ctx.uid != 0)
             number = next(self._handle_numbers)
-            self._handles[number] = _Handle(node, _caller(ctx), flags, node.generation)
+            self._handles[number] = _OpenFile(node, _caller(ctx), flags, node.generation)
             return FileInfo(fh=FileHandleT(number))
 
         return await self._do(open)

@@ -22,8 +22,8 @@ def is_trash(tree: Tree, parent: Node, name: bytes) -> bool:
     return (parent is tree.root or parent in tree.attached) and _TRASH.fullmatch(name) is not None
 
 
-def have_git_ignore(editor: Editor, step: OpenStep, trash: Node, owner: tuple[int, int] | None) -> None:
-    """The directory has just been made, so its mkdir succeeds whatever happens here."""
+def add_gitignore(editor: Editor, step: OpenStep, trash: Node, owner: tuple[int, int] | None) -> None:
+    """Errors are ignored: the directory has already been made, so its mkdir must succeed."""
     with contextlib.suppress(OSError, Deferred):
         node, _ = editor.make(step, trash, b".gitignore", S_IFREG | 0o600, owner=owner)
         editor.write(step, node, 0, _GITIGNORE)

@@ -1,1 +1,1 @@
-"""Keeps the kernel's cached answers true, and tells file watchers of changes that bypassed the mount."""
+"""Invalidates the kernel's cache, and notifies file watchers, after changes that bypassed the mount."""

@@ -10,21 +10,23 @@ from concurrent.futures import ThreadPoolExecutor
 
 from cowfs.linux.isolated import IsolatedThreads
 
-Stale = dict[int, set[bytes]]  # inodes by id, each with the names in it to drop first
+StaleEntries = dict[int, set[bytes]]  # inodes by id, each with the names in it to drop first
 _MOST_BLOCKED = 64
 
 
 class Invalidator:
+    """Sends invalidations to the kernel, either at once or from a pool of background threads."""
+
     def __init__(self) -> None:
         self.notify_node: Callable[[int], None] = lambda node_id: None
         self.notify_name: Callable[[int, bytes], None] = lambda node_id, name: None
         self.use_connections(())
         self._changed = threading.Condition()
-        self._waiting: Stale = {}
-        self._under_way: Stale = {}
-        self._again: Stale = {}  # went out of date once more while under way
+        self._waiting: StaleEntries = {}
+        self._under_way: StaleEntries = {}
+        self._again: StaleEntries = {}  # went out of date once more while under location
         self._workers = ThreadPoolExecutor(_MOST_BLOCKED, "invalidate")
-        self._hired = 0
+        self._running_workers = 0
         self._is_closed = False
 
     def use_connections(self, connections: Collection[int]) -> None:
@@ -41,35 +43,35 @@ class Invalidator:
     def is_behind(self) -> bool:
         return bool(self._waiting)
 
-    def soon(self, stale: Stale) -> None:
-        """Each call that finds work waiting adds a thread, so that a blocked inode holds up no other."""
+    def soon(self, stale: StaleEntries) -> None:
+        """Queues invalidations. Each call may add a thread, so that one blocked inode delays no other."""
         with self._changed:
             for node_id, names in stale.items():
                 queue = self._again if node_id in self._under_way else self._waiting
                 queue.setdefault(node_id, set()).update(names)
-            if self._waiting and self._hired < _MOST_BLOCKED and not self._is_closed:
-                self._hired += 1
+            if self._waiting and self._running_workers < _MOST_BLOCKED and not self._is_closed:
+                self._running_workers += 1
                 self._workers.submit(self._work)
 
-    def now(self, stale: Stale) -> None:
-        """Returns once these are dropped, along with all that `soon` was given before."""
+    def now(self, stale: StaleEntries) -> None:
+        """Returns once these are invalidated, along with everything that `soon` has queued."""
         with self._changed:
             for queue in (self._waiting, self._under_way, self._again):
                 for node_id, names in queue.items():
                     stale.setdefault(node_id, set()).update(names)
         self.drop(stale)
 
-    def close(self, patience: float) -> None:
-        """A thread that is inside the kernel when the process exits would keep it from ever dying."""
+    def close(self, timeout: float) -> None:
+        """Stops the workers. One that was still waiting in the kernel would keep the process from exiting."""
         with self._changed:
             self._is_closed = True
-            self._changed.wait_for(lambda: not self._under_way, patience)
+            self._changed.wait_for(lambda: not self._under_way, timeout)
 
     def _work(self) -> None:
         while True:
             with self._changed:
                 if not self._waiting or self._is_closed:
-                    self._hired -= 1
+                    self._running_workers -= 1
                     return
                 node_id, names = self._waiting.popitem()
                 self._under_way[node_id] = names

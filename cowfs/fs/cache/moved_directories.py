@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Collection, Sequence
 
 from cowfs.capture.recorder import Recorder
-from cowfs.fs.cache.invalidate import Stale
+from cowfs.fs.cache.invalidate import StaleEntries
 from cowfs.linux import inner_mounts
 from cowfs.linux.isolated import IsolatedThreads
 from cowfs.tree.nodes import Node
@@ -29,29 +29,32 @@ def holding_mounts(recorder: Recorder) -> set[Node]:
 
 
 class DirectoryMover:
-    """Call without the workspace's lock."""
+    """Moves the kernel's cached entries for directories. Call without the workspace's lock."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._inside = IsolatedThreads(1).call
+        self._call_isolated = IsolatedThreads(1).call
 
-    def move(self, directories: Collection[Node], stale: Stale) -> None:
-        """Moves their cached entries to where they now are, and takes the names on the way out of `stale`."""
+    def move(self, directories: Collection[Node], stale: StaleEntries) -> None:
+        """Moves each directory's cached entry to its real location.
+
+        The names that lead there are removed from `stale`, because invalidating them would detach the mounts.
+        """
         recorder, tree = self._recorder, self._recorder.tree
         if not inner_mounts.find(recorder.kernel.serves):
             return
         with recorder.lock:
-            ways = {node: way for node in directories if (way := recorder.roots.way_to(node))}
+            locations = {node: location for node in directories if (location := recorder.roots.way_to(node))}
         # One may be cached under the name that another needs, so all are first moved out of the way.
-        for node, (top, _) in ways.items():
-            self._park(node, top)
-        for node, (top, names) in ways.items():
+        for node, (top, _) in locations.items():
+            self._move_aside(node, top)
+        for node, (top, names) in locations.items():
             if self._look_up(top, names):
                 with recorder.lock:
                     for each in tree.ancestry(node):
                         stale.get(each.parent.id if each.parent else 0, set()).discard(each.name)
 
-    def _park(self, node: Node, top: str) -> None:
+    def _move_aside(self, node: Node, top: str) -> None:
         """Has the kernel look the directory up under a name that exists only for that moment."""
         recorder, tree = self._recorder, self._recorder.tree
         name = b".cowfs-moving-" + os.urandom(8).hex().encode()
@@ -69,16 +72,17 @@ class DirectoryMover:
     def _look_up(self, top: str, names: Sequence[bytes]) -> bool:
         path, is_ours = top or self._recorder.path, self._recorder.kernel.serves
         # The kernel gives ESTALE, and does not wait, if someone holds a lock that the move needs.
-        return any(self._inside(_look_up_afresh, path, names, is_ours) for _ in range(_ATTEMPTS))
+        return any(self._call_isolated(_look_up_uncached, path, names, is_ours) for _ in range(_ATTEMPTS))
 
 
-def _look_up_afresh(top: str, names: Sequence[bytes], is_ours: Callable[[int], bool]) -> bool:
+def _look_up_uncached(top: str, names: Sequence[bytes], is_ours: Callable[[int], bool]) -> bool:
     with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
         opened.callback(os.close, directory := os.open(top, _FLAGS))
         for name in names:
             if not is_ours(os.fstat(directory).st_dev):
                 return False
-            # A name that is to be created is always looked up again. A link to a directory is never made.
+            # The kernel always repeats the lookup of a name that is about to be created. The link itself
+            # always fails, because its source is a directory.
             with contextlib.suppress(OSError):
                 os.link(".", name, src_dir_fd=directory, dst_dir_fd=directory)
             opened.callback(os.close, directory := os.open(name, _FLAGS, dir_fd=directory))

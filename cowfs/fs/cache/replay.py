@@ -1,7 +1,7 @@
-"""Tells file watchers on the mount of changes that did not pass through it: a restore's, or edits underneath.
+"""Notifies file watchers on the mount of changes that bypassed it: restores, and edits underneath.
 
-inotify reports only system calls, so a thread repeats each change through the mount. The doors hand that
-thread's requests to `Charade`, which plays along and touches nothing.
+inotify reports only system calls, so a thread repeats each change through the mount. The servers route that
+thread's requests to `NoopFilesystem`, which reports success and changes nothing.
 """
 
 import contextlib
@@ -27,25 +27,25 @@ _MOST_BEHIND = 20_000
 _MOUNTS_TRUSTED_SECONDS = 0.5
 
 
-class _News(NamedTuple):
+class _Event(NamedTuple):
     change: Touched
     moved_from: Touched | None = None
 
 
-def _news(touched: Sequence[Touched]) -> Iterator[_News]:
-    """A file that lost one name and then gained another has moved."""
+def _events(touched: Sequence[Touched]) -> Iterator[_Event]:
+    """Turns changes into events. A deletion followed by a creation of the same node is one move."""
     departure = None
     for each in touched:
         if departure and each.event == "created" and each.node is departure.node:
-            yield _News(each, departure)
+            yield _Event(each, departure)
         else:
             if departure:
-                yield _News(departure)
+                yield _Event(departure)
             if each.event != "deleted":
-                yield _News(each)
+                yield _Event(each)
         departure = each if each.event == "deleted" else None
     if departure:
-        yield _News(departure)
+        yield _Event(departure)
 
 
 def _open_directory(top: str, names: Sequence[bytes]) -> int:
@@ -61,30 +61,33 @@ def _open_directory(top: str, names: Sequence[bytes]) -> int:
 
 
 class Replayer:
+    """A queue of changes to replay, and the job that replays them."""
+
     def __init__(self, recorder: Recorder, invalidator: Invalidator, noop_filesystem: NoopFilesystem) -> None:
         self._recorder = recorder
         self._invalidator = invalidator
         self._noop_filesystem = noop_filesystem
-        self._waiting: queue.SimpleQueue[_News | threading.Event] = queue.SimpleQueue()
-        # It makes each system call on the mount, and holds the descriptors that those open.
-        self._inside = IsolatedThreads(1).call
-        self.in_the_mount = threading.Lock()  # which it would keep busy
+        self._waiting: queue.SimpleQueue[_Event | threading.Event] = queue.SimpleQueue()
+        # This one thread makes every system call on the mount, and owns the descriptors that they open.
+        self._call_isolated = IsolatedThreads(1).call
+        # Held during a replay, whose descriptors would make an unmount fail.
+        self.in_the_mount = threading.Lock()
         self._holding_mounts: set[Node] = set()
         self._mounts_expire = 0.0
 
-    def tell(self, touched: Sequence[Touched]) -> None:
-        """Returns once the first few have been told; the rest follow."""
+    def replay(self, touched: Sequence[Touched]) -> None:
+        """Queues the changes, and waits briefly for the first `_WAITED_FOR` of them to be replayed."""
         self._mounts_expire = 0.0
-        news, told = list(_news(touched)), threading.Event()
-        items: list[_News | threading.Event] = [*news[:_WAITED_FOR], told, *news[_WAITED_FOR:]]
+        events, replayed = list(_events(touched)), threading.Event()
+        items: list[_Event | threading.Event] = [*events[:_WAITED_FOR], replayed, *events[_WAITED_FOR:]]
         for item in items:
             self._waiting.put(item)
-        told.wait(2)
+        replayed.wait(2)
 
-    def tell_later(self, touched: Sequence[Touched]) -> None:
-        """A program underneath can outrun the replay for ever, so a backlog drops what is new."""
+    def replay_later(self, touched: Sequence[Touched]) -> None:
+        """Queues the changes unless the queue is full: a writer underneath can outrun the replay."""
         if self._waiting.qsize() < _MOST_BEHIND:
-            for item in _news(touched):
+            for item in _events(touched):
                 self._mounts_expire = 0.0
                 self._waiting.put(item)
 
@@ -94,10 +97,10 @@ class Replayer:
             item.set()
             return
         if self._noop_filesystem.thread < 0:
-            self._noop_filesystem.play_to(self._inside(threading.get_native_id))
+            self._noop_filesystem.serve_thread(self._call_isolated(threading.get_native_id))
         with self.in_the_mount:
             if self._holds_a_mount(item.change):
-                # Pretending that it is missing would detach the mount.
+                # Replaying a creation invalidates the name, which would detach the mount.
                 item = item._replace(change=item.change._replace(event="modified"))
             elif item.moved_from and self._attempt(item.change, item.moved_from):
                 return
@@ -125,26 +128,26 @@ class Replayer:
         return False
 
     def _enter(self, change: Touched, opened: contextlib.ExitStack) -> int:
-        """Opens the change's directory through the mount. Raises if the change is no longer the truth."""
+        """Opens the change's directory through the mount. Raises if a later change has superseded it."""
         recorder, tree = self._recorder, self._recorder.tree
         with recorder.lock:
-            way = recorder.roots.way_to(change.directory) if change.directory.lookups else None
-            if way is None or change.name in (change.directory.attached_roots or ()):
+            location = recorder.roots.way_to(change.directory) if change.directory.lookups else None
+            if location is None or change.name in (change.directory.attached_roots or ()):
                 raise FileNotFoundError
             exists = os.access(change.name, os.F_OK, dir_fd=tree.fd(change.directory), follow_symlinks=False)
         if exists == (change.event == "deleted"):
             raise FileNotFoundError
-        top, names = way
-        directory = self._inside(_open_directory, top or recorder.path, names)
-        opened.callback(self._inside, os.close, directory)
-        # Were this not our mount, the calls that follow would be real.
-        if not recorder.kernel.serves(self._inside(os.fstat, directory).st_dev):
+        top, names = location
+        directory = self._call_isolated(_open_directory, top or recorder.path, names)
+        opened.callback(self._call_isolated, os.close, directory)
+        # On any other filesystem, the calls that follow would really change files.
+        if not recorder.kernel.serves(self._call_isolated(os.fstat, directory).st_dev):
             raise FileNotFoundError
         return directory
 
     @contextlib.contextmanager
-    def _pretending(self, *names: tuple[Touched, Node | None]) -> Iterator[None]:
-        with self._noop_filesystem.pretending(
+    def _overriding(self, *names: tuple[Touched, Node | None]) -> Iterator[None]:
+        with self._noop_filesystem.overriding(
             {(change.directory, change.name): node for change, node in names}
         ):
             for change, _ in names:
@@ -157,8 +160,8 @@ class Replayer:
             node, _ = tree.lookup(new.directory, new.name)
             node.lookups += 1  # The kernel may forget it as its names are dropped.
         try:
-            with self._pretending((old, node), (new, None)):
-                self._inside(
+            with self._overriding((old, node), (new, None)):
+                self._call_isolated(
                     os.rename, old.name, new.name, src_dir_fd=old_directory, dst_dir_fd=new_directory
                 )
         finally:
@@ -166,22 +169,23 @@ class Replayer:
                 tree.forget(node, 1)
 
     def _remove(self, change: Touched, directory: int) -> None:
-        with self._pretending((change, self._noop_filesystem.phantom(change.node.kind))):
+        with self._overriding((change, self._noop_filesystem.placeholder(change.node.kind))):
             remove = os.rmdir if change.node.kind == S_IFDIR else os.unlink
-            self._inside(remove, change.name, dir_fd=directory)
+            self._call_isolated(remove, change.name, dir_fd=directory)
 
     def _make_or_modify(self, change: Touched, directory: int) -> None:
         name, kind = change.name, change.node.kind
-        self._invalidator.drop_node(change.node.id)  # A watcher reads the file the moment that it hears.
+        # Invalidate first, because a file watcher reads the file as soon as it is notified.
+        self._invalidator.drop_node(change.node.id)
         if change.event == "created":
-            with self._pretending((change, None)):
+            with self._overriding((change, None)):
                 if kind == S_IFDIR:
-                    self._inside(os.mkdir, name, dir_fd=directory)
+                    self._call_isolated(os.mkdir, name, dir_fd=directory)
                 elif kind == S_IFREG:
-                    self._inside(os.mknod, name, dir_fd=directory)
+                    self._call_isolated(os.mknod, name, dir_fd=directory)
                 else:
-                    self._inside(os.symlink, b".", name, dir_fd=directory)
-        self._inside(self._touch, directory, name, kind)
+                    self._call_isolated(os.symlink, b".", name, dir_fd=directory)
+        self._call_isolated(self._touch, directory, name, kind)
 
     def _touch(self, directory: int, name: bytes, kind: int) -> None:
         # Setting the mtime alone raises IN_MODIFY; closing a writable descriptor, IN_CLOSE_WRITE.

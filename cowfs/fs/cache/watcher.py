@@ -1,7 +1,8 @@
-"""Keeps the kernel's cache true to changes made underneath the mount.
+"""Detects changes made underneath the mount, and invalidates what the kernel has cached of them.
 
-Each directory that the kernel knows has an inotify watch, as has each hard-linked file, whose other name
-may be anywhere. Where no watch can be had, whatever was served is dropped from the cache a moment later.
+Each directory that the kernel knows has an inotify watch. So has each hard-linked file, because its other
+name may be anywhere. Where a watch cannot be added, each answer is invalidated shortly after it is served. A
+slow periodic scan finds the changes that raise no inotify event.
 """
 
 import contextlib
@@ -21,13 +22,13 @@ from cowfs.capture import outside_changes
 from cowfs.capture.gate import Changed, version_key
 from cowfs.capture.kernel import Touched
 from cowfs.capture.recorder import Recorder
-from cowfs.fs.cache.invalidate import Invalidator, Stale
+from cowfs.fs.cache.invalidate import Invalidator, StaleEntries
 from cowfs.fs.cache.moved_directories import DirectoryMover
 from cowfs.linux import filesystems, libc
 from cowfs.tree.nodes import PATH, Node, stamp_of
 
 Item = TypeVar("Item")
-Events = dict[tuple[int, bytes], int]  # the masks of each watch and name, joined
+Events = dict[tuple[int, bytes], int]  # by watch and name, the union of the events' masks
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE = 0x2, 0x4, 0x8
 _ARRIVED, _LEFT = 0x80 | 0x100, 0x40 | 0x200  # moved to or created; moved from or deleted
@@ -42,25 +43,28 @@ _LONGEST_EVENT = _EVENT.size + 272
 _ROUND_SECONDS = 0.25
 _BATCH_SECONDS = 0.04
 _ITEMS_PER_LOCK = 64
-_PATROLLED_PER_ROUND = 250
-_PATROL_SECONDS = 2
+_SCANNED_PER_ROUND = 250
+_SCAN_SECONDS = 2
 
 
-class _Announcing(set[Item]):
-    """Says when it stops being empty, so that nobody has to keep looking."""
+class _NotifyingSet(set[Item]):
+    """A set that calls a function when it stops being empty, so that nobody has to poll it."""
 
-    def __init__(self, announce: Callable[[], None], items: Iterable[Item] = ()) -> None:
+    def __init__(self, on_first_item: Callable[[], None], items: Iterable[Item] = ()) -> None:
         super().__init__(items)
-        self._announce = announce
+        self._on_first_item = on_first_item
 
     def add(self, item: Item) -> None:
         if not self:
-            self._announce()
+            self._on_first_item()
         super().add(item)
 
 
 def _is_as_we_left_it(node: Node, mask: int) -> bool:
-    """A directory's ctime also moves with its entries, which have events of their own."""
+    """Whether the node is unchanged since our own last change to it.
+
+    A directory's ctime also changes with its entries, but those have events of their own.
+    """
     info = os.fstat(node.fd)
     is_unchanged = node.stamp == info.st_ctime_ns + info.st_size
     return info.st_nlink > 0 and (is_unchanged or (node.kind == S_IFDIR and not mask & _ATTRIB))
@@ -73,6 +77,8 @@ def _event_of(mask: int) -> outside_changes.Event:
 
 
 class Watcher:
+    """Reads inotify events in rounds, and separates outside changes from the daemon's own."""
+
     def __init__(self, recorder: Recorder, invalidator: Invalidator) -> None:
         self._recorder = recorder
         self._tree = recorder.tree
@@ -86,56 +92,57 @@ class Watcher:
         self._unwatched: set[Node] = set()
         self._device = os.fstat(self._tree.root.fd).st_dev
         self._is_shared: dict[int, bool] = {}  # by device
-        self._to_patrol: list[int] = []
-        self._patrol_due = 0.0
-        self._patrol_until = 0.0
+        self._to_scan: list[int] = []
+        self._scan_due = 0.0
+        self._scan_until = 0.0
         self._is_asleep = False
-        self._alarm, self._alarm_button = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self.expiring: set[Node] = _Announcing(self._wake)
-        self._tree.outdated = _Announcing(self._wake, self._tree.outdated)
-        self._tree.outdated_names = _Announcing(self._wake, self._tree.outdated_names)
+        self._wakeup_reader, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.expiring: set[Node] = _NotifyingSet(self._wake)
+        self._tree.outdated = _NotifyingSet(self._wake, self._tree.outdated)
+        self._tree.outdated_names = _NotifyingSet(self._wake, self._tree.outdated_names)
         self._stamps = recorder.store.stamps
         self._drained_at = time.time_ns()
         self._ours_unread: Changed = set()  # our own changes whose events may still be in the queue
         self._was_quiet = False  # none of the events in hand is our own
-        self._news: list[Touched] = []
-        self.on_news: Callable[[list[Touched]], None] = lambda news: None  # what others changed underneath
+        self._outside_changes: list[Touched] = []
+        # Called after each round with the changes that others made underneath the mount.
+        self.on_outside_changes: Callable[[list[Touched]], None] = lambda changes: None
         self.has_gaps = False
         self.why_gaps = ""
         self._fd = -1
         self._poll = select.poll()
-        self._poll.register(self._alarm, select.POLLIN)
+        self._poll.register(self._wakeup_reader, select.POLLIN)
         self._tree.on_drop = self._unwatch
         self.watch(self._tree.root)
 
     def keep_scanning(self) -> None:
-        """Keeps the patrol going for a little while. With no sign of life, the watcher sets no timer."""
-        self._patrol_until = time.monotonic() + _PATROL_SECONDS
+        """Keeps the periodic scan running for a little longer. An idle watcher sets no timer."""
+        self._scan_until = time.monotonic() + _SCAN_SECONDS
         self._wake()
 
     def _wake(self) -> None:
         if self._is_asleep:
             self._is_asleep = False
             with contextlib.suppress(BlockingIOError):
-                os.write(self._alarm_button, b".")
+                os.write(self._wakeup_writer, b".")
 
     def _await_events(self) -> bool:
         tree = self._tree
         with self._lock:
             self._is_asleep = True  # Set first, so that whoever adds work from now on wakes us.
             has_work = tree.outdated or tree.outdated_names or self.expiring
-            if has_work or time.monotonic() < self._patrol_until:
+            if has_work or time.monotonic() < self._scan_until:
                 self._is_asleep = False
         ready = dict(self._poll.poll(None if self._is_asleep else _ROUND_SECONDS * 1000))
         self._is_asleep = False
-        if self._alarm in ready:
-            os.read(self._alarm, _READ_BYTES)
+        if self._wakeup_reader in ready:
+            os.read(self._wakeup_reader, _READ_BYTES)
         if self._fd in ready:
             self.keep_scanning()
         return bool(ready)
 
     def watch(self, node: Node) -> None:
-        """Sets `node.watch`, to -1 where no watch can be had."""
+        """Adds an inotify watch and stores it in `node.watch`, which is -1 if that fails."""
         try:
             node.watch = self._add_watch(node)
         except OSError as error:
@@ -190,7 +197,7 @@ class Watcher:
 
     @cached_property
     def _share_of_watches(self) -> int:
-        """A walk of a home directory would take them all from the desktop's programs."""
+        """How many watches we may use. Walking a home directory could leave other programs none."""
         limits = ("/proc/sys/user/max_inotify_watches", "/proc/sys/fs/inotify/max_user_watches")
         return min(int(Path(limit).read_text()) for limit in limits) // 4
 
@@ -224,7 +231,7 @@ class Watcher:
         self.catch_up()
 
     def catch_up(self) -> None:
-        """Acts on the events so far. Any thread may call this, without the lock."""
+        """Handles the events so far. Any thread may call this, without the workspace's lock."""
         with self._in_a_round:
             self._round()
 
@@ -247,27 +254,28 @@ class Watcher:
             with self._lock:
                 watched = list(self._watched.values())
             self._each(watched, self._recheck, per_lock=1)
-        if time.monotonic() >= self._patrol_due:
-            self._patrol_due = time.monotonic() + _ROUND_SECONDS
-            self._patrol()
+        if time.monotonic() >= self._scan_due:
+            self._scan_due = time.monotonic() + _ROUND_SECONDS
+            self._scan()
         if any(self._is_shared.values()):
             with self._lock:
                 served = sorted(self.expiring, key=lambda node: len(list(self._tree.ancestry(node))))
             self._each(served, self._reopen)
         self._invalidator.soon(self.take_stale())
-        news, self._news = self._news, []
-        self.on_news(news)
+        changes, self._outside_changes = self._outside_changes, []
+        self.on_outside_changes(changes)
 
     def _each(
         self, items: Sequence[Item], act: Callable[[Item], None], per_lock: int = _ITEMS_PER_LOCK
     ) -> None:
+        """Calls `act` on each item, releasing the lock between batches so that requests are served."""
         for start in range(0, len(items), per_lock):
             with self._lock:
                 for item in items[start : start + per_lock]:
                     act(item)
 
     def _read_events(self) -> tuple[Events, bool]:
-        """Also says whether that was all of them."""
+        """Returns the queued events, and whether the queue was emptied before the round's time ran out."""
         events: Events = {}
         unpack, head = _EVENT.unpack_from, _EVENT.size
         deadline = time.monotonic() + _ROUND_SECONDS
@@ -289,7 +297,7 @@ class Watcher:
         return events, True
 
     def _without_our_own(self, events: Events, ours: Changed) -> list[tuple[tuple[int, bytes], int]]:
-        """Drops those that our own changes explain, which during heavy writing is nearly all."""
+        """Drops the events that our own changes explain, which during heavy writing is nearly all."""
         found = []
         with self._lock:
             for event in events.items():
@@ -307,14 +315,14 @@ class Watcher:
         return found
 
     def _on_event(self, watch: int, name: bytes, mask: int, ours: Changed) -> None:
-        """Our own changes raise events too. A ctime that we have not seen tells the others apart."""
+        """Handles one event. Our own changes raise events too; an outside one has a ctime new to us."""
         tree = self._tree
         node = watched = self._watched.get(watch)
         if watched is None:
             return
         known = (watched.children or {}).get(name)
         if mask & _IGNORED:
-            self._lose(watched)
+            self._on_inode_gone(watched)
             return
         is_our_name = self._is_ours((watched, name), ours)
         if mask & _NAMING and not is_our_name:
@@ -328,12 +336,13 @@ class Watcher:
             node = self._look_again(watched, name)
             if mask & _NAMING and node is not known:
                 tree.outdated.add(watched)
-            # Our own removals leave no node behind, so only a quiet mount tells an unknown name's from them.
+            # Our own removals leave no node behind. So the removal of an unknown name counts as an outside
+            # change only if we changed nothing meanwhile.
             if node is None and mask & _LEFT and (known or (self._was_quiet and not mask & _ARRIVED)):
                 gone = (
                     known if known and mask & _MOVED_AWAY else Node(0, S_IFDIR if mask & _IS_DIR else S_IFREG)
                 )
-                self._news.append(Touched(watched, name, "deleted", gone))
+                self._outside_changes.append(Touched(watched, name, "deleted", gone))
         else:
             return
         # Dropping the name of a directory that a restore made would fail `getcwd` for whoever has entered it.
@@ -348,7 +357,9 @@ class Watcher:
             if mask & (_MODIFY | _ATTRIB):
                 tree.outdated.add(node)
             if name and mask & (_ARRIVED | _MODIFY | _ATTRIB):
-                self._news.append(Touched(watched, name, "created" if mask & _ARRIVED else "modified", node))
+                self._outside_changes.append(
+                    Touched(watched, name, "created" if mask & _ARRIVED else "modified", node)
+                )
 
     def _is_ours(self, what: object, ours: Changed) -> bool:
         return what in ours or what in self._editor.changed
@@ -374,8 +385,8 @@ class Watcher:
             tree.pin(known)
         return node
 
-    def _lose(self, node: Node) -> None:
-        """The inode is gone. ext4 gives its number to the next, which may well have the same name too."""
+    def _on_inode_gone(self, node: Node) -> None:
+        """Forgets the node's names. ext4 reuses the inode number at once, often under the same name."""
         self._unwatch(node)
         if node.fd >= 0 and node.parent:
             self.watch(node)  # Its filesystem was unmounted.
@@ -383,14 +394,14 @@ class Watcher:
             self._tree.lost_underneath(directory, name)
 
     def _recheck(self, node: Node) -> None:
-        """Events were lost, so compare all that the kernel knows of the node with what is there."""
+        """After the event queue overflowed, compares what the kernel has cached of the node with the disk."""
         tree = self._tree
         if node.watch <= 0:
             return
         with contextlib.suppress(OSError):
             if (watch := self._add_watch(node)) not in (node.watch, -1):
                 libc.inotify_rm_watch(self._fd, watch)
-                self._lose(node)
+                self._on_inode_gone(node)
             elif node.children is not None:
                 tree.outdated.add(node)
                 for name in list(node.children):
@@ -400,16 +411,20 @@ class Watcher:
                     (node, name) for name in tree.listing(node) if name not in node.children
                 )
 
-    def _patrol(self) -> None:
-        """Slowly finds what raises no event: a store into a mapping, a write by a link made from outside."""
+    def _scan(self) -> None:
+        """Checks a few nodes for changes that raise no event.
+
+        A store into a shared mapping is one. A write through a hard link that was made outside the workspace
+        is another.
+        """
         with self._lock:
-            self._to_patrol = self._to_patrol or list(self._tree.nodes)
+            self._to_scan = self._to_scan or list(self._tree.nodes)
             if not self._unwatched:
                 self.has_gaps, self.why_gaps = False, ""
-        self._each(self._to_patrol[-_PATROLLED_PER_ROUND:], self._visit)
-        del self._to_patrol[-_PATROLLED_PER_ROUND:]
+        self._each(self._to_scan[-_SCANNED_PER_ROUND:], self._scan_node)
+        del self._to_scan[-_SCANNED_PER_ROUND:]
 
-    def _visit(self, node_id: int) -> None:
+    def _scan_node(self, node_id: int) -> None:
         node = self._tree.nodes.get(node_id)
         if node is None or not node.lookups:
             return
@@ -419,7 +434,7 @@ class Watcher:
             if node.watch > 0:
                 self.why_gaps = ""  # If there is still a reason, the next failure gives it.
         elif node.kind == S_IFREG and not node.watch and node.parent:
-            # Not `tree.stat`, which would lend permissions to get there.
+            # Not `tree.stat`, which would temporarily chmod the directories on the way.
             with contextlib.suppress(OSError):
                 info = os.stat(node.name, dir_fd=self._tree.fd(node.parent), follow_symlinks=False)
                 if node.stamp != stamp_of(info):
@@ -428,7 +443,11 @@ class Watcher:
                         self.watch(node)
 
     def _reopen(self, node: Node) -> None:
-        """On a shared filesystem, a descriptor may keep old pages, or stay with a path that the file left."""
+        """Reopens a node on a shared filesystem.
+
+        There an old descriptor may keep serving stale pages, or refer to a path from which the file has
+        moved.
+        """
         for directory, name in (
             self._tree.names(node) if node.fd >= 0 and node not in self._tree.attached else ()
         ):
@@ -441,15 +460,18 @@ class Watcher:
                 finally:
                     os.close(fd)
 
-    def take_stale(self, nodes: Iterable[Node] = (), names: Iterable[tuple[Node, bytes]] = ()) -> Stale:
-        """These, and all that was found out of date since the last call, as far as the kernel knows them.
+    def take_stale(
+        self, nodes: Iterable[Node] = (), names: Iterable[tuple[Node, bytes]] = ()
+    ) -> StaleEntries:
+        """What to invalidate: the arguments, and everything found out of date since the last call.
 
-        A directory that has moved with a mount inside is seen to here, so call without the lock.
+        Nodes that the kernel does not know are left out. Call without the workspace's lock, because a
+        directory that has moved with a mount inside it is looked up through our mount here.
         """
         tree = self._tree
         arrived = set()
         with self._lock:
-            stale: Stale = {
+            stale: StaleEntries = {
                 node.id: set() for node in (*nodes, *tree.outdated, *self.expiring) if node.lookups
             }
             for directory, name in (*names, *tree.outdated_names):

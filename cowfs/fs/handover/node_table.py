@@ -1,8 +1,9 @@
-"""The names that the kernel may know, noted where the next daemon can read them.
+"""The node table: the names that the kernel may have cached, in a memfd that the next daemon reads.
 
-The kernel goes on using the node ids that a dead daemon gave it. They are inode numbers, so all that the next
-daemon lacks is where to look: it looks each name up again. Names are only ever added, and one that has gone
-is simply not found. When the roll is full it is written afresh from the tree.
+The kernel goes on using the node ids that a dead daemon gave it. They are inode numbers, so the next daemon
+only needs each node's name in order to look it up again. Entries are only appended, and a name that has gone
+is simply not found. When the table is full it is rewritten from the tree. Daemons of other versions read it,
+so its layout must not change.
 """
 
 import contextlib
@@ -27,10 +28,12 @@ _INCOMPLETE = -1
 _LEAST_BYTES = 1 << 20
 _ROOM_TO_GROW = 4
 
-Known = tuple[int, int, bool]  # stamp, generation, is reborn
+NodeVersion = tuple[int, int, bool]  # stamp, generation, is reborn
 
 
-class Recalled(NamedTuple):
+class RebuiltNodes(NamedTuple):
+    """What `NodeTable.rebuild` could not settle before the mount is served again."""
+
     nameless: list[Node]  # the files that only a descriptor holds, and those that are gone
     doubtful: dict[tuple[Node, bytes], Node | None]  # names that the kernel may have wrong, and what each is
 
@@ -39,20 +42,21 @@ def _entry(node: Node, directory: Node, name: bytes) -> bytes:
     entry = _ENTRY.pack(node.id, directory.id, node.stamp, node.generation, node.is_reborn, len(name)) + name
     if node.fd >= NO_FD:
         return entry
-    # An entry with no name has no directory either, and that field has the node's hash, made positive.
+    # A node without a descriptor keeps a hash of its file handle in `fd`, as a negative number. A second
+    # entry, with no name, carries that hash in its directory field.
     return entry + _ENTRY.pack(node.id, -node.fd, node.stamp, node.generation, node.is_reborn, 0)
 
 
 class NodeTable:
-    """Callers hold the lock."""
+    """Writes the table, or reads an inherited one. Callers hold the workspace's lock."""
 
     def __init__(self, tree: Tree, inherited: int | None = None) -> None:
         self._tree = tree
-        self._hashes: dict[int, int] = {}  # by node id, while the last daemon's nodes are recalled
-        self._inherited: dict[int, int] = {}  # its descriptors, likewise
-        self.fd = libc.memfd_create(b"cowfs-roll") if inherited is None else inherited
+        self._hashes: dict[int, int] = {}  # file handle hashes by node id, during `rebuild`
+        self._inherited: dict[int, int] = {}  # the previous daemon's descriptors by node id, during `rebuild`
+        self.fd = libc.memfd_create(b"cowfs-node-table") if inherited is None else inherited
         if inherited is None:
-            self._write_afresh()
+            self._rewrite()
         else:
             self._map()
 
@@ -60,11 +64,11 @@ class NodeTable:
         self._memory = mmap.mmap(self.fd, 0)
         self._end = memoryview(self._memory)[:_HEAD_BYTES].cast("q")
         if self._end[0] == _INCOMPLETE:
-            raise CowfsError("mount_failed", "the last daemon had no memory to note its open files in")
+            raise CowfsError("mount_failed", "the previous daemon had no memory for its table of open files")
         self._memory.seek(self._end[0])
 
-    def keep_up(self) -> None:
-        """From now on, notes each name that the tree learns."""
+    def follow_tree(self) -> None:
+        """From now on, appends each name that the tree learns."""
         self._tree.on_name = self._note
         self._tree.on_hash = lambda node: self._tree.on_name(node, node, b"")
 
@@ -78,27 +82,28 @@ class NodeTable:
             self._end[0] = memory.tell()
 
     def renew(self) -> None:
+        """Rewrites the table from the tree. If memory runs out, marks it as unusable for a takeover."""
         try:
-            self._write_afresh()
+            self._rewrite()
         except OSError:
             self._end[0] = _INCOMPLETE
             self._tree.on_name = lambda node, directory, name: None
 
-    def _write_afresh(self) -> None:
+    def _rewrite(self) -> None:
         tree = self._tree
         entries = b"".join(
             _entry(node, *name) for node in tree.nodes.values() for name in tree.names(node) or [(node, b"")]
         )
         end = _HEAD_BYTES + len(entries)
-        with open(libc.memfd_create(b"cowfs-roll"), "wb") as file:
+        with open(libc.memfd_create(b"cowfs-node-table"), "wb") as file:
             file.write(Struct("=q").pack(end) + entries)
             file.truncate(max(_LEAST_BYTES, end * _ROOM_TO_GROW))
             os.dup2(file.fileno(), self.fd, inheritable=False)
         self._map()
 
-    def _read(self) -> tuple[dict[int, Known], dict[int, dict[bytes, int]]]:
-        """The newest word on each node, and on each name, by directory."""
-        nodes: dict[int, Known] = {}
+    def _read(self) -> tuple[dict[int, NodeVersion], dict[int, dict[bytes, int]]]:
+        """The latest entry for each node, and the latest node id for each name, by directory."""
+        nodes: dict[int, NodeVersion] = {}
         names: dict[int, dict[bytes, int]] = defaultdict(dict)
         data, position = self._memory[: self._end[0]], _HEAD_BYTES
         while position < len(data):
@@ -111,17 +116,17 @@ class NodeTable:
                 self._hashes[node_id] = -directory
         return nodes, names
 
-    def recall(
+    def rebuild(
         self,
         in_flight: Collection[tuple[int, bytes]],
         descriptors: Iterable[int],
         watch: Callable[[Node], None],
-    ) -> Recalled:
-        """Rebuilds the last daemon's nodes, and marks as outdated those that changed since it noted them.
+    ) -> RebuiltNodes:
+        """Rebuilds the previous daemon's nodes, and marks as outdated those that have changed since.
 
-        `in_flight` are the names in its unanswered requests: it may have changed them too late to note that,
-        and the answers will tell the kernel. `descriptors` are all that it had open, and are closed unless
-        they hold the inode of a node.
+        `in_flight` are the names in its unanswered requests. It may have changed them without updating the
+        table, and our answers will update the kernel. `descriptors` are all that it had open. Each is closed
+        unless it refers to a node's inode.
         """
         tree = self._tree
         known, names = self._read()
@@ -135,22 +140,22 @@ class NodeTable:
             if not directory.watch:
                 watch(directory)  # First, so that nothing can change unseen after its names were checked.
             for name, noted in names.pop(directory.id, {}).items():
-                node = self._recall_name(directory, name, noted, known, watch)
+                node = self._rebuild_name(directory, name, noted, known, watch)
                 if node is None or node.id != noted or node.is_reborn:
                     doubtful[directory, name] = node
                 if node and node.kind == S_IFDIR:
                     waiting.append(node)
             doubtful.update({(directory, name): None for name in self._new_names(directory, known)})
-        self.keep_up()
+        self.follow_tree()
         for directory_id, name in in_flight:
             if (parent := tree.nodes.get(directory_id)) and (node := doubtful.pop((parent, name), None)):
                 self._note(node, parent, name)
         nameless = [
-            node for each in list(self._inherited) if (node := self._recall_nameless(each, known[each]))
+            node for each in list(self._inherited) if (node := self._rebuild_nameless(each, known[each]))
         ]
         self._hashes.clear()
-        nameless += [self._recall_lost(each, known[each]) for each in known.keys() - tree.nodes.keys()]
-        return Recalled(nameless, doubtful)
+        nameless += [self._rebuild_lost(each, known[each]) for each in known.keys() - tree.nodes.keys()]
+        return RebuiltNodes(nameless, doubtful)
 
     def _sort_descriptors(self, descriptors: Iterable[int], known: Collection[int]) -> None:
         tree = self._tree
@@ -169,14 +174,22 @@ class NodeTable:
         flags = fcntl.fcntl(fd, fcntl.F_GETFL)
         self._tree.keep(node, fd, PATH if flags & os.O_PATH else WRITE if flags & os.O_RDWR else READ)
 
-    def _recall_lost(self, node_id: int, was: Known) -> Node:
-        """The kernel may still have its pages. A file that gets its number must be a new generation."""
+    def _rebuild_lost(self, node_id: int, was: NodeVersion) -> Node:
+        """Keeps a node for a file that has gone.
+
+        The kernel may still have its pages, so a file that reuses its inode number must get a new generation.
+        """
         node = self._tree.nodes[node_id] = Node(node_id, S_IFREG)
         node.lookups, node.generation = UNCOUNTED, was[1]
         return node
 
-    def _recall_name(
-        self, directory: Node, name: bytes, noted: int, known: dict[int, Known], watch: Callable[[Node], None]
+    def _rebuild_name(
+        self,
+        directory: Node,
+        name: bytes,
+        noted: int,
+        known: dict[int, NodeVersion],
+        watch: Callable[[Node], None],
     ) -> Node | None:
         tree = self._tree
         try:
@@ -204,8 +217,8 @@ class NodeTable:
             watch(node)
         return node
 
-    def _new_names(self, directory: Node, known: dict[int, Known]) -> list[bytes]:
-        """The kernel may remember as missing any name that has appeared."""
+    def _new_names(self, directory: Node, known: dict[int, NodeVersion]) -> list[bytes]:
+        """The names that have appeared in the directory, which the kernel may have cached as missing."""
         tree, was = self._tree, known.get(directory.id)
         with contextlib.suppress(OSError):
             if was is None or was[0] != stamp_of(tree.stat(directory)):
@@ -214,7 +227,7 @@ class NodeTable:
                 return [name for name in tree.listing(directory) if name not in taken]
         return []
 
-    def _recall_nameless(self, node_id: int, was: Known) -> Node | None:
+    def _rebuild_nameless(self, node_id: int, was: NodeVersion) -> Node | None:
         tree = self._tree
         if node_id in tree.nodes:
             os.close(self._inherited.pop(node_id))

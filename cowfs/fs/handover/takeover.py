@@ -20,20 +20,22 @@ from cowfs.tree.nodes import UNCOUNTED
 
 
 class InheritedMount(NamedTuple):
+    """What the previous daemon left of its mount."""
+
     device: int  # the mount's
-    descriptors: Mapping[str, int]  # those that `Mount.handover_descriptors` gave
-    requests: dict[int, int]  # copies of those that had to wait, each with the top of its connection
-    files: list[int]  # any of these may be all that is left of a deleted file
-    in_the_mount: list[int]  # closing one may wait for the mount to be served
+    descriptors: Mapping[str, int]  # from `MountedFilesystem.handover_descriptors`
+    requests: dict[int, int]  # from each deferred request's memfd to the top node of its connection
+    files: list[int]  # descriptors of real files; one may be the last reference to a deleted file
+    in_the_mount: list[int]  # descriptors inside the mount; closing one may block until it is served
     stuck_threads: Collection[int]
 
 
 def classify_descriptors(
     device: int, descriptors: Mapping[str, int], others: Mapping[int, str], stuck_threads: Collection[int]
 ) -> InheritedMount:
-    """`others` is what each further descriptor of the last daemon leads to."""
+    """Sorts the previous daemon's unnamed descriptors by kind. `others` has their links in /proc."""
     found = InheritedMount(device, descriptors, {}, [], [], stuck_threads)
-    devices = {device, *(annex.device for annex in extra_mounts.inherited(descriptors))}
+    devices = {device, *(extra.device for extra in extra_mounts.inherited(descriptors))}
     for fd, target in others.items():
         if top := unanswered.top_of_copy(target):
             found.requests[fd] = top
@@ -44,42 +46,48 @@ def classify_descriptors(
 
 
 class Takeover:
+    """A takeover in two phases: before the mount is served again, and after."""
+
     def __init__(
         self,
         recorder: Recorder,
         watcher: Watcher,
-        doors: Mapping[Accelerator, int],
+        servers: Mapping[Accelerator, int],
         inherited: InheritedMount,
     ) -> None:
-        """Does all that must be done before a new request is read. `doors` has the buffer of each."""
+        """Does all that must precede reading a new request. `servers` maps each to its request buffer."""
         self._recorder = recorder
         self._watcher = watcher
-        self._doors = doors
+        self._servers = servers
         self._in_the_mount = inherited.in_the_mount
-        waiting = {door: door.left_waiting(inherited.requests, buffer) for door, buffer in doors.items()}
+        waiting = {
+            server: server.find_unanswered(inherited.requests, buffer) for server, buffer in servers.items()
+        }
         in_flight = {name for requests in waiting.values() for name in unanswered.names(requests)}
-        self._roll = NodeTable(recorder.tree, inherited.descriptors["roll"])
-        self._recalled = self._roll.recall(in_flight, inherited.files, watcher.watch)
+        self._node_table = NodeTable(recorder.tree, inherited.descriptors["roll"])
+        self._rebuilt = self._node_table.rebuild(in_flight, inherited.files, watcher.watch)
         self._answers = [
-            each for door in doors for each in door.take_up(waiting[door], inherited.stuck_threads)
+            each
+            for server in servers
+            for each in server.answer_unanswered(waiting[server], inherited.stuck_threads)
         ]
         for fd in inherited.requests:
             os.close(fd)
 
     def await_answers(self) -> None:
-        """To the requests that the last daemon had read."""
+        """Waits until the requests that the previous daemon had read are answered."""
         wait(self._answers)
 
     def finish(self, invalidator: Invalidator, flocks: FlockMirrors) -> None:
-        """What has to wait until the mount is served. Call after `await_answers`."""
+        """Does the work that needs the mount to be served. Call after `await_answers`."""
         with inside_the_mount():
             for fd in self._in_the_mount:
                 with contextlib.suppress(OSError):
                     (flocks.adopt if is_flocked(fd) else os.close)(fd)
-            # The word that the kernel had let go of one may have died with the last daemon.
-            forgotten = [node for node in self._recalled.nameless if not self._is_known(node.id)]
-            for (directory, name), found in self._recalled.doubtful.items():
-                # Dropping a name that has been made since would fail `getcwd` for whoever stands there.
+            # The previous daemon may have read a FORGET and died before acting on it, so ask the kernel.
+            forgotten = [node for node in self._rebuilt.nameless if not self._is_known(node.id)]
+            for (directory, name), found in self._rebuilt.doubtful.items():
+                # Invalidating a name that was created since would fail `getcwd` for a process inside it.
                 now = (directory.children or {}).get(name)
                 if now is found or not (now and now.lookups):
                     invalidator.drop_name(directory.id, name)
@@ -88,9 +96,11 @@ class Takeover:
             for node in forgotten:
                 if node.lookups == UNCOUNTED:  # Otherwise its number has been handed out again since.
                     self._recorder.tree.forget(node, 0)
-            self._roll.renew()  # Not before: its old stamps would tell the next daemon what is stale.
-        self._recalled.doubtful.clear()
-        self._recalled.nameless.clear()
+            # Only now: had we died earlier, the next daemon would have needed the old stamps to find what is
+            # stale.
+            self._node_table.renew()
+        self._rebuilt.doubtful.clear()
+        self._rebuilt.nameless.clear()
 
     def _is_known(self, node_id: int) -> bool:
-        return any(door.knows(node_id) for door in self._doors)
+        return any(server.knows(node_id) for server in self._servers)

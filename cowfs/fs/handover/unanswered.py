@@ -1,10 +1,10 @@
 """The requests that a daemon has read and not yet answered, kept where the next daemon finds them.
 
-The kernel reads each request straight into shared memory, and one that has to wait is copied to a file in
-memory, so this needs no FUSE_NOTIFY_RESEND (Linux 6.9) and costs the common request nothing.
+Each request is read straight into shared memory, and one that has to wait is copied to a memfd. So this needs
+no FUSE_NOTIFY_RESEND (Linux 6.9), and costs an ordinary request nothing.
 
 Such a request may have been applied already. The kernel has held the locks of its directories and its file
-ever since, so the real tree tells whether it was.
+ever since, so the real tree shows whether it was.
 """
 
 import contextlib
@@ -32,7 +32,9 @@ _NAME_OFFSETS: dict[int, int] = {
 _EXCHANGE_MARK = slice(12, 16)  # the padding of fuse_rename2_in
 
 
-class Request(NamedTuple):
+class UnansweredRequest(NamedTuple):
+    """A copy of a FUSE request, with its header decoded."""
+
     opcode: int
     unique: int
     node_id: int
@@ -44,26 +46,30 @@ class Request(NamedTuple):
         return memoryview(self.message)[IN_HEADER.size :]
 
 
-def parse(message: bytes | memoryview) -> Request:
+def parse(message: bytes | memoryview) -> UnansweredRequest:
     opcode, unique, node_id, uid, gid, thread = IN_HEADER.unpack_from(message)
-    return Request(opcode, unique, node_id, (uid, gid, thread), bytearray(message))
+    return UnansweredRequest(opcode, unique, node_id, (uid, gid, thread), bytearray(message))
 
 
 def shared_buffer(fd: int, size: int) -> mmap.mmap:
-    """Populated, since a page fault in the midst of a kill would make the kernel fail the request."""
+    """Maps the request buffer.
+
+    Its pages are populated in advance: a page fault while the daemon is being killed would make the kernel
+    fail the request.
+    """
     if os.fstat(fd).st_size < size:
         os.ftruncate(fd, size)
     return mmap.mmap(fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
 
 
 def top_of_copy(link: str) -> int | None:
-    """Which connection a descriptor's request came by, if /proc shows it as `link` and it is such a copy."""
+    """If a descriptor's `link` in /proc names a request's copy, the top node of its connection."""
     name, _, top = link.removesuffix(" (deleted)").partition(" ")
     return int(top or ROOT_ID) if name == f"/memfd:{_COPY_NAME}" else None
 
 
 def copy(message: bytearray, top: int) -> int | None:
-    """A descriptor to close once the request is answered. With none to spare, it is still served."""
+    """Copies a request to a memfd, to be closed once it is answered. None if no memfd can be made."""
     with contextlib.suppress(OSError):
         fd = libc.memfd_create(f"{_COPY_NAME} {top}".encode())
         with contextlib.suppress(OSError):
@@ -73,8 +79,8 @@ def copy(message: bytearray, top: int) -> int | None:
     return None
 
 
-def find(device: int, descriptors: Iterable[int], top: int) -> list[Request]:
-    """Those of the requests in these files for which the kernel still waits, oldest first."""
+def find(device: int, descriptors: Iterable[int], top: int) -> list[UnansweredRequest]:
+    """The requests in these memfds that the kernel still waits for, oldest first."""
     found = {}
     for fd in descriptors:
         length = int.from_bytes(os.pread(fd, 4, 0), sys.byteorder)
@@ -86,8 +92,8 @@ def find(device: int, descriptors: Iterable[int], top: int) -> list[Request]:
     return [found[unique] for unique in sorted(found)]
 
 
-def _normalised(request: Request, top: int) -> Request:
-    """The last daemon may have died before `normalise` in _shortcuts.c."""
+def _normalised(request: UnansweredRequest, top: int) -> UnansweredRequest:
+    """Does what `normalise` in _shortcuts.c does, in case the previous daemon died before that."""
     if request.opcode == Opcode.WRITE and IO_IN.unpack_from(request.body)[2] & wire.WRITE_CACHE:
         return request._replace(caller=(*request.caller[:2], 0))
     is_rename = request.opcode in (Opcode.RENAME, Opcode.RENAME2)
@@ -97,7 +103,10 @@ def _normalised(request: Request, top: int) -> Request:
 
 
 def _is_awaited(device: int, unique: int) -> bool:
-    """An empty reply to a request's interrupt does nothing, but gets ENOENT if the request is over."""
+    """Whether the kernel still waits for an answer to the request.
+
+    An empty reply to a request's interrupt has no effect, but fails with ENOENT if the request is finished.
+    """
     if unique & _INTERRUPT_BIT:
         return False
     try:
@@ -107,7 +116,7 @@ def _is_awaited(device: int, unique: int) -> bool:
     return True
 
 
-def _rename_parts(request: Request) -> tuple[int, int, bytes, bytes]:
+def _rename_parts(request: UnansweredRequest) -> tuple[int, int, bytes, bytes]:
     """The new directory, the flags, the old name and the new."""
     body = request.body
     if request.opcode == Opcode.RENAME:
@@ -118,8 +127,8 @@ def _rename_parts(request: Request) -> tuple[int, int, bytes, bytes]:
     return directory, flags, name, new_name
 
 
-def names(requests: Iterable[Request]) -> Iterator[tuple[int, bytes]]:
-    """Those that the requests make or move, each with its directory."""
+def names(requests: Iterable[UnansweredRequest]) -> Iterator[tuple[int, bytes]]:
+    """The names that the requests create or move, each with its directory's node id."""
     for request in requests:
         if request.opcode in (Opcode.RENAME, Opcode.RENAME2):
             directory, _, name, new_name = _rename_parts(request)
@@ -128,7 +137,7 @@ def names(requests: Iterable[Request]) -> Iterator[tuple[int, bytes]]:
             yield request.node_id, _name(request)
 
 
-def _name(request: Request) -> bytes:
+def _name(request: UnansweredRequest) -> bytes:
     return bytes(request.body[_NAME_OFFSETS[request.opcode] :]).partition(b"\0")[0]
 
 
@@ -137,18 +146,22 @@ def _mark_of(node: Node) -> bytes:
 
 
 def mark_exchange(body: memoryview, first: Node) -> None:
-    """Only an exchange leaves no sign of having happened, so the request notes which file was where."""
+    """Notes in a RENAME_EXCHANGE request which file had the first name.
+
+    Both names exist before and after an exchange, so the next daemon could not otherwise tell whether it
+    happened.
+    """
     body[_EXCHANGE_MARK] = _mark_of(first)
 
 
 class RequestOutcomes:
-    """Tells what came of a request that the last daemon had read. Callers hold the lock."""
+    """Finds out whether the previous daemon applied a request. Callers hold the workspace's lock."""
 
     def __init__(self, fs: Passthrough, tree: Tree) -> None:
         self._fs = fs
         self._tree = tree
 
-    def outcome(self, request: Request) -> Found | bytes | None:
+    def outcome(self, request: UnansweredRequest) -> Found | bytes | None:
         """What to answer if it was applied. None if it was not, or if applying it again does no harm."""
         body = request.body
         match request.opcode:
@@ -181,10 +194,10 @@ class RequestOutcomes:
         except FileNotFoundError:
             return None
 
-    def _xattrs(self, request: Request) -> dict[bytes, bytes]:
+    def _xattrs(self, request: UnansweredRequest) -> dict[bytes, bytes]:
         return self._tree.xattrs(self._fs.node(request.node_id))
 
-    def _made(self, request: Request, mode: int) -> Found | None:
+    def _made(self, request: UnansweredRequest, mode: int) -> Found | None:
         found = self._at(request.node_id, _name(request))
         if found is None:
             return None
@@ -196,12 +209,12 @@ class RequestOutcomes:
         gid = info.st_gid if inherits_group else gid
         privileges = mode & (S_ISUID | S_ISGID) & ~info.st_mode
         if os.geteuid() == 0 and (privileges or (info.st_uid, info.st_gid) != (uid, gid)):
-            # It was cut off between being made and being given to its owner.
+            # The previous daemon died after it created the file and before it set the owner.
             full_mode = info.st_mode | privileges if privileges else None
             info = self._fs.setattr(request.caller, node, uid=uid, gid=gid, mode=full_mode)
         return node, info
 
-    def _was_renamed(self, request: Request) -> bool:
+    def _was_renamed(self, request: UnansweredRequest) -> bool:
         directory, flags, name, new_name = _rename_parts(request)
         moved = self._at(directory, new_name)
         if flags & libc.RENAME_EXCHANGE:
@@ -209,7 +222,10 @@ class RequestOutcomes:
         return moved is not None and self._at(request.node_id, name) is None
 
     def _appended(self, node: Node, body: memoryview) -> bytes | None:
-        """Any other write lands on the same bytes again. An append would be moved to the file's new end."""
+        """The reply to an append that was applied, or None.
+
+        Repeating any other write is harmless, but a repeated append would land at the file's new end.
+        """
         offset, length, flags, open_flags = IO_IN.unpack_from(body)
         size, data = self._tree.stat(node).st_size, bytes(body[IO_IN.size :])
         if flags & wire.WRITE_CACHE or not open_flags & os.O_APPEND or size <= offset:
@@ -218,5 +234,5 @@ class RequestOutcomes:
         if data in (there, self._fs.read(node, max(offset, size - length), length)):
             return wire.SIZE.pack(length)
         if data.startswith(there):
-            node.end_has_moved = False  # It was cut off part of the way.
+            node.end_has_moved = False  # Only part was written, so write it again at the same offset.
         return None

@@ -6,7 +6,6 @@ from cowfs.history.reader import Reader
 from cowfs.history.unit_locations import UnitSurvey
 from cowfs.protocol import params
 from cowfs.restore import scopes
-from cowfs.restore.plan import Plan
 from cowfs.restore.planning import expired_contents
 from cowfs.restore.planning.returning_sources import ReturningSources
 from cowfs.restore.scopes import Request, Scope
@@ -16,14 +15,15 @@ from cowfs.workspace.workspace import Peer, Workspace
 FEWEST_CHANGES = 500
 
 
-def scope_and_plan(
+def scope_with_trees(
     workspace: Workspace, peer: Peer, given: params.Restoring, reader: Reader, request: Request
-) -> tuple[Scope, Plan]:
-    scope = (
-        _with_trees_apart(workspace, given, reader, request) if _suits(peer, given, reader, request) else None
-    )
-    scope = scope or scopes.scope_of(reader, request)
-    return scope, scopes.plan_of(workspace, peer, given, reader, request, scope)
+) -> Scope:
+    """The scope of `request`, with its deleted trees set apart if they can be restored in batches."""
+    if _may_use_batches(peer, given, reader, request) and (
+        scope := _with_trees_apart(workspace, given, reader, request)
+    ):
+        return scope
+    return scopes.scope_of(reader, request)
 
 
 def _with_trees_apart(
@@ -50,7 +50,7 @@ def _with_trees_apart(
     return Scope(changes, deltas, deltas, deltas, trees, kept)
 
 
-def _suits(peer: Peer, given: params.Restoring, reader: Reader, request: Request) -> bool:
+def _may_use_batches(peer: Peer, given: params.Restoring, reader: Reader, request: Request) -> bool:
     """Only where no file needs a look of its own: for a path, a patch or an owner."""
     if request.paths or request.deltas or given.patch or peer.is_guest:
         return False

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 
 from cowfs.capture.kernel import Touched
@@ -18,14 +19,15 @@ from cowfs.restore import (
     outcomes,
     report,
     running_processes,
-    scopes,
     transaction,
     worktree_filter,
 )
 from cowfs.restore.applying.applier import Applier
-from cowfs.restore.plan import Plan
+from cowfs.restore.plan import Plan, RestoreOptions
+from cowfs.restore.planning.planner import make_plan
 from cowfs.restore.retries import Retries
 from cowfs.restore.scopes import Request as Request
+from cowfs.restore.scopes import Scope
 from cowfs.review import concurrent_changes, describe, selection, targets
 from cowfs.text import writers
 from cowfs.workspace.workspace import Peer, Workspace, forbidden
@@ -51,14 +53,30 @@ def _request(action: api.Action, verb: str, works: list[Work], paths: Sequence[b
     return Request(action, label, works, paths, session=works[-1].turn.session if works else "")
 
 
-def _planner(
-    workspace: Workspace, peer: Peer, given: params.Restoring, reader: Reader, action: api.Action
-) -> Callable[[Work], Plan]:
-    def plan_of(work: Work) -> Plan:
-        request = Request(action, "", [work])
-        return scopes.plan_of(workspace, peer, given, reader, request, scopes.scope_of(reader, request))
+class Planner:
+    """Makes the plans of one command, each once: choosing what to undo may already need a turn's plan."""
 
-    return plan_of
+    def __init__(self, workspace: Workspace, peer: Peer, given: params.Restoring, reader: Reader) -> None:
+        self.reader = reader
+        self._workspace = workspace
+        self._peer = peer
+        self._given = given
+        guest = peer.uid if peer.is_guest else None
+        self._options = RestoreOptions(
+            given.merge, given.skip_conflicts, given.force, given.keep_times, guest
+        )
+        self._made: dict[Hashable, tuple[Scope, Plan]] = {}
+
+    def scope_and_plan(self, request: Request) -> tuple[Scope, Plan]:
+        key = request.key()
+        if key not in self._made:
+            workspace, reader = self._workspace, self.reader
+            scope = deleted_trees.scope_with_trees(workspace, self._peer, self._given, reader, request)
+            self._made[key] = scope, make_plan(workspace, reader, self._options, request, scope)
+        return self._made[key]
+
+    def plan_of(self, action: api.Action, work: Work) -> Plan:
+        return self.scope_and_plan(Request(action, "", [work]))[1]
 
 
 def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
@@ -69,8 +87,9 @@ def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
             own = workspace.sessions.session_of(peer.pid)
             session = own if own in workspace.open_turns.marked else None
 
-    def choose(reader: Reader) -> Request:
-        plan_of = _planner(workspace, peer, given, reader, "undo")
+    def choose(planner: Planner) -> Request:
+        reader = planner.reader
+        plan_of = partial(planner.plan_of, "undo")
         retries = Retries(reader, given, plan_of)
         is_bare = given.ref is None and given.refs is None
         worktree = (
@@ -104,10 +123,11 @@ def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
 
 
 def redo(workspace: Workspace, peer: Peer, given: params.Redo) -> api.Report:
-    def choose(reader: Reader) -> Request:
+    def choose(planner: Planner) -> Request:
+        reader = planner.reader
         if given.all:
             return _request("redo", "take back", selection.all_for_redo(reader, peer, given.session))
-        retries = Retries(reader, given, _planner(workspace, peer, given, reader, "redo"))
+        retries = Retries(reader, given, partial(planner.plan_of, "redo"))
         worktree = worktree_filter.around(workspace, reader, given.directory)
 
         def sift(works: Iterable[Work]) -> Iterator[Work]:
@@ -126,8 +146,9 @@ def restore(workspace: Workspace, peer: Peer, given: params.Restore) -> api.Repo
 
     reached = ""
 
-    def choose(reader: Reader) -> Request:
+    def choose(planner: Planner) -> Request:
         nonlocal reached
+        reader = planner.reader
         subject = targets.for_a_state(reader, peer, given.ref)
         if subject.is_a_point and not reader.store.checkpoint(str(subject.id)):
             reached = str(subject.id)
@@ -147,7 +168,7 @@ def restore(workspace: Workspace, peer: Peer, given: params.Restore) -> api.Repo
 
 
 def perform(
-    workspace: Workspace, peer: Peer, given: params.Restoring, choose: Callable[[Reader], Request]
+    workspace: Workspace, peer: Peer, given: params.Restoring, choose: Callable[[Planner], Request]
 ) -> api.Report:
     if given.force and (given.agent or peer.is_guest):
         raise forbidden("an agent may not force a restore over others' changes")
@@ -164,8 +185,9 @@ def perform(
             with contextlib.nullcontext() if given.dry_run else workspace.paused():
                 try:
                     with workspace.reading() as reader:
-                        request = choose(reader)
-                        result = _perform(workspace, peer, given, reader, request, touched)
+                        planner = Planner(workspace, peer, given, reader)
+                        request = choose(planner)
+                        result = _perform(workspace, peer, given, planner, request, touched)
                 except Exception:
                     if not given.dry_run:
                         transaction.take_back_interrupted(workspace, touched)
@@ -186,12 +208,13 @@ def _perform(
     workspace: Workspace,
     peer: Peer,
     given: params.Restoring,
-    reader: Reader,
+    planner: Planner,
     request: Request,
     touched: list[Touched],
 ) -> api.Report:
     idle = _idle_open_turns(workspace, peer, given, request)
-    scope, plan = deleted_trees.scope_and_plan(workspace, peer, given, reader, request)
+    reader = planner.reader
+    scope, plan = planner.scope_and_plan(request)
     result = report.of_plan(workspace, reader, peer, given, request, scope, plan)
     if given.expect is not None and given.expect != result["plan"]:
         raise CowfsError(

@@ -2,10 +2,11 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from stat import S_IFDIR
+from types import MappingProxyType
 from typing import NamedTuple
 
 from cowfs.history.deleted_trees import DeletedFile, DeletedTrees
@@ -124,28 +125,25 @@ class Returning(NamedTuple):
 
 @dataclass
 class Draft:
-    actions: list[Action] = field(default_factory=list)  # sorted by path, so parents come first
-    retimed: list[Action] = field(default_factory=list)  # files of which only the mtime changes
-    replaced: dict[Action, os.stat_result] = field(default_factory=dict)  # what a moved file takes over from
-    trees: DeletedTrees = field(default_factory=DeletedTrees)  # to put into directories that actions make
+    """A plan while `make_plan` builds it. `Plan` explains the fields. Only planning code sees a draft."""
+
+    actions: list[Action] = field(default_factory=list)
+    retimed: list[Action] = field(default_factory=list)
+    replaced: dict[Action, os.stat_result] = field(default_factory=dict)
+    trees: DeletedTrees = field(default_factory=DeletedTrees)
     conflicts: list[Problem] = field(default_factory=list)
     failures: list[Problem] = field(default_factory=list)
-    left: list[Problem] = field(default_factory=list)  # what stays changed, beyond any restore's reach
+    left: list[Problem] = field(default_factory=list)
     notes: list[Problem] = field(default_factory=list)
-    rebuild: list[bytes] = field(default_factory=list)  # trees that stay, as their contents have expired
+    rebuild: list[bytes] = field(default_factory=list)
     git: list[api.GitEvent] = field(default_factory=list)
     units: list[api.Unit] = field(default_factory=list)
-    bundles: list[tuple[bytes, list[Action]]] = field(default_factory=list)  # each unit's path and actions
-    ruled_out: list[tuple[bytes, str]] = field(default_factory=list)  # conflicts, and what would not help
+    bundles: list[tuple[bytes, list[Action]]] = field(default_factory=list)
+    # The path of a conflict, and an option such as "merge" that would not get past it.
+    ruled_out: list[tuple[bytes, str]] = field(default_factory=list)
 
-    @property
-    def ways_out(self) -> list[str]:
-        paths = {each.path for each in self.conflicts}
-        ruled_out = {way for path, way in self.ruled_out if path in paths}
-        return [way for way in ("merge", "skip_conflicts", "force") if way not in ruled_out]
-
-    def tops(self) -> dict[int, Action]:
-        """For each top of `trees`, the action that makes it anew, if there is one."""
+    def _tree_roots(self) -> dict[int, Action]:
+        """For the root directory of each of `trees`, the action that creates it again, if there is one."""
         wanted = set(self.trees.tops)
         return {
             action.target.oid: action
@@ -157,25 +155,67 @@ class Draft:
         }
 
     def add_trees(self, trees: DeletedTrees, path_of: Callable[[int], bytes]) -> None:
-        """A tree stays away if its top does, as in a dependency tree that must stay whole."""
+        """Adds the deleted trees. One whose root directory the plan does not create stays deleted."""
         self.trees = trees
         reported = [each.path for each in (*self.conflicts, *self.failures, *self.left)]
-        for oid in sorted(set(trees.tops).difference(self.tops())):
+        for oid in sorted(set(trees.tops).difference(self._tree_roots())):
             trees.stranded.update(gone.oid for _, gone in trees.beneath(oid, b""))
             if not is_under(path_of(oid), reported):
                 self.conflicts.append(
                     Problem(path_of(oid), Code.DIRECTORY_GONE, "this directory cannot be made anew")
                 )
 
+    def finish(self) -> "Plan":
+        conflicting = {each.path for each in self.conflicts}
+        ruled_out = {way for path, way in self.ruled_out if path in conflicting}
+        return Plan(
+            actions=tuple(self.actions),
+            retimed=tuple(self.retimed),
+            replaced=MappingProxyType(self.replaced),
+            trees=self.trees,
+            tree_roots=MappingProxyType(self._tree_roots()),
+            conflicts=tuple(self.conflicts),
+            failures=tuple(self.failures),
+            left=tuple(self.left),
+            notes=tuple(self.notes),
+            rebuild=tuple(self.rebuild),
+            git=tuple(self.git),
+            units=tuple(self.units),
+            bundles=tuple(self.bundles),
+            ways_out=tuple(way for way in ("merge", "skip_conflicts", "force") if way not in ruled_out),
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that a restore will do and report. Neither reporting nor applying it changes it."""
+
+    actions: Sequence[Action]  # sorted by path, so parents come first
+    retimed: Sequence[Action]  # files of which only the mtime changes
+    replaced: Mapping[Action, os.stat_result]  # for a file that moves back, the file that has its path now
+    trees: DeletedTrees  # deleted directory trees, whose contents are restored in batches
+    tree_roots: Mapping[int, Action]  # by object id, the action that creates the root directory of each tree
+    conflicts: Sequence[Problem]  # these stop the restore, unless the user picks one of `ways_out`
+    failures: Sequence[Problem]  # paths that cannot be restored, for example as their contents were not saved
+    left: Sequence[Problem]  # paths that stay changed without stopping the restore
+    notes: Sequence[Problem]  # things to know, which do not make the result partial
+    rebuild: Sequence[bytes]  # caches and dependency trees that stay, as their saved contents have expired
+    git: Sequence[api.GitEvent]
+    units: Sequence[api.Unit]
+    bundles: Sequence[tuple[bytes, Sequence[Action]]]  # each unit's path, and actions that must all succeed
+    ways_out: Sequence[str]  # the options that would get past `conflicts`
+
     def listing(self) -> Sequence[Action | Returning]:
-        """Sorted by path."""
+        """The actions and the files of the deleted trees, sorted by path."""
         returning = [
-            Returning(*each) for oid, top in self.tops().items() for each in self.trees.beneath(oid, top.path)
+            Returning(*each)
+            for oid, top in self.tree_roots.items()
+            for each in self.trees.beneath(oid, top.path)
         ]
         return sorted([*self.actions, *returning], key=attrgetter("path")) if returning else self.actions
 
     def fingerprint(self, refs: list[str]) -> str:
-        """Differs if anything that the plan would touch has changed."""
+        """A hash that differs if anything that the plan would touch has changed. `--expect` compares it."""
         digest = hashlib.sha256(repr((refs, self.conflicts, self.failures, self.git)).encode())
         for action in self.listing():
             if isinstance(action, Returning):
@@ -186,6 +226,3 @@ class Draft:
             change = action.target and action.target.change
             digest.update(repr((action.path, action.from_path, stamps, change and change.seq)).encode())
         return digest.hexdigest()[:24]
-
-
-Plan = Draft

@@ -123,7 +123,8 @@ def cat(workspace: Workspace, peer: Peer, given: params.QuarantineCat) -> api.By
 def restore(workspace: Workspace, peer: Peer, given: params.QuarantineRestore) -> api.Report:
     """Takes back the restore for that one path, so a file that has changed since is a conflict."""
 
-    def choose(reader: Reader) -> perform.Request:
+    def choose(planner: perform.Planner) -> perform.Request:
+        reader = planner.reader
         entry = _find(reader, peer, given.id)
         label = f"bring back {perform.naming([entry.side.path])}"
         origin, session = reader.store.steps(entry.restore.id), entry.restore.session

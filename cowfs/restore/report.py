@@ -12,7 +12,7 @@ from cowfs.restore.applying.applier import Applier
 from cowfs.restore.plan import Action, Plan, Returning
 from cowfs.restore.preview import pairs_of_plan
 from cowfs.restore.problems import Problem
-from cowfs.restore.scopes import Request, Scope, changed_with_no_record
+from cowfs.restore.scopes import Request, Scope
 from cowfs.review import describe, patches
 from cowfs.store.reasons import UNCERTAIN
 from cowfs.store.records import Gaps
@@ -116,7 +116,6 @@ def of_plan(
     plan: Plan,
 ) -> api.Report:
     works = request.works
-    left = [*plan.left, *changed_with_no_record(workspace, reader, request, scope, plan)]
     quarantined = [
         entry for each in plan.actions if each.current or each.displaced for entry in each.quarantined()
     ]
@@ -136,12 +135,12 @@ def of_plan(
         "counts": describe.counts(()),
         "conflicts": _problems(plan.conflicts),
         "failures": _problems(plan.failures),
-        "left": _problems(left),
+        "left": _problems(plan.left),
         "notes": _problems(plan.notes),
-        "git": plan.git,
-        "units": plan.units,
+        "git": list(plan.git),
+        "units": list(plan.units),
         "rebuild": [os.fsdecode(tree) for tree in plan.rebuild],
-        "ways_out": plan.ways_out,
+        "ways_out": list(plan.ways_out),
         "quarantined": [
             os.fsdecode(reader.live.path(each.parent, each.name)) for each in quarantined[: given.limit]
         ],

@@ -1,38 +1,19 @@
-"""From a request to the net changes that it covers, and to the plan for taking them back."""
+"""What a restore is asked to take back, and the net changes that this covers."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from operator import attrgetter
-from stat import S_IFDIR
 from typing import NamedTuple
 
 from cowfs.errors import CowfsError
-from cowfs.history import refs, underneath, unmounted
-from cowfs.history.chains import NOW
+from cowfs.history import refs
 from cowfs.history.deleted_trees import DeletedTrees
 from cowfs.history.net_changes import Delta
-from cowfs.history.partial_undos import objects_of
 from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
-from cowfs.protocol import api, params
-from cowfs.restore.plan import Plan, RestoreOptions
-from cowfs.restore.planning import expired_contents
-from cowfs.restore.planning.mtimes import freshen_replacements
-from cowfs.restore.planning.never_rewound import NeverRewound
-from cowfs.restore.planning.outside_links import escaped_edits
-from cowfs.restore.planning.planner import make_plan
-from cowfs.restore.planning.returning_sources import ReturningSources
-from cowfs.restore.problems import Code, Problem
-from cowfs.restore.units.unit import Surroundings
+from cowfs.protocol import api
 from cowfs.review import selection
-from cowfs.store.reasons import Reason
-from cowfs.store.records import ROOT, Change, Step
-from cowfs.workspace.workspace import Peer, Workspace
-
-_DOUBTFUL = "the store was damaged, so it may have existed before; --force removes it"
-_ROOT_GONE = "this root is gone or was replaced; `cowfs run --also DIR -- true` accepts the one that is there"
+from cowfs.store.records import Change, Step
 
 
 @dataclass
@@ -49,6 +30,11 @@ class Request:
     session: str = ""
     when: float = 0  # the time of `point`
     passed_over: list[tuple[Work, str]] = field(default_factory=list)  # newer work that stays, and why
+
+    def key(self) -> Hashable:
+        """Equal for two requests that lead to the same plan."""
+        works = tuple((work.ref, *(step.id for step in work.steps)) for work in self.works)
+        return self.action, works, tuple(self.paths), self.point, tuple(self.deltas or ())
 
     @property
     def steps(self) -> list[Step]:
@@ -96,101 +82,3 @@ def _require_paths(reader: Reader, request: Request) -> None:
                 f"{ref} did not change {os.fsdecode(path)}",
                 f"`cowfs show {ref}` lists what it changed",
             )
-
-
-def plan_of(
-    workspace: Workspace, peer: Peer, given: params.Restoring, reader: Reader, request: Request, scope: Scope
-) -> Plan:
-    deltas, doubtful = scope.deltas, []
-    if not given.force and any(Reason.RECORDS_LOST in step.gaps for step in request.steps):
-        # The record of what a new file replaced may be among the lost.
-        doubtful = [d for d in deltas if d.new and not d.old and d.new.version.kind != S_IFDIR]
-        deltas = sorted(set(deltas).difference(doubtful), key=lambda delta: delta.path)
-    roots = workspace.recorder.roots
-    gone = []
-    if missing := roots.missing():
-        tops = {delta: roots.name_above(delta.path) for delta in deltas}
-        gone = sorted(missing.keys() & tops.values())
-        deltas = [delta for delta in deltas if tops[delta] not in missing]
-    spared = _never_rewound(workspace, request)
-    deltas = spared.sift(reader, deltas) if spared else deltas
-    deltas, expired_trees = expired_contents.set_aside(reader, scope.changes, deltas, request.paths)
-    guest = peer.uid if peer.is_guest else None
-    options = RestoreOptions(given.merge, given.skip_conflicts, given.force, given.keep_times, guest)
-    changes, everything, paths = scope.changes, scope.everything, request.paths
-    if request.origin:
-        # A file comes out of the quarantine with the rest of its unit.
-        changes, paths = reader.changes(request.origin), [delta.path for delta in deltas]
-        everything = reader.netted(request.origin, changes)
-        deltas = [delta for delta in everything if delta.path in paths and delta.old]
-    relative, device = roots.relative, workspace.kernel.device
-    works = request.works if request.action == "undo" else []
-    turns = [
-        work.turn for work in works if work.is_whole and refs.is_marked(work.turn) and not work.is_undone
-    ]
-    around = Surroundings(changes, paths, workspace.path, relative, device, turns, workspace.kernel.serves)
-
-    @cache
-    def kept() -> list[Change]:
-        return _kept_since(reader, changes) if scope.kept is None else scope.kept
-
-    def staying() -> list[Change]:
-        if not paths:
-            return kept() if request.point is None else []
-        asked = objects_of(deltas)
-        return sorted([*kept(), *(each for each in changes if each.oid not in asked)], key=attrgetter("seq"))
-
-    plan = make_plan(reader, workspace.policy, options, everything, deltas, kept, around)
-    plan.failures += [Problem(delta.path, Code.NOT_RECORDED, _DOUBTFUL) for delta in doubtful]
-    expired_contents.name_in(plan, expired_trees)
-    if spared:
-        spared.settle(plan)
-    plan.conflicts += [Problem(name, Code.ROOT_GONE, _ROOT_GONE) for name in gone]
-    plan.ruled_out += [(name, way) for name in gone for way in ("merge", "force")]
-    if not given.keep_times:
-        freshen_replacements(reader, plan, guest)
-        ReturningSources(reader, workspace.path, everything, staying).freshen(plan, guest)
-    if scope.trees:
-        chains = reader.chains
-        plan.add_trees(scope.trees, lambda oid: chains.path(chains.place_at(oid, NOW) or (ROOT, b"."), NOW))
-    plan.left += escaped_edits(reader, deltas, plan.actions)
-    return plan
-
-
-def _never_rewound(workspace: Workspace, request: Request) -> NeverRewound | None:
-    """A redo, like an entry from the quarantine, puts back exactly what a restore took."""
-    roots = workspace.recorder.roots
-    if not roots.paths() or request.action == "redo" or request.deltas:
-        return None
-    return NeverRewound(roots, workspace.settings.never_rewound, request.paths)
-
-
-def changed_with_no_record(
-    workspace: Workspace, reader: Reader, request: Request, scope: Scope, plan: Plan
-) -> list[Problem]:
-    """What a return to a point leaves, as it changed underneath the mount or while nothing was mounted."""
-    if request.point is None:
-        return []
-    workspace.kernel.catch_up()
-    settled = {each.path for each in plan.conflicts}
-    settled.update(each.from_path for each in plan.actions if each.removes or each.file_kind != S_IFDIR)
-    settled.update(d.path for d in scope.deltas if d.kind and d.new and d.new.version.kind != S_IFDIR)
-    asked = (reader, workspace.policy, request.point, request.when, request.paths, settled)
-    changed = sorted(
-        {**dict(underneath.changed_since(*asked)), **dict(unmounted.changed_since(*asked))}.items()
-    )
-    spared = _never_rewound(workspace, request)
-    return [
-        Problem(path, Code.NOT_RECORDED, reason)
-        for path, reason in changed
-        if not (spared and spared.covers(path))
-    ]
-
-
-def _kept_since(reader: Reader, changes: list[Change]) -> list[Change]:
-    if not changes:
-        return []
-    ours = {change.step for change in changes}
-    return [
-        change for change in reader.store.changes(changes[0].seq, reader.horizon) if change.step not in ours
-    ]

@@ -9,8 +9,8 @@ from cowfs.capture.turns.open_turns import OpenTurn
 from cowfs.history.reader import Reader
 from cowfs.restore.applying.applier import Applier
 from cowfs.restore.applying.sync import sync_restore
-from cowfs.restore.plan import Plan, RestoreOptions
-from cowfs.restore.planning.planner import make_plan
+from cowfs.restore.plan import Plan
+from cowfs.restore.planning.planner import plan_rollback
 from cowfs.restore.problems import Code, Problem
 from cowfs.store.records import Change, StepId
 from cowfs.upkeep.recovery import recover
@@ -44,7 +44,7 @@ def apply(
         with workspace.lock:
             workspace.open_turns.end_step(step)
     try:
-        sync_restore(workspace.recorder, plan, touched)
+        sync_restore(workspace.recorder, touched, applier.tree_roots, len(plan.trees))
     except OSError as error:
         applier.failures.append(
             Problem(b".", Code.NOT_SYNCED, f"restored, but a power cut could still take it: {error.strerror}")
@@ -76,9 +76,7 @@ def take_back_interrupted(workspace: Workspace, touched: list[Touched]) -> None:
         return
     with workspace.reading() as reader:
         changes = reader.changes([step for turn in turns for step in store.steps(turn.id)])
-        deltas = reader.net(changes)
-        options = RestoreOptions(skip_conflicts=True, keep_times=True)
-        plan = make_plan(reader, workspace.policy, options, deltas, deltas, None)
+        plan = plan_rollback(reader, workspace.policy, changes)
         with workspace.lock:
             rollback = workspace.open_turns.begin(
                 "rollback", "take back an interrupted restore", "", os.geteuid()

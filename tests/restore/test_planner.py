@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from restore.unmounted import Unmounted
+from restore.unmounted import Unmounted, effects
 
 from cowfs.restore.problems import Code
 
@@ -47,8 +47,8 @@ def test_each_kind_of_change_is_reversed(holding):
         "made": "deleted",
         "d": "deleted",
     }
-    assert (plan.effects, plan.conflicts, plan.failures) == (expected, [], [])
-    assert place.plan(turn, "edited").effects == {"edited": "modified"}
+    assert (effects(plan), plan.conflicts, plan.failures) == (expected, (), ())
+    assert effects(place.plan(turn, "edited")) == {"edited": "modified"}
     assert (place.path / "edited").read_bytes() == b"1"
 
 
@@ -57,15 +57,15 @@ def test_a_later_change_is_a_conflict_until_it_is_forced_merged_or_reversed(hold
     turn = place.turn({"f": b"A\nb\nc\nd\n", "g": b"1"})
     place.turn({"f": b"A\nb\nc\nD\n"})
     plan = place.plan(turn)
-    assert (plan.effects, plan.conflicts) == (
+    assert (effects(plan), plan.conflicts) == (
         {"g": "modified"},
-        [(b"f", Code.CHANGED_SINCE, "changed again in turn 2")],
+        ((b"f", Code.CHANGED_SINCE, "changed again in turn 2"),),
     )
-    assert plan.ways_out == ["merge", "skip_conflicts", "force"]
-    assert place.plan(turn, force=True).effects == {"f": "modified", "g": "modified"}
+    assert plan.ways_out == ("merge", "skip_conflicts", "force")
+    assert effects(place.plan(turn, force=True)) == {"f": "modified", "g": "modified"}
     assert place.plan(turn, merge=True).actions[0].target.data == b"a\nb\nc\nD\n"
     place.turn({"f": b"A\nb\nc\nd\n"})
-    assert place.plan(turn).conflicts == []
+    assert place.plan(turn).conflicts == ()
 
 
 def test_a_file_is_followed_and_others_files_keep_their_directory(holding):
@@ -73,10 +73,10 @@ def test_a_file_is_followed_and_others_files_keep_their_directory(holding):
     turn = place.turn({"f": b"1", "d/new": b"1", "gone": None})
     place.turn({"f": "g", "d/mine": b"2", "gone": b"2"})
     plan = place.plan(turn)
-    assert plan.effects == {"g": "modified", "d/new": "deleted"}
+    assert effects(plan) == {"g": "modified", "d/new": "deleted"}
     assert (paths(plan.notes), plan.conflicts) == (
         ["d"],
-        [(b"gone", Code.NAME_TAKEN, "another file has taken its name since")],
+        ((b"gone", Code.NAME_TAKEN, "another file has taken its name since"),),
     )
 
 
@@ -85,15 +85,15 @@ def test_no_flag_or_conflict_splits_a_unit(holding, kind):
     path, ours, theirs, markers = UNITS[kind]
     place = holding({ours: SQLITE[::-1], theirs: b"0", **markers, "f": b"0"})
     turn = place.turn({ours: (place.path / ours).read_bytes() * 2, "f": b"1"})
-    assert place.plan(turn).effects == {ours: "modified", "f": "modified"}
+    assert effects(place.plan(turn)) == {ours: "modified", "f": "modified"}
     place.turn({theirs: b"later"})
     for flags in ({}, {"skip_conflicts": True}, {"merge": True}):
         plan = place.plan(turn, **flags)
-        assert (plan.effects, paths(plan.conflicts)) == ({"f": "modified"}, [path])
+        assert (effects(plan), paths(plan.conflicts)) == ({"f": "modified"}, [path])
         assert [(unit["kind"], unit["goes_back"]) for unit in plan.units] == [(kind, False)]
-        assert plan.ways_out == ["skip_conflicts", "force"]
+        assert plan.ways_out == ("skip_conflicts", "force")
     plan = place.plan(turn, force=True)
-    assert plan.effects == {ours: "modified", theirs: "modified", "f": "modified"}
+    assert effects(plan) == {ours: "modified", theirs: "modified", "f": "modified"}
     assert plan.units[0]["goes_back"]
 
 
@@ -102,7 +102,7 @@ def test_one_path_of_a_unit_brings_the_others(holding, kind):
     _, one, other, markers = UNITS[kind]
     place = holding({one: b"0", other: b"0", **markers, "f": b"0"})
     turn = place.turn({one: SQLITE * 2, other: None, "f": b"1"})
-    assert place.plan(turn, other).effects == {one: "modified", other: "added"}
+    assert effects(place.plan(turn, other)) == {one: "modified", other: "added"}
 
 
 def test_a_unit_is_known_when_the_turn_removed_its_markers(holding):
@@ -110,7 +110,7 @@ def test_a_unit_is_known_when_the_turn_removed_its_markers(holding):
     turn = place.turn({"db": None, "db-wal": None})
     place.turn({"db": b"another file"})
     plan = place.plan(turn, skip_conflicts=True)
-    assert (plan.effects, paths(plan.conflicts)) == ({}, ["db"])
+    assert (effects(plan), paths(plan.conflicts)) == ({}, ["db"])
 
 
 def test_names_alone_make_no_unit(holding):
@@ -118,7 +118,7 @@ def test_names_alone_make_no_unit(holding):
     turn = place.turn({"notes": b"1" * 512, "000003.log": b"1"})
     place.turn({"notes-wal": b"2", "CURRENT": b"2"})
     plan = place.plan(turn)
-    assert (plan.effects, plan.units) == ({"notes": "modified", "000003.log": "modified"}, [])
+    assert (effects(plan), plan.units) == ({"notes": "modified", "000003.log": "modified"}, ())
 
 
 def test_a_reader_is_no_conflict(holding):
@@ -126,16 +126,16 @@ def test_a_reader_is_no_conflict(holding):
     turn = place.turn({"db": SQLITE * 2, "db-shm": b"1"})
     place.turn({"db-shm": b"2", "db-wal": b""})
     plan = place.plan(turn)
-    assert (plan.effects["db"], plan.conflicts) == ("modified", [])
+    assert (effects(plan)["db"], plan.conflicts) == ("modified", ())
 
 
 def test_a_database_is_followed_to_its_new_name_and_judged_with_its_log_there(holding):
     place = holding({"db": SQLITE})
     turn = place.turn({"db": SQLITE * 2})
     place.turn({"db": "other"})
-    assert place.plan(turn).effects == {"other": "modified"}
+    assert effects(place.plan(turn)) == {"other": "modified"}
     place.turn({"other-wal": b"log"})
-    assert place.plan(turn).effects == {}
+    assert effects(place.plan(turn)) == {}
 
 
 def test_a_change_underneath_the_mount_holds_a_unit_back(holding):
@@ -145,7 +145,10 @@ def test_a_change_underneath_the_mount_holds_a_unit_back(holding):
         (place.path / name).write_bytes(b"unrecorded")
     assert paths(place.plan(turn).conflicts) == ["d/CURRENT", "db"]
     plan = place.plan(turn, force=True)
-    assert (plan.effects, paths(plan.failures)) == ({"db": "modified", "db-wal": "deleted"}, ["d/000004.ldb"])
+    assert (effects(plan), paths(plan.failures)) == (
+        {"db": "modified", "db-wal": "deleted"},
+        ["d/000004.ldb"],
+    )
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "leveldb"])
@@ -160,12 +163,12 @@ def test_an_open_unit_names_its_process_and_is_never_rewritten_under_it(holding,
         plan, forced = place.plan(turn), place.plan(turn, force=True)
     assert plan.units[0]["holders"] == [{"pid": user.pid, "command": "cat"}]
     assert f"cat (pid {user.pid})" in plan.conflicts[0].message
-    assert (plan.effects, plan.ways_out) == ({}, ["skip_conflicts"])
+    assert (effects(plan), plan.ways_out) == ({}, ("skip_conflicts",))
     if kind == "sqlite":
         assert [action.recreates for action in forced.actions] == [True]
     else:
-        assert (forced.effects, paths(forced.failures)) == ({}, [path])
-    assert place.plan(turn).effects == {ours: "modified"}
+        assert (effects(forced), paths(forced.failures)) == ({}, [path])
+    assert effects(place.plan(turn)) == {ours: "modified"}
 
 
 def test_a_running_postgresql_server_is_found_by_its_pid_file(holding):
@@ -174,7 +177,7 @@ def test_a_running_postgresql_server_is_found_by_its_pid_file(holding):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, cwd=place.path / "d") as server:
         turn = place.turn({ours: b"1", "d/postmaster.pid": b"%d\n" % server.pid})
         assert place.plan(turn).units[0]["holders"][0]["pid"] == server.pid
-    assert place.plan(turn).conflicts == []
+    assert place.plan(turn).conflicts == ()
 
 
 @pytest.mark.parametrize("cache", ["pkg/__pycache__", "target"])
@@ -185,10 +188,10 @@ def test_a_later_change_in_a_cache_is_left_with_one_line(holding, cache, flags):
     turn = place.turn({"f": b"1", **dict(zip(files, (b"1", None, b"1", b"1"), strict=True))})
     place.turn(dict.fromkeys(files[:3], b"2"))
     plan = place.plan(turn, **flags)
-    assert plan.effects == {"f": "modified", files[3]: "modified"}
-    assert (plan.conflicts, paths(plan.notes)) == ([], [cache])
+    assert effects(plan) == {"f": "modified", files[3]: "modified"}
+    assert (plan.conflicts, paths(plan.notes)) == ((), [cache])
     assert paths(place.plan(turn, files[0]).conflicts) == [files[0]]
-    assert place.plan(turn, files[0], force=True).effects == {files[0]: "modified"}
+    assert effects(place.plan(turn, files[0], force=True)) == {files[0]: "modified"}
 
 
 def test_a_cache_that_was_cleaned_since_is_still_one(holding):
@@ -196,7 +199,7 @@ def test_a_cache_that_was_cleaned_since_is_still_one(holding):
     turn = place.turn({"f": b"1", "target/built": b"1"})
     place.turn({"target/built": None, "target/CACHEDIR.TAG": None, "target": None})
     plan = place.plan(turn)
-    assert (plan.effects, plan.conflicts) == ({"f": "modified"}, [])
+    assert (effects(plan), plan.conflicts) == ({"f": "modified"}, ())
 
 
 def test_a_tag_does_not_make_the_whole_workspace_a_cache(holding):

@@ -7,9 +7,10 @@ import stat
 from cowfs.capture.deferred import run_with_lock
 from cowfs.daemon import opening
 from cowfs.history.refs import whole
+from cowfs.restore import transaction
 from cowfs.restore.plan import RestoreOptions
 from cowfs.restore.planning.planner import make_plan
-from cowfs.restore.units.unit import Surroundings
+from cowfs.restore.scopes import Request, scope_of
 from cowfs.settings import Settings
 
 
@@ -66,21 +67,32 @@ class Unmounted:
             self.workspace.flush()
         return turn.record.id
 
+    def _plan(self, reader, turn, paths, options):
+        work = whole(reader.store, reader.store.turn(turn))
+        request = Request("undo", "", [work], [os.fsencode(path) for path in paths])
+        scope = scope_of(reader, request)
+        return make_plan(self.workspace, reader, RestoreOptions(**options), request, scope)
+
     def plan(self, turn, *paths, **options):
-        """To undo that turn. `effects` says what it does to each path."""
-        paths = [os.fsencode(path) for path in paths]
+        """The plan for undoing that turn."""
         with self.workspace.reading() as reader:
-            changes = reader.changes(whole(reader.store, reader.store.turn(turn)).steps)
-            kept = list(reader.store.changes(changes[-1].seq + 1, reader.horizon))
-            everything = reader.net(changes)
-            plan = make_plan(
-                reader,
-                self.workspace.policy,
-                RestoreOptions(**options),
-                everything,
-                reader.within(everything, paths),
-                lambda: kept,
-                Surroundings(changes, paths),
+            return self._plan(reader, turn, paths, options)
+
+    def apply(self, turn, meanwhile=lambda plan: None, **options):
+        """Plans the undo of that turn, calls `meanwhile`, and applies the plan. Returns plan and applier."""
+        workspace = self.workspace
+        with workspace.reading() as reader:
+            plan = self._plan(reader, turn, (), options)
+            meanwhile(plan)
+            with workspace.lock:
+                restore = workspace.open_turns.begin("undo", "", "session", os.geteuid())
+            applier = transaction.apply(
+                workspace, reader, restore, plan, [], options.get("keep_times", False), lambda *_: None, []
             )
-            plan.effects = {os.fsdecode(action.path): action.kind for action in plan.actions}
-        return plan
+        transaction.finish(workspace, restore)
+        return plan, applier
+
+
+def effects(plan):
+    """What the plan does to each path."""
+    return {os.fsdecode(action.path): action.kind for action in plan.actions}

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from stat import S_IFDIR, S_IFLNK, S_IFREG, S_IMODE
 from typing import Literal
 
@@ -23,7 +23,7 @@ from cowfs.history.versions import Content, Version
 from cowfs.linux import libc
 from cowfs.restore.applying.batches import Refill
 from cowfs.restore.applying.open_files import pin_open_files
-from cowfs.restore.plan import Action, Plan
+from cowfs.restore.plan import Action, Folder, Plan
 from cowfs.restore.planning.mtimes import fresh_times
 from cowfs.restore.problems import Code, Problem
 from cowfs.store.chunks import Unavailable
@@ -54,13 +54,15 @@ class Applier:
         self._keep_times = keep_times
         self._times: dict[Action, int] = {}
         self._leaving: dict[tuple[Node, bytes], LiveEntry] = {}
-        self._parked: dict[LiveEntry, bytes] = {}
+        self._parked: dict[LiveEntry, bytes] = {}  # the temporary name of each file that was moved aside
+        self._new_directories: dict[Folder, Node] = {}
         self._made: dict[int, Node] = {}
         self._rewritten: set[Node] = set()
         self.failed: set[Action] = set()
         self.failed_objects: set[int] = set()  # of the plan's trees
         self.failures: list[Problem] = []
         self.gaps: Gaps = {}  # the failures that lie in the recording
+        self.tree_roots: set[Node] = set()  # the directories that were filled in batches
         self._touched = touched
 
     def apply(
@@ -100,7 +102,7 @@ class Applier:
             if action.removes and entry is action.current:
                 advance(1)
         self._unpark()
-        for oid, top in plan.tops().items():
+        for oid, top in plan.tree_roots.items():
             self._refill(plan, oid, top, advance)
         for action in reversed(actions):
             if action.target and action.target.kind == S_IFDIR and action not in self.failed:
@@ -126,10 +128,11 @@ class Applier:
         self.failures.append(Problem.from_error(path, error))
 
     def _refill(self, plan: Plan, oid: int, top: Action, advance: Callable[[int], None]) -> None:
-        node, trees = top.folder and top.folder.node, plan.trees
+        node, trees = top.folder and self._node_of(top.folder), plan.trees
         try:
             if not node or not top.target:
                 raise OSError(errno.ENOENT, "its directory could not be made")
+            self.tree_roots.add(node)
             # Its own attributes come first, or it would hand down an ACL that it has only just inherited.
             self._set_attributes(node, top.target.meta, top.target.meta.mtime)
             failures = Refill(self._recorder, self._live, self._step, trees, self._touched).fill(
@@ -149,9 +152,16 @@ class Applier:
 
     # Names
 
+    def _node_of(self, folder: Folder) -> Node | None:
+        """None for a directory that the plan creates, until that has succeeded."""
+        return folder.node or self._new_directories.get(folder)
+
+    def _name_now(self, entry: LiveEntry) -> bytes:
+        return self._parked.get(entry, entry.name)
+
     def _verify(self, entry: LiveEntry) -> None:
         """Call with the lock held. An edit underneath since the plan was made is not ours to overwrite."""
-        node, info = self._tree.lookup(entry.parent, entry.name)
+        node, info = self._tree.lookup(entry.parent, self._name_now(entry))
         was = entry.info
         if node is not entry.node or (
             node.kind == S_IFREG
@@ -162,13 +172,16 @@ class Applier:
             raise OSError(errno.EBUSY, "it changed underneath the mount during the restore")
 
     def _remove(self, entry: LiveEntry) -> None:
+        name = self._name_now(entry)
+
         def remove() -> None:
             self._verify(entry)
-            self._editor.remove(self._step, entry.parent, entry.name, entry.node.kind == S_IFDIR)
-            self._note(entry.parent, self._parked.pop(entry, entry.name), "deleted", entry.node)
+            self._editor.remove(self._step, entry.parent, name, entry.node.kind == S_IFDIR)
+            self._note(entry.parent, entry.name, "deleted", entry.node)
 
         run_with_lock(self._lock, remove)
-        del self._leaving[entry.parent, entry.name]
+        self._parked.pop(entry, None)
+        del self._leaving[entry.parent, name]
 
     def _clear(self, action: Action) -> None:
         for entry in self._doomed(action):
@@ -176,32 +189,41 @@ class Applier:
 
     def _doomed(self, action: Action) -> list[LiveEntry]:
         entries = (*action.displaced, action.going)
-        return [each for each in entries if each and self._leaving.get((each.parent, each.name)) is each]
+        return [
+            each
+            for each in entries
+            if each and self._leaving.get((each.parent, self._name_now(each))) is each
+        ]
 
-    def _still_to_remove(self, actions: list[Action]) -> list[tuple[Action, LiveEntry]]:
+    def _still_to_remove(self, actions: Sequence[Action]) -> list[tuple[Action, LiveEntry]]:
         """Children first, by where they are now: one action may empty a directory that another removes."""
         owners = {entry: action for action in actions for entry in self._doomed(action)}
-        entries = sorted(owners, key=lambda entry: self._live.path(entry.parent, entry.name), reverse=True)
+        entries = sorted(
+            owners, key=lambda each: self._live.path(each.parent, self._name_now(each)), reverse=True
+        )
         return [(owners[entry], entry) for entry in entries]
 
     def _rename(self, entry: LiveEntry, parent: Node, name: bytes, over: LiveEntry | None = None) -> None:
+        old_name = self._name_now(entry)
+
         def rename() -> None:
             for each in (entry, over):
                 if each:
                     self._verify(each)
             flags = 0 if over else libc.RENAME_NOREPLACE
             try:
-                self._editor.rename(self._step, entry.parent, entry.name, parent, name, flags)
+                self._editor.rename(self._step, entry.parent, old_name, parent, name, flags)
             except OSError as error:
                 # Network and shared filesystems may not know the flag.
                 if error.errno != errno.EINVAL or not flags:
                     raise
-                self._editor.rename(self._step, entry.parent, entry.name, parent, name)
+                self._editor.rename(self._step, entry.parent, old_name, parent, name)
             if over:
                 self._note(parent, name, "modified", over.node)
 
         run_with_lock(self._lock, rename)
-        self._leaving.pop((entry.parent, entry.name), None)
+        self._leaving.pop((entry.parent, old_name), None)
+        self._parked.pop(entry, None)
         if over:
             del self._leaving[parent, name]
 
@@ -212,23 +234,25 @@ class Applier:
         """Moves something that is due to go out of the way of what needs its name first."""
         spare = self._spare_name()
         self._rename(entry, entry.parent, spare)
-        self._parked[entry], entry.name = entry.name, spare
+        self._parked[entry] = spare
         self._leaving[entry.parent, spare] = entry
 
     def _unpark(self) -> None:
-        for entry, name in self._parked.items():
+        """Gives its name back to each file that was moved aside, and then could not be moved or removed."""
+        for entry, spare in list(self._parked.items()):
+            name = entry.name
             try:
                 self._rename(entry, entry.parent, name)
             except OSError:
-                spare = self._live.path(entry.parent, entry.name)
+                path = self._live.path(entry.parent, spare)
                 self.failures.append(
                     Problem(
-                        spare,
+                        path,
                         Code.SYSTEM_ERROR,
                         f"this was {os.fsdecode(name)}, and could not be moved or removed",
                     )
                 )
-                name = entry.name
+                name = spare
             self._note(entry.parent, name, "created", entry.node)
 
     def _place(self, action: Action) -> None:
@@ -238,7 +262,7 @@ class Applier:
                 self._bring_to_state(action, entry, target)
             return
         assert action.destination is not None
-        parent, name = action.destination[0].node, action.destination[1]
+        parent, name = self._node_of(action.destination[0]), action.destination[1]
         if parent is None:
             raise OSError(errno.ENOENT, "its directory could not be made")
         occupant = self._leaving.get((parent, name))
@@ -255,7 +279,7 @@ class Applier:
                 self._remove(entry)
                 return
             self._rename(entry, parent, name, occupant)
-            self._note(entry.parent, self._parked.pop(entry, entry.name), "deleted", entry.node)
+            self._note(entry.parent, entry.name, "deleted", entry.node)
             self._note(parent, name, "created", entry.node)
         elif occupant is None:
             self._create(action, parent, name, announce=True)
@@ -313,7 +337,7 @@ class Applier:
                 self._note(parent, name, "created", node)
         entry = LiveEntry(parent, name, node, info)
         if action.folder:
-            action.folder.node = node
+            self._new_directories[action.folder] = node
         elif other_name is None:
             try:
                 if target.kind == S_IFREG and action.content and not returned:
@@ -361,7 +385,7 @@ class Applier:
             self._verify(entry)
             self._rewritten.add(node)
             node.end_has_moved = True
-            self._note(entry.parent, self._parked.get(entry, entry.name), "modified", node)
+            self._note(entry.parent, entry.name, "modified", node)
         if action.content:
             self._rewrite(node, action.content, action.blocks, target.meta.sparse)
         self._set_attributes(node, target.meta, self._times.get(action, target.meta.mtime))
@@ -445,7 +469,9 @@ class Applier:
 
     def _finish_directory(self, action: Action, directory_mtimes: dict[int, int]) -> None:
         target = action.target
-        node = action.folder.node if action.folder else action.current.node if action.current else None
+        node = action.current.node if action.current else None
+        if action.folder:
+            node = self._node_of(action.folder)
         assert target is not None and node is not None
         mtime = directory_mtimes.get(target.oid, target.meta.mtime) if action.folder else target.meta.mtime
         self._set_attributes(node, target.meta, mtime)

@@ -9,31 +9,31 @@ from cowfs.capture.kernel import Touched
 from cowfs.capture.recorder import Recorder
 from cowfs.linux import filesystems, libc
 from cowfs.linux.syncing import fsync_each, is_syncfs_cheaper
-from cowfs.restore.plan import Plan
 from cowfs.tree.nodes import Node
 
 _READ = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
 _GONE = (errno.ENOENT, errno.ESTALE, errno.ELOOP)  # It was removed or replaced underneath the mount since.
 
 
-def sync_restore(recorder: Recorder, plan: Plan, touched: Sequence[Touched]) -> None:
+def sync_restore(
+    recorder: Recorder, touched: Sequence[Touched], tree_roots: set[Node], files_in_trees: int
+) -> None:
     """Raises OSError. A symlink or special file cannot be opened, and is synced with its directory."""
     recorder.make_durable()  # What was overwritten must not be gone from the disk before its copy is there.
-    refilled = {top.folder.node for top in plan.tops().values() if top.folder and top.folder.node}
     written = {each.node for each in touched if each.event != "deleted"} | {
         each.directory for each in touched
     }
     nodes = [
         node
-        for node in written | refilled
+        for node in written | tree_roots
         if node.kind in (S_IFREG, S_IFDIR) and (node.parent or node is recorder.tree.root)
     ]
     opener = _Opener(recorder)
     directories = [node for node in nodes if node.kind == S_IFDIR]
-    if is_syncfs_cheaper(len(nodes) + len(plan.trees)) and _sync_filesystems(opener.each(directories)):
+    if is_syncfs_cheaper(len(nodes) + files_in_trees) and _sync_filesystems(opener.each(directories)):
         return
     fsync_each(opener.each(nodes))
-    fsync_each(opener.beneath(list(refilled)))
+    fsync_each(opener.beneath(list(tree_roots)))
     if opener.missed_a_file:
         _sync_filesystems(opener.each([recorder.tree.root, *directories]))
 

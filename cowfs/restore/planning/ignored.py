@@ -11,15 +11,15 @@ from cowfs.restore.units.unit import PlanContext
 
 
 def leave_ignored_conflicts(
-    bench: PlanContext, deltas: Sequence[Delta], locked: Container[bytes], plan: Draft
+    context: PlanContext, deltas: Sequence[Delta], locked: Container[bytes], plan: Draft
 ) -> None:
     """Moves those conflicts to `plan.left`. `deltas` are the ones that belong to no unit."""
-    if not plan.conflicts or not bench.around.workspace:
+    if not plan.conflicts or not context.around.workspace:
         return
-    reader, ignores = bench.reader, Ignores(bench.reader.live, bench.around.workspace)
+    reader, ignores = context.reader, Ignores(context.reader.live, context.around.workspace)
     conflicting = {each.path for each in plan.conflicts}
     ignored: set[bytes] = set()
-    firm = set(bench.around.paths)  # Whoever names a file is told of its conflict, with the ways out.
+    firm = set(context.around.paths)  # Whoever names a file is told of its conflict, with the ways out.
     for delta in deltas:
         sides = [side for side in (delta.old, delta.new) if side]
         now = [reader.present_path(side) for side in sides]

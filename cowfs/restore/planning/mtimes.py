@@ -13,7 +13,7 @@ from cowfs.errors import CowfsError
 from cowfs.history.live import LiveEntry
 from cowfs.history.reader import Reader, is_under
 from cowfs.history.versions import Version, Versions
-from cowfs.restore.plan import Action, Draft
+from cowfs.restore.plan import Action, Draft, Plan
 from cowfs.store.chunks import Unavailable
 
 _SECOND = 10**9
@@ -92,7 +92,7 @@ def _is_a_stat_cache(versions: Versions, path: bytes, file: Version) -> bool:
     return path.endswith(b".jj/working_copy/tree_state")
 
 
-def fresh_times(versions: Versions, plan: Draft) -> dict[Action, int]:
+def fresh_times(versions: Versions, plan: Plan) -> dict[Action, int]:
     """New mtimes in the order of the old ones."""
     actions: Sequence[Action] = (*plan.actions, *plan.retimed)
     rolled_back = [

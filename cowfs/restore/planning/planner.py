@@ -1,43 +1,120 @@
-"""Fits the actions on single files together: their directories, the names they need, their hard links."""
+"""Makes the plan of a restore. `make_plan` calls every other module of this package, in order.
 
-import os
-from collections import Counter
+It first sets aside what must not be restored. Then repositories and databases plan their own files
+(restore/units), conflicts.py decides on each other file, and layout.py fits the actions together. Last, it
+chooses the files that need a new mtime.
+"""
+
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import chain
 from operator import attrgetter
-from stat import S_IFDIR, S_IFREG
+from stat import S_IFDIR
 
 from cowfs.capture.policy import Policy
+from cowfs.history import refs, underneath, unmounted
 from cowfs.history.chains import NOW
-from cowfs.history.live import LiveEntry
 from cowfs.history.net_changes import Delta
+from cowfs.history.partial_undos import objects_of
 from cowfs.history.reader import Reader
 from cowfs.history.rebuildable import Rebuildable
 from cowfs.history.unit_locations import UnitSurvey
-from cowfs.history.versions import Version, before
-from cowfs.restore.plan import Action, Folder, Plan, RestoreOptions
+from cowfs.restore.plan import Action, Draft, Plan, RestoreOptions
+from cowfs.restore.planning import expired_contents
 from cowfs.restore.planning.caches import Caches
 from cowfs.restore.planning.conflicts import ConflictCheck
+from cowfs.restore.planning.hard_links import escaped_edits, link_to_other_names
 from cowfs.restore.planning.ignored import leave_ignored_conflicts
 from cowfs.restore.planning.in_use import name_lock_holders, replace_files_in_use, without_locked_files
+from cowfs.restore.planning.layout import Layout, one_action_per_name
 from cowfs.restore.planning.mount_points import MountPoints
+from cowfs.restore.planning.mtimes import freshen_replacements
+from cowfs.restore.planning.never_rewound import NeverRewound
+from cowfs.restore.planning.returning_sources import ReturningSources
 from cowfs.restore.problems import Code, Problem
+from cowfs.restore.scopes import Request, Scope
 from cowfs.restore.units import dvc
 from cowfs.restore.units.dependency_trees import plan_dependency_trees
 from cowfs.restore.units.grouping import plan_units, without_split_units
 from cowfs.restore.units.unit import PlanContext, Surroundings, Unit
-from cowfs.store.chunks import Unavailable
-from cowfs.store.records import Change, Meta
-from cowfs.tree.nodes import Node
+from cowfs.store.reasons import Reason
+from cowfs.store.records import ROOT, Change
+from cowfs.workspace.workspace import Workspace
 
-Spot = tuple[Node, bytes]
-_NO_DIRECTORY = "its directory cannot come back"
-_TWO_FILES = "two files would come back under this name"
+_DOUBTFUL = "the store was damaged, so it may have existed before; --force removes it"
+_ROOT_GONE = "this root is gone or was replaced; `cowfs run --also DIR -- true` accepts the one that is there"
 
 
 def make_plan(
+    workspace: Workspace, reader: Reader, options: RestoreOptions, request: Request, scope: Scope
+) -> Plan:
+    """Returns the finished plan for taking back `scope`. It changes no file and no record."""
+    deltas, doubtful = scope.deltas, []
+    if not options.force and any(Reason.RECORDS_LOST in step.gaps for step in request.steps):
+        # The record of what a new file replaced may be among the lost.
+        doubtful = [d for d in deltas if d.new and not d.old and d.new.version.kind != S_IFDIR]
+        deltas = sorted(set(deltas).difference(doubtful), key=lambda delta: delta.path)
+    roots = workspace.recorder.roots
+    gone = []
+    if missing := roots.missing():
+        tops = {delta: roots.name_above(delta.path) for delta in deltas}
+        gone = sorted(missing.keys() & tops.values())
+        deltas = [delta for delta in deltas if tops[delta] not in missing]
+    spared = _never_rewound(workspace, request)
+    deltas = spared.sift(reader, deltas) if spared else deltas
+    deltas, expired_trees = expired_contents.set_aside(reader, scope.changes, deltas, request.paths)
+    changes, everything, paths = scope.changes, scope.everything, request.paths
+    if request.origin:
+        # A file comes out of the quarantine with the rest of its unit.
+        changes, paths = reader.changes(request.origin), [delta.path for delta in deltas]
+        everything = reader.netted(request.origin, changes)
+        deltas = [delta for delta in everything if delta.path in paths and delta.old]
+    relative, device = roots.relative, workspace.kernel.device
+    works = request.works if request.action == "undo" else []
+    turns = [
+        work.turn for work in works if work.is_whole and refs.is_marked(work.turn) and not work.is_undone
+    ]
+    around = Surroundings(changes, paths, workspace.path, relative, device, turns, workspace.kernel.serves)
+
+    @cache
+    def kept() -> list[Change]:
+        return _kept_since(reader, changes) if scope.kept is None else scope.kept
+
+    def staying() -> list[Change]:
+        if not paths:
+            return kept() if request.point is None else []
+        asked = objects_of(deltas)
+        return sorted([*kept(), *(each for each in changes if each.oid not in asked)], key=attrgetter("seq"))
+
+    plan = Draft()
+    _plan_files(plan, reader, workspace.policy, options, everything, deltas, kept, around)
+    plan.failures += [Problem(delta.path, Code.NOT_RECORDED, _DOUBTFUL) for delta in doubtful]
+    expired_contents.name_in(plan, expired_trees)
+    if spared:
+        spared.settle(plan)
+    plan.conflicts += [Problem(name, Code.ROOT_GONE, _ROOT_GONE) for name in gone]
+    plan.ruled_out += [(name, way) for name in gone for way in ("merge", "force")]
+    if not options.keep_times:
+        freshen_replacements(reader, plan, options.guest)
+        ReturningSources(reader, workspace.path, everything, staying).freshen(plan, options.guest)
+    if scope.trees:
+        chains = reader.chains
+        plan.add_trees(scope.trees, lambda oid: chains.path(chains.place_at(oid, NOW) or (ROOT, b"."), NOW))
+    plan.left += escaped_edits(reader, deltas, plan.actions)
+    plan.left += _changed_with_no_record(workspace, reader, request, scope, plan)
+    return plan.finish()
+
+
+def plan_rollback(reader: Reader, policy: Policy, changes: Sequence[Change]) -> Plan:
+    """Returns the plan for reversing exactly the `changes` that an interrupted restore had made."""
+    plan, deltas = Draft(), reader.net(changes)
+    options = RestoreOptions(skip_conflicts=True, keep_times=True)
+    _plan_files(plan, reader, policy, options, deltas, deltas, None)
+    return plan.finish()
+
+
+def _plan_files(
+    plan: Draft,
     reader: Reader,
     policy: Policy,
     options: RestoreOptions,
@@ -45,22 +122,24 @@ def make_plan(
     deltas: Sequence[Delta],
     kept: Callable[[], list[Change]] | None,
     around: Surroundings | None = None,
-) -> Plan:
-    """Plans to take back `deltas`, a part of `everything`. With no `kept`, units are files like any."""
-    plan = Plan()
-    judge = ConflictCheck(reader, policy, options, plan)
+) -> None:
+    """Adds the actions that take back `deltas`, which are a part of `everything`, to the draft.
+
+    `kept` returns the later changes, which stay. Without it, repositories, databases and caches get no
+    special treatment.
+    """
+    check = ConflictCheck(reader, policy, options, plan)
     around = around or Surroundings()
-    kept = cache(kept) if kept else None
     rebuildable = Rebuildable(reader, around.changes)
     caches = Caches(reader, rebuildable, around.paths)
     actions: list[Action] = []
     units: list[Unit] = []
     loose = deltas
-    bench = PlanContext(reader, policy, options, UnitSurvey(reader, everything), around) if kept else None
-    if bench and kept:
-        units, actions, loose = plan_units(bench, deltas, kept, plan)
-        loose = dvc.keeping_objects(bench, loose, kept, plan)
-        trees, installs, loose = plan_dependency_trees(bench, rebuildable, loose, kept, plan)
+    context = PlanContext(reader, policy, options, UnitSurvey(reader, everything), around) if kept else None
+    if context and kept:
+        units, actions, loose = plan_units(context, deltas, kept, plan)
+        loose = dvc.keeping_objects(context, loose, kept, plan)
+        trees, installs, loose = plan_dependency_trees(context, rebuildable, loose, kept, plan)
         units, actions = [*units, *trees], [*actions, *installs]
     unforced = ConflictCheck(reader, policy, replace(options, merge=False), plan)
     for delta in loose:
@@ -71,24 +150,24 @@ def make_plan(
             if (
                 action := unforced.action_for(delta, False)
                 if is_cached
-                else judge.action_for(delta, options.force)
+                else check.action_for(delta, options.force)
             ):
                 actions.append(action)
     if options.keep_times:
-        plan.retimed = [action for delta in deltas if not delta.kind and (action := judge.retime(delta))]
+        plan.retimed = [action for delta in deltas if not delta.kind and (action := check.retime(delta))]
     successors = {
         delta.old.version.oid: delta.new.version.oid
         for delta in everything
         if delta.old and delta.new and delta.old.version.kind == S_IFDIR == delta.new.version.kind
     }
     known = len(plan.conflicts)
-    actions = _one_for_each_name(actions, plan)
-    if bench and not options.force:
-        actions = without_locked_files(bench.users, actions, plan)
+    actions = one_action_per_name(actions, plan)
+    if context and not options.force:
+        actions = without_locked_files(context.users, actions, plan)
     actions = without_split_units(units, actions, plan.conflicts[known:], plan)
     # An action that cannot go ahead leaves a name taken that another was counting on.
     mount_points = MountPoints(reader.live.tree, around)
-    while (layout := _Layout(reader, judge, options, actions, successors, mount_points)).blocked:
+    while (layout := Layout(reader, check, options, actions, successors, mount_points)).blocked:
         plan.conflicts += layout.conflicts
         plan.failures += layout.failures
         plan.ruled_out += layout.ruled_out
@@ -97,356 +176,55 @@ def make_plan(
         actions = without_split_units(units, actions, [*layout.conflicts, *layout.failures], plan)
     plan.actions = sorted(layout.actions, key=attrgetter("path"))
     plan.notes += layout.notes
-    locked = name_lock_holders(reader, bench.users, {unit.path for unit in units}, plan) if bench else set()
+    locked = (
+        name_lock_holders(reader, context.users, {unit.path for unit in units}, plan) if context else set()
+    )
     for unit in units:
         unit.report(plan)
     plan.bundles = [(unit.path, unit.bound) for unit in units if unit.bound]
-    if bench and kept:
+    if context and kept:
         caches.sum_up(plan, kept)
-        leave_ignored_conflicts(bench, loose, locked, plan)
+        leave_ignored_conflicts(context, loose, locked, plan)
     plan.conflicts = sorted(set(plan.conflicts))
-    _find_other_names(reader, plan.actions)
-    if bench:
-        replace_files_in_use(reader, bench.users, plan, options.force)
-    return plan
+    link_to_other_names(reader, plan.actions)
+    if context:
+        replace_files_in_use(reader, context.users, plan, options.force)
 
 
-def _one_for_each_name(actions: list[Action], plan: Plan) -> list[Action]:
-    """After `mv a b`, the changes to both lead to `b`. It is `a` that stands there."""
-    claimed: set[Spot] = set()
-    dropped: set[Action] = set()
-    for action in sorted(actions, key=attrgetter("is_successor")):
-        if entry := action.current:
-            if (entry.parent, entry.name) in claimed:
-                dropped.add(action)
-                if not action.removes:
-                    plan.conflicts.append(Problem(action.path, Code.NAME_TAKEN, _TWO_FILES))
-            claimed.add((entry.parent, entry.name))
-    return [action for action in actions if action not in dropped]
+def _never_rewound(workspace: Workspace, request: Request) -> NeverRewound | None:
+    """A redo, like an entry from the quarantine, puts back exactly what a restore took."""
+    roots = workspace.recorder.roots
+    if not roots.paths() or request.action == "redo" or request.deltas:
+        return None
+    return NeverRewound(roots, workspace.settings.never_rewound, request.paths)
 
 
-class _Layout:
-    def __init__(
-        self,
-        reader: Reader,
-        judge: ConflictCheck,
-        options: RestoreOptions,
-        actions: list[Action],
-        successors: dict[int, int],
-        mount_points: MountPoints,
-    ) -> None:
-        self._reader = reader
-        self._live = reader.live
-        self._judge = judge
-        self._options = options
-        self._successors = successors  # of a directory that was removed, the one made under its first name
-        self.blocked: set[Action] = set()
-        self.conflicts: list[Problem] = []
-        self.failures: list[Problem] = []
-        self.ruled_out: list[tuple[bytes, str]] = []
-        self._kept_directories: dict[Spot, Problem] = {}
-        self._needless: set[Action] = set()
-        self._implied: list[Action] = []
-        self._placed: set[Action] = set()
-        self._taken: set[tuple[Folder, bytes]] = set()
-        self._folders: dict[int, Folder | None] = {}
-        self._existing: dict[Node, Folder] = {}
-        self._paths: dict[Folder, bytes] = {}
-        self._makers = {
-            a.target.oid: a for a in actions if a.recreates and a.target and a.target.kind == S_IFDIR
-        }
-        self._movers = {a.current.node: a for a in actions if a.moves and a.current}
-        self._vacated: set[Spot] = set()
-        self._vacate(actions)
-        for action in actions:
-            self._place(action)
-        for node, mover in self._movers.items():
-            if node.kind == S_IFDIR and mover not in self.blocked and self._would_hold_itself(node, mover):
-                self._block(
-                    mover,
-                    self.conflicts,
-                    Code.DIRECTORY_CYCLE,
-                    "the directory that it came from has been moved inside it",
-                )
-        self.actions = [action for action in (*actions, *self._implied) if action not in self._needless]
-        self.notes = [note for spot, note in self._kept_directories.items() if spot not in self._vacated]
-        for action in self.actions:
-            if action not in self.blocked and (reason := mount_points.why_blocked(action)):
-                self._block(action, self.conflicts, Code.MOUNT_POINT, reason)
-                self.ruled_out += [(action.path, "merge"), (action.path, "force")]
-        self._spare_what_comes_back()
-        for action in self.actions:
-            if action.destination and action not in self.blocked:
-                action.path = self._path(*action.destination)
-
-    def _vacate(self, actions: list[Action]) -> None:
-        """Works out which names will be free. A directory goes only if the plan empties it."""
-        emptied: list[tuple[Action, LiveEntry]] = []
-        for action in actions:
-            entry, action.displaced = action.current, []
-            if entry and action.going and entry.node.kind == S_IFDIR:
-                emptied.append((action, entry))
-            elif entry and (action.removes or action.goal):
-                self._vacated.add((entry.parent, entry.name))
-        receiving = (
-            {self._live.directory(action.goal[0]) for action in actions if action.goal} if emptied else set()
-        )
-        staying: set[Spot] = set()
-        for action, entry in sorted(emptied, key=lambda pair: pair[0].from_path, reverse=True):
-            try:
-                left = [
-                    name for name in self._live.listing(entry.node) if (entry.node, name) not in self._vacated
-                ]
-            except OSError as error:
-                self._block(action, self.failures, Code.SYSTEM_ERROR, error.strerror or "")
-                continue
-            if not left and entry.node not in receiving:
-                if action.removes or action.goal:
-                    self._vacated.add((entry.parent, entry.name))
-            elif action.empties or (self._options.force and not action.removes):
-                self._displace(action, self._inside(entry))
-                if action.removes or action.goal:
-                    self._vacated.add((entry.parent, entry.name))
-            elif action.removes:
-                self._needless.add(action)
-                staying.add((entry.parent, entry.name))
-                if others := [name for name in left if (entry.node, name) not in staying]:
-                    more = f" and {len(others) - 1} more" if len(others) > 1 else ""
-                    reason = f"the directory stays, as it also holds {os.fsdecode(min(others))}{more}"
-                    self._kept_directories[entry.parent, entry.name] = Problem(
-                        action.from_path, Code.DIRECTORY_NOT_EMPTY, reason
-                    )
-            else:
-                self._block(
-                    action,
-                    self.conflicts,
-                    Code.DIRECTORY_NOT_EMPTY,
-                    "it is now a directory that holds others' files",
-                )
-
-    def _would_hold_itself(self, directory: Node, mover: Action) -> bool:
-        folder = mover.destination[0] if mover.destination else None
-        seen = set()
-        while folder and folder.node is not directory and folder not in seen:
-            seen.add(folder)
-            folder = self._above(folder)[0]
-        return folder is not None and folder.node is directory
-
-    def _above(self, folder: Folder) -> tuple[Folder | None, bytes]:
-        """Where the folder will be once the plan is applied."""
-        node = folder.node
-        mover = self._movers.get(node) if node else folder.maker
-        if mover and mover.destination:
-            return mover.destination
-        return (self._existing_folder(node.parent), node.name) if node and node.parent else (None, b"")
-
-    def _block(self, action: Action, problems: list[Problem], code: Code, message: str) -> None:
-        self.blocked.add(action)
-        problems.append(Problem(action.path, code, message))
-
-    def _existing_folder(self, node: Node) -> Folder:
-        folder = self._existing.get(node)
-        if folder is None:
-            folder = self._existing[node] = Folder(node)
-        return folder
-
-    def _folder(self, oid: int) -> Folder | None:
-        """None where the directory is gone and cannot be made."""
-        if oid in self._folders:
-            return self._folders[oid]
-        self._folders[oid] = None
-        if node := self._live.directory(oid):
-            self._folders[oid] = self._existing_folder(node)
-        elif oid not in self._makers and self._successors.get(oid, oid) != oid:
-            self._folders[oid] = self._folder(self._successors[oid])
-        elif maker := self._makers.get(oid) or self._imply(oid):
-            self._place(maker)
-            self._folders[oid] = None if maker in self.blocked else maker.folder
-        return self._folders[oid]
-
-    def _imply(self, oid: int) -> Action | None:
-        """A file cannot come back without its directory, though that went in some other change."""
-        place = self._reader.chains.place_at(oid, NOW)
-        if place is None:
-            return None
-        last = self._reader.store.change(self._reader.chains.object(oid).last)
-        version = before(last) if last else None
-        if version is None or version.kind != S_IFDIR:
-            root = self._live.meta(self._live.tree.root)
-            version = Version(
-                Meta(root.mode, root.uid, root.gid, 0, root.mtime, 0, 0, 1, 0, False, None, b"")
-            )
-        action = self._makers[oid] = Action(self._reader.chains.path(place, NOW), None, version, place)
-        self._implied.append(action)
-        return action
-
-    def _place(self, action: Action) -> None:
-        if action in self._placed or action.removes:
-            return
-        self._placed.add(action)
-        entry, target = action.current, action.target
-        if action.recreates and target and target.kind == S_IFDIR:
-            action.folder = Folder(None, action)
-        if action.goal is None:
-            assert entry is not None
-            action.destination = (self._existing_folder(entry.parent), entry.name)
-            return
-        folder, name = self._folder(action.goal[0]), action.goal[1]
-        if folder is None:
-            self._block(action, self.conflicts, Code.DIRECTORY_GONE, _NO_DIRECTORY)
-            return
-        action.destination = (folder, name)
-        if folder.node:
-            action.path = self._live.path(folder.node, name)
-        if folder.node and not self._may_write_in(folder.node):
-            self._block(action, self.failures, Code.OTHER_USER, "its directory belongs to another user")
-        elif action.destination in self._taken:
-            self._block(action, self.conflicts, Code.NAME_TAKEN, _TWO_FILES)
-        elif folder.node and (occupant := self._live.child(folder.node, name)):
-            self._meet(action, occupant)
-        if action not in self._needless:
-            self._taken.add(action.destination)
-
-    def _may_write_in(self, directory: Node) -> bool:
-        if self._options.guest is None:
-            return True
-        meta = self._live.meta(directory)
-        return meta.uid == self._options.guest or bool(meta.mode & 0o002)
-
-    def _meet(self, action: Action, occupant: LiveEntry) -> None:
-        """Something has the name that the action needs."""
-        entry, target = action.current, action.target
-        if entry and (entry.parent, entry.name) == (occupant.parent, occupant.name):
-            self._vacated.discard((entry.parent, entry.name))
-            action.goal = None
-            if target is None:
-                self._needless.add(action)
-                self.blocked.add(action)
-        elif (occupant.parent, occupant.name) in self._vacated:
-            return
-        elif entry is None and action.folder and occupant.node.kind == S_IFDIR:
-            action.folder = self._existing_folder(occupant.node)
-            self._needless.add(action)
-        elif entry is None and self._reader.versions.same(target, self._judge.present(occupant)):
-            self._needless.add(action)
-        elif not self._options.force:
-            self._block(action, self.conflicts, Code.NAME_TAKEN, "another file has taken its name since")
-        else:
-            action.fresh_time |= action.recreates
-            self._displace(action, [*self._inside(occupant), occupant])
-
-    def _inside(self, entry: LiveEntry) -> list[LiveEntry]:
-        """All beneath it that no other action takes away."""
-        found: list[LiveEntry] = []
-        for name in self._live.listing(entry.node) if entry.node.kind == S_IFDIR else ():
-            if (entry.node, name) not in self._vacated and (child := self._live.child(entry.node, name)):
-                found += [*self._inside(child), child]
-        return found
-
-    def _displace(self, action: Action, entries: list[LiveEntry]) -> None:
-        action.displaced += entries
-        self._vacated.update((each.parent, each.name) for each in entries)
-        try:
-            self._judge.check_allowed(action)
-        except Unavailable as reason:
-            self._block(action, self.failures, Code.UNAVAILABLE, str(reason))
-
-    def _spare_what_comes_back(self) -> None:
-        """Force overwrites others' files, but not what this same plan restores."""
-        displacing = [a for a in self.actions if a.displaced or (a.going and a.going.node.kind == S_IFDIR)]
-        if not displacing:
-            return
-        placed = [a for a in self.actions if a.destination and a not in self.blocked]
-        filled = {a.destination[0].node for a in placed if a.destination}
-        staying = {(a.current.parent, a.current.name) for a in placed if a.current and not a.goal}
-        for action in displacing:
-            if any(each and each.node in filled for each in (*action.displaced, action.going)) or any(
-                (each.parent, each.name) in staying for each in action.displaced
-            ):
-                self._block(
-                    action, self.conflicts, Code.NAME_TAKEN, "it is in the way, and is itself being restored"
-                )
-        # An implied directory is not among the actions, so it goes only with those that need it.
-        while stranded := [
-            a
-            for a in placed
-            if a not in self.blocked and a.destination and a.destination[0].maker in self.blocked
-        ]:
-            for action in stranded:
-                self._block(action, self.conflicts, Code.DIRECTORY_GONE, _NO_DIRECTORY)
-
-    def _path(self, folder: Folder, name: bytes) -> bytes:
-        """As it will be once the plan is applied."""
-        prefix = self._paths.get(folder)
-        if prefix is None:
-            self._paths[folder] = b""
-            above, own_name = self._above(folder)
-            if above:
-                self._paths[folder] = self._path(above, own_name) + b"/"
-            prefix = self._paths[folder]
-        return prefix + name
+def _changed_with_no_record(
+    workspace: Workspace, reader: Reader, request: Request, scope: Scope, plan: Draft
+) -> list[Problem]:
+    """What a return to a point leaves, as it changed underneath the mount or while nothing was mounted."""
+    if request.point is None:
+        return []
+    workspace.kernel.catch_up()
+    settled = {each.path for each in plan.conflicts}
+    settled.update(each.from_path for each in plan.actions if each.removes or each.file_kind != S_IFDIR)
+    settled.update(d.path for d in scope.deltas if d.kind and d.new and d.new.version.kind != S_IFDIR)
+    asked = (reader, workspace.policy, request.point, request.when, request.paths, settled)
+    changed = sorted(
+        {**dict(underneath.changed_since(*asked)), **dict(unmounted.changed_since(*asked))}.items()
+    )
+    spared = _never_rewound(workspace, request)
+    return [
+        Problem(path, Code.NOT_RECORDED, reason)
+        for path, reason in changed
+        if not (spared and spared.covers(path))
+    ]
 
 
-def _find_other_names(reader: Reader, actions: list[Action]) -> None:
-    """A name of a hard-linked file comes back as a link to the file, if that is still in the workspace."""
-    sought: dict[tuple[int, int, int], list[Action]] = {}
-    going = Counter(each.node for action in actions for each in (*action.displaced, action.going) if each)
-    # Names that are only removed go last, so a link can be made first.
-    replaced = {each.node for a in actions for each in (*a.displaced, a.recreates and a.current) if each}
-    changing = {each.node for a in actions for each in (*a.displaced, a.current) if each}
-    for action in actions:
-        target = action.target
-        if not action.recreates or not target or target.kind == S_IFDIR:
-            continue
-        if target.meta.nlink < 2:
-            entry = _sibling_that_returned(reader, target)
-            if entry and entry.node not in changing:
-                action.link_to, action.content = entry.node, None
-        elif entry := reader.live.locate(target.oid):
-            names = entry.info.st_nlink
-            lasts = names > going[entry.node] or (names > 1 and entry.node not in replaced)
-            if entry.node.kind == target.kind and lasts:
-                action.link_to, action.content = entry.node, None
-        elif (last := reader.store.change(reader.chains.object(target.oid).last)) and last.after:
-            sought.setdefault((last.after.ino, last.after.size, last.after.mtime), []).append(action)
-    if not sought:
-        return
-    tree = reader.live.tree
-    further = tree.root.attached_roots or {}
-    tops = {further.get(tree.split(action.path)[0], tree.root) for each in sought.values() for action in each}
-    for entry in chain.from_iterable(map(reader.live.walk, tops)):
-        info = entry.info
-        for action in sought.pop((info.st_ino, info.st_size, info.st_mtime_ns), ()):
-            _link_to_survivor(reader, action, entry)
-        if not sought:
-            return
-
-
-def _sibling_that_returned(reader: Reader, target: Version) -> LiveEntry | None:
-    """For the last name of a hard-linked file: an earlier name that a restore has brought back already.
-
-    After `rm a; rm b`, undoing the removals in either order must leave `a` and `b` one file.
-    """
-    change = target.change
-    entry = reader.live.locate(target.oid) if change and change.previous else None
-    while entry and change and (change := reader.store.change(change.previous)):
-        is_one_of_several = change.before and change.before.nlink > 1
-        if is_one_of_several and not change.linked and change.unlinked and change.unlinked[1] == entry.name:
-            present = Version(reader.live.meta(entry.node), node=entry.node)
-            return entry if reader.versions.same(target, present) else None
-    return None
-
-
-def _link_to_survivor(reader: Reader, action: Action, entry: LiveEntry) -> None:
-    """The file has had no known name, so nothing else in the plan takes back what was written to it."""
-    target, content = action.target, action.content
-    assert target is not None
-    present = Version(reader.live.meta(entry.node), node=entry.node)
-    if target.kind == S_IFREG and content:
-        try:
-            action.blocks = list(reader.versions.differing(content, reader.versions.content(present)))
-        except Unavailable:
-            return
-        action.fresh_time = bool(action.blocks) or content.size != present.meta.size
-    action.link_to, action.present = entry.node, present
-    action.content = content if action.fresh_time else None
+def _kept_since(reader: Reader, changes: list[Change]) -> list[Change]:
+    if not changes:
+        return []
+    ours = {change.step for change in changes}
+    return [
+        change for change in reader.store.changes(changes[0].seq, reader.horizon) if change.step not in ours
+    ]

@@ -1,14 +1,16 @@
 """Runs the chosen rows in the chosen modes, and writes results.json, table.md and chart.svg."""
 
-import argparse
 import os
 import shlex
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
 
 from bench import chart, inputs, table
 from bench.contenders import CHECKPOINTERS, FILESYSTEMS
@@ -19,46 +21,29 @@ from bench.trial import Trial
 from cowfs import CowfsError
 
 
-def _some_of(known: Collection[str]) -> Callable[[str], list[str]]:
-    def parse(text: str) -> list[str]:
-        names = text.split(",")
-        if unknown := [name for name in names if name not in known]:
-            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(known)}")
-        return names
+class RunOptions(NamedTuple):
+    """The options that decide what is measured, and where the results go."""
 
-    return parse
+    rows: list[str]
+    contenders: list[str]
+    modes: list[str]
+    sizes: list[str] | None
+    repeats: int | None
+    mount_flags: list[str]
+    attach: str | None
+    disk: Path
+    out: Path
 
 
-def _parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    contenders = [*FILESYSTEMS, *CHECKPOINTERS]
-    for flag, known in (("--rows", ROWS), ("--contenders", contenders), ("--modes", MODES)):
-        parser.add_argument(flag, type=_some_of(known), default=list(known), help=f"of {', '.join(known)}")
-    parser.add_argument(
-        "--sizes", type=_some_of(SIZES), help=f"of {', '.join(SIZES)}; by default each row's own"
-    )
-    parser.add_argument("--repeats", type=int, help="samples for each median; by default each row's own")
-    parser.add_argument(
-        "--mount-flags", type=shlex.split, default=[], help="as in --mount-flags=--no-accelerator"
-    )
-    parser.add_argument(
-        "--attach", metavar="COMMAND", help="a profiler to run beside each daemon, given as {pid}"
-    )
-    parser.add_argument("--disk", type=Path, default=Path("/var/tmp"), help="where the disk mode works")
-    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="default: %(default)s")
-    parser.add_argument(
-        "--render",
-        type=Path,
-        nargs="+",
-        metavar="JSON",
-        help="only draw the table and the chart of these runs",
-    )
-    options = parser.parse_args()
-    if options.repeats is not None and options.repeats < 1:
-        parser.error("--repeats must be at least 1")
-    if "cowfs" not in options.contenders:
-        options.contenders.append("cowfs")
-    return options
+def _some_of(flag: str, known: Collection[str], default: str = "") -> click.Option:
+    """An option for a comma-separated list. Without a `default` text, it defaults to all of `known`."""
+
+    def parse(ctx: click.Context, param: click.Parameter, text: str | None) -> list[str] | None:
+        if text is None:
+            return None if default else list(known)
+        return [click.Choice(list(known)).convert(name, param, ctx) for name in text.split(",")]
+
+    return click.Option([flag], callback=parse, help=f"of {', '.join(known)}; by default {default or 'all'}")
 
 
 @contextmanager
@@ -78,7 +63,7 @@ def _scratch(mode: str, disk: Path) -> Iterator[Path]:
                 inputs.run("umount", "--lazy", directory)
 
 
-def _measure(options: argparse.Namespace, results: Results) -> list[str]:
+def _measure(options: RunOptions, results: Results) -> list[str]:
     """Returns the rows that failed."""
     for name in [name for name in os.environ if name.startswith(("COWFS_", "GIT_", "PYTHONDONTWRITE"))]:
         del os.environ[name]
@@ -102,13 +87,35 @@ def _measure(options: argparse.Namespace, results: Results) -> list[str]:
     return failed
 
 
-def main() -> int:
-    options = _parse()
+@click.command(
+    help=__doc__,
+    params=[
+        _some_of("--rows", ROWS),
+        _some_of("--contenders", [*FILESYSTEMS, *CHECKPOINTERS]),
+        _some_of("--modes", MODES),
+        _some_of("--sizes", SIZES, default="each row's own"),
+    ],
+)
+@click.option("--repeats", type=click.IntRange(1), help="samples for each median; by default each row's own")
+@click.option("--mount-flags", default="", help="as in --mount-flags=--no-accelerator")
+@click.option("--attach", metavar="COMMAND", help="a profiler to run beside each daemon, given as {pid}")
+@click.option("--disk", type=click.Path(path_type=Path), default="/var/tmp", help="where the disk mode works")
+@click.option("--out", type=click.Path(path_type=Path), default="build/bench", show_default=True)
+@click.option(
+    "--render", is_flag=True, help="only draw the table and the chart of the runs in the JSON files"
+)
+@click.argument("runs", metavar="[JSON...]", nargs=-1, type=click.Path(exists=True, path_type=Path))
+def main(render: bool, runs: tuple[Path, ...], mount_flags: str, **given: Any) -> None:
+    if render != bool(runs):
+        raise click.UsageError("--render and the JSON files of earlier runs go together")
+    options = RunOptions(mount_flags=shlex.split(mount_flags), **given)
+    if "cowfs" not in options.contenders:
+        options.contenders.append("cowfs")
     options.out.mkdir(parents=True, exist_ok=True)
-    results = Results({} if options.render else describe_machine(options.disk))
-    for path in options.render or ():
+    results = Results({} if render else describe_machine(options.disk))
+    for path in runs:
         results.update(Results.load(path))
-    failed = [] if options.render else _measure(options, results)
+    failed = [] if render else _measure(options, results)
     for total, parts in TOTALS.items():
         results.add_up(total, parts)
     (options.out / "table.md").write_text(text := table.markdown(results))
@@ -116,8 +123,8 @@ def main() -> int:
     print(text)
     if failed:
         print(f"error: these rows failed: {', '.join(failed)}", file=sys.stderr)
-    return 1 if failed else 0
+        sys.exit(1)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main(prog_name="scripts/bench")

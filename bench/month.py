@@ -5,7 +5,6 @@ its dependencies with npm, and now and then delete a person's files. The person 
 rotates its log. The days run back to back, with the quota scaled down to match the project.
 """
 
-import argparse
 import json
 import os
 import random
@@ -17,6 +16,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+
+import click
 
 from bench import inputs
 from cowfs import Client, CowfsError
@@ -149,12 +150,11 @@ def _share(versions: list[tuple[Callable[[], bytes], bytes]]) -> dict[str, float
     return {"kept": kept, "of": len(versions), "percent": round(100 * kept / len(versions), 1)}
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.month", description=__doc__)
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--days", type=int, choices=range(1, 31), default=30, metavar="1..30")
-    parser.add_argument("--quota", default="48M", help="default: %(default)s")
-    options = parser.parse_args()
+@click.command(help=__doc__)
+@click.option("--seed", default=1)
+@click.option("--days", type=click.IntRange(1, 30), default=30)
+@click.option("--quota", default="48M", show_default=True)
+def main(seed: int, days: int, quota: str) -> None:
     cowfs, started = [sys.executable, "-m", "cowfs"], time.monotonic()
     with tempfile.TemporaryDirectory(prefix="cowfs-month-", dir="/var/tmp") as scratch:
         for name in [name for name in os.environ if name.startswith(("COWFS_", "GIT_"))]:
@@ -162,10 +162,10 @@ def main() -> int:
         os.environ.update(inputs.GIT_ENVIRONMENT)
         os.environ.update(COWFS_HOME=scratch, XDG_RUNTIME_DIR=scratch, XDG_CONFIG_HOME=scratch)
         project = Path(scratch, "project")
-        month = Month(project, options.seed)
-        inputs.run(*cowfs, "mount", project, "--max-store-size", options.quota, cwd=Path("/"))
+        month = Month(project, seed)
+        inputs.run(*cowfs, "mount", project, "--max-store-size", quota, cwd=Path("/"))
         try:
-            month.live(options.days)
+            month.live(days)
             month.client.gc()
             status, usage = month.client.status(), month.client.usage()
             shares = {
@@ -175,9 +175,9 @@ def main() -> int:
         finally:
             inputs.run(*cowfs, "unmount", "--force", project, cwd=Path("/"))
     sizes = {"store_size": status["store_size"], "quota": status["max_store_size"], "bytes": usage["bytes"]}
-    print(json.dumps({"seed": options.seed, **shares, **sizes, "seconds": round(time.monotonic() - started)}))
-    return int(any(share["kept"] < share["of"] for share in shares.values()))
+    print(json.dumps({"seed": seed, **shares, **sizes, "seconds": round(time.monotonic() - started)}))
+    sys.exit(any(share["kept"] < share["of"] for share in shares.values()))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -17,10 +17,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_USAGE = """usage: cowfs hook < EVENT
-
-Marks turns and steps from a hook event of Claude Code, Codex or Gemini CLI.
-`cowfs install HARNESS` makes the harness call it."""
 # What each is to the method `follow`.
 _MEANINGS = {
     "SessionStart": "start",
@@ -125,10 +121,7 @@ def _text(fields: object, *names: str) -> str:
     return next((value for value in values if value and isinstance(value, str)), "")
 
 
-def main(argv: list[str], directory: str) -> int:
-    if "--help" in argv or "-h" in argv or os.isatty(0):
-        print(_USAGE)
-        return 0
+def main(directory: str) -> int:
     try:
         fields = json.loads(sys.stdin.buffer.read())
         if isinstance(fields, dict) and (reply := _reply(Event(fields), directory)):

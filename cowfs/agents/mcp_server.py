@@ -1,6 +1,5 @@
 """`cowfs mcp`: the model's tools, served over standard input and output."""
 
-import argparse
 import json
 import os
 import sys
@@ -8,7 +7,6 @@ from typing import Any
 
 from cowfs import __version__
 from cowfs.agents import bisect_tool, tools, wording
-from cowfs.agents.options import Parser
 from cowfs.client import Client
 from cowfs.errors import CowfsError
 from cowfs.locate import current_directory
@@ -16,27 +14,17 @@ from cowfs.locate import current_directory
 MISSING_EXTRA = "in the cowfs clone, run `pip install '.[mcp]'` with the Python that has cowfs"
 
 
-def main(argv: list[str], directory: str) -> int:
-    parser = Parser(
-        prog="cowfs mcp",
-        description="Serve log, show, diff, blame, bisect, checkpoint, undo, restore, redo and status to a "
-        "model, over MCP on standard input and output. `cowfs install HARNESS` makes the harness "
-        "start it.",
-    )
-    parser.add_argument("--session", help="whose work `undo` takes back (default: the calling agent's)")
-    parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
-    # For a plugin: answers one call, with its arguments on standard input.
-    parser.add_argument("--call", help=argparse.SUPPRESS)
-    options = parser.parse_args(argv)
+def main(directory: str, session: str | None, tool: str | None) -> int:
+    """Serves until standard input ends. With `tool`, answers one call of it instead, without MCP."""
     workspace = directory
     if directory == current_directory():
         workspace = os.environ.get("CLAUDE_PROJECT_DIR") or directory
     # A working directory inside the mount would keep it busy, or stand underneath a later one.
     os.chdir("/")
-    if options.call:
-        print(json.dumps(_answer(directory, options.call, json.load(sys.stdin), options.session)))
+    if tool:
+        print(json.dumps(_answer(directory, tool, json.load(sys.stdin), session)))
     else:
-        _serve(workspace, options.session)
+        _serve(workspace, session)
     return 0
 
 

@@ -10,14 +10,6 @@ import sys
 from cowfs.cli.invocation import Invocation
 from cowfs.errors import CowfsError
 
-# Subcommands that parse their own arguments: the module and its function.
-_DELEGATED = {
-    "hook": ("cowfs.agents.hook", "main"),
-    "mcp": ("cowfs.agents.mcp_server", "main"),
-    "install": ("cowfs.agents.install.command", "main"),
-    "uninstall": ("cowfs.agents.install.command", "uninstall_main"),
-    "ui": ("cowfs.web.command", "main"),
-}
 _INTERRUPTED = 130
 _READER_GONE = 141
 
@@ -62,8 +54,15 @@ def _dispatch(call: Invocation) -> int:
 
         return completion.answer(instruction)
     call.take_command()
-    if call.command in _DELEGATED:
-        return delegate(call)
+    if call.command == "hook":
+        # Unknown options are ignored, so that no mistake in a harness's settings can stop its agent.
+        call.take_common_options()
+        if os.isatty(0):
+            call.words = ["--help"]
+        if "--help" not in call.words and "-h" not in call.words:
+            from cowfs.agents import hook
+
+            return hook.main(call.directory)
     if call.command in ("begin", "step", "end"):
         from cowfs.cli import quick_turns
 
@@ -72,13 +71,3 @@ def _dispatch(call: Invocation) -> int:
     from cowfs.cli import parser
 
     return parser.dispatch(call)
-
-
-def delegate(call: Invocation) -> int:
-    call.take_common_options()
-    arguments = ["--json"] * call.json + call.words
-    if call.store:
-        os.environ["COWFS_STORE"] = call.store
-    module, function = _DELEGATED[call.command]
-    status: int = getattr(__import__(module, fromlist=[function]), function)(arguments, call.directory)
-    return status

@@ -48,11 +48,11 @@ GROUPS = {
         "commit": "past.commit",
     },
     "Connect": {
-        "install": "delegated.install",
-        "uninstall": "delegated.uninstall",
-        "hook": "delegated.hook",
-        "mcp": "delegated.mcp",
-        "ui": "delegated.ui",
+        "install": "connect.install",
+        "uninstall": "connect.uninstall",
+        "hook": "connect.hook",
+        "mcp": "connect.mcp",
+        "ui": "connect.ui",
         "entrypoint": "entrypoint.entrypoint",
     },
     "Maintain": {

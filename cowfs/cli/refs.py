@@ -1,4 +1,4 @@
-"""The operands `[REF] [PATH...]`."""
+"""Reads the operands `[REF] [PATH...]` and `DIR`, and explains the usual mistakes in them."""
 
 import os
 import re
@@ -71,3 +71,11 @@ def _path_given_as_ref(call: Invocation, operands: list[str]) -> CowfsError | No
     else:
         return None
     return CowfsError("unknown_ref", f"{operands[0]} is a path, and a REF has to come before it", hint)
+
+
+def named_workspace(call: Invocation, operand: str) -> str:
+    """The real path of a DIR that may be gone."""
+    if not operand:
+        raise CowfsError("usage", "the directory is an empty string", "`.` names the current one")
+    path = os.path.expanduser(operand)
+    return os.path.realpath(path if os.path.isabs(path) else os.path.join(call.directory, path))

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from cowfs.text import sections
 from cowfs.web.highlight import Token, clip, emphasize, highlight
 
 
@@ -22,10 +21,10 @@ class Hunk(TypedDict):
 
 def with_hunks(result: Mapping[str, Any]) -> dict[str, Any]:
     """A `Diff` or `Report` with its hunks ready to draw. The page always asks the service for `hunks`."""
-    from_patch = sections.by_path(result.get("patch", ""))
-    files = [{**from_patch.get(file["path"], {}), **file} for file in result.get("files", [])]
-    for file in files:
-        file["hunks"] = [_hunk(file["path"], hunk) for hunk in file.get("hunks", [])]
+    files = [
+        {**file, "hunks": [_hunk(file["path"], hunk) for hunk in file.get("hunks", [])]}
+        for file in result.get("files", [])
+    ]
     return {**{name: value for name, value in result.items() if name != "patch"}, "files": files}
 
 

@@ -5,8 +5,8 @@ import tomllib
 import pytest
 from workspaces import COWFS
 
-from cowfs.agents.install import command
 from cowfs.agents.install.jsonc import Document
+from cowfs.cli import main
 
 GEMINI = """// my settings
 {
@@ -42,8 +42,7 @@ def home(root, monkeypatch):
 @pytest.fixture
 def cowfs(home, capsys):
     def run(action, *arguments, status=0):
-        main = command.main if action == "install" else command.uninstall_main
-        assert main(list(arguments), str(home.parent / "project")) == status
+        assert main([action, *arguments, "-C", str(home.parent / "project")]) == status
         return capsys.readouterr().out
 
     return run

@@ -11,7 +11,7 @@ from cli.terminals import Terminal
 from workspaces import COWFS, manifest
 
 from cowfs.cli import main
-from cowfs.cli.commands import diff
+from cowfs.cli.output import patches
 
 
 def on_a_terminal(ws, *words, **variables):
@@ -60,7 +60,7 @@ def test_a_piped_diff_is_whole_and_exact(ws, monkeypatch, capsysbinary):
     ws.sh("mkdir node_modules; seq 9 | tee a b node_modules/c; printf 'caf\\xe9\\r\\n' >latin")
     copy = shutil.copytree(ws.path, ws.out / "copy")
     ws.mount().turn("sed -i 1d a node_modules/c; mv b $'\\xff'; printf '\\xe9\\e' >>latin; printf '\\0' >bin")
-    monkeypatch.setattr(diff, "_FILES_PER_PAGE", 2)
+    monkeypatch.setattr(patches, "FILES_PER_PAGE", 2)
     assert main(["-C", str(ws.path), "diff"]) == 0
     patch = capsysbinary.readouterr().out
     subprocess.run(["git", "apply"], input=patch, cwd=copy, check=True)

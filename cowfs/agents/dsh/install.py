@@ -4,18 +4,15 @@ A profile gets what `dsh plugin add ./cowfs` would give it, without pnpm. The bu
 because DSH refuses to boot once a bundle is missing, as it would be after cowfs is removed or moved.
 """
 
-import argparse
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from cowfs.agents.options import Parser
 from cowfs.agents.tools import catalogue
 from cowfs.agents.wording import printable
 from cowfs.errors import CowfsError
@@ -151,12 +148,6 @@ def _remove(profile: Profile, dry_run: bool) -> Outcome:
     return "removed"
 
 
-def _profile_name(word: str) -> str:
-    if word in ("", ".", "..", "node_modules") or "/" in word or "\\" in word:
-        raise argparse.ArgumentTypeError(f"{word!r} is not a profile's name, such as web")
-    return word
-
-
 def _profiles(named: list[str], adding: bool) -> list[Profile]:
     home = os.environ.get("DSH_HOME", "")
     parent = Path(home if home.strip() else "~/.dsh").expanduser().absolute() / "profiles"
@@ -172,42 +163,28 @@ def _profiles(named: list[str], adding: bool) -> list[Profile]:
     return [Profile(parent / name) for name in sorted(set(named) or usable)]
 
 
-def _run(action: str, change: Callable[[Profile, bool], Outcome], argv: list[str]) -> int:
-    doing = "Add the cowfs plugin to" if change is _add else "Take the cowfs plugin out of"
-    parser = Parser(prog=f"cowfs {action} dsh", description=f"{doing} DeepSeek Harness.")
-    parser.add_argument(
-        "--profile", action="append", default=[], type=_profile_name, help="only this one; by default all"
-    )
-    parser.add_argument("--dry-run", action="store_true", help="say what would change, and change nothing")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    options = parser.parse_args(argv)
+def run(action: str, profile_names: list[str], *, dry_run: bool, as_json: bool) -> int:
+    """`action` is "install" or "uninstall". With no names, it applies to every profile."""
+    change = _add if action == "install" else _remove
     try:
-        profiles = _profiles(options.profile, adding=change is _add)
+        profiles = _profiles(profile_names, adding=change is _add)
         for profile in profiles:
             profile.check()
         results = [
-            Result(profile=each.directory.name, path=str(each.copy), outcome=change(each, options.dry_run))
+            Result(profile=each.directory.name, path=str(each.copy), outcome=change(each, dry_run))
             for each in profiles
         ]
     except OSError as error:
         message = f"cannot {action} the plugin: {error.filename}: {error.strerror}"
         raise CowfsError("unavailable", message, "mend that, then run this again") from None
-    changed = not options.dry_run and any(result["outcome"] != "unchanged" for result in results)
+    changed = not dry_run and any(result["outcome"] != "unchanged" for result in results)
     todo = ["Restart DSH if it is running."] if changed else []
     if changed and change is _add:
         todo.append("Start it with `cowfs run -- dsh web`, or press Mount in its window.")
-    if options.json:
-        print(json.dumps({"harness": "dsh", "dry_run": options.dry_run, "profiles": results, "todo": todo}))
+    if as_json:
+        print(json.dumps({"harness": "dsh", "dry_run": dry_run, "profiles": results, "todo": todo}))
         return 0
-    words = _PLANNED if options.dry_run else {}
+    words = _PLANNED if dry_run else {}
     lines = [f"{words.get(result['outcome'], result['outcome'])} {result['path']}" for result in results]
     print("\n".join(map(printable, [*lines, *todo])))
     return 0
-
-
-def install(argv: list[str]) -> int:
-    return _run("install", _add, argv)
-
-
-def uninstall(argv: list[str]) -> int:
-    return _run("uninstall", _remove, argv)

@@ -15,8 +15,8 @@ from typing import Literal, NotRequired, TypedDict
 from cowfs.agents.install.edits import MARK, Edit
 from cowfs.agents.install.harnesses import HARNESSES
 from cowfs.agents.mcp_server import MISSING_EXTRA
-from cowfs.agents.options import Parser
 from cowfs.agents.wording import printable
+from cowfs.errors import CowfsError
 
 _ALIASES = {"claude-code": "claude", "codex-cli": "codex", "gemini-cli": "gemini", "deepseek": "dsh"}
 _BOM = "\ufeff"
@@ -31,54 +31,30 @@ class FileResult(TypedDict):
     reason: NotRequired[str]
 
 
-def main(argv: list[str], directory: str) -> int:
-    return _run("install", argv, directory)
+def harness_named(word: str) -> str:
+    """Returns the name under which cowfs knows the harness that a user typed."""
+    name, known = _ALIASES.get(word.lower(), word.lower()), [*HARNESSES, "dsh"]
+    if name not in known:
+        raise CowfsError(
+            "usage", f"the harness {word!r} is not one of {', '.join(known)}", "name one of those"
+        )
+    return name
 
 
-def uninstall_main(argv: list[str], directory: str) -> int:
-    return _run("uninstall", argv, directory)
-
-
-def _harness(word: str) -> str:
-    return _ALIASES.get(word.lower(), word.lower())
-
-
-def _parser(action: str) -> Parser:
-    doing = "Add cowfs's hooks, tools and command to" if action == "install" else "Take cowfs out of"
-    parser = Parser(
-        prog=f"cowfs {action}",
-        description=f"{doing} an agent harness. Everything else in its settings is kept.",
-        epilog=f"DeepSeek Harness has options of its own: `cowfs {action} dsh --help`.",
-    )
-    parser.add_argument("harness", type=_harness, choices=[*HARNESSES, "dsh"])
-    scope = parser.add_mutually_exclusive_group()
-    scope.add_argument("--user", action="store_true", help="in your own settings (the default)")
-    scope.add_argument("--project", action="store_true", help="in the settings of this directory's project")
-    parser.add_argument("--dry-run", action="store_true", help="show the changes without making them")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    return parser
-
-
-def _run(action: str, argv: list[str], directory: str) -> int:
-    name = next((word for word in argv if _harness(word) in (*HARNESSES, "dsh")), "")
-    if _harness(name) == "dsh":
-        from cowfs.agents.dsh import install as dsh
-
-        rest = argv[: argv.index(name)] + argv[argv.index(name) + 1 :]
-        return dsh.install(rest) if action == "install" else dsh.uninstall(rest)
-    options = _parser(action).parse_args(argv)
-    project = Path(directory).absolute() if options.project else None
+def run(action: str, harness: str, project_directory: str | None, *, dry_run: bool, as_json: bool) -> int:
+    """`action` is "install" or "uninstall". With no project directory, the user's own settings are edited."""
+    project = Path(project_directory) if project_directory else None
     # A project's settings are shared with other machines, so they cannot hold this one's paths.
-    setup = HARNESSES[options.harness](["cowfs"] if project else _own_command(), project)
-    files = [_apply(path, edit, action == "install", options.dry_run) for path, edit in setup.files.items()]
+    setup = HARNESSES[harness](["cowfs"] if project else _own_command(), project)
+    files = [_apply(path, edit, action == "install", dry_run) for path, edit in setup.files.items()]
     todo = setup.todo + _lacking(bool(project)) if action == "install" else []
-    if options.json:
+    if as_json:
         scope = "project" if project else "user"
-        summary = {"harness": options.harness, "scope": scope, "dry_run": options.dry_run}
+        summary = {"harness": harness, "scope": scope, "dry_run": dry_run}
         print(json.dumps({**summary, "files": files, "todo": todo}))
     else:
-        lines = [line for file in files for line in _describe(file, action, options.dry_run)]
-        lines += ["", "Still to do:", *(f"- {item}" for item in todo)] if todo and not options.dry_run else []
+        lines = [line for file in files for line in _describe(file, action, dry_run)]
+        lines += ["", "Still to do:", *(f"- {item}" for item in todo)] if todo and not dry_run else []
         print("\n".join(printable(line.expandtabs(4)) for line in lines))
     left = sum(file["outcome"] == "left" for file in files)
     return 0 if not left else 1 if left == len(files) else 4

@@ -1,9 +1,9 @@
 """`blame`: the step that wrote each line."""
 
-from cowfs.cli.commands.diff import pager
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import SECRETS, Option
+from cowfs.cli.output.patches import pager
 from cowfs.cli.output.phrases import moment, shortened
 from cowfs.cli.output.progress import progress_bar
 from cowfs.cli.output.terminal import visible

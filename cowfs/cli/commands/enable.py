@@ -6,11 +6,13 @@ from importlib import resources
 
 from cowfs import settings, toolchains
 from cowfs.cli import sudo, systemd
-from cowfs.cli.commands.mount import announce, given_settings
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import SETTINGS, Option
+from cowfs.cli.output.mount_warnings import announce
 from cowfs.cli.output.phrases import shell_word
+from cowfs.cli.refs import named_workspace
+from cowfs.cli.setting_flags import given_settings
 from cowfs.client import Client
 from cowfs.daemon import enabled, launch
 from cowfs.daemon.system import broker_client, locations
@@ -275,14 +277,6 @@ def _take_back_from_root(call: Invocation, system: locations.SystemWorkspace, fo
                 client.status()  # Opening it lets later commands find it.
         except CowfsError:
             call.warn(f"the history of a directory that is no longer at {system.workspace} is in {store}")
-
-
-def named_workspace(call: Invocation, operand: str) -> str:
-    """The real path of a DIR that may be gone."""
-    if not operand:
-        raise CowfsError("usage", "the directory is an empty string", "`.` names the current one")
-    path = os.path.expanduser(operand)
-    return os.path.realpath(path if os.path.isabs(path) else os.path.join(call.directory, path))
 
 
 @command(

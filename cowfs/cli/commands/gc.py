@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from cowfs.cli import all_workspaces
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import ALL, Option
@@ -42,9 +43,7 @@ def check(call: Invocation, everything: bool) -> int:
 def gc(call: Invocation, every_one: bool) -> int:
     """The limits are the settings max_store_size, keep_originals, keep_turns and keep_age."""
     if every_one:
-        from cowfs.cli.commands import workspaces
-
-        return workspaces.for_each(
+        return all_workspaces.for_each(
             call,
             ("mounted", "unmounted"),
             lambda each: Client(each["path"], store=each["store"]).gc(),

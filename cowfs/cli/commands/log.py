@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import base64
-import codecs
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import ALL, NO_IGNORED, OF_SESSION, SECRETS, Option, one_or_more, zero_or_more
-from cowfs.cli.output import lists
+from cowfs.cli.output import lists, patches
 from cowfs.cli.output.phrases import counted, moment, shell_word, shortened, titled
 from cowfs.cli.output.progress import progress_bar
-from cowfs.cli.output.terminal import Stream, visible
+from cowfs.cli.output.terminal import Stream
 from cowfs.cli.refs import ref_and_paths, with_any_ref
 from cowfs.errors import CowfsError
 from cowfs.protocol import api
@@ -84,11 +82,9 @@ def log(call: Invocation, operands: list[str], search: str | None, patch: bool, 
 def _print_with_diffs(
     call: Invocation, rows: list[_Row], found: api.Log, paths: list[str], given: dict[str, Any]
 ) -> None:
-    from cowfs.cli.commands import diff
-
     options = {"no_ignored": given["no_ignored"], "secrets": given["secrets"]}
     turns = {str(turn["id"]): turn for turn in found["turns"]}
-    with diff.pager(call.out) as out:
+    with patches.pager(call.out) as out:
         for row in rows:
             _print_rows(out, [row])
             ref = row.ref[0].strip()
@@ -99,9 +95,9 @@ def _print_with_diffs(
                 [alone] = call.client().log(paths, n=1, before=turn["id"] + 1, steps=True, **options)["turns"]
                 for step in reversed(alone["steps"]):
                     _print_rows(out, [_step_row(step)] * (len(alone["steps"]) > 1))
-                    diff.print_diff(call, out, params | {"ref": step["id"]})
+                    patches.print_diff(call, out, params | {"ref": step["id"]})
             elif ref.startswith("r") or (turn and ("." in ref or not turn.get("steps"))):
-                diff.print_diff(call, out, params | {"ref": ref})
+                patches.print_diff(call, out, params | {"ref": ref})
 
 
 def _timeline(found: api.Log, before: int | None) -> Iterator[_Row]:
@@ -221,21 +217,8 @@ def cat(call: Invocation, operands: list[str], after: bool) -> int:
     """It works for a file that REF deleted: `cowfs cat last notes.txt > notes.txt`."""
     ref, path = operands
     params = {"ref": ref, "path": call.path(path), "after": after}
-    print_contents(call, call.client().stream("cat", params))
+    patches.print_contents(call, call.client().stream("cat", params))
     return 0
-
-
-def print_contents(call: Invocation, pages: Iterable[bytes]) -> None:
-    """Exact bytes into a pipe or file; on a terminal, text with its control characters spelled out."""
-    if call.json:
-        data = b"".join(pages)
-        call.print_json(api.Bytes(data=base64.b64encode(data).decode(), size=len(data), eof=True))
-        return
-    if call.out.is_terminal:
-        texts = codecs.iterdecode(pages, "utf-8", "surrogateescape")
-        pages = (visible(text.replace("\r\n", "\n"), keep="\n\t").encode() for text in texts)
-    for page in pages:
-        call.out.write(page)
 
 
 @command(

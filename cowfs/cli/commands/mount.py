@@ -1,27 +1,18 @@
 """`mount` and `unmount`."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
 
 from cowfs import settings
-from cowfs.cli import protect, roots
+from cowfs.cli import all_workspaces
 from cowfs.cli.decorator import command
-from cowfs.cli.invocation import Invocation, absolute
+from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import SETTINGS, Option
 from cowfs.cli.output import mount_warnings
+from cowfs.cli.setting_flags import given_settings
 from cowfs.daemon import enabled
 from cowfs.errors import CowfsError
 from cowfs.locate import find_mount
 from cowfs.protocol import api
-
-
-def given_settings(call: Invocation, options: Mapping[str, Any]) -> dict[str, object]:
-    """Only the flags that were given, so that variables and the config file decide the rest."""
-    flags = {**options, "store": call.store, "socket": options["socket"] and absolute(options["socket"])}
-    if options.get("protect"):
-        flags["protect"] = protect.from_directory(options["protect"], call.directory)
-    return {name: value for name, value in flags.items() if value is not None}
 
 
 @command(
@@ -50,7 +41,9 @@ def mount(
 
     def tell(status: api.Status) -> None:
         status = mount_warnings.without(status, [os.getppid()] * from_shell)
-        announce(call, status, f"Mounted {status['workspace']}. Changes made in it are recorded.")
+        mount_warnings.announce(
+            call, status, f"Mounted {status['workspace']}. Changes made in it are recorded."
+        )
 
     if foreground:
         from cowfs.daemon.main import serve
@@ -59,35 +52,6 @@ def mount(
         return serve(workspace, settings.load(workspace, flags), tell, flags=flags)
     tell(launch.mount(directory, flags))
     return 0
-
-
-def announce(call: Invocation, status: api.Status, headline: str, **more: object) -> None:
-    """Tells of a new mount, and of all that it does not protect or gets in the way of."""
-    status = mount_warnings.without(status, [os.getpid()])
-    for look in (
-        mount_warnings.partial_repository,
-        mount_warnings.nested_histories,
-        mount_warnings.failing_tools,
-    ):
-        status["warnings"] = [*status["warnings"], *look(status["workspace"])]
-    status["warnings"] += [*roots.unrecorded_git_directory(status), *roots.seen_only_by_run(status)]
-    status["warnings"] += mount_warnings.blocked_containers(status)
-    if call.json:
-        call.print_json({**status, **more})
-    else:
-        call.out.line(headline)
-        mount_warnings.print_warnings(call, call.out, status)
-        if not status["bypassers"] and _stands_in_a_detached_mount():
-            call.hint('your shell still stands in the mount that died: `cd "$PWD"` enters the new one')
-    call.out.flush()
-
-
-def _stands_in_a_detached_mount() -> bool:
-    try:
-        os.statvfs(".")
-    except OSError:
-        return True
-    return False
 
 
 @command(
@@ -102,11 +66,9 @@ def unmount(call: Invocation, operands: list[str], force: bool, every_one: bool)
     from cowfs.daemon import launch
 
     if every_one:
-        from cowfs.cli.commands import workspaces
-
         if operands:
             raise CowfsError("usage", "give either DIR or --all", "`cowfs unmount --help` explains")
-        return workspaces.for_each(
+        return all_workspaces.for_each(
             call,
             ("mounted", "dead"),
             lambda each: {"unmounted": bool(launch.unmount(each["path"], force=force))},

@@ -4,19 +4,18 @@ import os
 import sys
 from collections.abc import Sequence
 
-from cowfs.cli.commands import diff
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation, absolute
 from cowfs.cli.options import AFTER, Option
-from cowfs.cli.output import lists
+from cowfs.cli.output import lists, patches
 from cowfs.cli.output.phrases import counted, shell_word, shortened, titled
 from cowfs.cli.output.progress import progress_bar
 from cowfs.cli.output.terminal import Stream
 from cowfs.cli.refs import ref_and_paths
+from cowfs.cli.restores import EXIT_CODES
 from cowfs.errors import CowfsError
 from cowfs.protocol import api, past_results
 
-_EXIT_CODES = {"conflict": 3, "partial": 4}
 _ALL = Option("--all", "", "list every path that is not as it was", name="everything")
 _WHY_NOT_COMMITTED = {
     "head": (
@@ -81,7 +80,7 @@ def checkout(
             f"Wrote {_state(done['state'])} to {done['directory']}{part}: {counted(done['files'], 'file')}."
         )
         _print_gaps(call.out, done["gaps"], everything)
-    return _EXIT_CODES.get(done["outcome"], 0)
+    return EXIT_CODES.get(done["outcome"], 0)
 
 
 @command("exec", "REF CMD...", "run a command in the workspace as it was just before REF", AFTER, _ALL)
@@ -137,7 +136,7 @@ def bisect(call: Invocation, operands: list[str], good: str | None, bad: str | N
         call.print_json(found)
     else:
         _print_culprit(call, found)
-    return _EXIT_CODES.get(found["outcome"], 0)
+    return EXIT_CODES.get(found["outcome"], 0)
 
 
 def _print_culprit(call: Invocation, found: past_results.Bisected) -> None:
@@ -151,7 +150,7 @@ def _print_culprit(call: Invocation, found: past_results.Bisected) -> None:
             (f"The command first fails after {titled(found['ref'], found['label'])}", "bold"),
             f"{session} ({runs}).",
         )
-        diff.print_stat(out, found["files"], found["folded"], found["total"])
+        patches.print_stat(out, found["files"], found["folded"], found["total"])
         if found["alongside"]:
             out.line(f"These were under way then too, and may be the cause: {', '.join(found['alongside'])}")
     _print_gaps(out, found["gaps"], everything=False)
@@ -188,7 +187,7 @@ def commit(call: Invocation, operands: list[str], message: list[str] | None, **s
         call.print_json(done)
     else:
         _print_commit(call, done)
-    return _EXIT_CODES.get(done["outcome"], 0)
+    return EXIT_CODES.get(done["outcome"], 0)
 
 
 def _print_commit(call: Invocation, done: past_results.Committed) -> None:

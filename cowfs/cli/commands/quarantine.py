@@ -1,10 +1,10 @@
 """`quarantine list`, `cat`, `restore` and `purge`."""
 
-from cowfs.cli.commands import log, undo
+from cowfs.cli import restores
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import ALL, OF_SESSION, RESTORING, Option
-from cowfs.cli.output import confirm, lists
+from cowfs.cli.output import confirm, lists, patches
 from cowfs.cli.output.phrases import counted, moment, shell_word, shortened, size
 from cowfs.protocol import api
 
@@ -44,14 +44,14 @@ def list_entries(call: Invocation, session: str | None, everything: bool) -> int
 
 @command("quarantine cat", "ID", "print a file from the quarantine")
 def cat(call: Invocation, operands: list[str]) -> int:
-    log.print_contents(call, call.client().stream("quarantine.cat", {"id": operands[0]}))
+    patches.print_contents(call, call.client().stream("quarantine.cat", {"id": operands[0]}))
     return 0
 
 
 @command("quarantine restore", "ID", "bring a file back from the quarantine", *RESTORING)
 def restore(call: Invocation, operands: list[str], **switches: bool) -> int:
     (entry,) = operands
-    return undo.apply(call, switches, "quarantine.restore", {"id": entry}, f"{entry} from quarantine")
+    return restores.apply(call, switches, "quarantine.restore", {"id": entry}, f"{entry} from quarantine")
 
 
 @command(

@@ -1,9 +1,9 @@
 """`restart`."""
 
-from cowfs.cli.commands.mount import given_settings
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import SETTINGS
+from cowfs.cli.setting_flags import given_settings
 
 
 @command("restart", "[DIR]", "replace the daemon without unmounting", *SETTINGS)

@@ -6,13 +6,13 @@ import time
 from contextlib import closing, suppress
 
 from cowfs import settings, toolchains
-from cowfs.cli import roots
-from cowfs.cli.commands.mount import given_settings
+from cowfs.cli import restores, roots
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import LABEL, SESSION, SETTINGS, Option
 from cowfs.cli.output import lists, mount_warnings
 from cowfs.cli.output.phrases import counted, shell_word, titled
+from cowfs.cli.setting_flags import given_settings
 from cowfs.cli.subreaper import Subreaper
 from cowfs.client import Client
 from cowfs.daemon import enabled
@@ -239,13 +239,11 @@ def _turns_inside(client: Client, opened: api.Run) -> list[api.Turn]:
 
 
 def _undo(call: Invocation, client: Client, opened: api.Run) -> api.Report:
-    from cowfs.cli.commands import undo
-
     refs = [*(str(turn["id"]) for turn in _turns_inside(client, opened)), opened["ref"]]
-    report = undo.request(call, client, "undo", {"refs": refs, **lists.page(call.json)})
+    report = restores.request(call, client, "undo", {"refs": refs, **lists.page(call.json)})
     if not call.json:
         retry = f"undo {refs[0]}" if len(refs) == 1 else f"undo --session {shell_word(opened['session'])}"
-        undo.print_report(call, call.err, report, retry)
+        restores.print_report(call, call.err, report, retry)
     return report
 
 

@@ -1,15 +1,14 @@
-"""`workspaces` and `forget`, and what `--all` does to each workspace."""
+"""`workspaces`, which lists the known workspaces, and `forget`, which erases the history of one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from cowfs.cli.commands.enable import named_workspace
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.output import confirm, lists
 from cowfs.cli.output.phrases import shell_word, size
+from cowfs.cli.refs import named_workspace
 from cowfs.daemon import known_workspaces
 from cowfs.daemon.system import locations
 from cowfs.errors import CowfsError
@@ -86,36 +85,3 @@ def forget(call: Invocation, operands: list[str], yes: bool) -> int:
     if any(each["enabled"] for each in chosen):
         call.hint(f"it is still enabled: `cowfs disable {shell_word(path)}` ends that", call.out)
     return 0
-
-
-def for_each(
-    call: Invocation,
-    states: Sequence[str],
-    act: Callable[[known_workspaces.Known], Mapping[str, object]],
-    describe: Callable[[Any], str],
-) -> int:
-    """Goes on past a workspace that fails, and names it."""
-    chosen = [each for each in known_workspaces.workspaces() if each["state"] in states and each["store"]]
-    results: list[dict[str, object]] = []
-    failures = []
-    for each in chosen:
-        try:
-            result = act(each)
-        except CowfsError as error:
-            failures.append(error)
-            results.append({"path": each["path"], "error": error.as_json()})
-            if not call.json:
-                call.out.flush()
-                call.err.labelled("error", "red", f"{each['path']}: {error.message}")
-                call.hint(error.hint)
-        else:
-            results.append({"path": each["path"], **result})
-            if not call.json:
-                call.out.line((each["path"], "bold"), ": ", describe(result))
-    if call.json:
-        call.print_json({"workspaces": results})
-    elif not chosen:
-        call.out.line(f"No workspace is {'known' if 'unmounted' in states else 'mounted'}.")
-    if 0 < len(failures) < len(chosen):
-        return 4
-    return min((error.exit_code for error in failures), default=0)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Container, Iterator
 
 from cowfs import toolchains
+from cowfs.cli import roots
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.output import lists
 from cowfs.cli.output.phrases import counted, shell_word, shortened
@@ -88,3 +89,32 @@ def print_warnings(call: Invocation, out: Stream, status: api.Status) -> None:
             (f"  ... and {len(bypassers) - len(shown):,} more (`cowfs status --json` lists them)", "dim")
         )
     call.hint('type `cd "$PWD"` in each such shell, and restart the other programs', out)
+
+
+def announce(call: Invocation, status: api.Status, headline: str, **more: object) -> None:
+    """Tells of a new mount, and of all that it does not protect or gets in the way of."""
+    status = without(status, [os.getpid()])
+    for look in (
+        partial_repository,
+        nested_histories,
+        failing_tools,
+    ):
+        status["warnings"] = [*status["warnings"], *look(status["workspace"])]
+    status["warnings"] += [*roots.unrecorded_git_directory(status), *roots.seen_only_by_run(status)]
+    status["warnings"] += blocked_containers(status)
+    if call.json:
+        call.print_json({**status, **more})
+    else:
+        call.out.line(headline)
+        print_warnings(call, call.out, status)
+        if not status["bypassers"] and _stands_in_a_detached_mount():
+            call.hint('your shell still stands in the mount that died: `cd "$PWD"` enters the new one')
+    call.out.flush()
+
+
+def _stands_in_a_detached_mount() -> bool:
+    try:
+        os.statvfs(".")
+    except OSError:
+        return True
+    return False

@@ -1,13 +1,23 @@
-"""Makes `--protect` mean what it looks like in the directory where it was typed."""
+"""Turns the settings on a command line into flags for a daemon, which runs in another directory."""
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
+from cowfs.cli.invocation import Invocation, absolute
 from cowfs.locate import current_directory
 
 
-def from_directory(values: Sequence[str], directory: str) -> list[str]:
+def given_settings(call: Invocation, options: Mapping[str, Any]) -> dict[str, object]:
+    """Only the flags that were given, so that variables and the config file decide the rest."""
+    flags = {**options, "store": call.store, "socket": options["socket"] and absolute(options["socket"])}
+    if options.get("protect"):
+        flags["protect"] = _protect_patterns(options["protect"], call.directory)
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _protect_patterns(values: Sequence[str], directory: str) -> list[str]:
     """The daemon reads a relative value from the top of the workspace, so paths become absolute here."""
     return [line for value in values for line in _lines(value, directory)]
 

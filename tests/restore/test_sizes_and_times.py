@@ -43,6 +43,9 @@ def test_contents_are_deduplicated_and_compressed(ws):
     before = ws.mount().tree()
     ws.turn("rm *")
     ws.unmount()
+    # A deleted file over 8 MiB is kept as it is until `gc`, or until the store reaches its quota.
+    assert 20 * MIB < stored_size(ws) < 26 * MIB
+    ws.client.gc()
     assert stored_size(ws) < 6 * MIB
     done(ws.client.undo())
     assert ws.tree() == before

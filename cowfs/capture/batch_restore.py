@@ -1,4 +1,4 @@
-"""The editor's batched form: puts deleted files back into a directory that a restore has just made.
+"""Recreates deleted files in batches, inside a directory that a restore has just made.
 
 It works on plain descriptors and makes no nodes, which is what makes the undo of a large `rm -rf` fast.
 Every batch passes the gate.
@@ -28,7 +28,9 @@ from cowfs.tree.nodes import stale
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 
 
-class _Open(NamedTuple):
+class _OpenDirectory(NamedTuple):
+    """A directory that is being filled."""
+
     oid: int
     fd: int
     made: Recreation | None = None  # sealed once the directory is full
@@ -36,7 +38,10 @@ class _Open(NamedTuple):
 
 
 class BatchRestorer:
-    """Callers hold the lock. It owns the descriptor that it is given."""
+    """Refills the directory `oid`, and takes ownership of its descriptor `fd`.
+
+    Callers hold the gate's lock.
+    """
 
     def __init__(
         self,
@@ -51,12 +56,14 @@ class BatchRestorer:
         self._gate = gate
         self._step = step
         self._mtime_of = mtime_of
-        self._open = [_Open(oid, fd)]
+        self._open = [_OpenDirectory(oid, fd)]
         self._can_move = store.held.shares_a_mount_with(fd)
         self.failures: dict[int, Failure] = {}  # by object
 
     def put_back(self, batch: Sequence[Recreation]) -> None:
-        """They come depth first, each directory before what was in it, and go on from the last call's."""
+        """Recreates one batch. Objects must come depth first, each directory before its contents, continuing
+        from the previous batch.
+        """
         for each in batch:
             each.moves_back = self._can_move and each.deletion.seq in self._store.held.files
         with self._gate.admit_batch(self._step, batch):
@@ -105,15 +112,15 @@ class BatchRestorer:
             if deletion.kind == S_IFDIR:
                 fd = os.open(name, _DIRECTORY, dir_fd=parent)
                 _give_owner_and_mode(fd, os.fstat(fd), meta)
-                self._open.append(_Open(deletion.oid, fd, wanted, self._mtime_of(deletion)))
+                self._open.append(_OpenDirectory(deletion.oid, fd, wanted, self._mtime_of(deletion)))
                 fd = -1
             else:
-                info = self._fill(deletion, fd, meta) if fd >= 0 else _settle(parent, name, meta)
+                info = self._fill(deletion, fd, meta) if fd >= 0 else _correct_metadata(parent, name, meta)
                 self._gate.seal_made(wanted, info, meta.target)
             wanted.is_made = True
         except (OSError, Unavailable, CowfsError):
             if wanted.moves_back:
-                # It is the only copy, so it stays, and on record.
+                # The file was moved out of the store and is the only copy, so it is kept and stays recorded.
                 wanted.is_made = True
                 self._gate.seal_made(wanted, os.stat(name, dir_fd=parent))
             else:
@@ -151,7 +158,10 @@ class BatchRestorer:
 
 
 def _give_owner_and_mode(fd: int, info: os.stat_result, meta: Meta) -> bool:
-    """Returns whether it had to: a umask, or a setgid directory, may have had a say."""
+    """Corrects the owner and mode, which a umask or a setgid directory may have changed.
+
+    Returns whether that was needed.
+    """
     if (info.st_mode, info.st_uid, info.st_gid) == (meta.mode, meta.uid, meta.gid):
         return False
     if user := served_user.user():
@@ -161,8 +171,11 @@ def _give_owner_and_mode(fd: int, info: os.stat_result, meta: Meta) -> bool:
     return True
 
 
-def _settle(parent: int, name: bytes, meta: Meta) -> os.stat_result:
-    """For a new symlink, or a file out of the store, which is normally the very inode that was deleted."""
+def _correct_metadata(parent: int, name: bytes, meta: Meta) -> os.stat_result:
+    """Corrects the metadata of a new symlink, or of a file that was moved out of the store.
+
+    The latter is normally the deleted inode itself, and needs nothing.
+    """
     info = os.stat(name, dir_fd=parent, follow_symlinks=False)
     if (info.st_mode, info.st_uid, info.st_gid, info.st_mtime_ns) == (
         meta.mode,
@@ -178,7 +191,7 @@ def _settle(parent: int, name: bytes, meta: Meta) -> os.stat_result:
         finally:
             os.close(fd)
     else:
-        # By descriptor, so that a file which has taken the symlink's place does not get its owner.
+        # Work by descriptor, so that a file which has replaced the symlink meanwhile is not given its owner.
         fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
         try:
             if not S_ISLNK(os.fstat(fd).st_mode):

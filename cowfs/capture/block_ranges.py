@@ -19,7 +19,7 @@ def overlap(spans: Spans, first: int, end: int) -> Spans:
 
 
 def gap_at(spans: Spans, block: int) -> tuple[int, int]:
-    """The stretch between two spans that has `block`. It is empty if a span has it."""
+    """The range between two spans that contains `block`. It is empty if a span contains the block."""
     index = bisect_right(spans, block, key=_end)
     start, stop = spans[index - 1][1] if index else 0, spans[index][0] if index < len(spans) else _NO_END
     return (start, stop) if start <= block < stop else (0, 0)

@@ -1,3 +1,5 @@
+"""Lets an operation that holds the gate's lock have slow work done outside the lock, and then start again."""
+
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -13,7 +15,10 @@ class Deferred(Exception):
 
 
 def run_with_lock(lock: threading.Lock, operation: Callable[[], Result]) -> Result:
-    """For threads that may block."""
+    """Runs `operation` under the lock, doing any deferred work in between.
+
+    Call it only in a thread that may block.
+    """
     while True:
         try:
             with lock:

@@ -1,4 +1,8 @@
-"""A streak is one step's unbroken run of changes to one object. Sealing it notes what the step left."""
+"""Tracks edit runs. An edit run is one step's uninterrupted series of changes to one object.
+
+Within a run, each block of the original is saved at most once. Sealing a run ends it, and records the state
+in which it left the object.
+"""
 
 import contextlib
 import os
@@ -17,20 +21,23 @@ from cowfs.store.store import Store
 from cowfs.text.collapsed import collapsed_root
 from cowfs.tree.nodes import READ, Node, Tree, stamp_of
 
-# What a step left is normally the next pre-image, or the file itself. A copy only matters after an edit
-# underneath the mount, for `diff` and `--merge`, so a boundary spends little on it.
+# Limits on copying a file's contents when its run is sealed. Those contents are normally available anyway, as
+# the next pre-image or in the file itself. The copy is needed only by `diff` and `--merge` after an edit
+# underneath the mount, so little time is spent on it.
 _COPIED_FILES = 128
 _COPIED_SIZE = 256 << 10
 _COPIED_INDEX_SIZE = 4 << 20
 
 
 class EditRun(msgspec.Struct, eq=False, gc=False):
+    """What the gate remembers about an object while one step is changing it."""
+
     step: StepId
-    change: Change  # the newest
+    change: Change  # the run's newest change
     node: Node
-    info: Stat | None  # just after the newest operation, unless a lease is out
-    is_new: bool  # the streak made the object
-    size: int = 0  # when it began: bytes from here on need no saving
+    info: Stat | None  # as of the newest operation, not counting those under the current lease
+    is_new: bool  # the run created the object
+    size: int = 0  # the size when the run began; bytes beyond it need no saving
     unsaved: Spans = []
     wrote: bool = False
     target: bytes = b""
@@ -39,6 +46,8 @@ class EditRun(msgspec.Struct, eq=False, gc=False):
 
 
 class EditRuns:
+    """The open edit runs, by object id, and their leases. Callers hold the gate's lock."""
+
     def __init__(self, store: Store, tree: Tree, policy: Policy) -> None:
         self._store = store
         self._tree = tree
@@ -49,9 +58,11 @@ class EditRuns:
         tree.on_restamp = self._restamp
 
     def lease(self, edit_run: EditRun, node: Node, thread: int, offset: int) -> None:
-        """For the saved stretch around `offset`, and all that the file has grown by."""
+        """Grants a lease to write the already saved range around `offset`, and anything past the original
+        size.
+        """
         if edit_run.lease is not None:
-            self._recall(edit_run, edit_run.lease)
+            self._revoke(edit_run, edit_run.lease)
         if edit_run.info is not None:
             first, end = (
                 block_ranges.gap_at(edit_run.unsaved, offset // BLOCK) if edit_run.unsaved else (0, 0)
@@ -61,7 +72,7 @@ class EditRuns:
                 node, thread, edit_run.info, (first * BLOCK, end * BLOCK), free_from
             )
 
-    def _recall(self, edit_run: EditRun, lease: Lease) -> None:
+    def _revoke(self, edit_run: EditRun, lease: Lease) -> None:
         self.leases.pop(edit_run.node.id, None)
         edit_run.lease = None
         if use := lease.use():
@@ -71,7 +82,7 @@ class EditRuns:
     def continues(self, edit_run: EditRun, step: StepId, info: os.stat_result) -> bool:
         """Whether nobody but `step` has changed the object, which is now as `info` says. Ends its lease."""
         if edit_run.lease is not None:
-            self._recall(edit_run, edit_run.lease)
+            self._revoke(edit_run, edit_run.lease)
         known = edit_run.info
         if edit_run.step is not step or known is None or known.st_ino != info.st_ino:
             return False
@@ -98,13 +109,13 @@ class EditRuns:
 
     def _seal(self, edit_run: EditRun, with_copy: bool) -> None:
         if edit_run.lease is not None:
-            self._recall(edit_run, edit_run.lease)
+            self._revoke(edit_run, edit_run.lease)
         change, info, node = edit_run.change, edit_run.info, edit_run.node
         if info is None:
             return
         if with_copy or edit_run.xattrs:
             with contextlib.suppress(OSError):
-                if node.kind == S_IFDIR or stamp_of(self._tree.stat(node)) == _stamp(info):
+                if node.kind == S_IFDIR or stamp_of(self._tree.stat(node)) == stamp_of(info):
                     edit_run.xattrs = self._tree.xattrs(node)
                     if with_copy and self._is_worth_copying(node, info, edit_run):
                         self._copy(change, node, info)
@@ -114,7 +125,7 @@ class EditRuns:
     def _is_worth_copying(self, node: Node, info: Stat, edit_run: EditRun) -> bool:
         if node.kind != S_IFREG or not edit_run.wrote or self._store.full or self._store.reserve_spent:
             return False
-        # Opening an unreadable file would lend it permissions, and so change the ctime just noted.
+        # Opening an unreadable file needs a temporary chmod, which would change the ctime just recorded.
         if not info.st_mode & 0o400 or info.st_size > (self._policy.max_file_size or info.st_size):
             return False
         path = self._tree.path(node)
@@ -128,24 +139,22 @@ class EditRuns:
         writes: Writes = {}
         fd = self._tree.fd(node, READ)
         extent = self._store.chunks.save(fd, 0, block_count(info.st_size), writes)
-        if stamp_of(os.fstat(fd)) == _stamp(info):
+        if stamp_of(os.fstat(fd)) == stamp_of(info):
             self._store.tables.commit(writes)
             change.after_blocks = extent
 
     def _restamp(self, node: Node, before: os.stat_result, after: os.stat_result) -> None:
-        """Lending permissions moves a ctime, which must not be taken for an edit underneath."""
+        """Updates the recorded ctime after a temporary chmod, which would otherwise look like an edit
+        underneath the mount.
+        """
         oid = self._identities.if_met(node)
         if edit_run := self.open.get(oid):
             if edit_run.lease is not None:
-                self._recall(edit_run, edit_run.lease)
-            if edit_run.info and _stamp(edit_run.info) == stamp_of(before):
+                self._revoke(edit_run, edit_run.lease)
+            if edit_run.info and stamp_of(edit_run.info) == stamp_of(before):
                 edit_run.info = after
         elif oid and (record := self._store.object(oid)):
             change = self._store.change(record.last)
             if change and change.after and change.after.ctime == before.st_ctime_ns:
                 change.after.ctime = after.st_ctime_ns
                 self._store.put_change(change)
-
-
-def _stamp(info: Stat) -> int:
-    return info.st_ctime_ns + info.st_size

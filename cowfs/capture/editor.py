@@ -1,4 +1,7 @@
-"""Every change to the real directory, for a system call or a restore. Each passes the gate."""
+"""Makes every change to the real directory, for a system call or for a restore.
+
+Each one passes the gate first.
+"""
 
 import errno
 import os
@@ -44,7 +47,10 @@ def create_entry(directory: int, name: bytes, kind: int, bits: int, rdev: int, t
 
 
 class Editor:
-    """Callers hold the lock. A method that raises `Deferred` has done nothing."""
+    """The filesystem operations that change something.
+
+    Callers hold the gate's lock. A method that raises `Deferred` has done nothing.
+    """
 
     def __init__(self, store: Store, tree: Tree, gate: Gate) -> None:
         self._store = store
@@ -56,7 +62,11 @@ class Editor:
         self._limits = RestoreLimits(user) if (user := served_user.user()) else None
 
     def _require_free(self, parent: Node, name: bytes) -> None:
-        """Asked first: after a kill, a file that has the name is taken for the one that was to be made."""
+        """Raises if the name exists.
+
+        This must precede the record: after a kill, recovery would take an existing file for the one that the
+        operation made.
+        """
         if os.access(name, os.F_OK, dir_fd=self._tree.fd(parent), follow_symlinks=False):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
 
@@ -90,7 +100,8 @@ class Editor:
             if fd < 0:
                 node, info = tree.lookup(parent, name)
                 if node.kind != kind:
-                    raise stale()  # It was replaced underneath, and the newcomer must not get the owner.
+                    # Another file has taken the name underneath the mount, and must not be chowned.
+                    raise stale()
             else:
                 info = os.fstat(fd)
                 node = tree.enter(parent, name, info)
@@ -149,7 +160,7 @@ class Editor:
         except OSError:
             os.close(fd)
             raise
-        # Entering it under a name, for a moment, sorts out a node that had this inode number before.
+        # Enter it under a dummy name for a moment, which retires any node that had this inode number before.
         node = tree.enter(parent, _NO_NAME, info)
         tree.keep(node, fd, WRITE)
         tree.detach(parent, _NO_NAME)
@@ -160,7 +171,7 @@ class Editor:
         tree = self._tree
         source = b"/proc/self/fd/%d"
         info = self._current(node)
-        # To history, a nameless file is made by its first link.
+        # History records an O_TMPFILE file as created by its first link.
         intent = Intent(node.kind, node if info.st_nlink else None, info, linked=(parent, name))
         self._require_free(parent, name)
         with self._gate.admit(step, intent):
@@ -207,8 +218,9 @@ class Editor:
         if not node.lookups:
             self._tree.prune(node)
         elif (step.is_restore or node.parent) and node.fd >= 0 and not self._tree.is_local(node):
-            # The file's hidden name would fail an rmdir, as the kernel forgets no file that has another
-            # name, and none before a restore ends. A restore has pinned those that programs have open.
+            # On a network filesystem, an open descriptor leaves a hidden name that would fail an rmdir. The
+            # kernel will not forget this node soon if it has another name or a restore is running, so close
+            # it now. A restore has pinned the files that programs have open.
             self._tree.close_unless_pinned(node)
         elif node.parent is None:
             self._tree.pin(node)
@@ -292,8 +304,9 @@ class Editor:
         if self._limits and step.is_restore:
             self._limits.check_contents(info, self._tree.handle(node))
         if append and node.end_has_moved:
-            # The kernel appends at the size that it last knew. Only a file changed behind its back is
-            # corrected, since a write with RWF_NOAPPEND carries the O_APPEND flag too.
+            # The kernel appends at the size that it last knew, which is wrong if the file changed underneath
+            # the mount. The offset is corrected only then, because a write with RWF_NOAPPEND also carries
+            # O_APPEND.
             node.end_has_moved = offset != info.st_size
             if node.end_has_moved:
                 offset = info.st_size

@@ -1,4 +1,8 @@
-"""What `exclude` leaves out. A file does not lose its protection because a directory above it moved."""
+"""Decides which files the `exclude` setting leaves out of the history.
+
+A recorded file stays recorded when a directory above it is moved to an excluded path. Otherwise a `mv`
+followed by an `rm` could not be undone.
+"""
 
 import os
 import time
@@ -27,7 +31,10 @@ _decode = Decoder(MovedFrom)
 
 
 class Exclusion:
-    """Callers hold the lock."""
+    """Applies the `exclude` patterns, and remembers where directories moved from.
+
+    Callers hold the gate's lock.
+    """
 
     def __init__(self, store: Store, tree: Tree, policy: Policy, identities: Identities) -> None:
         self._store = store
@@ -37,17 +44,23 @@ class Exclusion:
         self._has_origins = next(store.tables.scan(_KEYS, _KEYS + b"\xff"), None) is not None
 
     def applies(self, parent: Node, name: bytes, kind: int, info: os.stat_result | None) -> bool:
-        """`info` is that of the file which has this name; None where the name is about to be given."""
+        """Whether this name is excluded.
+
+        `info` describes the file that has the name, or is None if the name is about to be created.
+        """
         if not self._policy.is_excluded(self._tree.path(parent, name), kind == S_IFDIR):
             return False
         origin = self._origin(parent, name) if info and self._has_origins else None
         if origin is None or info is None or self._policy.is_excluded(origin.path, kind == S_IFDIR):
             return True
-        # What has been made in the directory since it moved never was protected.
+        # A file that was made in the directory after the move was never recorded, so it is excluded.
         return info.st_ctime_ns > origin.moved_at and not self._object_at(parent, name)
 
     def note_move(self, directory: Node, destination: bytes) -> None:
-        """Call before the rename is recorded, with which this is committed."""
+        """Remembers a directory's old path.
+
+        Call before the rename is recorded, so that both are committed together.
+        """
         path = self._tree.path(directory)
         if directory.parent is None or not self._policy.may_exclude_more(path, destination):
             return

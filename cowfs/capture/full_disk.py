@@ -1,4 +1,7 @@
-"""A person deletes files to make room, so a full disk must not refuse that as it does other changes."""
+"""Decides which deletions go ahead when the store's disk is full.
+
+People delete files to make room, so those must not be refused as other changes are.
+"""
 
 from collections.abc import Sequence
 
@@ -16,7 +19,10 @@ def is_own_deletion(step: OpenStep, intents: Sequence[Intent], store_device: int
 
 
 def may_hold_an_original(store: Store, oid: int) -> bool:
-    """Where an agent overwrote a part of a file, the rest of the original is still only in the file."""
+    """Whether undoing an agent's change may need this file.
+
+    If an agent overwrote part of it, the rest of the original exists only in the file.
+    """
     record = store.object(oid)
     seq = record.last if record else 0
     while seq and (change := store.change(seq)):

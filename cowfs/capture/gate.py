@@ -1,4 +1,8 @@
-"""The one gate: the real directory changes only inside `admit` or `admit_batch`, or under a lease."""
+"""The gate records each change, and saves what it will destroy, before the change reaches the real directory.
+
+The real directory changes inside `admit` or `admit_batch`, or under a lease (see leases.py). The exception is
+a temporary chmod, which temporary_chmod.py records.
+"""
 
 import contextlib
 import errno
@@ -32,19 +36,22 @@ Changed = set[Node | Name | VersionKey]
 
 _OPERATION_NS = 10**9
 _NO_BYTES = (2**62, 2**62)
-# A file that a restore moves back could be edited underneath the mount before it is folded. So the first few
-# small ones are folded on their way.
+# A file that a restore moves back out of the store could be edited underneath the mount before it is chunked,
+# which would lose the pre-image. So the first few small ones are chunked before they move.
 _RETURNS_COPIED = 128
 _RETURN_COPIED_SIZE = 256 << 10
 
 
 def version_key(node: Node) -> VersionKey:
-    """Outlasts the node, which is dropped unless the kernel knows it. Entries move a directory's stamp."""
+    """A key that identifies this version of the inode even after its Node is freed.
+
+    Directories use 0, because adding an entry changes their ctime.
+    """
     return node.id, 0 if node.kind == S_IFDIR else node.stamp
 
 
 class Gate:
-    """Callers hold the lock, so one operation is admitted at a time."""
+    """Admits or refuses operations. Callers hold the lock, so there is one operation at a time."""
 
     def __init__(
         self,
@@ -68,16 +75,17 @@ class Gate:
         self._exclusion = Exclusion(store, tree, policy, self.identities)
         self.preimages = PreImages(store, tree, policy, self._exclusion)
         self.temporary_chmods = TemporaryChmods(store, tree, self.identities)
-        tree.while_lent = self.temporary_chmods.on_record
-        self.changed: Changed = set()  # by us, since the watcher last looked
+        tree.during_temporary_chmod = self.temporary_chmods.on_record
+        self.changed: Changed = set()  # what cowfs has changed since the watcher last looked
         self._step: OpenStep
         self._intents: Sequence[Intent] = ()
 
     def admit(self, step: OpenStep, *intents: Intent) -> Self:
-        """Records what the operation will destroy, or raises and records nothing.
+        """Records the operation and saves what it will destroy, or raises and records nothing.
 
-        Run the operation inside `with`. One that changes names and raises OSError is taken off the record,
-        unless it has set `after`. Any other may have been done in part, and stays.
+        Run the operation inside `with`. If it changes names and raises OSError, its record is removed, unless
+        it has set the intent's `after`. Any other failed operation may have been done in part, so its record
+        stays.
         """
         first = intents[0]
         if first.unlinked or first.linked or not self._is_covered(step, first):
@@ -85,7 +93,7 @@ class Gate:
             if not (self._policy.looks_at_paths and self._passes_as_excluded(step, intents)):
                 self._record_if_there_is_room(step, intents)
         self._step, self._intents = step, intents
-        # After a crash, a file that changed later than this was changed by someone else.
+        # After a crash, recovery attributes any change later than this time to another program.
         self._stamps.last_change = time_ns() + _OPERATION_NS
         return self
 
@@ -106,10 +114,11 @@ class Gate:
 
     @contextlib.contextmanager
     def admit_batch(self, step: OpenStep, batch: Sequence[Recreation]) -> Iterator[None]:
-        """As `admit`, with one journal record for all. Inside `with`, make each that has no `failure`.
+        """As `admit`, with one journal record for a whole batch of creations.
 
-        These destroy nothing, and need no node or streak. `seal_made` each once it is complete. Those that
-        were not made are taken off the record: here, or by recovery after a kill.
+        Inside `with`, create each object that has no `failure`, and call `seal_made` once it is complete.
+        Creations destroy nothing, so they need no node or edit run. The records of objects that were not made
+        are removed here, or by recovery after a kill.
         """
         admitted = self._record_batch(step, batch)
         self._stamps.last_change = time_ns() + _OPERATION_NS
@@ -163,21 +172,25 @@ class Gate:
         self._store.put_change(change)
 
     def lease(self, step: OpenStep, node: Node, thread: int, offset: int = 0) -> None:
-        """Lets `thread`, which has just changed the node, go on where there is nothing more to save.
+        """Lets `thread`, which has just changed the node, bypass the gate for changes that need nothing more
+        saved.
 
-        A thread's step changes only at a boundary, which ends every streak and with it the lease.
+        A thread's step changes only at a turn or step boundary, which seals every edit run and revokes its
+        lease.
         """
         edit_run = self._open.get(node.oid)
         if not thread or not edit_run or edit_run.step is not step.id or edit_run.node is not node:
             return
-        # The guard has a say in each chmod of a directory that was there before.
+        # An existing directory gets no lease, because the guard must check each chmod of it.
         if node.kind == S_IFREG or (node.kind == S_IFDIR and edit_run.is_new):
             self._edit_runs.lease(edit_run, node, thread, offset)
 
     # Before the operation
 
     def _is_covered(self, step: OpenStep, intent: Intent) -> bool:
-        """Whether the step has a streak on this file that leaves nothing more to record."""
+        """Whether the step has an edit run on this file that has already saved all that the operation
+        destroys.
+        """
         node, info = intent.node, intent.info
         edit_run = self._open.get(node.oid) if node and node.kind == S_IFREG else None
         if not node or not info or not edit_run or not self._edit_runs.continues(edit_run, step.id, info):
@@ -209,7 +222,7 @@ class Gate:
         names = names or (self._tree.names(node) if node else [])
         if not names or not all(self._exclusion.applies(*name, intent.kind, intent.info) for name in names):
             return False
-        # History must follow a directory that it knows: protected files may lie in it.
+        # The move of a directory that history knows is always recorded, because recorded files may lie in it.
         return not (node and intent.linked and intent.kind == S_IFDIR and self.identities.if_met(node))
 
     def _pass_unrecorded(self, step: OpenStep, intents: Sequence[Intent], reason: Reason) -> None:
@@ -228,7 +241,7 @@ class Gate:
         if store.tables.unflushed > store.tables.flush_limit and not step.is_restore:
             raise Deferred(
                 store.tables.flush_journal_if_there_is_room
-            )  # Readers need not wait with this writer.
+            )  # Flush outside the lock, so that reads go on.
         try:
             if (
                 store.reserve_spent
@@ -344,7 +357,7 @@ class Gate:
         else:
             xattrs = tree.xattrs(node)
         if kind == S_IFREG and (xattrs or not info.st_mode & 0o400):
-            info = intent.info = tree.stat(node)  # Reading it may have taken a loan of permissions.
+            info = intent.info = tree.stat(node)  # A temporary chmod may have changed its ctime.
         change.before = meta_of(info, xattrs, tree.readlink(node) if kind == S_IFLNK else b"")
         if info.st_nlink > 1 and kind != S_IFDIR:
             writes[inode_key(node.id)] = id_value(change.oid)
@@ -408,7 +421,8 @@ class Gate:
         edit_run, before = intent.edit_run, change.before
         if edit_run is None:
             edit_run = self._open[change.oid] = EditRun(step.id, change, node, intent.info, before is None)
-            # An inode that was moved back has contents that its deletion still counts on.
+            # An inode that was moved back out of the store still holds the pre-image of its deletion, so its
+            # blocks must be saved before they change.
             found = before or (intent.returns.before if intent.returns and change.is_return else None)
             if found and change.kind == S_IFREG and found.size:
                 edit_run.size, edit_run.unsaved = found.size, [(0, block_count(found.size))]
@@ -417,7 +431,7 @@ class Gate:
             else:
                 edit_run.target, edit_run.wrote = intent.target, True
                 if change.kind == S_IFDIR:
-                    step.directories.add(change.oid)  # It had no mtime to go back to.
+                    step.directories.add(change.oid)  # A new directory has no earlier mtime to restore.
         edit_run.change = change
         if change.before_blocks:
             block_ranges.take(edit_run.unsaved, change.before_blocks.first, change.before_blocks.end)
@@ -431,7 +445,8 @@ class Gate:
             self._store.commit_staged()
         for intent in intents:
             if intent.held_as in self._store.held.files and intent.node and intent.info:
-                # It was linked for a rename that failed, and that moved its ctime.
+                # The file was hard-linked into the store for a rename that failed. That changed its ctime,
+                # which must not look like an edit underneath the mount.
                 self._store.held.let_go(intent.held_as)
                 self._store.held.unlink(intent.held_as)
                 after = self._tree.stat(intent.node)

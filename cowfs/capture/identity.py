@@ -1,4 +1,4 @@
-"""Which object of the history a node is.
+"""Maps nodes to the objects that history tracks.
 
 Identity follows names, as changed through the gate, rather than inode numbers: filesystems reuse those,
 and a copied workspace has others. Inode numbers only join the names of a hard-linked file.
@@ -17,13 +17,18 @@ from cowfs.tree.nodes import Node, Tree, stale
 
 
 class Identities:
+    """Finds a node's object id, and assigns one to a file that history has not seen.
+
+    Callers hold the gate's lock.
+    """
+
     def __init__(self, store: Store, tree: Tree) -> None:
         self._store = store
         self._tree = tree
         self.knows_inodes = next(store.tables.scan(b"i", b"j"), None) is not None
 
     def of_directory(self, directory: Node) -> int:
-        """Adopts the directory and its ancestors if history has not met them."""
+        """The directory's object id. It and its ancestors are given ids if they have none."""
         unknown = []
         for node in self._tree.ancestry(directory):
             if node.oid:
@@ -40,19 +45,22 @@ class Identities:
         return int.from_bytes(self._store.tables.get_name(place) or b"")
 
     def _adopt(self, place: Place) -> int:
-        """Call once `_named` has found the place free."""
+        """Makes a new object with this name. Call once `_named` has found that no object has it."""
         oid = self._store.tick()
         writes: Writes = {object_key(oid): encode(Object([place])), name_key(place): id_value(oid)}
         self._store.tables.stage_unrelated(writes)
         return oid
 
     def at(self, place: Place, node: Node, info: os.stat_result) -> int:
-        """The object that is about to lose that name. Its change is all the record that a new one needs."""
+        """The id of the object that is about to lose this name.
+
+        A new id needs no object record, because one is derived from the change.
+        """
         oid = self._named(place) or (node.kind != S_IFDIR and self._by_inode(node, info))
         return oid or self._store.tick()
 
     def if_met(self, node: Node) -> int:
-        """The node's object, or 0. It adopts nothing."""
+        """The node's object id, or 0 if history has not seen it. It assigns no ids."""
         unknown = list(takewhile(lambda each: not each.oid, self._tree.ancestry(node)))
         if not unknown:
             return node.oid
@@ -67,7 +75,10 @@ class Identities:
         self._store.tables.stage(name_key(place), id_value(oid))
 
     def of(self, node: Node, info: os.stat_result) -> int:
-        """The node's object, which is given every name that the node has. 0 for a stranger with no name."""
+        """The node's object id, assigned if need be.
+
+        All the node's names are added to the object. 0 for an unknown file with no name.
+        """
         if node.kind == S_IFDIR:
             return self.of_directory(node) if node.oid or node.parent else 0
         places = [(parent.oid or self.of_directory(parent), name) for parent, name in self._tree.names(node)]
@@ -86,7 +97,7 @@ class Identities:
         return oid
 
     def _by_inode(self, node: Node, info: os.stat_result) -> int:
-        """A file that once had other names may have been met under one of those."""
+        """Looks a file up by inode number, because history may know it under another hard link."""
         if not self.knows_inodes:
             return 0
         oid = self._store.id_at(inode_key(node.id))

@@ -1,4 +1,4 @@
-"""What the editor tells the gate before each change, and of its outcome."""
+"""The descriptions of an operation that the editor passes to the gate, and in which both note its outcome."""
 
 import os
 
@@ -26,15 +26,15 @@ class Intent(msgspec.Struct, eq=False, gc=False):
     linked: Name | None = None
     may_hold: bool = False  # the editor can move the inode into the store, if the gate asks it to
     oid: int = 0  # the object that a restore is bringing back; once admitted, the object
-    writes: bool = False  # it changes the contents; of a directory, sets the mtime
-    mode: int | None = None  # that a chmod gives it
+    writes: bool = False  # it changes a file's contents, or sets a directory's mtime
+    mode: int | None = None  # the mode that a chmod sets
     target: bytes = b""  # of a new symlink
     returns: Change | None = None  # the deletion whose held inode it moves back
 
     # Set by the gate when it admits the operation.
     change: Change | None = None
     edit_run: EditRun | None = None
-    held_as: int = 0  # the editor must hold the inode under this number
+    held_as: int = 0  # the editor must move the inode into the store under this seq
 
     # Set by the editor, where it knows them. Otherwise the gate fills in `after`.
     after: os.stat_result | None = None

@@ -1,4 +1,7 @@
-"""What travels upward to a mount. `fs/` implements it, and the daemon connects the two."""
+"""The interface through which lower layers call the mount.
+
+`fs/` implements it, and the daemon connects the two.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -7,7 +10,10 @@ from cowfs.tree.nodes import Node
 
 
 class Touched(NamedTuple):
-    """What the kernel must forget, and its watchers be told."""
+    """A name that a restore changed.
+
+    The kernel must drop what it cached of it, and inotify watchers must be told.
+    """
 
     directory: Node
     name: bytes
@@ -16,7 +22,10 @@ class Touched(NamedTuple):
 
 
 class Kernel:
-    """What the service needs of a mount. With none, there is nothing to do."""
+    """The operations of a mount.
+
+    This base class does nothing, and is used while the workspace is not mounted.
+    """
 
     is_mounted = False
     is_accelerated = False

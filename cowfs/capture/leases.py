@@ -10,12 +10,12 @@ from struct import Struct
 from cowfs.store.records import LeftAs, Stat
 from cowfs.tree.nodes import Node
 
-# Whatever else the gate would notice, such as that the writer is still at work, waits this long at most.
+# A lease expires so that the gate still learns, at least this often, that the writer is active.
 _LIFETIME_NS = 250 * 10**6
 _EARLIEST, _LATEST = -(2**62), 2**62
 
-# The thread, when it expires, the inode's stamp, and the bytes that it may write: a range, and all from an
-# offset on.
+# The terms: the thread, the expiry time, the inode's stamp, a range of bytes that may be written, and an
+# offset from which all bytes may be.
 _TERMS = Struct("=qqqqqq")
 # Whether it was used, whether the contents changed, and a `LeftAs`.
 _USE = Struct("=qq" + "QQQQQQqqqQQ")
@@ -23,6 +23,8 @@ _pack = Struct(f"{_TERMS.format}{_USE.size}x").pack
 
 
 class Lease(bytearray):
+    """The bytes of one `struct lease`, which the accelerator reads and updates in place."""
+
     __slots__ = ()
 
     def use(self) -> tuple[LeftAs, bool] | None:
@@ -32,7 +34,7 @@ class Lease(bytearray):
 
 
 class Leases(dict[int, Lease]):
-    """By node id. Taking one out revokes it."""
+    """The current leases, by node id. Removing one revokes it."""
 
     def grant(
         self, node: Node, thread: int, info: Stat, free: tuple[int, int], free_from: int

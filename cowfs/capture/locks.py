@@ -1,7 +1,8 @@
-"""Record locks that processes hold underneath the mount.
+"""Finds record locks that processes hold on the real files, underneath the mount.
 
-The kernel keeps a FUSE mount's locks apart from those on the real files. A program on the mount would take
-itself for a database's only user, and SQLite then deletes the log of the other.
+The kernel keeps a FUSE mount's locks apart from those on the real files. A program on the mount would
+therefore believe that it is a database's only user, and SQLite would delete the other process's write-ahead
+log.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ _OPEN_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 
 def holder_of_file(tree: Tree, node: Node, info: os.stat_result) -> int | None:
-    # Opening an unreadable file would lend it permissions, and so change it.
+    # Opening an unreadable file needs a temporary chmod, which would change its ctime.
     if node.kind != S_IFREG or (node.access < READ and not info.st_mode & 0o400):
         return None
     try:
@@ -26,7 +27,7 @@ def holder_of_file(tree: Tree, node: Node, info: os.stat_result) -> int | None:
 
 
 def holder_of_unit(tree: Tree, directory: Node, name: bytes, size: int) -> int | None:
-    """Looks at the file on which the users of a database lock, if `name` would be a part of one."""
+    """If `name` could be part of a database, the process that has locked that database's lock file."""
     for kind in units.kinds_for_file(name, size):
         if lock_file := kind.lock_file(name):
             with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Notes of the changes that the watcher saw underneath the mount, so that a restore can name them.
+"""Records the changes that the watcher saw underneath the mount, so that a restore can report them.
 
 Such a change has no pre-image. There is one note for each path.
 """
@@ -23,11 +23,13 @@ Event = Literal["created", "named", "written", "chmod"]  # "named" is a removal 
 
 
 class OutsideChange(msgspec.Struct, array_like=True):
+    """What is known of the changes to one path that bypassed the mount."""
+
     path: bytes
     ctime: int  # of the file, or of its directory if the file is gone
     is_gone: bool
     created: int  # the ctime at which it was seen to be made, or 0
-    first_point: int  # the store's clock when it was first seen, and last
+    first_point: int  # the store's clock at the first change; `point` is that at the latest
     point: int
     oid: int  # the object that history has under that name, or 0
 
@@ -36,11 +38,11 @@ _decode = Decoder(OutsideChange)
 
 
 def note(recorder: Recorder, directory: Node, name: bytes, event: Event) -> None:
-    """For an event that no change of cowfs's own explains. Call with the lock held."""
+    """Records an inotify event that no change by cowfs explains. Call with the gate's lock held."""
     store, tree = recorder.store, recorder.tree
     path = tree.path(directory, name)
     *_, top = tree.ancestry(directory)
-    # Other programs work underneath a further root all the time, and are meant to.
+    # Changes underneath a further root are normal, because most programs do not use its mount.
     if top is not tree.root or path.startswith(b"../"):
         return
     with contextlib.suppress(OSError, CowfsError):
@@ -55,7 +57,7 @@ def note(recorder: Recorder, directory: Node, name: bytes, event: Event) -> None
         if is_in_place and (not info or (event == "written" and S_ISDIR(info.st_mode))):
             return
         if info and (
-            _is_recorded(recorder, oid, info, event) or (event == "chmod" and _may_have_been_lent(info))
+            _is_recorded(recorder, oid, info, event) or (event == "chmod" and _may_be_temporary_chmod(info))
         ):
             return
         key, clock = named_key(_TABLE, os.fsdecode(path)), store.state.clock
@@ -82,8 +84,11 @@ def _is_recorded(recorder: Recorder, oid: int, info: os.stat_result, event: Even
     return (left.ino, left.ctime) == (info.st_ino, info.st_ctime_ns)
 
 
-def _may_have_been_lent(info: os.stat_result) -> bool:
-    """A daemon that is not root gives itself missing permissions for a moment, which looks like a chmod."""
+def _may_be_temporary_chmod(info: os.stat_result) -> bool:
+    """Whether a chmod event may have come from the daemon's own temporary chmod.
+
+    Only a daemon that is not root needs those.
+    """
     needed = 0o700 if S_IFMT(info.st_mode) == S_IFDIR else 0o600
     return os.geteuid() != 0 and info.st_mode & needed != needed
 

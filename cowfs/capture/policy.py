@@ -1,4 +1,4 @@
-"""The gaps in coverage that the user has chosen."""
+"""Applies the settings that keep files, or their contents, out of the history."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -15,6 +15,8 @@ def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
 
 
 class Policy:
+    """The settings `exclude`, `secret_contents`, `max_file_size` and `when_full`, as the gate uses them."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._excluded = matcher(settings.exclude) if settings.exclude else None
@@ -33,7 +35,10 @@ class Policy:
         return directory != destination and (names_directories or self.is_excluded(destination, True))
 
     def is_secret(self, path: bytes) -> bool:
-        """By this name alone. `history.secrecy` also knows the names that a file had before."""
+        """Whether this path looks secret.
+
+        It ignores the file's earlier names, which `history.secrecy` also checks.
+        """
         return self.secret_names(os.fsdecode(path))
 
     def withholds(self, path: bytes) -> Reason:

@@ -1,4 +1,8 @@
-"""Which blocks an operation must save, and how: by holding the inode, or by copying them."""
+"""Saves pre-images: the contents that an operation is about to destroy.
+
+A deleted or replaced file is moved into the store whole where possible. Otherwise the blocks at risk are
+copied.
+"""
 
 import errno
 import os
@@ -29,7 +33,7 @@ _MOST_DIRECTORIES = 4096
 _MOST_BLOCKS_KEPT_APART = 256  # Each costs a sync.
 
 
-class _Streamed:
+class _StreamedPreImage:
     """A large pre-image, saved while the lock was free."""
 
     def __init__(self, saving: Saving, stamp: int) -> None:
@@ -41,7 +45,7 @@ class _Streamed:
 
 
 class PreImages:
-    """Callers hold the lock."""
+    """Chooses which blocks to save, and saves them. Callers hold the gate's lock."""
 
     def __init__(self, store: Store, tree: Tree, policy: Policy, exclusion: Exclusion) -> None:
         self._store = store
@@ -50,18 +54,20 @@ class PreImages:
         self._held.is_in_use = lambda info: tree.id_of(info) in tree.nodes
         self._policy = policy
         self._exclusion = exclusion
-        self.streamed: dict[Node, _Streamed] = {}
+        self.streamed: dict[Node, _StreamedPreImage] = {}
         self._unholdable: set[int] = set()  # the ids of directories from which no inode could be moved
-        # Most often the workspace's filesystem is simply mounted elsewhere, as a container's volume is.
-        is_near = store.held.shares_a_mount_with(tree.root.fd)
-        self._far_device = -1 if is_near else os.fstat(tree.root.fd).st_dev
+        # rename(2) cannot cross mounts. If the store is on another mount, as with a container's volume, no
+        # inode of the workspace's device is tried.
+        shares_mount = store.held.shares_a_mount_with(tree.root.fd)
+        self._device_on_other_mount = -1 if shares_mount else os.fstat(tree.root.fd).st_dev
 
     def blocks_to_save(
         self, intent: Intent, info: os.stat_result, edit_run: EditRun | None
     ) -> tuple[int, int] | None:
         destroys = intent.destroys
         if self._policy.looks_at_paths and intent.unlinked and intent.linked:
-            # Under its new name the file may change or go with no pre-image, so it is saved on the way in.
+            # The file is moving to a path whose contents are never saved, so this is the last chance to save
+            # them.
             withholds, path = self._policy.withholds, self._tree.path
             if withholds(path(*intent.linked)) and not withholds(path(*intent.unlinked)):
                 was_made_here = edit_run and not edit_run.size
@@ -80,7 +86,8 @@ class PreImages:
         if not needed:
             return None
         first, end = needed[0][0], needed[-1][1]
-        # A file that is being overwritten from end to end is saved ahead, by a quarter of the way so far.
+        # For a sequential overwrite, save ahead by a quarter of what has been saved so far, so that fewer
+        # writes need a record.
         saved_from, saved_to = block_ranges.gap_at(edit_run.unsaved, first - 1)
         if saved_to == first and (ahead := min((first - saved_from) // 4, _INLINE_BLOCKS)):
             end = max(end, block_ranges.overlap(edit_run.unsaved, first, first + ahead)[0][1])
@@ -126,8 +133,12 @@ class PreImages:
         return self._store.chunks.save(node.fd, first, end, writes)
 
     def _can_hold(self, intent: Intent, node: Node, info: os.stat_result) -> bool:
-        """A process underneath the mount that has the file open for writing would change the pre-image."""
-        if not self._held.would_take(info) or info.st_dev == self._far_device:
+        """Whether the inode can be moved into the store.
+
+        It cannot if a process has it open for writing underneath the mount, and so could change the
+        pre-image.
+        """
+        if not self._held.would_take(info) or info.st_dev == self._device_on_other_mount:
             return False
         if self._unholdable and intent.unlinked and intent.unlinked[0].id in self._unholdable:
             return False
@@ -141,9 +152,10 @@ class PreImages:
         self._unholdable.add(directory.id)
 
     def before_changing_a_held_inode(self, seq: int, intent: Intent, lock: threading.Lock) -> None:
-        """A deleted file may still be open. A write to it needs a copy of only the blocks that it destroys.
+        """Protects the pre-image in a held file that a program still has open and is about to change.
 
-        For any other change, or much overwriting, it is folded first. Then it is anyone's to change.
+        For a write, only the blocks that it destroys are copied. For any other change, or after many
+        overwrites, the whole file is chunked first, and is then no longer needed.
         """
         change = self._store.change(seq) if seq in self._held.files else None
         if change is None or change.before is None:
@@ -160,7 +172,7 @@ class PreImages:
             try:
                 self._held.keep_apart(change, needed)
             except Unavailable:
-                self._store.chunker.chunk_one(seq, lock)  # That records the loss, and lets go of the file.
+                self._store.chunker.chunk_one(seq, lock)  # That records the loss and releases the file.
 
         if kept is None or needed:
             raise Deferred(keep_apart)
@@ -183,13 +195,14 @@ class PreImages:
             del self.streamed[node]
             raise result
         if result is None or streamed.stamp != stamp or (result.first, result.end) != (first, end):
-            # It changed meanwhile. Saving under the lock cannot be overtaken again.
+            # The file changed while it was being saved. Save it again under the lock, where that cannot
+            # recur.
             streamed.saving, streamed.stamp = chunks.begin_saving(), stamp
             result = streamed.result = chunks.stream(streamed.saving, fd, first, end)
         return result
 
     def _streaming(self, node: Node, fd: int, stamp: int, first: int, end: int) -> Callable[[], None]:
-        streamed = self.streamed[node] = _Streamed(self._store.chunks.begin_saving(), stamp)
+        streamed = self.streamed[node] = _StreamedPreImage(self._store.chunks.begin_saving(), stamp)
 
         def work() -> None:
             try:
@@ -208,7 +221,7 @@ class PreImages:
             del self.streamed[node]
 
     def forget_unclaimed_streams(self, older_than: float) -> None:
-        """Those whose operation failed for another reason on its second try."""
+        """Drops saved pre-images that were never used, because their operation failed when it was retried."""
         for node, streamed in list(self.streamed.items()):
             if streamed.finished_at < older_than:
                 self.forget_stream(node)

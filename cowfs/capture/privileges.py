@@ -1,8 +1,8 @@
-"""What a root daemon will not do to a file for the user whom it serves.
+"""Limits what a daemon that runs as root does to files on behalf of an ordinary user.
 
-The mount is nosuid and nodev, but the directory underneath need not be. The user decides what a restore
-writes, by a merge or an imported history. So a restore must neither make nor alter anything that lends
-another user's rights: a setuid or setgid program, a file with capabilities, or a device.
+The mount is nosuid and nodev, but the directory underneath need not be, and the user can control what a
+restore writes, through a merge or an imported history. So a restore must neither make nor alter anything that
+grants another user's rights: a setuid or setgid program, a file with capabilities, or a device.
 """
 
 import contextlib
@@ -21,16 +21,17 @@ _ORDINARY_XATTRS = (b"user.", b"system.posix_acl_", b"security.selinux")
 
 
 def foreign_bits(mode: int, uid: int, gid: int, own_uid: int, own_groups: Collection[int]) -> int:
-    """The setuid and setgid bits of a file that would lend someone with these ids any others."""
+    """Those of a file's setuid and setgid bits that would give this user an id that they do not have."""
     if S_ISDIR(mode):
         return 0
     return mode & ((S_ISUID if uid != own_uid else 0) | (S_ISGID if gid not in own_groups else 0))
 
 
 def granted(mode: int, uid: int, gid: int, caller: tuple[int, int]) -> int:
-    """The mode that a caller of the mount gets, on a file with that owner and group.
+    """The part of `mode` that a caller of the mount may set on a file with this owner and group.
 
-    Root's own daemon, and a user's for that user, leave it to the kernel, which knows the caller's groups.
+    Nothing is removed if the caller is root or the daemon's own user, or if a root daemon serves no
+    particular user. The kernel, which knows the caller's groups, has then decided.
     """
     user, daemon = served_user.user(), os.geteuid()
     if caller[0] in (0, daemon) or (daemon == 0 and user is None):
@@ -49,7 +50,10 @@ def restorable(meta: Meta) -> Meta:
 
 
 class RestoreLimits:
-    """Each method raises PermissionError. `handle` leads to the very inode of `info`."""
+    """Checks that raise PermissionError for what a restore may not do.
+
+    `handle` must refer to the inode that `info` describes.
+    """
 
     def __init__(self, user: served_user.User) -> None:
         self._user = user

@@ -1,4 +1,4 @@
-"""The paths that an agent may not change during one turn. Callers hold the lock.
+"""Decides which paths the `protect` patterns keep an agent from changing.
 
 A file is protected if any way to it is: its path, a symlink that leads to it, or another hard link.
 """
@@ -34,6 +34,8 @@ def named_path(line: str) -> bytes:
 
 
 class Protection:
+    """The protected paths of one turn. Callers hold the gate's lock."""
+
     def __init__(self, tree: Tree, roots: Roots, patterns: Sequence[str]) -> None:
         self._tree = tree
         self._roots = roots
@@ -51,7 +53,10 @@ class Protection:
             self.note_symlink(node)
 
     def note_symlink(self, node: Node) -> None:
-        """The kernel reads a symlink before it follows it, so finding those that match takes no search."""
+        """Protects the target of a protected symlink.
+
+        The kernel reads every symlink before following it, so no search for them is needed.
+        """
         for path in [self._tree.path(*name) for name in self._tree.names(node)]:
             leads_into = any(each.startswith(path + b"/") for each in self._beginnings)
             if leads_into or self.covers(path, False) or self.covers(path, True):
@@ -59,7 +64,7 @@ class Protection:
 
     def _follow(self, path: bytes) -> None:
         target, links = symlinks.resolve(self._tree, self._roots, path)
-        # These make new sets, as a search may be reading the old ones.
+        # Replace the sets rather than change them, because a search outside the lock may be reading them.
         self._symlinks = {*self._symlinks, *links}
         if links and target is not None:
             self._aliases = {*self._aliases, (target, path)}
@@ -81,10 +86,11 @@ class Protection:
     def _beneath(
         self, parent: int, name: str, paths: Sequence[bytes], attached_roots: Mapping[bytes, int]
     ) -> Iterator[tuple[bytes, os.DirEntry[str] | None]]:
-        """What would be protected below a directory, were that at any of `paths`. This needs no lock.
+        """Yields the entries below a directory that would be protected if it were at any of `paths`. It needs
+        no lock.
 
-        A directory that cannot be read comes with None. `grafts` gives a descriptor for each directory
-        whose name may lead into the mount.
+        A directory that cannot be read is yielded with None. `attached_roots` has a descriptor for each
+        directory that must not be opened by name, because the name may lead into the mount.
         """
         if not any(map(self._may_reach_into, paths)):
             return
@@ -120,7 +126,8 @@ class Protection:
     def other_name(self, node: Node, info: os.stat_result) -> bytes | None:
         """A protected name of a hard-linked file.
 
-        Only a search finds one. It is made once a turn and without the lock, so only this write waits for it.
+        Finding one takes a search of the protected paths. That runs once per turn and outside the lock, so
+        only this write waits.
         """
         tree = self._tree
         for top in (tree.root, *(each for each in tree.ancestry(node) if each in tree.attached)):

@@ -1,4 +1,4 @@
-"""Everything that a change passes through, under one lock. It is all that `fs/` knows of a workspace."""
+"""Assembles the parts that record a workspace's changes. `fs/` reaches a workspace only through this."""
 
 import contextlib
 import threading
@@ -21,6 +21,8 @@ from cowfs.tree.nodes import Tree
 
 
 class Recorder:
+    """One workspace's tree, gate, editor and open turns, and the "gate's lock" that guards them."""
+
     def __init__(self, path: str, root_fd: int, store: Store, settings: Settings) -> None:
         self.path = path
         self.store = store
@@ -40,12 +42,17 @@ class Recorder:
         self.editor = Editor(store, self.tree, self.gate)
 
     def flush(self) -> None:
-        """Call with the lock held. On a full disk a boundary stays in memory until the next commit."""
+        """Commits the staged records.
+
+        Call with the lock held. On a full disk they stay in memory until the next commit.
+        """
         with contextlib.suppress(OSError):
             self.store.commit_staged()
 
     def make_durable(self) -> None:
-        """Notes the time of the last change, which after a power cut tells ours from later ones; syncs."""
+        """Syncs the store. It first records the time of the last change, so that recovery from a power cut
+        can tell cowfs's changes from later ones.
+        """
         store = self.store
         with self.lock:
             if store.state.open and store.stamps.last_change > store.state.heartbeat + 10**9:
@@ -55,7 +62,10 @@ class Recorder:
         store.tables.sync()
 
     def go_idle(self) -> None:
-        """Call with the lock held, once the mount is quiet. The next change must ask for its step again."""
+        """Revokes leases and closes writable descriptors.
+
+        Call with the lock held, once the mount is quiet.
+        """
         self.edit_runs.leases.clear()
         self.tree.stop_writing()
 

@@ -1,4 +1,6 @@
-"""The changes that the gate refuses, and why. Callers hold the lock."""
+"""Refuses changes to protected paths, to cowfs's own files, and to files that are locked underneath the
+mount.
+"""
 
 import contextlib
 import errno
@@ -39,6 +41,8 @@ def _operation(intent: Intent) -> str:
 
 
 class Guard:
+    """Checks each operation for the gate, and notes refusals in the step. Callers hold the gate's lock."""
+
     def __init__(
         self, store: Store, tree: Tree, roots: Roots, sessions: Sessions, settings: Settings
     ) -> None:
@@ -51,7 +55,11 @@ class Guard:
         self._compiled: WeakKeyDictionary[OpenTurn, tuple[object, Protection]] = WeakKeyDictionary()
 
     def _is_agents(self, turn: OpenTurn) -> bool:
-        """A container's guest stays an agent though it ends its turn. As root, its session tells it apart."""
+        """Whether `protect` applies to this turn.
+
+        It always does to a container's guest user, who could otherwise escape it by ending the turn. A guest
+        that is root is recognised by having a session.
+        """
         record = turn.record
         return turn.is_agents or (record.uid == self._guest and bool(record.uid or record.session))
 
@@ -112,7 +120,7 @@ class Guard:
         roots, node = self._roots, intent.node
         if node in roots.placeholders or (intent.linked and intent.linked[0] in roots.placeholders):
             return _Refusal(self._paths(intent)[0], "cowfs")
-        # Without its owner's rights, a directory would shut the owner's cowfs out.
+        # A directory without the owner's rwx bits would lock cowfs out of its own files below it.
         shuts_out = intent.mode is not None and intent.mode & S_IRWXU != S_IRWXU
         if node in roots.immovable and intent.unlinked:
             return _Refusal(self._tree.path(node), "cowfs", errno.EBUSY)
@@ -136,7 +144,7 @@ class Guard:
             elif not is_directory and not intent.unlinked and info.st_nlink > len(self._tree.names(node)):
                 path = protection.other_name(node, info)
         if path is not None and node and node.kind == S_IFREG:
-            self._tree.outdated.add(node)  # A refused store into a mapping is still in the kernel's page.
+            self._tree.outdated.add(node)  # A refused write through a mapping is still in the page cache.
         return None if path is None else _Refusal(path, "protected")
 
     def _locked(self, intent: Intent) -> _Refusal | None:

@@ -1,8 +1,8 @@
-"""Further roots: directories outside the workspace that share its history.
+"""Further roots: directories outside the workspace that share its history, as with `--also`.
 
-Each is a child of the workspace's root whose name is its relative path, such as `../lib`, so that paths,
-identities and restores need no second code for them. The kernel reaches one under a hidden name in the
-mount, which is then bound over the real directory.
+Each is a child of the workspace's root node, and its name is its relative path, such as `../lib`. Paths,
+identities and restores therefore need no special case for them. The kernel reaches one under a hidden name in
+the mount, which is then bind-mounted over the real directory.
 """
 
 import contextlib
@@ -28,23 +28,28 @@ from cowfs.tree.nodes import READ, Node, Tree
 
 MOST_ROOTS = 64
 _KEY, _SERVED_KEY = b"!roots", b"!served"
-_STAND_IN_IDS = 2**62
+_PLACEHOLDER_IDS = 2**62
 _NOT_FILES = ("/proc", "/sys", "/dev/pts")
 
 
 class Root(msgspec.Struct, array_like=True):
+    """The stored record of a further root. `name` is its path relative to the workspace."""
+
     name: bytes
     path: bytes
     identity: tuple[int, int]
 
 
 class Served(msgspec.Struct, array_like=True):
-    """What a mount serves of the roots. It is kept so that the next daemon can serve the same."""
+    """Which further roots the mount serves.
+
+    It is stored so that a daemon that takes over can serve the same.
+    """
 
     shown: list[bytes] = []  # absolute, as is `covered`
     covered: list[bytes] = []
     own_trees: set[bytes] = set()  # cowfs's own files, which nothing may change
-    on_the_way: set[bytes] = set()  # what is passed in reaching those
+    on_the_way: set[bytes] = set()  # the directories and symlinks that lead to those
 
 
 _decode, _decode_served = Decoder(list[Root]), Decoder(Served)
@@ -63,21 +68,25 @@ def _is_listable(fd: int) -> bool:
 
 
 class Roots:
-    """Its methods take the lock themselves, as opening a directory may have to wait."""
+    """The further roots of one workspace.
+
+    Methods take the gate's lock themselves, so as not to hold it while opening a directory.
+    """
 
     def __init__(self, workspace: str, store: Store, tree: Tree, lock: threading.Lock) -> None:
         self.workspace = workspace
         self._store = store
         self._tree = tree
         self._lock = lock
-        self._home = os.path.realpath(os.path.expanduser("~"))  # now, as later the way may lead through us
+        # Resolved now, because later the path may lead through cowfs's own mount.
+        self._home = os.path.realpath(os.path.expanduser("~"))
         self._known: dict[bytes, Root] = {}
         self._nodes: dict[str, Node] = {}  # of those that are open, by absolute path
         self.shown: dict[str, bytes] = {}  # the hidden name of each directory that the mount serves
         self.extra_mounts: set[str] = set()  # those of them that have a mount of their own
         self.served = Served()
         self.placeholders: set[Node] = set()
-        self.immovable: set[Node] = set()  # directories that cannot move, as a graft lies at or below them
+        self.immovable: set[Node] = set()  # directories that have an attached root at or below them
 
     def paths(self) -> dict[bytes, str]:
         """Each open root's absolute path, by its name in history."""
@@ -121,7 +130,9 @@ class Roots:
         return f"{sign}/{os.fsdecode(path)}" if path else f"{sign}/*"
 
     def way_to(self, directory: Node) -> tuple[str, list[bytes]] | None:
-        """An annex, or "" for the workspace, and the names that lead on from it. Call with the lock held."""
+        """The path of the extra mount that shows a directory, or "" for the workspace's mount, and the names
+        that lead from there to it. Call with the lock held.
+        """
         tree = self._tree
         *_, top = tree.ancestry(directory)
         if top is not tree.root:
@@ -143,7 +154,10 @@ class Roots:
         return self._tree.root.attached_roots[self.shown[path]]
 
     def resume(self, descriptors: Iterable[int]) -> None:
-        """For a daemon that takes a mount over. Paths may lead into that, so it uses the last one's files."""
+        """Reopens the roots in a daemon that takes over a mount.
+
+        Their paths may lead into that mount, so it uses the previous daemon's descriptors.
+        """
         known = self._load()
         by_inode = {
             filesystems.lasting_inode_number(fd): fd for fd in descriptors if known and _is_listable(fd)
@@ -161,11 +175,14 @@ class Roots:
             if any(is_within(path, top) for top in self._nodes):
                 with contextlib.suppress(CowfsError):
                     if path not in self._nodes and path in by_path:
-                        self._recall(path, os.dup(by_path[path]))
+                        self._enter_by_descriptor(path, os.dup(by_path[path]))
                     self.show(path)
 
-    def _recall(self, path: str, fd: int) -> None:
-        """A directory inside a root, which may be mounted over and so cannot be looked up."""
+    def _enter_by_descriptor(self, path: str, fd: int) -> None:
+        """Makes the node for a directory inside a root from its descriptor.
+
+        It may be mounted over, and so cannot be looked up.
+        """
         above, name = os.path.split(path)
         with self._lock:
             if parent := self._directory_at(above):
@@ -174,7 +191,9 @@ class Roots:
                 self._tree.hold_fast(node)
 
     def keep_for_cowfs(self, covered: list[str], trees: Iterable[str], on_the_way: Iterable[str]) -> None:
-        """Nobody may change, through a further root, what an undo will need, nor the way to it."""
+        """Keeps cowfs's own files, and the paths that lead to them, from being changed through a further
+        root. An undo will need them.
+        """
         served = self.served
         self.cover(covered)
         with self._lock:
@@ -193,13 +212,14 @@ class Roots:
     def reopen(self) -> None:
         """Opens the roots that history knows, so that a restore reaches them with or without `--also`.
 
-        Only the very directory will do: a history that came from elsewhere must not reach into this home.
+        A directory must have the recorded identity, not just the path. Otherwise an imported history could
+        change files outside the workspace.
         """
         if self._store.tables.get(_SERVED_KEY):
             self._store.tables.stage(_SERVED_KEY, None)
         for root in self._load():
             if user_served():
-                break  # Root reaches nothing outside the workspace for a user, whatever a history says.
+                break  # A root daemon never leaves the workspace on a user's behalf.
             moved_along = os.path.normpath(os.path.join(self.workspace, os.fsdecode(root.name)))
             for path in (moved_along, os.fsdecode(root.path)):
                 with contextlib.suppress(OSError, CowfsError):
@@ -239,7 +259,7 @@ class Roots:
                     and parent not in self.placeholders
                     and os.fsencode(name) not in (parent.attached_roots or ())
                 ):
-                    node_id = _STAND_IN_IDS + (int(location.short_hash(path), 16) >> 4)
+                    node_id = _PLACEHOLDER_IDS + (int(location.short_hash(path), 16) >> 4)
                     fd = _open(self._store.empty_directory)
                     node = self._tree.adopt(node_id, fd, parent, os.fsencode(name))
                     node.watch = 1  # Nothing will change in it.
@@ -295,7 +315,7 @@ class Roots:
             self._anchor(self._nodes[path])
 
     def _join(self) -> None:
-        """A root that lies inside another is the same directory by either way."""
+        """Attaches each root inside any root that contains it, so that both paths lead to one node."""
         with self._lock:
             for path, node in sorted(self._nodes.items()):
                 above, name = os.path.split(path)
@@ -305,7 +325,10 @@ class Roots:
         self.cover([self.workspace, self._store.directory])
 
     def _directory_at(self, path: str) -> Node | None:
-        """None outside the further roots. Anything below a stand-in is that stand-in."""
+        """The node at an absolute path, or None outside the further roots.
+
+        A path below a placeholder gives the placeholder.
+        """
         top = max((top for top in self._nodes if is_within(path, top)), key=len, default=None)
         if top is None:
             return None
@@ -319,8 +342,11 @@ class Roots:
         return node if node.kind == S_IFDIR else None
 
     def _anchor(self, node: Node) -> None:
+        """Keeps a node and its ancestors in the tree, and forbids moving them."""
         node.attached_roots = node.attached_roots or {}
         for each in self._tree.ancestry(node):
             if each not in self.immovable and each is not self._tree.root:
                 self.immovable.add(each)
-                each.lookups += 1  # A new daemon cannot tell whether the kernel knows it, so it always may.
+                # A daemon that takes over cannot tell whether the kernel knows this node, so assume that it
+                # does.
+                each.lookups += 1

@@ -1,4 +1,4 @@
-"""Lets a long read of the store be stopped from within, at points where that leaves nothing half done.
+"""Cancels a long read of the store, at points where stopping leaves nothing half done.
 
 Loops that read records or contents call `check`. It does nothing unless this thread is inside `watched`.
 """
@@ -11,7 +11,10 @@ _watches: dict[int, Callable[[], None] | None] = {}  # by thread
 
 
 class Stopped(BaseException):
-    """Not an Exception, so that no handler takes it for a damaged record or an unreadable file."""
+    """The read was cancelled.
+
+    It is no `Exception`, so that no handler mistakes it for a damaged record or an unreadable file.
+    """
 
 
 def check() -> None:
@@ -34,5 +37,5 @@ def watched(watch: Callable[[], None] | None) -> Iterator[None]:
 
 
 def shielded() -> contextlib.AbstractContextManager[None]:
-    """For the part of a query that writes."""
+    """Turns cancellation off, for the part of a query that writes to the store."""
     return watched(None)

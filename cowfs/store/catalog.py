@@ -27,7 +27,7 @@ from cowfs.store.tables import Tables
 _SETTINGS = b"!settings"
 _STATE = b"!state"
 _END = 2**63 - 1
-_MOST_TICKS = 2**48  # A key beyond this is damaged, and must not use up the clock.
+_MOST_TICKS = 2**48  # A key with a larger number is damaged, and must not advance the clock.
 
 _decode_change, _decode_object = Decoder(Change), Decoder(Object)
 _decode_turn, _decode_step = Decoder(Turn), Decoder(Step)
@@ -36,8 +36,10 @@ _decode_loss, _decode_text = Decoder(Loss), Decoder(bytes)
 
 
 class Catalog:
+    """Reads and writes changes, objects, turns, steps and checkpoints as typed records."""
+
     def __init__(self, tables: Tables, fresh: StoreState, was_used: bool) -> None:
-        """`fresh` is the state of a new store, and stands in for one that is damaged."""
+        """`fresh` is the state of a new store. It is also used if the stored state is damaged."""
         self.tables = tables
         saved = self.tables.get(_STATE)
         self.state = fresh
@@ -53,6 +55,7 @@ class Catalog:
                     self.state.clock = max(self.state.clock, int.from_bytes(key[1:]) + 1)
 
     def tick(self) -> int:
+        """Returns a new number from the store's clock, for an object id, a seq or a point."""
         self.state.clock += 1
         return self.state.clock - 1
 
@@ -64,7 +67,11 @@ class Catalog:
         return None if value is None else self.decode_change(seq, value)
 
     def encoded_changes(self, first: int = 0, end: int = _END) -> Iterator[tuple[int, bytes]]:
-        """A change that a scan passed over would read as a file that did not exist, so pages are verified."""
+        """Yields each change's seq and stored bytes.
+
+        The pages are verified first. LMDB may skip a damaged page silently, and a restore would take a
+        skipped change to mean that the file did not exist.
+        """
         self.tables.verify_range(change_key(first), change_key(end))
         for key, value in self.tables.scan(change_key(first), change_key(end)):
             cancellation.check()
@@ -81,7 +88,7 @@ class Catalog:
         return (self.decode_change(seq, value) for seq, value in self.encoded_changes(first, end))
 
     def readable_changes(self, first: int = 0, end: int = _END) -> Iterator[Change]:
-        """Passes over damaged records, which `check` reports."""
+        """As `changes`, but skips damaged records, which `check` reports."""
         for seq, value in self.encoded_changes(first, end):
             try:
                 change = self.decode_change(seq, value)
@@ -93,7 +100,11 @@ class Catalog:
         self.tables.stage(change_key(change.seq), encode(change))
 
     def put_sealed(self, changes: list[Change]) -> None:
-        """For those that the gate has kept in memory. Their blocks may have been folded or purged since."""
+        """Stores changes that the gate kept in memory until their edit run was sealed.
+
+        Their pre-images may have been chunked or purged meanwhile, so those fields are taken from the stored
+        record.
+        """
         self.tables.derive()
         for change in changes:
             if change.before_blocks and (stored := self.change(change.seq)):
@@ -124,7 +135,7 @@ class Catalog:
     def _readable(
         self, decode: Decoder[Record], start: bytes, stop: bytes, reverse: bool
     ) -> Iterator[Record]:
-        """A damaged record must not hide the others. `check` reports it."""
+        """Skips damaged records, so that one does not hide the others. `check` reports them."""
         for _, value in self.tables.scan(start, stop, reverse):
             cancellation.check()
             try:
@@ -215,7 +226,9 @@ class Catalog:
         return None if value is None else _decode_checkpoint(value)
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Raises if one is damaged: eviction must not overlook what it pins."""
+        """Newest first. Raises if a record is damaged, or eviction would delete history that the checkpoint
+        pins.
+        """
         found = [_decode_checkpoint(value) for _, value in self.tables.scan(b"p", b"q")]
         return sorted(found, key=lambda checkpoint: (checkpoint.point, checkpoint.time), reverse=True)
 

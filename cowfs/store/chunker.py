@@ -1,7 +1,8 @@
-"""Folds held pre-images into chunks, a batch at a time.
+"""Chunks held files: turns the pre-images in `held/` into compressed chunks, a batch at a time.
 
-The chunks reach LMDB, then the records name them, then that is synced, and only then do the files go. A crash
-in any gap leaves garbage and loses nothing.
+The order protects against a crash. The chunks are written to LMDB, the records are changed to name them, the
+journal is synced, and only then are the held files deleted. A crash between any two steps leaves unused data
+and loses nothing.
 """
 
 import contextlib
@@ -25,11 +26,12 @@ from cowfs.store.records import BLOCK, Change, Extent, encode
 from cowfs.store.reserve import JOURNAL_MARGIN
 
 Blocks = list[tuple[int, bytes]]
-# Given a change, the first block wanted and how many at most: those that may hold anything but zeros.
+# Reads a change's pre-image. It takes the change, the first block wanted and a maximum count, and returns
+# numbered blocks. It may leave out blocks that are all zeros.
 Source = Callable[[Change, int, int], Blocks]
 GateLock = AbstractContextManager[object]
-# The held files to fold: those up to LARGE_BYTES, or large ones too, in either case only while the disk has
-# plenty of room for each; or all whose chunks fit at all.
+# Which held files to chunk. "small" is those up to LARGE_BYTES and "large" adds the rest, both only while the
+# disk has plenty of room for each file. "all" is every file whose chunks fit on the disk.
 Which = Literal["small", "large", "all"]
 
 BATCH_FILES = 128
@@ -39,26 +41,35 @@ _ROOM_PER_FILE = 8  # Plenty of room is this many times the file's size.
 
 
 class Chunker:
+    """Chooses held files and chunks them.
+
+    It takes the gate's lock only to choose files and to update records.
+    """
+
     def __init__(self, catalog: Catalog, chunks: Chunks, held: Held, has_room: Callable[[int], bool]) -> None:
         self._catalog = catalog
         self._tables = catalog.tables
         self._chunks = chunks
         self._held = held
         self._has_room = has_room
-        self._folding = threading.RLock()  # held for a batch; taken before the gate's lock
-        self._begun: dict[int, Saving] = {}  # files too large for one batch
-        # The changes whose inode a restore moved back. Their blocks are read from the workspace.
+        self._batch_lock = threading.RLock()  # held for a batch; taken before the gate's lock
+        self._begun: dict[int, Saving] = {}  # partly chunked files that are too large for one batch, by seq
+        # The seqs of deletions whose inode a restore moved back into the workspace. The store has no copy of
+        # those pre-images yet, so their blocks are read from the workspace.
         self.returned = {int.from_bytes(key[1:]) for key, _ in self._tables.scan(RETURNED, b"i")}
 
     def _largest(self, which: Which) -> int:
-        """A file and its chunks are on the disk together until the last chunk is written."""
+        """The size of the largest file to chunk now.
+
+        A file and its chunks both take disk space until the last chunk is written.
+        """
         room = self._tables.free_disk() + self._tables.reusable()
         if which == "all":
             return (room - JOURNAL_MARGIN) * 8 // 9
         return min(room // _ROOM_PER_FILE, LARGE_BYTES) if which == "small" else room // _ROOM_PER_FILE
 
     def _next_batch(self, which: Which) -> list[int]:
-        """The oldest of those files. Call with the gate's lock held."""
+        """The seqs of the oldest held files that `which` selects. Call with the gate's lock held."""
         largest, batch, total = self._largest(which), list[int](), 0
         for seq, size in self._held.files.items() if self._has_room(0) else ():
             if size <= largest or seq in self._begun:
@@ -69,7 +80,10 @@ class Chunker:
         return batch
 
     def next_returned(self, which: Which) -> list[int]:
-        """Nothing else has a copy of these, so large ones are wanted too. Call with the gate's lock held."""
+        """The next seqs in `returned` to chunk. Call with the gate's lock held.
+
+        Large files are always included, because the store has no other copy of them.
+        """
         largest = self._largest("all" if which == "all" else "large")
 
         def fits(seq: int) -> bool:
@@ -80,7 +94,7 @@ class Chunker:
         return list(islice(filter(fits, self.returned), BATCH_FILES)) if self._has_room(0) else []
 
     def chunk_some(self, lock: GateLock, which: Which = "small") -> bool:
-        """Returns whether it got anywhere."""
+        """Chunks one batch of held files. Returns whether it made progress."""
         with lock:
             seqs = self._next_batch(which)
         return self.chunk_batch(seqs, self._held.read_some, lock)
@@ -95,7 +109,10 @@ class Chunker:
         return bool(self._next_batch(which))
 
     def chunk_all(self, lock: GateLock, which: Which = "small") -> None:
-        """Those that are held now. It does not wait for the mount to stop adding more."""
+        """Chunks the files that are held now.
+
+        Files that arrive meanwhile are left, so that it ends on a busy mount.
+        """
         with lock:
             last = max(self._held.files, default=0)
         while last:
@@ -105,7 +122,7 @@ class Chunker:
                 return
 
     def chunk_one(self, seq: int, lock: GateLock) -> None:
-        """Raises OSError if it cannot."""
+        """Chunks the whole held file of one change. Raises OSError if it cannot."""
         while (size := self._held.files.get(seq)) is not None:
             if seq not in self._begun and not self._fits(size):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -125,11 +142,11 @@ class Chunker:
         return None
 
     def chunk_batch(self, seqs: Iterable[int], read: Source, lock: GateLock) -> bool:
-        """Returns whether it got anywhere."""
+        """Chunks as much of `seqs` as fits in one batch. Returns whether it made progress."""
         if self._tables.is_read_only:
             return False
         cancellation.check()
-        with self._folding, cancellation.shielded():
+        with self._batch_lock, cancellation.shielded():
             writes: Writes = {}
             try:
                 results = dict(self._chunked(seqs, read, writes))
@@ -146,7 +163,7 @@ class Chunker:
     def _chunked(
         self, seqs: Iterable[int], read: Source, writes: Writes
     ) -> Iterator[tuple[int, Saving | Reason]]:
-        """Each change with its chunks so far, or with why it has none."""
+        """Yields each seq with the chunks saved for it so far, or with the reason why there are none."""
         room = _BATCH_BYTES
         for seq in seqs:
             saving = self._begun.pop(seq, None) or self._chunks.begin_saving()
@@ -202,13 +219,19 @@ class Chunker:
             self._held.unlink(seq)
 
     def give_up(self, seq: int) -> None:
-        """For a returned file that no longer has the blocks. Call with the gate's lock held."""
+        """Stops trying to chunk a file that was moved back and no longer has the pre-image.
+
+        Call with the gate's lock held.
+        """
         self.returned.discard(seq)
         self._tables.stage(returned_key(seq), None)
 
     def drop_unneeded(self, lock: GateLock) -> None:
-        """Removes the files of changes that were evicted or purged. That must be committed already."""
-        with self._folding:
+        """Deletes the held files of changes that were evicted or purged.
+
+        Commit the eviction or purge first.
+        """
+        with self._batch_lock:
             with lock:
                 seqs = [*self._held.files, *self._begun]
             unneeded = [seq for seq in seqs if not self._still_held(seq)]

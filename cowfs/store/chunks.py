@@ -1,4 +1,6 @@
-"""Contents: fixed blocks, named by their hash, compressed, stored once and verified on every read."""
+"""Stores file contents as chunks: fixed-size blocks that are named by their hash, compressed, stored once,
+and verified on every read.
+"""
 
 import errno
 import os
@@ -53,7 +55,7 @@ def data_blocks(fd: int, first: int, end: int) -> Iterator[int]:
 
 
 class _Codecs(threading.local):
-    """A zstd context serves one thread at a time."""
+    """A compressor and decompressor for each thread, because a zstd context is not thread-safe."""
 
     def __init__(self) -> None:
         self.compress = zstandard.ZstdCompressor(level=1).compress
@@ -61,7 +63,10 @@ class _Codecs(threading.local):
 
 
 class Saving:
-    """Chunks that no record names yet. The sweep spares them while this object lives."""
+    """The chunks of a save in progress.
+
+    No record names them yet, so a sweep keeps them while this object lives.
+    """
 
     def __init__(self) -> None:
         self.hashes: list[tuple[int, bytearray]] = []
@@ -72,6 +77,8 @@ class Saving:
 
 
 class Chunks:
+    """Saves and reads chunks, and sweeps (deletes) those that no record names."""
+
     def __init__(self, tables: Tables, has_room: Callable[[int], bool]) -> None:
         self._tables = tables
         self._has_room = has_room
@@ -92,7 +99,10 @@ class Chunks:
         return len(value)
 
     def _holds(self, key: bytes, data: bytes) -> bool:
-        """A damaged chunk must not stand in for a new pre-image."""
+        """Whether the store has this chunk intact.
+
+        A new pre-image must not be deduplicated against a damaged one.
+        """
         value = self._tables.get(key)
         return value is not None and self._unpack(value) == data
 
@@ -152,7 +162,7 @@ class Chunks:
         return self._add(data, name, writes)
 
     def stream(self, saving: Saving, fd: int, first: int, end: int) -> Extent:
-        """Saves any number of blocks straight into LMDB, in flat memory."""
+        """Saves any number of blocks straight into LMDB, a batch at a time so that memory use is bounded."""
         writes: Writes = {}
         size = 0
         try:
@@ -187,7 +197,10 @@ class Chunks:
         return data
 
     def begin_sweep(self) -> None:
-        """Call with the gate's lock held, so that no record is half way to being committed."""
+        """Starts noting chunks that the sweep must keep.
+
+        Call with the gate's lock held, so that no record is half way to being committed.
+        """
         spared = self._spared = set()
         self.abandoned = False
         for saving in list(self._savings):
@@ -205,7 +218,8 @@ class Chunks:
             unnamed = (
                 key for key in self._tables.stored_keys(_PREFIX, _AFTER_PREFIX) if key[1:] not in spared
             )
-            # Small transactions first: on a full disk, each makes room for the next.
+            # Start with small transactions. A deletion needs free pages too, so on a full disk each makes
+            # room for the next.
             count = 8
             while keys := list(islice(unnamed, count)):
                 self._tables.delete_direct(keys, lambda key: key[1:] in spared)

@@ -1,4 +1,4 @@
-"""A new data file in the making, for a compaction or a repair."""
+"""Builds a new LMDB data file beside the current one, for a compaction or a repair."""
 
 import os
 import shutil
@@ -16,8 +16,10 @@ _SCRATCH = "compacted"
 
 
 class Copy:
+    """A context manager that fills a scratch file with entries, and deletes what is left of it on exit."""
+
     def __init__(self, store_directory: str, entries: Iterator[tuple[bytes, bytes]]) -> None:
-        """`entries` come in order."""
+        """`entries` must be sorted by key."""
         self._store_directory = store_directory
         self._scratch = f"{store_directory}/{_SCRATCH}"
         self._entries = entries

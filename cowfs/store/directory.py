@@ -1,4 +1,4 @@
-"""A store's directory, as one process has it: locked, and of a format that this cowfs reads."""
+"""The lock on a store's directory, and the check of its format number."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,10 @@ class Locked(Exception):
 
 
 class Stamps(ctypes.Structure):
-    """The bytes of the lock file. They are mapped, so they outlive a killed daemon at no cost."""
+    """Two timestamps in the lock file.
+
+    The file is mapped, so an update needs no system call and still survives a kill of the daemon.
+    """
 
     _fields_ = (("last_change", ctypes.c_int64), ("data_as_closed", ctypes.c_int64))
     last_change: int  # when the gate last changed the workspace; ahead of the clock while it does
@@ -25,6 +28,8 @@ class Stamps(ctypes.Structure):
 
 
 class Lock:
+    """The exclusive lock that a process holds while it has the store open. Raises Locked if it is taken."""
+
     def __init__(self, directory: str) -> None:
         self._fd = os.open(f"{directory}/lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
@@ -44,7 +49,7 @@ class Lock:
 
 
 class Requests:
-    """How a restore tells a query in another process, which has the store open, to let go of it.
+    """Lets a restore ask a query in another process to close the store.
 
     The restore holds a shared `flock` on the store's directory for as long as it needs the store.
     """
@@ -81,7 +86,11 @@ def write_format(directory: str) -> None:
 
 
 def check_format(directory: str) -> None:
-    """Each format only adds to the one before, so an older store needs no more than its new number."""
+    """Raises unless this version can read the store, and raises the number of an older format.
+
+    No record is rewritten: newer formats only add fields, and reasons.py translates old reasons as they are
+    read.
+    """
     path = f"{directory}/format"
     if not os.path.exists(path):
         if os.path.exists(f"{directory}/data.mdb"):
@@ -93,7 +102,7 @@ def check_format(directory: str) -> None:
     if not text.isdigit():
         raise _no_format(path, "holds no format number")
     if 1 <= int(text) < FORMAT:
-        # In place, as the disk may be full. One byte is written whole or not at all.
+        # Overwrite in place, because the disk may be full. A one-byte write is atomic.
         with open(path, "r+b", buffering=0) as file:
             file.write(b"%d" % FORMAT)
             os.fsync(file.fileno())
@@ -110,5 +119,5 @@ def check_format(directory: str) -> None:
 
 
 def _no_format(path: str, why: str) -> CowfsError:
-    hint = f"if this version of cowfs made the store, `echo {FORMAT} > {shlex.quote(path)}` puts it right"
+    hint = f"if this version of cowfs made the store, `echo {FORMAT} > {shlex.quote(path)}` repairs it"
     return CowfsError("store_damaged", f"the store is damaged: {path} {why}", hint)

@@ -1,4 +1,6 @@
-"""An LMDB environment whose mapping grows with its file, and whose errors keep their cause."""
+"""Wraps an LMDB environment: grows its mapping with the file, and turns its errors into OSError or a report
+of damage.
+"""
 
 import errno
 import os
@@ -11,13 +13,14 @@ import lmdb
 from cowfs.errors import CowfsError
 from cowfs.store.records import damaged
 
-# Address space is not free under `ulimit -v`, nor on a kernel with 39-bit addresses.
+# How far the mapping reaches past the end of the file. A huge fixed mapping would fail under `ulimit -v`, or
+# on a kernel with 39-bit addresses.
 _HEADROOM = 64 << 20
 _PROBE_BYTES = 4 << 20
 
 
 class Environment:
-    """Callers run one write at a time. `readers` is held by whoever uses `snapshot` or `stat`."""
+    """An open LMDB file. Callers run one write at a time, and hold `readers` while they use `snapshot`."""
 
     def __init__(self, directory: str, readers: "threading.RLock | None" = None, **options: Any) -> None:
         self._directory = directory
@@ -29,7 +32,7 @@ class Environment:
         self.page_size: int = self._env.stat()["psize"]
 
     def _open(self, map_size: int) -> None:
-        """LMDB maps at least the pages that are in use."""
+        """LMDB raises `map_size` by itself if the pages in use need more."""
         try:
             self._env = lmdb.open(
                 self._directory, map_size=map_size, mode=0o700, lib_version=0, **self._options
@@ -38,7 +41,10 @@ class Environment:
             raise self._cause(error, f"{self._data} cannot be opened ({error})") from None
 
     def snapshot(self) -> lmdb.Transaction:
-        """One read transaction serves until the next commit, as beginning one costs more than a read."""
+        """The shared read transaction.
+
+        It is reused until the next commit, because beginning one costs more than a read.
+        """
         if self._reader is None:
             self._reader = self._env.begin()
         return self._reader
@@ -57,14 +63,18 @@ class Environment:
         return int((self._env.info()["last_pgno"] + 1) * self.page_size)
 
     def remap(self, headroom: int = _HEADROOM) -> None:
-        """It also drops the file's pages from this process's resident set."""
+        """Maps the file again with `headroom` to spare.
+
+        That also drops its pages from this process's resident set.
+        """
         with self._readers:
             self.drop_snapshot()
             end = self._end()
             try:
                 self._env.set_mapsize(end + headroom)
             except lmdb.Error as error:
-                # The old mapping went first, and an environment with none cannot be used again.
+                # LMDB unmaps the file before it maps it again, so after a failure the environment must be
+                # reopened.
                 self._env.close()
                 self._open(end)
                 raise self._cause(error, str(error)) from None
@@ -85,14 +95,15 @@ class Environment:
             except lmdb.Error as error:
                 cause = self._cause(error, str(error))
                 if isinstance(cause, OSError):
-                    # A failed commit leaves its pages at the end of the file, filling what room there was.
+                    # A failed commit leaves its pages at the end of the file. Give that space back to the
+                    # full disk.
                     os.truncate(self._data, min(self._end(), os.path.getsize(self._data)))
                 raise cause from None
             finally:
                 self.drop_snapshot()
 
     def _cause(self, error: lmdb.Error, as_damage: str) -> OSError | CowfsError:
-        """LMDB's own codes are negative, and the others are errnos."""
+        """Translates an LMDB error. Positive codes are errnos, and LMDB's own negative codes mean damage."""
         code = getattr(error, "code", 0)
         if code <= 0:
             return damaged(as_damage)

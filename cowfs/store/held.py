@@ -1,8 +1,8 @@
-"""Pre-images that wait as files in `held/`, until they are folded into chunks.
+"""Held files: pre-images that are kept as plain files in `held/` until they are chunked.
 
-An unlink, or a rename over a file, moves the inode here and reads none of it. Each file is named after the
-change whose blocks it has, at their own offsets, and has the size that the change found. A large one
-normally stays here, since its chunks would take as much disk again before the file could go.
+An unlink, or a rename over a file, moves the inode here without reading it. Each file is named after the seq
+of its change. It has the pre-image's size, and the saved blocks at their original offsets. A file over
+LARGE_BYTES normally stays here, because chunking it could take its size in disk space a second time.
 """
 
 import contextlib
@@ -30,20 +30,24 @@ _OPEN_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC
 
 
 class CannotHold(OSError):
-    """Nothing was moved. The contents can still be copied."""
+    """The inode could not be moved, and nothing has changed. The caller can copy its contents instead."""
 
 
 def has_writers(fd: int) -> bool:
     """Whether any process may have the file open, or mapped, for writing. `fd` must be read-only.
 
-    The kernel refuses a read lease just then. It also refuses one to all but the owner and root.
+    The kernel refuses a read lease on such a file. It also refuses one to anyone but the owner and root, and
+    then the answer errs towards True.
     """
     return not can_lease(fd, fcntl.F_RDLCK)
 
 
 def _require_as_found(change: Change, info: os.stat_result) -> None:
-    """Moving a file changes its ctime, so the record cannot say what that should be. The mtime counts only
-    for the very inode: a copy of the store need not have kept it."""
+    """Raises Unavailable if a held file no longer matches its change's record.
+
+    The ctime is not compared, because moving the file changed it. The mtime is compared only for the original
+    inode, because a copy of the store need not have kept it.
+    """
     before = change.before
     if (
         not before
@@ -54,15 +58,18 @@ def _require_as_found(change: Change, info: os.stat_result) -> None:
 
 
 class Held:
-    """Files come and go under the gate's lock. Any thread may read and sync them."""
+    """The `held/` directory.
+
+    Files are added and removed under the gate's lock. Any thread may read and sync them.
+    """
 
     def __init__(self, store_directory: str) -> None:
         self._path = f"{store_directory}/held"
-        self.files: dict[int, int] = {}  # by seq, oldest first: the disk that each takes
+        self.files: dict[int, int] = {}  # the disk space of each file, by seq, oldest first
         self.size = 0
-        self.waiting_since = 0.0  # on the monotonic clock: since when some file has not been large
-        self.last_added = 0.0  # on the same clock
-        # Whether a program may have this inode open through the mount. The recorder knows.
+        self.waiting_since = 0.0  # the monotonic time since which small files have been waiting
+        self.last_added = 0.0  # the monotonic time at which the newest file arrived
+        # Whether a program may have this inode open through the mount. `PreImages` supplies the real test.
         self.is_in_use: Callable[[os.stat_result], bool] = lambda info: True
         self._large: set[int] = set()
         self._overwritten = Overwritten(self._path)
@@ -78,7 +85,8 @@ class Held:
         if os.path.isdir(self._path):
             self._fd = os.open(self._path, os.O_RDONLY | os.O_DIRECTORY)
             self._device = os.fstat(self._fd).st_dev
-            # A lease knows nothing of another machine's writers, and overlayfs may copy a file to move it.
+            # Inodes are moved only on a local filesystem. A file lease cannot detect writers on another
+            # machine, and overlayfs may copy a file in order to move it.
             self._takes_inodes = (
                 filesystems.is_local(self._fd) and libc.filesystem_magic(self._fd) != filesystems.OVERLAY
             )
@@ -124,7 +132,11 @@ class Held:
         return False
 
     def would_take(self, info: os.stat_result) -> bool:
-        """Another name could change the file, and one that its owner may not read could not be folded."""
+        """Whether this inode can be moved here.
+
+        It must have no other hard link, through which it could change, and its owner must be able to read it,
+        in order to chunk it.
+        """
         return (
             self._takes_inodes
             and info.st_nlink == 1
@@ -134,7 +146,7 @@ class Held:
         )
 
     def seq_of(self, info: os.stat_result) -> int:
-        """The change for which this inode has a name here, or 0."""
+        """The seq of the change that holds this inode, or 0."""
         return self._seqs.get(info.st_ino, 0) if info.st_dev == self._device else 0
 
     def move_in(self, seq: int, directory: int, name: bytes, info: os.stat_result) -> None:
@@ -145,7 +157,10 @@ class Held:
         self._add(seq, info)
 
     def link_in(self, seq: int, directory: int, name: bytes, info: os.stat_result) -> None:
-        """For a file that a rename is about to replace, whose name must never be missing."""
+        """Holds a file by a hard link.
+
+        A rename is about to replace it, and its name must never be missing.
+        """
         try:
             os.link(name, b"%d" % seq, src_dir_fd=directory, dst_dir_fd=self._fd, follow_symlinks=False)
         except OSError as error:
@@ -153,7 +168,10 @@ class Held:
         self._add(seq, info)
 
     def copy_in(self, seq: int, fd: int, first: int, end: int, info: os.stat_result) -> bool:
-        """Some blocks of a file that stays, copied as they are."""
+        """Copies some blocks of a file that stays in the workspace, uncompressed.
+
+        Returns whether that worked.
+        """
         if self._fd < 0 or len(self.files) >= _MOST_FILES:
             return False
         try:
@@ -187,7 +205,7 @@ class Held:
         self._moves += 1
 
     def let_go(self, seq: int) -> None:
-        """No record needs the file any more. `unlink` it once that is durable."""
+        """Stops counting a file that no record needs any more. `unlink` it once the records are synced."""
         self.size -= self.files.pop(seq, 0)
         self._large.discard(seq)
 
@@ -197,7 +215,7 @@ class Held:
             fd = os.open(b"%d" % seq, os.O_PATH | os.O_NOFOLLOW, dir_fd=self._fd)
             try:
                 os.unlink(b"%d" % seq, dir_fd=self._fd)
-                # The descriptor keeps the number from passing to another file meanwhile.
+                # The open descriptor keeps the inode number from being reused before it is removed here.
                 self._seqs.pop(os.fstat(fd).st_ino, None)
             finally:
                 os.close(fd)
@@ -208,9 +226,10 @@ class Held:
 
     @contextlib.contextmanager
     def opened(self, change: Change) -> Iterator[int]:
-        """Raises Unavailable unless the file is as the change found it, once it has been read too.
+        """Opens a held file. Raises Unavailable if it is missing or, checked on exit, no longer matches the
+        record.
 
-        One that has been written to since its deletion is not verified, and only `read` gives its pre-image.
+        A file that was written to after its deletion is not checked, and only `read` gives its pre-image.
         """
         with self._contents_lock:
             try:
@@ -228,7 +247,7 @@ class Held:
                 _require_as_found(change, info)
 
     def as_found(self, change: Change) -> os.stat_result:
-        """Raises Unavailable as `opened` does."""
+        """The held file's status. Raises Unavailable as `opened` does."""
         with self._contents_lock:
             try:
                 info = os.stat(b"%d" % change.seq, dir_fd=self._fd, follow_symlinks=False)
@@ -277,11 +296,17 @@ class Held:
         return list(self._overwritten.blocks)
 
     def blocks_kept_apart(self, seq: int) -> set[int] | None:
-        """The blocks that may be overwritten now. None if the file may not even be appended to yet."""
+        """The blocks that have a separate copy, and so may be overwritten.
+
+        None until `keep_apart` has been called, when even an append must wait.
+        """
         return self._overwritten.blocks.get(seq)
 
     def keep_apart(self, change: Change, numbers: Iterable[int]) -> None:
-        """Lets the file be appended to, and these blocks be overwritten. Call without the gate's lock."""
+        """Copies these blocks aside, after which a program may overwrite them or append to the file.
+
+        Call without the gate's lock.
+        """
         with self.opened(change) as fd:
             if change.seq in self.files:
                 if change.seq not in self._overwritten.blocks:
@@ -319,12 +344,15 @@ class Held:
             try:
                 yield os.open(b"%d" % seq, _OPEN_FLAGS, dir_fd=self._fd)
             except FileNotFoundError:
-                pass  # It has been folded or moved back.
-            except OSError:  # such as for want of a descriptor
+                pass  # It has been chunked or moved back.
+            except OSError:  # For example, the process has run out of descriptors.
                 return libc.syncfs(self._fd)
 
     def sync(self) -> None:
-        """A file that was written just before it came here may not be on the disk yet."""
+        """Makes the held files survive a power cut.
+
+        One that was written just before it came here may still be only in the page cache.
+        """
         with self._syncing:
             moves, dirty = self._moves, self._maybe_dirty[:]
             if moves == self._synced_moves:

@@ -1,7 +1,8 @@
-"""The keys that follow from an operation's changes.
+"""Derives the store's indexes from the changes in the journal.
 
-An operation appends only its changes to the journal. Each object's record, the index of names and the links
-between an object's changes are derived from them later, many at a time: when one is read, or at a fold.
+An operation appends only its changes to the journal, which keeps system calls fast. Each object's record, the
+index of names and the links between an object's changes are computed later, many at a time: when one of them
+is read, or when the journal is flushed.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,12 +13,15 @@ from cowfs.store.keys import change_key, id_value, loss_key, name_key, object_ke
 from cowfs.store.records import Change, Decoder, Loss, Object, encode
 
 Get = Callable[[bytes], bytes | None]
-DERIVED = frozenset(b"cno")  # the first bytes of those keys
+DERIVED = frozenset(b"cno")  # the first bytes of the derived keys: changes, names and objects
 _decode_change, _decode_object = Decoder(Change), Decoder(Object)
 
 
 def derive(operations: Iterable[Operation], get: Get) -> Writes:
-    """`get` reads what came before them. Fills in each change's `previous`."""
+    """The writes that these operations imply.
+
+    `get` reads the store as it was before them. Also fills in each change's `previous`.
+    """
     writes: Writes = {}
     objects: dict[int, Object] = {}
     for operation in operations:
@@ -58,7 +62,10 @@ def _object(oid: int, get: Get, writes: Writes) -> Object:
 
 
 def _previous_as_stored(seq: int, get: Get) -> int:
-    """For an operation that was folded once already, and is replayed because the count was damaged."""
+    """The stored `previous` of a change that is already in LMDB.
+
+    Such a change is replayed if the number of the last flushed journal file was damaged.
+    """
     try:
         return _decode_change(get(change_key(seq)) or b"").previous
     except CowfsError:
@@ -66,7 +73,7 @@ def _previous_as_stored(seq: int, get: Get) -> int:
 
 
 def net_writes(frames: Iterable[Frame], get: Get) -> Writes:
-    """All that a stretch of the journal amounts to."""
+    """The combined effect of a sequence of journal frames."""
     writes: Writes = {}
 
     def get_so_far(key: bytes) -> bytes | None:

@@ -1,4 +1,7 @@
-"""The intent log: writes that survive the daemon's death at the cost of one `write`, until LMDB has them."""
+"""The write-ahead journal.
+
+A commit is one `write` to it, which survives a kill of the daemon. Its contents are later flushed into LMDB.
+"""
 
 import errno
 import os
@@ -15,7 +18,7 @@ Writes = dict[bytes, bytes | None]  # None deletes the key
 Operation = list[Change]  # index.py derives its writes
 Frame = Writes | Operation
 
-# On a full disk the files are folded one at a time, so one must fit in the reserve.
+# On a full disk the journal is flushed one file at a time, so one file must fit in the reserve.
 FILE_BYTES = 512 << 10
 _HEADER = struct.Struct("<III")  # the body's length, its complement, and the body's checksum
 _ONES = 0xFFFFFFFF
@@ -45,7 +48,10 @@ def frames(data: bytes) -> Iterator[tuple[Frame, int]]:
 
 
 def is_cut_short(rest: bytes) -> bool:
-    """Whether this is the start of a frame, as a killed writer leaves it. Its operation never ran."""
+    """Whether `rest` is an unfinished frame, as a killed writer leaves one.
+
+    That is no damage: its operation never ran.
+    """
     if len(rest) < _HEADER.size:
         return True
     length, complement, _ = _HEADER.unpack_from(rest)
@@ -53,26 +59,31 @@ def is_cut_short(rest: bytes) -> bool:
 
 
 class Journal:
-    """Numbered files, appended to in turn. The caller serialises `append` and `rotate`."""
+    """The numbered journal files, of which the newest is appended to.
 
-    def __init__(self, directory: str, folded: int) -> None:
+    The caller serialises `append` and `rotate`.
+    """
+
+    def __init__(self, directory: str, flushed: int) -> None:
         self._directory = directory
         found = [int(name[len(_PREFIX) :]) for name in os.listdir(directory) if _is_journal(name)]
         self._files = sorted(found)
-        self._number = max([folded, *found]) + 1
+        self._number = max([flushed, *found]) + 1
         self._fd = -1
         self._length = 0
         self._synced_through = 0
         self._syncing = threading.Lock()
         self.torn = False  # committed writes were lost, to damage or to a power cut
-        self.discard_through(folded)
+        self.discard_through(flushed)
         self._appends, self._synced_appends = len(self._files), 0  # A killed daemon's frames are not synced.
 
     def _path(self, number: int) -> str:
         return f"{self._directory}/{_PREFIX}{number}"
 
     def replay(self) -> Iterator[Frame]:
-        """Drops all that follows a hole, since it may name things that the hole lost."""
+        """Yields every frame, and truncates the journal at the first damaged one, because later frames may
+        refer to what was lost.
+        """
         for number in list(self._files):
             with open(self._path(number), "r+b") as file:
                 data = file.read()
@@ -85,14 +96,17 @@ class Journal:
                     os.fsync(file.fileno())
 
     def files_through(self, last: int) -> Iterator[tuple[int, list[Frame]]]:
-        """Each file that has been ended."""
+        """The number and frames of each file up to `last`, which `rotate` must have closed."""
         for number in [number for number in self._files if number <= last]:
             with open(self._path(number), "rb") as file:
                 data = file.read()
             yield number, [content for content, _ in frames(data)]
 
     def append(self, data: bytes) -> None:
-        """A `write` reports a full disk. Through a mapping, one that copies on write would raise SIGBUS."""
+        """Uses `write`, which reports a full disk as an error.
+
+        With a mapping, a full copy-on-write filesystem would raise SIGBUS.
+        """
         if self._length > FILE_BYTES:
             self.rotate()
         if self._fd < 0:

@@ -1,4 +1,4 @@
-"""Where each record is filed. Numbers are big-endian, so that keys sort as they do."""
+"""The LMDB key of each kind of record. Numbers are big-endian, so that keys sort in numeric order."""
 
 import struct
 import time

@@ -1,4 +1,4 @@
-"""Which store belongs to which directory."""
+"""Finds, creates and opens the store that belongs to a workspace."""
 
 import contextlib
 import errno
@@ -24,9 +24,11 @@ _OWN_FILES = re.compile(r"lock|format(\.new)?|daemon\.log(\.1)?|importing|lost\+
 
 
 def identity_of(fd: int) -> tuple[int, int]:
-    """The same under any path or mount, and different for a new directory that reuses the inode number.
+    """A directory's inode number and birth time. They are the same under any path or mount, and differ for a
+    new directory that reuses the inode number.
 
-    An O_PATH descriptor only looks. With any other, the identity also outlasts the first write.
+    On overlayfs the first write changes them, so the directory is copied up first. With an O_PATH descriptor
+    nothing is copied up.
     """
     if not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH:
         filesystems.copy_up(fd)
@@ -39,7 +41,7 @@ def store_by_path(workspace: str) -> str | None:
 
 
 def store_of(workspace: str, fd: int) -> str | None:
-    """The store of the very directory that `fd` has open, at whatever path that was last seen."""
+    """The store of the directory that `fd` has open, even if the directory has been moved."""
     link = _own_pointer(_identity_key(workspace, identity_of(fd)), workspace, fd)
     return link and os.path.realpath(link)
 
@@ -56,27 +58,35 @@ def _identity_key(workspace: str, identity: tuple[int, int]) -> str:
 
 
 def new_store_path(workspace: str, fd: int) -> str:
-    """The same each time, so that two commands that start together meet at the store's lock."""
+    """The path for a new store.
+
+    It is deterministic, so two commands that start together contend for one lock rather than make two stores.
+    """
     name = re.sub(r"[^\w.-]", "_", os.path.basename(workspace), flags=re.ASCII)[:40]
     key = _identity_key(workspace, identity_of(fd))
     while True:
         store = f"{state_home()}/stores/{name}-{short_hash(key)}"
         if not os.path.exists(f"{store}/format") or ownership.likeness(store, workspace, fd):
             return store
-        key += f"{workspace}{volumes.subvolume_of(fd)}"  # A twin with the same name has that one.
+        # That store belongs to a snapshot or clone with the same name.
+        key += f"{workspace}{volumes.subvolume_of(fd)}"
 
 
 def remember(workspace: str, fd: int, store: str) -> None:
-    """Lets later commands find `store` without being told. A home that cannot be written only loses that."""
+    """Writes the links by which later commands find `store`.
+
+    If the home is not writable, they need `--store`.
+    """
     with contextlib.suppress(OSError):
         if mounts.overlap(f"{os.path.realpath(state_home())}/workspaces", workspace):
             return
         _make_private(f"{state_home()}/workspaces")
-        # A relative link still holds when the home is a volume, mounted elsewhere next time.
+        # A relative link stays valid if the home is a volume that is mounted elsewhere next time.
         inside = is_within(store, os.path.realpath(state_home()))
         target = os.path.relpath(store, os.path.realpath(f"{state_home()}/workspaces")) if inside else store
         key = _identity_key(workspace, identity_of(fd))
-        # A directory that is given another store gives up its link to the last. Twins keep theirs.
+        # If this directory had another store, its link is replaced. The links of its snapshots and clones
+        # stay.
         own = _own_pointer(key, workspace, fd)
         for link in (pointer(workspace), own or (twin_pointer(key, store) if follow(key) else pointer(key))):
             if os.path.realpath(link) != store:
@@ -94,7 +104,7 @@ def _make_private(directory: str) -> None:
 
 
 def prepare(directory: str, workspace: str) -> None:
-    """Makes the store's directory, unless it is no place for one."""
+    """Makes the store's directory. Raises if it overlaps the workspace or holds other files."""
     if mounts.overlap(directory, workspace):
         is_plain = is_within(directory, workspace) or is_within(workspace, directory)
         how = "" if is_plain else " by way of a bind mount"
@@ -126,7 +136,7 @@ def unusable(directory: str, error: OSError) -> CowfsError:
         hint = "the store must fit in the address space: raise `ulimit -v`, or lower max_store_size"
         return CowfsError("unavailable", f"cannot map the store {directory}: {error.strerror}", hint)
     if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOENT):
-        hint = "see to its disk and to this shell's limits (`ulimit -a`), or pass `--store PATH`"
+        hint = "check its disk and this shell's limits (`ulimit -a`), or pass `--store PATH`"
         return CowfsError("unavailable", f"cannot use the store {directory}: {error.strerror}", hint)
     hint = "run cowfs as the store's owner, or pass `--store PATH`"
     return CowfsError("forbidden", f"cannot use the store {directory}: {error.strerror}", hint)
@@ -139,7 +149,10 @@ def open_store(
     adopt: bool,
     while_waiting: Callable[[], None],
 ) -> Store:
-    """Waits a while for another command to finish with the store. With `fd`, it must be that directory's."""
+    """Opens a store, waiting a while if another command has it.
+
+    With `fd`, the store must belong to that directory, unless `adopt` is set.
+    """
     identity = None if fd is None else identity_of(fd)
     deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
     while True:

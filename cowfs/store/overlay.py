@@ -13,7 +13,10 @@ _INSERTED_ONE_BY_ONE = 64
 
 
 class Overlay(dict[bytes, bytes | None]):
-    """Keys are only ever added. They are sorted when a scan needs it, so that a write pays nothing."""
+    """Pending writes, in which None is a deletion.
+
+    Keys are only ever added, and are sorted only when a scan needs it, so that writes stay cheap.
+    """
 
     def __init__(self, writes: Writes | None = None) -> None:
         super().__init__(writes or {})
@@ -36,7 +39,10 @@ class Overlay(dict[bytes, bytes | None]):
 def laid_over(
     layers: Sequence[Iterable[Write]], stored: Iterable[Write], reverse: bool
 ) -> Iterator[tuple[bytes, bytes]]:
-    """`layers` come newest first. The merge is stable, so of equal keys the newest leads."""
+    """Merges pending writes, newest layer first, over the stored entries.
+
+    The merge is stable, so the newest value of a key wins.
+    """
     previous = None
     for key, value in heapq.merge(*layers, stored, key=itemgetter(0), reverse=reverse):
         if key != previous and value is not None:

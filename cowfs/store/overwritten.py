@@ -17,7 +17,7 @@ SUFFIX = ".overwritten"
 
 
 class Overwritten:
-    """`Held` calls it under its own lock."""
+    """The `N.overwritten` directories. `Held` calls this under its own lock."""
 
     def __init__(self, held_directory: str) -> None:
         self._held_directory = held_directory
@@ -30,7 +30,10 @@ class Overwritten:
         self.blocks[seq] = {int(name) for name in os.listdir(self._directory(seq)) if name.isdecimal()}
 
     def save(self, seq: int, blocks: Iterable[tuple[int, bytes]]) -> None:
-        """Syncs, because a write that outlasted this in a power cut would spoil the whole pre-image."""
+        """Saves and syncs blocks.
+
+        Without the sync, a power cut could keep the program's write and lose the original block.
+        """
         directory = self._directory(seq)
         os.makedirs(directory, 0o700, exist_ok=True)
         saved = []

@@ -1,7 +1,7 @@
-"""Whether a store belongs to this directory, or to a twin with the same inode number and birth time.
+"""Tells a workspace from its twins: other directories with the same inode number and birth time.
 
-A btrfs snapshot, a ZFS clone and a copied disk image all make such twins. Each store notes, in its file
-`volume`, which volume its workspace was last seen on.
+A btrfs snapshot, a ZFS clone and a copied disk image all make twins, and a twin must not use the original's
+store. So each store notes, in its file `volume`, which volume its workspace was last seen on.
 """
 
 import contextlib
@@ -16,7 +16,9 @@ from cowfs.store import registry
 
 
 class Volume(msgspec.Struct, array_like=True):
-    device: int = 0  # good only until the filesystem is unmounted
+    """Identifies the volume that a workspace is on."""
+
+    device: int = 0  # valid only until the filesystem is unmounted
     subvolume: int = 0
     image: bytes = b""
     has_store: bool = False  # the store is on it too, so a copy of the volume has a copy of the store
@@ -35,7 +37,11 @@ def _noted(store: str) -> Volume:
 
 
 def note(store: str, fd: int) -> None:
-    """Call with the store open. The note can be read without its lock, which a daemon holds."""
+    """Records the workspace's volume.
+
+    Call with the store open. It is a plain file, so that it can be read while a daemon holds the store's
+    lock.
+    """
     with contextlib.suppress(OSError):
         if (volume := _volume_of(fd, store)) != _noted(store):
             Path(store, "volume.new").write_bytes(msgspec.msgpack.encode(volume))
@@ -43,7 +49,7 @@ def note(store: str, fd: int) -> None:
 
 
 def likeness(store: str, workspace: str, fd: int, last_seen_at: str = "") -> int:
-    """0 if the store is a twin's. Otherwise higher, the more speaks for its being this directory's."""
+    """Scores the evidence that the store belongs to this directory. 0 means that it belongs to a twin."""
     then, now = _noted(store), _volume_of(fd, store)
     if then.has_store and now.has_store:
         return 5
@@ -62,7 +68,8 @@ def likeness(store: str, workspace: str, fd: int, last_seen_at: str = "") -> int
 def _has_twin_at(path: str, fd: int, then: Volume) -> bool:
     ours = os.fstat(fd)
     if mount := find_mount(path):
-        # The mount hides the directory. Its daemon noted the device, and keeps that from being unmounted.
+        # A cowfs mount hides that directory. Its daemon noted the device, and the number is still valid
+        # because the daemon keeps the filesystem mounted.
         return mount.workspace == path and then.device not in (0, ours.st_dev)
     try:
         other = os.open(path, os.O_PATH | os.O_DIRECTORY)

@@ -1,4 +1,4 @@
-"""Reads LMDB's file page by page, trusting nothing in it.
+"""Checks and salvages LMDB's data file by reading its pages directly, without trusting their contents.
 
 LMDB follows the offsets in its pages through a mapping, so a damaged page can kill the process or end a scan
 early. The layouts are `MDB_page`, `MDB_node` and `MDB_meta` of LMDB 0.9's mdb.c. No write may be under way.
@@ -32,7 +32,7 @@ _ZEROS = bytes(1 << 20)
 
 
 class _Tree(NamedTuple):
-    page_size: int  # of the free list's tree only
+    page_size: int  # set only in the tree of free pages
     flags: int
     depth: int
     branches: int
@@ -55,9 +55,11 @@ class _Page(NamedTuple):
     nodes: list[_Node]  # none for a branch
 
 
-@lru_cache(32)  # Each query checks the same few pages, which it reads afresh.
+@lru_cache(32)  # Queries read the same few pages again and again, so parsing is cached.
 def _nodes(data: bytes, is_leaf: bool, last_page: int, file_length: int) -> tuple[list[_Node], bool]:
-    """Those that lie inside the page, and whether they fill it exactly, as in every page LMDB writes."""
+    """Parses a page. Returns the nodes that lie inside it, and whether they fill it exactly, as they do in
+    every page that LMDB writes.
+    """
     size_of_page = len(data)
     _, _, flags, lower, upper = _PAGE.unpack_from(data)
     if flags not in (_BRANCH, _LEAF) or not _PAGE.size < lower <= upper <= size_of_page or lower % 2:
@@ -86,6 +88,8 @@ def _pages_for(size: int, size_of_page: int) -> int:
 
 
 class PageFile:
+    """An LMDB data file, opened without LMDB. Damage that its methods find is added to `faults`."""
+
     def __init__(self, path: str) -> None:
         self._fd = os.open(path, os.O_RDWR)
         self._length = os.fstat(self._fd).st_size
@@ -108,7 +112,7 @@ class PageFile:
             return b""
 
     def _read_headers(self) -> None:
-        """Commits alternate between pages 0 and 1, by the parity of their number."""
+        """Finds the newest intact header. LMDB writes even commits to page 0 and odd ones to page 1."""
         found = []
         for offset in (0, *_PAGE_SIZES):
             fields = _META.unpack(self._read(offset, _META.size) or bytes(_META.size))
@@ -162,7 +166,7 @@ class PageFile:
         return data if data and _PAGE.unpack_from(data)[0] == number else b""
 
     def _overflow_length(self, node: _Node) -> int:
-        """In pages, by the value's own header; 0 if that is damaged."""
+        """The length of a large value in pages, according to its own header. 0 if that header is damaged."""
         header = self._read(node.overflow * self._size, _OVERFLOW_PAGE.size)
         number, _, flags, count = _OVERFLOW_PAGE.unpack(header or bytes(_OVERFLOW_PAGE.size))
         fits = _pages_for(node.size, self._size) <= count <= self._last_page + 1 - node.overflow
@@ -179,7 +183,10 @@ class PageFile:
         return self.faults
 
     def verify(self, thoroughly: bool) -> list[Loss]:
-        """Reads the trees. `thoroughly` adds the first page of each large value, a seek for every chunk."""
+        """Checks every branch and leaf page, and the free list.
+
+        `thoroughly` also checks the first page of each large value, which costs a seek for every chunk.
+        """
         if not self.is_readable:
             return self.faults
         taken = bytearray(self._length // self._size + 1)
@@ -214,15 +221,19 @@ class PageFile:
         return self.faults
 
     def entries(self) -> Iterator[tuple[bytes, bytes]]:
-        """All that can be read, in order. Values carry their own checksums."""
+        """Every entry that can still be read, in key order.
+
+        Values are not checked here, as they have their own checksums.
+        """
         for page in self._walk(self._main):
             for node in page.nodes:
                 yield node.key, self._value(page, node)
 
     def erase_unused(self) -> None:
-        """Zeroes all that no entry owns, and gives free pages back to the disk. Call after `verify`.
+        """Zeroes every byte that no entry uses, and returns free pages to the filesystem. Call after
+        `verify`.
 
-        It needs no room, and changes no byte that LMDB reads, so it may be cut off anywhere.
+        It needs no free space and changes no byte that LMDB reads, so it is safe to interrupt.
         """
         assert not self.faults
         owned = [(0, 2 * self._size)]
@@ -261,7 +272,10 @@ class PageFile:
 
 
 def _in_order(nodes: list[_Node], low: bytes, high: bytes, is_leaf: bool) -> list[_Node]:
-    """Without the keys that do not belong where they are. A branch's first key is never looked at."""
+    """Drops the nodes whose keys are out of order or out of range.
+
+    LMDB ignores the first key of a branch, so that node is always kept.
+    """
     kept = [] if is_leaf else nodes[:1]
     for node in nodes[len(kept) :]:
         if node.key and low <= node.key < high:
@@ -271,6 +285,9 @@ def _in_order(nodes: list[_Node], low: bytes, high: bytes, is_leaf: bool) -> lis
 
 
 def _page_list(value: bytes) -> list[int]:
-    """A count, and that many page numbers. Page 0, which is never free, stands for a damaged list."""
+    """Parses an entry of the free list: a count, then that many page numbers.
+
+    A damaged entry gives [0], which fails the check because page 0 is never free.
+    """
     numbers = [each for (each,) in _NUMBER.iter_unpack(value)] if not len(value) % _NUMBER.size else []
     return numbers[1 : 1 + numbers[0]] if numbers and numbers[0] < len(numbers) else [0]

@@ -1,4 +1,7 @@
-"""The links, in the state's home, from a workspace to its store. Hooks read them, so this imports little."""
+"""The symlinks in cowfs's state directory that lead from a workspace to its store.
+
+Hooks read them, so this module imports little.
+"""
 
 import hashlib
 import os
@@ -20,12 +23,12 @@ def follow(key: str) -> str | None:
 
 
 def twin_pointer(key: str, store: str) -> str:
-    """For a snapshot or a copy of the directory whose store `pointer(key)` leads to."""
+    """The link for a snapshot or clone, which has the same key as the directory that owns `pointer(key)`."""
     return f"{pointer(key)}-{short_hash(store)}"
 
 
 def pointers(key: str) -> list[str]:
-    """Those of `pointer(key)` and its twins' that lead to a store."""
+    """The links for this key that lead to an existing store, including those of snapshots and clones."""
     directory, name = os.path.split(pointer(key))
     names = os.listdir(directory) if os.access(directory, os.R_OK) else []
     links = (f"{directory}/{each}" for each in names if each.startswith(name) and "." not in each)

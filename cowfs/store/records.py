@@ -1,4 +1,10 @@
-"""The values of store format 3. They are encoded by position: add fields only at the end, with defaults."""
+"""The records of store format 3. Fields are encoded by position, so add new ones only at the end, with
+defaults.
+
+An object is a file or directory that history tracks, and an oid is its id. A seq is the sequence number of a
+change, and a point is a moment in the history. All three come from one counter, the store's clock. An edit
+run is one step's consecutive changes to one object.
+"""
 
 import os
 import zlib
@@ -12,7 +18,7 @@ from cowfs.store.reasons import Reason
 
 FORMAT = 3
 ROOT = 1
-SPARE_PREFIX = b".cowfs-"  # of the names that a restore uses for a moment
+SPARE_PREFIX = b".cowfs-"  # begins the temporary names that a restore uses
 BLOCK = 64 * 1024
 HASH_SIZE = 16
 
@@ -24,6 +30,8 @@ _EARLIEST, _LATEST = -(2**63), 2**64 - 1
 
 
 class Meta(msgspec.Struct, array_like=True, gc=False):
+    """A file's metadata at one moment. Times are in nanoseconds."""
+
     mode: int
     uid: int
     gid: int
@@ -77,12 +85,15 @@ def block_count(size: int) -> int:
 
 
 class Extent(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    """The blocks from `first` up to `end`. A block in no run is all zeros."""
+    """Saved contents: the blocks from `first` up to `end`.
+
+    A block that is in none of the runs is all zeros.
+    """
 
     first: int
     end: int
     runs: list[tuple[int, bytes]]  # a block number, and the hashes of the blocks from there on
-    is_held: bool = False  # there are no runs yet: see held.py
+    is_held: bool = False  # the blocks are in a held file, and not yet in `runs`; see held.py
 
     def blocks(self) -> Iterator[tuple[int, bytes]]:
         for start, hashes in self.runs:
@@ -101,13 +112,13 @@ class Change(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     before: Meta | None  # None where the operation creates the object
     unlinked: Place | None
     linked: Place | None
-    before_blocks: Extent | None = None  # those that this operation destroys
+    before_blocks: Extent | None = None  # the blocks that this operation destroys
     why_unsaved: Reason = Reason.NONE  # If set, `before_blocks` only says which blocks are not kept.
     continues: bool = False  # nobody else touched the object since `previous`
     joined: bool = False  # part of the same operation as the change just before it
-    wrote: bool = False  # the contents changed, here or earlier in this run of changes
+    wrote: bool = False  # the contents changed, here or earlier in this edit run
     directory_mtimes: dict[int, int] | None = None  # of directories that this step touches first here
-    after: Meta | None = None  # on the last of a run of changes, unless the object is gone
+    after: Meta | None = None  # set on the last change of an edit run, unless the object is gone
     after_blocks: Extent | None = None  # with `after`, for small files
     is_return: bool = False  # it makes the object by moving back the inode that `previous` held
 
@@ -123,12 +134,16 @@ class Object(msgspec.Struct, array_like=True, gc=False):
     was_secret: bool = False  # by a former name, once the record of that name has been evicted
 
     def remember_place(self, place: Place) -> None:
-        """A directory may come back under its last name, which must not be a restore's temporary one."""
+        """Sets `last_place`. A restore's temporary name does not replace a real one, because a directory may
+        be restored under this name.
+        """
         if self.last_place is None or not place[1].startswith(SPARE_PREFIX):
             self.last_place = place
 
 
 class Summary(msgspec.Struct, array_like=True):
+    """Cached counts of what a turn or step changed, and how much of that can be undone."""
+
     added: int
     modified: int
     deleted: int
@@ -137,6 +152,8 @@ class Summary(msgspec.Struct, array_like=True):
 
 
 class Gap(msgspec.Struct, array_like=True):
+    """The changes that went unrecorded for one reason: how many, and the first few paths."""
+
     count: int
     paths: list[bytes]
 
@@ -146,14 +163,18 @@ Gaps = dict[Reason | str, Gap]
 
 
 class Refused(msgspec.Struct, array_like=True):
+    """An operation that the gate refused, and how often it was tried."""
+
     path: bytes
     operation: str
     cause: Literal["protected", "cowfs", "locked"]
-    process: str  # that holds the lock
+    process: str  # the process that holds the lock, if the cause is "locked"
     count: int = 1
 
 
 class Step(msgspec.Struct, array_like=True):
+    """A part of a turn, usually one tool call."""
+
     id: StepId
     label: str
     key: str
@@ -172,7 +193,7 @@ class Step(msgspec.Struct, array_like=True):
 
 
 class Attempt(msgspec.Struct, array_like=True):
-    """What a restore had of the steps that it did not take back whole."""
+    """What a restore did with the steps that it undid only in part."""
 
     steps: list[StepId]
     took_some: bool
@@ -195,7 +216,7 @@ class Turn(msgspec.Struct, array_like=True):
     expired: bool = False  # evicted, but some of its changes are still needed by a checkpoint
     summary: Summary | None = None
     within: str = ""  # the session of the `run` that it was marked inside
-    after_turn: int = 0  # the rest is for restores
+    after_turn: int = 0  # the newest turn when this began. The fields from here to `attempt` are for restores
     agent: str = ""
     flipped: list[tuple[StepId, bool]] = []  # each step whose `undone` it set, with the value before
     outcome: Literal["done", "partial", "interrupted"] = "done"
@@ -211,6 +232,8 @@ class Turn(msgspec.Struct, array_like=True):
 
 
 class Checkpoint(msgspec.Struct, array_like=True):
+    """A named point in the history. Eviction keeps what is needed to restore a pinned one."""
+
     name: str
     time: float
     point: int
@@ -220,6 +243,8 @@ class Checkpoint(msgspec.Struct, array_like=True):
 
 
 class StoreState(msgspec.Struct, array_like=True):
+    """The store's counters and the other values that exist once per store."""
+
     identity: tuple[int, int]  # the workspace's inode number and birth time
     workspace: bytes
     clock: int = ROOT + 1  # object ids and seqs come from this one counter
@@ -228,9 +253,9 @@ class StoreState(msgspec.Struct, array_like=True):
     turns: int = 0
     ever_marked: bool = False
     open: list[int] = []
-    sealed: int = 0  # every run of changes before this seq has its `after`
+    sealed: int = 0  # every edit run before this seq has its `after`
     expired_before: int = 0  # a point before this one can be restored only if it is pinned
-    garbage: int = 0  # roughly, the bytes that eviction has let go of since the last sweep
+    garbage: int = 0  # roughly how many bytes eviction has freed since the last sweep of chunks
     machine: str = ""  # the boot and the disk on which turns were last opened
     heartbeat: int = 0
     power_cuts: list[int] = []  # the last heartbeat before each
@@ -251,13 +276,16 @@ class Unmounted(msgspec.Struct, array_like=True):
 
 
 class Loss(msgspec.Struct, array_like=True):
-    """Damage that was found and cut out. It stays, for `check` to report, until `gc`."""
+    """Damage that was found and removed from the store.
+
+    The record stays until `gc`, so that `check` reports it.
+    """
 
     what: str
     start: bytes = b""  # entries with start <= key < stop may have gone with it
     stop: bytes = b""
-    is_tail: bool = False  # the end of the journal: what is left is whole, but stops early
-    mended: bool = False  # the records around it have been made to agree
+    is_tail: bool = False  # only the newest history was lost, and what is left is consistent
+    mended: bool = False  # the remaining records have been made consistent again
 
 
 Record = TypeVar("Record")
@@ -278,6 +306,8 @@ def damaged(what: str) -> CowfsError:
 
 
 class Decoder(Generic[Record]):
+    """Decodes one type of record. Raises `damaged` if the checksum or the layout is wrong."""
+
     def __init__(self, kind: type[Record]) -> None:
         self._name = kind.__name__.lower()
         self._decode = msgspec.msgpack.Decoder(kind).decode

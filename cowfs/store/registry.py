@@ -1,4 +1,4 @@
-"""Every store that this home knows of, and how to erase one."""
+"""Lists the stores that cowfs's state directory links to, and erases one."""
 
 import contextlib
 import fcntl
@@ -26,7 +26,11 @@ def stores() -> list[str]:
 
 
 def note_workspace(store: str, workspace: str) -> None:
-    """Call with the store open. The note can be read without its lock, which a daemon holds."""
+    """Records the workspace's path.
+
+    Call with the store open. It is a plain file, so that it can be read while a daemon holds the store's
+    lock.
+    """
     with contextlib.suppress(OSError):
         if _noted_workspace(store) != workspace:
             Path(store, "workspace.new").write_bytes(os.fsencode(workspace))
@@ -41,10 +45,13 @@ def _noted_workspace(store: str) -> str:
 
 
 def workspace_of(store: str) -> str:
-    """Where its workspace was last seen. Empty for a store without the note that cannot be opened now."""
+    """Where the store's workspace was last seen.
+
+    Empty if the store has no `workspace` file and cannot be opened now.
+    """
     if noted := _noted_workspace(store):
         return noted
-    from cowfs.store.directory import Locked  # late, as `run` lists the stores and has no use for LMDB
+    from cowfs.store.directory import Locked  # late, so that `run` does not load LMDB
     from cowfs.store.store import Store
 
     try:
@@ -67,7 +74,9 @@ def size_of(store: str) -> int:
 
 
 def erase(store: str) -> list[str]:
-    """Returns the names that it left: in a directory that the user chose, those that are not the store's."""
+    """Deletes a store. In a directory that the user chose, files that are not the store's are kept, and their
+    names are returned.
+    """
     is_ours = os.path.dirname(store) == os.path.realpath(f"{state_home()}/stores")
     with open(f"{store}/lock", "ab") as lock:
         try:
@@ -78,7 +87,8 @@ def erase(store: str) -> list[str]:
                 f"the store {store} is in use by another cowfs",
                 "unmount its workspace where it is mounted, perhaps in a container, or wait",
             ) from None
-        # With `format` last, an erasure that is cut short is still listed, and can be finished.
+        # Delete `format` near the end, so that an interrupted erasure is still listed as a store and can be
+        # repeated.
         names = sorted(os.listdir(store), key=lambda name: (name == "lock", name == "format"))
         left = [] if is_ours else [name for name in names if not _OWN_NAMES.fullmatch(name)]
         for path in (Path(store, name) for name in names if name not in left):
@@ -89,6 +99,6 @@ def erase(store: str) -> list[str]:
     for pointer in _pointers():
         if os.path.realpath(pointer) == store:
             pointer.unlink()
-    with contextlib.suppress(OSError):  # It may be a volume.
+    with contextlib.suppress(OSError):  # It may be a mount point.
         os.rmdir(store)
     return left

@@ -1,4 +1,4 @@
-"""An open store: its records and contents, and the disk that they may take."""
+"""Opens and closes a store, and accounts for the disk space that it uses."""
 
 import contextlib
 import os
@@ -18,10 +18,12 @@ from cowfs.store.tables import Tables
 
 
 class Store(Catalog):
+    """An open store: its records, its chunks and its held files. Only one process has it open at a time."""
+
     def __init__(self, directory: str, workspace: str, identity: tuple[int, int]) -> None:
         self.directory = directory
         self.empty_directory = f"{directory}/empty"
-        self.names_synced_at = time.time_ns()  # those of the workspace
+        self.names_synced_at = time.time_ns()  # when the workspace's directories were last synced
         self.full = ""  # why writes are being refused
         with contextlib.ExitStack() as undo:
             self._lock = Lock(directory)
@@ -31,7 +33,9 @@ class Store(Catalog):
                 os.mkdir(self.empty_directory, 0o700)
             self.stamps = self._lock.map_stamps()
             left_as, self.stamps.data_as_closed = self.stamps.data_as_closed, 0
-            # A killed process may have met damage. A file that others have written is read in full.
+            # The pages are checked unless the store was closed cleanly and is untouched since. After a kill,
+            # which damage may have caused, the trees are checked. If something else wrote the file, the large
+            # values are checked too.
             self.was_left_sound = bool(left_as) and left_as == self._data_stamp()
             self.held = Held(directory)
             undo.callback(self.held.close)
@@ -47,7 +51,7 @@ class Store(Catalog):
             super().__init__(
                 tables, StoreState(identity, os.fsencode(workspace)), bool(self.stamps.last_change)
             )
-            # A file whose record was lost must not be taken for that of a new change.
+            # A held file whose record was lost must not get the same seq as a new change.
             self.state.clock = max(self.state.clock, max(self.held.files, default=0) + 1)
             self.chunker = Chunker(self, self.chunks, self.held, self.has_room)
             with contextlib.suppress(OSError):
@@ -65,7 +69,7 @@ class Store(Catalog):
             self.state.unmounted_at = time.time_ns()
             self.put_state()
         if self.state.machine and not self.state.open:
-            self.state.machine = ""  # From here on, a power cut can take nothing.
+            self.state.machine = ""  # The store is about to be synced, so a later reboot is no power cut.
             self.put_state()
         with contextlib.suppress(OSError, CowfsError):
             self.chunker.chunk_all(contextlib.nullcontext())
@@ -103,7 +107,7 @@ class Store(Catalog):
         return self.tables.used() + self.held.size
 
     def size_on_disk(self) -> int:
-        """Without the reserve, which holds nothing and is no part of the quota."""
+        """The disk space in use, not counting the reserve, which holds no data."""
         total = self.held.size
         for entry in os.scandir(self.directory):
             with contextlib.suppress(FileNotFoundError):
@@ -121,6 +125,7 @@ class Store(Catalog):
         return not self.reserve_spent
 
     def commit_urgently(self, writes: Writes, operation: Operation | None = None) -> None:
+        """Commits, and spends the reserve if the disk is full."""
         try:
             self.tables.commit(writes, operation)
         except OSError as error:
@@ -130,4 +135,5 @@ class Store(Catalog):
             self.tables.commit(writes, operation)
 
     def commit_staged(self) -> None:
+        """Writes the staged records to the journal."""
         self.commit_urgently({})

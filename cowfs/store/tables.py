@@ -1,4 +1,8 @@
-"""One ordered key space: LMDB, with the writes that are so far only in the journal laid over it."""
+"""The store's key-value layer: LMDB, overlaid with the writes that are so far only in the journal.
+
+A write is first staged in memory, then committed to the journal, and at last flushed into LMDB. Readers see
+it from the start.
+"""
 
 import contextlib
 import errno
@@ -23,7 +27,7 @@ from cowfs.store.records import Loss, Place, damaged, encode
 
 OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
 CHUNKS = b"k"
-_FOLDED = b"!folded"
+_FLUSHED_KEY = b"!folded"  # the number of the last journal file that is in LMDB
 _LOCK_TABLE_BYTES = 8192
 _PAGE_OF_KEYS = 512
 _BYTES_PER_ENTRY = 150
@@ -32,12 +36,15 @@ FLUSH_AT = 8 << 20
 _FLUSH_LIMIT = 24 << 20
 
 
-def _folded(number: int) -> Writes:
-    return {_FOLDED: b"%d %d" % (number, number)}
+def _flushed_marker(number: int) -> Writes:
+    return {_FLUSHED_KEY: b"%d %d" % (number, number)}
 
 
 class Tables:
-    """Any thread may read and write. Each LMDB transaction is short, so the file can be swapped."""
+    """One ordered key space that any thread may read and write.
+
+    LMDB transactions are kept short, so that a compaction can replace the file.
+    """
 
     def __init__(
         self,
@@ -45,7 +52,10 @@ class Tables:
         verify: Literal["no", "trees", "thoroughly"] = "no",
         sync_first: Callable[[], None] = lambda: None,
     ) -> None:
-        """`sync_first` makes durable what records name outside the tables."""
+        """`sync_first` syncs the held files.
+
+        It is called before any records that refer to them are synced.
+        """
         self._directory = directory
         self._sync_first = sync_first
         self._data = f"{directory}/data.mdb"
@@ -60,13 +70,14 @@ class Tables:
             self.repair(thoroughly=verify == "thoroughly")
         if not self._is_open:
             self._open()
-        self._recent, self._folding = Overlay(), Overlay()
+        self._recent, self._flushing = Overlay(), Overlay()
         self._staged: Writes = {}
         self._operations: list[Operation] = []  # in the journal, and not yet in the overlay
-        self._renamed: set[Place | None] = set()  # the names that those give or take
+        self._renamed: set[Place | None] = set()  # the names that those operations add or remove
         self.unflushed = 0
         self.is_read_only = False
-        self.flush_limit = _FLUSH_LIMIT  # Beyond this, a writer should wait for a fold.
+        # With more unflushed bytes than this, a writer should wait for a flush.
+        self.flush_limit = _FLUSH_LIMIT
         try:
             self._replay()
         except BaseException:
@@ -74,9 +85,10 @@ class Tables:
             raise
 
     def _replay(self) -> None:
-        # Replaying a file that was folded already does no harm, so a damaged number may count as none.
-        folded, _, copy = (self.get(_FOLDED) or b"").partition(b" ")
-        self._journal = Journal(self._directory, int(folded) if folded == copy and folded.isdigit() else 0)
+        # The number of the last flushed journal file is stored twice, to detect damage. If it is damaged,
+        # every file is replayed, which does no harm.
+        flushed, _, copy = (self.get(_FLUSHED_KEY) or b"").partition(b" ")
+        self._journal = Journal(self._directory, int(flushed) if flushed == copy and flushed.isdigit() else 0)
         self._overlay(net_writes(self._journal.replay(), self._get))
         if self._journal.torn:
             self.stage(loss_key(), encode(Loss("the journal is damaged, and ends early", is_tail=True)))
@@ -96,7 +108,9 @@ class Tables:
             return self._get(key)
 
     def get_name(self, place: Place) -> bytes | None:
-        """What `get` would give for its `name_key`. It leaves operations on other names underived."""
+        """As `get(name_key(place))`, but pending operations are derived only if one touches
+        this name.
+        """
         with self._memory:
             if place in self._renamed:
                 self._derive()
@@ -105,8 +119,8 @@ class Tables:
     def _get(self, key: bytes) -> bytes | None:
         if key in self._recent:
             return self._recent[key]
-        if key in self._folding:
-            return self._folding[key]
+        if key in self._flushing:
+            return self._flushing[key]
         return self._get_stored(key)
 
     def _get_stored(self, key: bytes) -> bytes | None:
@@ -117,7 +131,7 @@ class Tables:
             raise damaged(str(error)) from None
 
     def derive(self) -> None:
-        """Afterwards every change that was committed has its `previous`."""
+        """Derives the indexes for pending operations. Every committed change then has its `previous`."""
         if self._operations:
             with self._memory:
                 self._derive()
@@ -132,7 +146,9 @@ class Tables:
         with self._memory:
             if self._operations and any(start[:1] <= bytes([table]) <= stop[:1] for table in DERIVED):
                 self._derive()
-            layers = [layer.between(start, stop, reverse) for layer in (self._recent, self._folding) if layer]
+            layers = [
+                layer.between(start, stop, reverse) for layer in (self._recent, self._flushing) if layer
+            ]
         stored = self._stored(start, stop, reverse, values=True)
         return laid_over(layers, stored, reverse) if layers else stored
 
@@ -177,7 +193,10 @@ class Tables:
         self.unflushed += _BYTES_PER_ENTRY * len(writes) + sum(map(len, filter(None, writes.values())))
 
     def stage(self, key: bytes, value: bytes | None) -> None:
-        """A write that cannot fail. It is seen at once, and reaches the journal with the next commit."""
+        """Writes in memory only, so it cannot fail.
+
+        Readers see it at once, and the next commit puts it in the journal.
+        """
         with self._memory:
             if self._operations and key[0] in DERIVED:
                 self._derive()
@@ -185,15 +204,15 @@ class Tables:
             self.unflushed += _BYTES_PER_ENTRY + len(value or b"")
 
     def stage_unrelated(self, writes: Writes) -> None:
-        """As `stage`, for keys that no operation so far has touched."""
+        """As `stage`, for keys that no pending operation touches, so that nothing has to be derived first."""
         with self._memory:
             self._staged |= writes
             self._overlay(writes)
 
     def commit(self, writes: Writes, operation: Operation | None = None) -> None:
-        """Makes all that is staged, `writes` and then `operation` survive this process.
+        """Appends the staged writes, `writes` and `operation` to the journal, where they survive a kill.
 
-        Raises OSError with no effect.
+        If it raises OSError, nothing was committed.
         """
         if self.is_read_only:
             raise OSError(errno.EROFS, os.strerror(errno.EROFS))
@@ -203,8 +222,10 @@ class Tables:
             data = frame(operation) if operation else b""
             if self._staged or writes:
                 self._journal.append(frame(self._staged | writes) + data)
-                if self._folding:
-                    self._overlay(self._staged)  # That fold will not discard this file, so another is due.
+                if self._flushing:
+                    # The flush in progress will not delete this journal file, so count these towards the
+                    # next.
+                    self._overlay(self._staged)
                 self._staged = {}
                 if self._operations and any(key[0] in DERIVED for key in writes):
                     self._derive()
@@ -237,38 +258,42 @@ class Tables:
                 self._derive()
                 if not self._recent:
                     return
-                self._folding, self._recent = self._recent, Overlay()
+                self._flushing, self._recent = self._recent, Overlay()
                 size, self.unflushed = self.unflushed, 0
                 through, staged = self._journal.rotate(), dict(self._staged)
             try:
                 self._sync_first()
                 has_room = self.free_disk() + self.reusable() > 2 * size
-                self._write((self._folding if has_room else self._fold_by_file(through)) | _folded(through))
+                self._write(
+                    (self._flushing if has_room else self._flush_by_file(through)) | _flushed_marker(through)
+                )
             except BaseException:
                 with self._memory:
-                    self._recent = Overlay(self._folding | self._recent)
+                    self._recent = Overlay(self._flushing | self._recent)
                     self.unflushed += size
                 raise
             finally:
                 with self._memory:
-                    self._folding = Overlay()
+                    self._flushing = Overlay()
             with self._memory:
                 self._staged = {k: v for k, v in self._staged.items() if k not in staged or staged[k] != v}
             self._journal.discard_through(through)
             self.flush_limit = _FLUSH_LIMIT
 
-    def _fold_by_file(self, through: int) -> Writes:
-        """Each file that goes makes room for the next. Returns what is left: the writes only staged."""
+    def _flush_by_file(self, through: int) -> Writes:
+        """Flushes and deletes one journal file at a time, so that on a full disk each makes room for the
+        next. Returns the writes that are left, which were only staged.
+        """
         for number, frames in self._journal.files_through(through):
             with self._memory:
                 writes = net_writes(frames, self._get_stored)
             # A chunk is deleted only once no record that is on the disk names it.
-            needed = {k: v for k, v in writes.items() if k[:1] != CHUNKS or self._folding.get(k, v)}
-            self._write(needed | _folded(number))
+            needed = {k: v for k, v in writes.items() if k[:1] != CHUNKS or self._flushing.get(k, v)}
+            self._write(needed | _flushed_marker(number))
             self._journal.discard_through(number)
         with self._memory:
             stored = self._env.snapshot()
-            return {key: value for key, value in self._folding.items() if stored.get(key) != value}
+            return {key: value for key, value in self._flushing.items() if stored.get(key) != value}
 
     def _write(self, writes: Writes) -> None:
         def write(transaction: lmdb.Transaction) -> None:
@@ -283,7 +308,10 @@ class Tables:
             self._env.write(write)
 
     def put_direct(self, writes: Writes) -> None:
-        """Bypasses the journal, for values that nothing refers to yet."""
+        """Writes straight to LMDB, bypassing the journal.
+
+        Use it only for values that no record refers to yet.
+        """
         with self._writer:
             self._write(writes)
             with self._memory:
@@ -297,7 +325,7 @@ class Tables:
 
     def delete_unflushed(self, prefix: bytes, spared: Callable[[bytes], bool]) -> None:
         with self._memory:
-            for key, value in (self._folding | self._recent).items():
+            for key, value in (self._flushing | self._recent).items():
                 if value and key.startswith(prefix) and not spared(key):
                     self.stage(key, None)
 
@@ -320,7 +348,7 @@ class Tables:
             self._env.remap()
 
     def verify_range(self, start: bytes, stop: bytes) -> None:
-        """Raises unless a scan of that range will find every entry. LMDB may pass over a damaged page."""
+        """Raises unless a scan of that range will find every entry. LMDB may skip a damaged page silently."""
         with self._writer, PageFile(self._data) as pages:
             if faults := pages.verify_range(start, stop):
                 raise damaged(faults[0].what)
@@ -348,7 +376,9 @@ class Tables:
             os.unlink(self._damaged_data)
 
     def erase_unused(self) -> None:
-        """What `compact` does, in place: for a disk with no room for a copy."""
+        """Erases deleted data from the file in place, for a disk with no room for the copy that `compact`
+        makes.
+        """
         with self._writer, PageFile(self._data) as pages:
             if faults := pages.verify(thoroughly=True):
                 raise damaged(faults[0].what)
@@ -360,7 +390,7 @@ class Tables:
             self.verify_range(b"", AFTER_EVERY_KEY)
             self._written_meanwhile = set()
         try:
-            # Putting each entry afresh, where `mdb_env_copy` copies pages, carries over no deleted bytes.
+            # Copy entry by entry. `mdb_env_copy` copies whole pages, which may still contain deleted data.
             entries = self._stored(b"", AFTER_EVERY_KEY, False, True, COPIED_AT_ONCE)
             with Copy(self._directory, entries) as copy:
                 copy.update(self._take_written())
@@ -381,7 +411,8 @@ class Tables:
     def _replace_with(self, copy: Copy) -> None:
         """Call with `_writer` held."""
         finished = copy.finish()
-        # While it is open the old file's blocks are not freed, which readers would have to wait for.
+        # Keep the old file open across the rename. Freeing its blocks is slow, and then happens after
+        # `_memory` is released.
         with open(self._data, "rb"):
             with self._memory:
                 if self._is_open:

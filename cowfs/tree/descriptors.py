@@ -36,7 +36,7 @@ _PINS_BETWEEN_SEARCHES = 1000
 Result = TypeVar("Result")
 
 
-def _let_go(fd: int) -> None:
+def _close_quietly(fd: int) -> None:
     """A network filesystem may fail a close. The descriptor is gone all the same."""
     try:  # noqa: SIM105
         os.close(fd)
@@ -45,7 +45,10 @@ def _let_go(fd: int) -> None:
 
 
 class Descriptors(ABC):
-    """A base of `Tree` and no member, as every request goes through `fd`."""
+    """Opens, caches and closes the descriptors of nodes.
+
+    It is a base class of `Tree` rather than a member, to save a call in `fd`, which every request uses.
+    """
 
     def __init__(self) -> None:
         self._open: OrderedDict[Node, None] = OrderedDict()
@@ -53,7 +56,8 @@ class Descriptors(ABC):
         self._pinned: set[Node] = set()
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most_open = max(16, min(limit // 4, _MOST_DESCRIPTORS))
-        self.ceiling = limit - 2 * self._most_open  # The rest is for that cache, the store and the socket.
+        # Descriptors above the ceiling are for the cache, the store and the socket.
+        self.ceiling = limit - 2 * self._most_open
         self._most_pinned = self.ceiling * 7 // 8
         self._expendable: list[Node] = []
         self._pins_until_search = 0
@@ -62,9 +66,9 @@ class Descriptors(ABC):
         self.on_hash: Callable[[Node], None] = lambda node: None
         self._uid = os.geteuid()
         self.on_restamp: Callable[[Node, os.stat_result, os.stat_result], None] = lambda *_: None
-        self.while_lent: Callable[[Node, os.stat_result, int], contextlib.AbstractContextManager[None]] = (
-            lambda *_: contextlib.nullcontext()
-        )
+        self.during_temporary_chmod: Callable[
+            [Node, os.stat_result, int], contextlib.AbstractContextManager[None]
+        ] = lambda *_: contextlib.nullcontext()
 
     @abstractmethod
     def id_of(self, info: os.stat_result) -> int: ...
@@ -73,7 +77,7 @@ class Descriptors(ABC):
     def lost_underneath(
         self, parent: Node, name: bytes, keep_parent: bool = False, keep_node: bool = False
     ) -> None:
-        """The name no longer leads to its node."""
+        """Notes that a change underneath the mount has taken this name from its node."""
 
     @staticmethod
     def ancestry(node: Node | None) -> Iterator[Node]:
@@ -98,7 +102,9 @@ class Descriptors(ABC):
         return filesystems.LOCAL.issuperset(self._magics.values())
 
     def can_pin_everything(self) -> bool:
-        """Whether every node could lose its name and keep its descriptor, with no harm done."""
+        """Whether there is room to pin every node, and all are on local filesystems, where an open deleted
+        file gets no hidden name.
+        """
         return len(self.nodes) < self._most_pinned and self._is_all_local()
 
     def is_same(self, node: Node, info: os.stat_result, fd: int, name: bytes = b"") -> bool:
@@ -107,14 +113,18 @@ class Descriptors(ABC):
             return False
         if self.id_of(info) == node.id:
             return node.fd >= NO_FD or node.fd == handle_hash(fd, name)
-        # overlayfs gives a hard-linked file a new number when it copies it up. The descriptor follows.
+        # overlayfs gives a hard-linked file a new inode number when it copies it up. The node's descriptor
+        # shows the new number too.
         return node.fd >= 0 and self._has_overlay() and os.path.samestat(os.fstat(node.fd), info)
 
     def _has_overlay(self) -> bool:
         return filesystems.OVERLAY in self._magics.values()
 
     def hold(self, node: Node) -> None:
-        """Call when the kernel is given a node that has neither a descriptor nor a hash."""
+        """Gives a node a descriptor or a handle hash.
+
+        Call when the kernel learns of a node that has neither.
+        """
         with contextlib.suppress(OSError):
             self._replace(node, self._open_node(node, PATH), PATH)
             self._retire(node)
@@ -129,9 +139,9 @@ class Descriptors(ABC):
         if node.fd >= self.ceiling:
             self._make_room()
             if (lower := os.dup(node.fd)) >= self.ceiling:
-                _let_go(lower)
+                _close_quietly(lower)
                 return
-            _let_go(node.fd)
+            _close_quietly(node.fd)
             node.fd = lower
         self._open.pop(node, None)
         self._pinned.add(node)
@@ -147,7 +157,7 @@ class Descriptors(ABC):
     def _make_room(self) -> None:
         self._pins_until_search -= 1
         if not self._expendable and self._pins_until_search < 0:
-            # Directories go last, as a caller may have borrowed one's descriptor.
+            # Close directories last, because a caller may be using one's descriptor.
             found = filter(self._is_expendable, self.nodes.values())
             self._expendable = sorted(found, key=lambda node: node.kind != S_IFDIR)
             self._pins_until_search = 0 if self._expendable else _PINS_BETWEEN_SEARCHES
@@ -161,7 +171,8 @@ class Descriptors(ABC):
         self._open.pop(node, None)
         if node.lookups:
             with contextlib.suppress(OSError):
-                # On a network or FUSE filesystem, a descriptor keeps neither the inode nor its number.
+                # On a network or FUSE filesystem, an open descriptor does not stop the inode from being
+                # deleted or its number from being reused.
                 magic = self.magic(os.fstat(node.fd).st_dev, node.fd)
                 if magic in filesystems.LOCAL and node.fd < self.ceiling:
                     if node.access > PATH and node.kind == S_IFREG:
@@ -184,7 +195,10 @@ class Descriptors(ABC):
             self._close(node)
 
     def fd(self, node: Node, access: int = PATH) -> int:
-        """Borrowed: it stays open through the next few calls, and no longer."""
+        """A descriptor for the node with at least this access.
+
+        Do not close or keep it: the cache may close it a few calls later.
+        """
         if node.access >= access:
             if node in self._open:
                 self._open.move_to_end(node)
@@ -203,7 +217,10 @@ class Descriptors(ABC):
         return node.fd
 
     def keep(self, node: Node, fd: int, access: int) -> None:
-        """Takes over `fd`. The node's descriptor may then have another number."""
+        """Makes `fd` the node's descriptor and takes ownership of it.
+
+        Use `node.fd` afterwards, because the number may differ.
+        """
         self._replace(node, fd, access)
         if node not in self._pinned:
             self._open[node] = None
@@ -214,10 +231,10 @@ class Descriptors(ABC):
     def _replace(self, node: Node, fd: int, access: int) -> None:
         if 0 <= node.fd < self.ceiling <= fd:
             os.dup2(fd, node.fd, inheritable=False)  # The node keeps its place below the ceiling.
-            _let_go(fd)
+            _close_quietly(fd)
         else:
             if node.fd >= 0:
-                _let_go(node.fd)
+                _close_quietly(node.fd)
             node.fd = fd
         node.access = access
         if access == WRITE:
@@ -250,7 +267,10 @@ class Descriptors(ABC):
         return -1
 
     def _reopen_directory(self, directory: Node) -> None:
-        """Walks down from the nearest open ancestor, keeping only the last, lest depth flush the cache."""
+        """Reopens a directory by walking down from its nearest open ancestor.
+
+        Those in between leave the cache at once, so that a deep path does not evict everything else.
+        """
         closed = []
         for ancestor in self.ancestry(directory):
             if ancestor.fd >= 0:
@@ -266,7 +286,11 @@ class Descriptors(ABC):
             opened_here = True
 
     def _open_with_access(self, node: Node, access: int) -> int:
-        """The kernel has checked the caller's rights; a file opened before a chmod must go on working."""
+        """Opens a node whose mode denies the daemon access.
+
+        The kernel has already checked the caller's rights, and a file that was opened before a chmod must go
+        on working.
+        """
         if node.fd < 0:
             if node.parent is None:
                 raise stale()
@@ -276,13 +300,16 @@ class Descriptors(ABC):
         return self.with_access(node, lambda: self._open_node(node, access))
 
     def with_access(self, node: Node, action: Callable[[], Result]) -> Result:
-        """Runs `action` with the owner's permission bits lent to `node`, which a user's daemon may need."""
+        """Runs `action` under a temporary chmod that gives the owner full access to `node`.
+
+        A daemon that is not root may need that.
+        """
         path = b"/proc/self/fd/%d" % self.fd(node)
         before = os.fstat(node.fd)
         needed = 0o700 if node.kind == S_IFDIR else 0o600
         if before.st_uid != self._uid or before.st_mode & needed == needed:
             return action()
-        with self.while_lent(node, before, S_IMODE(before.st_mode) | needed):
+        with self.during_temporary_chmod(node, before, S_IMODE(before.st_mode) | needed):
             os.chmod(path, S_IMODE(before.st_mode) | needed)
             try:
                 return action()
@@ -294,6 +321,7 @@ class Descriptors(ABC):
                 self.on_restamp(node, before, after)
 
     def retrying(self, node: Node, action: Callable[[], Result]) -> Result:
+        """Runs `action`, and if permission is denied runs it again under a temporary chmod of `node`."""
         try:
             return action()
         except PermissionError:
@@ -303,11 +331,14 @@ class Descriptors(ABC):
         self._open.pop(node, None)
         self._pinned.discard(node)
         self._writable.discard(node)
-        _let_go(node.fd)
+        _close_quietly(node.fd)
         node.fd, node.access = NO_FD, -1
 
     def stop_writing(self) -> None:
-        """A file that we hold open for writing cannot be executed underneath the mount (ETXTBSY)."""
+        """Closes the descriptors that can write.
+
+        While the daemon has one, running the file underneath the mount fails with ETXTBSY.
+        """
         for node in list(self._writable):
             self._writable.discard(node)
             if node.access == WRITE:

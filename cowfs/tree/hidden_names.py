@@ -17,12 +17,14 @@ def is_hidden(name: bytes) -> bool:
 
 
 class HiddenNames:
+    """Delays an rmdir while the directory contains nothing but hidden names."""
+
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._deadlines: dict[int, float] = {}  # by the id of each directory that is being waited for
 
     def are_about_to_go(self, directory: Node) -> bool:
-        """Whether an rmdir should be tried again in a moment. It is False after a while."""
+        """Whether an rmdir should be tried again in a moment. After _PATIENCE_SECONDS the answer is False."""
         if self._tree.is_local(directory):
             return False
         now = time.monotonic()

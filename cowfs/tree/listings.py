@@ -1,8 +1,9 @@
 """Directory listings that can be resumed from a cookie alone, whatever was created or removed meanwhile.
 
-The kernel asks for a listing in pieces, and under the accelerator it names no handle. Where the real
-filesystem's offsets shift, a name's cookie is its hash and names come in that order. So a cookie means the
-same to every reader and to the next daemon, and all that is kept here is a cache.
+The kernel reads a listing in pieces, and with the accelerator it sends no directory handle. If the real
+filesystem's offsets are stable, they serve as cookies. Otherwise a name's cookie is its hash, and names are
+listed in that order. Either way a cookie means the same to every reader and to the next daemon, so the state
+here is only a cache.
 """
 
 import os
@@ -38,21 +39,25 @@ def _sorted_by_hash(fd: int) -> _Sorted:
 
 
 class Listings:
-    """Callers hold the lock."""
+    """Lists directories from a cookie. Callers hold the gate's lock."""
 
     def __init__(self) -> None:
         self._is_stable: dict[int, bool] = {}  # by device
         self._sorted: OrderedDict[tuple[int, int], _Sorted] = OrderedDict()  # by device and inode
 
     def entries(self, fd: int, cookie: int, batch_bytes: int) -> Iterator[tuple[bytes, int]]:
-        """The names after `cookie`, each with its own. A name may have been removed since."""
+        """The names after `cookie`, each with the cookie that resumes after it.
+
+        A name may have been removed since.
+        """
         if (by_hash := self._by_hash(fd, cookie)) is None:
-            # If ext4 is first asked for its end, that descriptor's next listing from the start is empty.
+            # Do not seek to the end. On ext4, if that is a descriptor's first read, its next listing from the
+            # start is empty.
             return iter(()) if cookie == _END else libc.directory_entries(fd, cookie, batch_bytes)
         return by_hash
 
     def batch(self, fd: int, cookie: int, batch_bytes: int) -> bytes | None:
-        """The same as getdents64 would lay it out, or None where getdents64 itself will do."""
+        """The entries in the layout of getdents64, or None if the caller can use getdents64 itself."""
         if (by_hash := self._by_hash(fd, cookie)) is None:
             return None
         records = []

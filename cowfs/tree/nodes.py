@@ -1,4 +1,4 @@
-"""The inodes of the real directory that are in use, and the names by which they are known."""
+"""The node table: the inodes of the real directory that are in use, and the names by which they are known."""
 
 import errno
 import os
@@ -33,12 +33,15 @@ UNCOUNTED = 2**40  # the `lookups` of a node that an earlier daemon handed out
 
 
 def is_further_root(name: bytes) -> bool:
-    """Such a name must never reach a system call, where it would lead out of the workspace."""
+    """Whether this names a root outside the workspace, such as `../lib`.
+
+    Such a name must never be passed to a system call.
+    """
     return name == b".." or name.startswith(b"../")
 
 
 class Tree(Descriptors):
-    """Not thread-safe: callers hold the gate's lock."""
+    """The nodes of one workspace, by id and by name. It is not thread-safe: callers hold the gate's lock."""
 
     def __init__(self, root_fd: int) -> None:
         super().__init__()
@@ -63,7 +66,11 @@ class Tree(Descriptors):
     # Identity and names
 
     def id_of(self, info: os.stat_result) -> int:
-        """The real inode number wherever it can be, so that it is the same on every mount and underneath."""
+        """The node id for an inode.
+
+        It is the real inode number wherever possible, so that programs see the same number on every mount and
+        underneath.
+        """
         ino = info.st_ino
         if info.st_dev != self._device:
             index = self.other_devices.get(info.st_dev) or self._index_device(info.st_dev)
@@ -73,7 +80,11 @@ class Tree(Descriptors):
         return self._root_ino if ino == ROOT_ID else ino
 
     def _index_device(self, device: int) -> int:
-        """Taken from its number, so that the next daemon gives the same ids whichever it meets first."""
+        """Gives another device an index for use in node ids.
+
+        It is derived from the device number, so that the next daemon gives the same ids whatever order it
+        meets devices in.
+        """
         index = device % _DEVICE_INDEXES + 1
         while index in self.other_devices.values():
             index += 1
@@ -110,7 +121,7 @@ class Tree(Descriptors):
             try:
                 fd = os.open(name, OPEN_FLAGS[READ], dir_fd=self.fd(parent))
             except OSError:
-                pass  # The longer way says why.
+                pass  # The general path below raises the proper error.
             else:
                 info = os.fstat(fd)
                 if (
@@ -128,7 +139,7 @@ class Tree(Descriptors):
         return node, info
 
     def enter(self, parent: Node, name: bytes, info: os.stat_result) -> Node:
-        """The node for what `name` was just seen to be."""
+        """Finds or makes the node for `name`, whose status the caller has just read as `info`."""
         children = parent.children
         assert children is not None
         node_id = self.id_of(info)
@@ -185,7 +196,10 @@ class Tree(Descriptors):
         return node
 
     def adopt(self, node_id: int, fd: int, parent: Node, name: bytes) -> Node:
-        """Makes a node, for good, of a directory that cannot be reached from `parent`. Takes over `fd`."""
+        """Makes a permanent node for a directory that cannot be looked up in `parent`, and attaches it there.
+
+        Takes ownership of `fd`.
+        """
         info = os.fstat(fd)
         node = self.nodes[node_id] = Node(node_id, info.st_mode, stamp_of(info))
         node.parent, node.name, node.fd, node.access = parent, name, fd, READ
@@ -195,7 +209,10 @@ class Tree(Descriptors):
         return node
 
     def hold_fast(self, directory: Node) -> None:
-        """For one that will be mounted over: from then on its name on the disk leads into our own mount."""
+        """Keeps a directory open for good.
+
+        Call before mounting over it, after which its name on the disk leads into cowfs's own mount.
+        """
         if directory.parent and directory not in self.attached:
             self.fd(directory, READ)
             self._open.pop(directory, None)
@@ -222,7 +239,10 @@ class Tree(Descriptors):
         return node
 
     def split(self, path: bytes) -> list[bytes]:
-        """The names that lead to `path` from the root. That of a further root, `../lib`, is one."""
+        """The names that lead to `path` from the root.
+
+        The name of a further root, such as `../lib`, counts as one.
+        """
         tops = [top for top in self.root.attached_roots or () if (path + b"/").startswith(top + b"/")]
         top = max(tops, key=len, default=b"")
         return [name for name in (top, *path[len(top) :].split(b"/")) if name]
@@ -234,15 +254,17 @@ class Tree(Descriptors):
             self.outdated.add(node)
 
     def _found_elsewhere(self, node: Node, parent: Node, info: os.stat_result) -> None:
-        """A known inode number under a new name: a hard link, a move, or a reuse of the number."""
+        """Handles a known inode number that appears under a new name: a hard link, a move, or a reuse of the
+        number.
+        """
         if node in self.ancestry(parent) or node in self.attached:
             raise OSError(errno.ELOOP, "a directory is mounted or was moved inside itself")
         for directory, name in self.names(node):
             if node.kind == S_IFDIR or not self._still_named(node, directory, name):
                 self.lost_underneath(directory, name, keep_parent=directory is parent, keep_node=True)
         if node.parent is None and node.fd < 0:
-            # With no descriptor to keep the number taken, it may be another file's now. A new generation
-            # makes the kernel fail what is still open on the old one, rather than write to this.
+            # No descriptor kept the inode number in use, so it may belong to another file now. A new
+            # generation makes the kernel fail requests on the old file, rather than send them to this one.
             node.generation += 1
             node.fd = NO_FD
             node.is_reborn = node.lookups > 0
@@ -295,26 +317,28 @@ class Tree(Descriptors):
         if parent.lookups:
             self.outdated_names.add((parent, name))
             self.outdated.add(parent)
-        strangers = [] if node.parent else [node]
-        while strangers:
-            stranger = strangers.pop()
-            stranger.oid = 0
-            strangers += (stranger.children or {}).values()
+        nameless = [] if node.parent else [node]
+        while nameless:
+            each_node = nameless.pop()
+            each_node.oid = 0
+            nameless += (each_node.children or {}).values()
         if not keep_node:
             self.prune(node)
         if not keep_parent:
             self.prune(parent)
 
     def forget(self, node: Node, count: int) -> None:
-        """The kernel has let go of `count` references."""
+        """Handles FUSE_FORGET: the kernel has dropped `count` references."""
         if node.lookups < UNCOUNTED:
             node.lookups = max(0, node.lookups - count)
         elif node.lookups == UNCOUNTED or node.parent is None:
-            node.lookups = 0  # Otherwise it may have looked the node up again since it sent this.
+            # The count of a node from an earlier daemon is unknown. One that was looked up again and still
+            # has a name is kept.
+            node.lookups = 0
         self.prune(node)
 
     def prune(self, node: Node) -> None:
-        """Drops the node if nothing refers to it, and then such of its directories as it alone kept."""
+        """Drops the node if nothing refers to it, and then any directories kept only for it."""
         waiting = [node]
         while waiting:
             node = waiting.pop()
@@ -344,7 +368,10 @@ class Tree(Descriptors):
         return os.fstat(self.fd(node))
 
     def handle(self, node: Node) -> int | bytes:
-        """What chmod, utime and the xattr calls accept. They take an O_PATH descriptor only by its link."""
+        """A descriptor or path for chmod, utime and the xattr calls.
+
+        They reject an O_PATH descriptor, but accept its link in /proc.
+        """
         fd = self.fd(node)
         return fd if node.access >= READ else b"/proc/self/fd/%d" % fd
 
@@ -361,7 +388,7 @@ class Tree(Descriptors):
 
     def listing(self, directory: Node) -> list[bytes]:
         fd = self.fd(directory, READ)
-        os.lseek(fd, 0, os.SEEK_SET)  # `listdir` reads on from wherever the descriptor stands.
+        os.lseek(fd, 0, os.SEEK_SET)  # `listdir` starts at the descriptor's current offset.
         return [os.fsencode(name) for name in os.listdir(fd)]
 
     def readlink(self, node: Node) -> bytes:

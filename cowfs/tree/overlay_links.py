@@ -10,13 +10,13 @@ import os
 import random
 import struct
 
-_ALIAS_BITS = 3 << 61  # above the ids of other devices and of stand-ins for further roots
+_ALIAS_BITS = 3 << 61  # above the ids of other devices and of placeholder directories
 _LOCK = struct.Struct("hhqqi4x")  # struct flock
 _UNUSED_OFFSET = 2**62
 
 
 def new_alias() -> int:
-    """Random, so that it differs from those that an earlier daemon gave the kernel."""
+    """A new node id. It is random, so that it differs from those that an earlier daemon gave the kernel."""
     return _ALIAS_BITS | random.getrandbits(60)
 
 

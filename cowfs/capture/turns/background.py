@@ -1,7 +1,8 @@
-"""Finds the turn that started a process which is still at work after that turn's end.
+"""Finds the turn that started a process which is still running after that turn has ended.
 
-A process is a turn's if it is in the session's process tree and it, or an ancestor, started while one of the
-turn's commands ran. The time matters because the same tree holds what a person runs through the harness.
+A process belongs to a turn if it is in the session's process tree and it, or an ancestor, started while one
+of the turn's commands ran. The time matters because the same tree contains what a person runs through the
+harness.
 """
 
 import os
@@ -24,21 +25,25 @@ _SHORTEST_ID = 16  # A shorter session id may be some unrelated variable's value
 
 
 class Ancestor(NamedTuple):
+    """A writing process, or one of the processes above it."""
+
     pid: int
     started: float
     command: str
 
 
 class StartedBy(NamedTuple):
+    """The turn and the command that started a background process."""
+
     turn: Turn
     command: str
 
 
 def ancestors(thread: int, roots: Collection[int], may_block: bool = True) -> list[Ancestor]:
-    """The thread's process and those above it, as far as any of `roots`, oldest first. It may block.
+    """The thread's process and its ancestors below any of `roots`, oldest first. It may block.
 
-    Reading a command line takes a lock that munmap holds while it waits for write-back. Where write-back is
-    what is being judged, pass `may_block=False` to get short names instead.
+    Reading a command line takes a kernel lock that munmap holds while it waits for write-back. So to
+    attribute a write-back, pass `may_block=False`, which gives short names instead.
     """
     below = takewhile(lambda process: process.pid not in roots, processes.lineage(thread))
     return [
@@ -59,7 +64,10 @@ def command_times(turn: Turn, steps: Iterable[Step]) -> Sequence[Turn | Step]:
 
 
 def started_during(process: Ancestor, span: Turn | Step) -> bool:
-    """The kernel rounds a start time down to a clock tick, so the process must fit with a tick to spare."""
+    """Whether the process started within the span.
+
+    The kernel rounds start times down to a clock tick, so half a tick is added.
+    """
     return span.started <= process.started + pids.TICK_SECONDS / 2 <= (span.ended or inf)
 
 
@@ -70,11 +78,15 @@ def is_client(run: int, server: Iterable[int]) -> bool:
 
 
 class Background:
-    """Callers hold the lock. Its methods raise `Deferred` in order to read /proc."""
+    """Attributes background processes to turns.
+
+    Callers hold the gate's lock, so methods raise `Deferred` to read /proc.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.session_ids: dict[bytes, str] = {}  # the session that each stands for in an environment
+        # Sessions, by the id that their processes have in the environment.
+        self.session_ids: dict[bytes, str] = {}
         self._lineages: dict[int, list[Ancestor]] = {}  # by thread
         self._origins: dict[int, StartedBy | None] = {}  # by thread
         self._named: dict[int, tuple[str, ...]] = {}  # by process group
@@ -95,7 +107,11 @@ class Background:
         return tuple(filter(None, map(self.session_ids.get, values)))
 
     def sessions_named_by(self, thread: int, group: int) -> tuple[str, ...]:
-        """Harnesses give each command a process group, so an orphan keeps only its environment as a link."""
+        """The sessions whose id is in the thread's environment.
+
+        That is an orphan's only link to its session, because harnesses give each command its own process
+        group.
+        """
         named = self._named
         if group not in named:
             raise Deferred(lambda: named.setdefault(group, self.sessions_in(processes.environment(thread))))

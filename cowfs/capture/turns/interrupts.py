@@ -1,8 +1,8 @@
-"""Tells an agent's commands from those that a person runs through the same harness, as with `!`.
+"""Distinguishes an agent's commands from those that a person runs through the same harness, as with `!`.
 
-Claude Code and Gemini CLI send no event for an interrupt or for such a command, so the turn stays open and
-claims it. There are two other signs. The harness notes an interrupt in its transcript. And every command of
-the agent's starts inside a step.
+Claude Code and Gemini CLI send no event for an interrupt or for such a command, so the open turn would be
+credited with it. Two other signs are used: the harness notes an interrupt in its transcript, and every
+command of the agent's starts inside a step.
 """
 
 import contextlib
@@ -18,10 +18,12 @@ from cowfs.capture.turns.open_turns import OpenTurn, OpenTurns
 from cowfs.linux import pids, processes
 from cowfs.store.records import StepId
 
-# What starts this soon after an event is one of the harness's other hooks, such as a formatter.
+# A process that starts this soon after an event is taken for another of the harness's hooks, such as a
+# formatter.
 HOOKS_SECONDS = 2.0
 _TRANSCRIPT_TAIL = 1 << 20
-# Claude Code's and Gemini CLI's. Where a tool's output repeats one, its quotes are escaped.
+# How Claude Code and Gemini CLI note an interrupt. The same text in a tool's output does not match, because
+# its quotes are escaped there.
 _INTERRUPTED = re.compile(
     rb'"(?:text|content)": ?"(?:\[Request interrupted by user[ a-z]*\]|Request cancelled\.)"'
 )
@@ -29,7 +31,10 @@ _TIMESTAMP = re.compile(rb'"timestamp": ?"([^"]*)"')
 
 
 class Transcript:
-    """A harness's JSON lines, from where they end now. Its methods block, so call them without the lock."""
+    """The lines that a harness adds to its transcript from now on.
+
+    Methods block, so call them without the gate's lock.
+    """
 
     def __init__(self, path: str, uid: int, is_own_device: Callable[[int], bool]) -> None:
         self._path, self._uid, self._offset = os.path.realpath(path), uid, 0
@@ -37,7 +42,7 @@ class Transcript:
             info = os.stat(self._path)
             self._offset = info.st_size
             if is_own_device(info.st_dev):
-                self._path = ""  # Reading it could wait for the very request that is being judged.
+                self._path = ""  # It is on cowfs's own mount, so reading it could deadlock.
 
     def _added(self) -> bytes:
         handle = os.open(self._path, os.O_PATH | os.O_NOFOLLOW)
@@ -52,7 +57,10 @@ class Transcript:
             os.close(handle)
 
     def interrupted_at(self) -> float:
-        """`inf` if it notes no interrupt, and 0 if it does not say when."""
+        """When the user interrupted the agent.
+
+        `inf` if they did not, and 0 if the transcript gives no time.
+        """
         with contextlib.suppress(OSError):
             for line in filter(_INTERRUPTED.search, self._added().split(b"\n")):
                 try:
@@ -63,7 +71,11 @@ class Transcript:
 
 
 class Harness:
-    """What one session's hooks have told us. The next event makes up for losing it. Callers hold the lock."""
+    """What one session's hooks have reported.
+
+    It is not handed over to a new daemon, because the next hook event restores it. Callers hold the gate's
+    lock.
+    """
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -76,11 +88,11 @@ class Harness:
         self.tasks: set[str] = set()
         self.persons_commands: set[int] = set()  # the pids of its children that a person started in a turn
         self._commands: dict[int, int] = {}  # by thread: the harness's child above it, or 0
-        self._sightings: dict[int, tuple[float, bool]] = {}  # by child: its start, and if after an interrupt
+        self._inspected: dict[int, tuple[float, bool]] = {}  # by child: its start, and if after an interrupt
 
     def forget_processes(self) -> None:
         self._commands.clear()
-        self._sightings = {}
+        self._inspected = {}
 
     def is_agents(self, thread: int, turn: OpenTurn, open_turns: OpenTurns) -> bool:
         """Whether `thread`, which is in the harness's tree, works for `turn`. Ends an interrupted turn."""
@@ -89,10 +101,10 @@ class Harness:
             self._commands[thread] = next(above, 0)
         if not (command := self._commands[thread]):
             return True
-        if command not in self._sightings:
-            sightings, transcript = self._sightings, self.transcript
-            raise Deferred(lambda: sightings.setdefault(command, _sight(command, transcript)))
-        started, follows_an_interrupt = self._sightings[command]
+        if command not in self._inspected:
+            inspected, transcript = self._inspected, self.transcript
+            raise Deferred(lambda: inspected.setdefault(command, _inspect_command(command, transcript)))
+        started, follows_an_interrupt = self._inspected[command]
         if follows_an_interrupt:
             open_turns.end(turn)
             self.persons_commands.add(command)
@@ -102,6 +114,6 @@ class Harness:
         return started < self.last_event + HOOKS_SECONDS
 
 
-def _sight(pid: int, transcript: Transcript | None) -> tuple[float, bool]:
+def _inspect_command(pid: int, transcript: Transcript | None) -> tuple[float, bool]:
     started = pids.started_at(pid)
     return started, bool(started and transcript and transcript.interrupted_at() < started + pids.TICK_SECONDS)

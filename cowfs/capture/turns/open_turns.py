@@ -1,4 +1,4 @@
-"""The turns and steps that are open. Callers hold the lock."""
+"""Begins and ends turns and steps, and keeps those that are open in memory. Callers hold the gate's lock."""
 
 import os
 import time
@@ -31,6 +31,8 @@ def unmarked_key(record: Turn) -> tuple[str, int, int]:
 
 
 class OpenStep:
+    """A step that has not ended: its record, and what is needed to attribute changes to it."""
+
     def __init__(self, turn: "OpenTurn", record: Step, marked: bool) -> None:
         self.turn = turn
         self.record = record
@@ -46,7 +48,10 @@ class OpenStep:
         self._gap_paths: set[int] = set()
 
     def note_gap(self, reason: Reason, path: bytes) -> bool:
-        """Returns whether the record now names a path that it did not."""
+        """Counts an unrecorded change.
+
+        Returns whether the record lists a new path, and so should be stored again.
+        """
         if hash((reason, path)) in self._gap_paths:
             return False
         if len(self._gap_paths) < _GAP_PATHS_COUNTED:
@@ -59,11 +64,13 @@ class OpenStep:
 
 
 class OpenTurn:
+    """A turn or restore that has not ended."""
+
     def __init__(self, record: Turn) -> None:
         self.record = record
         self.steps: list[OpenStep] = []  # those still open, oldest first
         self.step_count = 0
-        self.is_plain = False  # it claims whatever no session owns
+        self.is_plain = False  # it gets the changes of processes that belong to no session
         self.is_guests = False
         # Also true of a restore that an agent asked for.
         self.is_agents = record.kind in ("marked", "run") or bool(record.started_by)
@@ -78,6 +85,8 @@ class OpenTurn:
 
 
 class OpenTurns:
+    """A workspace's open turns: at most one marked turn for each session, and any unmarked turns."""
+
     def __init__(self, store: Store, edit_runs: EditRuns, machine: str) -> None:
         self._store = store
         self._edit_runs = edit_runs
@@ -97,7 +106,10 @@ class OpenTurns:
         return next((each for each in self.open_turns() if each.record.id == turn), None)
 
     def point(self) -> int:
-        """A point that history can return to. No streak may span one."""
+        """A new point that the workspace can be restored to.
+
+        Every edit run is sealed first, because none may span a point.
+        """
         self._edit_runs.seal_all()
         return self._store.tick()
 
@@ -111,7 +123,10 @@ class OpenTurns:
         within: str = "",
         origin: Turn | None = None,
     ) -> OpenTurn:
-        """`origin` makes it the background work of that turn, which is bound by the same protection."""
+        """Begins a turn or a restore.
+
+        With `origin`, it is background work that turn started, and has the same `protect` patterns.
+        """
         state = self._store.state
         if kind != "unmarked":
             self.end_unmarked()
@@ -128,7 +143,7 @@ class OpenTurns:
         return self._open(record)
 
     def reopen(self, record: Turn) -> OpenTurn:
-        """For a marked turn that was ended too soon. Its session must have none open."""
+        """Reopens a marked turn that was ended too soon. Its session must have no open turn."""
         self.end_unmarked()
         record.ended = record.summary = None
         turn = self._open(record)
@@ -175,7 +190,8 @@ class OpenTurns:
         for turn in self.unmarked.values():
             for step in list(turn.steps):
                 self.end_step(step)
-                # A time between its last write and now must find it finished.
+                # Date its end from its last write, so that a restore to any later time includes the whole
+                # step.
                 wrote_at = time.time() - (time.monotonic() - step.last_write)
                 step.record.ended = max(step.record.started, min(time.time(), wrote_at + _WRITE_SECONDS))
                 self._store.put_step(step.record)
@@ -206,7 +222,7 @@ class OpenTurns:
             self.end(turn)
 
     def publish(self) -> None:
-        """Makes the store show open steps as they stand, for a reader of history."""
+        """Stages the current state of the open steps, so that a reader of the history sees it."""
         self._edit_runs.seal_all()
         for turn in self.open_turns():
             for step in turn.steps:

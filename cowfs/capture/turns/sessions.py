@@ -1,4 +1,8 @@
-"""Whose change is this? Sessions claim process trees; the nearest claim above the writer wins."""
+"""Attributes each change to a session, a turn and a step.
+
+A session claims a process and all its descendants. A change belongs to the nearest claim at or above the
+process that makes it.
+"""
 
 import os
 import threading
@@ -20,14 +24,18 @@ _REMEMBERED_PROCESSES = 4096
 
 
 class Claim:
+    """The sessions that have claimed one process and its descendants."""
+
     def __init__(self, started: int) -> None:
         self.started = started  # the root process's start time
         self.sessions: dict[str, set[bytes]] = {}  # each with the "NAME=value" that mark its children
         self.is_for_a_step = False
-        self.run = 0  # the turn of the `run` whose keeper this process is
+        self.run = 0  # if this process supervises a `run`, that run's turn
 
 
 class Run(NamedTuple):
+    """A `cowfs run` that is in progress."""
+
     pid: int
     turn: OpenTurn
     step: OpenStep | None  # where it began inside an open turn
@@ -41,6 +49,8 @@ class GuestScope(NamedTuple):
 
 
 class Owner(NamedTuple):
+    """The claims that cover a writing process."""
+
     roots: tuple[int, ...]  # the claimed processes at or above the writer, nearest first
     sessions: tuple[str, ...]  # those that claim the nearest
 
@@ -49,7 +59,7 @@ _NOBODY = Owner((), ())
 
 
 class Sessions:
-    """Callers hold the lock."""
+    """The claims on processes, and the choice of a step for each change. Callers hold the gate's lock."""
 
     def __init__(self, store: Store, open_turns: OpenTurns, tree: Tree, workspace: str) -> None:
         self._store = store
@@ -126,12 +136,18 @@ class Sessions:
         return not lineage or lineage[-1].parent != 0 or any(each.pid in self.guest_roots for each in lineage)
 
     def guest_scope(self, pid: int) -> GuestScope | None:
-        """Of the guest's run that `pid` is in. A process that was started beside them gets the newest."""
+        """The scope of the guest's run that `pid` is in.
+
+        A process outside all such runs gets the newest scope.
+        """
         above = (self.guest_scopes.get(each.pid) for each in processes.lineage(pid)) if pid else ()
         return next(filter(None, above), None) or max(self.guest_scopes.values(), default=None)
 
     def session_of(self, thread: int) -> str | None:
-        """Of several sessions in one process, the one that is at work."""
+        """The thread's session.
+
+        If several share its process, this is the one with the most recently active turn.
+        """
         sessions = self.owner(thread).sessions
         turn = self._turn_among(sessions, b"")
         return turn.record.session if turn else sessions[-1] if sessions else None
@@ -182,7 +198,7 @@ class Sessions:
         return step
 
     def _rest_of_run(self, session: str, owner: Owner) -> OpenTurn | None:
-        """What a `run` writes outside the turns that its command marks is still the run's work."""
+        """Begins a turn for what a `run` writes after or between the turns that its command marks."""
         for run in self.runs.values():
             began = run.turn.record
             if began.session == session and run.pid in owner.roots and not run.step:
@@ -210,20 +226,25 @@ class Sessions:
         return turn or open_turns.begin("unmarked", origin.command, session, uid, origin=origin.turn)
 
     def _ended_run(self, lineage: list[Ancestor], owner: Owner) -> StartedBy | None:
-        """Whatever is left under the keeper of a `run` is that run's, whenever it started."""
-        keeper = owner.roots[0] if owner.roots else 0
-        if not lineage or not self.outlives_its_run(keeper):
+        """Attributes any process under the supervisor of an ended `run` to that run, whenever the process
+        started.
+        """
+        supervisor = owner.roots[0] if owner.roots else 0
+        if not lineage or not self.outlives_its_run(supervisor):
             return None
-        turn = self._store.turn(self.claims[keeper].run)
+        turn = self._store.turn(self.claims[supervisor].run)
         return StartedBy(turn, lineage[0].command) if turn else None
 
     def outlives_its_run(self, pid: int) -> bool:
-        """Whether `pid` is the keeper of a `run` that has ended."""
+        """Whether `pid` is the supervising process of a `run` that has ended."""
         claim = self.claims.get(pid)
         return bool(claim and claim.run) and all(run.pid != pid for run in self.runs.values())
 
     def _turn_of_client(self, lineage: list[Ancestor], owner: Owner) -> OpenTurn | None:
-        """A harness may run its tools in a service that one `run` started and later ones connect to."""
+        """The turn of a `run` that is connected to these processes.
+
+        A harness may run its tools in a service that an earlier `run` started.
+        """
         for run in reversed(self.runs.values()) if any(map(self.outlives_its_run, owner.roots)) else ():
             turn = self._open_turns.marked.get(run.turn.record.session)
             if turn and self.background.serves(lineage, run.pid):
@@ -237,10 +258,13 @@ class Sessions:
         return None
 
     def _mapper(self, node: Node) -> int:
-        """Write-back from a shared mapping comes from the kernel, in nobody's name."""
+        """The process that has this file mapped.
+
+        Write-back from a shared mapping comes from the kernel, with no pid.
+        """
         if node.id not in self._mappers:
             path = f"{self.workspace}/{os.fsdecode(self._tree.path(node))}"
-            # The process may be past recognising, in its exit. Then the newest claim is the best guess.
+            # The process may be exiting, and so no longer be found. The newest claim is then the best guess.
             busy = [
                 pid for pid, claim in self.claims.items() if claim.sessions.keys() & self._open_turns.marked
             ]

@@ -13,6 +13,8 @@ _WRITERS_KEPT = 200  # in a step's record
 
 
 class Writer(NamedTuple):
+    """The process that makes a change."""
+
     program: str  # "" where it is not known
     group: int  # its process group
 
@@ -21,6 +23,8 @@ _UNKNOWN = Writer("", 0)
 
 
 class Programs:
+    """Looks up the names of writing programs, and adds them to the records of steps and turns."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._writers: dict[int, Writer] = {}
@@ -43,7 +47,10 @@ class Programs:
         return writer
 
     def note(self, step: OpenStep, thread: int) -> None:
-        """Call before the change. Programs share one step, as a step for each would save more pre-images."""
+        """Notes the program that is about to make a change.
+
+        Programs share one step, because a step for each would save more pre-images.
+        """
         program, writers, turn = self.writer(thread).program, step.record.writers, step.turn.record
         if writers and writers[-1][1] == program:
             return

@@ -13,7 +13,7 @@ from stat import S_IFDIR, S_IFLNK, S_IFREG
 from time import time_ns
 from typing import Self
 
-from cowfs.capture import block_ranges, full_disk, locks
+from cowfs.capture import block_ranges, full_disk
 from cowfs.capture.deferred import Deferred
 from cowfs.capture.edit_runs import EditRun, EditRuns
 from cowfs.capture.exclusion import Exclusion
@@ -24,6 +24,7 @@ from cowfs.capture.preimages import PreImages, path_of
 from cowfs.capture.refusals import Guard
 from cowfs.capture.temporary_chmod import TemporaryChmods
 from cowfs.capture.turns.open_turns import OpenStep
+from cowfs.linux.open_files.probes import holder_of
 from cowfs.store.journal import Writes
 from cowfs.store.keys import change_key, id_value, inode_key, returned_key
 from cowfs.store.reasons import Reason
@@ -198,7 +199,7 @@ class Gate:
         first, end = intent.destroys or _NO_BYTES
         if first < edit_run.size and block_ranges.overlap(edit_run.unsaved, first // BLOCK, block_count(end)):
             return False
-        if node.access == WRITE and locks.holder_of(node.fd) is not None:
+        if node.access == WRITE and holder_of(node.fd) is not None:
             return False
         intent.oid, intent.edit_run = node.oid, edit_run
         return True

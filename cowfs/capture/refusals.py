@@ -10,19 +10,21 @@ from stat import S_IFDIR, S_IFREG, S_IRWXU
 from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
-from cowfs.capture import locks
+from cowfs import units
 from cowfs.capture.intents import Intent
 from cowfs.capture.protection import Protection
 from cowfs.capture.roots import Roots
 from cowfs.capture.turns.open_turns import OpenStep, OpenTurn
 from cowfs.capture.turns.sessions import Sessions
 from cowfs.linux import processes
+from cowfs.linux.open_files.probes import holder_of
 from cowfs.settings import Settings
 from cowfs.store.records import Refused
 from cowfs.store.store import Store
-from cowfs.tree.nodes import Node, Tree, is_further_root
+from cowfs.tree.nodes import READ, Node, Tree, is_further_root
 
 _MOST_REFUSALS_KEPT = 100
+_OPEN_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 
 class _Refusal(NamedTuple):
@@ -148,14 +150,19 @@ class Guard:
         return None if path is None else _Refusal(path, "protected")
 
     def _locked(self, intent: Intent) -> _Refusal | None:
+        """Refuses a change to a file on which a process holds a record lock underneath the mount.
+
+        The kernel keeps a FUSE mount's locks apart from those on the real files. A program on the mount would
+        believe that it is a database's only user, and SQLite would delete the other's write-ahead log.
+        """
         if intent.kind != S_IFREG:
             return None
         tree, node, info = self._tree, intent.node, intent.info
-        pid = locks.holder_of_file(tree, node, info) if node and info else None
+        pid = _lock_holder_of_file(tree, node, info) if node and info else None
         name = intent.unlinked or intent.linked or (node and node.parent and (node.parent, node.name))
         for each in (name, intent.unlinked and intent.linked):
             if each and pid is None:
-                pid = locks.holder_of_unit(tree, *each, info.st_size if info else 0)
+                pid = _lock_holder_of_unit(tree, *each, info.st_size if info else 0)
         if pid is None:
             return None
         process = f"process {pid} ({processes.command(pid)})" if pid > 0 else "a process"
@@ -172,3 +179,26 @@ class Guard:
             self._store.put_step(step.record)
             with contextlib.suppress(OSError):
                 self._store.commit_staged()
+
+
+def _lock_holder_of_file(tree: Tree, node: Node, info: os.stat_result) -> int | None:
+    # Opening an unreadable file needs a temporary chmod, which would change its ctime.
+    if node.kind != S_IFREG or (node.access < READ and not info.st_mode & 0o400):
+        return None
+    try:
+        return holder_of(tree.fd(node, READ))
+    except OSError:
+        return None
+
+
+def _lock_holder_of_unit(tree: Tree, directory: Node, name: bytes, size: int) -> int | None:
+    """If `name` could be part of a database, the process that has locked that database's lock file."""
+    for kind in units.kinds_for_file(name, size):
+        if lock_file := kind.lock_file(name):
+            with contextlib.suppress(OSError):
+                fd = os.open(lock_file, _OPEN_FLAGS, dir_fd=tree.fd(directory))
+                pid = holder_of(fd)
+                os.close(fd)
+                if pid is not None:
+                    return pid
+    return None

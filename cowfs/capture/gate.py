@@ -21,7 +21,7 @@ from cowfs.capture.identity import Identities
 from cowfs.capture.intents import Intent, Name, Recreation
 from cowfs.capture.policy import Policy
 from cowfs.capture.preimages import PreImages, path_of
-from cowfs.capture.refusals import Guard
+from cowfs.capture.refusals import ChangeGuard
 from cowfs.capture.temporary_chmod import TemporaryChmods
 from cowfs.capture.turns.open_turns import OpenStep
 from cowfs.linux.open_files.probes import holder_of
@@ -60,7 +60,7 @@ class Gate:
         tree: Tree,
         policy: Policy,
         edit_runs: EditRuns,
-        guard: Guard,
+        guard: ChangeGuard,
         lock: threading.Lock,
     ) -> None:
         self._store = store

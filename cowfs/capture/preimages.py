@@ -17,7 +17,7 @@ from cowfs.capture.edit_runs import EditRun
 from cowfs.capture.exclusion import Exclusion
 from cowfs.capture.intents import EVERYTHING, Intent
 from cowfs.capture.policy import Policy
-from cowfs.store.chunks import Saving, Unavailable
+from cowfs.store.chunks import PendingChunks, Unavailable
 from cowfs.store.held import has_writers
 from cowfs.store.journal import Writes
 from cowfs.store.reasons import Reason
@@ -36,7 +36,7 @@ _MOST_BLOCKS_KEPT_APART = 256  # Each costs a sync.
 class _StreamedPreImage:
     """A large pre-image, saved while the lock was free."""
 
-    def __init__(self, saving: Saving, stamp: int) -> None:
+    def __init__(self, saving: PendingChunks, stamp: int) -> None:
         self.saving = saving
         self.stamp = stamp
         self.result: Extent | OSError | None = None
@@ -163,19 +163,19 @@ class PreImages:
         start, stop = intent.destroys or (0, 0)
         stop = min(stop, change.before.size)
         destroyed = range(start // BLOCK, block_count(stop)) if start < stop else range(0)
-        kept = self._held.blocks_kept_apart(seq)
+        kept = self._held.overwritten_blocks(seq)
         if not intent.writes or len(destroyed) + len(kept or ()) > _MOST_BLOCKS_KEPT_APART:
             raise Deferred(lambda: self._store.chunker.chunk_one(seq, lock))
         needed = [number for number in destroyed if number not in (kept or ())]
 
-        def keep_apart() -> None:
+        def save_overwritten() -> None:
             try:
-                self._held.keep_apart(change, needed)
+                self._held.save_overwritten(change, needed)
             except Unavailable:
                 self._store.chunker.chunk_one(seq, lock)  # That records the loss and releases the file.
 
         if kept is None or needed:
-            raise Deferred(keep_apart)
+            raise Deferred(save_overwritten)
 
     def copy_of_held(self, change: Change, writes: Writes) -> Extent:
         assert change.before_blocks is not None

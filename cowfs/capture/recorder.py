@@ -10,7 +10,7 @@ from cowfs.capture.editor import Editor
 from cowfs.capture.gate import Gate
 from cowfs.capture.kernel import Kernel
 from cowfs.capture.policy import Policy
-from cowfs.capture.refusals import Guard
+from cowfs.capture.refusals import ChangeGuard
 from cowfs.capture.roots import Roots
 from cowfs.capture.turns.open_turns import OpenTurns, describe_machine
 from cowfs.capture.turns.sessions import Sessions
@@ -37,7 +37,7 @@ class Recorder:
         self.open_turns = OpenTurns(store, self.edit_runs, self.machine)
         self.sessions = Sessions(store, self.open_turns, self.tree, path)
         self.roots = Roots(path, store, self.tree, self.lock)
-        self.guard = Guard(store, self.tree, self.roots, self.sessions, settings)
+        self.guard = ChangeGuard(store, self.tree, self.roots, self.sessions, settings)
         self.gate = Gate(store, self.tree, self.policy, self.edit_runs, self.guard, self.lock)
         self.editor = Editor(store, self.tree, self.gate)
 

@@ -42,7 +42,7 @@ def _operation(intent: Intent) -> str:
     return "write" if intent.destroys else "change attributes"
 
 
-class Guard:
+class ChangeGuard:
     """Checks each operation for the gate, and notes refusals in the step. Callers hold the gate's lock."""
 
     def __init__(

@@ -188,7 +188,7 @@ class Roots:
             if parent := self._directory_at(above):
                 node = self._tree.enter(parent, os.fsencode(name), os.fstat(fd))
                 self._tree.keep(node, fd, READ)
-                self._tree.hold_fast(node)
+                self._tree.keep_open_for_mounting(node)
 
     def keep_for_cowfs(self, covered: list[str], trees: Iterable[str], on_the_way: Iterable[str]) -> None:
         """Keeps cowfs's own files, and the paths that lead to them, from being changed through a further
@@ -242,7 +242,7 @@ class Roots:
                 raise _refusal(path, "it is no directory that cowfs may record", "leave it out of `--also`")
             name = self.shown[path] = os.fsencode(HIDDEN_ROOT_PREFIX + location.short_hash(path))
             self._tree.attach_root(node, self._tree.root, name)
-            self._tree.hold_fast(node)
+            self._tree.keep_open_for_mounting(node)
             self._anchor(node)
 
     def cover(self, paths: Iterable[str]) -> None:

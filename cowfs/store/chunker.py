@@ -17,8 +17,8 @@ from typing import Literal
 from cowfs.errors import CowfsError
 from cowfs.store import cancellation
 from cowfs.store.catalog import Catalog
-from cowfs.store.chunks import Chunks, Saving, Unavailable
-from cowfs.store.held import LARGE_BYTES, Held
+from cowfs.store.chunks import Chunks, PendingChunks, Unavailable
+from cowfs.store.held import LARGE_BYTES, HeldFiles
 from cowfs.store.journal import Writes
 from cowfs.store.keys import RETURNED, change_key, returned_key
 from cowfs.store.reasons import Reason
@@ -46,14 +46,18 @@ class Chunker:
     It takes the gate's lock only to choose files and to update records.
     """
 
-    def __init__(self, catalog: Catalog, chunks: Chunks, held: Held, has_room: Callable[[int], bool]) -> None:
+    def __init__(
+        self, catalog: Catalog, chunks: Chunks, held: HeldFiles, has_room: Callable[[int], bool]
+    ) -> None:
         self._catalog = catalog
         self._tables = catalog.tables
         self._chunks = chunks
         self._held = held
         self._has_room = has_room
         self._batch_lock = threading.RLock()  # held for a batch; taken before the gate's lock
-        self._begun: dict[int, Saving] = {}  # partly chunked files that are too large for one batch, by seq
+        self._begun: dict[
+            int, PendingChunks
+        ] = {}  # partly chunked files that are too large for one batch, by seq
         # The seqs of deletions whose inode a restore moved back into the workspace. The store has no copy of
         # those pre-images yet, so their blocks are read from the workspace.
         self.returned = {int.from_bytes(key[1:]) for key, _ in self._tables.scan(RETURNED, b"i")}
@@ -162,7 +166,7 @@ class Chunker:
 
     def _chunked(
         self, seqs: Iterable[int], read: Source, writes: Writes
-    ) -> Iterator[tuple[int, Saving | Reason]]:
+    ) -> Iterator[tuple[int, PendingChunks | Reason]]:
         """Yields each seq with the chunks saved for it so far, or with the reason why there are none."""
         room = _BATCH_BYTES
         for seq in seqs:
@@ -186,14 +190,14 @@ class Chunker:
             if room <= 0 or seq in self._begun:
                 return
 
-    def _finish(self, results: dict[int, Saving | Reason], lock: GateLock) -> None:
+    def _finish(self, results: dict[int, PendingChunks | Reason], lock: GateLock) -> None:
         with lock:
             writes: Writes = {}
             ours = [seq for seq in results if seq in self._held.files]
             settled = []
             for seq, result in results.items():
                 change = self._still_held(seq)
-                if change and change.before_blocks and isinstance(result, Saving):
+                if change and change.before_blocks and isinstance(result, PendingChunks):
                     change.before_blocks = result.extent(change.before_blocks.first, change.before_blocks.end)
                 elif change and change.before_blocks and isinstance(result, Reason) and seq in ours:
                     change.before_blocks, change.why_unsaved = (

@@ -62,7 +62,7 @@ class _Codecs(threading.local):
         self.decompress = zstandard.ZstdDecompressor().decompress
 
 
-class Saving:
+class PendingChunks:
     """The chunks of a save in progress.
 
     No record names them yet, so a sweep keeps them while this object lives.
@@ -83,7 +83,7 @@ class Chunks:
         self._tables = tables
         self._has_room = has_room
         self._codecs = _Codecs()
-        self._savings: weakref.WeakSet[Saving] = weakref.WeakSet()
+        self._savings: weakref.WeakSet[PendingChunks] = weakref.WeakSet()
         self._spared: set[bytes] | None = None  # not None during a sweep
         self.abandoned = False  # a save failed part way, and its chunks await a sweep
 
@@ -144,12 +144,12 @@ class Chunks:
                 self._tables.commit(writes)
         return runs
 
-    def begin_saving(self) -> Saving:
-        saving = Saving()
+    def begin_saving(self) -> PendingChunks:
+        saving = PendingChunks()
         self._savings.add(saving)
         return saving
 
-    def add(self, saving: Saving, block: int, data: bytes, writes: Writes) -> int:
+    def add(self, saving: PendingChunks, block: int, data: bytes, writes: Writes) -> int:
         """Blocks must come in order. Returns how many bytes it added to `writes`."""
         saving.reached = block + 1
         if _ZEROS.startswith(data):
@@ -161,7 +161,7 @@ class Chunks:
             runs.append((block, bytearray(name)))
         return self._add(data, name, writes)
 
-    def stream(self, saving: Saving, fd: int, first: int, end: int) -> Extent:
+    def stream(self, saving: PendingChunks, fd: int, first: int, end: int) -> Extent:
         """Saves any number of blocks straight into LMDB, a batch at a time so that memory use is bounded."""
         writes: Writes = {}
         size = 0

@@ -15,7 +15,7 @@ COPIED_AT_ONCE = 128
 _SCRATCH = "compacted"
 
 
-class Copy:
+class DataFileCopy:
     """A context manager that fills a scratch file with entries, and deletes what is left of it on exit."""
 
     def __init__(self, store_directory: str, entries: Iterator[tuple[bytes, bytes]]) -> None:

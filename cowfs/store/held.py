@@ -18,7 +18,7 @@ from cowfs.linux import filesystems, libc
 from cowfs.linux.leases import can_lease
 from cowfs.linux.syncing import fsync_each, is_syncfs_cheaper
 from cowfs.store.chunks import Unavailable, data_blocks
-from cowfs.store.overwritten import SUFFIX, Overwritten
+from cowfs.store.overwritten import SUFFIX, OverwrittenBlocks
 from cowfs.store.reasons import Reason
 from cowfs.store.records import BLOCK, Change, mtime_of
 
@@ -57,7 +57,7 @@ def _require_as_found(change: Change, info: os.stat_result) -> None:
         raise Unavailable(Reason.ALTERED)
 
 
-class Held:
+class HeldFiles:
     """The `held/` directory.
 
     Files are added and removed under the gate's lock. Any thread may read and sync them.
@@ -72,7 +72,7 @@ class Held:
         # Whether a program may have this inode open through the mount. `PreImages` supplies the real test.
         self.is_in_use: Callable[[os.stat_result], bool] = lambda info: True
         self._large: set[int] = set()
-        self._overwritten = Overwritten(self._path)
+        self._overwritten = OverwrittenBlocks(self._path)
         self._contents_lock = threading.Lock()  # keeps a file and its overwritten blocks in step for readers
         self._seqs: dict[int, int] = {}  # by inode number, for as long as the name exists
         self._maybe_dirty: list[int] = []
@@ -295,14 +295,14 @@ class Held:
     def written_to(self) -> list[int]:
         return list(self._overwritten.blocks)
 
-    def blocks_kept_apart(self, seq: int) -> set[int] | None:
+    def overwritten_blocks(self, seq: int) -> set[int] | None:
         """The blocks that have a separate copy, and so may be overwritten.
 
-        None until `keep_apart` has been called, when even an append must wait.
+        None until `save_overwritten` has been called, when even an append must wait.
         """
         return self._overwritten.blocks.get(seq)
 
-    def keep_apart(self, change: Change, numbers: Iterable[int]) -> None:
+    def save_overwritten(self, change: Change, numbers: Iterable[int]) -> None:
         """Copies these blocks aside, after which a program may overwrite them or append to the file.
 
         Call without the gate's lock.

@@ -16,8 +16,8 @@ from cowfs.store.journal import sync_path
 SUFFIX = ".overwritten"
 
 
-class Overwritten:
-    """The `N.overwritten` directories. `Held` calls this under its own lock."""
+class OverwrittenBlocks:
+    """The `N.overwritten` directories. `HeldFiles` calls this under its own lock."""
 
     def __init__(self, held_directory: str) -> None:
         self._held_directory = held_directory

@@ -9,7 +9,7 @@ from cowfs.store.catalog import Catalog
 from cowfs.store.chunker import Chunker
 from cowfs.store.chunks import Chunks
 from cowfs.store.directory import Lock, check_format
-from cowfs.store.held import Held
+from cowfs.store.held import HeldFiles
 from cowfs.store.journal import Operation, Writes
 from cowfs.store.records import StoreState
 from cowfs.store.reserve import FOR_BOUNDARIES, FOR_RESTORES, JOURNAL_MARGIN, Reserve
@@ -37,7 +37,7 @@ class Store(Catalog):
             # which damage may have caused, the trees are checked. If something else wrote the file, the large
             # values are checked too.
             self.was_left_sound = bool(left_as) and left_as == self._data_stamp()
-            self.held = Held(directory)
+            self.held = HeldFiles(directory)
             undo.callback(self.held.close)
             tables = Tables(
                 directory,

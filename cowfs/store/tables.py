@@ -16,7 +16,7 @@ import lmdb
 
 from cowfs.errors import CowfsError
 from cowfs.store import cancellation
-from cowfs.store.copy import COPIED_AT_ONCE, Copy
+from cowfs.store.copy import COPIED_AT_ONCE, DataFileCopy
 from cowfs.store.environment import Environment
 from cowfs.store.index import DERIVED, derive, net_writes
 from cowfs.store.journal import Journal, Operation, Writes, frame, sync_path
@@ -62,7 +62,7 @@ class Tables:
         self._damaged_data = f"{directory}/damaged.mdb"
         self._memory = threading.RLock()  # guards the overlay, the journal and the `_env` handle
         self._writer = threading.RLock()  # held across an LMDB write; taken before `_memory`
-        Copy.discard(directory)
+        DataFileCopy.discard(directory)
         self._written_meanwhile: set[bytes] | None = None  # not None during a compaction
         self._env: Environment
         self._is_open = False
@@ -367,7 +367,7 @@ class Tables:
                 losses = {loss_key(): encode(fault) for fault in faults}
                 with contextlib.suppress(OSError):
                     os.link(self._data, self._damaged_data)
-                with Copy(self._directory, pages.entries()) as copy:
+                with DataFileCopy(self._directory, pages.entries()) as copy:
                     copy.update(losses.items())
                     self._replace_with(copy)
 
@@ -392,7 +392,7 @@ class Tables:
         try:
             # Copy entry by entry. `mdb_env_copy` copies whole pages, which may still contain deleted data.
             entries = self._stored(b"", AFTER_EVERY_KEY, False, True, COPIED_AT_ONCE)
-            with Copy(self._directory, entries) as copy:
+            with DataFileCopy(self._directory, entries) as copy:
                 copy.update(self._take_written())
                 with self._writer:
                     copy.update(self._take_written())
@@ -408,7 +408,7 @@ class Tables:
                 value = self._get_stored(key)
             yield key, value
 
-    def _replace_with(self, copy: Copy) -> None:
+    def _replace_with(self, copy: DataFileCopy) -> None:
         """Call with `_writer` held."""
         finished = copy.finish()
         # Keep the old file open across the rename. Freeing its blocks is slow, and then happens after

@@ -208,7 +208,7 @@ class Tree(Descriptors):
         self.attach_root(node, parent, name)
         return node
 
-    def hold_fast(self, directory: Node) -> None:
+    def keep_open_for_mounting(self, directory: Node) -> None:
         """Keeps a directory open for good.
 
         Call before mounting over it, after which its name on the disk leads into cowfs's own mount.

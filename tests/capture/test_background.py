@@ -63,7 +63,7 @@ def prompt(hook, command, **fields):
 def test_a_late_deletion_is_undone_and_the_good_turns_stay(ws, hook):
     ws.sh("mkdir data; echo d >data/d")
     ws.mount()
-    # The harness is a process of its own here, and the job is an orphan that only its environment gives away.
+    # The harness is a process of its own here, and the job is an orphan, linked only by its environment.
     session = {"session_id": str(uuid.uuid4())}
     job = f"export ANY_NAME={session['session_id']}; setsid sh -c '{later('rm -r data')}'"
     prompt(hook, job, **session)

@@ -56,7 +56,7 @@ def test_damaged_contents_are_named_and_never_restored(ws, originals, name, moun
     assert all((ws / other).read_bytes() == data for other, data in originals.items() if other != name)
 
 
-def test_a_damaged_chunk_does_not_stand_in_for_a_new_pre_image(ws, originals):
+def test_a_damaged_chunk_is_not_reused_for_a_new_pre_image(ws, originals):
     flip(store_of(ws) / "data.mdb", originals["deleted"][100:132])
     (ws / "twin").write_bytes(originals["deleted"])
     ws.mount().turn("rm twin")

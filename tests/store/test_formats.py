@@ -57,9 +57,7 @@ def test_a_released_store_opens_whole(ws, number):
     assert kinds(client.show("1.2")) == {"new": "renamed", "d/twin": "deleted"}
     assert client.cat(3, "edited") == b"uno\n"
     assert client.quarantine_cat(entry(ws, "added")) == b"mistake\n"
-    report = client.restore(
-        "start", force=True
-    )  # A renamed file that was copied since cannot be vouched for.
+    report = client.restore("start", force=True)  # A renamed file that was copied since cannot be verified.
     if number == 2:
         # This store dates its unmounted span from before the last change of a name in the workspace.
         assert (report["conflicts"], report["failures"], paths(report["left"])) == ([], [], ["."])

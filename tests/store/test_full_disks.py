@@ -101,8 +101,8 @@ def test_gc_gives_disk_back_with_no_room_for_a_copy(small, monkeypatch):
     assert small.client.check()["ok"]
 
 
-@pytest.mark.parametrize("folded", [False, True])
-def test_purge_erases_on_a_full_disk(small, folded):
+@pytest.mark.parametrize("chunked", [False, True])
+def test_purge_erases_on_a_full_disk(small, chunked):
     secrets = [noise(size, size) for size in (300, 50_000)]
     for number in range(9):
         (small / f"ballast{number}").write_bytes(noise(MIB, number))
@@ -112,7 +112,7 @@ def test_purge_erases_on_a_full_disk(small, folded):
         for number, secret in enumerate(secrets):
             (small / f"secret{number}").write_bytes(secret)
     small.client.undo()
-    if folded:
+    if chunked:
         small.unmount()
     assert all(holds(small.root / "state", secret[100:132]) for secret in secrets)
     fill(small.root / "state")

@@ -1,4 +1,4 @@
-"""Deleted and replaced files wait in the store as the inodes that they were, until they are folded."""
+"""Deleted and replaced files wait in the store as the inodes that they were, until they are chunked."""
 
 import mmap
 import os
@@ -26,7 +26,7 @@ def held(ws):
 
 
 def without_a_daemon(ws, script):
-    """Runs a turn, and kills the daemon so that nothing is folded behind the test's back."""
+    """Runs a turn, and kills the daemon so that nothing is chunked behind the test's back."""
     store = store_of(ws.mount())
     ws.turn(script)
     ws.kill_daemon()

@@ -10,10 +10,10 @@ from cowfs.capture.deferred import run_with_lock
 from cowfs.daemon import opening
 from cowfs.history.versions import before
 from cowfs.settings import Settings
-from cowfs.store.copy import Copy
+from cowfs.store.copy import DataFileCopy
 
 
-class PlanContext:
+class UnmountedScene:
     def __init__(self, root):
         self.path, self._store = root / "workspace", str(root / "store")
         self.path.mkdir()
@@ -42,99 +42,99 @@ class PlanContext:
 
 
 @pytest.fixture
-def bench(root):
-    bench = PlanContext(root)
-    yield bench
-    opening.close_workspace(bench.workspace)
+def scene(root):
+    scene = UnmountedScene(root)
+    yield scene
+    opening.close_workspace(scene.workspace)
 
 
 class Killed(BaseException):
     pass
 
 
-def test_replaying_the_journal_derives_the_same_keys(bench):
-    step = bench.step()
-    directory, _ = bench.editor.make(step, bench.top, b"d", 0o40755)
+def test_replaying_the_journal_derives_the_same_keys(scene):
+    step = scene.step()
+    directory, _ = scene.editor.make(step, scene.top, b"d", 0o40755)
     for name in (b"a", b"b", b"c"):
-        bench.make(step, name, name, directory)
-    step = bench.step()
-    bench.editor.rename(step, directory, b"a", directory, b"b")
-    bench.editor.rename(step, directory, b"b", directory, b"c", flags=2)
-    bench.editor.remove(step, directory, b"c", False)
-    bench.workspace.open_turns.end_all()
-    bench.store.commit_staged()
-    derived = list(bench.store.changes()), list(bench.store.objects()), dict(bench.store.names())
+        scene.make(step, name, name, directory)
+    step = scene.step()
+    scene.editor.rename(step, directory, b"a", directory, b"b")
+    scene.editor.rename(step, directory, b"b", directory, b"c", flags=2)
+    scene.editor.remove(step, directory, b"c", False)
+    scene.workspace.open_turns.end_all()
+    scene.store.commit_staged()
+    derived = list(scene.store.changes()), list(scene.store.objects()), dict(scene.store.names())
     assert sorted(name for _, name in derived[2]) == [b"b", b"d"]
-    bench.kill_and_reopen()
-    assert (list(bench.store.changes()), list(bench.store.objects()), dict(bench.store.names())) == derived
+    scene.kill_and_reopen()
+    assert (list(scene.store.changes()), list(scene.store.objects()), dict(scene.store.names())) == derived
 
 
 @pytest.mark.parametrize("is_killed", [True, False])
 @pytest.mark.parametrize("is_sealed", [True, False])
-def test_a_link_for_a_rename_that_never_came_leaves_no_trace(bench, monkeypatch, is_killed, is_sealed):
-    (bench.path / "old").write_bytes(b"first")
-    step = bench.step()
-    old, _ = bench.workspace.recorder.tree.lookup(bench.top, b"old")
-    bench.editor.write(step, old, 5, b" and more")
-    step = bench.step() if is_sealed else step
-    bench.make(step, b"new", b"second")
+def test_a_link_for_a_rename_that_never_came_leaves_no_trace(scene, monkeypatch, is_killed, is_sealed):
+    (scene.path / "old").write_bytes(b"first")
+    step = scene.step()
+    old, _ = scene.workspace.recorder.tree.lookup(scene.top, b"old")
+    scene.editor.write(step, old, 5, b" and more")
+    step = scene.step() if is_sealed else step
+    scene.make(step, b"new", b"second")
 
     def fail(*_):
-        assert (bench.path / "old").stat().st_nlink == 2
+        assert (scene.path / "old").stat().st_nlink == 2
         if is_killed:
-            patch.setattr(type(bench.workspace.recorder.gate), "_done", lambda *_: None)
+            patch.setattr(type(scene.workspace.recorder.gate), "_done", lambda *_: None)
         raise Killed if is_killed else OSError(5, "")
 
     with monkeypatch.context() as patch, pytest.raises((Killed, OSError)):
-        patch.setattr(bench.editor, "_move", fail)
-        bench.editor.rename(step, bench.top, b"new", bench.top, b"old")
+        patch.setattr(scene.editor, "_move", fail)
+        scene.editor.rename(step, scene.top, b"new", scene.top, b"old")
     if is_killed:
-        bench.kill_and_reopen()
-    assert ((bench.path / "old").stat().st_nlink, bench.store.held.files) == (1, {})
-    with bench.workspace.reading() as reader:
-        assert reader.versions.read(before(next(bench.store.changes()))) == b"first"
+        scene.kill_and_reopen()
+    assert ((scene.path / "old").stat().st_nlink, scene.store.held.files) == (1, {})
+    with scene.workspace.reading() as reader:
+        assert reader.versions.read(before(next(scene.store.changes()))) == b"first"
 
 
-def test_a_query_reads_on_while_its_file_is_folded(bench):
+def test_a_query_reads_on_while_its_file_is_chunked(scene):
     data = os.urandom(200_000)
-    (bench.path / "f").write_bytes(data)
-    bench.editor.remove(bench.step(), bench.top, b"f", False)
-    with bench.workspace.reading() as reader:
-        content = reader.versions.content(before(*bench.store.changes()))
+    (scene.path / "f").write_bytes(data)
+    scene.editor.remove(scene.step(), scene.top, b"f", False)
+    with scene.workspace.reading() as reader:
+        content = reader.versions.content(before(*scene.store.changes()))
         start = reader.versions.block(content, 0)
         assert content.held
-        bench.store.chunker.chunk_all(bench.workspace.lock)
-        assert not bench.store.held.files
+        scene.store.chunker.chunk_all(scene.workspace.lock)
+        assert not scene.store.held.files
         assert start + b"".join(reader.versions.block(content, n) for n in (1, 2, 3)) == data
 
 
-def test_changes_go_on_during_a_compaction_and_outlast_it(bench, monkeypatch):
-    step = bench.step()
+def test_changes_go_on_during_a_compaction_and_outlast_it(scene, monkeypatch):
+    step = scene.step()
     for number in range(40):
-        bench.make(step, b"%d" % number, os.urandom(1 << 20))
-    bench.store.tables.flush_journal()
-    copying, may_finish, update = threading.Event(), threading.Event(), Copy.update
+        scene.make(step, b"%d" % number, os.urandom(1 << 20))
+    scene.store.tables.flush_journal()
+    copying, may_finish, update = threading.Event(), threading.Event(), DataFileCopy.update
 
     def slowly(copy, writes):
         copying.set()
         may_finish.wait()
         update(copy, writes)
 
-    monkeypatch.setattr(Copy, "update", slowly)
-    monkeypatch.setattr(bench.store.held, "copy_in", lambda *_: False)
-    compaction = threading.Thread(target=bench.store.tables.compact)
+    monkeypatch.setattr(DataFileCopy, "update", slowly)
+    monkeypatch.setattr(scene.store.held, "copy_in", lambda *_: False)
+    compaction = threading.Thread(target=scene.store.tables.compact)
     compaction.start()
     try:
         assert copying.wait(60)
-        step, wanted = bench.step(), [(bench.path / str(number)).read_bytes() for number in range(40)]
-        first = bench.store.state.clock
+        step, wanted = scene.step(), [(scene.path / str(number)).read_bytes() for number in range(40)]
+        first = scene.store.state.clock
         for number in range(40):
-            node, _ = bench.workspace.recorder.tree.lookup(bench.top, b"%d" % number)
-            run_with_lock(bench.workspace.lock, partial(bench.editor.set_attributes, step, node, size=0))
+            node, _ = scene.workspace.recorder.tree.lookup(scene.top, b"%d" % number)
+            run_with_lock(scene.workspace.lock, partial(scene.editor.set_attributes, step, node, size=0))
         assert compaction.is_alive()
     finally:
         may_finish.set()
         compaction.join()
-    bench.kill_and_reopen()
-    with bench.workspace.reading() as reader:
-        assert [reader.versions.read(before(change)) for change in bench.store.changes(first)] == wanted
+    scene.kill_and_reopen()
+    with scene.workspace.reading() as reader:
+        assert [reader.versions.read(before(change)) for change in scene.store.changes(first)] == wanted

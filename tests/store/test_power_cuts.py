@@ -117,7 +117,7 @@ def test_an_edit_made_after_the_cut_is_still_a_conflict(machine):
     assert ws.client.undo()["outcome"] == "conflict"
 
 
-def test_a_restore_that_has_returned_stands_and_can_be_redone(either):
+def test_a_restore_that_has_returned_survives_and_can_be_redone(either):
     either.ws.turn(WORK + "sync -f $UNDER")
     worked = either.ws.tree()
     either.ws.client.undo()

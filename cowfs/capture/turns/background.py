@@ -77,7 +77,7 @@ def is_client(run: int, server: Iterable[int]) -> bool:
     return bool(peers) and not peers.isdisjoint(sockets.sockets_of(pids.descendants(run)))
 
 
-class Background:
+class BackgroundProcesses:
     """Attributes background processes to turns.
 
     Callers hold the gate's lock, so methods raise `Deferred` to read /proc.

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cowfs.capture.deferred import Deferred
-from cowfs.capture.turns.background import Ancestor, Background, StartedBy
+from cowfs.capture.turns.background import Ancestor, BackgroundProcesses, StartedBy
 from cowfs.capture.turns.interrupts import Harness
 from cowfs.capture.turns.open_turns import OpenStep, OpenTurn, OpenTurns
-from cowfs.capture.turns.writers import Programs
+from cowfs.capture.turns.writers import WritingPrograms
 from cowfs.linux import processes
 from cowfs.linux.open_files import holders
 from cowfs.store.store import Store
@@ -63,8 +63,8 @@ class Sessions:
 
     def __init__(self, store: Store, open_turns: OpenTurns, tree: Tree, workspace: str) -> None:
         self._store = store
-        self._programs = Programs(store)
-        self.background = Background(store)
+        self._programs = WritingPrograms(store)
+        self.background = BackgroundProcesses(store)
         self._open_turns = open_turns
         self._tree = tree
         self.workspace = workspace

@@ -22,7 +22,7 @@ class Writer(NamedTuple):
 _UNKNOWN = Writer("", 0)
 
 
-class Programs:
+class WritingPrograms:
     """Looks up the names of writing programs, and adds them to the records of steps and turns."""
 
     def __init__(self, store: Store) -> None:

@@ -28,10 +28,10 @@ from cowfs.linux import libc, processes, served_user
 from cowfs.linux.process_exits import Exits
 from cowfs.linux.threads import inside_the_mount
 from cowfs.protocol import api, params
-from cowfs.rpc import roots, turns
 from cowfs.rpc.status import status as describe_status
 from cowfs.store import location, registry
 from cowfs.upkeep import chunking, gc, idle
+from cowfs.workspace import further_roots, marking
 from cowfs.workspace.workspace import Peer, Workspace
 
 _SYNC_SECONDS = 0.4
@@ -178,7 +178,7 @@ class Daemon:
             return 0
         try:
             was_active, workspace = self._is_active(), self._workspace
-            if turns.reap(workspace):
+            if marking.reap(workspace):
                 self._supervisor.stir()
             if self._is_unused() and time.monotonic() > self._started + _TRANSIENT_GRACE_SECONDS:
                 self._stop(if_unused=True)
@@ -227,7 +227,7 @@ class Daemon:
             self._will.is_transient = False
             self._will.save()
         with inside_the_mount():
-            roots.show_everywhere(workspace)
+            further_roots.show_everywhere(workspace)
         return self.status(workspace, peer, given)
 
     def restart(self, workspace: Workspace, peer: Peer, given: params.Restart) -> dict[str, int]:

@@ -33,10 +33,10 @@ from cowfs.linux.memfd import Memfd
 from cowfs.linux.threads import inside_the_mount
 from cowfs.locate import is_within
 from cowfs.protocol import api, params
-from cowfs.rpc import roots
 from cowfs.rpc.dispatch import Method, Service
 from cowfs.settings import Settings
 from cowfs.store import location
+from cowfs.workspace import further_roots
 from cowfs.workspace.workspace import Peer, Workspace
 
 OnReady = Callable[[api.Status], None]
@@ -132,7 +132,7 @@ def start(will: HandoverState, guardian: Guardian, on_ready: OnReady) -> NoRetur
         undo.callback(guardian.dismiss)
         workspace, warnings = _open(path, settings)
         undo.callback(opening.close_workspace, workspace)
-        roots.serve(workspace, settings.also)
+        further_roots.serve(workspace, settings.also)
         will.store = workspace.store.directory
         logbook = DaemonLog(will.store)
         will.command = next_command.command(next_command.this_installation(), covered(workspace))
@@ -156,7 +156,7 @@ def start(will: HandoverState, guardian: Guardian, on_ready: OnReady) -> NoRetur
         with inside_the_mount():
             IsolatedThreads(1).call(os.statvfs, path)  # It returns once the mount serves.
             if not will.is_transient:
-                roots.show_everywhere(workspace)
+                further_roots.show_everywhere(workspace)
         status = daemon.status(workspace, Peer(os.getpid(), os.geteuid()), params.Params())
         mount.flocks.mirror(each["path"] for each in status["obstacles"] if each["kind"] == "flock")
         status["warnings"] += warnings

@@ -11,10 +11,11 @@ from cowfs.protocol import params
 from cowfs.restore import interrupted, perform, quarantine
 from cowfs.review import blame, log, show, states
 from cowfs.review.masking import Masker
-from cowfs.rpc import erase, expiry_notices, follow, root_limits, roots, stale, status, turns, usage
+from cowfs.rpc import root_limits, stale, status
 from cowfs.store.store import OUT_OF_SPACE
-from cowfs.upkeep import check, gc
+from cowfs.upkeep import check, erase_paths, expiry_notices, gc, usage
 from cowfs.upkeep.archive import export
+from cowfs.workspace import further_roots, hook_events, marking
 from cowfs.workspace.workspace import Peer, Workspace, forbidden
 
 Call = Callable[[str, dict[str, Any]], Any]
@@ -29,14 +30,14 @@ class Method(NamedTuple):
 
 
 METHODS = {
-    "begin": Method(turns.begin, params.Begin),
-    "step": Method(turns.step, params.Step),
-    "end": Method(turns.end, params.End),
-    "run": Method(turns.run, params.Run),
-    "roots": Method(roots.roots, params.Roots),
-    "checkpoint": Method(turns.checkpoint, params.Checkpoint),
-    "whoami": Method(turns.whoami, params.Whoami),
-    "follow": Method(follow.follow, follow.Follow),
+    "begin": Method(marking.begin, params.Begin),
+    "step": Method(marking.step, params.Step),
+    "end": Method(marking.end, params.End),
+    "run": Method(marking.run, params.Run),
+    "roots": Method(further_roots.roots, params.Roots),
+    "checkpoint": Method(marking.checkpoint, params.Checkpoint),
+    "whoami": Method(marking.whoami, params.Whoami),
+    "follow": Method(hook_events.follow, hook_events.Follow),
     "status": Method(status.status, params.Params),
     "log": Method(log.log, params.Log, is_query=True),
     "show": Method(show.show, params.Show, is_query=True),
@@ -59,7 +60,7 @@ METHODS = {
     "quarantine.purge": Method(quarantine.purge, params.Purge, is_for_guests=False),
     "check": Method(check.check, params.Params, is_for_guests=False, is_query=True),
     "export": Method(export.export, export.Export, is_for_guests=False),
-    "erase": Method(erase.erase, erase.Erase, is_for_guests=False),
+    "erase": Method(erase_paths.erase, erase_paths.Erase, is_for_guests=False),
     "usage": Method(usage.usage, usage.Usage, is_for_guests=False, is_query=True),
     "noticed": Method(expiry_notices.noticed, expiry_notices.Noticed, is_for_guests=False),
     "gc": Method(gc.gc, params.Params, is_for_guests=False),

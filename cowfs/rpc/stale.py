@@ -10,7 +10,7 @@ from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
 from cowfs.protocol import api, params
 from cowfs.review import describe, selection
-from cowfs.rpc.turns import session_name
+from cowfs.workspace.marking import session_name
 from cowfs.workspace.workspace import Peer, Workspace
 
 

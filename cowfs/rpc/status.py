@@ -8,8 +8,9 @@ from cowfs.linux.open_files import underneath
 from cowfs.protocol import api, params
 from cowfs.restore import interrupted
 from cowfs.review import describe
-from cowfs.rpc import expiry_notices, roots
 from cowfs.text.notices import interruption
+from cowfs.upkeep import expiry_notices
+from cowfs.workspace import further_roots
 from cowfs.workspace.workspace import Peer, Workspace
 
 _HOW_TO_RELEASE = "`cowfs erase PATH` releases what an agent destroyed"
@@ -44,7 +45,7 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
         warnings.append("the store has been damaged: `cowfs check` names what is lost")
     if not peer.is_guest:
         warnings += map(interruption, interrupted.untold(workspace))
-    warnings += roots.unreached(workspace, workspace.settings.protect) if kernel.is_mounted else []
+    warnings += further_roots.unreached(workspace, workspace.settings.protect) if kernel.is_mounted else []
     looks_underneath = kernel.is_mounted and not peer.is_guest
     return {
         "mounted": kernel.is_mounted,
@@ -70,7 +71,7 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
         if looks_underneath
         else [],
         "obstacles": _obstacles(workspace) if looks_underneath else [],
-        "roots": roots.described(workspace),
+        "roots": further_roots.described(workspace),
         "requests": kernel.requests(),
         "warnings": warnings,
     }

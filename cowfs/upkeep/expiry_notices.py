@@ -5,7 +5,7 @@ import time
 
 from cowfs.protocol import api, params
 from cowfs.retention.warnings import Channel, PendingExpiry
-from cowfs.rpc import follow
+from cowfs.workspace import hook_events
 from cowfs.workspace.workspace import Peer, Workspace
 
 _HOOK_EVENTS_THAT_SHOW = ("start", "prompt", "pause")
@@ -40,8 +40,8 @@ def current(workspace: Workspace) -> PendingExpiry | None:
 
 def attach(workspace: Workspace, method: str, given: params.Params, result: dict[str, object]) -> None:
     """A script may never show a result. So a command's notice counts as told only once it calls `noticed`."""
-    is_hook = isinstance(given, follow.Follow)
-    if isinstance(given, follow.Follow) and given.event not in _HOOK_EVENTS_THAT_SHOW:
+    is_hook = isinstance(given, hook_events.Follow)
+    if isinstance(given, hook_events.Follow) and given.event not in _HOOK_EVENTS_THAT_SHOW:
         return
     channel: Channel = "hook" if is_hook else "command"
     if (notice := current(workspace)) and channel not in notice.shown_by:

@@ -17,8 +17,8 @@ from cowfs.capture.turns.open_turns import OpenStep, OpenTurn, step_ref
 from cowfs.linux import pids, processes
 from cowfs.protocol import params
 from cowfs.protocol.params import Name
-from cowfs.rpc import turns
 from cowfs.store.records import Turn
+from cowfs.workspace import marking
 from cowfs.workspace.workspace import Peer, Workspace
 
 _SHELLS = (b"sh", b"ash", b"bash", b"dash", b"fish", b"ksh", b"zsh")
@@ -50,12 +50,12 @@ def follow(workspace: Workspace, peer: Peer, given: Follow) -> Followed:
     followed: Followed = {"ref": None, "bypasses": False}
     pid = _harness_above(peer.pid)
     with workspace.lock:
-        turn = turns.open_turn(workspace, peer, given.session)
+        turn = marking.open_turn(workspace, peer, given.session)
         harness = workspace.sessions.harnesses.get(given.session)
     if harness is None or harness.pid != pid:
         harness = Harness(pid)
     if pid and (given.event in ("start", "prompt") or (given.event == "call" and not turn)):
-        followed["bypasses"] = turns.whoami(workspace, peer, params.Whoami(pid=pid))["bypasses"]
+        followed["bypasses"] = marking.whoami(workspace, peer, params.Whoami(pid=pid))["bypasses"]
     if given.event in ("prompt", "wake", "call"):
         _open(workspace, peer, given, harness, turn)
     elif turn and given.event != "start":
@@ -99,7 +99,7 @@ def _open(workspace: Workspace, peer: Peer, given: Follow, harness: Harness, tur
         opening = params.Begin(
             label=label, session=given.session, pid=pid, key=given.prompt_key, env=given.env
         )
-        turns.begin(workspace, peer, opening, from_hook=True)
+        marking.begin(workspace, peer, opening, from_hook=True)
         harness.may_be_in_a_call, harness.subagents = False, {}
         harness.earlier_tasks = set(harness.tasks)
     if given.transcript and not (given.subagent or given.reports_interrupts):
@@ -108,7 +108,7 @@ def _open(workspace: Workspace, peer: Peer, given: Follow, harness: Harness, tur
         call = params.Step(
             label=given.label, session=given.session, pid=pid, key=given.key, paths=given.paths
         )
-        turns.step(workspace, peer, call, from_hook=True)
+        marking.step(workspace, peer, call, from_hook=True)
         harness.announces_commands = not given.reports_interrupts
     with workspace.lock:
         harness.forget_processes()
@@ -143,7 +143,7 @@ def _reopen(workspace: Workspace, peer: Peer, number: int, pid: int | None) -> b
     if not workspace.history_lock.acquire(timeout=_HISTORY_PATIENCE_SECONDS):
         return False
     try:
-        started = turns.start_time(peer, pid)
+        started = marking.start_time(peer, pid)
         workspace.kernel.barrier()
         with workspace.lock:
             record, restore = workspace.store.turn(number), next(workspace.store.restores(), None)
@@ -178,7 +178,7 @@ def _close(workspace: Workspace, peer: Peer, given: Follow, harness: Harness, tu
     # A server that an earlier prompt started would otherwise keep every later turn open.
     is_waiting = given.event == "pause" and harness.tasks - harness.earlier_tasks
     if given.event in ("pause", "stop") and not (given.subagent or is_waiting):
-        turns.end(workspace, peer, params.End(session=given.session))
+        marking.end(workspace, peer, params.End(session=given.session))
         return None
     with workspace.lock:
         calls = _steps_of(turn, harness, given.subagent)

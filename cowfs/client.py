@@ -1,4 +1,7 @@
-"""The typed face of the control socket. With nothing mounted, it runs the same service in this process."""
+"""`Client`, the Python API.
+
+It calls the daemon, or runs the same methods in this process if nothing is mounted.
+"""
 
 import base64
 import os
@@ -89,9 +92,8 @@ class Client:
         )
         self.store = os.path.abspath(store) if store else None
         self.session = session
-        self.on_interrupted: Callable[[api.Restore], None] | None = (
-            None  # told of a restore that was cut short
-        )
+        # Called with each restore that was interrupted and has not been reported yet.
+        self.on_interrupted: Callable[[api.Restore], None] | None = None
         # Shows the person which originals are about to expire. They are kept until that has been done.
         self.on_expiry_notice: Callable[[str], None] | None = None
         # Only the first daemon is checked: a turn that is open during an upgrade must still be ended.
@@ -256,7 +258,7 @@ class Client:
         secrets: bool = False,
         **page: Unpack[Page],
     ) -> api.Blame:
-        """Of the file as it is now, or as `ref` left it."""
+        """Says who wrote each line of the file as it is now, or as `ref` left it."""
         params = {"path": path, "ref": ref, "after": after, "secrets": secrets}
         return cast(api.Blame, self.call("blame", {**params, **page}))
 
@@ -310,7 +312,10 @@ class Client:
         further_roots: bool = False,
         on_progress: OnProgress | None = None,
     ) -> past_results.Checkout:
-        """This and the next three do their work in the calling process, and only ask the service."""
+        """Copies a past state into `directory`.
+
+        Like `exec`, `bisect` and `commit`, it works in this process.
+        """
         from cowfs.past.checkout import checkout
 
         return checkout(self, ref, os.path.abspath(directory), after, further_roots, on_progress)
@@ -343,7 +348,7 @@ class Client:
         timeout: float | None = None,
         on_trial: Callable[[past_results.Trial], None] = lambda trial: None,
     ) -> past_results.Bisected:
-        """`output` takes both of the command's streams. `on_trial` hears each run start and end."""
+        """`output` takes both of the command's streams. `on_trial` is called as each run starts and ends."""
         from subprocess import DEVNULL
 
         from cowfs.past import bisect, execute

@@ -8,6 +8,8 @@ from cowfs.locate import is_within
 
 
 class Alias(NamedTuple):
+    """A second path to the same files as `original`."""
+
     path: str
     original: str  # the directory itself, or something inside it
 

@@ -12,7 +12,9 @@ from cowfs.protocol import api
 
 
 @dataclass(frozen=True)
-class View:
+class ConfinedView:
+    """The mounts that are made in the command's own mount namespace before it starts."""
+
     workspace: str
     redirected: Sequence[Alias]
     hidden: Sequence[str]
@@ -20,7 +22,7 @@ class View:
     further: api.Roots | None = None
 
     def enter(self) -> None:
-        # Private, so that an unmount elsewhere leaves a dead mount here and never bares the directory.
+        # In a private namespace, an unmount elsewhere leaves a dead mount and never exposes the directory.
         # Should the command make a user namespace, the kernel locks these mounts in place there.
         kernel.enter_private_mount_namespace()
         if self.further:

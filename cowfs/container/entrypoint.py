@@ -14,7 +14,7 @@ from cowfs.client import Client
 from cowfs.container import guest as guests
 from cowfs.container import kernel
 from cowfs.container.aliases import aliases_of, is_on_a_volume
-from cowfs.container.confine import View
+from cowfs.container.confine import ConfinedView
 from cowfs.container.guest import Guest
 from cowfs.container.init import Init, standard_streams_owned_by
 from cowfs.container.preflight import require_ability_to_mount
@@ -45,7 +45,7 @@ def run(job: Job, directory: str, given: Mapping[str, object], warn: Callable[[s
             " capabilities, but can change root's files in this container, cowfs among them."
             " To confine it, set COWFS_USER to a user who can write to the workspace"
         )
-    # From here on this process must not stand underneath the mount, where /proc/1/cwd would lead.
+    # Leave the workspace before mounting, or /proc/1/cwd would lead the command underneath the mount.
     os.chdir("/")
     kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
     second_paths = [
@@ -60,7 +60,7 @@ def run(job: Job, directory: str, given: Mapping[str, object], warn: Callable[[s
             "guest_uid": guest.uid,
         }
         with _mounted(init, workspace, flags) as daemon, Client(workspace) as client:
-            view = View(
+            view = ConfinedView(
                 workspace,
                 second_paths,
                 _store_paths(client.status(), workspace, warn),
@@ -108,7 +108,8 @@ def _mounted(init: Init, workspace: str, flags: Mapping[str, object]) -> Iterato
     try:
         yield daemon
     finally:
-        # It closes the turn and unmounts. The socket would refuse that where the guest is user 0 too.
+        # SIGTERM makes the daemon end the turn and unmount. The `unmount` method would be refused if the
+        # guest is user 0 too.
         daemon.returncode = init.stop(daemon.pid)
         if daemon.returncode != 0:
             with contextlib.suppress(CowfsError):
@@ -130,7 +131,9 @@ def _store_paths(status: api.Status, workspace: str, warn: Callable[[str], None]
     return [*stores, *(alias.path for one in stores for alias in aliases_of(one))]
 
 
-def _run_as_a_turn(init: Init, client: Client, daemon: int, guest: Guest, view: View, job: Job) -> int:
+def _run_as_a_turn(
+    init: Init, client: Client, daemon: int, guest: Guest, view: ConfinedView, job: Job
+) -> int:
     def confine() -> None:
         view.enter()
         guest.become()

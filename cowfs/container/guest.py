@@ -16,11 +16,16 @@ _NO_ID = 2**32 - 1  # setresuid takes this for "unchanged", which would leave th
 
 @dataclass(frozen=True)
 class Guest:
+    """The unprivileged user and group of the confined command."""
+
     uid: int
     gid: int
 
     def become(self) -> None:
-        """For good: with an empty bounding set, not even user 0 regains a capability on exec."""
+        """Drops privileges permanently.
+
+        With an empty bounding set, not even user 0 regains a capability on exec.
+        """
         for capability in range(kernel.capabilities("CapBnd").bit_length()):
             kernel.prctl(kernel.PR_CAPBSET_DROP, capability)
         os.setgroups(self._groups())
@@ -30,13 +35,13 @@ class Guest:
         kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
 
     def _groups(self) -> list[int]:
-        """Its own, and those from `--group-add` or a pod's fsGroup, but none that came with root."""
+        """The guest's groups, and those from `--group-add` or a pod's fsGroup, but none of root's."""
         added = set(os.getgroups()) - set(os.getgrouplist("root", 0))
         account = _account(self.uid)
         return sorted(added.union(os.getgrouplist(account.pw_name, self.gid) if account else ()))
 
     def environment(self) -> dict[str, str]:
-        """The engine set HOME for root, as that is who it started."""
+        """The command's variables. The container engine started root, so HOME and USER must be corrected."""
         variables = dict(os.environ)
         account, root = _account(self.uid), _account(0)
         if account:

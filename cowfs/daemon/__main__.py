@@ -1,6 +1,8 @@
-"""The detached daemon: `WORKSPACE` for the first, and `WORKSPACE WILL` for one that carries on.
+"""The entry point of a detached daemon.
 
-`launch` writes the first one's orders to standard input, and reads one line of answer.
+The first daemon of a mount has one argument, the workspace. `launch` writes its settings to its standard
+input, and reads one line of JSON in answer. A successor has a second argument: the descriptor of the memfd
+that holds the handover state.
 """
 
 import contextlib
@@ -25,23 +27,23 @@ def _on_ready(status: Mapping[str, object]) -> None:
 
 
 def _start() -> int:
-    will = HandoverState()
-    will.update(json.load(sys.stdin))
+    handover = HandoverState()
+    handover.update(json.load(sys.stdin))
     try:
-        guardian = Guardian(will)
+        guardian = Guardian(handover)
         from cowfs.daemon.main import start
 
-        return start(will, guardian, _on_ready)
+        return start(handover, guardian, _on_ready)
     except CowfsError as error:
         print(json.dumps({"error": error.as_json()}))
         return error.exit_code
 
 
-def _carry_on(will: HandoverState) -> NoReturn:
-    guardian = Guardian(will)  # First of all: until then, a kill would end the mount.
-    from cowfs.daemon.main import carry_on
+def _take_over(handover: HandoverState) -> NoReturn:
+    guardian = Guardian(handover)  # Fork it first: until a guardian exists, a kill would end the mount.
+    from cowfs.daemon.main import take_over
 
-    carry_on(will, guardian)
+    take_over(handover, guardian)
 
 
-sys.exit(_carry_on(HandoverState(int(sys.argv[2]))) if sys.argv[2:] else _start())
+sys.exit(_take_over(HandoverState(int(sys.argv[2]))) if sys.argv[2:] else _start())

@@ -17,13 +17,16 @@ _MOST_EDIT_RUNS = 50_000
 
 
 def tidy(workspace: Workspace) -> None:
-    """Folds the journal and applies retention, when either is due. `resting` says when that will next be."""
+    """Ends unmarked steps, chunks held files, flushes the journal and applies retention, each if it is due.
+
+    `idle.seconds_until_due` says when this must next be called.
+    """
     store = workspace.store
     is_quiet = idle.is_quiet(store)
     long_ago = time.monotonic() - _UNCLAIMED_STREAM_SECONDS
     if workspace.history_lock.acquire(blocking=False):
         try:
-            workspace.saves.end_what_is_due()
+            workspace.unmarked_turns.end_what_is_due()
         finally:
             workspace.history_lock.release()
     with workspace.lock:
@@ -33,12 +36,12 @@ def tidy(workspace: Workspace) -> None:
     _sync_names(workspace)
     if is_quiet:
         _give_back_memory(workspace)
-    is_folding = chunking.chunk_if_due(workspace)
+    is_chunking = chunking.chunk_if_due(workspace)
     if store.tables.unflushed > (0 if is_quiet else FLUSH_AT) and store.has_room_to_flush():
         store.tables.flush_journal()
     may_fit = store.tables.used() <= workspace.settings.max_store_size < store.used()
-    if is_folding and may_fit and not workspace.retention.disk_shortage():
-        return  # Folding may yet bring it under the quota.
+    if is_chunking and may_fit and not workspace.retention.disk_shortage():
+        return  # Chunking the held files may yet bring the store under the quota.
     if (store.chunks.abandoned or workspace.retention.is_due()) and workspace.history_lock.acquire(
         blocking=False
     ):
@@ -49,7 +52,11 @@ def tidy(workspace: Workspace) -> None:
 
 
 def _sync_names(workspace: Workspace) -> None:
-    """On ext4, a directory's fsync commits every name and ctime. On its own disk, the journal's does."""
+    """Makes the workspace's recent renames and ctimes durable.
+
+    On ext4, one fsync commits them for the whole filesystem, so the journal's fsync suffices if the store is
+    on the same one.
+    """
     store, root, now = workspace.store, workspace.recorder.tree.root.fd, time.time_ns()
     if store.names_synced_at < min(store.stamps.last_change, now - _NAMES_SYNC_NS):
         store.names_synced_at = now
@@ -59,7 +66,11 @@ def _sync_names(workspace: Workspace) -> None:
 
 
 def _give_back_memory(workspace: Workspace) -> None:
-    """A plan has cycles, which the daemon seldom collects, and glibc keeps freed pages unless it is asked."""
+    """Frees the memory of a large query or restore.
+
+    A plan has reference cycles, which the daemon seldom collects, and glibc keeps freed pages until it is
+    told to trim the heap.
+    """
     since = workspace.large_query_at
     if (
         since

@@ -1,4 +1,4 @@
-"""The workspaces that stay on, each with the flags that `enable` was given.
+"""The workspaces that `cowfs enable` keeps mounted, each with the flags that `enable` was given.
 
 A record is the workspace's path, a NUL and the flags as JSON, so that a shell can read the path unaided.
 """
@@ -17,7 +17,7 @@ from cowfs.settings import state_home
 
 
 def name_of(workspace: str) -> str:
-    """Fit for a file and for a systemd unit."""
+    """A unique name for the workspace that is valid both as a file name and in a systemd unit's name."""
     readable = re.sub(r"\W", "_", os.path.basename(workspace), flags=re.ASCII)[:40]
     return f"{readable}-{hashlib.sha256(os.fsencode(workspace)).hexdigest()[:12]}"
 
@@ -34,7 +34,7 @@ def workspaces() -> list[str]:
     return sorted(filter(os.path.isabs, found))
 
 
-def _is_within_reach(workspace: str) -> bool:
+def _records_overlap(workspace: str) -> bool:
     """The flags may name commands to run, so an agent must not be able to write them."""
     return overlap(os.path.realpath(_folder()), workspace)
 
@@ -42,7 +42,7 @@ def _is_within_reach(workspace: str) -> bool:
 def flags_of(workspace: str) -> dict[str, object] | None:
     """None unless the workspace is enabled."""
     record = _folder() / name_of(workspace)
-    if not os.path.exists(record) or record.stat().st_uid != os.geteuid() or _is_within_reach(workspace):
+    if not os.path.exists(record) or record.stat().st_uid != os.geteuid() or _records_overlap(workspace):
         return None
     try:
         return dict(json.loads(record.read_bytes().partition(b"\0")[2]))
@@ -55,12 +55,12 @@ def flags_of(workspace: str) -> dict[str, object] | None:
 
 
 def with_flags(workspace: str, flags: Mapping[str, object]) -> dict[str, object]:
-    """`flags`, over those that the workspace was enabled with."""
+    """The flags that the workspace was enabled with, overridden by `flags`."""
     return {**(flags_of(workspace) or {}), **flags}
 
 
 def add(workspace: str, flags: Mapping[str, object]) -> None:
-    if _is_within_reach(workspace):
+    if _records_overlap(workspace):
         raise CowfsError(
             "bad_setting",
             f"{state_home()} is inside {workspace}, where an agent could rewrite what cowfs keeps there",
@@ -79,4 +79,4 @@ def add(workspace: str, flags: Mapping[str, object]) -> None:
 def remove(workspace: str) -> None:
     (_folder() / name_of(workspace)).unlink(missing_ok=True)
     with contextlib.suppress(OSError):
-        _folder().rmdir()  # While it is absent, the shell has nothing to look through.
+        _folder().rmdir()  # The shell hook skips its search when this directory is absent.

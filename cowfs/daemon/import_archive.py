@@ -1,4 +1,4 @@
-"""Builds a store from an archive, beside its place, and moves it in only once all of it has been checked."""
+"""`cowfs import`: builds a store from an archive in a scratch directory, checks it, and then moves it in."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from cowfs.daemon import opening
 from cowfs.daemon.system import broker_client, locations
 from cowfs.errors import CowfsError
 from cowfs.locate import find_mount, is_within
-from cowfs.protocol.archive_results import Imported
+from cowfs.protocol.api import Imported
 from cowfs.store import location
 from cowfs.store.directory import Lock, Locked
 from cowfs.store.journal import Writes, sync_path
@@ -49,7 +49,8 @@ def import_history(
     chosen = settings.load(workspace, {"store": store})
     with contextlib.ExitStack() as stack:
         trees = {
-            path: stack.enter_context(_opened(path)) for path in (workspace, *_with_steps(workspace, also))
+            path: stack.enter_context(_opened(path))
+            for path in (workspace, *_with_intermediate_roots(workspace, also))
         }
         known = location.store_of(workspace, trees[workspace].root.fd)
         directory = os.path.realpath(
@@ -70,7 +71,7 @@ def import_history(
     return result
 
 
-def _with_steps(workspace: str, also: Sequence[str]) -> list[str]:
+def _with_intermediate_roots(workspace: str, also: Sequence[str]) -> list[str]:
     """Each directory between the workspace and a root that holds it is a root too."""
     found = [path for path in also if not is_within(path, workspace)]
     above = workspace
@@ -83,7 +84,7 @@ def _refuse_mounts(workspace: str, also: Sequence[str]) -> None:
     for mount in filter(None, map(find_mount, (workspace, *also))):
         raise CowfsError(
             "already_mounted",
-            f"cowfs is mounted over {mount.workspace}, and a history is imported only where nothing is",
+            f"cowfs is mounted over {mount.workspace}, and an import needs it unmounted",
             f"`cowfs unmount {shlex.quote(mount.workspace)}` first",
         )
 
@@ -95,7 +96,7 @@ def _opened(path: str) -> Iterator[Tree]:
 
 
 def _refuse_history(directory: str, workspace: str) -> None:
-    """A store in which nothing was ever recorded, as a mount alone leaves one, is replaced."""
+    """Refuses to replace a store that has a history. An empty one, which a bare mount leaves, is replaced."""
     if not os.path.exists(f"{directory}/format"):
         return
     store = location.open_store(directory, workspace, None, False, lambda: None)
@@ -114,7 +115,10 @@ def _refuse_history(directory: str, workspace: str) -> None:
 
 @contextlib.contextmanager
 def _building_in(directory: str, workspace: str) -> Iterator[str]:
-    """Inside the store's own directory, which may be a volume. A failure leaves that as it was."""
+    """Yields a scratch directory inside the store's directory, which may be a volume of its own.
+
+    After a failure, the store's directory is left as it was found.
+    """
     absent: list[str] = []
     while not os.path.exists(nearest := os.path.dirname(absent[-1]) if absent else directory):
         absent.append(nearest)
@@ -240,7 +244,7 @@ def _fill(store: Store, translation: Translation, frames: Iterator[file_format.F
 
 
 def _move_in(scratch: str, directory: str) -> None:
-    """Until the last rename, what stands there is no store or an empty one."""
+    """Moves the new store in. A crash before the last rename leaves either no store or an empty one."""
     for entry in os.scandir(directory):
         if entry.is_file(follow_symlinks=False) and entry.name.startswith(("journal.", "data.mdb")):
             os.unlink(entry.path)

@@ -14,7 +14,11 @@ from cowfs.restore.on_restore import USERS_PATH
 
 
 def read_from_underneath(real_directories: Mapping[str, int]) -> None:
-    """Call before mounting. Each path that is about to be covered comes with a descriptor that stays open."""
+    """Redirects imports to the real directories, through /proc/self/fd.
+
+    Call before mounting. `real_directories` maps each path that the mount will cover to a descriptor that
+    stays open.
+    """
 
     def beneath(path: str) -> str:
         # A virtual environment may link out of the workspace, and a link to it may lie outside.
@@ -41,7 +45,8 @@ def read_from_underneath(real_directories: Mapping[str, int]) -> None:
 def find_programs_elsewhere(tops: Collection[str]) -> None:
     """Takes the workspace's own directories, as of an active virtual environment, off the search path.
 
-    A child shares our interpreter lock until it has found its program, and an agent can write there.
+    `subprocess` holds the GIL until the child has found its program, so a search inside the mount would
+    deadlock. An agent could also put a program there.
     """
     whole = os.environ.setdefault(USERS_PATH, os.environ.get("PATH", os.defpath))
     outside = [each for each in whole.split(":") if not any(is_within(each, top) for top in tops)]

@@ -1,4 +1,4 @@
-"""Every workspace that has a history in this home, or is enabled."""
+"""Lists every workspace that has a store under COWFS_HOME or is enabled."""
 
 import contextlib
 import os
@@ -11,12 +11,14 @@ from cowfs.locate import mounts
 from cowfs.protocol.connection import Connection
 from cowfs.store import location, registry
 
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 
 class Known(TypedDict):
+    """One workspace in the list."""
+
     path: str
-    # "missing": the directory that the history is of is not at that path, though another may be.
+    # "missing": the recorded directory is no longer at this path, though a different one may be.
     state: Literal["mounted", "unmounted", "dead", "missing"]
     mounted: bool
     enabled: bool
@@ -25,7 +27,7 @@ class Known(TypedDict):
 
 
 def workspaces() -> list[Known]:
-    """By path. A path appears twice if a new directory took the place of one with a history."""
+    """Sorted by path. A path appears twice if a new directory took the place of one with a history."""
     served, dead = _mounted()
     switched_on = enabled.workspaces()
     found = []
@@ -69,7 +71,7 @@ def _mounted() -> tuple[dict[str, str], set[str]]:
     served, dead = {}, set()
     for mount in mounts():
         try:
-            with contextlib.closing(Connection(mount, _PATIENCE_SECONDS)) as connection:
+            with contextlib.closing(Connection(mount, _TIMEOUT_SECONDS)) as connection:
                 served[connection.call("status", {})["store"]] = mount.workspace
         except CowfsError as error:
             if error.code != "forbidden":
@@ -78,7 +80,7 @@ def _mounted() -> tuple[dict[str, str], set[str]]:
 
 
 def store_of(directory: str) -> str | None:
-    """The history of the very directory that is at this path, which must not be mounted over."""
+    """The store of the directory now at this path, found by its identity. It must not be mounted over."""
     try:
         fd = os.open(directory, os.O_PATH | os.O_DIRECTORY)
     except OSError:

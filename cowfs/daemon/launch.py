@@ -1,4 +1,4 @@
-"""Starts and stops daemons. It imports none of the daemon itself."""
+"""Starts and stops daemons. This runs in the caller's process, and does not import the daemon's code."""
 
 import contextlib
 import dataclasses
@@ -32,7 +32,10 @@ def is_alive(mount: Mount) -> bool:
 
 
 def _still_served(mount: Mount) -> bool:
-    """A daemon whose socket file was deleted still answers the kernel. Cached answers would not tell."""
+    """Whether a daemon still answers the kernel, as it does if only its socket file was deleted.
+
+    The probe is statvfs, which the kernel never caches, and it runs in a child because it may hang.
+    """
     probe = "import os, sys; os.statvfs(sys.argv[1])"
     process = subprocess.Popen(
         [sys.executable, "-IS", "-c", probe, mount.workspace], cwd="/", stderr=subprocess.DEVNULL
@@ -67,7 +70,7 @@ def refuse_if_mounted(workspace: str) -> None:
 
 
 def clear_the_way(directory: str) -> str:
-    """Returns the real path, with no mount over it."""
+    """Clears a dead mount over the directory, refuses a live one, and returns the real path."""
     workspace = os.path.realpath(directory)
     if (system := locations.holding(workspace)) and system.workspace == workspace:
         raise served_user.refusal("a daemon in the foreground")  # It would start a second history.
@@ -81,7 +84,7 @@ def _launch(
     directory: str, flags: Mapping[str, object], transient: bool, detach: bool
 ) -> tuple[subprocess.Popen[bytes], api.Status]:
     workspace = clear_the_way(directory)
-    order = {
+    request = {
         "workspace": workspace,
         "settings": dataclasses.asdict(settings.load(workspace, flags)),
         "flags": {name: value for name, value in flags.items() if value is not None},
@@ -99,15 +102,15 @@ def _launch(
     )
     assert process.stdin and process.stdout
     with process.stdin, contextlib.suppress(BrokenPipeError):
-        process.stdin.write(json.dumps(order).encode())
+        process.stdin.write(json.dumps(request).encode())
     with process.stdout:
-        *said, answer = process.stdout.read().splitlines() or [b""]
+        *output, answer = process.stdout.read().splitlines() or [b""]
     if answer.startswith(b'{"status"'):
         return process, json.loads(answer)["status"]
     process.wait()
     if answer.startswith(b'{"error"'):
         raise CowfsError(**json.loads(answer)["error"])
-    cause = os.fsdecode(answer or b"".join(said[-1:])) or f"status {process.returncode}"
+    cause = os.fsdecode(answer or b"".join(output[-1:])) or f"status {process.returncode}"
     raise CowfsError(
         "mount_failed",
         f"the cowfs daemon did not start: {cause}",
@@ -118,15 +121,22 @@ def _launch(
 def start(
     directory: str, flags: Mapping[str, object], *, transient: bool = False, detach: bool = True
 ) -> subprocess.Popen[bytes]:
-    """The daemon, once it serves. Unless it is detached, it shares our standard error until then."""
+    """Returns the daemon's process once it serves.
+
+    Unless detached, it shares our standard error until then.
+    """
     return _launch(directory, flags, transient, detach)[0]
 
 
 def mount(directory: str, flags: Mapping[str, object], *, transient: bool = False) -> api.Status:
-    """Over a live mount with the same settings it changes nothing, except that a `run` no longer ends it."""
+    """Mounts the workspace.
+
+    If it is mounted already with the same settings, the only effect is that a mount made by `cowfs run`
+    becomes permanent.
+    """
     workspace = os.path.realpath(directory)
     if (system := locations.holding(workspace)) and system.workspace == workspace:
-        settings.from_flags(flags)  # A mistake is named before root is asked.
+        settings.from_flags(flags)  # Report a bad flag before asking root.
         return cast(api.Status, broker_client.ask(system, "mount", {"flags": flags, "transient": transient}))
     if not transient and (found := find_mount(workspace)) and found.workspace == workspace:
         wanted = dataclasses.asdict(settings.load(workspace, flags))
@@ -160,13 +170,13 @@ def restart(directory: str, flags: Mapping[str, object]) -> api.Status:
     variables = {name: value for name, value in os.environ.items() if name.startswith("COWFS_")}
     if locations.holding(mount.workspace):
         variables = {served_user.PREFERENCES_VARIABLE: broker_client.preferences(mount.workspace)}
-    order = {
+    request = {
         "flags": enabled.with_flags(mount.workspace, flags),
         "variables": variables,
         "installation": next_command.this_installation(),
     }
     with contextlib.closing(Connection(mount)) as connection:
-        connection.call("restart", order)
+        connection.call("restart", request)
         with contextlib.suppress(CowfsError):
             connection.receive()  # The daemon has gone when this fails.
     try:

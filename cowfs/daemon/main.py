@@ -1,4 +1,4 @@
-"""Wires a daemon together: the first one of a mount, or one that carries on from another."""
+"""Sets a daemon up: either a mount's first daemon, or a successor that takes the mount over."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ from cowfs.daemon import imports, launch, opening
 from cowfs.daemon.handover import claims, next_command
 from cowfs.daemon.handover.guardian import Guardian
 from cowfs.daemon.handover.resume import resume_workspace
-from cowfs.daemon.handover.state import HandoverState
+from cowfs.daemon.handover.state import CLAIMS_MEMFD, HandoverState
 from cowfs.daemon.lifecycle import Daemon, covered, exit_now
 from cowfs.daemon.log import DaemonLog
 from cowfs.daemon.reconfigure import settings_of
@@ -89,7 +89,8 @@ def _open(path: str, settings: Settings) -> tuple[Workspace, list[str]]:
     )
     if earlier and not settings.adopt:
         return workspace, [
-            f"{path} is a new directory, so it has a new history. That of the one before is in {earlier}; "
+            f"{path} is a new directory, so it has a new history. "
+            f"The history of the directory that was there before is in {earlier}; "
             f"if this is a copy of it, mount with `--store {earlier} --adopt`"
         ]
     return workspace, []
@@ -118,94 +119,100 @@ def serve(
     flags: Mapping[str, Any] | None = None,
 ) -> NoReturn:
     """Makes this process the daemon. Raises CowfsError if it cannot mount; otherwise it never returns."""
-    will = HandoverState()
-    will.workspace, will.settings, will.flags = path, dataclasses.asdict(settings), dict(flags or {})
-    will.is_transient, will.is_foreground = transient, not detached
-    start(will, Guardian(will), on_ready)
+    handover = HandoverState()
+    handover.workspace, handover.settings, handover.flags = (
+        path,
+        dataclasses.asdict(settings),
+        dict(flags or {}),
+    )
+    handover.is_transient, handover.is_foreground = transient, not detached
+    start(handover, Guardian(handover), on_ready)
 
 
-def start(will: HandoverState, guardian: Guardian, on_ready: OnReady) -> NoReturn:
-    path, settings = will.workspace, settings_of(will.settings)
+def start(handover: HandoverState, guardian: Guardian, on_ready: OnReady) -> NoReturn:
+    path, settings = handover.workspace, settings_of(handover.settings)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     with contextlib.ExitStack() as undo:
-        undo.callback(guardian.dismiss)
+        undo.callback(guardian.stop)
         workspace, warnings = _open(path, settings)
         undo.callback(opening.close_workspace, workspace)
         further_roots.serve(workspace, settings.also)
-        will.store = workspace.store.directory
-        logbook = DaemonLog(will.store)
-        will.command = next_command.command(next_command.this_installation(), covered(workspace))
+        handover.store = workspace.store.directory
+        log_file = DaemonLog(handover.store)
+        handover.command = next_command.command(next_command.this_installation(), covered(workspace))
         imports.read_from_underneath(covered(workspace))
         _prepare_process(workspace)
-        will.socket = _socket_path(path, will.store, settings)
-        listener = listen(will.socket, user.uid if (user := served_user.user()) else settings.guest_uid)
-        undo.callback(os.unlink, will.socket)
-        workspace.recorder.kernel = mount = MountedFilesystem(workspace.recorder, will.socket)
+        handover.socket = _socket_path(path, handover.store, settings)
+        listener = listen(handover.socket, user.uid if (user := served_user.user()) else settings.guest_uid)
+        undo.callback(os.unlink, handover.socket)
+        workspace.recorder.kernel = mount = MountedFilesystem(workspace.recorder, handover.socket)
         undo.pop_all()
-    will.device = mount.device
-    if will.command and (bequest := mount.handover_descriptors()):
+    handover.device = mount.device
+    if handover.command and (mount_fds := mount.handover_descriptors()):
         own = {
             "root": workspace.recorder.tree.root.fd,
             "listener": listener.fileno(),
-            "standing": Memfd().fd,
+            CLAIMS_MEMFD: Memfd().fd,
         }
-        will.descriptors = bequest | own
+        handover.descriptors = mount_fds | own
 
     def announce(daemon: Daemon) -> None:
         with inside_the_mount():
             IsolatedThreads(1).call(os.statvfs, path)  # It returns once the mount serves.
-            if not will.is_transient:
+            if not handover.is_transient:
                 further_roots.show_everywhere(workspace)
         status = daemon.status(workspace, Peer(os.getpid(), os.geteuid()), params.Params())
         mount.flocks.mirror(each["path"] for each in status["obstacles"] if each["kind"] == "flock")
         status["warnings"] += warnings
         on_ready(status)
-        if not will.is_foreground:
+        if not handover.is_foreground:
             with contextlib.suppress(OSError):
-                logbook.take_stderr()
+                log_file.take_stderr()
 
-    _run(workspace, mount, listener, will, guardian, announce)
+    _run(workspace, mount, listener, handover, guardian, announce)
 
 
-def carry_on(will: HandoverState, guardian: Guardian) -> NoReturn:
+def take_over(handover: HandoverState, guardian: Guardian) -> NoReturn:
     """Takes over a mount whose daemon has gone. If this fails too, the guardian has another try."""
-    named = {*will.descriptors.values(), will.fd}
+    named = {*handover.descriptors.values(), handover.fd}
     others = {fd: target for fd, target in descriptors.targets().items() if fd not in named}
     for fd in named:
         os.set_inheritable(fd, False)
-    logbook = DaemonLog(will.store)
+    log_file = DaemonLog(handover.store)
     try:
-        if not will.is_foreground:
+        if not handover.is_foreground:
             with contextlib.suppress(OSError):
-                logbook.take_stderr()
-        if will.strikes:
-            log.warning("the daemon died, and a new one carries on")
-        gc.disable()  # It would walk the growing tree again and again while every caller waits.
-        inherited = takeover.classify_descriptors(will.device, will.descriptors, others, will.stuck_threads)
-        workspace = resume_workspace(will, inherited.files)
-        workspace.recorder.kernel = mount = MountedFilesystem(workspace.recorder, will.socket, inherited)
+                log_file.take_stderr()
+        if handover.crashes_in_a_row:
+            log.warning("the daemon died, and a new one is taking over")
+        gc.disable()  # The collector would walk the growing node tree repeatedly while every caller waits.
+        inherited = takeover.classify_descriptors(
+            handover.device, handover.descriptors, others, handover.stuck_threads
+        )
+        workspace = resume_workspace(handover, inherited.files)
+        workspace.recorder.kernel = mount = MountedFilesystem(workspace.recorder, handover.socket, inherited)
         _prepare_process(workspace)
         gc.enable()
     except (OSError, CowfsError) as error:
-        log.error("cannot carry on: %s", error)
+        log.error("cannot take over the mount: %s", error)
         exit_now(1)
-    listener = socket.socket(fileno=will.descriptors["listener"])
-    _run(workspace, mount, listener, will, guardian, lambda daemon: None)
+    listener = socket.socket(fileno=handover.descriptors["listener"])
+    _run(workspace, mount, listener, handover, guardian, lambda daemon: None)
 
 
 def _run(
     workspace: Workspace,
     mount: MountedFilesystem,
     listener: socket.socket,
-    will: HandoverState,
+    handover: HandoverState,
     guardian: Guardian,
     on_ready: Callable[[Daemon], None],
 ) -> NoReturn:
-    if will.descriptors:
-        memfd = Memfd(will.descriptors["standing"])
-        workspace.on_boundary = lambda: memfd.put(claims.describe(workspace.open_turns, workspace.sessions))
-    daemon = Daemon(workspace, mount, will, guardian)
+    if handover.descriptors:
+        memfd = Memfd(handover.descriptors[CLAIMS_MEMFD])
+        workspace.save_claims = lambda: memfd.put(claims.describe(workspace.open_turns, workspace.sessions))
+    daemon = Daemon(workspace, mount, handover, guardian)
     service = Service(workspace, AGENT_METHODS)
     service.methods |= {
         "status": Method(daemon.status, params.Params),

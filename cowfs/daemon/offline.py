@@ -55,7 +55,11 @@ def call(
     on_progress: Callable[[int, int], None] | None,
     caller: Peer | None = None,
 ) -> Any:
-    """Where root keeps the history, its broker makes this call instead, and names us as the `caller`."""
+    """Opens the store, runs one method and closes it.
+
+    If root keeps the history, the call goes to root's broker, which calls this function with the user's
+    process as `caller`.
+    """
     system = locations.holding(directory)
     if system and (store is None or is_within(store, str(system.folder))):
         return broker_client.ask(system, method, params, on_progress)
@@ -93,7 +97,8 @@ def _call_unmounted(
     with contextlib.closing(requests):
         if is_a_restore(method):
             requests.make()
-        elif method != "export":  # Its reader would take the closing of the pipe for the end.
+        # An export cannot restart: its reader would take the closed pipe for the end of the archive.
+        elif method != "export":
             peer.has_gone = requests.is_any_made
         while True:
             with contextlib.suppress(Abandoned), unmounted(directory, store) as workspace:
@@ -155,7 +160,7 @@ def unmounted(directory: str, store: str | None) -> Iterator[Workspace]:
 
 @contextlib.contextmanager
 def _syncing(workspace: Workspace) -> Iterator[None]:
-    """As a daemon does, so that a power cut in a long restore takes no more than its last second."""
+    """Syncs the journal as a daemon does, so that a power cut loses at most a second of a restore."""
     finished = threading.Event()
 
     def keep_syncing() -> None:
@@ -174,7 +179,10 @@ def _syncing(workspace: Workspace) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _behind_a_dead_mount(mount: Mount, store: str | None) -> Iterator[Workspace]:
-    """Looking must not clear the mount, which is what keeps a running agent from writing unrecorded."""
+    """Opens the store read-only and leaves the dead mount in place.
+
+    The dead mount is what keeps a running agent from making unrecorded changes, so a query must not clear it.
+    """
     settings = configuration.load(mount.workspace, {"store": store})
     found = settings.store or location.store_by_path(mount.workspace)
     if found is None or not os.path.exists(f"{found}/format"):
@@ -186,7 +194,7 @@ def _behind_a_dead_mount(mount: Mount, store: str | None) -> Iterator[Workspace]
     opened = location.open_store(found, mount.workspace, None, False, lambda: None)
     opened.tables.is_read_only = True
     try:
-        # The real directory is out of reach, so an empty one stands in, and nothing learnt is kept.
+        # The mount hides the real directory, so an empty one is used, and nothing is written to the store.
         root_fd = opening.open_directory(opened.empty_directory)
     except CowfsError:
         opened.abandon()

@@ -18,7 +18,7 @@ from cowfs.store.store import Store
 from cowfs.upkeep import chunking, recovery, repair
 from cowfs.workspace.workspace import Workspace
 
-# Those that say what is kept and what is shown, as against how to mount.
+# The settings that decide what is kept and shown. The store remembers them for commands run while unmounted.
 _LASTING_SETTINGS = (
     *("exclude", "max_store_size", "keep_turns", "keep_age", "keep_originals", "max_file_size"),
     *("secret_patterns", "secret_contents", "when_full", "never_rewound"),
@@ -49,7 +49,7 @@ def open_workspace(
     while_waiting: Callable[[], None],
     to_mount: bool = True,
 ) -> Workspace:
-    """Takes over `root_fd`. What a crash left half done is put right before this returns."""
+    """Takes over `root_fd`. It recovers from any crash before it returns."""
     try:
         location.prepare(directory, path)
         store = location.open_store(directory, path, root_fd, settings.adopt, while_waiting)
@@ -62,7 +62,7 @@ def open_workspace(
         Recorder(path, root_fd, store, settings if to_mount else as_last_mounted(store, settings))
     )
     try:
-        _put_right(workspace)
+        _recover(workspace)
         if to_mount:
             _note_mount(workspace)
     except BaseException as error:
@@ -74,7 +74,7 @@ def open_workspace(
     return workspace
 
 
-def _put_right(workspace: Workspace) -> None:
+def _recover(workspace: Workspace) -> None:
     store = workspace.store
     workspace.recorder.roots.reopen()
     if not store.was_left_sound or store.state.open:
@@ -95,7 +95,10 @@ def note_settings(workspace: Workspace) -> None:
 
 
 def _note_mount(workspace: Workspace) -> None:
-    """Synced before any change is let through, so that even a power cut that takes all is noticed."""
+    """Records the mount and syncs it before any change is allowed.
+
+    A power cut is then detected even if it loses every later record.
+    """
     store = workspace.store
     note_settings(workspace)
     store.state.machine = workspace.recorder.machine

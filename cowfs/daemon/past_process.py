@@ -1,7 +1,7 @@
 """The process that serves a past state to one command. It stays outside that command's namespaces.
 
-The state's description comes on standard input, and the mounted FUSE device on the socket that its argument
-numbers. It prints each gap that the command meets, as a line of JSON.
+The state's description comes on standard input, and the mounted FUSE device over the socket whose
+descriptor is the argument. Each gap that the command meets is printed as a line of JSON.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The settings of a mount that is already there: the same again for `mount`, or new ones for `restart`."""
+"""Compares settings with a live mount's: `mount` needs the same ones, and `restart` may change some."""
 
 import dataclasses
 import os
@@ -13,12 +13,15 @@ from cowfs.protocol import params
 from cowfs.settings import Settings
 from cowfs.workspace.workspace import Workspace
 
-# The kernel was told of these when it mounted, or they say whose history and socket this is.
+# A restart cannot change these: they are mount options, or they identify the store and the socket.
 _FIXED = ("store", "socket", "allow_other", "accelerator", "guest_uid", "also")
 
 
 def settings_of(fields: Mapping[str, Any]) -> Settings:
-    """From JSON, which another version of cowfs may have written."""
+    """Builds Settings from JSON.
+
+    Unknown keys are ignored, as another version of cowfs may have written it.
+    """
     names = {field.name for field in dataclasses.fields(Settings)}
     known: dict[str, Any] = {
         k: tuple(v) if isinstance(v, list) else v for k, v in fields.items() if k in names
@@ -51,7 +54,7 @@ def require_same_settings(workspace: Workspace, fields: Mapping[str, Any]) -> No
         )
 
 
-def resettle(
+def next_settings(
     workspace: Workspace, flags: Mapping[str, Any], given: params.Restart
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The next daemon's flags and settings. The config file is read again, and earlier flags hold."""

@@ -30,7 +30,7 @@ MAX_NESTING = 16
 MAX_BATCH = 32
 MAX_CONNECTIONS = 64
 MAX_UNREAD_EVENTS = 1000
-SEND_PATIENCE_SECONDS = 30
+SEND_TIMEOUT_SECONDS = 30
 _PROGRESS_SECONDS = 0.1
 _LONGEST_SOCKET_PATH = 107
 _RECEIVE_BYTES = 1 << 16
@@ -49,6 +49,8 @@ log = logging.getLogger(__name__)
 
 
 class Malformed(CowfsError):
+    """A message that is not a valid JSON-RPC request."""
+
     def __init__(self, message: str, rpc_code: int = -32600, code: str = "bad_request") -> None:
         super().__init__(code, message, _SHAPE)
         self.rpc_code = rpc_code
@@ -127,9 +129,11 @@ def _until_readable(connection: socket.socket) -> None:
 
 
 class Caller:
+    """The server's side of one connection: reads request lines, and sends replies and notifications."""
+
     def __init__(self, connection: socket.socket) -> None:
         pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        connection.settimeout(SEND_PATIENCE_SECONDS)
+        connection.settimeout(SEND_TIMEOUT_SECONDS)
         self.peer = Peer(pid, uid, has_gone=lambda: self.wait_until_hung_up(0))
         self.is_busy = False
         self.has_called = False
@@ -165,7 +169,7 @@ class Caller:
             self._notifier.start()
 
     def notify(self, method: str, params: object) -> None:
-        """Never waits, as its callers hold up the whole workspace."""
+        """Queues a notification. It never blocks, because its callers hold the workspace's lock."""
         if self._notifications.qsize() < MAX_UNREAD_EVENTS:
             self._notifications.put(line_of({"jsonrpc": "2.0", "method": method, "params": params}))
         else:
@@ -202,7 +206,10 @@ class Caller:
 
 
 class Server:
-    """Each connection has a thread, since nearly every call waits for a lock or for the mount."""
+    """Accepts connections and answers them.
+
+    Each connection has a thread, since nearly every call waits for a lock or for the mount.
+    """
 
     def __init__(self, service: Service, listener: socket.socket) -> None:
         self._service = service
@@ -217,10 +224,10 @@ class Server:
     def is_busy(self) -> bool:
         return any(client.is_busy for client in self._clients.copy())
 
-    def take_last_calls(self, patience: float) -> None:
-        """From now on a new connection waits in the socket's queue, for the next daemon."""
-        self._accepting.acquire(timeout=patience)
-        deadline = time.monotonic() + patience
+    def drain(self, timeout: float) -> None:
+        """Stops accepting, and waits for the calls in progress. New connections queue for the successor."""
+        self._accepting.acquire(timeout=timeout)
+        deadline = time.monotonic() + timeout
         while time.monotonic() < deadline and any(
             c.is_busy or not c.has_called for c in self._clients.copy()
         ):
@@ -229,13 +236,13 @@ class Server:
     def accept(self) -> None:
         _until_readable(self._listener)
         with self._accepting:
-            self._greet(Caller(self._listener.accept()[0]))
+            self._start_serving(Caller(self._listener.accept()[0]))
 
-    def _greet(self, client: Caller) -> None:
+    def _start_serving(self, client: Caller) -> None:
         try:
             self._admit(client.peer)
             self._clients.add(client)
-            threading.Thread(target=self._converse, args=(client,), daemon=True).start()
+            threading.Thread(target=self._serve_connection, args=(client,), daemon=True).start()
         except Exception as error:
             self._clients.discard(client)
             with contextlib.closing(client), contextlib.suppress(OSError):
@@ -266,7 +273,7 @@ class Server:
             )
             peer.scope = self._workspace.sessions.guest_scope(peer.pid) if peer.is_guest else None
 
-    def _converse(self, client: Caller) -> None:
+    def _serve_connection(self, client: Caller) -> None:
         try:
             self._answer_lines(client)
             if client in self._subscribers:

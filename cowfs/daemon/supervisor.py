@@ -10,7 +10,7 @@ import trio
 
 from cowfs.errors import CowfsError
 
-Chore = Callable[[], float]  # returns the seconds for which it can be left, unless something stirs
+Chore = Callable[[], float]  # returns the seconds until it must run again, unless `wake` is called
 _RETRY_SECONDS = 2
 
 log = logging.getLogger("cowfs")
@@ -28,17 +28,19 @@ def _attempt(work: Callable[[], float | None]) -> float | None:
 
 
 class Supervisor:
+    """Runs jobs in threads, and logs their failures instead of letting them end the daemon."""
+
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
         self._token = trio.lowlevel.current_trio_token()
-        self._stirred = trio.Event()
-        self._is_stirred = False  # and no chore has begun since, so that another stir would add nothing
+        self._woken = trio.Event()
+        self._is_woken = False  # `wake` was called and no chore has begun since, so another call adds nothing
         self._chores = threading.Condition()
         self._running: set[int] = set()  # threads
         self._is_stopping = False
 
-    def keep_doing(self, wait_and_act: Callable[[], None]) -> None:
-        """For work that blocks until there is some. It has a thread to itself, until the process ends."""
+    def run_forever(self, wait_and_act: Callable[[], None]) -> None:
+        """Calls a blocking job over and over in a thread of its own, until the process ends."""
 
         def loop() -> None:
             while True:
@@ -47,37 +49,37 @@ class Supervisor:
 
         threading.Thread(target=loop, name=wait_and_act.__name__, daemon=True).start()
 
-    def do_once(self, work: Callable[[], None]) -> None:
+    def run_once(self, work: Callable[[], None]) -> None:
         threading.Thread(target=_attempt, args=(work,), name=work.__name__, daemon=True).start()
 
-    def when_stirred(self, chore: Chore, pace: float) -> None:
-        """Runs `chore` after each stir and whenever it asks, but no more often than every `pace` seconds."""
+    def when_woken(self, chore: Chore, pace: float) -> None:
+        """Runs `chore` after each `wake` and whenever it asks, but at most once in `pace` seconds."""
         self._nursery.start_soon(self._repeat, chore, pace)
 
-    def stir(self) -> None:
-        """From any thread."""
-        if not self._is_stirred:
-            self._is_stirred = True
+    def wake(self) -> None:
+        """Makes every chore run again soon. It may be called from any thread."""
+        if not self._is_woken:
+            self._is_woken = True
             self._token.run_sync_soon(self._wake_chores)
 
     def stop_chores(self) -> None:
-        """Returns once none is running but the caller. None starts again."""
+        """Waits until no chore but the caller's own is running, and keeps any from starting again."""
         with self._chores:
             self._is_stopping = True
             self._chores.wait_for(lambda: self._running <= {threading.get_ident()})
 
     def _wake_chores(self) -> None:
-        self._stirred.set()
-        self._stirred = trio.Event()
+        self._woken.set()
+        self._woken = trio.Event()
 
     async def _repeat(self, chore: Chore, pace: float) -> None:
         while True:
             await trio.sleep(pace)
-            stirred = self._stirred  # Taken first, so that a stir during the chore is not missed.
-            self._is_stirred = False
+            woken = self._woken  # Taken first, so that a `wake` during the chore is not missed.
+            self._is_woken = False
             rest = await trio.to_thread.run_sync(self._run, chore, abandon_on_cancel=True)
             with trio.move_on_after(max(0, rest)):
-                await stirred.wait()
+                await woken.wait()
 
     def _run(self, chore: Chore) -> float:
         with self._chores:

@@ -38,7 +38,7 @@ class GitCommit(TypedDict):
     id: str
     subject: str
     masked: NotRequired[bool]
-    dropped: bool  # else the ref gains it
+    dropped: bool  # true if the ref loses this commit, false if it gains it
 
 
 class GitEvent(TypedDict):
@@ -108,10 +108,10 @@ class Meanwhile(TypedDict):
     during: str  # the agent's turn or step
     ref: str  # the unmarked turn, or its steps, that holds these changes
     program: str  # "" where it is not known
-    paths: list[str]  # the first few; a database stands for all its files
+    paths: list[str]  # the first few; a database is listed once for all its files
     total: int
     databases: list[str]
-    command: str  # takes them back
+    command: str  # the command that undoes them
 
 
 class Running(TypedDict):
@@ -191,7 +191,7 @@ class Restore(TypedDict):
     after_turn: int
     undone: bool
     outcome: RestoreOutcome  # an interrupted one did nothing: it was taken back, or will be
-    stranded: list[str]  # but for these, the first few paths that had changed since or could not go back
+    stranded: list[str]  # the first few paths that the rollback of an interrupted restore could not put back
     ended: float | None
     partly_undone: NotRequired[bool]
 
@@ -244,7 +244,7 @@ class Folded(TypedDict):
 
     path: str
     counts: Counts
-    is_file: NotRequired[bool]  # with `fold_more`, which also folds single files
+    is_file: NotRequired[bool]  # with `fold_more`, which also collapses single files
 
 
 class Hunk(TypedDict):
@@ -302,12 +302,12 @@ class Author(TypedDict):
     time: float | None
 
 
-class Origin(Author):
+class LineAuthor(Author):
     path: str  # what the file was called then
-    why: NotRequired[str]  # there is no `ref`
+    why: NotRequired[str]  # why there is no `ref`
 
 
-class BlamedLine(Origin):
+class BlamedLine(LineAuthor):
     number: int
     text: str
 
@@ -321,7 +321,7 @@ class Blame(TypedDict):
 class FileVersion(Author):
     """`cat` reads it by `ref`, `path` and `after`. With no `ref` it is the file as it is now."""
 
-    after: bool  # else no step made this version, and `ref` is the one that found it
+    after: bool  # false if no step made this version; `ref` is then the step that replaced it
     path: str
     kind: Kind | Literal["unrecorded", "oldest"]
     size: int | None  # None where it was deleted
@@ -410,7 +410,7 @@ class Quarantine(TypedDict):
 
 
 class KeptEntry(TypedDict):
-    """One that a purge did not erase."""
+    """A quarantine entry that a purge did not erase."""
 
     id: str
     path: str
@@ -481,7 +481,7 @@ class KeptOriginals(TypedDict):
     ref: str
     files: int
     size: int
-    kept_until: float  # whatever the quota
+    kept_until: float  # they are kept until then even if the store is over its quota
 
 
 class Usage(TypedDict):
@@ -518,8 +518,8 @@ class Status(TypedDict):
     bypassers: list[Bypasser]
     roots: NotRequired[list[RootStatus]]
     obstacles: list[Obstacle]
-    outlives_daemon: NotRequired[bool]  # a new daemon would carry on if this one died
-    restarts: NotRequired[int]  # how many have, since it was mounted
+    outlives_daemon: NotRequired[bool]  # a successor would take over if this daemon died
+    restarts: NotRequired[int]  # how many successors have taken over since it was mounted
     requests: dict[str, int]  # served so far, by name, under the accelerator
     warnings: list[str]  # a full store, no accelerator, the watch limit, a quota held up by checkpoints
 
@@ -527,7 +527,7 @@ class Status(TypedDict):
 class Whoami(TypedDict):
     session: str | None
     turn: int | None
-    bypasses: bool  # the process stands underneath the mount
+    bypasses: bool  # the process's current directory is underneath the mount
 
 
 class Check(TypedDict):
@@ -583,3 +583,21 @@ class Event(TypedDict):
     ref: str | None
     label: str
     session: str
+
+
+class Exported(TypedDict):
+    workspace: str
+    turns: int
+    size: int
+    whole: bool  # false where the store was damaged
+
+
+class Imported(TypedDict):
+    workspace: str
+    store: str
+    exported_from: str
+    turns: int
+    files: int
+    mismatches: list[Problem]  # the first few of those that --force accepted
+    mismatches_total: int
+    detached_roots: list[str]

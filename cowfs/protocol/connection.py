@@ -27,6 +27,8 @@ def _is_repeatable(method: str, params: Mapping[str, object]) -> bool:
 
 
 class Connection:
+    """Sends JSON-RPC calls over the control socket of one mount."""
+
     def __init__(self, mount: Mount, timeout: float | None = None) -> None:
         self.workspace = mount.workspace
         self._mount = mount
@@ -102,7 +104,7 @@ class Connection:
         try:
             self._connect()
         except CowfsError:
-            self.left_unread = True  # It is as if the call had never been made.
+            self.left_unread = True  # The call is safe to repeat, so the caller may treat it as never sent.
             return False
         return True
 

@@ -186,7 +186,7 @@ class Undo(Restoring):
     count: Positive | None = None
     steps: Positive | None = None
     session: Name | None = None
-    directory: str = ""  # where the caller stands
+    directory: str = ""  # the caller's current directory, which selects a git worktree
 
 
 class Restore(Restoring, kw_only=True):

@@ -9,7 +9,7 @@ OLDER_THAN_THE_HISTORY = "older than the history"  # the `why` of a blamed line
 
 
 class Service(Protocol):
-    """What this package needs of a `Client`."""
+    """The part of `Client` that cowfs.past uses. That package lies below the client, and cannot import it."""
 
     directory: str
     store: str | None
@@ -20,7 +20,7 @@ class Service(Protocol):
 class Checkout(TypedDict):
     outcome: Outcome  # partial where there are gaps
     state: str  # "before 7", "after 7.2", or the name of a checkpoint or a time
-    directory: str  # that stands for the workspace
+    directory: str  # the copy of the workspace
     files: int
     gaps: list[Problem]  # every path that is not as it was
 
@@ -35,7 +35,7 @@ class Executed(TypedDict):
 class Trial(TypedDict):
     state: str
     label: str
-    left: int  # the steps still under suspicion before it
+    left: int  # how many candidate steps were left before this trial
     status: int | None  # these two are None until it has ended
     verdict: Literal["good", "bad", "skip"] | None
     gaps: list[Problem]
@@ -73,7 +73,7 @@ class Committed(TypedDict):
 
 
 class View(TypedDict):
-    """Passed to each later call about the state. It outlives the daemon that gave it."""
+    """Identifies an open past state in later calls. It stays valid across a restart of the daemon."""
 
     key: str
     point: int
@@ -90,11 +90,11 @@ class StateRoot(TypedDict):
 class OpenState(TypedDict):
     view: View
     title: str
-    settled: int  # whatever has an earlier ctime is as it was
+    settled: int  # a file with an earlier ctime has not changed since this state
     roots: list[StateRoot]
     attached_roots: list[str]  # paths that lead elsewhere than the disk says
-    pins: str  # a read lock on this file's byte at `point` keeps eviction from the state
-    was_unmounted: bool  # at some time since
+    pins: str  # a read lock on this file's byte at `point` keeps the state from being evicted
+    was_unmounted: bool  # at some time since this state
     gaps: list[Problem]
 
 

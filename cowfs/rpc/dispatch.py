@@ -1,4 +1,4 @@
-"""Routes a method call to its function."""
+"""The table of socket methods, and the checks and result handling that every call shares."""
 
 import errno
 from collections.abc import Callable
@@ -11,9 +11,9 @@ from cowfs.protocol import params
 from cowfs.restore import interrupted, perform, quarantine
 from cowfs.review import blame, log, show, states
 from cowfs.review.masking import Masker
-from cowfs.rpc import root_limits, stale, status
+from cowfs.rpc import erase, root_limits, stale, status, turns
 from cowfs.store.store import OUT_OF_SPACE
-from cowfs.upkeep import check, erase_paths, expiry_notices, gc, usage
+from cowfs.upkeep import check, expiry_notices, gc, usage
 from cowfs.upkeep.archive import export
 from cowfs.workspace import further_roots, hook_events, marking
 from cowfs.workspace.workspace import Peer, Workspace, forbidden
@@ -23,6 +23,8 @@ Composed = Callable[[Call, dict[str, Any]], dict[str, Any]]
 
 
 class Method(NamedTuple):
+    """A socket method: the function that implements it, its parameters and who may call it."""
+
     function: Callable[[Workspace, Peer, Any], Any]
     params: type[params.Params]
     is_for_guests: bool = True
@@ -30,12 +32,12 @@ class Method(NamedTuple):
 
 
 METHODS = {
-    "begin": Method(marking.begin, params.Begin),
-    "step": Method(marking.step, params.Step),
-    "end": Method(marking.end, params.End),
+    "begin": Method(turns.begin, params.Begin),
+    "step": Method(turns.step, params.Step),
+    "end": Method(turns.end, params.End),
     "run": Method(marking.run, params.Run),
     "roots": Method(further_roots.roots, params.Roots),
-    "checkpoint": Method(marking.checkpoint, params.Checkpoint),
+    "checkpoint": Method(turns.checkpoint, params.Checkpoint),
     "whoami": Method(marking.whoami, params.Whoami),
     "follow": Method(hook_events.follow, hook_events.Follow),
     "status": Method(status.status, params.Params),
@@ -60,14 +62,15 @@ METHODS = {
     "quarantine.purge": Method(quarantine.purge, params.Purge, is_for_guests=False),
     "check": Method(check.check, params.Params, is_for_guests=False, is_query=True),
     "export": Method(export.export, export.Export, is_for_guests=False),
-    "erase": Method(erase_paths.erase, erase_paths.Erase, is_for_guests=False),
+    "erase": Method(erase.erase, erase.Erase, is_for_guests=False),
     "usage": Method(usage.usage, usage.Usage, is_for_guests=False, is_query=True),
     "noticed": Method(expiry_notices.noticed, expiry_notices.Noticed, is_for_guests=False),
     "gc": Method(gc.gc, params.Params, is_for_guests=False),
 }
 
-# `status` has the news among its warnings instead, for as long as nothing else has told it.
-_READ_BY_NO_PERSON = frozenset(
+# No person is sure to read the results of these methods, so they do not use up a notice that is given only
+# once, such as that of an interrupted restore. `status` repeats such a notice among its warnings instead.
+_WITHOUT_ONE_TIME_NOTICES = frozenset(
     {
         "follow",
         "begin",
@@ -95,7 +98,7 @@ def _canonical(name: str) -> str:
 
 
 def _translate_pid(given: params.Params, peer: Peer) -> None:
-    """A caller in a sandbox numbers processes in its own way, and the kernel tells us only its own id."""
+    """Translates the `pid` parameter from the caller's pid namespace into the daemon's."""
     if isinstance(given, params.Begin | params.End | params.Run | params.Whoami) and given.pid:
         if pid := pids.as_seen_here(given.pid, peer.pid):
             given.pid = pid
@@ -110,6 +113,11 @@ def _translate_pid(given: params.Params, peer: Peer) -> None:
 
 
 class Service:
+    """Answers method calls on one workspace.
+
+    `composed` holds the methods that are built from other methods.
+    """
+
     def __init__(self, workspace: Workspace, composed: dict[str, Composed]) -> None:
         self.workspace = workspace
         self.methods = dict(METHODS)
@@ -142,13 +150,13 @@ class Service:
             parsed = params.parse(method.params, name, given)
             _translate_pid(parsed, peer)
             result = self._run(method, peer, parsed)
-            if name not in _READ_BY_NO_PERSON and not peer.is_guest and isinstance(result, dict):
+            if name not in _WITHOUT_ONE_TIME_NOTICES and not peer.is_guest and isinstance(result, dict):
                 interrupted.tell_once(self.workspace, result)
-            may_warn = name not in _READ_BY_NO_PERSON or name in ("follow", "status")
+            may_warn = name not in _WITHOUT_ONE_TIME_NOTICES or name in ("follow", "status")
             if may_warn and not peer.is_guest and isinstance(result, dict):
                 expiry_notices.attach(self.workspace, name, parsed, result)
             if not parsed.secrets:
-                Masker(self.workspace, may_wait=name not in _READ_BY_NO_PERSON).mask_result(result)
+                Masker(self.workspace, may_wait=name not in _WITHOUT_ONE_TIME_NOTICES).mask_result(result)
             return result
         except OSError as error:
             if error.errno in OUT_OF_SPACE:

@@ -1,4 +1,4 @@
-"""The `status` method."""
+"""The `status` method: gathers the state of the mount and the store, and the warnings about them."""
 
 import dataclasses
 import os
@@ -45,7 +45,7 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
         warnings.append("the store has been damaged: `cowfs check` names what is lost")
     if not peer.is_guest:
         warnings += map(interruption, interrupted.untold(workspace))
-    warnings += further_roots.unreached(workspace, workspace.settings.protect) if kernel.is_mounted else []
+    warnings += further_roots.unprotected(workspace, workspace.settings.protect) if kernel.is_mounted else []
     looks_underneath = kernel.is_mounted and not peer.is_guest
     return {
         "mounted": kernel.is_mounted,
@@ -71,7 +71,7 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
         if looks_underneath
         else [],
         "obstacles": _obstacles(workspace) if looks_underneath else [],
-        "roots": further_roots.described(workspace),
+        "roots": further_roots.root_statuses(workspace),
         "requests": kernel.requests(),
         "warnings": warnings,
     }

@@ -1,46 +1,36 @@
-"""The method `erase`: removes the saved contents of a file, or of a directory's files, from the history."""
+"""Removes the saved contents of a file, or of a directory's files, from the history."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from cowfs.capture.turns.open_turns import turn_ref
-from cowfs.errors import CowfsError
 from cowfs.history.chains import NOW
 from cowfs.history.reader import Reader, is_under
-from cowfs.protocol import api, params
+from cowfs.protocol import api
 from cowfs.retention import expiry
 from cowfs.retention.inventory import FileHistory, FileVersion, Inventory, SavedCopy
-from cowfs.review import targets
 from cowfs.store.reasons import Reason
 from cowfs.store.records import StepId
 from cowfs.upkeep import chunking, gc
-from cowfs.workspace.workspace import Peer, Workspace
+from cowfs.workspace.workspace import Workspace
 
 _MOST_LISTED = 1000
 _Chosen = dict[FileVersion, list[SavedCopy]]
 
 
-class Erase(params.Params, kw_only=True):
-    path: str = ""
-    paths: tuple[str, ...] = ()
-    ref: params.Ref | None = None
-    dry_run: bool = False
-
-
-def erase(workspace: Workspace, peer: Peer, given: Erase) -> api.Erased:
-    named = [given.path] if given.path else given.paths
-    if len(named) != 1:
-        raise CowfsError("usage", "erase needs one path", "`cowfs erase PATH [REF]`")
-    [path] = workspace.paths(named)
+def erase_path(
+    workspace: Workspace, path: bytes, find_steps: Callable[[Reader], set[StepId] | None], dry_run: bool
+) -> api.Erased:
+    """`find_steps` gives the steps whose saved contents are erased, or None for all of them."""
     store = workspace.store
     with workspace.history_lock:
         chunking.chunk_everything(workspace)  # Only chunks have hashes, by which other copies are found.
         with workspace.reading() as reader:
             inventory = Inventory.of_everything(reader)
             _add_returned_files(reader, inventory)
-            chosen = _choose(inventory, path, _steps_of(reader, peer, given.ref))
-            result = _describe(reader, inventory, chosen, given.dry_run)
-            if given.dry_run or not chosen:
+            chosen = _choose(inventory, path, find_steps(reader))
+            result = _describe(reader, inventory, chosen, dry_run)
+            if dry_run or not chosen:
                 return result
             copies = [copy for each in chosen.values() for copy in each]
             expiry.drop_copies(store, workspace.lock, inventory, dict.fromkeys(copies, Reason.ERASED))
@@ -54,16 +44,6 @@ def erase(workspace: Workspace, peer: Peer, given: Erase) -> api.Erased:
     with workspace.lock:
         workspace.open_turns.announce("purge", "")
     return {**result, "store_size": store.size_on_disk()}
-
-
-def _steps_of(reader: Reader, peer: Peer, ref: params.Ref | None) -> set[StepId] | None:
-    if ref is None:
-        return None
-    subject = targets.resolve(reader, peer, ref)
-    if subject.is_a_point:
-        message = f"{ref} is a point in the history, and destroyed nothing"
-        raise CowfsError("usage", message, "name a turn, a step or a restore; `cowfs log PATH` lists them")
-    return {step.id for step in subject.steps}
 
 
 def _add_returned_files(reader: Reader, inventory: Inventory) -> None:
@@ -95,22 +75,27 @@ def _paths_of(inventory: Inventory, file: FileHistory) -> Iterator[bytes]:
 
 
 def _destroyed_by(file: FileHistory, steps: set[StepId]) -> Iterator[tuple[FileVersion, list[SavedCopy]]]:
-    """What those steps saved, and the copies of the same contents that earlier steps left."""
-    left_what_goes = False
+    """Yields the copies that `steps` saved, and those of the same contents that earlier steps wrote."""
+    wrote_erased_contents = False
     for version in reversed(file.versions):
-        goes = version.step in steps and version.is_destroyed
-        yield version, [copy for copy in version.copies if (left_what_goes if copy.is_after else goes)]
-        left_what_goes = goes or (left_what_goes and not version.is_destroyed and not version.is_creation)
+        is_erased = version.step in steps and version.is_destroyed
+        yield (
+            version,
+            [copy for copy in version.copies if (wrote_erased_contents if copy.is_after else is_erased)],
+        )
+        wrote_erased_contents = is_erased or (
+            wrote_erased_contents and not version.is_destroyed and not version.is_creation
+        )
 
 
 def _describe(reader: Reader, inventory: Inventory, chosen: _Chosen, is_dry_run: bool) -> api.Erased:
     versions = sorted(chosen, key=lambda version: version.seq, reverse=True)
-    going = {copy for copies in chosen.values() for copy in copies}
-    hashes = {name for copy in going for name in copy.chunks()}
+    erased = {copy for copies in chosen.values() for copy in copies}
+    hashes = {name for copy in erased for name in copy.chunks()}
     sharing = {
         (inventory.path(version), turn_ref(version.step[0]))
         for version in inventory.versions()
-        if any(copy not in going and not hashes.isdisjoint(copy.chunks()) for copy in version.copies)
+        if any(copy not in erased and not hashes.isdisjoint(copy.chunks()) for copy in version.copies)
     }
 
     def size_of(version: FileVersion) -> int:

@@ -1,4 +1,4 @@
-"""Tells the person of originals that the quota is about to drop: once by a command, and once by the hook."""
+"""Warns the user of originals that the quota is about to evict: once in a command, and once by the hook."""
 
 import os
 import time
@@ -39,7 +39,11 @@ def current(workspace: Workspace) -> PendingExpiry | None:
 
 
 def attach(workspace: Workspace, method: str, given: params.Params, result: dict[str, object]) -> None:
-    """A script may never show a result. So a command's notice counts as told only once it calls `noticed`."""
+    """Adds the pending notice to `result`.
+
+    A script may never display a result, so a command's notice counts as shown only when the command calls
+    `noticed`.
+    """
     is_hook = isinstance(given, hook_events.Follow)
     if isinstance(given, hook_events.Follow) and given.event not in _HOOK_EVENTS_THAT_SHOW:
         return

@@ -23,7 +23,7 @@ def which_to_chunk(workspace: Workspace) -> Which:
 def seconds_until_due(workspace: Workspace) -> float:
     """Call with the lock held, after `chores.tidy` on a quiet store. A change or a call ends the wait too."""
     store, now = workspace.store, time.monotonic()
-    waits = [workspace.saves.seconds_until_due()]
+    waits = [workspace.unmarked_turns.seconds_until_due()]
     if since := workspace.large_query_at:
         waits.append(since + CACHE_SECONDS - now)
     if store.tables.unflushed or store.chunks.abandoned:

@@ -1,4 +1,4 @@
-"""The method `usage`: how far back one can go, what fills the store, and which originals expire next."""
+"""The `usage` method: how far back the history goes, what fills the store, and what expires next."""
 
 import os
 from collections import Counter, defaultdict
@@ -29,9 +29,11 @@ class Usage(params.Params):
 
 
 def usage(workspace: Workspace, peer: Peer, given: Usage) -> api.Usage:
-    """It reads every record, which is why `status` does not include it."""
+    """Reads every record of the store, which is why `status` does not include these figures."""
     if not workspace.history_lock.acquire(timeout=_LONGEST_WAIT_SECONDS):
-        raise CowfsError("busy", "a restore or a long query has the history", "ask again once it has ended")
+        raise CowfsError(
+            "busy", "a restore or a long query is using the history", "ask again once it has ended"
+        )
     try:
         with workspace.reading() as reader:
             reader.was_large = True  # So the daemon gives the memory back afterwards.

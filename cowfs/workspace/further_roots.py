@@ -1,4 +1,7 @@
-"""The method `roots`: serves further roots, and says how a process comes to see them."""
+"""Serves further roots: directories outside the workspace that `--also` records too.
+
+The `roots` method tells a caller which bind mounts it needs in order to see them through cowfs.
+"""
 
 import contextlib
 import os
@@ -19,22 +22,24 @@ def roots(workspace: Workspace, peer: Peer, given: params.Roots) -> api.Roots:
     if peer.is_guest and given.also:
         raise forbidden("only the user who mounted the workspace may add a root")
     if relative := [path for path in given.also if not os.path.isabs(path) or "\0" in path]:
-        raise CowfsError("usage", f"{relative[0]!r} is no absolute path", "start it with /")
+        raise CowfsError("usage", f"{relative[0]!r} is not an absolute path", "start it with /")
     served = serve(workspace, [*workspace.settings.also, *map(os.path.realpath, given.also)])
-    served["warnings"] = unreached(workspace, [*workspace.settings.protect, *given.protect])
+    served["warnings"] = unprotected(workspace, [*workspace.settings.protect, *given.protect])
     return served
 
 
-def unreached(workspace: Workspace, patterns: Sequence[str]) -> list[str]:
+def unprotected(workspace: Workspace, patterns: Sequence[str]) -> list[str]:
+    """A warning for each `protect` pattern that names something outside every recorded directory."""
     advice = "Add `--also` with a directory above it"
-    causes = {pattern: _why_unreached(workspace, pattern) for pattern in patterns if pattern[:1] != "!"}
+    causes = {pattern: _why_unprotected(workspace, pattern) for pattern in patterns if pattern[:1] != "!"}
     return [f"{pattern} is NOT protected: {cause}. {advice}" for pattern, cause in causes.items() if cause]
 
 
-def _why_unreached(workspace: Workspace, pattern: str) -> str:
+def _why_unprotected(workspace: Workspace, pattern: str) -> str:
     roots = workspace.recorder.roots
     line = roots.pattern(pattern)
-    # To gitignore a leading slash is the top of the workspace, but `/srv/data` may be meant as it stands.
+    # To gitignore a leading slash is the top of the workspace, but `/srv/data` may be meant as an absolute
+    # path.
     is_elsewhere = line == pattern and pattern.startswith("/") and _exists_only_outside(workspace, pattern)
     if line is None or is_elsewhere:
         return "it lies outside the workspace"
@@ -76,7 +81,7 @@ def serve(workspace: Workspace, also: Sequence[str]) -> api.Roots:
 
 
 def _refuse_our_own(path: str) -> None:
-    """A root can hold these, as a home directory does, but there is nothing to record in them."""
+    """Refuses a root that is one of cowfs's own directories. A root may still contain them."""
     private = [os.path.realpath(each) for each in (state_home(), installation.settings_directory())]
     if path in map(os.path.realpath, installation.directories()) or any(is_within(path, x) for x in private):
         message = f"cannot record {path} too: cowfs needs it in order to undo"
@@ -84,7 +89,11 @@ def _refuse_our_own(path: str) -> None:
 
 
 def _keep_out_of_reach(workspace: Workspace, tops: list[str]) -> tuple[list[str], list[str]]:
-    """Other cowfs mounts are left to their own daemons: two that served each other could deadlock."""
+    """Returns the mounts inside `tops` that stay as they are, and cowfs's directories that become read-only.
+
+    Other cowfs mounts are left to their own daemons, because two daemons that served each other could
+    deadlock.
+    """
 
     def inside(paths: list[str]) -> list[str]:
         found = {path for path in paths if any(path != top and is_within(path, top) for top in tops)}
@@ -102,7 +111,7 @@ def _keep_out_of_reach(workspace: Workspace, tops: list[str]) -> tuple[list[str]
 
 
 def show_everywhere(workspace: Workspace) -> None:
-    """Shows the setting's roots to every process, where that is allowed and does no harm."""
+    """Mounts the roots of the `also` setting for every process, where that is permitted and safe."""
     served, recorder = serve(workspace, workspace.settings.also), workspace.recorder
     for root in served["roots"]:
         path = root["path"]
@@ -114,12 +123,13 @@ def show_everywhere(workspace: Workspace) -> None:
         with contextlib.suppress(OSError):
             if os.geteuid() == 0:
                 binds.show({path: root["source"]}, kept, [])
-            # A `run` may see the root by way of the workspace's connection, whose cache is another.
+            # A `run` may be using the root through the workspace's FUSE connection. An extra mount would have
+            # a separate kernel cache, so the two could disagree.
             elif not kept and not recorder.sessions.runs:
                 workspace.kernel.add_extra_mount(path)
 
 
-def described(workspace: Workspace) -> list[api.RootStatus]:
+def root_statuses(workspace: Workspace) -> list[api.RootStatus]:
     roots, device = workspace.recorder.roots, workspace.kernel.device
     found: list[api.RootStatus] = [
         {"path": path, "recorded": "always" if binds.is_shown(path, device) else "run"}

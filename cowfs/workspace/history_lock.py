@@ -20,15 +20,17 @@ _LOOK_EVERY_SECONDS = 0.02
 # answer however often restores come.
 _FIRST_GRACE_SECONDS = 0.05
 _LONGEST_GRACE_SECONDS = 0.4
-_RESTARTS_FOR_ANYONE = 2  # After these, it gives way only to restores.
+_RESTARTS_FOR_ANYONE = 2  # After this many restarts, a query gives way only to restores.
 
 
 class Abandoned(CowfsError):
+    """A query was stopped because its caller has gone, or must release the store."""
+
     def __init__(self) -> None:
         super().__init__("busy", "the query was stopped, as its answer is no longer awaited", "run it again")
 
 
-class _Role(threading.local):
+class _ThreadPriority(threading.local):
     is_urgent: bool = False
     has_given_way: bool = False
 
@@ -39,11 +41,11 @@ class HistoryLock:
     def __init__(self, gate_lock: threading.Lock) -> None:
         self._gate_lock = gate_lock
         self._changed = threading.Condition()
-        self._role = _Role()
+        self._priority = _ThreadPriority()
         self._owner: int | None = None
         self._depth = 0
         self._taken_at = 0.0
-        self._is_lent = False
+        self._admits_only_restores = False
         self._urgent = self._ordinary = 0  # how many of each are waiting
 
     def acquire(self, blocking: bool = True, timeout: float | None = None) -> bool:
@@ -56,12 +58,12 @@ class HistoryLock:
             return True
 
     def _wait_for_turn(self, timeout: float | None) -> bool:
-        is_last = self._role.has_given_way
-        is_urgent = self._role.is_urgent and not is_last
+        is_last = self._priority.has_given_way
+        is_urgent = self._priority.is_urgent and not is_last
         is_ordinary = not is_urgent and not is_last
 
         def is_our_turn() -> bool:
-            must_wait = self._is_lent or self._urgent or (is_last and self._ordinary)
+            must_wait = self._admits_only_restores or self._urgent or (is_last and self._ordinary)
             return self._owner is None and (is_urgent or not must_wait)
 
         self._urgent += is_urgent
@@ -89,17 +91,20 @@ class HistoryLock:
     @contextlib.contextmanager
     def urgently(self, is_urgent: bool = True) -> Iterator[None]:
         """Any query gives way when this thread asks for the lock."""
-        outer, self._role.is_urgent = self._role.is_urgent, is_urgent
+        outer, self._priority.is_urgent = self._priority.is_urgent, is_urgent
         try:
             yield
         finally:
-            self._role.is_urgent = outer
+            self._priority.is_urgent = outer
 
     @contextlib.contextmanager
-    def lent_to_restores(self) -> Iterator[None]:
-        """For a holder that now needs only that no chunk is deleted. Everyone else still waits."""
+    def admitting_restores(self) -> Iterator[None]:
+        """Lets restores, and nothing else, take the lock for a while.
+
+        This suits a holder such as an export, which only needs that no chunk is deleted.
+        """
         with self._changed:
-            depth, self._depth, self._owner, self._is_lent = self._depth, 0, None, True
+            depth, self._depth, self._owner, self._admits_only_restores = self._depth, 0, None, True
             self._changed.notify_all()
         try:
             with cancellation.shielded():
@@ -107,7 +112,7 @@ class HistoryLock:
         finally:
             with self._changed:
                 self._changed.wait_for(lambda: self._owner is None)
-                self._depth, self._owner, self._is_lent = depth, threading.get_ident(), False
+                self._depth, self._owner, self._admits_only_restores = depth, threading.get_ident(), False
 
     def query(self, read: Callable[[], Result], is_abandoned: Callable[[], bool]) -> Result:
         """Runs `read`, which takes the lock itself and must be safe to repeat. Raises Abandoned."""
@@ -122,9 +127,9 @@ class HistoryLock:
                 if is_abandoned():
                     raise Abandoned
                 restarts += 1
-                self._role.has_given_way = True
+                self._priority.has_given_way = True
         finally:
-            self._role.has_given_way = False
+            self._priority.has_given_way = False
 
     def _watch(self, restarts: int, is_abandoned: Callable[[], bool]) -> Callable[[], None]:
         grace = min(_FIRST_GRACE_SECONDS * 2 ** min(restarts, 8), _LONGEST_GRACE_SECONDS)

@@ -1,6 +1,7 @@
-"""The method `follow`: keeps one turn to a prompt and one step to a tool call, from a harness's hooks.
+"""Turns a harness's hook events into one turn for each prompt and one step for each tool call.
 
-Closing events go missing, and one prompt's work may stop and start several times. docs/agents.md lists how.
+This is the `follow` method. A harness may never send the event that ends a call or a prompt, and the work on
+one prompt may stop and start several times, so some ends have to be inferred.
 """
 
 import os
@@ -23,7 +24,7 @@ from cowfs.workspace.workspace import Peer, Workspace
 
 _SHELLS = (b"sh", b"ash", b"bash", b"dash", b"fish", b"ksh", b"zsh")
 _TURNS_SEARCHED = 100
-_HISTORY_PATIENCE_SECONDS = 2
+_HISTORY_TIMEOUT_SECONDS = 2
 _SPAWN_SECONDS = 1  # A command that was announced this long ago has started, unless it awaits permission.
 
 
@@ -67,7 +68,7 @@ def follow(workspace: Workspace, peer: Peer, given: Follow) -> Followed:
 def _harness_above(hook: int) -> int:
     """The nearest ancestor that is not the `sh -c` through which the harness started its hook.
 
-    0 where the hook is in a pid namespace that we cannot see into, as its writes then are too.
+    Returns 0 if the hook is in a pid namespace that the daemon cannot see. Its writes then have pid 0 too.
     """
     pid = 0
     for process in islice(processes.lineage(hook), 1, None):
@@ -88,13 +89,13 @@ def _open(workspace: Workspace, peer: Peer, given: Follow, harness: Harness, tur
         and given.prompt_key not in ("", turn.record.key)
         and not given.subagent
     ):
-        # Claude Code answers a `!` command with no prompt's event.
+        # Claude Code sends no prompt event for a `!` command, so a call may be the first sign of a new turn.
         is_new = bool(harness.transcript and harness.transcript.interrupted_at() < inf)
     elif turn is None and not is_new:
         last = _last_turn(workspace, peer, given.session)
-        goes_on = given.event == "wake" or given.subagent or (last and last.key == given.prompt_key != "")
-        is_new = not (last and goes_on and _reopen(workspace, peer, last.id, pid))
-        label = last.label if last and goes_on else label
+        continues = given.event == "wake" or given.subagent or (last and last.key == given.prompt_key != "")
+        is_new = not (last and continues and _reopen(workspace, peer, last.id, pid))
+        label = last.label if last and continues else label
     if is_new:
         opening = params.Begin(
             label=label, session=given.session, pid=pid, key=given.prompt_key, env=given.env
@@ -139,8 +140,11 @@ def _last_turn(workspace: Workspace, peer: Peer, session: str) -> Turn | None:
 
 
 def _reopen(workspace: Workspace, peer: Peer, number: int, pid: int | None) -> bool:
-    """Not once anything has been restored: a turn that was undone must stay so."""
-    if not workspace.history_lock.acquire(timeout=_HISTORY_PATIENCE_SECONDS):
+    """Reopens an ended turn, and returns whether it did.
+
+    It refuses if a restore has run since, because a turn that was undone must stay undone.
+    """
+    if not workspace.history_lock.acquire(timeout=_HISTORY_TIMEOUT_SECONDS):
         return False
     try:
         started = marking.start_time(peer, pid)
@@ -167,7 +171,7 @@ def _step_with_key(turn: OpenTurn, key: str) -> OpenStep | None:
 
 
 def _steps_of(turn: OpenTurn, harness: Harness, subagent: str) -> list[OpenStep]:
-    """Its open tool calls, oldest first."""
+    """The open tool calls of one subagent ("" for the main agent), oldest first."""
     calls = [step for step in turn.steps if step.record.key and not step.pid]
     return [step for step in calls if harness.subagents.get(step.id, "") == subagent]
 
@@ -184,7 +188,7 @@ def _close(workspace: Workspace, peer: Peer, given: Follow, harness: Harness, tu
         calls = _steps_of(turn, harness, given.subagent)
         finished = _step_with_key(turn, given.key) if given.event == "result" and given.key else None
     if given.event == "result":
-        calls = [*_overtaken(calls, finished, harness, peer), finished] if finished else []
+        calls = [*_abandoned_calls(calls, finished, harness, peer), finished] if finished else []
     if calls:
         workspace.kernel.barrier()
         with workspace.lock:
@@ -195,8 +199,10 @@ def _close(workspace: Workspace, peer: Peer, given: Follow, harness: Harness, tu
     return step_ref(finished.id) if finished else None
 
 
-def _overtaken(calls: list[OpenStep], finished: OpenStep, harness: Harness, peer: Peer) -> list[OpenStep]:
-    """Earlier calls that were denied or failed, to judge by there being no process that could be theirs."""
+def _abandoned_calls(
+    calls: list[OpenStep], finished: OpenStep, harness: Harness, peer: Peer
+) -> list[OpenStep]:
+    """The earlier calls that must have been denied or have failed, as no running process can be theirs."""
     begun_by = finished.record.started if finished.last_write else time.time() - _SPAWN_SECONDS
     earlier = [step for step in calls if step.id < finished.id and step.record.started <= begun_by]
     if all(step.names for step in earlier):

@@ -1,6 +1,8 @@
-"""The methods that mark turns, steps and checkpoints."""
+"""Opens and closes marked turns and steps, and makes checkpoints.
 
-import contextlib
+A turn claims a process: the writes of that process and of its descendants belong to the turn's session.
+"""
+
 import os
 import shlex
 import time
@@ -15,8 +17,7 @@ from cowfs.linux import processes
 from cowfs.linux.open_files import underneath
 from cowfs.locate import is_within
 from cowfs.protocol import api, params
-from cowfs.review import describe
-from cowfs.store.records import Checkpoint
+from cowfs.store.records import Checkpoint, Step, Turn
 from cowfs.workspace.workspace import Peer, Workspace, forbidden
 
 DEFAULT_SESSION = "default"
@@ -25,6 +26,10 @@ _MOST_OPEN_STEPS = 1000
 
 
 def start_time(peer: Peer, pid: int | None) -> int:
+    """The start time of a process that `peer` may claim.
+
+    It tells the process from a later one with that pid.
+    """
     if pid is None:
         return 0
     started, process = processes.start_time(pid), processes.describe(pid)
@@ -54,7 +59,7 @@ def _enclosing_run(workspace: Workspace, pid: int) -> Run | None:
 
 
 def _run_using_service(workspace: Workspace, pid: int | None) -> Run | None:
-    """The `run` that is connected to `pid`, where that is a service which an earlier `run` left."""
+    """If `pid` is a server that an earlier `run` left running, the current `run` that is its client."""
     sessions = workspace.sessions
     if not pid or not sessions.runs:
         return None
@@ -102,8 +107,9 @@ def _begin(
     turn = open_turns.begin(kind, given.label, session, uid, given.key, within)
     turn.is_guests = peer.is_guest
     if given.pid:
-        # A harness's orphans end up under the `run` around it, unless that is a person's shell with jobs.
-        if run and run.pid in sessions.claims and _share_a_job(run.pid, given.pid):
+        # A harness's orphans are adopted by the `run` around it, so the session claims that process too. It
+        # does not if the `run` is of an interactive shell, whose other jobs are not the harness's.
+        if run and run.pid in sessions.claims and _share_a_process_group(run.pid, given.pid):
             sessions.claim(run.pid, sessions.claims[run.pid].started, session, os.fsencode(given.env))
         sessions.claim(given.pid, started, session, os.fsencode(given.env))
     elif roots and (run or session in sessions.claims[roots[0]].sessions):
@@ -115,13 +121,17 @@ def _begin(
     return turn
 
 
-def _share_a_job(one: int, other: int) -> bool:
+def _share_a_process_group(one: int, other: int) -> bool:
     first, second = processes.describe(one), processes.describe(other)
     return first is not None and second is not None and first.group == second.group
 
 
-def begin(workspace: Workspace, peer: Peer, given: params.Begin, from_hook: bool = False) -> api.Turn:
-    """A hook is never refused: its harness may have left another conversation's turn open by an interrupt."""
+def begin(workspace: Workspace, peer: Peer, given: params.Begin, from_hook: bool = False) -> Turn:
+    """Opens a turn.
+
+    A hook is not refused for a claimed process, because an interrupt may have left the turn of another
+    conversation open in the same harness.
+    """
     started = start_time(peer, given.pid)
     client = _run_using_service(workspace, given.pid)
     workspace.kernel.barrier()
@@ -136,10 +146,11 @@ def begin(workspace: Workspace, peer: Peer, given: params.Begin, from_hook: bool
             turn.record.announces_tools = from_hook or bool(given.key and given.env)
             workspace.store.put_turn(turn.record)
             workspace.flush()
-        return describe.turn(turn.record)
+        return turn.record
 
 
-def step(workspace: Workspace, peer: Peer, given: params.Step, from_hook: bool = False) -> api.Step:
+def step(workspace: Workspace, peer: Peer, given: params.Step, from_hook: bool = False) -> tuple[Step, str]:
+    """Opens a step, and a turn too if the session has none. Returns the step and its session."""
     started = start_time(peer, given.pid)
     inside = [
         path
@@ -171,7 +182,7 @@ def step(workspace: Workspace, peer: Peer, given: params.Step, from_hook: bool =
         opened.names += names
         opened.recency = open_turns.point()
         workspace.flush()
-        return describe.step(opened.record, session)
+        return opened.record, session
 
 
 def _next_step(workspace: Workspace, turn: OpenTurn, label: str, key: str, beside_others: bool) -> OpenStep:
@@ -221,16 +232,6 @@ def run(workspace: Workspace, peer: Peer, given: params.Run) -> api.Run:
 
 
 def end(workspace: Workspace, peer: Peer, given: params.End) -> api.Ended:
-    ended = _end(workspace, peer, given)
-    # A run may have been ended already, for its process's exit, and still wants to hear of these.
-    with contextlib.suppress(CowfsError):
-        work = refs.resolve(workspace.store, str(given.ref)) if given.ref else None
-        if isinstance(work, refs.Work) and (refused := describe.refusals(work.steps)):
-            ended["refused"] = refused
-    return ended
-
-
-def _end(workspace: Workspace, peer: Peer, given: params.End) -> api.Ended:
     workspace.kernel.barrier()
     with workspace.lock:
         open_turns = workspace.open_turns
@@ -277,7 +278,7 @@ def _session_to_end(workspace: Workspace, peer: Peer, pid: int | None) -> str:
 
 
 def end_run(workspace: Workspace, ref: str) -> None:
-    """Call with the lock held. Turns that the command marked, and left open, end with it."""
+    """Call with the lock held. Any turn that the command opened and did not close is ended too."""
     open_turns, began = workspace.open_turns, workspace.sessions.runs.pop(ref)
     if began.step:
         if began.step in began.turn.steps:
@@ -290,8 +291,8 @@ def end_run(workspace: Workspace, ref: str) -> None:
             open_turns.end(turn)
 
 
-def reap(workspace: Workspace) -> bool:
-    """Ends what was claimed by processes that are gone, and returns whether there was any."""
+def end_abandoned(workspace: Workspace) -> bool:
+    """Ends the runs and turns of claimed processes that have exited. Returns whether there were any."""
     sessions, open_turns = workspace.sessions, workspace.open_turns
     with workspace.lock:
         claims = dict(sessions.claims)
@@ -332,7 +333,7 @@ def _has_members(group: int) -> bool:
     return processes.describe(group) is None
 
 
-def checkpoint(workspace: Workspace, peer: Peer, given: params.Checkpoint) -> api.Checkpoint:
+def checkpoint(workspace: Workspace, peer: Peer, given: params.Checkpoint) -> Checkpoint:
     store, name = workspace.store, given.name
     if name is not None and (refs.is_reserved(name) or not name.strip()):
         raise CowfsError(
@@ -361,7 +362,7 @@ def checkpoint(workspace: Workspace, peer: Peer, given: params.Checkpoint) -> ap
         workspace.retention.reconsider()
         store.commit_staged()
         workspace.open_turns.announce("checkpoint", record.name)
-        return describe.checkpoint(record)
+        return record
 
 
 def whoami(workspace: Workspace, peer: Peer, given: params.Whoami) -> api.Whoami:

@@ -1,7 +1,8 @@
-"""When unmarked steps and turns end. Each save of a person's gets a step; a server's writes must not.
+"""Decides when unmarked steps and turns end.
 
-Nothing tells the two apart but their rate. So each name has an allowance of steps, which a person seldom
-uses up and a server soon does. After that the server's file no longer ends a step, nor keeps one open.
+Each time a person saves a file, the save should get its own step. A server's constant writes should not, and
+only their rate tells the two apart. So each file name has a token bucket, which a person seldom empties and
+a server soon does. Once its bucket is empty, a file neither ends a step nor keeps one open.
 
 The steps of an agent that marks none end in the same way, or hours of its work would be one step, and no
 time within them could be restored.
@@ -22,21 +23,21 @@ _SAVES_AT_ONCE, _SECONDS_FOR_A_SAVE = 60, 60  # for each name
 _STEPS_AT_ONCE, _SECONDS_FOR_A_STEP = 200, 10  # for all of them together
 _MOST_STEPS = 500
 _ROUTINE_AFTER = 3  # turns in a row that changed no new name
-_BULK = 400  # changes between two looks, which are then not read
+_BULK = 400  # more changes than this between two checks are a bulk change, and are not read
 _NAMES_REMEMBERED = 5000
-_APPEND_COST = 10  # A log is only ever appended to, and loses nothing by it.
+_APPEND_COST = 10  # An append destroys nothing and usually goes to a log, so it empties the bucket sooner.
 _BYTES_PER_COST = 256 << 10
 
 
 @dataclass
-class _Allowance:
+class _TokenBucket:
     most: float
     seconds_for_one: float
     spent: float = 0
     spent_at: float = 0
 
     def wait(self, now: float) -> float:
-        """Until there is some left."""
+        """The seconds until a token is available; zero or less if one is."""
         return (self.spent - self.most) * self.seconds_for_one - (now - self.spent_at) + self.seconds_for_one
 
     def spend(self, cost: float, now: float) -> None:
@@ -45,23 +46,25 @@ class _Allowance:
 
 
 @dataclass
-class _Watch:
+class _StepActivity:
+    """What one open step has changed, up to the change numbered `reached`."""
+
     is_agents: bool
     reached: int = 0
     costs: dict[Place, float] = field(default_factory=dict)
     is_bulk: bool = False
-    news_at: float = 0  # when it last changed a name that it had not
+    new_name_at: float = 0  # when the step last changed a name for the first time
 
 
 class UnmarkedTurns:
-    """Callers hold the history lock, and not the gate's."""
+    """Ends unmarked steps and turns when they are due. Callers hold the history lock, and not the gate's."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._watches: dict[StepId, _Watch] = {}
-        self._by_name: dict[Place, _Allowance] = {}
+        self._watches: dict[StepId, _StepActivity] = {}
+        self._by_name: dict[Place, _TokenBucket] = {}
         # By whether the steps are an agent's, so that an agent never uses up a person's allowance.
-        self._overall = {each: _Allowance(_STEPS_AT_ONCE, _SECONDS_FOR_A_STEP) for each in (False, True)}
+        self._overall = {each: _TokenBucket(_STEPS_AT_ONCE, _SECONDS_FOR_A_STEP) for each in (False, True)}
         self._names: dict[int, set[Place] | None] = {}  # of each open turn; None after a bulk change
         self._usual: set[Place] = set()
         self._repeats = 0
@@ -72,10 +75,12 @@ class UnmarkedTurns:
             turns = list(recorder.open_turns.unmarked.values())
             steps = self._steps()
             numbers = [turn.record.id for turn in recorder.open_turns.open_turns()]
-        self._watches = {step.id: self._watches.get(step.id) or _Watch(step.turn.is_agents) for step in steps}
+        self._watches = {
+            step.id: self._watches.get(step.id) or _StepActivity(step.turn.is_agents) for step in steps
+        }
         self._names = {number: self._names.get(number, set()) for number in numbers}
         for step in steps:
-            self._look(step, watch := self._watches[step.id])
+            self._read_new_changes(step, watch := self._watches[step.id])
             if self._wait_for_step(watch, now) <= 0 and self._has_a_finished_save(watch, now):
                 self._end_step(step, watch, now)
         for turn in turns:
@@ -85,7 +90,10 @@ class UnmarkedTurns:
                     self._note_routine(self._names[turn.record.id])
 
     def seconds_until_due(self) -> float:
-        """If nothing more is written. Call with the gate's lock held."""
+        """The time until something must be ended, if nothing more is written.
+
+        Call with the gate's lock held.
+        """
         now, waits = time.monotonic(), [float("inf")]
         for turn in self._recorder.open_turns.unmarked.values():
             waits.append(self._wait_for_turn(turn, now))
@@ -102,7 +110,7 @@ class UnmarkedTurns:
             step for turn in self._recorder.open_turns.open_turns() for step in turn.steps if not step.marked
         ]
 
-    def _look(self, step: OpenStep, watch: _Watch) -> None:
+    def _read_new_changes(self, step: OpenStep, watch: _StepActivity) -> None:
         with self._recorder.lock:
             first, last, wrote_at = (
                 max(step.record.first, watch.reached + 1),
@@ -113,29 +121,29 @@ class UnmarkedTurns:
             return
         watch.reached, known = last, len(watch.costs)
         if last - first > _BULK or known > _BULK:
-            watch.is_bulk, watch.news_at, self._names[step.id[0]] = True, wrote_at, None
+            watch.is_bulk, watch.new_name_at, self._names[step.id[0]] = True, wrote_at, None
             return
         for change in self._recorder.store.readable_changes(first, last + 1):
             if change.step == step.id and (place := self._lasting_name(change)):
                 watch.costs[place] = max(watch.costs.get(place, 0), _cost(change))
         if len(watch.costs) > known:
-            watch.news_at = wrote_at
+            watch.new_name_at = wrote_at
             if (names := self._names[step.id[0]]) is not None and step.turn.record.kind == "unmarked":
                 names.update(watch.costs)
 
     def _lasting_name(self, change: Change) -> Place | None:
-        """None for the name of a temporary file, which has come and gone."""
+        """The name that a change affected, or None for a temporary file that no longer exists."""
         if change.unlinked and not change.continues:
             return change.unlinked
         record = self._recorder.store.object(change.oid)
         return record.names[0] if record and record.names else None
 
-    def _wait_for_step(self, watch: _Watch, now: float) -> float:
+    def _wait_for_step(self, watch: _StepActivity, now: float) -> float:
         names = (self._by_name[place].wait(now) if place in self._by_name else 0 for place in watch.costs)
         by_name = 0 if watch.is_bulk else min(names, default=float("inf"))
-        return max(by_name, self._overall[watch.is_agents].wait(now), watch.news_at + QUIET_SECONDS - now)
+        return max(by_name, self._overall[watch.is_agents].wait(now), watch.new_name_at + QUIET_SECONDS - now)
 
-    def _has_a_finished_save(self, watch: _Watch, now: float) -> bool:
+    def _has_a_finished_save(self, watch: _StepActivity, now: float) -> bool:
         recorder, long_ago = self._recorder, time.time_ns() - QUIET_SECONDS * 10**9
         if watch.is_bulk or recorder.store.stamps.last_change < long_ago:
             return True
@@ -145,19 +153,19 @@ class UnmarkedTurns:
                 (entry := live.at(place)) is None or entry.info.st_ctime_ns < long_ago for place in allowed
             )
 
-    def _end_step(self, step: OpenStep, watch: _Watch, now: float) -> None:
+    def _end_step(self, step: OpenStep, watch: _StepActivity, now: float) -> None:
         recorder = self._recorder
         with recorder.lock:
             if step not in step.turn.steps:
                 return
             recorder.open_turns.end_step(step)
-            # A time between its last write and now must find it finished.
+            # Date the end at the last write, so that a restore to any later time includes the whole step.
             last_change = recorder.store.stamps.last_change / 1e9
             step.record.ended = max(step.record.started, min(time.time(), last_change))
             recorder.store.put_step(step.record)
         self._overall[watch.is_agents].spend(1, now)
         for place, cost in watch.costs.items():
-            allowance = self._by_name.pop(place, _Allowance(_SAVES_AT_ONCE, _SECONDS_FOR_A_SAVE))
+            allowance = self._by_name.pop(place, _TokenBucket(_SAVES_AT_ONCE, _SECONDS_FOR_A_SAVE))
             self._by_name[place] = allowance
             if allowance.wait(now) <= 0:
                 allowance.spend(cost, now)
@@ -165,7 +173,10 @@ class UnmarkedTurns:
             del self._by_name[place]
 
     def _wait_for_turn(self, turn: OpenTurn, now: float) -> float:
-        """What comes back every few minutes to the same files, as a cron job does, stays in one turn."""
+        """The seconds until the turn ends.
+
+        Repeated changes to the same files, as by a cron job, stay in one turn.
+        """
         names = self._names.get(turn.record.id)
         is_routine = self._repeats >= _ROUTINE_AFTER and names is not None and names <= self._usual
         idle = turn.last_write() + (LONGEST_TURN_SECONDS if is_routine else IDLE_SECONDS) - now

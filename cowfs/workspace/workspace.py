@@ -23,11 +23,13 @@ _DEEPEST_RECURSION = 50_000  # Paths are built a directory at a time, and a tree
 
 @dataclass
 class Peer:
+    """The caller of a method. A guest, such as a container's confined command, sees only its own turns."""
+
     pid: int
     uid: int
     is_guest: bool = False
     progress: Callable[[int, int], None] = lambda done, total: None
-    has_gone: Callable[[], bool] = lambda: False  # A query then stops.
+    has_gone: Callable[[], bool] = lambda: False  # A query stops once this returns True.
     scope: GuestScope | None = None  # of a guest in a container, whose user other containers share
 
     def may_see(self, turn: Turn) -> bool:
@@ -66,8 +68,8 @@ class Workspace:
         self.is_dead = False  # a dead mount hides the real directory
         self.history_lock = HistoryLock(self.lock)  # taken before `lock`
         self.retention = Retention(self.store, self.settings, self.lock, self.reading)
-        self.on_boundary: Callable[[], None] = lambda: None
-        self.saves = UnmarkedTurns(recorder)
+        self.save_claims: Callable[[], None] = lambda: None  # for the successor of this daemon
+        self.unmarked_turns = UnmarkedTurns(recorder)
         self.recent = Recent()
         self.large_query_at: float | None = None  # until the memory that it used has been given back
 
@@ -80,7 +82,7 @@ class Workspace:
         return self.recorder.kernel
 
     def paths(self, given: Sequence[str]) -> list[bytes]:
-        """As history spells them; b"" for the workspace itself."""
+        """Converts paths to the form that the history uses: relative bytes, with b"" for the workspace."""
         return [self._path(path) for path in given]
 
     def _path(self, given: str) -> bytes:
@@ -103,9 +105,11 @@ class Workspace:
             raise CowfsError("dead_mount", message, "`cowfs mount` clears it and starts again")
 
     def flush(self) -> None:
-        """Call with the lock held, after opening or closing anything."""
+        """Call with the lock held, after opening or closing a turn or a step."""
         with contextlib.suppress(OSError):
-            self.on_boundary()  # First: a claim with no turn is harmless, and a turn with no claim is not.
+            # This comes first: after a crash, a claim with no turn is harmless, but a turn with no claim
+            # would lose its writes to another.
+            self.save_claims()
         self.recorder.flush()
 
     def paused(self) -> contextlib.AbstractContextManager[None]:

@@ -67,7 +67,7 @@ class Day:
     def wait(self, seconds):
         for part in (0.1, 2, seconds - 2.1):
             self.passed += part
-            self.workspace.saves.end_what_is_due()
+            self.workspace.unmarked_turns.end_what_is_due()
 
     def counts(self):
         store = self.workspace.store

@@ -20,7 +20,7 @@ from workspaces import COWFS, eventually, guardian_of, kill, manifest
 import cowfs
 from cowfs import CowfsError
 from cowfs.daemon.handover import next_command
-from cowfs.daemon.handover.guardian import MOST_STRIKES
+from cowfs.daemon.handover.guardian import MOST_CRASHES
 from cowfs.linux import libc
 
 
@@ -232,7 +232,7 @@ def test_a_daemon_that_keeps_dying_leaves_the_mount_closed(ws, tripwire):
     with tripwire("before make!always"), pytest.raises(OSError, match=r"abort|not connected"):
         (ws / "poison").mkdir()
     status = eventually(lambda: (found := ws.client.status())["state"] == "dead" and found)
-    assert f"died {MOST_STRIKES} times in a row" in Path(status["store"], "daemon.log").read_text()
+    assert f"died {MOST_CRASHES} times in a row" in Path(status["store"], "daemon.log").read_text()
     assert sorted(manifest(ws.under)) == [b"f"]
 
 

@@ -17,7 +17,7 @@ from cowfs.cli.output import lists
 from cowfs.cli.output.phrases import counted, size
 from cowfs.client import Client
 from cowfs.errors import CowfsError
-from cowfs.protocol.archive_results import Exported
+from cowfs.protocol.api import Exported
 
 
 def _file(call: Invocation, operand: str) -> str:

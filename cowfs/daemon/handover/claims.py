@@ -1,6 +1,6 @@
-"""What the store does not hold of open turns: who claims which processes. The next daemon resumes from it.
+"""Passes to the next daemon what the store does not hold of open turns, such as the processes they claim.
 
-A newer cowfs may read it: add fields, with defaults, and drop none.
+A newer cowfs may read the encoded form, so add fields with defaults, and never drop or rename one.
 """
 
 import time
@@ -38,7 +38,7 @@ class _Run(msgspec.Struct):
     step: int  # its number, or 0
 
 
-class _Standing(msgspec.Struct):
+class _Snapshot(msgspec.Struct):
     turns: dict[int, _Turn] = {}
     claims: dict[int, _Claim] = {}
     runs: dict[str, _Run] = {}
@@ -62,15 +62,18 @@ def describe(open_turns: OpenTurns, sessions: Sessions) -> bytes:
         ref: _Run(run.pid, run.turn.record.id, run.step.id[1] if run.step else 0)
         for ref, run in sessions.runs.items()
     }
-    return msgspec.msgpack.encode(_Standing(turns, claims, runs, sessions.guest_roots, sessions.guest_scopes))
+    return msgspec.msgpack.encode(_Snapshot(turns, claims, runs, sessions.guest_roots, sessions.guest_scopes))
 
 
 def resume(store: Store, open_turns: OpenTurns, sessions: Sessions, described: bytes) -> None:
-    """The store says what is open. What a write opened since the last description needs none."""
-    standing = msgspec.msgpack.decode(described, type=_Standing) if described else _Standing()
+    """Rebuilds the open turns from the store, and their claims from `described`.
+
+    A turn or step that is missing from `described` was opened by a write, and has no claims.
+    """
+    snapshot = msgspec.msgpack.decode(described, type=_Snapshot) if described else _Snapshot()
     last_write = time.monotonic() - max(0, time.time() - store.stamps.last_change / 1e9)
     for record in filter(None, map(store.turn, [number for number in store.state.open if number > 0])):
-        turn, known = OpenTurn(record), standing.turns.get(record.id, _Turn())
+        turn, known = OpenTurn(record), snapshot.turns.get(record.id, _Turn())
         turn.is_plain, turn.is_guests = known.is_plain, known.is_guests
         for step_record in store.steps(record.id):
             turn.step_count += 1
@@ -84,18 +87,18 @@ def resume(store: Store, open_turns: OpenTurns, sessions: Sessions, described: b
             open_turns.unmarked[unmarked_key(record)] = turn
         else:
             open_turns.marked[record.session] = turn
-    for pid, claimed in standing.claims.items():
+    for pid, claimed in snapshot.claims.items():
         claim = sessions.claims[pid] = Claim(claimed.started)
         claim.sessions, claim.is_for_a_step, claim.run = claimed.sessions, claimed.is_for_a_step, claimed.run
     sessions.runs.update(
-        {ref: run for ref, began in standing.runs.items() if (run := _resume_run(store, open_turns, began))}
+        {ref: run for ref, began in snapshot.runs.items() if (run := _resume_run(store, open_turns, began))}
     )
-    sessions.guest_roots |= standing.guest_roots
-    sessions.guest_scopes |= standing.guest_scopes
+    sessions.guest_roots |= snapshot.guest_roots
+    sessions.guest_scopes |= snapshot.guest_scopes
 
 
 def _resume_run(store: Store, open_turns: OpenTurns, began: _Run) -> Run | None:
-    """A run outlasts its own turn or step where its command marks others."""
+    """A run's own turn or step may have ended already, if its command marked turns or steps itself."""
     record = store.turn(began.turn)
     if record is None:
         return None

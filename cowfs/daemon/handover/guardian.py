@@ -3,8 +3,8 @@
 It shares the daemon's table of descriptors (CLONE_FILES), so the FUSE connection, the control socket and
 every deleted-but-open file outlive the daemon at no cost to a request. Callers simply wait.
 
-Where no daemon can carry on, it aborts the connection. A daemon thread may be waiting inside the kernel on
-its own mount; SIGKILL cannot end that wait, so every caller would otherwise hang instead of failing.
+If no successor can take over, the guardian aborts the connection. A daemon thread may be waiting inside the
+kernel on its own mount. SIGKILL cannot end that wait, so every caller would hang instead of failing.
 """
 
 import contextlib
@@ -22,17 +22,23 @@ from cowfs.linux import descriptors, libc, threads
 from cowfs.locate import mounts
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-MOST_STRIKES = 8
+MOST_CRASHES = 8
 _SETTLED_SECONDS = 5
 _DYING_SECONDS = 1
 _STARTING_SECONDS = 60
 
 
 class Guardian:
-    def __init__(self, will: HandoverState) -> None:
-        """Call from the main thread while it is the only one, and early: the copy stays this small."""
+    """The daemon's handle on its guardian process."""
+
+    def __init__(self, handover: HandoverState) -> None:
+        """Forks the guardian.
+
+        Call before any thread starts, and before the large imports, to keep it small.
+        """
         daemon = os.getpid()
-        # They stay blocked in the guardian, so that one sent while it takes over reaches the next daemon.
+        # These signals stay blocked in the guardian, so that one sent during a takeover reaches the
+        # successor.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             self.pid = libc.fork_sharing_descriptors()
@@ -44,30 +50,31 @@ class Guardian:
             ) from None
         if not self.pid:
             try:
-                _guard(daemon, will.fd, will.settings.get("guest_uid") is not None)
+                _guard(daemon, handover.fd, handover.settings.get("guest_uid") is not None)
             finally:
                 os._exit(1)
         signal.alarm(0)
-        self._is_dismissed = False
+        self._is_stopped = False
 
     def wait(self) -> bool:
-        """Returns when it has ended, and whether somebody else ended it. It is left to be reaped."""
+        """Waits for the guardian to exit, without reaping it. Returns True unless `stop` ended it."""
         with contextlib.suppress(ChildProcessError):
             os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
-        return not self._is_dismissed
+        return not self._is_stopped
 
     def has_ended(self) -> bool:
         return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT | os.WNOHANG) is not None
 
-    def dismiss(self) -> None:
-        if not self._is_dismissed:
-            self._is_dismissed = True
+    def stop(self) -> None:
+        if not self._is_stopped:
+            self._is_stopped = True
             os.kill(self.pid, signal.SIGKILL)
             os.waitpid(self.pid, 0)
 
 
-def _guard(daemon: int, will_fd: int, is_for_a_guest: bool) -> None:
-    # Not before the fork, which is urgent, nor after the death, when cowfs itself may be out of reach.
+def _guard(daemon: int, handover_fd: int, is_for_a_guest: bool) -> None:
+    # Imported here because the fork must not be delayed, and because cowfs's own files may lie in the mount,
+    # which nobody serves after the daemon's death.
     from cowfs.linux.unmount import abort_connection
 
     os.setpgid(0, 0)
@@ -76,20 +83,22 @@ def _guard(daemon: int, will_fd: int, is_for_a_guest: bool) -> None:
     if is_for_a_guest:
         libc.prctl(libc.PR_SET_DUMPABLE, 0)  # Its descriptors lead to the store.
     _wait_for_death(daemon)
-    will = HandoverState(will_fd)
-    has_settled = will.serving_since and time.monotonic() > will.serving_since + _SETTLED_SECONDS
-    will.strikes = 0 if will.is_planned else 1 if has_settled else will.strikes + 1
+    handover = HandoverState(handover_fd)
+    has_settled = handover.serving_since and time.monotonic() > handover.serving_since + _SETTLED_SECONDS
+    handover.crashes_in_a_row = (
+        0 if handover.is_planned else 1 if has_settled else handover.crashes_in_a_row + 1
+    )
     try:
-        if will.descriptors and will.strikes < MOST_STRIKES:
-            will.stuck_threads = [*will.stuck_threads, *_wait_until_harmless(daemon)]
-            _let_go(will)
-            start_successor(will)
+        if handover.descriptors and handover.crashes_in_a_row < MOST_CRASHES:
+            handover.stuck_threads = [*handover.stuck_threads, *_wait_for_threads(daemon)]
+            _release_locks_and_descriptors(handover)
+            start_successor(handover)
     finally:
-        _fail_closed(will, abort_connection)
+        _fail_closed(handover, abort_connection)
 
 
 def _wait_for_death(daemon: int) -> None:
-    """The signal comes when the main thread ends. `waitpid` or a pidfd would wait for the stuck ones too."""
+    """Waits for the daemon's main thread to end. A pidfd would also wait for threads stuck in FUSE."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
     libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGUSR1)
     while os.getppid() == daemon and signal.sigwaitinfo([signal.SIGUSR1]).si_pid != daemon:
@@ -100,8 +109,12 @@ def _wait_for_death(daemon: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
 
 
-def _wait_until_harmless(daemon: int) -> list[int]:
-    """A killed thread still finishes its system call, which may be a write. Returns those that are stuck."""
+def _wait_for_threads(daemon: int) -> list[int]:
+    """Waits until no thread of the dead daemon can change anything.
+
+    A killed thread still finishes its system call, which may be a write. Returns the threads that are stuck
+    waiting for the mount.
+    """
     died = time.monotonic()
     while (waited := time.monotonic() - died) < _STARTING_SECONDS:
         left = threads.survivors(daemon)
@@ -109,42 +122,52 @@ def _wait_until_harmless(daemon: int) -> list[int]:
         if all(is_inside or (is_late and threads.waits_for_fuse(daemon, t)) for t, is_inside in left.items()):
             return list(left)
         time.sleep(0.05 if is_late else 0.001)
-    raise TimeoutError("a thread of the last one is still in a system call")
+    raise TimeoutError("a thread of the previous daemon is still in a system call")
 
 
-def _is_handed_on(fd: int, target: str, will: HandoverState) -> bool:
+def _is_inherited(fd: int, target: str, handover: HandoverState) -> bool:
     """LMDB's record locks go when any descriptor of the file is closed, so the next daemon must get none."""
-    return fd in will.descriptors.values() or (target[0] == "/" and os.path.dirname(target) != will.store)
+    return fd in handover.descriptors.values() or (
+        target[0] == "/" and os.path.dirname(target) != handover.store
+    )
 
 
-def _let_go(will: HandoverState) -> None:
-    """A stuck thread keeps the table of descriptors and its process's mappings, and with them every lock."""
+def _release_locks_and_descriptors(handover: HandoverState) -> None:
+    """Releases the dead daemon's locks explicitly.
+
+    A stuck thread keeps the table of descriptors and the mappings alive, so the kernel would not release
+    them.
+    """
     for fd, target in descriptors.targets().items():
         with contextlib.suppress(OSError):
-            # A lock in the mount stands for another process's, and must last: see fs/flocks.py.
-            if libc.device_of(fd) != will.device:
+            # A lock in the mount mirrors another process's lock, and must be kept: see fs/flocks.py.
+            if libc.device_of(fd) != handover.device:
                 fcntl.flock(fd, fcntl.LOCK_UN)
-        if not _is_handed_on(fd, target, will):
+        if not _is_inherited(fd, target, handover):
             os.close(fd)
 
 
-def start_successor(will: HandoverState) -> NoReturn:
-    """Turns this process into the next daemon. No thread of the last may still be changing anything."""
-    will.restarts, will.serving_since, will.is_planned = will.restarts + 1, 0.0, False
-    will.save()
+def start_successor(handover: HandoverState) -> NoReturn:
+    """Turns this process into the next daemon.
+
+    No thread of the previous one may still be changing anything.
+    """
+    handover.restarts, handover.serving_since, handover.is_planned = handover.restarts + 1, 0.0, False
+    handover.save()
     for fd, target in descriptors.targets().items():
         with contextlib.suppress(OSError):
-            os.set_inheritable(fd, _is_handed_on(fd, target, will))
+            os.set_inheritable(fd, _is_inherited(fd, target, handover))
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    signal.alarm(_STARTING_SECONDS)  # Should it hang before it has a guardian, callers fail and do not wait.
-    os.execv(will.command[0], [*will.command, will.workspace, str(will.fd)])
+    # If the successor hangs before it has a guardian, the alarm kills it, so callers fail rather than hang.
+    signal.alarm(_STARTING_SECONDS)
+    os.execv(handover.command[0], [*handover.command, handover.workspace, str(handover.fd)])
 
 
-def _fail_closed(will: HandoverState, abort: Callable[[str, int], None]) -> None:
-    if will.descriptors:
-        cause = sys.exception() or f"it died {will.strikes} times in a row"
+def _fail_closed(handover: HandoverState, abort: Callable[[str, int], None]) -> None:
+    if handover.descriptors:
+        cause = sys.exception() or f"it died {handover.crashes_in_a_row} times in a row"
         with contextlib.suppress(OSError):
             os.write(2, f"no new daemon was started: {cause}\n".encode())
     for mount in mounts():
-        if mount.device == will.device:
+        if mount.device == handover.device:
             abort(mount.workspace, mount.device)

@@ -21,7 +21,10 @@ def this_installation() -> dict[str, Any]:
 
 
 def command(installation: Mapping[str, Any], covered: Mapping[str, int]) -> list[str]:
-    """`covered` has a descriptor for each directory under our mounts. Empty if Python itself is in one."""
+    """Returns the successor's command line, or [] if the Python interpreter itself lies under a mount.
+
+    `covered` maps each directory that our mounts hide to a descriptor of the real directory.
+    """
 
     def underneath(path: str) -> str:
         top = max((top for top in covered if is_within(path, top)), key=len, default=None)

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from cowfs.capture.recorder import Recorder
 from cowfs.daemon import opening
 from cowfs.daemon.handover import claims
-from cowfs.daemon.handover.state import HandoverState
+from cowfs.daemon.handover.state import CLAIMS_MEMFD, HandoverState
 from cowfs.daemon.reconfigure import settings_of
 from cowfs.linux.memfd import Memfd
 from cowfs.locate import mounts
@@ -19,16 +19,19 @@ from cowfs.upkeep import recovery, repair
 from cowfs.workspace.workspace import Workspace
 
 
-def resume_workspace(will: HandoverState, descriptors: Collection[int]) -> Workspace:
-    """Open turns stay open. The operation that was cut off is settled, and a restore is taken back."""
-    path = next((mount.workspace for mount in mounts() if mount.device == will.device), will.workspace)
-    store = location.open_store(will.store, path, None, False, lambda: None)
+def resume_workspace(handover: HandoverState, descriptors: Collection[int]) -> Workspace:
+    """Recovers the interrupted operation, rolls back an unfinished restore, and keeps turns open."""
+    path = next(
+        (mount.workspace for mount in mounts() if mount.device == handover.device), handover.workspace
+    )
+    store = location.open_store(handover.store, path, None, False, lambda: None)
     store.state.workspace = os.fsencode(path)
-    recorder = Recorder(path, will.descriptors["root"], store, settings_of(will.settings))
+    recorder = Recorder(path, handover.descriptors["root"], store, settings_of(handover.settings))
     workspace = Workspace(recorder)
     recorder.roots.resume(descriptors)
-    if will.strikes > 1:
-        store.drop_damaged_records()  # It reads all of history, so it waits until damage is a likely cause.
+    if handover.crashes_in_a_row > 1:
+        # This reads the whole history, so it is done only when damage is a likely cause of the crashes.
+        store.drop_damaged_records()
     recorder.gate.temporary_chmods.revert_leftovers()
     with workspace.reading() as reader:
         recovery.account_for_lost_writes(store, reader.live, recorder.machine)
@@ -43,7 +46,9 @@ def resume_workspace(will: HandoverState, descriptors: Collection[int]) -> Works
             keep_open=True,
             open_files=descriptors,
         )
-    claims.resume(store, recorder.open_turns, recorder.sessions, Memfd(will.descriptors["standing"]).get())
+    claims.resume(
+        store, recorder.open_turns, recorder.sessions, Memfd(handover.descriptors[CLAIMS_MEMFD]).get()
+    )
     take_back_interrupted(workspace, [])
     opening.note_settings(workspace)
     workspace.flush()

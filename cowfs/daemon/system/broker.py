@@ -1,7 +1,7 @@
 """The root process that the system unit runs. It stays while the workspace is enabled, mounted or not.
 
-It only accepts connections from the workspace's user, and starts `answering` for each, so an upgrade need not
-replace it. Its argument is the workspace's folder. It returns once it has had the workspace mounted.
+It only accepts connections from the workspace's user, and starts handler.py for each, so an upgrade need not
+replace it. Its argument is root's folder for the workspace. The parent exits once the workspace is mounted.
 """
 
 import contextlib
@@ -63,8 +63,8 @@ def main(folder: str) -> None:
     with _listen(system) as listener:
         if os.fork() == 0:
             _serve(system, listener)
-    # As the user, whose settings root does not read. If it fails, as on a home that is still encrypted, the
-    # broker stays, and the user can mount later.
+    # The mount command runs as the user, because root does not read the user's settings. If it fails, as
+    # on a home that is still encrypted, the broker stays, and the user can mount later.
     as_the_user = User.with_uid(system.uid).popen_options(system.users_variables)
     subprocess.run(system.command("cowfs", "mount", system.workspace), check=False, **as_the_user)
 

@@ -1,4 +1,4 @@
-"""The user's side of the broker: what a command would do in its own process, it asks root to do."""
+"""The user's side of the broker: asks root to run the calls that would otherwise run in this process."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ _one_call_at_a_time = threading.Lock()
 
 
 def enabling_command(workspace: str) -> str:
-    """sudo has a PATH of its own, without ~/.local/bin."""
+    """The `sudo cowfs enable` command to suggest. It may need a full path: sudo's PATH lacks ~/.local/bin."""
     launcher = shutil.which("cowfs")
     if launcher and os.path.dirname(launcher) in _ON_SUDOS_PATH:
         launcher = "cowfs"

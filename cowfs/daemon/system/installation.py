@@ -29,7 +29,7 @@ _INSTALL_AGAIN = "install cowfs on the system's Python: `pipx install --force --
 
 def install(target: Path) -> None:
     """Replaces the copy at `target`, unless the new one would depend on anything that is not root's alone."""
-    _require_roots_alone([os.path.realpath(sys.executable), sys.base_prefix, str(target.parent)])
+    _require_only_root_can_write([os.path.realpath(sys.executable), sys.base_prefix, str(target.parent)])
     new, old = target.with_suffix(".new"), target.with_suffix(".old")
     try:
         venv.create(new, clear=True, symlinks=True)
@@ -41,7 +41,7 @@ def install(target: Path) -> None:
         if probe.returncode:
             cause = os.fsdecode(probe.stderr).strip().rpartition("\n")[2]
             raise CowfsError("unavailable", f"root's copy of cowfs does not start: {cause}", _INSTALL_AGAIN)
-        _require_roots_alone(os.fsdecode(probe.stdout).split("\0"))
+        _require_only_root_can_write(os.fsdecode(probe.stdout).split("\0"))
         if target.exists():
             target.rename(old)
         new.rename(target)
@@ -51,7 +51,10 @@ def install(target: Path) -> None:
 
 
 def _files() -> Iterator[tuple[Path, Path]]:
-    """Each with its name in site-packages. A .pth file could lead back to the user's directories."""
+    """Yields each file to copy, with its path in site-packages.
+
+    It omits .pth files, which could lead back to the user's directories.
+    """
     package = Path(cowfs.__file__).parent
     found = [(path, path.relative_to(package.parent)) for path in package.rglob("*")]
     for distribution in _dependencies("cowfs", {}).values():
@@ -63,7 +66,7 @@ def _files() -> Iterator[tuple[Path, Path]]:
 
 
 def _dependencies(name: str, found: dict[str, metadata.Distribution]) -> dict[str, metadata.Distribution]:
-    """Those that are installed: the others are for another platform or Python."""
+    """The installed dependencies of `name`, recursively. Missing ones are for another platform or Python."""
     for requirement in metadata.requires(name) or ():
         needed = re.split(r"[^\w.-]", requirement, maxsplit=1)[0]
         if "extra" not in requirement.partition(";")[2] and needed not in found:
@@ -73,7 +76,7 @@ def _dependencies(name: str, found: dict[str, metadata.Distribution]) -> dict[st
     return found
 
 
-def _require_roots_alone(paths: list[str]) -> None:
+def _require_only_root_can_write(paths: list[str]) -> None:
     for place in sorted({place for path in set(paths) for place in places_on_the_way(path)}):
         try:
             info = os.lstat(place)

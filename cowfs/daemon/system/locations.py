@@ -14,6 +14,8 @@ _ROOTS_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class SystemWorkspace(NamedTuple):
+    """Root's record of a workspace that it serves for the user `uid`."""
+
     workspace: str
     uid: int
     # Where the user's own cowfs keeps its files. They are given only to processes that run as the user.
@@ -64,7 +66,10 @@ def load(folder: str | Path) -> SystemWorkspace:
 
 
 def of_this_user() -> list[SystemWorkspace]:
-    """Root has everybody's. A process that serves one has none, as it is the one to do the work."""
+    """The system workspaces whose brokers this process may call: all of them, for root.
+
+    A process that a broker started gets none, because it must do the work itself.
+    """
     if served_user.user():
         return []
     found = [load(record.parent) for record in HOME.glob("*/record")]
@@ -72,5 +77,5 @@ def of_this_user() -> list[SystemWorkspace]:
 
 
 def holding(directory: str) -> SystemWorkspace | None:
-    """The one at or above a real path."""
+    """The system workspace that contains `directory`, which must be a real path."""
     return next((each for each in of_this_user() if Path(directory).is_relative_to(each.workspace)), None)

@@ -35,7 +35,7 @@ def unit_name(workspace: str) -> str:
 
 
 def quoted(word: str) -> str:
-    """As systemd.syntax(7) has it, with specifiers switched off."""
+    """Quotes a word as systemd.syntax(7) describes, and escapes `%` so that it is not a specifier."""
     text = "".join(chr(byte) if byte in _PLAIN else f"\\x{byte:02x}" for byte in os.fsencode(word))
     return f'"{text.replace("%", "%%")}"'
 

@@ -14,7 +14,7 @@ from msgspec import Meta
 
 from cowfs.errors import CowfsError
 from cowfs.protocol import params
-from cowfs.protocol.archive_results import Exported
+from cowfs.protocol.api import Exported
 from cowfs.store import cancellation
 from cowfs.store.chunks import Unavailable
 from cowfs.store.keys import name_key
@@ -69,7 +69,7 @@ def _write(workspace: Workspace, pipe: int, output_inode: int) -> Exported:
                 spool.write(encoder.encode(frame))
             turns = store.state.turns
         spool.seek(0)
-        with workspace.history_lock.lent_to_restores():
+        with workspace.history_lock.admitting_restores():
             for data in iter(partial(spool.read, 1 << 20), b""):
                 _send(pipe, data)
             damaged = _send_chunks(workspace, encoder, pipe)

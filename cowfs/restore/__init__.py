@@ -1,1 +1,4 @@
-"""Taking changes back: a plan, then its application."""
+"""Undo, redo and restore.
+
+perform.py runs a command: planning/ makes its plan, and applying/ carries it out.
+"""

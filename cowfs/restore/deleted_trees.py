@@ -1,4 +1,8 @@
-"""Sets the deleted trees of a large restore apart, which saves most of the time and memory of planning."""
+"""Finds the deleted directory trees in a large restore, so that they are not planned file by file.
+
+Only the root directory of such a tree gets an action. applying/batches.py restores its contents, which saves
+most of the time and memory that the undo of an `rm -rf` would take.
+"""
 
 from cowfs.history import deleted_trees
 from cowfs.history.chains import NOW
@@ -29,7 +33,7 @@ def scope_with_trees(
 def _with_trees_apart(
     workspace: Workspace, given: params.Restoring, reader: Reader, request: Request
 ) -> Scope | None:
-    """None where the other changes show that a tree lay in a unit, or that its files need fresh mtimes."""
+    """None if the files need actions of their own: a tree lay in a unit, or its files need new mtimes."""
     steps = {step.id for step in request.steps} if request.point is None else None
     start = request.point or min(step.first for step in request.steps if step.first)
     changes, kept, trees = deleted_trees.set_apart(reader, start, steps)
@@ -51,7 +55,7 @@ def _with_trees_apart(
 
 
 def _may_use_batches(peer: Peer, given: params.Restoring, reader: Reader, request: Request) -> bool:
-    """Only where no file needs a look of its own: for a path, a patch or an owner."""
+    """False for a small restore, and wherever each file must be checked for its path, patch or owner."""
     if request.paths or request.deltas or given.patch or peer.is_guest:
         return False
     steps = request.steps

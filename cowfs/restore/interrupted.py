@@ -1,4 +1,4 @@
-"""A restore that was cut short and taken back did nothing. Whoever asked for it must hear so."""
+"""Tells the user of restores that were interrupted and rolled back, and so changed nothing."""
 
 from cowfs.history import refs
 from cowfs.protocol import api
@@ -7,6 +7,7 @@ from cowfs.workspace.workspace import Workspace
 
 
 def untold(workspace: Workspace) -> list[api.Restore]:
+    """The interrupted restores that no reply has mentioned yet."""
     store = workspace.store
     cut_off = [number for number in store.state.open if number < 0] if workspace.is_dead else []
     records = filter(None, map(store.turn, [*store.state.interrupted, *cut_off]))
@@ -14,6 +15,7 @@ def untold(workspace: Workspace) -> list[api.Restore]:
 
 
 def tell_once(workspace: Workspace, result: dict[str, object]) -> None:
+    """Adds them to a reply, and records that they have been mentioned."""
     if found := untold(workspace):
         result["interrupted"] = found
         with workspace.lock:

@@ -1,4 +1,4 @@
-"""The commands that the user wants run after each restore."""
+"""Runs the commands of the `on_restore` setting after each restore, with its report as their input."""
 
 import json
 import os
@@ -11,11 +11,12 @@ from cowfs.linux import served_user
 from cowfs.protocol import api
 
 PATIENCE_SECONDS = 30
-USERS_PATH = "PATH_BEFORE_COWFS"  # The daemon keeps the workspace off its own.
+# The daemon removes the workspace from its own PATH, and saves the original in this variable.
+USERS_PATH = "PATH_BEFORE_COWFS"
 
 
 def run(commands: Sequence[str], workspace: str, report: api.Report) -> list[api.Problem]:
-    """Returns a note for each that failed."""
+    """Runs the commands in order, and returns a note for each one that failed."""
     if not commands:
         return []
     text = json.dumps(report).encode() + b"\n"
@@ -26,7 +27,8 @@ def run(commands: Sequence[str], workspace: str, report: api.Report) -> list[api
 
 
 def _run_one(command: str, workspace: str, report: bytes) -> str:
-    # The shell changes directory, not we: until it execs, a child shares our GIL, and the mount needs that.
+    # The shell changes directory, instead of Popen's `cwd`. Until the child execs, the daemon's GIL stays
+    # held, so the mount could not answer the chdir.
     script = ["/bin/sh", "-c", 'cd "$0" && exec /bin/sh -c "$1"', workspace, command]
     variables = dict(os.environ)
     if USERS_PATH in variables:

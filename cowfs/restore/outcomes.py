@@ -1,4 +1,8 @@
-"""What a restore leaves in the history: marks on the steps that it took back whole, and on no others."""
+"""Decides which steps the history marks as undone after a restore.
+
+A step is marked only if all of it was taken back. For the others an `Attempt` records what is left, so that a
+later undo can try again.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -14,7 +18,9 @@ from cowfs.store.records import Attempt, Step, StepId
 
 
 class Marks(NamedTuple):
-    undone: dict[StepId, bool]  # what each step's flag will be
+    """What a restore writes into the history about the steps that it was asked to take back."""
+
+    undone: dict[StepId, bool]  # the new value of each step's `undone` flag
     attempt: Attempt | None  # for the steps that were taken back in part, or not at all
 
 
@@ -26,7 +32,7 @@ def marks(
     failures: Sequence[Problem] = (),
     failed_objects: Collection[int] = (),
 ) -> Marks:
-    """The last three are what went wrong as the plan was applied."""
+    """`failed`, `failures` and `failed_objects` come from the applier, and are empty before it has run."""
     problems = [*plan.conflicts, *plan.failures, *plan.left, *failures]
     troubled = {each.path for each in problems}
     succeeded = [action for action in plan.actions if action not in failed and action.path not in troubled]
@@ -52,7 +58,7 @@ def marks(
         for step in request.steps
         if request.point is None or (step.first or step.point) >= request.point
     }
-    # The steps of a turn are netted together, so none is marked unless all are.
+    # The changes of a turn are taken back as one net change, so either all its steps are marked or none is.
     short = {step.id[0] for step in request.steps if step.id in unfinished or step.gaps.keys() - UNCERTAIN}
     for work in request.works:
         steps = [step.id for step in work.steps if step.id in whole and _did_something(work, step)]
@@ -60,7 +66,8 @@ def marks(
             tried += steps
         else:
             undone.update(dict.fromkeys(steps, True))
-    # Taking back a restore also takes back the marks that it made, even if only some of its files return.
+    # Taking back a restore also reverses the `undone` flags that it set, even if only some of its files
+    # return.
     for work in request.works:
         if succeeded or work.turn.id not in short:
             undone.update((step, was) for step, was in work.turn.flipped if step not in whole)
@@ -74,7 +81,7 @@ def _did_something(work: Work, step: Step) -> bool:
 
 
 def _untouched(deltas: Sequence[Delta], succeeded: Sequence[Action], troubled: set[bytes]) -> list[Delta]:
-    """It errs towards more, which only means that the next attempt looks at a file again."""
+    """The deltas that were not taken back. One too many is harmless: the next attempt looks at it again."""
     restored = {id(action.target) for action in succeeded if action.target}
     moved = {action.goal for action in succeeded if action.moves}
     removed = {action.from_path for action in succeeded if action.removes}

@@ -1,4 +1,4 @@
-"""Undo, restore and redo: choose what to take back, plan it, apply it, and tell everyone."""
+"""The undo, redo and restore commands: each chooses what to take back, plans it, applies it and reports."""
 
 import contextlib
 import os
@@ -37,12 +37,13 @@ _REFS_NAMED = 20
 _PATHS_NAMED = 3
 _UNMARKED_NAMED = 5
 _EMPTY_LOOKED_AT = 20
+_NOT_AN_AGENTS = "it is an edit made outside any agent's turn"
 _REST_STAYS = "only its changes outside this worktree, which stay"
 _OTHER_CHECKOUT = "it changed nothing in this worktree"
 
 
 def naming(paths: Sequence[bytes]) -> str:
-    """For a label, which must be UTF-8."""
+    """Names the first few paths for a restore's label. Labels are UTF-8, so other bytes are escaped."""
     names = ", ".join(path[-200:].decode(errors="backslashreplace") or "." for path in paths[:_PATHS_NAMED])
     return f"{names} and {len(paths) - _PATHS_NAMED} more" if len(paths) > _PATHS_NAMED else names
 
@@ -106,7 +107,7 @@ def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
         if is_bare and session is None:
             unmarked = islice(selection.unmarked_since(reader, peer, works, paths), _UNMARKED_NAMED)
             request.passed_over = [
-                (work, f"it is unmarked, {writers.phrase(describe.turn(work.turn))}") for work in unmarked
+                (work, f"{_NOT_AN_AGENTS} ({writers.phrase(describe.turn(work.turn))})") for work in unmarked
             ]
         request.passed_over += retries.passed_over
         if worktree:
@@ -170,6 +171,7 @@ def restore(workspace: Workspace, peer: Peer, given: params.Restore) -> api.Repo
 def perform(
     workspace: Workspace, peer: Peer, given: params.Restoring, choose: Callable[[Planner], Request]
 ) -> api.Report:
+    """Runs one restore. `choose` says what to take back, and is called while changes are paused."""
     if given.force and (given.agent or peer.is_guest):
         raise forbidden("an agent may not force a restore over others' changes")
     if given.even_if_busy and (given.agent or peer.is_guest):
@@ -193,7 +195,8 @@ def perform(
                         transaction.take_back_interrupted(workspace, touched)
                     raise
         finally:
-            # Only now: a change that the pause held back may hold a kernel lock that this needs.
+            # This must wait until the pause has ended: a paused change may hold a kernel lock that refreshing
+            # the caches needs.
             workspace.kernel.refresh(touched)
     if result["outcome"] != "conflict":
         running_processes.add_to_report(workspace, peer, request.works, result)
@@ -254,7 +257,10 @@ def _perform(
 
 
 def _require_whole_units(plan: Plan, applier: Applier) -> None:
-    """Raising has the whole restore taken back, which is the only way to mend a unit that is half written."""
+    """Raises if a repository or database was only partly written.
+
+    Raising makes `perform` roll the whole restore back, which is the only way to leave that unit consistent.
+    """
     for path, actions in plan.bundles if applier.failed else ():
         if failed := {action.path for action in actions if action in applier.failed}:
             file, _, reason = next(problem for problem in applier.failures if problem.path in failed)
@@ -262,18 +268,19 @@ def _require_whole_units(plan: Plan, applier: Applier) -> None:
                 "unavailable",
                 f"cannot restore {os.fsdecode(file)}: {reason}; as {os.fsdecode(path) or '.'} goes back "
                 "only whole, the restore was taken back",
-                "mend that and run it again, or name the other paths to restore",
+                "fix that and run it again, or name the other paths to restore",
             )
 
 
 def _idle_open_turns(
     workspace: Workspace, peer: Peer, given: params.Restoring, request: Request
 ) -> list[OpenTurn]:
-    """The open turns that must be closed first. Raises if one is still at work."""
+    """Returns the open turns that must be ended before they are undone. Raises if one is still writing."""
     idle = []
     with workspace.lock:
         own = given.agent or workspace.sessions.session_of(peer.pid)
-        # A harness itself also speaks for the person, for whom a whole turn may well be busy.
+        # A request from the harness's own process may come from its user, who must not undo a turn that the
+        # agent is still working in. A process inside the turn may.
         is_inside = bool(given.agent) or peer.pid not in workspace.sessions.claims
         running = {began.turn for began in workspace.sessions.runs.values()}
         for work in request.works:
@@ -283,7 +290,7 @@ def _idle_open_turns(
             if turn.record.session == own and (is_inside or not work.is_whole):
                 continue
             if turn.is_plain and own is None and not work.is_whole and turn not in running:
-                continue  # The caller's writes are this turn's, so it is taking back a step of its own.
+                continue  # The caller's own writes go to this turn, so it is undoing one of its own steps.
             wrote = time.monotonic() - turn.last_write() < _BUSY_SECONDS
             if (wrote or turn in running) and not (given.even_if_busy or given.force or given.dry_run):
                 why = "its command is still running" if turn in running else "it wrote within the last second"
@@ -298,6 +305,7 @@ def _idle_open_turns(
 
 
 def _begin(workspace: Workspace, peer: Peer, request: Request, agent: str, idle: list[OpenTurn]) -> OpenTurn:
+    """Opens the turn that records the restore's own changes."""
     open_turns = workspace.open_turns
     with workspace.lock:
         for turn in idle:
@@ -311,7 +319,8 @@ def _begin(workspace: Workspace, peer: Peer, request: Request, agent: str, idle:
         within = request.works[-1].turn.within if request.works else ""
         turn = open_turns.begin(request.action, request.label, request.session, peer.uid, within=within)
         turn.record.agent = agent
-        # A harness itself speaks for the person. What it starts within a turn is the agent's.
+        # A restore counts as the agent's if a process inside its turn asked for it. One that the harness's
+        # own process asked for counts as the user's.
         sessions = workspace.sessions
         is_inside = peer.pid not in sessions.claims and sessions.session_of(peer.pid) in open_turns.marked
         turn.is_agents = bool(agent) or is_inside

@@ -1,4 +1,4 @@
-"""What a restore will do. Making a plan changes nothing."""
+"""The plan of a restore: one action for each file, and the problems that the report will name."""
 
 import hashlib
 import os
@@ -22,15 +22,17 @@ from cowfs.tree.nodes import Node
 
 @dataclass(frozen=True)
 class RestoreOptions:
+    """The command's options that bear on its plan."""
+
     merge: bool = False
     skip_conflicts: bool = False
     force: bool = False
     keep_times: bool = False
-    guest: int | None = None  # may touch only this user's files
+    guest: int | None = None  # the uid of a guest, who may change only that user's files
 
 
 class Folder:
-    """A directory that exists, or that the plan will make."""
+    """The directory that a file goes into. Either it exists (`node`), or an action creates it (`maker`)."""
 
     __slots__ = ("maker", "node")
 
@@ -40,7 +42,11 @@ class Folder:
 
 
 class Action:
-    """`current` goes, or moves to the destination, or stays; `target` is what must be there in the end."""
+    """What a restore does to one file, directory or link.
+
+    `current` is the file as it is now, and `target` is the version that must be there afterwards. With no
+    `current` the file is created. With a `goal` it is moved. With neither `target` nor `goal` it is removed.
+    """
 
     __slots__ = (
         "blocks",
@@ -66,19 +72,19 @@ class Action:
     ) -> None:
         self.path = self.from_path = path
         self.current = current
-        self.present: Version | None = None  # what `current` is, where it has been looked at
+        self.present: Version | None = None  # the version of `current`, if planning has read it
         self.target = target
-        self.goal = goal  # the place that history names, where it is not `current`'s
-        self.destination: tuple[Folder, bytes] | None = None
-        self.recreates = current is None  # `target` is made anew, in place of any `current`
+        self.goal = goal  # the directory id and name to move to, or to create the file at
+        self.destination: tuple[Folder, bytes] | None = None  # its final directory and name
+        self.recreates = current is None  # `target` is created as a new file, replacing any `current`
         self.content: Content | None = None  # None leaves the contents as they are
-        self.blocks: list[int] = []  # to write, where `current` is rewritten in place
+        self.blocks: list[int] = []  # the blocks to write when `current` is rewritten in place
         self.displaced: list[LiveEntry] = []  # others' files in the way, children first
         self.empties = False  # `current` is a directory that goes with whatever is in it
-        self.is_successor = False  # `current` is not the file that the change left, but has taken its name
+        self.is_successor = False  # `current` is a later file that took the name of the changed one
         self.link_to: Node | None = None  # another name of the file that is to come back
         self.folder: Folder | None = None  # the directory that this action makes
-        self.fresh_time = False
+        self.fresh_time = False  # the file gets a new mtime, so that build tools notice the change
 
     @property
     def removes(self) -> bool:
@@ -86,6 +92,7 @@ class Action:
 
     @property
     def going(self) -> LiveEntry | None:
+        """The present file, if this action removes it or replaces it with a new one."""
         return self.current if self.removes or self.recreates else None
 
     @property
@@ -110,13 +117,14 @@ class Action:
         return "modified" if self.recreates or self.content else "metadata"
 
     def quarantined(self) -> list[LiveEntry]:
+        """The files whose present contents this action overwrites or removes."""
         overwrites = self.removes or self.recreates or self.content
         entries = [*self.displaced, *([self.current] if self.current and overwrites else [])]
         return [entry for entry in entries if entry.node.kind != S_IFDIR]
 
 
-class Returning(NamedTuple):
-    """A file of a deleted tree, where a plan lists it among its actions."""
+class TreeFile(NamedTuple):
+    """A file of a deleted tree, as a plan lists it. Such files have no `Action`, which saves memory."""
 
     path: bytes
     gone: DeletedFile
@@ -205,10 +213,10 @@ class Plan:
     bundles: Sequence[tuple[bytes, Sequence[Action]]]  # each unit's path, and actions that must all succeed
     ways_out: Sequence[str]  # the options that would get past `conflicts`
 
-    def listing(self) -> Sequence[Action | Returning]:
+    def listing(self) -> Sequence[Action | TreeFile]:
         """The actions and the files of the deleted trees, sorted by path."""
         returning = [
-            Returning(*each)
+            TreeFile(*each)
             for oid, top in self.tree_roots.items()
             for each in self.trees.beneath(oid, top.path)
         ]
@@ -218,7 +226,7 @@ class Plan:
         """A hash that differs if anything that the plan would touch has changed. `--expect` compares it."""
         digest = hashlib.sha256(repr((refs, self.conflicts, self.failures, self.git)).encode())
         for action in self.listing():
-            if isinstance(action, Returning):
+            if isinstance(action, TreeFile):
                 digest.update(repr((action.path, action.path, [], action.gone.seq)).encode())
                 continue
             entries = [*action.displaced, *([action.current] if action.current else [])]

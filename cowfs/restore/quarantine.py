@@ -1,4 +1,9 @@
-"""What restores overwrote or removed. An entry is simply a pre-image that a restore saved."""
+"""The `quarantine` commands, which list, read, restore and purge the files that restores overwrote or
+removed.
+
+The quarantine has no storage of its own. An entry is a pre-image that was saved when a restore changed a
+file.
+"""
 
 import os
 from collections import Counter
@@ -26,7 +31,9 @@ _HOLDERS_NAMED = 1000
 _NO_LONGER_KEPT = (Reason.PURGED, Reason.ERASED, Reason.EXPIRED, Reason.REBUILDABLE_EXPIRED)
 
 
-class Entry(NamedTuple):
+class QuarantineEntry(NamedTuple):
+    """One file as it was just before `restore` overwrote or removed it."""
+
     restore: Turn
     delta: Delta
     side: Side
@@ -37,7 +44,7 @@ class Entry(NamedTuple):
         return f"q{self.change.seq}"
 
 
-def _entries_of(reader: Reader, restore: Turn) -> Iterator[Entry]:
+def _entries_of(reader: Reader, restore: Turn) -> Iterator[QuarantineEntry]:
     seen = set()
     for delta in reader.deltas(reader.store.steps(restore.id)):
         old = delta.old
@@ -45,7 +52,7 @@ def _entries_of(reader: Reader, restore: Turn) -> Iterator[Entry]:
             change = old.version.change
             if change and change.seq not in seen and not _is_gone(reader, change, old):
                 seen.add(change.seq)
-                yield Entry(restore, delta, old, change)
+                yield QuarantineEntry(restore, delta, old, change)
 
 
 def _is_gone(reader: Reader, change: Change, side: Side) -> bool:
@@ -59,7 +66,7 @@ def _is_gone(reader: Reader, change: Change, side: Side) -> bool:
     return False
 
 
-def _entries(reader: Reader, peer: Peer) -> Iterator[Entry]:
+def _entries(reader: Reader, peer: Peer) -> Iterator[QuarantineEntry]:
     for restore in selection.visible_restores(reader, peer):
         yield from _entries_of(reader, restore)
 
@@ -70,7 +77,7 @@ def _unknown(entry: str) -> CowfsError:
     )
 
 
-def _find(reader: Reader, peer: Peer, entry: str) -> Entry:
+def _find(reader: Reader, peer: Peer, entry: str) -> QuarantineEntry:
     number = entry.strip().lower().removeprefix("q")
     change = reader.store.change(int(number)) if number.isdecimal() and len(number) < 19 else None
     restore = reader.store.turn(change.step[0]) if change and change.step[0] < 0 else None
@@ -178,7 +185,9 @@ def purge(workspace: Workspace, peer: Peer, given: params.Purge) -> api.Purged:
     }
 
 
-def _asked_for(reader: Reader, peer: Peer, everything: list[Entry], given: params.Purge) -> list[Entry]:
+def _asked_for(
+    reader: Reader, peer: Peer, everything: list[QuarantineEntry], given: params.Purge
+) -> list[QuarantineEntry]:
     chosen = everything
     if given.ids is not None:
         by_id = {entry.id: entry for entry in everything}
@@ -189,9 +198,15 @@ def _asked_for(reader: Reader, peer: Peer, everything: list[Entry], given: param
 
 
 def _holders(
-    reader: Reader, paths: dict[bytes, bytes], staying: Sequence[Entry], pinned: Sequence[Checkpoint]
+    reader: Reader,
+    paths: dict[bytes, bytes],
+    staying: Sequence[QuarantineEntry],
+    pinned: Sequence[Checkpoint],
 ) -> list[api.BytesHolder]:
-    """Whatever still has a chunk of an erased entry. `paths` gives each chunk's entry."""
+    """Finds what else in the store still has a chunk of an erased entry.
+
+    `paths` maps each chunk to that entry.
+    """
     entries = {(entry.change.oid, entry.change.step): entry for entry in staying}
     found: dict[tuple[bytes, str], str] = {}
     for change in reader.store.readable_changes(0, reader.horizon):

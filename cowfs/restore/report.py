@@ -1,4 +1,4 @@
-"""The report of a restore."""
+"""Builds the report of a restore from its plan, and corrects it once the plan has been applied."""
 
 import os
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from cowfs.history.reader import Reader, add_gap, is_under, unrecorded
 from cowfs.history.refs import Work
 from cowfs.protocol import api, params
 from cowfs.restore.applying.applier import Applier
-from cowfs.restore.plan import Action, Plan, Returning
+from cowfs.restore.plan import Action, Plan, TreeFile
 from cowfs.restore.preview import pairs_of_plan
 from cowfs.restore.problems import Problem
 from cowfs.restore.scopes import Request, Scope
@@ -22,8 +22,8 @@ _UNMARKED_LISTED = 20
 _PATHS_LISTED = 5
 
 
-def _change(action: Action | Returning) -> api.Change:
-    if isinstance(action, Returning):
+def _change(action: Action | TreeFile) -> api.Change:
+    if isinstance(action, TreeFile):
         gone = action.gone
         added: api.Change = {
             "path": os.fsdecode(action.path),
@@ -50,7 +50,7 @@ def _problems(found: Sequence[Problem]) -> list[api.Problem]:
     return describe.problems((each.path, each.message) for each in found)
 
 
-def _list_actions(result: api.Report, given: params.Restoring, actions: Sequence[Action | Returning]) -> None:
+def _list_actions(result: api.Report, given: params.Restoring, actions: Sequence[Action | TreeFile]) -> None:
     result["counts"] = describe.counts(action.kind for action in actions)
     shown = actions
     if given.fold:
@@ -91,7 +91,7 @@ def _targets(reader: Reader, given: params.Restoring, works: Sequence[Work]) -> 
 
 
 def _gaps(reader: Reader, request: Request, scope: Scope, plan: Plan) -> Gaps:
-    """Of the recording: what was never saved, or is saved no longer."""
+    """The changes in the request whose earlier contents were never saved, or are saved no longer."""
     gaps, paths = unrecorded(request.steps), request.paths
     if paths:
         gaps = {
@@ -115,6 +115,7 @@ def of_plan(
     scope: Scope,
     plan: Plan,
 ) -> api.Report:
+    """The report as it is before anything is applied, which is all that a dry run returns."""
     works = request.works
     quarantined = [
         entry for each in plan.actions if each.current or each.displaced for entry in each.quarantined()
@@ -160,13 +161,13 @@ def of_plan(
 
 
 def amend(result: api.Report, given: params.Restoring, plan: Plan, applier: Applier, ref: str) -> None:
-    """Leaves in the report only what was really done."""
+    """Updates the report after the plan was applied, so that it lists only the actions that succeeded."""
     if applier.failed or applier.failed_objects:
 
-        def has_failed(each: Action | Returning) -> bool:
+        def has_failed(each: Action | TreeFile) -> bool:
             return (
                 each.gone.oid in applier.failed_objects
-                if isinstance(each, Returning)
+                if isinstance(each, TreeFile)
                 else each in applier.failed
             )
 
@@ -181,5 +182,6 @@ def amend(result: api.Report, given: params.Restoring, plan: Plan, applier: Appl
 
 
 def leaves_some(result: api.Report) -> bool:
+    """Whether some change was not taken back, which makes the outcome `partial`."""
     problems = result["conflicts"] or result["failures"] or result["left"]
     return bool(problems) or any(gap["reason"] not in map(str, UNCERTAIN) for gap in result["gaps"])

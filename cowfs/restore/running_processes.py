@@ -54,7 +54,7 @@ def _left_running(workspace: Workspace, peer: Peer, works: Sequence[Work]) -> li
     running: list[api.Running] = []
     for pid, turn in sorted(found.items()):
         lineage = ancestors(pid, roots)
-        # Its children are covered by naming it. A process that has exited has no start time.
+        # Only the topmost process is named, not its children. One that has exited has no start time.
         if lineage and lineage[-1].started and not any(each.pid in found for each in lineage[:-1]):
             command = masked_at_once(workspace, lineage[-1].command)
             running.append({"pid": pid, "command": command, "turn": turn.id})
@@ -62,7 +62,7 @@ def _left_running(workspace: Workspace, peer: Peer, works: Sequence[Work]) -> li
 
 
 def _spans(workspace: Workspace, work: Work) -> list[tuple[Turn, Turn | Step]]:
-    """When its commands ran. One that has not ended is at work, and has left nothing behind yet."""
+    """The turn or steps during which the work's commands ran. Those that have not ended are left out."""
     turn = workspace.store.turn(work.turn.started_by or work.turn.id)
     if turn is None or not refs.is_marked(turn):
         return []

@@ -18,15 +18,15 @@ from cowfs.store.records import Change, Step
 
 @dataclass
 class Request:
-    """What to take back."""
+    """What a command asks to take back. A `Work` is a turn or restore, or some of its steps."""
 
     action: api.Action
     label: str
     works: list[Work]  # newest first
     paths: Sequence[bytes] = ()
-    point: int | None = None  # for `restore`: everything from here on
-    deltas: list[Delta] | None = None  # for the quarantine: these, in place of any work
-    origin: Sequence[Step] = ()  # the restore that those are from
+    point: int | None = None  # for `restore`: take back every change from this sequence number on
+    deltas: list[Delta] | None = None  # for a quarantine entry: the deltas to take back, instead of `works`
+    origin: Sequence[Step] = ()  # the steps of the restore that made `deltas`
     session: str = ""
     when: float = 0  # the time of `point`
     passed_over: list[tuple[Work, str]] = field(default_factory=list)  # newer work that stays, and why
@@ -43,12 +43,15 @@ class Request:
 
 
 class Scope(NamedTuple):
+    """The recorded changes that a request covers. A `Delta` is their net effect on one file."""
+
     changes: list[Change]
     everything: Sequence[Delta]  # their net effect
     remaining: Sequence[Delta]  # without what earlier attempts took back
     deltas: Sequence[Delta]  # what to take back now
-    trees: DeletedTrees | None = None  # deletions that are left out of all those, to come back in batches
-    kept: list[Change] | None = None  # other steps' changes since, where they have been read already
+    # Deleted trees, which are in none of the above and are restored in batches.
+    trees: DeletedTrees | None = None
+    kept: list[Change] | None = None  # later changes by other steps, if they have been read already
 
 
 def scope_of(reader: Reader, request: Request) -> Scope:
@@ -70,6 +73,7 @@ def scope_of(reader: Reader, request: Request) -> Scope:
 
 
 def _require_paths(reader: Reader, request: Request) -> None:
+    """Raises if the user named a path that the chosen turns did not change."""
     works = [
         *request.works,
         *(refs.whole(reader.store, work.turn) for work in request.works if work.is_whole),

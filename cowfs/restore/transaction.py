@@ -1,4 +1,7 @@
-"""Applies a plan as a restore of its own in the history, and takes back one that was cut short."""
+"""Applies a plan all or nothing: a restore that a crash or an error interrupts is rolled back.
+
+A restore is recorded as a turn with a negative id. If that turn is still open, the restore did not finish.
+"""
 
 import os
 import time
@@ -29,7 +32,10 @@ def apply(
     progress: Callable[[int, int], None],
     touched: list[Touched],
 ) -> Applier:
-    """Directories get back the mtimes that `changes` found. If this raises, `turn` stays listed as open."""
+    """Applies the plan, and syncs what it wrote. If this raises, `turn` stays open and must be rolled back.
+
+    Directories get back the mtimes that they had before `changes`.
+    """
     mtimes: dict[int, int] = {}
     for change in reversed(changes):
         if change.directory_mtimes:
@@ -53,9 +59,9 @@ def apply(
 
 
 def finish(workspace: Workspace, turn: OpenTurn, flips: Iterable[tuple[StepId, bool]] = ()) -> None:
-    """Sets each step's `undone` and ends the restore, in one commit.
+    """Sets the `undone` flag of each step in `flips` and ends the restore, in one commit.
 
-    It is synced, since a restore that is still open on the disk is taken back after a power cut.
+    The commit is synced, because a restore that is still open on the disk is rolled back after a power cut.
     """
     with workspace.lock:
         for step_id, undone in flips:
@@ -70,6 +76,7 @@ def finish(workspace: Workspace, turn: OpenTurn, flips: Iterable[tuple[StepId, b
 
 
 def take_back_interrupted(workspace: Workspace, touched: list[Touched]) -> None:
+    """Rolls back every restore that is still open, and notes it so that the user is told."""
     store = workspace.store
     turns = [turn for number in store.state.open if number < 0 and (turn := store.turn(number))]
     if not turns:

@@ -1,4 +1,7 @@
-"""Keeps a bare undo or redo to the linked worktree that it is run in, if that is inside the workspace."""
+"""Limits an undo or redo with no argument to the linked git worktree that it is run in.
+
+Several agents may each work in a worktree inside one workspace, and must not undo each other's turns.
+"""
 
 import os
 from collections.abc import Sequence
@@ -14,6 +17,8 @@ _LONGEST_LINK = 4096
 
 
 class Worktree:
+    """A linked worktree inside the workspace. `passed_over` collects the work that was done elsewhere."""
+
     def __init__(self, reader: Reader, path: bytes, git_directory: bytes) -> None:
         self._reader = reader
         self.path = path
@@ -25,7 +30,10 @@ class Worktree:
         return [side.path for delta in deltas if delta.kind for side in (delta.old, delta.new) if side]
 
     def admits(self, work: Work) -> bool:
-        """Work that changed nothing is admitted: there is no telling where it was done."""
+        """Whether `work` changed this worktree.
+
+        Work that changed nothing counts, as it may have run anywhere.
+        """
         changed = self._changed(work)
         if not changed or any(is_under(path, [self.path, self._git_directory]) for path in changed):
             return True
@@ -33,7 +41,7 @@ class Worktree:
         return False
 
     def limits(self, works: Sequence[Work]) -> list[bytes]:
-        """The paths to take back of `works`, or none if they changed no other checkout."""
+        """The paths to limit the undo of `works` to. Empty if they changed no other checkout."""
         changed = [path for work in works for path in self._changed(work)]
         repository = os.path.dirname(os.path.dirname(self._git_directory))
         if all(is_under(path, [self.path, repository]) for path in changed):
@@ -75,6 +83,6 @@ def _read(reader: Reader, path: bytes) -> bytes:
 
 
 def _resolve(workspace: Workspace, directory: bytes, link: bytes) -> bytes:
-    """From the workspace's top. A link may be absolute, or relative to the directory of its file."""
+    """The path of `link` from the workspace's root. The link is absolute, or relative to `directory`."""
     top = os.fsencode(workspace.path)
     return os.path.relpath(os.path.join(top, directory, link), top)

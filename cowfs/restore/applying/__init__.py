@@ -1,1 +1,1 @@
-"""Carries out a plan, through the same editor and gate as any other change."""
+"""Carries out a plan. Its writes are recorded like any others, so a restore can itself be taken back."""

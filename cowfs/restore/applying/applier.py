@@ -1,9 +1,10 @@
-"""Carries out a plan, through the same editor and gate as any other change."""
+"""Carries out the actions of a plan. Every write goes through the editor, so its pre-image is saved."""
 
 import contextlib
 import errno
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from stat import S_IFDIR, S_IFLNK, S_IFREG, S_IMODE
 from typing import Literal
 
@@ -12,6 +13,7 @@ import msgspec
 from cowfs.capture import privileges
 from cowfs.capture.deferred import run_with_lock
 from cowfs.capture.editor import OMIT, Time
+from cowfs.capture.file_writer import fill_new_file, write_at
 from cowfs.capture.intents import Failure
 from cowfs.capture.kernel import Touched
 from cowfs.capture.recorder import Recorder
@@ -21,7 +23,7 @@ from cowfs.history.live import LiveEntry
 from cowfs.history.reader import Reader, add_gap
 from cowfs.history.versions import Content, Version
 from cowfs.linux import libc
-from cowfs.restore.applying.batches import Refill
+from cowfs.restore.applying.batches import TreeRestorer
 from cowfs.restore.applying.open_files import pin_open_files
 from cowfs.restore.plan import Action, Folder, Plan
 from cowfs.restore.planning.mtimes import fresh_times
@@ -30,12 +32,12 @@ from cowfs.store.chunks import Unavailable
 from cowfs.store.records import BLOCK, SPARE_PREFIX, Gaps, Meta, meta_of
 from cowfs.tree.nodes import Node, stamp_of
 
-_PAGE = 4096
 _SECOND = 10**9
-_ZEROS = bytes(BLOCK)
 
 
 class Applier:
+    """Applies one plan. An action that fails is noted in `failed` and `failures`, and the others go on."""
+
     def __init__(
         self,
         reader: Reader,
@@ -53,21 +55,29 @@ class Applier:
         self._step = step
         self._keep_times = keep_times
         self._times: dict[Action, int] = {}
+        # The files that are yet to be moved or removed, by their present directory and name.
         self._leaving: dict[tuple[Node, bytes], LiveEntry] = {}
-        self._parked: dict[LiveEntry, bytes] = {}  # the temporary name of each file that was moved aside
+        self._temporary_names: dict[
+            LiveEntry, bytes
+        ] = {}  # the temporary name of each file that was moved aside
         self._new_directories: dict[Folder, Node] = {}
-        self._made: dict[int, Node] = {}
+        self._made: dict[int, Node] = {}  # the created files by object id, for their other hard links
         self._rewritten: set[Node] = set()
         self.failed: set[Action] = set()
-        self.failed_objects: set[int] = set()  # of the plan's trees
+        self.failed_objects: set[int] = set()  # the files of deleted trees that could not be restored
         self.failures: list[Problem] = []
-        self.gaps: Gaps = {}  # the failures that lie in the recording
+        self.gaps: Gaps = {}  # the failures that are due to contents missing from the store
         self.tree_roots: set[Node] = set()  # the directories that were filled in batches
         self._touched = touched
 
     def apply(
         self, plan: Plan, directory_mtimes: dict[int, int], progress: Callable[[int, int], None]
     ) -> None:
+        """Removes files, creates and moves files, removes directories, and then sets directories' attributes.
+
+        That order frees names and disk space first, and keeps a read-only directory writable until it is
+        full.
+        """
         actions = plan.actions
         pin_open_files(self._recorder)
         self._times = {} if self._keep_times else fresh_times(self._reader.versions, plan)
@@ -78,7 +88,7 @@ class Applier:
                     entry is not action.current or action.removes or action.goal or action.recreates
                 ):
                     self._leaving[entry.parent, entry.name] = entry
-        # Names are freed last where they can be: a file that goes may be the only way to reach its hard link.
+        # A file that another action links to is removed last, as it may be the only name left of that inode.
         links = {action.link_to for action in actions}
         early = [
             a
@@ -101,9 +111,9 @@ class Applier:
                 self._attempt(lambda _: self._remove(entry), action)  # noqa: B023
             if action.removes and entry is action.current:
                 advance(1)
-        self._unpark()
+        self._restore_names()
         for oid, top in plan.tree_roots.items():
-            self._refill(plan, oid, top, advance)
+            self._restore_tree(plan, oid, top, advance)
         for action in reversed(actions):
             if action.target and action.target.kind == S_IFDIR and action not in self.failed:
                 self._attempt(lambda action: self._finish_directory(action, directory_mtimes), action)
@@ -127,15 +137,17 @@ class Applier:
             add_gap(self.gaps, error.reason if isinstance(error, Unavailable) else str(error), 1, [path])
         self.failures.append(Problem.from_error(path, error))
 
-    def _refill(self, plan: Plan, oid: int, top: Action, advance: Callable[[int], None]) -> None:
+    def _restore_tree(self, plan: Plan, oid: int, top: Action, advance: Callable[[int], None]) -> None:
+        """Restores the contents of a deleted tree into its root directory, which `top` has just created."""
         node, trees = top.folder and self._node_of(top.folder), plan.trees
         try:
             if not node or not top.target:
                 raise OSError(errno.ENOENT, "its directory could not be made")
             self.tree_roots.add(node)
-            # Its own attributes come first, or it would hand down an ACL that it has only just inherited.
+            # The directory's attributes are set first. Otherwise its files would inherit a default ACL that
+            # it has itself only just inherited from its parent.
             self._set_attributes(node, top.target.meta, top.target.meta.mtime)
-            failures = Refill(self._recorder, self._live, self._step, trees, self._touched).fill(
+            failures = TreeRestorer(self._recorder, self._live, self._step, trees, self._touched).fill(
                 oid, node, advance
             )
         except OSError as error:
@@ -148,6 +160,7 @@ class Applier:
     def _note(
         self, directory: Node, name: bytes, event: Literal["created", "deleted", "modified"], node: Node
     ) -> None:
+        """Notes a changed name, so that the kernel's caches are refreshed after the restore."""
         self._touched.append(Touched(directory, name, event, node))
 
     # Names
@@ -157,10 +170,10 @@ class Applier:
         return folder.node or self._new_directories.get(folder)
 
     def _name_now(self, entry: LiveEntry) -> bytes:
-        return self._parked.get(entry, entry.name)
+        return self._temporary_names.get(entry, entry.name)
 
     def _verify(self, entry: LiveEntry) -> None:
-        """Call with the lock held. An edit underneath since the plan was made is not ours to overwrite."""
+        """Raises if the file was changed underneath the mount after planning. Call it with the lock held."""
         node, info = self._tree.lookup(entry.parent, self._name_now(entry))
         was = entry.info
         if node is not entry.node or (
@@ -180,14 +193,15 @@ class Applier:
             self._note(entry.parent, entry.name, "deleted", entry.node)
 
         run_with_lock(self._lock, remove)
-        self._parked.pop(entry, None)
+        self._temporary_names.pop(entry, None)
         del self._leaving[entry.parent, name]
 
     def _clear(self, action: Action) -> None:
-        for entry in self._doomed(action):
+        for entry in self._to_remove(action):
             self._remove(entry)
 
-    def _doomed(self, action: Action) -> list[LiveEntry]:
+    def _to_remove(self, action: Action) -> list[LiveEntry]:
+        """The files that the action must remove and that are still there."""
         entries = (*action.displaced, action.going)
         return [
             each
@@ -196,8 +210,8 @@ class Applier:
         ]
 
     def _still_to_remove(self, actions: Sequence[Action]) -> list[tuple[Action, LiveEntry]]:
-        """Children first, by where they are now: one action may empty a directory that another removes."""
-        owners = {entry: action for action in actions for entry in self._doomed(action)}
+        """Children come first, by present path: an action may empty a directory that another removes."""
+        owners = {entry: action for action in actions for entry in self._to_remove(action)}
         entries = sorted(
             owners, key=lambda each: self._live.path(each.parent, self._name_now(each)), reverse=True
         )
@@ -223,23 +237,23 @@ class Applier:
 
         run_with_lock(self._lock, rename)
         self._leaving.pop((entry.parent, old_name), None)
-        self._parked.pop(entry, None)
+        self._temporary_names.pop(entry, None)
         if over:
             del self._leaving[parent, name]
 
-    def _spare_name(self) -> bytes:
+    def _temporary_name(self) -> bytes:
         return SPARE_PREFIX + os.urandom(8).hex().encode()
 
-    def _park(self, entry: LiveEntry) -> None:
-        """Moves something that is due to go out of the way of what needs its name first."""
-        spare = self._spare_name()
+    def _move_aside(self, entry: LiveEntry) -> None:
+        """Gives a temporary name to a file that will move or go later, because another needs its name now."""
+        spare = self._temporary_name()
         self._rename(entry, entry.parent, spare)
-        self._parked[entry] = spare
+        self._temporary_names[entry] = spare
         self._leaving[entry.parent, spare] = entry
 
-    def _unpark(self) -> None:
+    def _restore_names(self) -> None:
         """Gives its name back to each file that was moved aside, and then could not be moved or removed."""
-        for entry, spare in list(self._parked.items()):
+        for entry, spare in list(self._temporary_names.items()):
             name = entry.name
             try:
                 self._rename(entry, entry.parent, name)
@@ -256,6 +270,7 @@ class Applier:
             self._note(entry.parent, name, "created", entry.node)
 
     def _place(self, action: Action) -> None:
+        """Gives the action's file its name, contents and attributes, by rewriting, moving or creating it."""
         entry, target = action.current, action.target
         if entry and not action.recreates and not action.goal:
             if target and target.kind != S_IFDIR:
@@ -266,9 +281,9 @@ class Applier:
         if parent is None:
             raise OSError(errno.ENOENT, "its directory could not be made")
         occupant = self._leaving.get((parent, name))
-        is_doomed = occupant is not None and (occupant is entry or occupant in action.displaced)
-        if occupant and (not is_doomed or S_IFDIR in (occupant.node.kind, action.file_kind)):
-            self._park(occupant)
+        is_replaced = occupant is not None and (occupant is entry or occupant in action.displaced)
+        if occupant and (not is_replaced or S_IFDIR in (occupant.node.kind, action.file_kind)):
+            self._move_aside(occupant)
             occupant = None
         if entry and not action.recreates:
             if target and target.kind != S_IFDIR:
@@ -285,7 +300,7 @@ class Applier:
             self._create(action, parent, name, announce=True)
         else:
             # The file in the way stays whole until its replacement is.
-            made = self._create(action, parent, self._spare_name(), announce=False)
+            made = self._create(action, parent, self._temporary_name(), announce=False)
             if made.node is occupant.node:
                 del self._leaving[parent, name]
                 self._discard(made)
@@ -306,6 +321,7 @@ class Applier:
     # Contents and attributes
 
     def _create(self, action: Action, parent: Node, name: bytes, announce: bool) -> LiveEntry:
+        """Creates the file as a hard link, by moving it out of the store, or by writing it anew."""
         target, editor, step = action.target, self._editor, self._step
         assert target is not None
         meta, oid = target.meta, target.oid
@@ -321,11 +337,12 @@ class Applier:
             if other_name:
                 node, info = other_name, self._tree.stat(other_name)
                 if self._tree.id_of(info) != node.id:
-                    # overlayfs copied it up to link it, and one that had other names gets a new number.
+                    # Overlayfs copies a file up to link it, and a file that had other names then gets a new
+                    # inode number.
                     node, info = self._tree.lookup(parent, name)
                     self._live.hold(node)
             else:
-                # Private while it fills, and searchable until its own mode is set last of all.
+                # Only the owner has access while it is being written. Its real mode is set last.
                 mode = target.kind | (0o700 if target.kind == S_IFDIR else S_IMODE(meta.mode) & 0o700 | 0o600)
                 node, info = returned or editor.make(
                     step, parent, name, mode, meta.rdev, meta.target, None, 0 if is_alive else oid
@@ -353,34 +370,21 @@ class Applier:
 
     def _fill(self, node: Node, content: Content, sparse: bool) -> None:
         versions = self._reader.versions
-        end = 0
-        blocks = versions.data_blocks(content) if sparse else range(-(-content.size // BLOCK))
-        for number in blocks:
-            end = self._write(node, number * BLOCK, versions.block(content, number), sparse) or end
-        if end != content.size:
-            run_with_lock(
-                self._lock, lambda: self._editor.set_attributes(self._step, node, size=content.size)
-            )
+        numbers = versions.data_blocks(content) if sparse else range(-(-content.size // BLOCK))
+        blocks = ((number, versions.block(content, number)) for number in numbers)
+        fill_new_file(partial(self._write, node), partial(self._truncate, node), blocks, content.size, sparse)
 
-    def _write(self, node: Node, offset: int, data: bytes, skip_zeros: bool) -> int:
-        """Returns the offset after the last byte written, or 0."""
-        if skip_zeros:
-            pages = range(0, len(data), _PAGE)
-            written = [at for at in pages if not _ZEROS.startswith(data[at : at + _PAGE])]
-            if len(written) < len(pages):
-                return max(
-                    (self._write(node, offset + at, data[at : at + _PAGE], False) for at in written),
-                    default=0,
-                )
-        while data:
-            count = run_with_lock(self._lock, lambda: self._editor.write(self._step, node, offset, data))  # noqa: B023
-            offset, data = offset + count, data[count:]
-        return offset
+    def _write(self, node: Node, data: bytes, offset: int) -> int:
+        return run_with_lock(self._lock, lambda: self._editor.write(self._step, node, offset, data))
+
+    def _truncate(self, node: Node, size: int) -> None:
+        run_with_lock(self._lock, lambda: self._editor.set_attributes(self._step, node, size=size))
 
     def _bring_to_state(self, action: Action, entry: LiveEntry, target: Version) -> None:
+        """Gives an existing file the contents and attributes of `target`."""
         node = entry.node
         if node in self._rewritten:
-            return  # by way of another of its names
+            return  # It was already restored through another of its hard links.
         with self._lock:
             self._verify(entry)
             self._rewritten.add(node)
@@ -391,8 +395,10 @@ class Applier:
         self._set_attributes(node, target.meta, self._times.get(action, target.meta.mtime))
 
     def _rewrite(self, node: Node, content: Content, blocks: list[int], sparse: bool) -> None:
-        """In place, so that open descriptors, mappings and hard links follow."""
-        versions, editor, step = self._reader.versions, self._editor, self._step
+        """Writes `blocks` in place, so that open descriptors, mappings and hard links see the restored
+        contents.
+        """
+        versions = self._reader.versions
         for number in blocks:
             versions.block(content, number)  # A damaged chunk must show before the first byte is overwritten.
         with self._lock:
@@ -404,21 +410,22 @@ class Applier:
             punched = sparse and self._allocate(
                 node, libc.FALLOC_PUNCH_HOLE | libc.FALLOC_KEEP_SIZE, offset, BLOCK
             )
-            self._write(node, offset, data, punched)
+            write_at(partial(self._write, node), offset, data, punched)
         with self._lock:
             size = self._tree.stat(node).st_size
         if size != content.size:
-            run_with_lock(self._lock, lambda: editor.set_attributes(step, node, size=content.size))
+            self._truncate(node, content.size)
 
     def _reserve(self, node: Node, offset: int, length: int) -> None:
-        """A full disk then fails the file before it is half old and half new."""
+        """Allocates the space that the file grows by, so that a full disk cannot leave it half rewritten."""
         try:
             self._allocate(node, libc.FALLOC_KEEP_SIZE, offset, length)
         except OSError:
-            run_with_lock(self._lock, lambda: self._editor.set_attributes(self._step, node, size=offset))
+            self._truncate(node, offset)
             raise
 
     def _allocate(self, node: Node, mode: int, offset: int, length: int) -> bool:
+        """Calls fallocate. Returns False if the filesystem does not support that mode."""
         try:
             run_with_lock(self._lock, lambda: self._editor.allocate(self._step, node, mode, offset, length))
         except OSError as error:
@@ -431,7 +438,7 @@ class Applier:
         run_with_lock(self._lock, lambda: self._change_attributes(node, wanted, mtime))
 
     def _has_already(self, node: Node, wanted: Meta) -> bool:
-        """Whether it has that owner, mode and xattrs, as the very inode that was deleted does."""
+        """Whether the file has that owner, mode and xattrs, as a deleted inode that was moved back does."""
         info = self._tree.stat(node)
         is_same = (info.st_mode, info.st_uid, info.st_gid) == (wanted.mode, wanted.uid, wanted.gid)
         return is_same and wanted.xattrs in (None, self._tree.xattrs(node))
@@ -446,7 +453,7 @@ class Applier:
                 self.failures.append(failure)
             wanted = allowed
         if (present.uid, present.gid) != (wanted.uid, wanted.gid):
-            # First, as a chown drops capabilities and setuid bits.
+            # The owner is set first, because a chown clears capabilities and setuid bits.
             try:
                 editor.set_attributes(step, node, uid=wanted.uid, gid=wanted.gid)
             except PermissionError:

@@ -1,4 +1,4 @@
-"""Brings back deleted trees in bulk, into the directories that the rest of a plan has made."""
+"""Restores the contents of deleted trees in batches, into the root directories that the plan has created."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -18,7 +18,11 @@ _BATCH_FILES = 256
 _BATCH_BYTES = 4 << 20
 
 
-class Refill:
+class TreeRestorer:
+    """Divides a deleted tree into batches, and takes the lock once for each, so that reads can go on between
+    them.
+    """
+
     def __init__(
         self, recorder: Recorder, live: Live, step: OpenStep, trees: DeletedTrees, touched: list[Touched]
     ) -> None:
@@ -29,23 +33,27 @@ class Refill:
         self._touched = touched
 
     def fill(self, oid: int, directory: Node, advance: Callable[[int], None]) -> dict[int, Failure]:
-        """Returns why each object failed that did."""
+        """Restores everything that was in directory `oid`.
+
+        Returns the error for each object id that failed.
+        """
         recorder = self._recorder
         with recorder.lock:
             fd = os.dup(recorder.tree.fd(directory, READ))
             path = recorder.tree.path(directory)
-            refiller = BatchRestorer(recorder.store, recorder.gate, self._step, oid, fd, self._mtime_of)
+            restorer = BatchRestorer(recorder.store, recorder.gate, self._step, oid, fd, self._mtime_of)
         try:
             for batch in self._batches(oid, path):
                 with recorder.lock:
-                    # Read under the lock, as a held file may be folded at any other moment.
-                    refiller.put_back([Recreation(self._deletion(gone), inner) for inner, gone in batch])
+                    # The records are read under the lock, because a held file may be chunked at any other
+                    # moment, which changes its record.
+                    restorer.put_back([Recreation(self._deletion(gone), inner) for inner, gone in batch])
                 advance(len(batch))
         finally:
             with recorder.lock:
-                refiller.close()
-            self._tell_the_kernel(oid, directory)
-        return refiller.failures
+                restorer.close()
+            self._note_cached_names(oid, directory)
+        return restorer.failures
 
     def _deletion(self, gone: DeletedFile) -> Change:
         change = self._recorder.store.change(gone.seq)
@@ -69,11 +77,13 @@ class Refill:
         if batch:
             yield batch
 
-    def _tell_the_kernel(self, oid: int, directory: Node) -> None:
-        """Reads go on during a restore, so it may have looked into a directory that was still filling."""
+    def _note_cached_names(self, oid: int, directory: Node) -> None:
+        """Notes the names that the kernel may have cached as missing, while the directory was still being
+        filled.
+        """
         for gone in self._trees.contents.get(oid, ()) if directory.lookups else ():
             if entry := self._live.child(directory, gone.name):
                 entry.node.end_has_moved = True
                 self._touched.append(Touched(directory, gone.name, "created", entry.node))
                 if gone.kind == S_IFDIR:
-                    self._tell_the_kernel(gone.oid, entry.node)
+                    self._note_cached_names(gone.oid, entry.node)

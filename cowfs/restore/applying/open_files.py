@@ -9,7 +9,11 @@ from cowfs.tree.nodes import PATH, READ
 
 
 def pin_open_files(recorder: Recorder) -> None:
-    """Where the tree cannot keep a descriptor of every file that goes, those that are open come first."""
+    """Keeps a descriptor of each file that is open through the mount.
+
+    The daemon can reach a removed file only by a descriptor. When it has too few to keep one for every
+    removed file, the files that programs have open must get them first.
+    """
     tree = recorder.tree
     if not recorder.kernel.is_mounted or tree.can_pin_everything():
         return

@@ -1,4 +1,4 @@
-"""Puts what a restore wrote on the disk, so that a power cut after it has returned takes none of it."""
+"""Syncs what a restore wrote, so that a power cut after the command has returned loses none of it."""
 
 import errno
 import os
@@ -18,8 +18,8 @@ _GONE = (errno.ENOENT, errno.ESTALE, errno.ELOOP)  # It was removed or replaced 
 def sync_restore(
     recorder: Recorder, touched: Sequence[Touched], tree_roots: set[Node], files_in_trees: int
 ) -> None:
-    """Raises OSError. A symlink or special file cannot be opened, and is synced with its directory."""
-    recorder.make_durable()  # What was overwritten must not be gone from the disk before its copy is there.
+    """Raises OSError. A symlink or special file cannot be opened, so it is synced with its directory."""
+    recorder.make_durable()  # The pre-images must reach the disk before the writes that overwrote them do.
     written = {each.node for each in touched if each.event != "deleted"} | {
         each.directory for each in touched
     }
@@ -39,7 +39,10 @@ def sync_restore(
 
 
 def _sync_filesystems(descriptors: Iterator[int]) -> bool:
-    """Returns whether that was enough: on FUSE, syncfs does not reach the disk."""
+    """Calls syncfs once for each filesystem.
+
+    Returns False if one is not local: on FUSE it does not reach the disk.
+    """
     synced, is_enough = set(), True
     for fd in descriptors:
         try:
@@ -53,7 +56,7 @@ def _sync_filesystems(descriptors: Iterator[int]) -> bool:
 
 
 class _Opener:
-    """Yields descriptors that the caller must close. fsync needs one that is open for reading at least."""
+    """Opens files for fsync, which does not accept an O_PATH descriptor. The caller closes what it yields."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder

@@ -1,1 +1,1 @@
-"""Decides what a restore will do. Nothing here changes a file."""
+"""Decides what a restore will do, starting in planner.py. Nothing here changes a file."""

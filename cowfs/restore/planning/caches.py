@@ -1,4 +1,7 @@
-"""Caches are rebuilt by whatever runs next, so a later change in one stands in no restore's way."""
+"""Keeps later changes in a cache, such as `__pycache__`, from being conflicts.
+
+Whatever runs next rebuilds a cache.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -20,8 +23,10 @@ _BOOKKEEPING = re.compile(
 
 
 class Caches:
+    """Recognises the paths of a plan that lie in caches."""
+
     def __init__(self, reader: Reader, rebuildable: Rebuildable, named: Sequence[bytes]) -> None:
-        """A path that the user `named` is meant."""
+        """A cache in which the user `named` a path is treated like any other directory."""
         self._named = named
         self._live = reader.live
         self._rebuildable = rebuildable
@@ -34,17 +39,22 @@ class Caches:
         return tree.path if tree and not tree.is_dependency_tree else None
 
     def holding(self, path: bytes) -> bytes | None:
+        """The cache that contains `path`, if there is one."""
         cache = self._outermost(path)
         return None if cache and any(is_under(each, [cache]) for each in self._named) else cache
 
     def is_refilled(self, side: Side) -> bool:
-        """Whether a later file has the name of a deleted one. It is left, even by force."""
+        """Whether a later file has the name of a deleted one.
+
+        In a cache the later file stays, even with `--force`.
+        """
         entry = self._live.at(side.place) if side.version.kind != S_IFDIR else None
         if entry and (cache := self.holding(side.path)):
             self._left[side.path] = cache
         return entry is not None
 
-    def sum_up(self, plan: Draft, kept: Callable[[], list[Change]]) -> None:
+    def summarize(self, plan: Draft, kept: Callable[[], list[Change]]) -> None:
+        """Replaces the conflicts and notes inside caches with a single note."""
         if not all(self.holding(each.path) for each in plan.conflicts):
             self._rebuildable.note(kept())  # Cleaning a cache removes its tag too.
         self._left.update((path, cache) for path, _, _ in plan.conflicts if (cache := self.holding(path)))

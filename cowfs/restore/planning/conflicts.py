@@ -1,4 +1,9 @@
-"""Decides, for one net change, what taking it back means for the file as it is now."""
+"""Decides for one file whether its change can be taken back, or conflicts with a later change.
+
+A delta has the file as the work found it (`old`) and as the work left it (`new`). If the file is still as it
+was left, the action restores `old`. Otherwise it is a conflict, unless `--merge` or `--force` resolves it. A
+delta's `interludes` are changes that others made to the file between two of the work's own.
+"""
 
 import os
 import re
@@ -27,6 +32,8 @@ _BACKUP = re.compile(rb"~|\.(bak|backup|orig|old|save|~\d+~)|___jb_old___", re.I
 
 
 class ConflictCheck:
+    """Turns deltas into actions, and adds the conflicts and failures that it meets to a draft."""
+
     def __init__(self, reader: Reader, policy: Policy, options: RestoreOptions, plan: Draft) -> None:
         self._reader = reader
         self._live = reader.live
@@ -36,7 +43,9 @@ class ConflictCheck:
         self._plan = plan
 
     def find(self, side: Side) -> tuple[LiveEntry | None, bool]:
-        """What stands now where the change left its file, and whether a move has put it over another."""
+        """The file that the change left, followed through later renames, and whether one put it over another
+        file.
+        """
         change = side.version.change
         assert change is not None
         if change.oid == ROOT:
@@ -51,17 +60,22 @@ class ConflictCheck:
         return Version(self._live.meta(entry.node), node=entry.node)
 
     def is_as_left(self, left: Version, entry: LiveEntry) -> bool:
+        """Whether nobody has changed the file since it was `left`."""
         meta, info = left.meta, entry.info
         if left.kind != S_IFDIR and (meta.ctime, meta.size) == (info.st_ctime_ns, info.st_size):
             return left.kind == entry.node.kind
-        # A power cut can take the last writes to a file. Nobody has edited it, or its ctime would be later.
+        # A power cut can lose the last writes to a file, so that it differs from its record. That is no
+        # conflict: had anyone edited it since, its ctime would be later.
         cuts = self._reader.store.state.power_cuts
         if info.st_ctime_ns <= meta.ctime and any(abs(cut - meta.ctime) < _WRITE_BACK_NS for cut in cuts):
             return left.kind == entry.node.kind
         return self._versions.same(left, self.present(entry))
 
     def action_for(self, delta: Delta, force: bool) -> Action | None:
-        """Adds to the plan's conflicts, failures and notes, and returns what there is to do."""
+        """The action that takes `delta` back.
+
+        None if nothing needs doing, or if it added a conflict or failure.
+        """
         try:
             action = self._decide(delta, force)
             if action:
@@ -74,7 +88,10 @@ class ConflictCheck:
         return None
 
     def _is_object(self, entry: LiveEntry, oid: int) -> bool:
-        """A node that was only just looked up does not know its object yet."""
+        """Whether `entry` is that object.
+
+        A node that was only just looked up does not have its object id yet.
+        """
         if entry.node.oid:
             return entry.node.oid == oid
         own = self._live.locate(oid)
@@ -111,7 +128,10 @@ class ConflictCheck:
         return None
 
     def _lives_on(self, delta: Delta) -> bool:
-        """A linked file that was changed in place has a delta for each name. Losing one is no conflict."""
+        """Whether a file that was edited in place has lost this name, but still has another hard link.
+
+        It has a delta for each name, and the other one restores it, so the lost name is no conflict.
+        """
         old, new = delta.old, delta.new
         if not old or not new or old.place != new.place or old.version.oid != new.version.oid:
             return False
@@ -125,7 +145,11 @@ class ConflictCheck:
         )
 
     def _name_given_since(self, old: Side, new: Side) -> LiveEntry | None:
-        """Where every name that the file had before the work has gone, the first stands for this one."""
+        """For a file that has lost all its earlier names: a hard link made since, through which to restore
+        it.
+
+        Only the delta of the first of the earlier names gets it, so that the file is restored once.
+        """
         chains, first, last = self._reader.chains, old.version.change, new.version.change
         assert first is not None and last is not None
         trails = {
@@ -146,10 +170,11 @@ class ConflictCheck:
         return old.kind == S_IFDIR and (delta.kind == "metadata" or not same_attributes(old.meta, new.meta))
 
     def _bring_back(self, delta: Delta, force: bool) -> Action | None:
+        """The action for a file that no longer exists."""
         old, new = delta.old, delta.new
         assert old is not None
-        standing = self._live.at(old.place) if new or delta.other_edits else None
-        if standing and self._versions.same(old.version, self.present(standing)):
+        occupant = self._live.at(old.place) if new or delta.other_edits else None
+        if occupant and self._versions.same(old.version, self.present(occupant)):
             return None
         interrupted = not all(self._versions.same(*other_edit) for other_edit in delta.other_edits)
         if (new or interrupted) and not force:
@@ -166,6 +191,7 @@ class ConflictCheck:
     def _action(
         self, delta: Delta, path: bytes, entry: LiveEntry, goal: Place | None, forced: bool = False
     ) -> Action:
+        """The action for a file that exists: it is removed, moved, rewritten in place or replaced."""
         old, new = delta.old, delta.new
         assert new is not None
         action = Action(path, entry, old.version if old else None, goal)
@@ -205,6 +231,7 @@ class ConflictCheck:
     def _merged(
         self, delta: Delta, path: bytes, entry: LiveEntry, present: Version, goal: Place | None
     ) -> Action | None:
+        """A three-way merge that reverses the work's edits and keeps later ones. None if they overlap."""
         assert delta.old and delta.new
         points = [
             delta.old.version,
@@ -242,8 +269,9 @@ class ConflictCheck:
         return action
 
     def explain(self, side: Side, entry: LiveEntry | None, interrupted: bool = False) -> str:
+        """The message of a conflict. `entry` is None if the file has been deleted since."""
         if interrupted:
-            return "someone else changed it in the midst of this work"
+            return "something else changed it between two of the changes being taken back"
         verb = "changed again" if entry else "deleted"
         change = side.version.change
         assert change is not None
@@ -253,15 +281,21 @@ class ConflictCheck:
         return f"{verb} {self.author(later[-1])}"
 
     def author(self, change: Change) -> str:
+        """Says who made the change, in words that follow a verb such as "deleted"."""
         turn = self._reader.store.turn(change.step[0])
         if turn is None or turn.id < 0:
             return f"by restore {turn_ref(change.step[0])}"
         program = program_of(self._reader.store, change)
-        by = f" by {program}" if program else ""
-        return f"in turn {turn.id}{by}" + (", outside any marked turn" if turn.kind == "unmarked" else "")
+        if turn.kind == "unmarked":
+            by = program or "an unknown program"
+            return f"by {by}, outside any agent's turn (recorded as turn {turn.id})"
+        return f"in turn {turn.id}" + (f" by {program}" if program else "")
 
     def check_allowed(self, action: Action) -> None:
-        # Overwriting it would either destroy its contents or put them in the store.
+        """Raises Unavailable if the action would overwrite a secret, or a guest's would touch another user's
+        file.
+        """
+        # Secrets are not saved, so overwriting one would destroy its contents.
         if self._policy.skips_secrets and any(
             self._policy.is_secret(self._live.path(each.parent, each.name)) for each in action.quarantined()
         ):
@@ -275,7 +309,7 @@ class ConflictCheck:
                 raise Unavailable(OTHER_USER)
 
     def retime(self, delta: Delta) -> Action | None:
-        """For a file that was rewritten with the same contents."""
+        """The action that restores only the mtime of a file that the work rewrote with the same contents."""
         if not delta.old or not delta.new or delta.rewritten or delta.old.version.kind == S_IFDIR:
             return None
         entry, _ = self.find(delta.new)

@@ -1,6 +1,7 @@
-"""Caches and dependency trees whose saved contents have expired. A restore leaves them, and names them.
+"""Leaves out of a restore the caches and dependency trees whose saved contents have expired.
 
-Half of such a tree is worse than none: a package manager takes it for installed. So all of it stays as it is.
+Half of such a tree is worse than none, because a package manager takes it for installed. So all of it stays
+as it is, and the report says to rebuild it.
 """
 
 from collections.abc import Sequence
@@ -25,7 +26,10 @@ def may_apply(changes: Sequence[Change]) -> bool:
 def set_aside(
     reader: Reader, changes: Sequence[Change], deltas: Sequence[Delta], named: Sequence[bytes]
 ) -> tuple[Sequence[Delta], list[bytes]]:
-    """The deltas outside such trees, and the trees. Where the user `named` a path in one, it is meant."""
+    """Returns the deltas outside such trees, and the trees.
+
+    A tree in which the user `named` a path is not set aside.
+    """
     if not may_apply(changes):
         return deltas, []
     rebuildable = Rebuildable(reader, changes)

@@ -21,7 +21,11 @@ EDIT_ESCAPED = (
 
 
 def escaped_edits(reader: Reader, deltas: Sequence[Delta], actions: Sequence[Action]) -> Iterator[Problem]:
-    """While a file still has a name inside, it is rewritten in place, and its other names follow."""
+    """Yields the files whose edit remains under a hard link outside the workspace.
+
+    A file that still has a name in the workspace is not among them: it is rewritten in place, under all its
+    names.
+    """
     remade = {
         action.target.oid
         for action in actions
@@ -46,7 +50,7 @@ def _differs(one: Meta, other: Meta) -> bool:
 
 
 def link_to_other_names(reader: Reader, actions: list[Action]) -> None:
-    """A name of a hard-linked file comes back as a link to the file, if that is still in the workspace."""
+    """Has a removed name of a hard-linked file come back as a link, if the file is still in the workspace."""
     sought: dict[tuple[int, int, int], list[Action]] = {}
     going = Counter(each.node for action in actions for each in (*action.displaced, action.going) if each)
     # Names that are only removed go last, so a link can be made first.
@@ -96,7 +100,10 @@ def _sibling_that_returned(reader: Reader, target: Version) -> LiveEntry | None:
 
 
 def _link_to_survivor(reader: Reader, action: Action, entry: LiveEntry) -> None:
-    """The file has had no known name, so nothing else in the plan takes back what was written to it."""
+    """Links to a file that was found by its inode number, and rewrites it if it differs.
+
+    The history knows none of its remaining names, so no other action takes back what was written to it.
+    """
     target, content = action.target, action.content
     assert target is not None
     present = Version(reader.live.meta(entry.node), node=entry.node)

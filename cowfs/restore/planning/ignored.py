@@ -13,13 +13,13 @@ from cowfs.restore.units.unit import PlanContext
 def leave_ignored_conflicts(
     context: PlanContext, deltas: Sequence[Delta], locked: Container[bytes], plan: Draft
 ) -> None:
-    """Moves those conflicts to `plan.left`. `deltas` are the ones that belong to no unit."""
+    """Moves the conflicts in ignored files to `plan.left`. `deltas` are those that belong to no unit."""
     if not plan.conflicts or not context.around.workspace:
         return
     reader, ignores = context.reader, Ignores(context.reader.live, context.around.workspace)
     conflicting = {each.path for each in plan.conflicts}
     ignored: set[bytes] = set()
-    firm = set(context.around.paths)  # Whoever names a file is told of its conflict, with the ways out.
+    firm = set(context.around.paths)  # A conflict in a file that the user named stays a conflict.
     for delta in deltas:
         sides = [side for side in (delta.old, delta.new) if side]
         now = [reader.present_path(side) for side in sides]

@@ -1,4 +1,8 @@
-"""Files that another process uses: one that it has locked is a conflict, and a program keeps its old file."""
+"""Plans for files that other processes are using.
+
+A locked file is a conflict. A running program is replaced by a new file and not rewritten, so that it keeps
+running.
+"""
 
 import bisect
 import os
@@ -48,7 +52,10 @@ class FileUsers:
         return self._workspace + b"/" + self._live.path(entry.parent, entry.name)
 
     def _are_surely_closed(self, entries: Sequence[LiveEntry]) -> bool:
-        """A shortcut: reading /proc/locks waits for an RCU grace period, which outlasts a small undo."""
+        """A quick test that avoids /proc/locks.
+
+        Reading that waits for an RCU grace period, longer than a small undo.
+        """
         if len(entries) > _MOST_PROBED or not all(map(self._live.is_surely_closed, entries)):
             return False
         # Nobody can have a file open through the mount unless the kernel has looked it up.
@@ -56,7 +63,7 @@ class FileUsers:
         return not (self._device and paths) or probes.surely_closed(paths, self._device)
 
     def locking(self, files: Iterable[LiveEntry]) -> dict[Node, set[int]]:
-        """For those of the files that are locked, the processes."""
+        """Returns the ids of the processes that hold a lock, for each of the files that is locked."""
         entries = [entry for entry in files if entry.node.kind != S_IFLNK]
         if self._are_surely_closed(entries):
             return {}
@@ -88,7 +95,7 @@ def without_locked_files(users: FileUsers, actions: Sequence[Action], plan: Draf
 
 
 def name_lock_holders(reader: Reader, users: FileUsers, units: Container[bytes], plan: Draft) -> set[bytes]:
-    """Adds to the reason of each conflict that is at a locked file, and returns their paths."""
+    """Adds the locking processes to each conflict at a locked file, and returns those paths."""
     entries = {
         path: entry
         for path, _, _ in plan.conflicts
@@ -108,9 +115,10 @@ def name_lock_holders(reader: Reader, users: FileUsers, units: Container[bytes],
 
 
 def replace_files_in_use(reader: Reader, users: FileUsers, plan: Draft, is_forced: bool) -> None:
-    """Has a new file take the name of each one that would otherwise be rewritten under a process.
+    """Changes the action on a file that a process runs or has locked, from rewriting it to replacing it.
 
-    The kernel's ETXTBSY does not protect a program here: the restore writes underneath the mount.
+    The kernel's ETXTBSY does not protect a running program here, because the restore writes underneath the
+    mount.
     """
     actions = [action for action in plan.actions if action.current or action.displaced]
     locked = users.locking(each for action in actions for each in _entries(action)) if is_forced else {}
@@ -135,7 +143,9 @@ def replace_files_in_use(reader: Reader, users: FileUsers, plan: Draft, is_force
 
 
 def _replace_other_names(reader: Reader, model: Action, file: LiveEntry, plan: Draft) -> None:
-    """A file's other hard links follow when it is rewritten, but not when it is replaced."""
+    """Adds an action for each other hard link of a replaced file, which would otherwise keep the changed
+    contents.
+    """
     live, root = reader.live, reader.live.tree.root
     top = (root.attached_roots or {}).get(live.tree.split(model.path)[0], root)
     planned = {(each.parent, each.name) for action in plan.actions for each in _entries(action)}
@@ -162,7 +172,8 @@ def _may_be_running(reader: Reader, users: FileUsers, entry: LiveEntry, has_othe
         # program can be run without being read.
         head = _ELF if mode & 0o111 else b""
     if head == _ELF:
-        # Not every user's processes can be looked at, so it is replaced wherever that loses nothing.
+        # Other users' processes cannot be inspected, so a binary is always replaced, unless that would
+        # separate it from its other hard links.
         return not has_other_names or users.open_files.may_be_mapped(file_of(entry))
     is_program = head.startswith(_READ_AS_THEY_RUN) or entry.name.endswith(_SCRIPT_SUFFIXES)
     return is_program and bool(users.open_files.having_open(file_of(entry)))

@@ -20,14 +20,18 @@ from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Meta
 from cowfs.tree.nodes import Node
 
-Spot = tuple[Node, bytes]
+DirectoryAndName = tuple[Node, bytes]
 _NO_DIRECTORY = "its directory cannot come back"
 _TWO_FILES = "two files would come back under this name"
 
 
 def one_action_per_name(actions: list[Action], plan: Draft) -> list[Action]:
-    """After `mv a b`, the changes to both lead to `b`. It is `a` that stands there."""
-    claimed: set[Spot] = set()
+    """Drops the second action on the same present file.
+
+    After `mv a b`, the changes to both files lead to the name `b`. The action for `a` wins, as `a` is what is
+    there.
+    """
+    claimed: set[DirectoryAndName] = set()
     dropped: set[Action] = set()
     for action in sorted(actions, key=attrgetter("is_successor")):
         if entry := action.current:
@@ -40,6 +44,12 @@ def one_action_per_name(actions: list[Action], plan: Draft) -> list[Action]:
 
 
 class Layout:
+    """Gives each action its destination, and collects in `blocked` those that cannot go ahead.
+
+    A blocked action may leave a name taken that another needs, so the planner repeats this without the
+    blocked actions until there are none.
+    """
+
     def __init__(
         self,
         reader: Reader,
@@ -53,12 +63,12 @@ class Layout:
         self._live = reader.live
         self._check = check
         self._options = options
-        self._successors = successors  # of a directory that was removed, the one made under its first name
+        self._successors = successors  # maps a removed directory to the one that was created with its name
         self.blocked: set[Action] = set()
         self.conflicts: list[Problem] = []
         self.failures: list[Problem] = []
         self.ruled_out: list[tuple[bytes, str]] = []
-        self._kept_directories: dict[Spot, Problem] = {}
+        self._kept_directories: dict[DirectoryAndName, Problem] = {}
         self._needless: set[Action] = set()
         self._implied: list[Action] = []
         self._placed: set[Action] = set()
@@ -70,7 +80,7 @@ class Layout:
             a.target.oid: a for a in actions if a.recreates and a.target and a.target.kind == S_IFDIR
         }
         self._movers = {a.current.node: a for a in actions if a.moves and a.current}
-        self._vacated: set[Spot] = set()
+        self._vacated: set[DirectoryAndName] = set()
         self._vacate(actions)
         for action in actions:
             self._place(action)
@@ -88,7 +98,7 @@ class Layout:
             if action not in self.blocked and (reason := mount_points.why_blocked(action)):
                 self._block(action, self.conflicts, Code.MOUNT_POINT, reason)
                 self.ruled_out += [(action.path, "merge"), (action.path, "force")]
-        self._spare_what_comes_back()
+        self._protect_restored_files()
         for action in self.actions:
             if action.destination and action not in self.blocked:
                 action.path = self._path(*action.destination)
@@ -105,7 +115,7 @@ class Layout:
         receiving = (
             {self._live.directory(action.goal[0]) for action in actions if action.goal} if emptied else set()
         )
-        staying: set[Spot] = set()
+        staying: set[DirectoryAndName] = set()
         for action, entry in sorted(emptied, key=lambda pair: pair[0].from_path, reverse=True):
             try:
                 left = [
@@ -139,6 +149,7 @@ class Layout:
                 )
 
     def _would_hold_itself(self, directory: Node, mover: Action) -> bool:
+        """Whether the move would put the directory inside itself."""
         folder = mover.destination[0] if mover.destination else None
         seen = set()
         while folder and folder.node is not directory and folder not in seen:
@@ -147,7 +158,7 @@ class Layout:
         return folder is not None and folder.node is directory
 
     def _above(self, folder: Folder) -> tuple[Folder | None, bytes]:
-        """Where the folder will be once the plan is applied."""
+        """The parent and the name that the directory will have once the plan is applied."""
         node = folder.node
         mover = self._movers.get(node) if node else folder.maker
         if mover and mover.destination:
@@ -165,7 +176,7 @@ class Layout:
         return folder
 
     def _folder(self, oid: int) -> Folder | None:
-        """None where the directory is gone and cannot be made."""
+        """The directory with that object id. None if it is gone and cannot be created again."""
         if oid in self._folders:
             return self._folders[oid]
         self._folders[oid] = None
@@ -173,13 +184,13 @@ class Layout:
             self._folders[oid] = self._existing_folder(node)
         elif oid not in self._makers and self._successors.get(oid, oid) != oid:
             self._folders[oid] = self._folder(self._successors[oid])
-        elif maker := self._makers.get(oid) or self._imply(oid):
+        elif maker := self._makers.get(oid) or self._add_missing_directory(oid):
             self._place(maker)
             self._folders[oid] = None if maker in self.blocked else maker.folder
         return self._folders[oid]
 
-    def _imply(self, oid: int) -> Action | None:
-        """A file cannot come back without its directory, though that went in some other change."""
+    def _add_missing_directory(self, oid: int) -> Action | None:
+        """Adds an action to create a directory that other work removed, since a restored file needs it."""
         place = self._reader.chains.place_at(oid, NOW)
         if place is None:
             return None
@@ -195,6 +206,7 @@ class Layout:
         return action
 
     def _place(self, action: Action) -> None:
+        """Sets the action's destination, or blocks it."""
         if action in self._placed or action.removes:
             return
         self._placed.add(action)
@@ -217,7 +229,7 @@ class Layout:
         elif action.destination in self._taken:
             self._block(action, self.conflicts, Code.NAME_TAKEN, _TWO_FILES)
         elif folder.node and (occupant := self._live.child(folder.node, name)):
-            self._meet(action, occupant)
+            self._resolve_taken_name(action, occupant)
         if action not in self._needless:
             self._taken.add(action.destination)
 
@@ -227,8 +239,8 @@ class Layout:
         meta = self._live.meta(directory)
         return meta.uid == self._options.guest or bool(meta.mode & 0o002)
 
-    def _meet(self, action: Action, occupant: LiveEntry) -> None:
-        """Something has the name that the action needs."""
+    def _resolve_taken_name(self, action: Action, occupant: LiveEntry) -> None:
+        """Decides what happens when `occupant` has the name that the action needs."""
         entry, target = action.current, action.target
         if entry and (entry.parent, entry.name) == (occupant.parent, occupant.name):
             self._vacated.discard((entry.parent, entry.name))
@@ -250,7 +262,7 @@ class Layout:
             self._displace(action, [*self._inside(occupant), occupant])
 
     def _inside(self, entry: LiveEntry) -> list[LiveEntry]:
-        """All beneath it that no other action takes away."""
+        """Everything below the directory that no other action moves or removes, children first."""
         found: list[LiveEntry] = []
         for name in self._live.listing(entry.node) if entry.node.kind == S_IFDIR else ():
             if (entry.node, name) not in self._vacated and (child := self._live.child(entry.node, name)):
@@ -258,6 +270,7 @@ class Layout:
         return found
 
     def _displace(self, action: Action, entries: list[LiveEntry]) -> None:
+        """Has the action remove files that are in its way. They go to the quarantine."""
         action.displaced += entries
         self._vacated.update((each.parent, each.name) for each in entries)
         try:
@@ -265,8 +278,11 @@ class Layout:
         except Unavailable as reason:
             self._block(action, self.failures, Code.UNAVAILABLE, str(reason))
 
-    def _spare_what_comes_back(self) -> None:
-        """Force overwrites others' files, but not what this same plan restores."""
+    def _protect_restored_files(self) -> None:
+        """Blocks an action that would remove a file which this same plan restores.
+
+        `--force` does not cover that.
+        """
         displacing = [a for a in self.actions if a.displaced or (a.going and a.going.node.kind == S_IFDIR)]
         if not displacing:
             return
@@ -280,7 +296,7 @@ class Layout:
                 self._block(
                     action, self.conflicts, Code.NAME_TAKEN, "it is in the way, and is itself being restored"
                 )
-        # An implied directory is not among the actions, so it goes only with those that need it.
+        # A file cannot be restored if the action that creates its directory is blocked.
         while stranded := [
             a
             for a in placed
@@ -290,7 +306,7 @@ class Layout:
                 self._block(action, self.conflicts, Code.DIRECTORY_GONE, _NO_DIRECTORY)
 
     def _path(self, folder: Folder, name: bytes) -> bytes:
-        """As it will be once the plan is applied."""
+        """The path that `name` will have once the plan is applied."""
         prefix = self._paths.get(folder)
         if prefix is None:
             self._paths[folder] = b""

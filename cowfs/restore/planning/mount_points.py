@@ -21,6 +21,8 @@ _MOUNTED_INSIDE = "another filesystem is mounted inside it, and cannot move alon
 
 
 class MountPoints:
+    """The mount points inside the workspace, in any mount namespace."""
+
     def __init__(self, tree: Tree, around: Surroundings) -> None:
         self._tree = tree
         self._around = around
@@ -31,7 +33,10 @@ class MountPoints:
         return set(filter(None, found))
 
     def _names(self, mount: inner_mounts.InnerMount) -> Sequence[bytes]:
-        """From the workspace's root, though a further root may have a mount and a device of its own."""
+        """The mount point's path components from the workspace's root.
+
+        A further root may be on another device.
+        """
         if mount.device == self._around.device:
             return mount.names
         top = next((each.path for each in mounts.table() if each.device_number == mount.device), "/")
@@ -42,13 +47,14 @@ class MountPoints:
         return bool(entry.node.lookups) and entry.node in self._nodes
 
     def why_blocked(self, action: Action) -> str:
-        """Empty unless the action would detach a mount."""
+        """The message of a conflict if the action would detach a mount, and otherwise an empty string."""
         entry = action.current
         is_directory = entry is not None and entry.node.kind == S_IFDIR
         leaves = action.going or (action.moves and not is_directory)
         if any(map(self._is_mounted_on, [*action.displaced, *([entry] if entry and leaves else [])])):
             return _MOUNTED_ON
-        # Where names are not cached, any lookup of the old one would detach the mount before it has moved.
+        # In a directory without an inotify watch the kernel does not cache names. Any lookup of the old name
+        # would then detach the mount before the kernel hears of the move.
         is_at_risk = entry and action.moves and entry.node.lookups and entry.node.watch < 0
         if entry and is_at_risk and any(entry.node in self._tree.ancestry(each) for each in self._nodes):
             return _MOUNTED_INSIDE

@@ -1,7 +1,7 @@
-"""Which files need a fresh mtime though their own contents stay: those that take the place of others.
+"""Chooses new mtimes for restored files, so that build tools notice that they have changed.
 
-A build knows a file by its path. After `sed -i.bak`, or `mv src src.old; cp -r new src`, what moves back is
-older than what was built from its stand-in.
+A rewritten file always gets one. So does a file that moves back over a different one: after `sed -i.bak`, or
+`mv src src.old; cp -r new src`, it is older than what was built from the file that had its path.
 """
 
 import contextlib
@@ -20,15 +20,18 @@ _SECOND = 10**9
 
 
 def freshen_replacements(reader: Reader, plan: Draft, guest: int | None) -> None:
+    """Marks for a new mtime each file that takes the path of a file with other contents."""
     going = {each.from_path for each in plan.actions if each.current and (each.removes or each.goal)}
     moving = [each.from_path for each in plan.actions if each.moves and each.file_kind == S_IFDIR]
     freshener = _Freshener(reader, plan, guest)
     for action in plan.actions:
         if action.goal and (action.displaced or action.path in going or is_under(action.path, moving)):
-            freshener.see_to(action)
+            freshener.mark(action)
 
 
 class _Freshener:
+    """Compares the files that move back with those that have their paths now."""
+
     def __init__(self, reader: Reader, plan: Draft, guest: int | None) -> None:
         self._live = reader.live
         self._versions = reader.versions
@@ -36,36 +39,36 @@ class _Freshener:
         self._guest = guest
         self._actions = {(a.current.parent, a.current.name): a for a in plan.actions if a.current}
 
-    def see_to(self, action: Action) -> None:
-        standing = self._live.at_path(action.path)
-        if standing is None or standing.node.kind != action.file_kind:
+    def mark(self, action: Action) -> None:
+        occupant = self._live.at_path(action.path)
+        if occupant is None or occupant.node.kind != action.file_kind:
             return
         if action.file_kind == S_IFREG:
-            self._compare(action, standing)
+            self._compare(action, occupant)
         elif action.file_kind == S_IFDIR and action.moves and action.current:
-            self._compare_trees(action.current, standing, action.path)
+            self._compare_trees(action.current, occupant, action.path)
 
     def _present(self, entry: LiveEntry) -> Version:
         return Version(self._live.meta(entry.node), node=entry.node)
 
-    def _compare(self, action: Action, standing: LiveEntry) -> bool:
+    def _compare(self, action: Action, occupant: LiveEntry) -> bool:
         coming = action.target or (action.current and self._present(action.current))
         if not coming or self._guest not in (None, coming.meta.uid):
             return False
-        if self._versions.same_contents(coming, self._present(standing)):
+        if self._versions.same_contents(coming, self._present(occupant)):
             return False
         action.target, action.fresh_time = coming, True
-        self._plan.replaced[action] = standing.info
+        self._plan.replaced[action] = occupant.info
         return True
 
-    def _compare_trees(self, coming: LiveEntry, standing: LiveEntry, path: bytes) -> None:
+    def _compare_trees(self, coming: LiveEntry, occupant: LiveEntry, path: bytes) -> None:
         try:
-            names = self._live.listing(standing.node)
+            names = self._live.listing(occupant.node)
         except OSError:
             return
         for name in names:
             ours = self._live.child(coming.node, name)
-            theirs = ours and self._live.child(standing.node, name)
+            theirs = ours and self._live.child(occupant.node, name)
             action = self._actions.get((coming.node, name))
             if not ours or not theirs or ours.node.kind != theirs.node.kind:
                 continue
@@ -82,9 +85,10 @@ class _Freshener:
 
 
 def _is_a_stat_cache(versions: Versions, path: bytes, file: Version) -> bool:
-    """git and jj trust what they noted of a file only if it is older than the file that holds the note.
+    """Whether the file is git's index or jj's equivalent, which must keep its old mtime.
 
-    A later mtime on that would hide an edit of the same size, made just after it was written.
+    Both tools trust their cached stat of a file only if that file is older than the index. A later mtime on
+    the index would hide an edit of the same size that was made just after the index was written.
     """
     if path.rpartition(b"/")[2] == b"index":
         with contextlib.suppress(OSError, Unavailable, CowfsError):  # Restoring it fails then, and says why.
@@ -93,7 +97,10 @@ def _is_a_stat_cache(versions: Versions, path: bytes, file: Version) -> bool:
 
 
 def fresh_times(versions: Versions, plan: Plan) -> dict[Action, int]:
-    """New mtimes in the order of the old ones."""
+    """Returns the new mtime of each marked file.
+
+    They keep the order of the old mtimes, which `make` relies on.
+    """
     actions: Sequence[Action] = (*plan.actions, *plan.retimed)
     rolled_back = [
         (a.target.meta, a)
@@ -106,9 +113,9 @@ def fresh_times(versions: Versions, plan: Plan) -> dict[Action, int]:
     for meta, action in sorted(rolled_back, key=lambda pair: pair[0].mtime):
         now += meta.mtime != previous
         previous = meta.mtime
-        standing = plan.replaced.get(action, action.current.info if action.current else None)
+        occupant = plan.replaced.get(action, action.current.info if action.current else None)
         # Python trusts a .pyc whose source has the same size, and an mtime in the same whole second.
-        is_alike = standing and (standing.st_size, standing.st_mtime_ns // _SECOND) == (
+        is_alike = occupant and (occupant.st_size, occupant.st_mtime_ns // _SECOND) == (
             meta.size,
             now // _SECOND,
         )

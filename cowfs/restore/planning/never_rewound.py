@@ -1,6 +1,8 @@
-"""Caches and harnesses' transcripts, logs and logins in further roots, which an undo does not rewind.
+"""Keeps an undo from rewinding caches, and harnesses' transcripts, logs and logins, in roots outside the
+workspace.
 
-There it brings back only what was deleted or garbled. A harness's settings go back like any other file.
+In those places it brings back only files that were deleted or corrupted. A harness's settings are restored
+like any other file.
 """
 
 import contextlib
@@ -44,6 +46,8 @@ _HARNESS_PATTERNS = (
 
 
 class NeverRewound:
+    """The places that an undo does not rewind: the patterns above and the `never_rewound` setting."""
+
     def __init__(self, roots: Roots, patterns: Sequence[str], named: Sequence[bytes]) -> None:
         """Paths that were `named` at or below such a place are taken back like any others."""
         expanded = map(os.path.expandvars, (*_HARNESS_PATTERNS, *patterns))
@@ -59,18 +63,20 @@ class NeverRewound:
         )
 
     def sift(self, reader: Reader, deltas: Sequence[Delta]) -> list[Delta]:
-        """Those to take back."""
+        """Returns the deltas to take back: those outside these places, and deletions and corruptions inside
+        them.
+        """
         inside = {
             delta
             for delta in deltas
             if all(self.covers(side.path) for side in (delta.old, delta.new) if side)
-            and not _was_garbled(reader, delta)
+            and not _was_corrupted(reader, delta)
         }
         deleted = {
             delta.old.place: delta for delta in inside if delta.old and _was_deleted(reader, delta.old)
         }
         for (directory, name), delta in deleted.items():
-            # A database drops its log as it goes. An old one must not come back beside the newer data.
+            # A database deletes its own log in normal use. An old log must not come back beside newer data.
             companions = (kind.lock_file(name) for kind in units.kinds_for_file(name, 0))
             places = [(directory, each) for each in companions if each and (directory, each) not in deleted]
             if not any(map(reader.live.at, places)):
@@ -78,8 +84,10 @@ class NeverRewound:
         self._staying.update(self._top(delta.path) for delta in inside if delta.kind)
         return [delta for delta in deltas if delta not in inside]
 
-    def settle(self, plan: Draft) -> None:
-        """What has been written there since is newer state, and no reason to stop."""
+    def drop_conflicts(self, plan: Draft) -> None:
+        """Drops the conflicts in these places, where newer state should stay, and notes how many changes
+        stay.
+        """
         self._staying.update(self._top(each.path) for each in plan.conflicts if self.covers(each.path))
         plan.conflicts = [each for each in plan.conflicts if not self.covers(each.path)]
         for top, count in sorted(self._staying.items()):
@@ -101,7 +109,7 @@ def _json_keys(reader: Reader, file: Version) -> set[str]:
     return set()
 
 
-def _was_garbled(reader: Reader, delta: Delta) -> bool:
+def _was_corrupted(reader: Reader, delta: Delta) -> bool:
     """Whether a JSON file no longer parses, or has lost most of its keys.
 
     Claude Code keeps its login and its MCP servers in one such file, and rewrites it all the time.
@@ -116,7 +124,7 @@ def _was_garbled(reader: Reader, delta: Delta) -> bool:
 
 
 def _was_deleted(reader: Reader, old: Side) -> bool:
-    """As against moved, or replaced by a rename over it, which is how programs save."""
+    """False for a file that was moved, or replaced by a rename over it, which is how many programs save."""
     first = old.version.change
     assert first is not None
     for change in reader.chains.since(first.oid, first.seq):

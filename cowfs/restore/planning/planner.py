@@ -51,7 +51,7 @@ def make_plan(
     """Returns the finished plan for taking back `scope`. It changes no file and no record."""
     deltas, doubtful = scope.deltas, []
     if not options.force and any(Reason.RECORDS_LOST in step.gaps for step in request.steps):
-        # The record of what a new file replaced may be among the lost.
+        # A file may look new only because the record of the file that it replaced was lost.
         doubtful = [d for d in deltas if d.new and not d.old and d.new.version.kind != S_IFDIR]
         deltas = sorted(set(deltas).difference(doubtful), key=lambda delta: delta.path)
     roots = workspace.recorder.roots
@@ -60,8 +60,8 @@ def make_plan(
         tops = {delta: roots.name_above(delta.path) for delta in deltas}
         gone = sorted(missing.keys() & tops.values())
         deltas = [delta for delta in deltas if tops[delta] not in missing]
-    spared = _never_rewound(workspace, request)
-    deltas = spared.sift(reader, deltas) if spared else deltas
+    never_rewound = _never_rewound(workspace, request)
+    deltas = never_rewound.sift(reader, deltas) if never_rewound else deltas
     deltas, expired_trees = expired_contents.set_aside(reader, scope.changes, deltas, request.paths)
     changes, everything, paths = scope.changes, scope.everything, request.paths
     if request.origin:
@@ -90,8 +90,8 @@ def make_plan(
     _plan_files(plan, reader, workspace.policy, options, everything, deltas, kept, around)
     plan.failures += [Problem(delta.path, Code.NOT_RECORDED, _DOUBTFUL) for delta in doubtful]
     expired_contents.name_in(plan, expired_trees)
-    if spared:
-        spared.settle(plan)
+    if never_rewound:
+        never_rewound.drop_conflicts(plan)
     plan.conflicts += [Problem(name, Code.ROOT_GONE, _ROOT_GONE) for name in gone]
     plan.ruled_out += [(name, way) for name in gone for way in ("merge", "force")]
     if not options.keep_times:
@@ -183,7 +183,7 @@ def _plan_files(
         unit.report(plan)
     plan.bundles = [(unit.path, unit.bound) for unit in units if unit.bound]
     if context and kept:
-        caches.sum_up(plan, kept)
+        caches.summarize(plan, kept)
         leave_ignored_conflicts(context, loose, locked, plan)
     plan.conflicts = sorted(set(plan.conflicts))
     link_to_other_names(reader, plan.actions)
@@ -192,7 +192,7 @@ def _plan_files(
 
 
 def _never_rewound(workspace: Workspace, request: Request) -> NeverRewound | None:
-    """A redo, like an entry from the quarantine, puts back exactly what a restore took."""
+    """None for a redo or a quarantine entry, which must put back exactly what a restore took away."""
     roots = workspace.recorder.roots
     if not roots.paths() or request.action == "redo" or request.deltas:
         return None
@@ -202,7 +202,9 @@ def _never_rewound(workspace: Workspace, request: Request) -> NeverRewound | Non
 def _changed_with_no_record(
     workspace: Workspace, reader: Reader, request: Request, scope: Scope, plan: Draft
 ) -> list[Problem]:
-    """What a return to a point leaves, as it changed underneath the mount or while nothing was mounted."""
+    """For a restore to a point: the paths that stay, as they changed underneath the mount or with none
+    mounted.
+    """
     if request.point is None:
         return []
     workspace.kernel.catch_up()
@@ -213,15 +215,16 @@ def _changed_with_no_record(
     changed = sorted(
         {**dict(underneath.changed_since(*asked)), **dict(unmounted.changed_since(*asked))}.items()
     )
-    spared = _never_rewound(workspace, request)
+    never_rewound = _never_rewound(workspace, request)
     return [
         Problem(path, Code.NOT_RECORDED, reason)
         for path, reason in changed
-        if not (spared and spared.covers(path))
+        if not (never_rewound and never_rewound.covers(path))
     ]
 
 
 def _kept_since(reader: Reader, changes: list[Change]) -> list[Change]:
+    """The changes of other steps, made since the first of `changes`. The restore does not take those back."""
     if not changes:
         return []
     ours = {change.step for change in changes}

@@ -24,10 +24,15 @@ from cowfs.store.records import Change
 
 
 class ReturningSources:
+    """Marks for a new mtime the tracked files that a restore brings back after a later write."""
+
     def __init__(
         self, reader: Reader, workspace: str, deltas: Sequence[Delta], staying: Callable[[], Sequence[Change]]
     ) -> None:
-        """`deltas` are being taken back. `staying` gives the changes since they began that are not."""
+        """`deltas` are being taken back.
+
+        `staying` returns the changes since the first of them that are not.
+        """
         self._reader = reader
         self._workspace = workspace
         self._deltas = deltas
@@ -35,7 +40,7 @@ class ReturningSources:
 
     @cached_property
     def _last_write(self) -> int:
-        """The seq of the newest write whose file is still there, or 0. What git writes is no build."""
+        """The sequence number of the newest write to a file that still exists outside `.git`, or 0."""
         chains, store = self._reader.chains, self._reader.store
         for change in reversed(self._staying()):
             if change.kind == S_IFREG and change.step[0] > 0 and (change.wrote or not change.before):
@@ -55,7 +60,10 @@ class ReturningSources:
 
     @cached_property
     def _in_returning_indexes(self) -> set[bytes]:
-        """After `git rm`, only the index that comes back lists the file. Directories are included."""
+        """The paths, with their directories, in the git indexes being restored.
+
+        After `git rm`, only those list the file.
+        """
         found: set[bytes] = set()
         for old in (delta.old for delta in self._deltas):
             if old and (b"/" + old.path).endswith(b"/.git/index"):
@@ -68,7 +76,7 @@ class ReturningSources:
         return found
 
     def was_missed(self, path: bytes, gone_since: int) -> bool:
-        """For a directory: whether that may hold for any file in it."""
+        """Whether a build may have run without this tracked file, or without a file in this directory."""
         return self._last_write > gone_since and (
             path in self._in_returning_indexes or self._git.tracks(path)
         )

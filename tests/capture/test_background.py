@@ -106,7 +106,7 @@ def test_a_servers_log_does_not_use_up_an_undo(ws, hook):
     report = done(ws.client.undo())
     assert texts(ws) == {"server.log": "started\nrequest"}
     assert [each["reason"] for each in report["passed_over"]] == [
-        "it is unmarked, background work of turn 1, by sh"
+        "it is an edit made outside any agent's turn (background work of turn 1, by sh)"
     ]
 
 

@@ -43,10 +43,10 @@ def deleted(root, monkeypatch):
             yield path, before, client, editing, seen
 
 
-@pytest.mark.parametrize("folded", [False, True])
-def test_it_is_exact_and_reports_what_the_ordinary_path_would(deleted, folded):
+@pytest.mark.parametrize("chunked", [False, True])
+def test_it_is_exact_and_reports_what_the_ordinary_path_would(deleted, chunked):
     path, before, client, _, seen = deleted
-    if folded:
+    if chunked:
         client.gc()
     plan = client.undo(dry_run=True, patch=True)
     report = done(client.undo(expect=plan["plan"]))
@@ -124,9 +124,9 @@ def test_a_package_stays_away_with_its_dependency_tree_until_forced(root, monkey
 DIE_IN_A_BATCH = """
 import itertools, os, sys
 from cowfs import Client
-from cowfs.capture.batch_restore import Refiller
-create, count = Refiller._create, itertools.count()
-Refiller._create = lambda *arguments: os._exit(9) if next(count) == 300 else create(*arguments)
+from cowfs.capture.batch_restore import BatchRestorer
+create, count = BatchRestorer._create, itertools.count()
+BatchRestorer._create = lambda *arguments: os._exit(9) if next(count) == 300 else create(*arguments)
 Client(sys.argv[1]).undo()
 """
 

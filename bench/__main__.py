@@ -48,7 +48,10 @@ def _some_of(flag: str, known: Collection[str], default: str = "") -> click.Opti
 
 @contextmanager
 def _scratch(mode: str, disk: Path) -> Iterator[Path]:
-    """Daemons and workloads inherit this process's affinity."""
+    """Yields a scratch directory.
+
+    In tmpfs mode it also pins this process, and so its children, to one core.
+    """
     cores = os.sched_getaffinity(0)
     with tempfile.TemporaryDirectory(prefix="cowfs-bench-", dir=disk.resolve()) as directory:
         if mode == "tmpfs":

@@ -19,7 +19,8 @@ COWFS = Path(sys.executable).with_name("cowfs")
 # Far above what any row writes, so that nothing is evicted or left unsaved.
 _ROOMY = ["--max-store-size", "20GB", "--keep-turns", "100000"]
 _STILL_SECONDS = 0.4
-_FOLDING_BEGINS_SECONDS = 3.5  # Until then the daemon is still too, as it waits for a quiet moment.
+# The daemon waits for a quiet moment before it chunks held files, so it looks idle until then.
+_FOLDING_BEGINS_SECONDS = 3.5
 _LONGEST_DEFERRAL_SECONDS = 600
 
 
@@ -31,14 +32,17 @@ def timed(action: Callable[..., object], *arguments: object) -> float:
 
 
 class Deferred(NamedTuple):
-    """What a daemon still did once the work had returned, in milliseconds."""
+    """The work that a daemon went on doing after the workload had returned, in milliseconds."""
 
     until_idle: float
     processor_time: float
 
 
 class Plain:
-    """Fill `backing`, call `mount`, then work in `path`."""
+    """A plain directory, and the base of the other filesystems.
+
+    Fill `backing`, call `mount`, then work in `path`.
+    """
 
     def __init__(self, home: Path) -> None:
         self.home = home
@@ -70,6 +74,8 @@ class Plain:
 
 
 class Bindfs(Plain):
+    """bindfs, a FUSE passthrough in C that saves nothing."""
+
     def mount(self) -> None:
         self.path = self.home / "mount"
         self.path.mkdir()
@@ -93,6 +99,8 @@ class Overlay(Bindfs):
 
 
 class Cowfs(Plain):
+    """A cowfs mount, with a client of its daemon."""
+
     def __init__(self, home: Path, flags: Sequence[str] = (), attach: str | None = None) -> None:
         super().__init__(home)
         self.store = home / "store"
@@ -123,7 +131,7 @@ class Cowfs(Plain):
         return Counter(self.client.call("status").get("requests", {}))
 
     def is_holding(self) -> bool:
-        """Whether any file waits to be folded. A large one does not: it stays as it is."""
+        """Whether any held file is waiting to be chunked. Large files stay held, so they do not count."""
         with os.scandir(self.store / "held") as entries:
             try:
                 return any(entry.stat().st_blocks * 512 <= LARGE_BYTES for entry in entries)
@@ -135,7 +143,9 @@ class Cowfs(Plain):
         return (int(fields[11]) + int(fields[12])) * 1000 / os.sysconf("SC_CLK_TCK")
 
     def await_idle(self) -> Deferred:
-        """Idle is when all that was held or journalled is in LMDB, and the daemon has stopped computing."""
+        """Waits until the journal is flushed, held files are chunked, and the daemon has stopped using the
+        processor.
+        """
         started = busy_at = time.monotonic()
         first = used = used_when_busy = self._processor_time()
         while (now := time.monotonic()) < max(busy_at + _STILL_SECONDS, started + _FOLDING_BEGINS_SECONDS):
@@ -148,7 +158,7 @@ class Cowfs(Plain):
         return Deferred((busy_at - started) * 1000, used - first)
 
     def require_recorded(self) -> None:
-        """A figure counts only if the turn could be taken back."""
+        """Fails unless the turn can be undone. A timing would mean nothing if cowfs had skipped the work."""
         turn = self.client.log(n=1)["turns"][0]
         if turn["coverage"] != "full" or not any(turn["counts"].values()):
             raise RuntimeError(f"cowfs did not record the workload in full: {turn}")
@@ -172,7 +182,10 @@ class ShadowGit:
 
 
 class Walk:
-    """Finds the files outside `.git` whose size or mtime changed. It saves nothing, so it is a floor."""
+    """Finds the files outside `.git` whose size or mtime changed.
+
+    It saves nothing, so it is a lower bound for any checkpointer that scans.
+    """
 
     def __init__(self, place: Plain) -> None:
         self._top = str(place.path)

@@ -83,7 +83,7 @@ def tree(size: str) -> Path:
                 for name in wheel.namelist():
                     path = into / f"copy{number}" / name
                     path.parent.mkdir(parents=True, exist_ok=True)
-                    # Equal copies would flatter any store that deduplicates.
+                    # Make each copy differ, or a store that deduplicates would look better than it is.
                     path.write_bytes(wheel.read(name) + f"\n# copy {number}\n".encode())
         (into / ".gitignore").write_text("__pycache__/\n")
         (into / "test_slugs.py").write_text(_TEST_MODULE)

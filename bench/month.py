@@ -52,12 +52,14 @@ def _prepare(into: Path) -> None:
 
 
 class Month:
+    """Plays the month in a project, and remembers the versions that must still be readable at its end."""
+
     def __init__(self, project: Path, seed: int) -> None:
         self._project = project
         self._random = random.Random(seed)
         self._inputs = inputs.cached("month", _prepare)
         self.client = Client(project)
-        # How to read each from the history, and what it must be.
+        # For each version, a function that reads it from the history, and the expected contents.
         self.sources: list[tuple[Callable[[], bytes], bytes]] = []
         self.originals: list[tuple[Callable[[], bytes], bytes]] = []
         self._agents_files: set[Path] = set()

@@ -17,6 +17,8 @@ SIZES = {"small": "", "large": "10 × the files", "aged": "after 10,000 turns"}
 
 
 class Series(msgspec.Struct):
+    """The samples of one measure, for one contender in one mode and size."""
+
     measure: str
     mode: str
     size: str
@@ -32,6 +34,8 @@ class Series(msgspec.Struct):
 
 
 class Results(msgspec.Struct):
+    """All series of a run, with a description of the machine."""
+
     machine: dict[str, str | int | bool] = {}
     series: list[Series] = []
 

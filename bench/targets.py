@@ -1,4 +1,4 @@
-"""What is measured, and what each figure is held against."""
+"""What is measured, and the target for each figure."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +8,10 @@ from bench.results import MODES, SIZES, Results, Series
 
 @dataclass(frozen=True)
 class Target:
-    """cowfs's median over the smallest median of `against` is at most `limit`; with no `against`, itself."""
+    """An upper limit for cowfs's median divided by the smallest median of the contenders in `against`.
+
+    If `against` is empty, the limit applies to the median itself.
+    """
 
     against: tuple[str, ...]
     limit: float | None
@@ -20,6 +23,8 @@ class Target:
 
 @dataclass(frozen=True)
 class Measure:
+    """One measured quantity, with its title and its targets."""
+
     title: str
     targets: tuple[Target, ...]
     unit: str = "ms"
@@ -100,6 +105,8 @@ TOTALS = {"three-writes": ("untar", "sed", "rm")}
 
 @dataclass(frozen=True)
 class Comparison:
+    """One of cowfs's figures beside the figure that it is compared with."""
+
     measure: Measure
     ours: Series
     baseline: Series | None = None
@@ -120,7 +127,10 @@ class Comparison:
 
 
 def comparisons(results: Results, mode: str) -> Iterator[Comparison]:
-    """At least one for each of cowfs's series. A target binds only if all that it names were run."""
+    """Yields at least one comparison for each series of cowfs.
+
+    A target applies only if all of its contenders ran.
+    """
     for name, measure in MEASURES.items():
         for size in SIZES:
             ours = results.find(name, mode, size, "cowfs")

@@ -31,6 +31,8 @@ def nothing(_: Path) -> None:
 
 @dataclass
 class Trial:
+    """One run of a row in one mode: its settings, its scratch directory and the results that it adds to."""
+
     results: Results
     mode: str
     scratch: Path
@@ -88,7 +90,9 @@ class Trial:
 
     @staticmethod
     def count_deferred(series: Series, place: Plain) -> None:
-        """Also keeps that work out of the next contender's sample."""
+        """Waits for the daemon's deferred work and records it, which also keeps it out of the next
+        contender's sample.
+        """
         if deferred := place.await_idle():
             series.until_idle.append(round(deferred.until_idle))
             series.deferred.append(deferred.processor_time)
@@ -101,6 +105,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Row:
+    """A group of measurements, with its default sizes and number of repeats."""
+
     run: Callable[[Trial], None]
     sizes: tuple[str, ...] = ("small",)
     possible_sizes: tuple[str, ...] = ("small", "large")

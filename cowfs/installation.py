@@ -1,4 +1,6 @@
-"""The files without which `cowfs undo` would not run."""
+"""Locates cowfs's own installation and stores: the files that agents must not change, because `cowfs undo`
+needs them.
+"""
 
 import os
 import shutil
@@ -13,18 +15,22 @@ _PIPX_LAUNCHER = "~/.local/bin/cowfs"  # uv's too
 
 
 def directories() -> list[str]:
-    """The stores, the package, its libraries and its Python, as they are named: not yet resolved."""
+    """Returns the directories of the stores, the package, its libraries and its Python, with symlinks
+    unresolved.
+    """
     libraries = os.path.dirname(os.path.dirname(msgspec.__file__))
     return [settings.state_home(), os.path.dirname(cowfs.__file__), libraries, sys.prefix, sys.base_prefix]
 
 
 def settings_directory() -> str:
-    """It need not exist: a config file that an agent made could name commands to run."""
+    """Returns the config file's directory, even if it does not exist: an agent could create a config file
+    that names commands to run.
+    """
     return os.path.dirname(settings.config_path())
 
 
 def on_the_way(also_to: list[str]) -> set[str]:
-    """Each file, directory and symlink that is passed in starting cowfs and reaching these."""
+    """Returns every file, directory and symlink that is looked up to start cowfs or to reach `also_to`."""
     launchers = [sys.executable, shutil.which("cowfs"), os.path.expanduser(_PIPX_LAUNCHER)]
     ends = [
         *directories(),

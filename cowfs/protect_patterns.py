@@ -1,4 +1,4 @@
-"""The readings of a `--protect` value, which is both a gitignore pattern and a path."""
+"""Interprets a `--protect` value, which may be meant as a gitignore pattern or as a literal path."""
 
 import re
 

@@ -33,7 +33,8 @@ SECRET_PATTERNS = (
 )
 NEVER_REWOUND = ("~/.cache", "$XDG_CACHE_HOME", "~/.npm")
 
-# None of these names a path for root to use or lets in another user. `on_restore` commands run as the user.
+# The settings that a user may give a root daemon. None names a path for root to use or lets in another user,
+# and `on_restore` commands run as the user.
 FOR_A_ROOT_DAEMON = frozenset(
     {
         *("accelerator", "exclude", "max_store_size", "keep_turns", "keep_age", "keep_originals"),
@@ -45,6 +46,8 @@ FOR_A_ROOT_DAEMON = frozenset(
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings of one mount, with their defaults."""
+
     store: str | None = None
     socket: str | None = None
     allow_other: bool = False
@@ -70,7 +73,11 @@ class Settings:
 
 
 def load(workspace: str, flags: Mapping[str, object]) -> Settings:
-    """A flag that is None was not given. A list replaces the one that it overrides."""
+    """Returns the workspace's settings.
+
+    A flag that is None was not given. A list replaces, and does not extend, one from a source of lower
+    priority.
+    """
     if _is_root_for_a_user():
         return _sent_to_root(flags)
     defaults = {"allow_other": lets_others_in_by_default()}
@@ -82,7 +89,10 @@ def _configured(workspace: str) -> dict[str, Any]:
 
 
 def lets_others_in_by_default() -> bool:
-    """Without `allow_other` not even root can enter a user's mount, so no container engine can."""
+    """Whether `allow_other` is on by default.
+
+    Without it not even root can enter a user's mount, so no container engine can.
+    """
     return os.geteuid() != 0 and fuse_conf.allows_others()
 
 
@@ -109,7 +119,10 @@ def refuse_for_a_root_daemon(flags: Mapping[str, object]) -> None:
 
 
 def _sent_to_root(flags: Mapping[str, object]) -> Settings:
-    """Root reads no file of the user's, and takes only values that matter inside the workspace alone."""
+    """Builds a root daemon's settings from flags alone.
+
+    It reads no file of the user's, and accepts only settings whose effect stays inside the workspace.
+    """
     from cowfs.linux import served_user
 
     sent = {**served_user.preferences().get("settings", {}), **flags}
@@ -324,7 +337,7 @@ def _from_variables() -> dict[str, Any]:
             continue
         name = _name(variable.removeprefix("COWFS_"))
         if name not in _PARSERS:
-            # Other COWFS_ variables are no settings, so only a near miss is taken for a mistake.
+            # Not every COWFS_ variable is a setting, so only a near miss is reported as a mistake.
             if guess := _closest(name, _PARSERS, cutoff=0.88):
                 message = f"{variable}: there is no such setting"
                 raise CowfsError("bad_setting", message, f"did you mean COWFS_{guess.upper()}?")
@@ -364,6 +377,8 @@ def places_on_the_way(path: str) -> set[str]:
 
 
 class _ConfigFile:
+    """The user's config.toml, with its general settings and a table for each workspace."""
+
     def __init__(self, path: str) -> None:
         import tomllib
 
@@ -385,7 +400,10 @@ class _ConfigFile:
             raise CowfsError("bad_setting", f"{path} is not valid TOML: {error}", hint) from None
 
     def settings_for(self, workspace: str) -> dict[str, Any]:
-        """Checks every table, so that a mistake shows where it is made and not weeks later."""
+        """Returns the file's settings for `workspace`.
+
+        The tables of other workspaces are checked too, so that a mistake shows at once.
+        """
         general = {key: value for key, value in self.document.items() if _name(key) != "workspace"}
         found = self._table(general, ())
         for directory, keys, table in self._workspace_tables():
@@ -423,7 +441,9 @@ class _ConfigFile:
         return found
 
     def _where(self, *keys: str) -> str:
-        """tomllib keeps no positions: a key's line follows the longest valid beginning that lacks the key."""
+        """Names the line of a key, for an error. tomllib keeps no positions, so this looks for the longest
+        start of the file that parses and lacks the key.
+        """
         import tomllib
 
         lines = self.text.split("\n")

@@ -24,16 +24,23 @@ _MOST_BYTES = 4 << 20
 
 
 class Remedy:
+    """A tool's trouble inside a mount, and the variables that avoid it."""
+
     def __init__(self, tool: str, trouble: str, fix: str, variables: dict[str, str], is_needed: bool) -> None:
         self.tool = tool
         self.trouble = trouble
-        self.fix = fix  # one line, for a person, that lasts
+        # One line that tells a person how to fix it permanently.
+        self.fix = fix
         self.variables = variables
-        self.is_needed = is_needed  # without it the tool fails in this project as it stands
+        # Whether the tool fails in this project without the variables.
+        self.is_needed = is_needed
 
 
 def remedies(workspace: str, directory: str) -> list[Remedy]:
-    """For a program that starts in `directory`. What the user has set already is left alone."""
+    """Returns the remedies for a program that starts in `directory`.
+
+    Variables that the user has set are left alone.
+    """
     found = (_git(workspace), _pnpm(workspace, directory), _uv(workspace, directory))
     return [remedy for remedy in found if remedy]
 
@@ -89,7 +96,9 @@ def _home(variable: str, default: str) -> str:
 
 
 def _projects(workspace: str, directory: str) -> Iterator[str]:
-    """Where a package may be: from here up, and a bounded look two levels down, as for `apps/web`."""
+    """Yields directories that may hold a package: this one, its parents, and a limited number up to two
+    levels down, such as `apps/web`.
+    """
     yield from (folder for folder in _upward(directory) if is_within(folder, workspace))
     children = list(islice(_folders(directory), _MOST_FOLDERS))
     yield from children

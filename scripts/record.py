@@ -81,7 +81,10 @@ def record(project: Path, env: dict[str, str]) -> list[list[tuple[float, str]]]:
 
 
 def animation(rows: list[list[tuple[float, str]]]) -> str:
-    """Where nothing is animated, or motion is unwanted, the last frame shows."""
+    """Returns the animated SVG.
+
+    A viewer that does not animate, or prefers reduced motion, shows the last frame.
+    """
     times = sorted({at for row in rows for at, _ in row})
     total = times[-1] + FINAL_SECONDS
     rules = "\n".join(

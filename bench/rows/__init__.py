@@ -1,4 +1,4 @@
-"""Every row, by the name that selects it."""
+"""The benchmark's rows, by the names that `--rows` takes. A row is a group of related measurements."""
 
 from bench.rows import agent, deleting, files, footprint, history, past, staying
 

@@ -33,7 +33,7 @@ def _steps(symbol: str, first: str, second: str) -> list[str]:
 
 
 def _checkout(into: Path, size: str) -> None:
-    """As someone who works in it leaves it: with a fresh index and with bytecode. The mount starts cold."""
+    """Makes a checkout as a developer would have it, with a fresh git index and compiled bytecode."""
     copy_of(inputs.tree(size))(into)
     inputs.run("sh", "-ec", f"git status --short; {python_with_django()} -m unittest test_slugs", cwd=into)
 
@@ -47,7 +47,9 @@ def _step(place: Plain, script: str) -> None:
 
 
 def _session(trial: Trial, size: str) -> None:
-    """The checkpointers watch the plain run: the total of each is that run's plus its own checkpoints."""
+    """Times one session. The checkpointers run beside the plain directory, so the total for each is the plain
+    time plus that of its own checkpoints.
+    """
     names = trial.among(CHECKPOINTERS)
     filesystems = ["cowfs", "plain"] if names or "plain" in trial.contenders else ["cowfs"]
     with trial.places(filesystems, lambda into: _checkout(into, size)) as places:

@@ -1,4 +1,6 @@
-"""Deleting much or something large, reading while that is folded, and looking at it or undoing it."""
+"""Deleting many files or large ones, reading while the daemon chunks them, and showing or undoing the
+deletion.
+"""
 
 import os
 import time
@@ -12,7 +14,7 @@ from bench.rows.footprint import heap, peak_heap
 from bench.trial import Fill, Row, Trial, copy_of, work_tree
 
 _SMALL_FILES = 5
-# A lock file would be a change, and the daemon does not fold so soon after one.
+# git must not write a lock file: that is a change, and the daemon postpones chunking after any change.
 _READS = {"rg-folding": SEARCH, "git-status-folding": "git --no-optional-locks status --short"}
 _FOLDED_MEBIBYTES = 512
 _DELETIONS = {"heap-restore": "rm -rf ./*", "heap-restore-files": "find ./* -type f -delete"}
@@ -39,7 +41,8 @@ def _reads_while_folding(trial: Trial) -> None:
     def fill_with_ballast(workspace: Path) -> None:
         fill(workspace)
         (workspace / ".git/ballast").mkdir()
-        for number in range(_FOLDED_MEBIBYTES // 4):  # A large file would not be folded.
+        # Use files of 4 MiB, since a large one would stay held and never be chunked.
+        for number in range(_FOLDED_MEBIBYTES // 4):
             (workspace / f".git/ballast/{number}").write_bytes(os.urandom(4 << 20))
 
     with trial.place("plain", fill) as plain, trial.cowfs(fill_with_ballast) as place:
@@ -61,7 +64,7 @@ def _reads_while_folding(trial: Trial) -> None:
 
 
 def _require_same(original: Path, place: Cowfs) -> None:
-    # A bind that is not recursive leaves the mount out, which makes the comparison quick.
+    # A bind mount that is not recursive shows the real directory, which is quicker to compare.
     bare = place.home / "bare"
     inputs.run("mount", "--bind", "--mkdir", place.home, bare)
     try:
@@ -101,7 +104,9 @@ def _heap_of_restores(trial: Trial) -> None:
         for measure, script in _DELETIONS.items():
             with trial.cowfs(work_tree(size)) as place:
                 place.work(script)
-                place.unmount()  # This daemon would plan in the memory that the deletes left free.
+                # Restart the daemon, or planning would reuse memory that the deletions freed, and hide its
+                # own.
+                place.unmount()
                 left = _count_paths(place)
                 place.mount()
                 before = heap(place.pid)
@@ -120,7 +125,9 @@ def _numbered_files(files: int) -> Fill:
 
 
 def _rm_many_once(trial: Trial, contender: str, files: int) -> None:
-    """The undo follows at once, as a person's would, so some files are still held and some are folded."""
+    """Deletes the files and undoes that at once, as a person would, so some are still held and some are
+    chunked.
+    """
 
     def measure(name: str, work: Callable[[], object]) -> None:
         def timed_work() -> None:

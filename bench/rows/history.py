@@ -1,4 +1,4 @@
-"""What marking, undoing and mounting cost, and how that grows with the tree and with the history."""
+"""The cost of marking, undoing and mounting, and how it grows with the tree and with the history."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Questions and states on a history of 10,000 steps."""
+"""The speed of blame, search and earlier states on a history of 10,000 steps."""
 
 import random
 import time
@@ -18,7 +18,7 @@ _CALLS_PER_REPEAT = 5
 
 
 def _save(path: Path, lines: list[bytes]) -> None:
-    """As editors and agents' tools do."""
+    """Saves a file the way that editors and agents' tools do."""
     spare = path.with_name(path.name + ".tmp")
     spare.write_bytes(b"".join(lines))
     spare.rename(path)
@@ -57,7 +57,7 @@ def _repository(home: Path, versions: list[bytes]) -> Path:
 
 
 def _search(trial: Trial, place: Cowfs, contender: str) -> None:
-    """In a new daemon, so that nothing that an earlier call left in the heap is reused."""
+    """Searches in a new daemon, so that it reuses nothing that an earlier call left in memory."""
     place.unmount()
     place.mount()
     found = []

@@ -1,4 +1,6 @@
-"""What it costs to leave a mount on: the daemon's time while idle, the pause when it is killed, a home."""
+"""The cost of leaving a mount on: idle processor time, the pause when the daemon is killed, and recording a
+home directory.
+"""
 
 import os
 import signal
@@ -21,7 +23,9 @@ def _cache_every_file(place: Cowfs) -> None:
 
 
 def _processor_ms(pid: int) -> float:
-    """Of all its threads, living or not, and finer than the ticks of /proc."""
+    """Returns the processor time of all of a process's threads, ended ones too, more exactly than /proc gives
+    it.
+    """
     return time.clock_gettime_ns(~pid << 3 | 2) / 1e6  # the id that clock_getcpuclockid(3) gives
 
 

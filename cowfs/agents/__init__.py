@@ -1,1 +1,1 @@
-"""Hooks, MCP tools and plugins for agent harnesses."""
+"""The integration with agent harnesses: hooks, MCP tools, plugins, and the text that models are sent."""

@@ -1,4 +1,7 @@
-"""The model's `bisect`. It runs a command, so it runs in the caller's process tree, and in no daemon."""
+"""The model's `bisect` tool.
+
+It runs a command, so it runs in the caller's process and never in the daemon.
+"""
 
 import os
 import tempfile

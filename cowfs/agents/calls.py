@@ -1,4 +1,4 @@
-"""How the shared methods call the core, and how they check what a plugin or a model sent them."""
+"""The type of a call to the daemon's methods, and the check of arguments that a plugin or a model sent."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

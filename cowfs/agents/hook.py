@@ -17,7 +17,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# What each is to the method `follow`.
+# Maps each harness's event names to the `event` parameter of the daemon's method `follow`.
 _MEANINGS = {
     "SessionStart": "start",
     **dict.fromkeys(["UserPromptSubmit", "BeforeAgent"], "prompt"),
@@ -37,7 +37,10 @@ _MAX_PATHS = 100
 
 
 class Event:
-    """What the three harnesses say, in one shape. A field that is missing or no string is empty."""
+    """A hook event of any of the three harnesses.
+
+    A field that is missing or is not a string reads as empty.
+    """
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.fields = fields
@@ -53,7 +56,7 @@ class Event:
         self.meaning = self._meaning()
 
     def _meaning(self) -> str:
-        """Empty for an event that marks nothing."""
+        """Returns the `event` parameter for `follow`, or "" if this event marks nothing."""
         meaning = _MEANINGS.get(self.name, "")
         if self.in_subagent and meaning in ("start", "prompt"):
             return ""  # A subagent's work belongs to the turn that started it.
@@ -64,7 +67,7 @@ class Event:
         return "stop" if meaning == "result" and self.fields.get("is_interrupt") is True else meaning
 
     def program(self) -> str:
-        """The command that starts this harness, where the event gives it away."""
+        """Returns the command that starts this harness, guessed from the fields that only it sends."""
         if "turn_id" in self.fields:
             return "codex"
         if "timestamp" in self.fields:
@@ -103,7 +106,11 @@ class Event:
         return self.meaning in ("prompt", "wake", "call", "result") and self.name != "PermissionDenied"
 
     def hears_stale_notice(self) -> bool:
-        """It is given once, so not to a subagent, nor where Gemini would drop it."""
+        """Whether this event may carry the notice of restored files.
+
+        The daemon gives that notice only once, so it must not go to a subagent, or into a reply that Gemini
+        drops.
+        """
         response = self.fields.get("tool_response")
         failed = self.name == "AfterTool" and isinstance(response, dict) and response.get("error")
         return not (self.in_subagent or failed or self.name == "BeforeTool")
@@ -171,7 +178,8 @@ def _places(event: Event, directory: str) -> list[str]:
 
 def _mount(event: Event, directory: str) -> Mount | None:
     for place in _places(event, directory):
-        # Resolving a path asks the daemon, and would hang with it.
+        # Try the unresolved path first: resolving it goes through the mount, and would block if the daemon
+        # hangs.
         mount = find_mount(place)
         if mount is None and (real := os.path.realpath(place)) != place:
             mount = find_mount(real)

@@ -19,7 +19,7 @@ def main(directory: str, session: str | None, tool: str | None) -> int:
     workspace = directory
     if directory == current_directory():
         workspace = os.environ.get("CLAUDE_PROJECT_DIR") or directory
-    # A working directory inside the mount would keep it busy, or stand underneath a later one.
+    # A current directory inside the mount would keep it busy, and would be covered by a later mount.
     os.chdir("/")
     if tool:
         print(json.dumps(_answer(directory, tool, json.load(sys.stdin), session)))

@@ -1,4 +1,7 @@
-"""What a model is told unasked. Notices state facts, as harnesses take orders for prompt injection."""
+"""Notices that a model gets without asking: files were restored, changes were refused, or many were deleted.
+
+They state facts and give no orders, because harnesses treat orders in a tool's result as prompt injection.
+"""
 
 from cowfs.agents import wording
 from cowfs.agents.calls import Call
@@ -19,7 +22,7 @@ _WHY_REFUSED = {
 
 
 def pending(call: Call, session: str, step: str | None, stale: bool) -> str | None:
-    # `stale` comes last: it reports only once, so nothing may fail after it.
+    # Ask for the stale files last. The daemon reports them only once, so a later failure would lose them.
     found = []
     if step:
         shown: api.Show = call("show", {"ref": step, "limit": 1})

@@ -90,7 +90,7 @@ export const Cowfs = async ({ client, directory }) => {
     if (reply) warn(JSON.parse(reply).systemMessage);
   }
 
-  // git, pnpm and uv need some to work across the mount's boundary.
+  // The variables that git, pnpm and uv need in order to work across the mount's boundary.
   let toolVariables;
   const askForToolVariables = () =>
     new Promise((done) => {
@@ -143,7 +143,7 @@ export const Cowfs = async ({ client, directory }) => {
       openTurns.set(session, (await call(mount, "begin", { session, pid, ...turn })).id);
       const { text } = await call(mount, "notices", { session });
       if (!text) return;
-      // Parts are ordered by id, so this one's extends the last.
+      // Parts are ordered by id, so the new part's id extends that of the last one.
       const id = `${parts.at(-1).id}${randomBytes(2).toString("hex")}`;
       parts.push({ id, sessionID: session, messageID: message.id, type: "text", text, synthetic: true });
     }, async ({ sessionID }) => warnOnceIfUnprotected(await rootOf(sessionID))),

@@ -1,4 +1,4 @@
-"""The command that a person types inside a harness."""
+"""The `/cowfs` command that a person types inside a harness: its parsing and its replies."""
 
 import difflib
 import re
@@ -44,6 +44,8 @@ _QUOTING = 'a path with a space or an apostrophe goes in double quotes: `file "m
 
 
 class Reply(TypedDict):
+    """The text to show for a command, with the result behind it for plugins that draw their own view."""
+
     text: str
     is_error: bool
     log: NotRequired[api.Log]

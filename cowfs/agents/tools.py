@@ -18,6 +18,8 @@ _MAX_PATCH = 12_000
 
 
 class Answer(TypedDict):
+    """The result of a tool call, as the model reads it."""
+
     text: str
     is_error: bool
 
@@ -37,7 +39,7 @@ def arguments_of(name: str, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def run(call: Call, name: str, arguments: dict[str, Any], session: str) -> Answer:
-    """Every failure is an answer too, as the model has to read it."""
+    """Runs one tool. An error is returned as an answer, because the model has to read it."""
     try:
         checked_arguments = arguments_of(name, arguments)
         if name in RUN_A_COMMAND:
@@ -102,7 +104,10 @@ def _redo(call: Call, arguments: dict[str, Any], session: str) -> tuple[str, boo
 
 
 def _take_back(call: Call, method: str, arguments: dict[str, Any], session: str) -> tuple[str, bool]:
-    """Plans first, so that a person's edit is never among the things taken back."""
+    """Runs an undo, restore or redo for a model.
+
+    It plans first, and refuses if a person's edit would be undone.
+    """
     params = {**arguments, **_LISTING, "agent": session}
     result: api.Report = call(method, {**params, "dry_run": True})
     if theirs := _edits_by_a_person(call, result, arguments.get("paths", [])):
@@ -129,7 +134,9 @@ def _take_back(call: Call, method: str, arguments: dict[str, Any], session: str)
 
 
 def _edits_by_a_person(call: Call, plan: api.Report, paths: list[str]) -> list[api.Target]:
-    """Unmarked turns, and restores that no model made, which changed one of `paths`."""
+    """Returns the plan's targets that a person made and that changed one of `paths`: unmarked turns, and
+    restores that no model asked for.
+    """
     return [
         target
         for target in plan["targets"]

@@ -1,4 +1,4 @@
-"""Tells a person, once in a conversation, that cowfs is not recording it though they may think so."""
+"""Warns a person, once per conversation, that cowfs is not recording the agent's changes."""
 
 import contextlib
 import os
@@ -34,7 +34,7 @@ def underneath(workspace: str, session: str, program: str) -> str | None:
 
 
 def forget(session: str) -> None:
-    """A conversation that is resumed is told anew."""
+    """Forgets which warnings a conversation has had, so that it gets them again if it is resumed."""
     for note in _notes().glob(f"{pointers.short_hash(session)}-*"):
         note.unlink(missing_ok=True)
 
@@ -44,7 +44,10 @@ def _notes() -> Path:
 
 
 def _is_news(session: str, warning: str) -> bool:
-    """Where no note can be kept, it is better to say it every time."""
+    """Records a warning, and returns whether it is this session's first.
+
+    If no record can be kept, it returns True every time.
+    """
     with contextlib.suppress(OSError):
         _notes().mkdir(0o700, exist_ok=True)
         try:

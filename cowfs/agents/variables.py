@@ -1,4 +1,4 @@
-"""Hands a harness's commands the variables that git, pnpm and uv need in a mount, as `run` would."""
+"""Passes the variables that git, pnpm and uv need inside a mount to a harness's shell commands."""
 
 import os
 
@@ -6,13 +6,16 @@ from cowfs import toolchains
 
 
 def hand_over(workspace: str, directory: str, session: str) -> str:
-    """Call as a session starts. Returns what to tell the model, where the harness has no better way."""
+    """Sets the variables as a session starts.
+
+    If the harness has no way to set them, returns text that tells the model how to.
+    """
     remedies = toolchains.remedies(workspace, directory)
     # Claude Code runs this file before each shell command. Codex and Gemini CLI have nothing like it.
     if script := os.environ.get("CLAUDE_ENV_FILE"):
         with open(script, "a", errors="surrogateescape") as file:
             file.writelines(toolchains.as_exports(remedy.variables) for remedy in remedies)
-            # By this the daemon knows a background process whose parent has exited.
+            # This variable lets the daemon attribute a background process even after its parent has exited.
             file.write(toolchains.as_exports({"COWFS_HARNESS_SESSION": session}))
         return ""
     if not (tools := [remedy.tool for remedy in remedies if remedy.is_needed]):

@@ -13,7 +13,8 @@ MAX_TEXT = 16_000
 PAGE = 50
 _MAX_PATH = 240
 _MAX_LINE = 120
-_MAX_SCANNED = 1000  # of a line, for credentials; more than is shown, so that the cut splits none
+# How much of a line is searched for credentials. It is more than is shown, so that none is cut in half first.
+_MAX_SCANNED = 1000
 _MAX_LABEL = 100
 _MAX_STEPS = 10
 _MAX_PROBLEMS = 10
@@ -45,7 +46,7 @@ def label(text: str) -> str:
 
 
 def bounded(text: str) -> str:
-    """Fit for any JSON parser, which a lone surrogate is not, and for a model's context."""
+    """Escapes lone surrogates, which some JSON parsers reject, and cuts the text to fit a model's context."""
     text = text.encode(errors="backslashreplace").decode()
     note = "\n[cut here; name paths to see the rest]"
     return text if len(text) <= MAX_TEXT else text[: MAX_TEXT - len(note)] + note
@@ -93,7 +94,7 @@ def problems(heading: str, found: Sequence[api.Problem]) -> list[str]:
 
 
 def git(events: Sequence[api.GitEvent]) -> list[str]:
-    """Quoted, since an agent chose the names of the branches."""
+    """Lists git's events. They are quoted, because an agent may have chosen the names of the branches."""
     shown = events[:_MAX_PROBLEMS]
     lines = [f"  {quoted(event['repository'])}: {quoted(event['text'])}" for event in shown]
     return ["In git:", *lines, *and_more(len(shown), len(events))] if events else []
@@ -195,7 +196,7 @@ def diff(page: api.Diff) -> str:
 
 
 def blame(found: api.Blame, session: str) -> str:
-    """Each run of lines under the step that wrote it."""
+    """Lists each run of lines under the step that wrote it."""
     lines = [f"{quoted(found['path'])} has {plural(found['total'], 'line')}."]
     masked = mask_contents("\n".join(line["text"][:_MAX_SCANNED] for line in found["lines"]), found["path"])
     texts = iter(masked.split("\n"))

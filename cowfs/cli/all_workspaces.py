@@ -16,7 +16,10 @@ def for_each(
     act: Callable[[known_workspaces.Known], Mapping[str, object]],
     describe: Callable[[Any], str],
 ) -> int:
-    """Goes on past a workspace that fails, and names it."""
+    """Calls `act` for each workspace in one of `states`, and returns the exit status.
+
+    A failure is reported and does not stop the others.
+    """
     chosen = [each for each in known_workspaces.workspaces() if each["state"] in states and each["store"]]
     results: list[dict[str, object]] = []
     failures = []

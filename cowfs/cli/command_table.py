@@ -1,4 +1,8 @@
-"""Where each command is declared, under its heading in the help. A module is imported when it is needed."""
+"""The table of all commands: the heading of each in `cowfs --help`, and the function that implements it.
+
+To add a command, write it with `@command` in a module of `commands/`, and list it here as "module.function".
+The module is imported only when the command is looked up.
+"""
 
 import importlib
 from collections.abc import Iterator, Mapping

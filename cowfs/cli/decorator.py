@@ -1,4 +1,4 @@
-"""`@command`: makes a function one of click's commands, with the options that all of ours take."""
+"""The `@command` decorator, which turns a function into a click command that takes -C, --store and --json."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -17,7 +17,11 @@ REFS = (
 
 
 class Command(click.Command):
-    """`operands` is as the usage line shows them; its brackets and dots also decide how many are taken."""
+    """A click command whose operands are declared by their usage text, such as `REF [PATH...]`.
+
+    A name in brackets is optional, and `...` allows any number. `CMD...` stands for another program's command
+    line, whose options cowfs must leave alone.
+    """
 
     def __init__(
         self,
@@ -34,7 +38,7 @@ class Command(click.Command):
         self.options = options
         self.choices = choices
         self.handler = handler
-        # What follows the first word of CMD is CMD's, with or without a `--`.
+        # Every word after the first word of CMD belongs to CMD, with or without a `--`.
         self.allow_interspersed_args = not operands.startswith("CMD")
         super().__init__(
             name.rpartition(" ")[2],
@@ -84,7 +88,9 @@ class Command(click.Command):
 
     @staticmethod
     def _with_dashes(words: list[str]) -> list[str]:
-        """Options may stand on either side of the REF. What follows the first word of CMD is CMD's."""
+        """Inserts `--` before CMD in `REF CMD...`, so that click reads our options on either side of REF but
+        leaves those of CMD alone.
+        """
         operands = [
             at
             for at, word in enumerate(words)
@@ -95,7 +101,11 @@ class Command(click.Command):
         return [*words[: operands[1]], "--", *words[operands[1] :]]
 
     def _require_values(self, ctx: click.Context, words: list[str]) -> None:
-        """With the variable unset, click would take the `--dry-run` of `--session $S --dry-run` as a name."""
+        """Refuses an option whose value is another option.
+
+        If $S is unset in `--session $S --dry-run`, click would take `--dry-run` as the session's name, and
+        the restore would really happen.
+        """
         flags = {flag for option in self.options for flag in option.spellings} | {"--"}
         valued = {flag for option in self.options if not option.is_flag for flag in option.spellings}
         for word, following in pairwise(words):

@@ -1,4 +1,7 @@
-"""What every command shares: its directory, its store, and how it answers. On the hook's path."""
+"""`Invocation`, the state that every command starts from.
+
+The hook imports this module, so it imports little.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +35,8 @@ def absolute(path: str) -> str:
 
 
 class Invocation:
+    """One run of the `cowfs` command: its arguments, its directory and store, and its output streams."""
+
     def __init__(self, argv: list[str]) -> None:
         self.words = list(argv)
         self.command = ""
@@ -39,7 +44,8 @@ class Invocation:
         self.store: str | None = None
         self.out = Stream(sys.stdout)
         self.err = Stream(sys.stderr)
-        self.expiry_notice = ""  # the one that this command has printed
+        # The expiry notice that this command has printed, so that it is not printed twice.
+        self.expiry_notice = ""
         self._named_directory: str | None = None
 
     def take_command(self) -> None:
@@ -104,7 +110,7 @@ class Invocation:
         from cowfs.text.notices import interruption
 
         directory = self.directory
-        # The turn to be undone may have deleted the directory that the user stands in.
+        # The turn to be undone may have deleted the user's current directory, so use its nearest parent.
         while not find_mount(directory) and not os.path.isdir(directory):
             directory = os.path.dirname(directory)
         client = (Client if self.json else PersonsClient)(directory, store=self.store)
@@ -122,7 +128,8 @@ class Invocation:
             raise CowfsError("usage", "a path is an empty string", "`.` names the current directory")
         directory = self.directory
         if argument.startswith("~/") and not os.path.lexists(os.path.join(directory, "~")):
-            argument = os.path.expanduser(argument)  # As a hint has printed it, in quotes.
+            # Hints print a path such as '~/.bashrc' in quotes, so the shell has not expanded it.
+            argument = os.path.expanduser(argument)
         written = os.path.normpath(os.path.join(directory, argument))
         parent, name = os.path.split(written)
         resolved = os.path.join(os.path.realpath(parent), name)
@@ -139,7 +146,9 @@ class Invocation:
         self.out.json(result)
 
     def pastable(self, text: str) -> str:
-        """Gives each `cowfs ...` in `text` this call's `-C` and `--store`, so it means the same workspace."""
+        """Adds this call's `-C` and `--store` to each `cowfs ...` command in `text`, so that the user can
+        paste the command and reach the same workspace.
+        """
         from cowfs.cli.output.phrases import shell_word
 
         options = [("-C", self._named_directory), ("--store", self.store)]
@@ -156,7 +165,7 @@ class Invocation:
 
     def report(self, error: CowfsError) -> None:
         unparsed = self.words[: self.words.index("--")] if "--" in self.words else self.words
-        # The standard output of these two belongs to a harness.
+        # A harness parses the standard output of `hook` and `mcp`, so their errors never go there.
         if (self.json or "--json" in unparsed) and self.command not in ("hook", "mcp"):
             self.print_json({"error": error.as_json()})
             return

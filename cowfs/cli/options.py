@@ -10,7 +10,11 @@ from cowfs.cli.invocation import Invocation
 
 
 class Option(click.Option):
-    """With no `metavar` it is a switch. Any other option, and `--x/--no-x`, is None unless it is given."""
+    """A click option declared in one line. Without a `metavar` it is an on/off flag.
+
+    An option with a value, or of the form `--x/--no-x`, is None unless it is given, so that a variable or the
+    config file can supply it.
+    """
 
     def __init__(self, flag: str, metavar: str, summary: str, **details: Any) -> None:
         if metavar in ("DIR", "PATH", "FILE"):
@@ -49,7 +53,7 @@ def _common(flag: str, metavar: str, summary: str, take: Callable[[Invocation, s
 
 
 def _from_here(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str] | None:
-    """Before an operand, as in `mount DIR`, has moved the call elsewhere."""
+    """Makes paths absolute while parsing, before the DIR of `mount DIR` changes the call's directory."""
     if ctx.resilient_parsing or not values:
         return None
     if not all(values):

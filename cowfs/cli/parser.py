@@ -1,4 +1,4 @@
-"""The top of click's tree of commands. It turns click's complaints into errors like any other."""
+"""The root of click's command tree. It reports click's usage errors as `CowfsError`, like any other."""
 
 import click
 
@@ -20,7 +20,8 @@ _INTRODUCTION = """cowfs saves every file before it changes, so that an agent's 
 A workspace is a directory that cowfs records. A turn is what an agent did for one prompt, or what one `run`
 did, and a step is a part of one. The store is where the history is kept.
 """
-# What other tools call a command. Spelling alone would answer `revert` with `events`.
+# The names that other tools use for our commands, for "did you mean". A match by spelling alone would suggest
+# `events` for `revert`.
 _OTHER_WORDS = {
     word: command
     for command, words in {
@@ -69,6 +70,8 @@ class _Group(click.Group):
 
 
 class _Quarantine(_Group):
+    """The `quarantine` group, in which a missing subcommand means `list`."""
+
     prefix = "quarantine "
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

@@ -1,4 +1,8 @@
-"""`begin`, `step` and `end`: one call to the daemon, with as few imports as will make it."""
+"""The fast path of `begin`, `step` and `end`.
+
+Scripts run these for every tool call, so this module parses their options without click and makes one request
+to the daemon.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ from cowfs.protocol.connection import connect
 
 
 def plain_options(call: Invocation) -> dict[str, object] | None:
-    """The parameters, or None where click has to look: for help or a mistake."""
+    """Returns the request's parameters, or None if click must parse the words: for --help or a mistake."""
     words = call.words
     taken: dict[str, str] = {}
     flags = ("--session",) if call.command == "end" else ("--session", "--label", "--pid")

@@ -29,7 +29,7 @@ def ref_and_paths(call: Invocation, operands: list[str]) -> Iterator[dict[str, o
 
 
 def with_any_ref(call: Invocation, operands: list[str]) -> list[str]:
-    """After `--session NAME` the REF may be left out before a path."""
+    """With `--session NAME` the REF is optional, so this inserts `..` (all turns) before a leading path."""
     if not operands or not operands[0] or _NUMBERED.fullmatch(first := operands[0]):
         return operands
     checkpoints = (each["name"] for each in call.client().log(n=1)["checkpoints"])
@@ -37,7 +37,7 @@ def with_any_ref(call: Invocation, operands: list[str]) -> list[str]:
 
 
 def _refuse_a_second_ref(call: Invocation, operands: list[str], path: str) -> None:
-    """As a path it would match nothing, and the command would seem to have found no change."""
+    """Refuses `diff 3 5`. Read as a path, `5` would match nothing, and the command would report no change."""
     first, second = operands
     if "/" in second:
         return
@@ -60,7 +60,7 @@ def _path_given_as_ref(call: Invocation, operands: list[str]) -> CowfsError | No
     turns = []
     with suppress(CowfsError):
         turns = call.client().log([path])["turns"]
-    # An agent's turn before a person's edit, as `undo` itself would choose.
+    # Suggest an agent's turn rather than a person's edit, as `undo` itself would choose.
     if turn := max(turns, key=lambda turn: (not turn["undone"], turn["marked"]), default=None):
         words = [os.path.join(".", word) if word.startswith("-") else word for word in operands]
         dry_run = ["--dry-run"] * ("--dry-run" in call.words)

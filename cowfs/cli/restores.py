@@ -37,7 +37,7 @@ def apply(
     everything, patch = given.pop("everything", False), switches["patch"]
     if patch and not switches["dry_run"]:
         raise CowfsError("usage", "--patch shows a plan, so it needs --dry-run", "add --dry-run")
-    # A patch lacks nothing, so its list of changes is whole too.
+    # A patch must be complete, so its list of changes is not shortened either.
     page = lists.page(call.json or everything or patch)
     report = request(call, call.client(), method, {**params, **given, **page})
     if call.json:
@@ -61,6 +61,7 @@ def apply(
 
 
 def _as_typed(call: Invocation) -> str:
+    """Returns the command line as the user typed it, for a hint that repeats it with one more flag."""
     # A flag is going to be appended, so the operands that followed `--` become paths that cannot be flags.
     end = call.words.index("--") if "--" in call.words else len(call.words)
     operands = [f"./{word}" if word.startswith("-") else word for word in call.words[end + 1 :]]
@@ -90,7 +91,11 @@ def _stands_in_a_deleted_directory() -> bool:
 def print_report(
     call: Invocation, out: Stream, report: api.Report, retry: str, subject: str = "", everything: bool = False
 ) -> None:
-    """`retry` is the command that asks for this restore again; `subject` stands in for its targets."""
+    """Prints the report of a restore, with hints for what to do next.
+
+    `retry` is the command line that asks for the same restore again. `subject`, if given, replaces the list
+    of targets in the headline.
+    """
     outcome = report["outcome"]
     if "reached" in report:
         subject = f"to {titled(report['reached'])}"

@@ -1,4 +1,8 @@
-"""Further roots on the command line: showing them to one command, and spelling their paths for people."""
+"""The command line's handling of further roots, the directories outside the workspace that `--also` records.
+
+It mounts them for the command that `cowfs run` starts, and prints their paths as `~/.bashrc` rather than
+relative to the workspace.
+"""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -15,7 +19,10 @@ _PATH_FIELDS = frozenset({"path", "from", "paths", "quarantined", "still_held", 
 
 
 def ask_for(client: Client, flags: Mapping[str, Any]) -> api.Roots:
-    """The roots that the command would not yet see, whether the mount's settings or these flags name them."""
+    """Asks the daemon to serve the further roots of its settings and of `flags`.
+
+    Returns those that are not yet mounted in this process's namespace.
+    """
     from cowfs.linux import binds
 
     served: api.Roots = client.call("roots", flags)
@@ -27,7 +34,7 @@ def ask_for(client: Client, flags: Mapping[str, Any]) -> api.Roots:
 
 
 def unrecorded_git_directory(status: api.Status) -> Iterator[str]:
-    """A linked worktree, or a submodule, keeps its refs and objects outside."""
+    """Warns if the workspace is a linked worktree or submodule whose git directory is not recorded."""
     from cowfs.daemon import enabled
 
     workspace = status["workspace"]
@@ -67,7 +74,10 @@ def seen_only_by_run(status: api.Status) -> Iterator[str]:
 
 
 def enter(served: api.Roots) -> None:
-    """In the command's own process. Nothing outside its namespace sees these mounts."""
+    """Mounts the further roots in a new mount namespace.
+
+    Call it in the process that will become the command: no other process sees these mounts.
+    """
     from cowfs.linux import binds, namespaces
 
     sources = {root["path"]: root["source"] for root in served["roots"]}
@@ -95,7 +105,7 @@ def for_people(path: str, workspace: str) -> str:
 
 
 class PersonsClient(Client):
-    """Its results are to be printed, so paths in further roots are spelled as people know them."""
+    """A client for text output, which rewrites the paths in each result with `for_people`."""
 
     _workspace = ""
 

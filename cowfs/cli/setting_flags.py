@@ -18,7 +18,11 @@ def given_settings(call: Invocation, options: Mapping[str, Any]) -> dict[str, ob
 
 
 def _protect_patterns(values: Sequence[str], directory: str) -> list[str]:
-    """The daemon reads a relative value from the top of the workspace, so paths become absolute here."""
+    """Rewrites `--protect` values that were typed in `directory`.
+
+    The daemon reads a relative value from the top of the workspace, so a value that names a path is made
+    absolute.
+    """
     return [line for value in values for line in _lines(value, directory)]
 
 

@@ -38,7 +38,7 @@ def become(user: User) -> None:
 
 
 def as_user(user: User, work: Callable[[], object]) -> Any:
-    """Runs `work` in a child that is the user for good. Its result comes back as JSON."""
+    """Runs `work` in a child process that has permanently become `user`. The result must be JSON data."""
     reading, writing = os.pipe()
     if (child := os.fork()) == 0:
         try:
@@ -66,7 +66,10 @@ def as_user(user: User, work: Callable[[], object]) -> Any:
 
 
 def set_up(user: User, workspace: str, note_as_enabled: Callable[[], None]) -> list[str]:
-    """Returns once the broker answers, with warnings. `note_as_enabled` is called as the user."""
+    """Makes root serve the workspace, and returns any warnings once its broker answers.
+
+    `note_as_enabled` is called as the user.
+    """
     os.chdir("/")
     os.umask(0o022)
     variables = {name: os.environ[name] for name in _USERS_PLACES if name in os.environ}
@@ -87,14 +90,14 @@ def set_up(user: User, workspace: str, note_as_enabled: Callable[[], None]) -> l
             shutil.rmtree(system.folder)
         raise
     if earlier:
-        # Otherwise `erase` would leave a second copy of what it erased.
+        # Remove the user's copy of the history, or `cowfs erase` would later miss the contents in it.
         as_user(user, lambda: registry.erase(earlier))
     _start_broker(system)
     return warnings
 
 
 def _check(system: SystemWorkspace, user: User) -> bool:
-    """Returns whether root does not serve it yet."""
+    """Refuses a workspace that root cannot serve safely. Returns True if root does not serve it yet."""
     workspace = system.workspace
     if as_user(user, lambda: os.stat(workspace).st_uid) != user.uid:
         raise CowfsError(
@@ -119,7 +122,7 @@ def _check(system: SystemWorkspace, user: User) -> bool:
 
 
 def _stop_own_daemon(workspace: str) -> None:
-    """The shell that ran sudo may stand in the mount. Any other program that uses it would be cut off."""
+    """Unmounts the user's own mount, unless a program other than the shell that ran sudo is using it."""
     if (mount := find_mount(workspace)) and mount.workspace == workspace:
         waiting = {process.pid for process in processes.lineage(os.getpid())}
         if holders.any_uses(workspace, mount.device, waiting):
@@ -132,9 +135,10 @@ def _stop_own_daemon(workspace: str) -> None:
 
 
 def _take_history(system: SystemWorkspace, user: User, warnings: list[str]) -> str | None:
-    """Root opens no store that the user could write, so the history comes as an archive, which is checked.
+    """Copies the user's history into root's store. Root never opens a store that the user could have altered,
+    so the history is exported as the user and then checked by `import`.
 
-    Returns the user's store if all of it was taken over.
+    Returns the path of the user's store if everything in it was copied, and otherwise None.
     """
     with tempfile.TemporaryFile(dir=system.state_home) as archive:
         if not (exported := as_user(user, lambda: _export(system.workspace, archive))):

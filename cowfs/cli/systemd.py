@@ -34,7 +34,7 @@ def _config_home() -> Path:
 
 
 def _files(workspace: str) -> tuple[Path, Path]:
-    """The unit, and the link that `systemctl enable` would make."""
+    """Returns the paths of the unit file and of the link that `systemctl enable` makes to it."""
     folder = _config_home() / "systemd/user"
     return folder / unit_name(workspace), folder / "default.target.wants" / unit_name(workspace)
 
@@ -62,7 +62,10 @@ def has_a_user_manager() -> bool:
 
 
 def install(workspace: str) -> bool:
-    """Returns whether the user's manager now has the unit: it may read another XDG_CONFIG_HOME than ours."""
+    """Writes and enables the unit.
+
+    Returns False if systemd refuses, as it may where it uses another XDG_CONFIG_HOME than this process.
+    """
     unit, _ = _files(workspace)
     unit.parent.mkdir(parents=True, exist_ok=True)
     unit.write_text(_unit(workspace))
@@ -74,7 +77,7 @@ def start(workspace: str) -> bool:
 
 
 def remove(workspace: str) -> None:
-    """A unit that runs goes on until its workspace is unmounted."""
+    """Deletes the unit. If it is running, it keeps running until the workspace is unmounted."""
     unit, link = _files(workspace)
     if unit.exists():
         _systemctl("disable", "--no-reload", unit.name)

@@ -1,1 +1,1 @@
-"""`cowfs ui`: a page for reviewing turns and taking them back. It is one more client of the service."""
+"""`cowfs ui`: a web page for reviewing turns and undoing them. It uses the daemon through `Client` alone."""

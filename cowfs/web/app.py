@@ -1,4 +1,7 @@
-"""The routes. They pass the page's requests to the service, and shape hunks and bytes for display."""
+"""The page's HTTP routes.
+
+They forward its requests to the daemon, and prepare diffs and files for display.
+"""
 
 import json
 import logging
@@ -100,7 +103,8 @@ def _reading(workspace: Callable[[], Workspace]) -> Blueprint:
 
     @routes.post("/wait/<int:seen>")
     def wait(seen: int) -> dict[str, int]:
-        # Writes send no event and an unmounted workspace sends none at all, so the wait is short.
+        # The wait is short so that the page also polls: writes send no event, nor does an unmounted
+        # workspace.
         return {"seen": workspace().wait_for_event(seen, _POLL_SECONDS)}
 
     @routes.get("/text/<int:page>")
@@ -138,7 +142,7 @@ def _changing(workspace: Callable[[], Workspace]) -> Blueprint:
     @routes.post("/purge")
     def purge() -> api.Purged:
         ids = _params().get("ids")
-        # To the service, no ids means everything, including entries that the person has not seen.
+        # Require explicit ids, so that a purge can never erase entries that the person has not seen.
         if not ids or not isinstance(ids, list):
             raise CowfsError("bad_request", "a purge must list its entries in `ids`", "reload the page")
         return workspace().client.purge(ids)
@@ -161,7 +165,9 @@ def _params() -> dict[str, Any]:
 
 
 def _path_in(text: str) -> str:
-    """It comes as JSON, like a source."""
+    """Decodes a path that was sent as a JSON string, since percent-encoding cannot carry a name that is not
+    UTF-8.
+    """
     try:
         return str(json.loads(text))
     except ValueError:

@@ -1,4 +1,4 @@
-"""Which of the processes underneath a mount are worth a warning."""
+"""Decides which of the processes that bypass a mount are worth a warning on the page."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ _OWN_COMMANDS = ("cowfs", "cowfs-keeper")
 
 
 def only_waits_for_cowfs(pid: int) -> bool:
-    """The shell in which `cowfs run` or `cowfs ui` was typed stands underneath, but only waits."""
+    """Whether a process is cowfs or only waits for it, like the shell in which `cowfs ui` was typed."""
     process = Path(f"/proc/{pid}")
     try:
         if (process / "comm").read_text(errors="replace").strip() in _OWN_COMMANDS:

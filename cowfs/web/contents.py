@@ -39,7 +39,10 @@ class Source:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """It comes as JSON, since percent-encoding cannot carry a name that is not UTF-8."""
+        """Parses the `source` parameter.
+
+        It is JSON, since percent-encoding cannot carry a name that is not UTF-8.
+        """
         try:
             fields = json.loads(text)
         except ValueError:
@@ -53,13 +56,15 @@ class Source:
 
 
 class TextPage(TypedDict):
+    """One page of a saved file, with the size and the number of pages of the whole file."""
+
     text: str | None  # None for a binary file
     size: int
     pages: int
 
 
 def text_page(client: Client, source: Source, page: int) -> TextPage:
-    """A character that straddles two pages belongs to the one in which it ends."""
+    """Reads one page. A UTF-8 character that straddles two pages belongs to the page in which it ends."""
     start = page * TEXT_PAGE_BYTES
     lead = min(start, _LONGEST_UTF8_TAIL)
     window = {"offset": start - lead, "length": lead + TEXT_PAGE_BYTES}

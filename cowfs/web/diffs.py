@@ -8,6 +8,8 @@ from cowfs.web.highlight import Token, clip, emphasize, highlight
 
 
 class Line(TypedDict):
+    """One line of a diff, with its number in the old file and in the new one."""
+
     sign: str  # " ", "-", "+", or "\\" for a missing final newline
     old: int | None
     new: int | None
@@ -15,6 +17,8 @@ class Line(TypedDict):
 
 
 class Hunk(TypedDict):
+    """A hunk of a diff, ready for the page to draw."""
+
     header: str
     lines: list[Line]
 

@@ -24,7 +24,11 @@ _HINT = "open the address that `cowfs ui` printed"
 
 
 class Guard:
-    """The token travels in every URL. A cookie would also go to every other port of 127.0.0.1."""
+    """Admits only requests that carry this server's secret token and come from its own page.
+
+    The token is part of every URL rather than a cookie, because a browser would send a cookie to every other
+    port of 127.0.0.1 too.
+    """
 
     def __init__(self, port: int) -> None:
         self.token = secrets.token_urlsafe(24)
@@ -34,7 +38,11 @@ class Guard:
         self._tickets: set[str] = set()
 
     def single_use_url(self) -> str:
-        """An address for the browser's command line, which every user of the machine can read."""
+        """Returns an address that works once.
+
+        It is for the browser's command line, which every user of the machine can read, and so must not hold
+        the token.
+        """
         ticket = secrets.token_urlsafe(24)
         self._tickets.add(ticket)
         return f"{self._origin}/?ticket={ticket}"

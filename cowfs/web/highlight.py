@@ -34,6 +34,8 @@ _STYLES = {
 
 
 class Token(NamedTuple):
+    """A piece of a line with one style. `changed` marks the part in which two similar lines differ."""
+
     text: str
     style: str = ""
     changed: bool = False
@@ -86,7 +88,7 @@ def emphasize(old: list[Token], new: list[Token]) -> tuple[list[Token], list[Tok
 
 
 def clip(line: list[Token]) -> list[Token]:
-    """Of a very long line, keeps the ends of each part: so what is marked as changed comes into view."""
+    """Shortens a very long line to the two ends of each token, so that the changed part stays in view."""
     if sum(len(part.text) for part in line) <= _LONGEST_UNCLIPPED:
         return line
     clipped = []

@@ -1,4 +1,4 @@
-"""The page's client for each workspace, which outlives mounts and unmounts."""
+"""The server's connection to each workspace. It keeps working across mounts and unmounts."""
 
 import contextlib
 import os
@@ -20,10 +20,12 @@ _PATHS_OF_EACH_TURN = 200
 
 
 class Workspace:
+    """The client for one workspace, with a count of its events and the progress of running restores."""
+
     def __init__(self, directory: str, store: str | None = None) -> None:
         with Client(directory, store=store) as client:
             status = client.status()
-        # The root, as an undo may remove the subdirectory in which the command was typed.
+        # Use the top of the workspace: an undo may remove the subdirectory in which the command was typed.
         self.client = Client(status["workspace"], store=status["store"])
         self.progress: dict[str, tuple[int, int]] = {}
         self._events_seen = 0
@@ -32,14 +34,17 @@ class Workspace:
 
     def status(self) -> api.Status:
         status = self.client.status()
-        # Once unmounted, nothing else leads to a store that was given with `mount --store`.
+        # Remember the store: after an unmount, one that was given with `mount --store` could not be found
+        # again.
         self.client.store = status["store"]
         status["bypassers"] = [each for each in status["bypassers"] if not only_waits_for_cowfs(each["pid"])]
         status["warnings"] += obstacles(status)
         return status
 
     def recent_paths(self) -> list[str]:
-        """What the newest turns changed, and the directories above it."""
+        """Returns the paths that the newest turns changed, and their parents, as suggestions for the path
+        filter.
+        """
         found: set[str] = set()
         for turn in self.client.log(n=_TURNS_FOR_SUGGESTIONS)["turns"]:
             with contextlib.suppress(CowfsError):
@@ -52,7 +57,7 @@ class Workspace:
         return sorted(found)
 
     def apply(self, method: str, params: Mapping[str, Any], plan: str) -> Any:
-        """Carries out a previewed plan, and no other."""
+        """Applies the plan that the page previewed. The daemon refuses if the plan has changed since."""
 
         def on_progress(done: int, total: int) -> None:
             self.progress[plan] = (done, total)

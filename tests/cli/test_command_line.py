@@ -78,7 +78,8 @@ def test_every_setting_has_a_flag():
 
 def test_the_manual_names_every_command_and_flag():
     docs = Path(__file__).parents[2] / "docs"
-    manual = (docs / "cli.md").read_text()
+    # The flags of `install` and `ui` are described on the pages of those features.
+    manual = "".join((docs / page).read_text() for page in ("cli.md", "agents.md", "dsh.md", "ui.md"))
     flags = {o.flag for command in COMMANDS.values() for o in command.options if o not in SETTINGS}
     assert [word for word in [*COMMANDS, *flags] if not re.search(f"[` ]{word}[` ]", manual)] == []
 

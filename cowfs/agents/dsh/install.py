@@ -27,12 +27,16 @@ Outcome = Literal["installed", "updated", "removed", "unchanged"]
 
 
 class Result(TypedDict):
+    """What installing or uninstalling did to one profile."""
+
     profile: str
     path: str
     outcome: Outcome
 
 
 class Profile:
+    """A DSH profile's directory, and the places in it that the plugin occupies."""
+
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.manifest = directory / "package.json"
@@ -40,7 +44,7 @@ class Profile:
         self.link = directory / "node_modules" / PACKAGE
 
     def create(self) -> None:
-        """DSH knows which bundles its own profiles start with, so it makes them."""
+        """Has DSH create the profile, since only DSH knows which bundles a profile starts with."""
         command = ["dsh", "--profile", self.directory.name, "--dump-default-config"]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
         if not self.manifest.exists():
@@ -81,7 +85,7 @@ class Profile:
 
 
 def _replace(path: Path, data: bytes) -> None:
-    """In one step, and through a link into someone's dotfiles."""
+    """Replaces a file atomically. If it is a symlink, as into someone's dotfiles, its target is replaced."""
     target = path.resolve()
     with tempfile.TemporaryDirectory(prefix=".cowfs-", dir=target.parent) as staging:
         staged = Path(staging, target.name)

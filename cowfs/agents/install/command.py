@@ -1,4 +1,4 @@
-"""`cowfs install` and `cowfs uninstall`."""
+"""Applies a harness's edits to its settings files for `cowfs install` and `uninstall`, and reports them."""
 
 import contextlib
 import importlib.util
@@ -25,6 +25,8 @@ _PLANNED = {"created": "would create", "changed": "would change", "removed": "wo
 
 
 class FileResult(TypedDict):
+    """What installing or uninstalling did to one settings file."""
+
     path: str
     outcome: Literal["created", "changed", "removed", "unchanged", "left"]
     lines: str  # cowfs's part of the file; never the rest, which may hold credentials
@@ -61,7 +63,11 @@ def run(action: str, harness: str, project_directory: str | None, *, dry_run: bo
 
 
 def _own_command() -> list[str]:
-    """Absolute, as a harness need not have this PATH. -P keeps a workspace's modules out of the hook."""
+    """Returns the command that starts this cowfs.
+
+    It is absolute, because a harness may have another PATH, and -P keeps Python from importing modules from
+    the workspace.
+    """
     script = os.path.abspath(sys.argv[0])
     return [script] if os.path.basename(script) == "cowfs" else [sys.executable, "-P", "-m", "cowfs"]
 

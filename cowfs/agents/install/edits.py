@@ -20,6 +20,8 @@ _HOOK_COMMAND = re.compile(r"""(cowfs|'[^']*/cowfs'|"[^"]*/cowfs"|\S*/cowfs|.* -
 
 
 class Edit(Protocol):
+    """Adds cowfs's part to the text of one settings file, or removes it."""
+
     def add(self, text: str) -> str: ...
 
     def remove(self, text: str) -> str: ...
@@ -27,6 +29,8 @@ class Edit(Protocol):
 
 @dataclass
 class WholeFile:
+    """The edit of a file that belongs to cowfs alone."""
+
     contents: str
 
     def add(self, text: str) -> str:
@@ -49,7 +53,10 @@ def _our_arguments(server: object) -> list[str] | None:
 
 
 def _server_changes(present: Any, command: Sequence[str]) -> dict[str, Any]:
-    """Only the way to start cowfs is replaced. Other keys and arguments are the user's."""
+    """Returns the keys to set in an MCP entry.
+
+    Only the command that starts cowfs is replaced; the user's other keys and arguments stay.
+    """
     arguments = ["mcp"] if present is None else _our_arguments(present)
     if arguments is None:
         raise ValueError("it has another MCP server named cowfs")
@@ -117,6 +124,8 @@ def _remove_and_prune(document: jsonc.Document, path: jsonc.Path) -> None:
 
 @dataclass
 class TomlServer:
+    """The edit that adds cowfs's MCP server to a TOML settings file."""
+
     command: Sequence[str]
 
     def add(self, text: str) -> str:
@@ -161,7 +170,7 @@ def _like(text: str, addition: str) -> str:
 
 
 def _verified(text: str, expected: dict[str, Any]) -> str:
-    """`text`, if it says just what is expected."""
+    """Returns `text` after checking that it parses to exactly `expected`."""
     try:
         found = {"mcp_servers": {}, **tomllib.loads(text)}
     except tomllib.TOMLDecodeError:

@@ -32,6 +32,8 @@ prompt = "/cowfs {{{{args}}}}"
 
 @dataclass
 class Setup:
+    """The files to edit for one harness, and what is left for the user to do."""
+
     files: dict[Path, Edit]
     todo: list[str]
 

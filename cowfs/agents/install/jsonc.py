@@ -17,6 +17,8 @@ _DECODER = json.JSONDecoder()
 
 @dataclass
 class _Member:
+    """The position of one member of an object or array in the text."""
+
     key: str | int
     start: int
     value: int
@@ -24,12 +26,17 @@ class _Member:
 
 
 def _blanked(pattern: re.Pattern[str], text: str) -> str:
-    """Keeps every offset, so that positions found by `json` hold in the original."""
+    """Replaces each match with blanks of the same length, so that positions found by `json` hold in the
+    original.
+    """
     return pattern.sub(lambda match: match[1] or re.sub(r"[^\r\n]", " ", match[0]), text)
 
 
 class Document:
-    """Raises ValueError for text that is not a JSON object, or is ambiguous on the way to an edit."""
+    """A JSON text with comments that is being edited.
+
+    Raises ValueError if the text is not a JSON object, or if the path to an edit is ambiguous.
+    """
 
     def __init__(self, text: str) -> None:
         self._newline = "\r\n" if "\r\n" in text else "\n"
@@ -58,7 +65,7 @@ class Document:
         return value
 
     def set(self, path: Path, value: object) -> None:
-        """Makes the containers on the way. An index at the end of a list appends."""
+        """Sets the value at `path`, creating missing containers. An index at the end of a list appends."""
         *above, key = path
         container = self.get(above)
         if container is None:

@@ -1,1 +1,1 @@
-"""One module for each command, or for a few that belong together."""
+"""The commands. Each module holds one, or a few that belong together, and imports no other command module."""

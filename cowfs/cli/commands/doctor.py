@@ -1,4 +1,4 @@
-"""`doctor`: what this machine lacks to mount. It ends with a real mount, over a scratch directory nearby."""
+"""`doctor`: checks what this machine needs for a mount, and then tries one on a scratch directory."""
 
 import os
 import platform
@@ -36,6 +36,8 @@ _INSTALL_LINES = {
 
 
 class Finding(TypedDict):
+    """The result of one check, with the advice for fixing it."""
+
     name: str
     state: Literal["ok", "warning", "problem"]
     detail: str
@@ -190,7 +192,7 @@ def _containers(workspace: str) -> Iterator[Finding]:
 
 
 def _lets_others_in(workspace: str) -> bool:
-    """As it is mounted, or else as it would be."""
+    """Whether `allow_other` is on: in the running mount, or else in the settings for the next one."""
     with suppress(CowfsError):
         if not find_mount(workspace):
             return settings.load(workspace, enabled.with_flags(workspace, {})).allow_other
@@ -200,13 +202,15 @@ def _lets_others_in(workspace: str) -> bool:
 
 
 def _workspace_at(directory: str) -> str:
-    """That of the mount that holds the directory, or else the one that `enable` would make."""
+    """Returns the workspace mounted around `directory`, or else the one that `enable` would choose."""
     mount = find_mount(directory)
     return mount.workspace if mount else toolchains.repository_of(directory) or directory
 
 
 def _scratch_near(workspace: str) -> str | None:
-    """Whether a mount is allowed depends on its path and on the filesystem that it covers."""
+    """Makes a scratch directory as close to the workspace as possible, since whether a mount is allowed
+    depends on its path and on the filesystem that it covers.
+    """
     parent = os.path.dirname(workspace)
     with suppress(OSError):
         if find_mount(workspace) or os.stat(parent).st_dev == os.stat(workspace).st_dev:
@@ -218,7 +222,7 @@ def _scratch_near(workspace: str) -> str | None:
 
 
 def _try_mounting(directory: str) -> api.Status | CowfsError:
-    """Removes the directory, which is empty."""
+    """Mounts and unmounts an empty scratch directory, and then removes it."""
     with tempfile.TemporaryDirectory(prefix=_SCRATCH) as scratch:
         try:
             flags = {"store": f"{scratch}/store", "socket": f"{scratch}/socket"}

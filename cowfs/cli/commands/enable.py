@@ -1,4 +1,6 @@
-"""`enable`, `disable` and `shell-init`: a mount that nobody has to remember."""
+"""`enable`, `disable` and `shell-init`: mounting a workspace automatically, at login or when a shell enters
+it.
+"""
 
 import os
 from collections.abc import Mapping
@@ -86,7 +88,10 @@ def _enable_own_daemon(call: Invocation, workspace: str, flags: Mapping[str, obj
 def _enable_through_root(
     call: Invocation, workspace: str, flags: Mapping[str, object], user: User | None
 ) -> int:
-    """`user` is the one who ran sudo. With none, root serves the workspace already."""
+    """`user` is the user who ran sudo.
+
+    It is None if sudo was not used because root serves the workspace already.
+    """
 
     def note_as_enabled() -> None:
         systemd.remove(workspace)
@@ -157,7 +162,7 @@ def _further_roots(workspace: str, flags: Mapping[str, object] | None) -> list[s
 
 
 def _refuse_shared_roots(workspace: str, flags: Mapping[str, object]) -> None:
-    """A root cannot lie in another workspace. Without this check, only some later mount would fail."""
+    """Refuses a further root that lies in another workspace, now rather than at some later mount."""
     others = [other for other in enabled.workspaces() if other != workspace]
     with Client(workspace) as client:
         is_mounted = any(mount.workspace == workspace for mount in mounts())
@@ -181,7 +186,9 @@ def _refuse_shared_roots(workspace: str, flags: Mapping[str, object]) -> None:
 
 
 def _lasting(workspace: str, flags: Mapping[str, object]) -> dict[str, object]:
-    """What flags and variables say, in a form that means the same in any directory and environment."""
+    """Returns the settings given by flags and COWFS_ variables, in a form that can be saved: it means the
+    same in any directory and environment.
+    """
     chosen = settings.load(workspace, flags)
     variables = {
         name.removeprefix("COWFS_").lower().removeprefix("no_")
@@ -199,7 +206,7 @@ def _lasting(workspace: str, flags: Mapping[str, object]) -> dict[str, object]:
 
 
 def _mount_now(workspace: str, has_unit: bool) -> tuple[api.Status, list[str]]:
-    """Through the unit if it can be, so that the daemon does not end with this terminal's session."""
+    """Mounts through the systemd unit if there is one, so that the daemon outlives this login session."""
     mount = find_mount(workspace)
     was_mounted = mount is not None and launch.is_alive(mount)
     warnings = []
@@ -265,7 +272,10 @@ def disable(call: Invocation, operands: list[str], force: bool) -> int:
 
 
 def _take_back_from_root(call: Invocation, system: locations.SystemWorkspace, force: bool) -> None:
-    """Root's daemon cannot outlast this, as it hands the history over. A workspace in use is an error."""
+    """Stops root's daemon and moves the history to the user.
+
+    That requires an unmount, so a workspace that is in use is an error here.
+    """
     if os.geteuid() == 0:
         os.environ.update(system.users_variables)
         sudo.become(User.with_uid(system.uid))

@@ -1,4 +1,4 @@
-"""`erase`."""
+"""`erase`: removes a file's saved contents from the history permanently."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""`export` and `import`."""
+"""`export` and `import`: moving a history to another directory or machine as one archive."""
 
 import contextlib
 import os
@@ -42,7 +42,7 @@ def export(call: Invocation, operands: list[str]) -> int:
         message = f"the cowfs daemon of {status['workspace']} is dead, and its mount hides the files"
         raise CowfsError("dead_mount", message, "`cowfs unmount` clears it; then export")
     if is_piped:
-        # Standard output is the archive's alone, so a result or an error in JSON goes beside it.
+        # The archive takes standard output, so the result or error goes to standard error.
         piped, call.out = call.out, call.err
         try:
             result = _stream(client, status["store"], piped.file.buffer)
@@ -63,7 +63,10 @@ def export(call: Invocation, operands: list[str]) -> int:
 
 @contextlib.contextmanager
 def _replacing(path: str, store: str) -> Iterator[IO[bytes]]:
-    """A file that is there stays until the archive is whole, and is replaced only if it is an archive."""
+    """Yields a file that replaces `path` once the archive is complete.
+
+    Only an archive is ever overwritten.
+    """
     from cowfs.upkeep.archive.file_format import NAME
 
     if os.path.exists(path) and not os.path.isfile(path):
@@ -90,7 +93,10 @@ def _replacing(path: str, store: str) -> Iterator[IO[bytes]]:
 
 
 def _stream(client: Client, store: str, sink: IO[bytes]) -> Exported:
-    """The daemon writes into a pipe and never into FILE, which may lie in its own mount."""
+    """Copies the archive into `sink` through a pipe.
+
+    The daemon never writes the file itself, because it may lie inside the daemon's own mount.
+    """
 
     def copy() -> None:
         with open(reading, "rb", buffering=0) as pipe:
@@ -98,7 +104,8 @@ def _stream(client: Client, store: str, sink: IO[bytes]) -> Exported:
         sink.flush()
 
     info = os.fstat(sink.fileno())
-    # While this end is open the pipe has no end, though the daemon has yet to open its own.
+    # Keep a write end open during the call. Otherwise the reader would see end of file before the daemon has
+    # opened its own.
     with _pipe(store) as (name, reading, until_the_call_ends), ThreadPoolExecutor(1) as pool:
         copying = pool.submit(copy)
         try:
@@ -113,7 +120,10 @@ def _stream(client: Client, store: str, sink: IO[bytes]) -> Exported:
 
 @contextlib.contextmanager
 def _pipe(store: str) -> Iterator[tuple[str | int, int, int]]:
-    """What the daemon knows it by, and its ends for reading and writing, which the caller closes."""
+    """Yields the name or descriptor by which the daemon opens the pipe, then the read end and the write end.
+
+    The caller closes both ends.
+    """
     if not os.access(store, os.W_OK):  # It is root's.
         reading, writing = os.pipe()
         yield writing, reading, writing

@@ -1,4 +1,4 @@
-"""`check` and `gc`."""
+"""`check`, which verifies the store, and `gc`, which drops history that is past its limits."""
 
 from collections.abc import Mapping
 from typing import Any

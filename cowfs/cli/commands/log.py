@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class _Row(NamedTuple):
+    """One line of `cowfs log`: a turn, a step, a restore, a checkpoint or a period without a mount."""
+
     ref: tuple[str, str]
     time: float
     session: str
@@ -91,7 +93,7 @@ def _print_with_diffs(
             turn = turns.get(ref.partition(".")[0])
             params = {**options, "paths": turn.get("paths") if turn else paths}
             if turn and not turn["marked"] and not given["steps"]:
-                # Its steps are a person's saves.
+                # Each step of an unmarked turn is one save by a person, so each gets a diff of its own.
                 [alone] = call.client().log(paths, n=1, before=turn["id"] + 1, steps=True, **options)["turns"]
                 for step in reversed(alone["steps"]):
                     _print_rows(out, [_step_row(step)] * (len(alone["steps"]) > 1))

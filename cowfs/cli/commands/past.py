@@ -1,4 +1,6 @@
-"""`checkout`, `exec`, `bisect` and `commit`: using the past without changing the present's files."""
+"""`checkout`, `exec`, `bisect` and `commit`: commands that use an earlier state and leave the workspace's
+files alone.
+"""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""`restart`."""
+"""`restart`: replaces the daemon of a mount without unmounting it."""
 
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation

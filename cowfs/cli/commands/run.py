@@ -1,4 +1,4 @@
-"""`run`: one command as one turn."""
+"""`run`: runs one command as one turn, and mounts the workspace first if necessary."""
 
 import os
 import shlex
@@ -91,9 +91,10 @@ def run(
 def _open_turn(
     call: Invocation, client: Client, params: dict[str, object], flags: dict[str, object]
 ) -> tuple[api.Run, api.Status | None]:
-    """Also gives the mount's status, if it was made here.
+    """Opens the turn, mounting if necessary. Also returns the mount's status if this call mounted it.
 
-    Another `run` may mount or unmount at any moment, until this process stands in the mount.
+    It retries, because another `run` may mount or unmount until this process has its current directory inside
+    the mount.
     """
     mounted_here = None
     attempts = 0
@@ -137,12 +138,16 @@ def _warn(
     keeper: int,
     more: list[str],
 ) -> dict[str, object]:
-    """Before the command starts. With --json it prints nothing, and returns the warnings for the summary."""
-    # Those that wait for this command write nothing meanwhile, and the caller's shell is nearly always one.
+    """Prints the mount's warnings before the command starts.
+
+    With --json it only returns them for the summary.
+    """
+    # Leave out this process's ancestors. They only wait for the command, and the caller's shell nearly always
+    # has its current directory underneath the mount.
     ours = {keeper, *(process.pid for process in lineage(os.getpid()))}
     status = mount_warnings.without(mounted or client.status(), ours)
     if opened["ref"] != str(opened["id"]):
-        # A step: the run or the agent around it has been told the rest.
+        # This is a step inside another run or an agent's turn, which has shown the warnings already.
         status["warnings"], status["bypassers"] = [], []
     else:
         status["warnings"] += mount_warnings.partial_repository(status["workspace"])
@@ -159,7 +164,10 @@ def _warn(
 
 
 def _enter_and_open(client: Client, params: dict[str, object]) -> api.Run | None:
-    """None where no daemon serves. A mount in use cannot go, so it is held before the turn opens."""
+    """Changes into the mount and opens the turn. Returns None if no daemon is serving.
+
+    A descriptor in the mount is opened first, so that another `run` cannot unmount in between.
+    """
     if (mount := find_mount(client.directory)) is None:
         return None
     try:
@@ -170,7 +178,7 @@ def _enter_and_open(client: Client, params: dict[str, object]) -> api.Run | None
         if os.fstat(hold).st_dev != mount.device:
             return None
         opened: api.Run = client.call("run", params)
-        # By its path: the directory that this process started in may lie underneath the mount.
+        # Enter by path: the directory that this process started in may lie underneath the mount.
         os.chdir(mount.workspace)
         # The command's process does the same, and reports a failure.
         with suppress(OSError):
@@ -203,7 +211,10 @@ def _workspace_to_mount(client: Client) -> str:
 def _close_turn(
     call: Invocation, client: Client, opened: api.Run, status: int, told: dict[str, object], undo: bool
 ) -> None:
-    """Whatever fails here is only told: the exit status is the command's."""
+    """Ends the turn and reports on it.
+
+    A failure here is only printed, since `run` exits with the command's status.
+    """
     summary: dict[str, object] = {**opened, "status": status, **told}
     try:
         if refused := client.call("end", {"ref": opened["ref"]}).get("refused"):
@@ -231,7 +242,10 @@ def _close_turn(
 
 
 def _turns_inside(client: Client, opened: api.Run) -> list[api.Turn]:
-    """The turns that the command made itself. Where it was only a step, its session has other members."""
+    """Returns the turns that the command opened itself, as an agent with hooks does.
+
+    If the run was only a step, the session's other turns are not its own.
+    """
     if opened["ref"] != str(opened["id"]):
         return []
     turns = client.log(session=opened["session"], n=0)["turns"]

@@ -1,4 +1,4 @@
-"""`status`: what is wrong, then the rest."""
+"""`status`: says whether changes are being recorded, what is wrong, and what the store holds."""
 
 import json
 import os
@@ -57,7 +57,7 @@ def status(call: Invocation, check: bool, full_usage: bool, settings: bool, secr
         time.sleep(_POLL_SECONDS)
         found = client.call("status", {"secrets": secrets or None})
     found = mount_warnings.without(found, [os.getpid()])
-    # A store that is short of room is when the answer is worth waiting for.
+    # Measuring the store's usage is slow on a long history, but worth the wait if the store is short of room.
     is_wanted = (
         full_usage or found.get("quota") == "exceeded" or (found["mounted"] and not found.get("recording"))
     )
@@ -87,7 +87,10 @@ def status(call: Invocation, check: bool, full_usage: bool, settings: bool, secr
 
 
 def _usage(client: Client, max_records: int | None) -> tuple[api.Usage | None, bool]:
-    """With whether the history was too long. No failure here may hide the rest of the status."""
+    """Returns the usage, and whether the history was too long to measure.
+
+    A failure is ignored, so that the rest of the status is still shown.
+    """
     try:
         return client.call("usage", {"max_records": max_records}), False
     except CowfsError as error:

@@ -1,4 +1,8 @@
-"""`begin`, `step` and `end` as click knows them. A plain call goes straight to `marking`."""
+"""The click declarations of `begin`, `step` and `end`.
+
+They serve --help, completion and mistakes; an ordinary call is handled by `cowfs.cli.quick_turns` without
+loading click.
+"""
 
 from cowfs.cli import quick_turns
 from cowfs.cli.decorator import command

@@ -1,4 +1,4 @@
-"""The question that comes before something is erased for good."""
+"""Asks the user for confirmation before something is erased permanently."""
 
 import sys
 

@@ -32,12 +32,12 @@ RESTORE_VERBS = {
 
 
 def page(everything: bool) -> dict[str, object]:
-    """The parameters that ask the service for a list that a person can take in."""
+    """Returns the request parameters for a short listing with collapsed directories, or none for --all."""
     return {} if everything else {"fold": True, "limit": SHORT_LIST}
 
 
 def tally(counts: api.Counts) -> list[Span]:
-    """`+1 ~2 -3`"""
+    """Formats the counts of added, modified and deleted paths as `+1 ~2 -3`."""
     spans: list[Span] = []
     for sign, count, style in (
         ("+", counts["added"], "green"),
@@ -65,7 +65,7 @@ def print_changes(out: Stream, result: api.Show | api.Report, verbs: dict[str, s
 
 
 def print_git(out: Stream, result: api.Show | api.Report, everything: bool) -> None:
-    # A report's notes name the refs that stay, and say why.
+    # Refs that a restore leaves alone are skipped here, since the report's notes name them with the reason.
     events = [event for event in result.get("git", ()) if event["kind"] != "stays"]
     shown = events if everything else events[:SHORT_LIST]
     width = max(map(len, RESTORE_VERBS.values() if "action" in result else _KIND_STYLES))

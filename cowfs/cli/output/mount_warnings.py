@@ -1,4 +1,6 @@
-"""What lies around and underneath a mount, and leaves something unprotected or in the way."""
+"""Warnings about what a mount does not record or gets in the way of, such as processes that entered the
+directory before it was mounted, nested workspaces and containers.
+"""
 
 import glob
 import os
@@ -41,14 +43,14 @@ def nested_histories(workspace: str) -> Iterator[str]:
 
 
 def failing_tools(workspace: str) -> Iterator[str]:
-    """For a mount whose programs cowfs does not start, and so cannot give variables to."""
+    """Warns of tools that fail inside a mount unless they get the variables that `cowfs run` would set."""
     for remedy in toolchains.remedies(workspace, workspace):
         if remedy.is_needed:
             yield f"{remedy.tool} {remedy.trouble}. The remedy: {remedy.fix}"
 
 
 def container_file(workspace: str) -> str | None:
-    """A Compose or dev container file, at the top of the project or in a directory there."""
+    """Finds a Compose or dev container file, at the top of the project or one directory down."""
     patterns = [f"{above}{name}" for above in ("", "*/") for name in _CONTAINER_FILES]
     return next((path for pattern in patterns for path in glob.iglob(pattern, root_dir=workspace)), None)
 
@@ -67,6 +69,7 @@ def blocked_containers(status: api.Status) -> Iterator[str]:
 
 
 def without(status: api.Status, pids: Container[int]) -> api.Status:
+    """Returns `status` without these processes in its list of those that bypass the mount."""
     return {**status, "bypassers": [found for found in status["bypassers"] if found["pid"] not in pids]}
 
 
@@ -92,7 +95,7 @@ def print_warnings(call: Invocation, out: Stream, status: api.Status) -> None:
 
 
 def announce(call: Invocation, status: api.Status, headline: str, **more: object) -> None:
-    """Tells of a new mount, and of all that it does not protect or gets in the way of."""
+    """Reports a new mount, with warnings about what it does not record or gets in the way of."""
     status = without(status, [os.getpid()])
     for look in (
         partial_repository,

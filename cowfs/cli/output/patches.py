@@ -22,9 +22,10 @@ INCOMPLETE = 4
 
 
 def exit_code(files: Sequence[api.FileDiff]) -> int:
-    """For a patch that has been printed.
+    """Returns the exit status for a patch that has been printed: 4 if it lacks some changes.
 
-    A secret that is hidden from a reader, on a terminal or in a pipe to `less` or `grep`, is only warned of.
+    A hidden secret file counts as lacking only if standard output is a regular file, which may be applied
+    later. On a terminal, or in a pipe to `less` or `grep`, it is only a warning.
     """
     omitted = [file for file in files if "omitted" in file]
     if not all(file.get("secret") for file in omitted):
@@ -33,7 +34,7 @@ def exit_code(files: Sequence[api.FileDiff]) -> int:
 
 
 def print_diff(call: Invocation, out: Stream, params: dict[str, object]) -> None:
-    """For reading, as `log -p` does: binaries are only named."""
+    """Prints a diff for a person to read, as in `log -p`. Binary files are only named."""
     client = call.client()
     params = params | {"binary": False, "fold": out.is_terminal, "limit": FILES_PER_PAGE}
     first: api.Diff = client.call("diff", params)
@@ -101,7 +102,7 @@ def pager(out: Stream) -> Iterator[Stream]:
         yield out
         return
     out.flush()
-    # The pager may stand in no directory that a later unmount would find busy, or that is gone.
+    # The pager runs in `/`: the current directory may have been deleted, or would keep the mount busy.
     pager = subprocess.Popen(
         command, shell=True, stdin=subprocess.PIPE, text=True, cwd="/", env={"LESS": "FRX", **os.environ}
     )

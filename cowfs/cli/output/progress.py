@@ -12,7 +12,7 @@ _SECONDS_BEFORE_A_BAR = 0.3
 
 @contextmanager
 def progress_bar(stream: Stream, title: str) -> Iterator[OnProgress | None]:
-    """A total of 0 is one that is not known."""
+    """Yields the progress callback, or None if `stream` is no terminal. A total of 0 means unknown."""
     if not stream.is_terminal:
         yield None
         return

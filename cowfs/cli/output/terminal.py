@@ -1,4 +1,4 @@
-"""Writes text that is safe on a terminal. On the hook's path, so it imports next to nothing."""
+"""Writes text that is safe to show on a terminal. The hook imports this module, so it imports little."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34
 
 
 def visible(text: str, keep: str = "") -> str:
-    """Spells out control characters and bytes that are not UTF-8, so that no name can drive the terminal."""
+    """Escapes control characters and bytes that are not UTF-8, so that a file name cannot send commands to
+    the terminal.
+    """
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() or char in keep else _spelled(char) for char in text)
@@ -26,6 +28,8 @@ def _spelled(char: str) -> str:
 
 
 class Stream:
+    """Standard output or standard error, with escaping, and with colours if it is a terminal."""
+
     def __init__(self, file: TextIO | None) -> None:
         # Python has no `sys.stdout` where the descriptor was closed.
         self.file = file or open(os.devnull, "w")  # noqa: SIM115

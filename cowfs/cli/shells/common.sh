@@ -1,5 +1,6 @@
-# Mounts an enabled workspace on entering it, and moves a shell that stands underneath a mount into it.
-# No name starts with an underscore: harnesses that copy a shell's functions may leave such names out.
+# Mounts an enabled workspace when the shell enters it, and re-enters the current directory if a mount has
+# covered it since. No name starts with an underscore: harnesses that copy a shell's functions may leave such
+# names out.
 
 # Whether cowfs is mounted at or above this real path. The table spells white space and \ in octal.
 cowfs_covers() {
@@ -16,7 +17,8 @@ cowfs_covers() {
   return 1
 }
 
-# Only on the way in, so that an unmount lasts, and a failure is told once.
+# Mounts only when the shell comes from outside the workspace, so that `cowfs unmount` is not reversed at the
+# next prompt and a failure is reported once.
 cowfs_mount_on_entering() {
   local folder=${COWFS_HOME:-${XDG_STATE_HOME:-$HOME/.local/state}/cowfs}/enabled
   local record workspace before=${cowfs_workspace-}

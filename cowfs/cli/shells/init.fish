@@ -1,4 +1,5 @@
-# Mounts an enabled workspace on entering it, and moves a shell that stands underneath a mount into it.
+# Mounts an enabled workspace when the shell enters it, and re-enters the current directory if a mount has
+# covered it since.
 
 # Whether cowfs is mounted at or above this real path. The table spells white space and \ in octal.
 function cowfs_covers --argument-names directory
@@ -14,7 +15,8 @@ function cowfs_is_within --argument-names inner outer
     string match -qr -- '^'(string escape --style=regex -- $outer/ | string collect) $inner/
 end
 
-# Only on the way in, so that an unmount lasts, and a failure is told once.
+# Mounts only when the shell comes from outside the workspace, so that `cowfs unmount` is not reversed at the
+# next prompt and a failure is reported once.
 function cowfs_mount_on_entering
     set -l home $HOME/.local/state/cowfs
     test -n "$XDG_STATE_HOME"; and set home $XDG_STATE_HOME/cowfs

@@ -1,7 +1,7 @@
 
 cowfs_find_real_pwd() { cowfs_real_pwd=${PWD:A}; }
 
-# By way of the directory before, as `cd -` does not go by OLDPWD.
+# Goes through the previous directory so that `cd -` still leads there: zsh ignores an assignment to OLDPWD.
 cowfs_cd_again() {
   emulate -L zsh
   setopt no_auto_pushd

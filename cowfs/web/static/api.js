@@ -1,4 +1,4 @@
-// Requests to `cowfs ui`. This module's own address holds the token.
+// Sends requests to the server of `cowfs ui`. The token is part of this module's own URL.
 
 function address(route) {
   const url = new URL(`../api/${route}`, import.meta.url);

@@ -16,7 +16,8 @@ import { FileHistory } from "./versions.js";
 import { empty } from "./widgets.js";
 
 const RETRY_MILLISECONDS = 2000;
-// The daemon also serves the agent's files, so a refresh is followed by a rest several times as long.
+// The daemon also serves the agent's files, so after each refresh the page pauses several times as long as
+// the refresh took.
 const REST_FACTOR = 4;
 const LONGEST_REST_MILLISECONDS = 5000;
 const HOW_TO_START =
@@ -81,7 +82,7 @@ async function stayLive() {
       await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
     try {
       const started = performance.now();
-      // Paths are shown by way of the status, so the first view waits for it.
+      // Displaying a path needs the workspace's location from the status, so the first view waits for it.
       await call("status")
         .then(drawStatus)
         .finally(() => first && show());

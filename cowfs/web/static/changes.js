@@ -60,7 +60,7 @@ export class Cards {
     const hasText = ["file", "symlink"].includes(change.type) && !images;
     const card = { change, state, isDiffed: hasText && !change.secret };
     const isKept = hasText && earlier?.change.secret === change.secret && earlier?.hasText;
-    // The same object, as an open secret's buttons refer to it.
+    // Keep the same object, because the buttons of a revealed secret file refer to it.
     const kept = isKept ? Object.assign(earlier, card, { drawn: "" }) : this.#withBody(card, images, hasText);
     const open = (side) => () => openViewer(side.source, { ...side, secret: change.secret });
     const history = {

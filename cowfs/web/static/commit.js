@@ -1,4 +1,4 @@
-// The dialog that makes a git commit of just what is on show.
+// The dialog that makes a git commit of just the changes that are displayed.
 
 import { call } from "./api.js";
 import { fill, h } from "./dom.js";

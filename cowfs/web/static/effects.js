@@ -1,4 +1,5 @@
-// What a turn or a plan means beyond single files: git's refs, units, and changes that were refused.
+// The effects of a turn or a plan beyond single files: git's refs, units such as databases, and refused
+// changes.
 
 import { h } from "./dom.js";
 import { number, plural, shownPath, visible, writers } from "./format.js";

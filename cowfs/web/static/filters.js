@@ -1,4 +1,4 @@
-// The fields above the timeline. What they hold lives in the address.
+// The filter fields above the timeline. Their values are kept in the URL.
 
 import { call } from "./api.js";
 import { fill, h } from "./dom.js";
@@ -61,7 +61,7 @@ export class Filters {
     }
   }
 
-  // Follows Back and a reload, but leaves alone what is still being typed.
+  // Updates the fields from the URL after Back or a reload, except for one that is being typed in.
   showAddress() {
     for (const [name, input] of this.#inputs) {
       const value = route()[name] ?? "";

@@ -51,7 +51,7 @@ export function when(seconds) {
   return date.toLocaleString([], { dateStyle: today ? undefined : "medium", timeStyle: "short" });
 }
 
-// Before a session's name, this makes a ref to all its turns.
+// This prefix and a session's name form a ref to all of the session's turns.
 export const SESSION = "session:";
 
 export function refKind(ref) {

@@ -1,5 +1,5 @@
-// The reader's place in a pane: an item and how far it is from the top. A number of pixels would not do,
-// as diffs load late and new turns arrive above.
+// Keeps the reader's scroll position in a pane, as an item and its distance from the top. A pixel offset
+// would not do, because diffs load late and new turns arrive above.
 
 import { recall, remember } from "./route.js";
 
@@ -24,7 +24,7 @@ export class Place {
     this.#return();
   }
 
-  // For a redraw that may leave the content's height as it was.
+  // Keeps the position across a redraw, even one that leaves the content's height unchanged.
   keep(redraw) {
     this.#onScroll();
     redraw();
@@ -35,7 +35,7 @@ export class Place {
 
   #offsetOf = (item) => item.getBoundingClientRect().top - this.pane.getBoundingClientRect().top;
 
-  // Not one that is still loading, as it would grow and push the others away.
+  // Skips items that are still loading, because they will grow and push the others away.
   #itemBeingRead() {
     const covered = parseFloat(getComputedStyle(this.pane).scrollPaddingTop) || 0;
     const isInView = (item) =>

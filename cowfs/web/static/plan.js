@@ -17,7 +17,8 @@ const CONFLICT_CHOICES = [
   ["force", "Overwrite", "What they hold now goes to quarantine."],
 ];
 
-// No choice about conflicts helps where the turn has nothing of its own to take back.
+// If only other processes changed files during the turn, it has nothing to undo, and no choice about
+// conflicts helps.
 const changedOnlyByOthers = (plan) =>
   plan.outcome === "conflict" && plan.meanwhile?.length > 0 && plan.ways_out?.length === 0 && !plan.total;
 

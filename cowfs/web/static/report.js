@@ -34,7 +34,7 @@ function listed(targets, describe) {
   return [h("ul.targets", {}, targets.slice(0, FEW).map(item)), targets.length > FEW && rest];
 }
 
-// Changes that no agent made come first, as a restore takes them back without being asked to.
+// Changes that no agent made are listed first, because the person may not expect the restore to undo them.
 export function targetList({ action, targets }) {
   const restores = targets.filter(({ ref }) => refKind(ref) === "restore");
   const isAgents = (target) => target.marked || target.started_by;
@@ -86,7 +86,7 @@ const pathLine = (label, path, ...rest) => h("p.scope", {}, label, h("code", {},
 
 const foldedLine = (tree) => pathLine(badge("folded"), `${shownPath(tree.path)}/`, counts(tree.counts));
 
-// Directories have no diff, so only this list is the whole plan.
+// Lists every path of the plan. The diff alone would leave out directories.
 function pathList(plan, pageAt) {
   const list = h("div.paths");
   const changeLine = ({ kind, type, path, from }) =>

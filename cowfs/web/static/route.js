@@ -1,4 +1,4 @@
-// What is on show lives in the address, so that Back and reloading work.
+// Keeps the current view in the URL, so that Back and reloading work.
 
 export const FILTERS = ["path", "session", "search"];
 const LISTING = [...FILTERS, "before"];
@@ -22,11 +22,11 @@ export const address = (place) => `#${new URLSearchParams(Object.entries(place).
 
 const part = (keep) => Object.fromEntries(Object.entries(route()).filter(([name]) => keep(name)));
 
-// The address in two: the timeline's filters and page, and what the main pane shows.
+// The URL has two parts: the timeline's filters and page, and the subject of the main pane.
 export const listing = () => part((name) => LISTING.includes(name));
 export const subject = () => part((name) => !LISTING.includes(name));
 
-// Another subject, with the timeline as it is.
+// A link to another subject that keeps the timeline's filters and page.
 export const link = (place) => address({ ...place, ...listing() });
 
 export function go(place) {
@@ -39,7 +39,7 @@ export function amend(changes) {
 
 export const announceChange = () => dispatchEvent(new Event("workspacechange"));
 
-// What the address is too small for, such as a scroll position. It lasts as long as the tab.
+// The key for state that does not belong in the URL, such as a scroll position. It lasts as long as the tab.
 const slot = (name) => `${location.search} ${name}`;
 export const recall = (name) => JSON.parse(sessionStorage.getItem(slot(name)));
 export const remember = (name, value) => sessionStorage.setItem(slot(name), JSON.stringify(value));

@@ -47,7 +47,8 @@ const work = (item, style, ...facts) =>
     undoneBadge(item),
   );
 
-// The turn from which a shift-click reaches: the one on show, or that from which the range on show was made.
+// The turn at which a shift-click's range starts: the displayed turn, or the one from which the displayed
+// range was made.
 let anchor = null;
 
 function chooseRange(event, id) {
@@ -138,7 +139,8 @@ export class Timeline {
   element = h("div.timeline", {}, this.#filters.element, this.#list, this.#hint, this.#paging);
 
   constructor() {
-    // A key marks its entry at once. Back may then return to the address that was last drawn.
+    // A key press marks its entry before the redraw. So forget the last drawn URL, or going Back to it would
+    // not redraw.
     addEventListener("hashchange", () => (this.#known = { ...this.#known, hash: null }));
   }
 
@@ -146,7 +148,8 @@ export class Timeline {
     return FILTERS.some((name) => route()[name]);
   }
 
-  // Null if it failed, or if a later refresh overtook it. `excluded`: the filter rules out what is on show.
+  // Returns null if the request failed or a later refresh overtook it. `excluded` in the result means that
+  // the filter rules out the displayed subject.
   async refresh(happened) {
     const mine = ++this.#newestRefresh;
     this.#filters.showAddress();
@@ -155,7 +158,8 @@ export class Timeline {
     const query = { ...filter, n: TURNS_PER_PAGE, before: parseInt(before) || undefined };
     const id = turnOf(ref);
     const known = this.#known;
-    // The address may change before the answer comes, and its event only after.
+    // Note the URL now: it may change before the answer comes, with its `hashchange` event arriving only
+    // afterwards.
     const { hash } = location;
     // A search reads the whole history, so it is not repeated while nothing happens.
     if (search && !happened && known.hash === hash) return { log: known.log };

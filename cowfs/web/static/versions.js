@@ -16,7 +16,7 @@ const nameOf = ({ ref, after }) => (ref === null ? "now" : `${after ? "" : "befo
 
 const isByHand = ({ ref, session }) => !session && refKind(ref) !== "restore";
 
-// With no filter, which might rule that step out.
+// Links to a step without the timeline's filters, which might hide that step.
 const toStep = (ref, path) => address({ ref, within: packed(path) });
 
 function blameRow(line, isFirstOfRun, version) {

@@ -23,7 +23,8 @@ export const outcomeBadge = (outcome) =>
 export const undoneBadge = ({ undone, partly_undone: partly }) =>
   undone ? badge("undone") : partly && badge("partly undone", "warn");
 
-// It stays at the top of its pane, and may wrap. Whatever is scrolled into view must come to rest below it.
+// A toolbar stays at the top of its pane and may wrap, so anything that is scrolled into view must stop below
+// its height.
 export function toolbar(...controls) {
   const element = h("div.actions.toolbar", {}, controls);
   const tell = () => element.closest("main")?.style.setProperty("--toolbar", `${element.offsetHeight}px`);

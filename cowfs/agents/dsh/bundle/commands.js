@@ -52,7 +52,7 @@ export class Commands {
     }
   }
 
-  /** All that a command needs to know, whether it was typed or a button previews it. */
+  /** Collects what a command needs to know, whether it was typed or a button is previewing it. */
   invocation(agent, kind) {
     return {
       agent,

@@ -1,4 +1,5 @@
-// What the browser half reads. Nothing here changes anything: a button gets a command line, and runs that.
+// The endpoints that the plugin's browser side reads. None changes anything: a button receives a command
+// line, and runs it as if the person had typed it.
 import { recordOf, undoneTurns } from "./history.js";
 import { paramsOf, quarantineOf } from "./quarantine.js";
 import { requireOwnConversation, restoreFiles, takeBack, targetOf } from "./rewind.js";
@@ -103,6 +104,6 @@ export function serveBrowser(ctx, commands) {
     ok: true,
     value: await answer(endpoint, request).catch((error) => ({ refusal: commands.describe(error) })),
   });
-  // The same fence as DSH's own /api, through which a browser can already run the commands.
+  // This is the same access rule as for DSH's own /api, through which a browser can already run the commands.
   ctx.connection.rpc.handle("/cowfs", handler, { authority: "trusted-host" });
 }

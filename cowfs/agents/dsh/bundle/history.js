@@ -19,7 +19,10 @@ async function turnsBackTo(workspace, { id, header }, event) {
   }
 }
 
-/** What a background job writes between turns has no key, and goes with its session's turn before. */
+/**
+ * A turn that a background job made between prompts has no key, so it gets the key of its session's previous
+ * turn.
+ */
 function withKeys(newestFirst) {
   const latest = new Map();
   return newestFirst.toReversed().map((turn) => {
@@ -49,7 +52,8 @@ export async function recordOf(workspace, session, events) {
   const [first, last] = [events[0], events.at(-1)];
   const known = withKeys(await turnsBackTo(workspace, session, first));
   const results = events.filter(({ type, surfaceOp }) => type === "tool/result" && surfaceOp === "append");
-  // DSH wakes an agent when a subagent reports; while others still work, that goes on in the turn before.
+  // DSH wakes an agent when a subagent reports. While other subagents still run, cowfs records that work in
+  // the previous turn.
   const continued = known.find((turn) => turn.session === session.id && wasOpenAt(turn, last));
   return {
     turns: startedBy(known, events),

@@ -1,5 +1,6 @@
-// The host half of the plugin. DSH refuses to boot if a plugin throws or waits for a missing service, and
-// exits on an unhandled rejection. So this one requires no service, and each part fails alone.
+// The plugin's entry point in DSH's process. DSH refuses to boot if a plugin throws or waits for a missing
+// service, and exits on an unhandled rejection. So this plugin requires no service, and the failure of one
+// part is contained.
 import { Commands } from "./commands.js";
 import { serveBrowser } from "./gui.js";
 import { Recorder } from "./recorder.js";

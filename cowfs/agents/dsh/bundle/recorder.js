@@ -98,7 +98,9 @@ export class Recorder {
 
   #running = () => [...this.#workers.values()].filter((worker) => worker.running);
 
-  /** Marks in one workspace happen in order, also when they come from events that DSH does not await. */
+  /**
+   * Queues a mark, so that the marks of a workspace stay in order even when DSH does not await their events.
+   */
   #inOrder(cwd, mark) {
     const done = (this.#queues.get(cwd) ?? Promise.resolve()).then(() =>
       contained(FAILED, async () => mark(await Workspace.holding(cwd))),
@@ -147,7 +149,8 @@ export class Recorder {
     );
     const opened = [];
     if (prompt || !worker.turn || (step === 1 && subagents.length === 0)) {
-      // A session has one open turn, so subagents that outlive theirs go on in a session each, under its key.
+      // A session has only one open turn. So each subagent that outlives its turn continues in a session of
+      // its own, with that turn's key.
       for (const subagent of subagents) {
         const { session, key, label } = subagent.turn;
         subagent.turn = new Turn(subagent, `${session}/${subagent.id}`, key, `subagent of: ${label}`);
@@ -173,7 +176,7 @@ export class Recorder {
     }
   }
 
-  /** Returns what to do once the call has run. */
+  /** Opens a step for a tool call, and returns the function to call when the tool has run. */
   async #openStep(call) {
     const worker = call.agent && this.#workerOf(call.agent);
     const file = writtenFile(call);

@@ -58,7 +58,7 @@ function list(session, name) {
   ].join("\n");
 }
 
-/** A subagent has a log of its own, but no turns. */
+/** Refuses a subagent's session, which has a log of its own but no turns to rewind. */
 export function requireOwnConversation({ session }) {
   if (session.header.origin !== "subagent") return;
   throw new Refusal(
@@ -110,7 +110,8 @@ export async function restoreFiles(invocation, target, flags) {
     const workspace = await Workspace.holding(cwd);
     const record = await recordOf(workspace, agent.session, eventsSince(agent.session, target.seq));
     if (flags.includes("--dry-run")) return await takeBack(workspace, invocation, record, flags);
-    // cowfs reports all restores in one notice. The model needs those from before, but not the rewind's own.
+    // cowfs reports all restores in one notice. Fetch it before the rewind: the model needs to hear of
+    // earlier restores, but not of this one.
     const { text: stale } = await workspace.call("notices", { session });
     if (stale) agent.inject(notice(STALE, stale));
     return { ...(await takeBack(workspace, invocation, record, flags)), workspace };
@@ -128,7 +129,10 @@ const summaryOf = (files) =>
     ...(files.gap ? [files.gap] : []),
   ].join("\n");
 
-/** The files that a restore left, for the model. A name must not be able to close a tag around the note. */
+/**
+ * Lists for the model the files that a restore left alone. Names are escaped, so that none can close a tag
+ * around the note.
+ */
 function namesLeft(report) {
   const paths = [...(report?.conflicts ?? []), ...(report?.failures ?? []), ...(report?.left ?? [])].map(
     ({ path }) => path,
@@ -161,7 +165,8 @@ async function apply(invocation, request, target) {
   } catch (error) {
     return { kind: "error", text: `${summary}\nBut DSH did not record the cut: ${printable(error.message)}` };
   }
-  // Should this fail, the model is merely told of files that it no longer remembers.
+  // Discard the notice of this restore. If that fails, the model is merely told of files that it no longer
+  // remembers.
   if (state === "restored") await files.workspace.call("stale", { session }).catch(() => {});
   const text = `Rewound to before message ${target.number}, ${quoted(target)}.\n${summary}`;
   return { kind: "success", text, sourceEventSeq: target.seq };

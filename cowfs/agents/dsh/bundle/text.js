@@ -52,7 +52,7 @@ export const notice = (summary, ...texts) => ({
   source: { kind: "plugin", plugin: PLUGIN, form: "notice", summary },
 });
 
-/** Whether a restore fell short only of the conflicts that the person chose to skip. */
+/** Whether a restore is incomplete only because of conflicts that the person chose to skip. */
 export const leftOnlyByChoice = (report) =>
   report?.outcome === "partial" &&
   report.conflicts.length > 0 &&

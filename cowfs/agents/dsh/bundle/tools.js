@@ -7,7 +7,7 @@ import { Workspace, installed } from "./workspace.js";
 
 export const TOOL_PREFIX = "cowfs_";
 
-/** As a child of DSH, since the daemon runs no command. */
+/** Runs `bisect` in a child of DSH, because the daemon never runs a command for a model. */
 async function bisect(cwd, given, signal) {
   const [program, ...words] = installed().command;
   const running = promisify(execFile)(program, [...words, "-C", cwd, "mcp", "--call", "bisect"], {

@@ -59,7 +59,8 @@ export async function cut({ tokenMeter, sessions }, session, start, note) {
     )
     .map((block) => block.text);
   if (tokenMeter) {
-    // DSH's context gauge subtracts a replaced range only if this event, directly before, prices it.
+    // DSH's context gauge subtracts a replaced range only if an event directly before the replacement gives
+    // its token count.
     const priced = tokenMeter.measure(session).nodes.slice(-shadowedSeqs.length);
     const shadowedTokenCount = priced.reduce((sum, node) => sum + node.tokens, 0);
     session.append("compaction/prune", { shadowedRange: range, shadowedSeqs, shadowedTokenCount });

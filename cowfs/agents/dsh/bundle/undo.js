@@ -1,4 +1,4 @@
-// /undo. The daemon parses and words all of it, but for mounting and the quarantine.
+// The /undo command. The daemon parses it and writes the reply, except for mounting and the quarantine.
 import { bring, list, purge } from "./quarantine.js";
 import { Refusal, leftOnlyByChoice, printable } from "./text.js";
 import { Workspace } from "./workspace.js";

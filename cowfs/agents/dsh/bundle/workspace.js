@@ -1,4 +1,4 @@
-// Finds a directory's cowfs mount and calls its daemon. DSH has one thread, so nothing here waits on it.
+// Finds a directory's cowfs mount and calls its daemon. DSH has one thread, so no call here blocks.
 import { execFile } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { readFile, realpath, stat } from "node:fs/promises";
@@ -101,14 +101,17 @@ export class Workspace {
     });
   }
 
-  /** DSH may stand underneath this mount, where relative paths go unrecorded, or in an earlier one that died. */
+  /**
+   * Moves DSH into the mount. Its current directory may lie underneath the mount, where writes by relative
+   * path are not recorded, or in an earlier mount that has died.
+   */
   async enter() {
     if (!isWithin(STARTED_IN, this.root)) return;
     await (variablesSet ??= setToolchainVariables());
     const [here, there] = await Promise.all([".", STARTED_IN].map((path) => stat(path).catch(() => {})));
     if (!there || here?.dev === there.dev) return;
     process.chdir(STARTED_IN);
-    // Node keeps the answer, which the kernel cannot give once this mount is detached.
+    // Make Node cache the current directory now: the kernel cannot report it once this mount is detached.
     process.cwd();
   }
 }

@@ -1,6 +1,7 @@
 // What the plugin adds to a conversation: the buttons, the commands' answers and the offer to mount.
 
-// The lowest is drawn. Two entries for one key at one priority throw, so this is no round number.
+// DSH draws the entry with the lowest priority, and throws if two entries for a key have the same one. An
+// unusual number avoids a clash with other plugins.
 const PRIORITY = -7;
 const UNFINISHED = "cowfs-unfinished";
 const PROBLEMS = {
@@ -58,8 +59,8 @@ function AnswerAction({ host, sessionId, messageId, useSession }) {
 const BOUNDARIES = { "turn/start": "start", "step/end": "update", "turn/end": "update" };
 
 /**
- * DSH has actions only under an answer. A turn that was stopped or failed has none, so it gets a row.
- * One that is stopped while it waits for the model does not even get a `turn/end`.
+ * Adds a row for the buttons to a turn that was stopped or failed, since DSH shows actions only under an
+ * answer. A turn that is stopped while it waits for the model does not even get a `turn/end`.
  */
 const unfinishedTurns = {
   kind: UNFINISHED,
@@ -85,7 +86,9 @@ function UnfinishedTurn({ host, sessionId, node, useSession }) {
   return isRunning ? null : h("div", { className: UNFINISHED }, button);
 }
 
-/** A user's message has no slot for actions, so this takes its seat and draws DSH's own view inside. */
+/**
+ * DSH has no slot for actions on a user's message, so this replaces that view and draws DSH's own inside it.
+ */
 function Prompt({ host, ...props }) {
   const { sessionId, node } = props;
   const isRewound = isCut(useHostState(host, sessionId), node.data.seq);
@@ -110,7 +113,9 @@ function Prompt({ host, ...props }) {
 const answerText = (outcome) =>
   h("pre", { className: `cowfs-text${outcome?.kind === "error" ? " cowfs-bad" : ""}` }, outcome?.text ?? "…");
 
-/** DSH folds a command's answer to its first line, which would hide lists and previews. */
+/**
+ * Shows a command's whole answer. DSH would collapse it to its first line, which hides lists and previews.
+ */
 const CommandRow = ({ node: { name, args, outcome } }) =>
   h(
     "div",
@@ -119,7 +124,10 @@ const CommandRow = ({ node: { name, args, outcome } }) =>
     answerText(outcome),
   );
 
-/** Sits above the input box: offers to mount, refills the box, and fades what DSH still shows of a rewind. */
+/**
+ * The area above the input box. It offers to mount, puts a rewound message back into the box, and dims the
+ * rewound messages that DSH still shows.
+ */
 function Dock({ host, sessionId, session, input, inputActions }) {
   const state = useHostState(host, sessionId);
   const [dismissed, setDismissed] = useState();

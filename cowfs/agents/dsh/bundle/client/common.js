@@ -1,4 +1,5 @@
-// What the other parts share. `cowfs install` joins them into one function, which is given `require` and STYLE.
+// Helpers for the plugin's browser side. `cowfs install` joins the files of this folder into one function,
+// which is given `require` and STYLE.
 
 const { Fragment, createElement: h, useEffect, useState, useSyncExternalStore } = require("react");
 const { Button, Modal, Tooltip } = require("@deepseek-ai/dsh-client-ui-primitives");

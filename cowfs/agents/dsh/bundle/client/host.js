@@ -1,4 +1,6 @@
-/** The host half, and what it last said of each session. */
+/**
+ * The browser's connection to the plugin's side in DSH's process, with the last known state of each session.
+ */
 class Host {
   #listeners = new Set();
   #states = new Map();
@@ -30,7 +32,9 @@ class Host {
     return result;
   }
 
-  /** Only the page that ran a rewind gets here, and only then: so the message comes back once. */
+  /**
+   * Runs only in the page that issued the command, so a rewound message is put back into the input box once.
+   */
   async afterCommand(sessionId, name, result) {
     this.answers.set(sessionId, { name, result });
     const state = await this.refresh(sessionId);

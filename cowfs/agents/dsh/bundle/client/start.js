@@ -1,4 +1,4 @@
-// Puts each part into its slot of DSH's page.
+// Registers each component of the plugin in its slot of DSH's page.
 
 function start(ctx) {
   const host = new Host(ctx);

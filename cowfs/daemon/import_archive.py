@@ -28,7 +28,7 @@ from cowfs.tree.nodes import Tree
 from cowfs.upkeep.archive import file_format
 from cowfs.upkeep.archive.compare import Matching
 from cowfs.upkeep.archive.records import Translation
-from cowfs.upkeep.archive.tree_scan import Survey
+from cowfs.upkeep.archive.tree_scan import TreeScan
 
 _SCRATCH = "importing"
 _COMMIT_BYTES = 8 << 20
@@ -165,7 +165,7 @@ def _build(
     names = {path: os.fsencode(os.path.relpath(path, workspace)) for path in trees if path != workspace}
     store = Store(scratch, workspace, identities[workspace])
     try:
-        surveys = {path: Survey(store, tree, threading.Lock()) for path, tree in trees.items()}
+        surveys = {path: TreeScan(store, tree, threading.Lock()) for path, tree in trees.items()}
         policy = Policy(settings.Settings(exclude=tuple(head.exclude)))
         further = {name: surveys[path] for path, name in names.items()}
         with contextlib.closing(Matching(scratch, surveys[workspace], policy, further)) as matching:

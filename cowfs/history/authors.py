@@ -1,4 +1,4 @@
-"""Whose work a version of a file is."""
+"""Finds the turn that wrote a version of a file."""
 
 from cowfs.history.reader import Reader
 from cowfs.history.versions import Version, after
@@ -8,7 +8,10 @@ _FURTHEST_BACK = 1000
 
 
 def author(reader: Reader, version: Version) -> Turn | None:
-    """The turn that wrote what a change found. None if that was before the history or underneath."""
+    """Returns the turn that wrote the contents which `version.change` found.
+
+    Returns None if they are older than the history, or were written underneath the mount.
+    """
     change = version.change
     was_restored = False
     for _ in range(_FURTHEST_BACK):
@@ -19,7 +22,7 @@ def author(reader: Reader, version: Version) -> Turn | None:
         if left and found and not was_restored and (left.size, left.mtime) != (found.size, found.mtime):
             break
         if left and earlier.wrote:
-            # A restore writes nothing of its own: it brings back what somebody else once left.
+            # A restore is never the author, because it only brings back contents that a turn wrote earlier.
             if earlier.step[0] > 0 and (
                 not was_restored or reader.versions.same_contents(version, after(earlier))
             ):

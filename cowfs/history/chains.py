@@ -1,4 +1,7 @@
-"""Each object's changes are linked, newest first. Walking back gives its names at any point."""
+"""Follows an object's chain of changes, to find its names and paths at any point.
+
+Each change holds the seq of the same object's previous change, so a chain is read newest first.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -9,11 +12,13 @@ from cowfs.store.records import ROOT, Change, Object, Place, damaged
 from cowfs.store.store import Store
 
 NOW = 2**63
-_SHORT = 8  # A walk through no more changes than this is not worth remembering.
+_SHORT = 8  # The result of a walk through at most this many changes is not cached.
 
 
 @dataclass(slots=True)
-class Trail:
+class NameTrail:
+    """Where a name of a file has ended up after renames, and whether the file still exists there."""
+
     place: Place
     is_alive: bool = True
     replaced_a_file: bool = False
@@ -21,7 +26,7 @@ class Trail:
 
 @dataclass(slots=True)
 class _Namings:
-    """Those of an object's changes that give or take a name, newest first, and its names before each."""
+    """An object's changes that add or remove a name, newest first, and its names before each of them."""
 
     changes: list[Change] = field(default_factory=list)
     names_before: list[list[Place]] = field(default_factory=list)
@@ -29,19 +34,22 @@ class _Namings:
 
 
 class Chains:
-    """A cache for the length of one query."""
+    """Reads and caches the chains of changes. The cache is valid for one query only."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._objects: dict[int, Object] = {}
         self._chains: dict[int, list[Change | int]] = {}  # newest first; only the seq after `shrink`
-        self._unshrunk: dict[int, int] | None = None  # by object: where the changes read since then begin
+        # By oid: the index at which the changes read since the last `shrink` begin.
+        self._unshrunk: dict[int, int] | None = None
         self._paths: dict[tuple[int, int], bytes] = {}
         self._namings: dict[int, _Namings] = {}
-        self._trails: dict[tuple[int, Place, bool], Trail] = {}  # where a name at that change ends up
+        # By (seq, place, replaced_a_file): where that name ends up.
+        self._trails: dict[tuple[int, Place, bool], NameTrail] = {}
         self.changes_read = 0
-        self.rereads = 0  # how many of those lie at or after `read_before_from`
-        self.read_before_from = NOW  # a caller that has dropped a cache says here what that had reached
+        self.rereads = 0  # How many of the changes read lie at or after `read_before_from`.
+        # A caller that discarded an earlier `Chains` sets this to the oldest point which that one had read.
+        self.read_before_from = NOW
 
     def object(self, oid: int) -> Object:
         record = self._objects.get(oid)
@@ -61,13 +69,13 @@ class Chains:
         return change
 
     def shrink(self) -> None:
-        """Keeps only the seqs of most changes, for a walk back through history that is past them."""
+        """Frees memory by keeping only the seq of most cached changes. They are read again if needed."""
         for oid, start in (
             dict.fromkeys(self._chains, 0) if self._unshrunk is None else self._unshrunk
         ).items():
             chain = self._chains[oid]
             if len(chain) > _SHORT:
-                self._namings_since(oid, NOW)  # Otherwise it would have to read them again.
+                self._namings_since(oid, NOW)  # Scan for names now, while the changes are still in memory.
             chain[start:-1] = map(_seq_of, chain[start:-1])
         self._unshrunk = {}
         self._paths.clear()
@@ -91,15 +99,17 @@ class Chains:
         return chain
 
     def read_again(self, change: Change) -> Change | None:
+        """Reads the change from the store, bypassing the cache."""
         return self._store.change(change.seq)
 
     def following(self, change: Change) -> Change | None:
+        """Returns the same object's next change."""
         chain = self._load(change.oid, change.seq + 1)
         later = _count_from(chain, change.seq + 1)
         return self._whole(chain[later - 1]) if later else None
 
     def _namings_since(self, oid: int, point: int) -> tuple[_Namings, int]:
-        """Its namings, and how many of them lie at or after `point`. A long chain is scanned only once."""
+        """Returns the object's namings, and how many of them lie at or after `point`."""
         chain = self._load(oid, point)
         namings = self._namings.get(oid) or _Namings()
         for change in map(self._whole, chain[namings.scanned :]):
@@ -118,13 +128,14 @@ class Chains:
         return namings.names_before[later - 1] if later else self.object(oid).names
 
     def place_at(self, oid: int, point: int) -> Place | None:
-        """Where the object was then or, if it did not exist, where it was nearest to then."""
+        """Returns where the object was at `point`. If it did not exist then, its next or last place."""
         if names := self.names_at(oid, point):
             return names[0]
         made = next((change.linked for change in self.since(oid, point) if change.linked), None)
         return made or self.object(oid).last_place
 
     def path(self, place: Place, point: int) -> bytes:
+        """Returns the path of `place` at `point`. A directory whose record is damaged appears as "?"."""
         cancellation.check()
         directory, name = place
         if directory == ROOT:
@@ -136,23 +147,27 @@ class Chains:
             prefix = self._paths[directory, point] = self.path(above, point) if above else b"?"
         return prefix + b"/" + name
 
-    def follow(self, oid: int, place: Place, point: int) -> Trail:
-        """Where that name has gone since. After an atomic save, the trail goes on with the new file."""
+    def follow(self, oid: int, place: Place, point: int) -> NameTrail:
+        """Finds where the object's name `place` has gone since `point`.
+
+        After an atomic save, which renames a new file over the old one, the trail continues with the new
+        file.
+        """
         trail = self._retrace(oid, place, point)
         names = self.object(oid).names
-        # The names of one file stand for each other, so only the sets of them, then and now, mean anything.
+        # Hard links are interchangeable, so compare the set of names then with the set of names now.
         if place in names:
-            return trail if trail.is_alive and trail.place == place else Trail(place)
+            return trail if trail.is_alive and trail.place == place else NameTrail(place)
         if trail.is_alive and trail.place in names and trail.place in (then := self.names_at(oid, point)):
             gained = [name for name in names if name not in then]
             lost = [name for name in then if name not in names]
             if place in lost[: len(gained)]:
-                return Trail(gained[lost.index(place)])
-            return Trail(place, is_alive=False)
+                return NameTrail(gained[lost.index(place)])
+            return NameTrail(place, is_alive=False)
         return trail
 
-    def _retrace(self, oid: int, place: Place, point: int) -> Trail:
-        trail = Trail(place)
+    def _retrace(self, oid: int, place: Place, point: int) -> NameTrail:
+        trail = NameTrail(place)
         namings, left = self._namings_since(oid, point)
         successor = None
         passed = []
@@ -164,7 +179,7 @@ class Chains:
             left -= 1
             change = namings.changes[left]
             if trail.is_alive:
-                # The trail of a file that every turn saves anew would otherwise be walked once for each turn.
+                # Cache the result. Otherwise a file that every turn replaces would be walked once per turn.
                 passed.append(key := (change.seq, trail.place, trail.replaced_a_file))
                 if known := self._trails.get(key):
                     trail = replace(known)
@@ -175,13 +190,13 @@ class Chains:
                 following = None if change.linked else self._store.change(change.seq + 1)
                 successor = following if following and following.joined else None
             elif not trail.is_alive and change.linked and change.step[0] < 0:
-                # Of a file with several names, each comes back as itself, perhaps in a later restore.
+                # A restore brings back each hard link under its own name, possibly in a later restore.
                 later = (namings.changes[index] for index in reversed(range(left)))
                 if change.linked == trail.place or (
                     change.before is None
                     and not any(each.linked == trail.place and each.step[0] < 0 for each in later)
                 ):
-                    trail, successor = Trail(change.linked), None
+                    trail, successor = NameTrail(change.linked), None
         if len(passed) > _SHORT:
             self._trails.update(dict.fromkeys(passed, replace(trail)))
         return trail

@@ -1,7 +1,8 @@
-"""What other processes changed while an agent's command ran.
+"""Finds what other processes changed while an agent's command ran.
 
-An agent that asks a server to change a file leaves no change of its own. Nothing tells that apart from a
-person's save at the same moment, so both are named, and neither is taken back with the agent's work.
+When an agent asks a server to change a file, the change is recorded as the server's. That cannot be told
+apart from a person saving a file at the same moment. So cowfs reports both, and undoes neither together with
+the agent's work.
 """
 
 from bisect import bisect_right
@@ -19,10 +20,10 @@ from cowfs.store.store import Store
 
 
 def others_during(reader: Reader, work: Work) -> list[Work]:
-    """The unmarked turns that overlap the commands of `work`, each with those of its steps that stand."""
+    """Returns the unmarked turns that overlap the commands of `work`, without their undone steps."""
     store, turn = reader.store, work.turn
     later = list(_begun_during(reader, turn)) if refs.is_marked(turn) else []
-    # A `run` whose command marks turns only waits for prompts between them.
+    # If the command of a `run` marks its own turns, the `run` itself only waits for prompts between them.
     if not later or (turn.kind == "run" and any(each.within == turn.session for each in later)):
         return []
     spans = command_times(turn, store.steps(turn.id)) if work.is_whole else work.steps
@@ -30,7 +31,8 @@ def others_during(reader: Reader, work: Work) -> list[Work]:
     for other in later:
         if other.kind == "unmarked" and not other.expired:
             own = store.steps(other.id)
-            # The ledger ends an unmarked step at each mark, so one that began in a span lies within it.
+            # Every mark ends the open unmarked steps, so a step that began within a command also ended within
+            # it.
             steps = [
                 step
                 for step in refs.pending(own)
@@ -41,7 +43,10 @@ def others_during(reader: Reader, work: Work) -> list[Work]:
 
 
 def _begun_during(reader: Reader, turn: Turn) -> Iterator[Turn]:
-    """Beginning a marked turn ends every unmarked one, so none that is older can overlap it."""
+    """Yields the turns that began while `turn` was open.
+
+    Older unmarked turns cannot overlap it, because beginning a marked turn ends them.
+    """
     for number in range(turn.id + 1, reader.store.state.next_turn):
         if later := reader.store.turn(number):
             if later.started > (turn.ended or inf):
@@ -52,7 +57,8 @@ def _begun_during(reader: Reader, turn: Turn) -> Iterator[Turn]:
 def only_others_changed(reader: Reader, work: Work, others: list[Work]) -> bool:
     """Whether `work` may have had its whole effect through another process.
 
-    So it may if it changed nothing, or once the caches and logs that were all it changed have gone back.
+    That is so if others made significant changes while `work` itself changed nothing, or changed only caches
+    and logs that have been undone since.
     """
     own = reader.store.steps(work.turn.id) if work.is_whole else work.steps
     return (

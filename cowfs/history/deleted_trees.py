@@ -1,7 +1,8 @@
-"""What `rm -rf` leaves in the history, set apart so that it need not be netted or judged file by file.
+"""Separates the files that `rm -rf` deleted from the other changes, so that they can be restored in bulk.
 
-Nothing can conflict inside a directory that is gone. So a file that was simply deleted with its directory,
-and that nobody has touched since, is only noted here. The directory itself stays among the ordinary changes.
+Nothing can conflict inside a directory that no longer exists. So a file that was deleted with its directory,
+and that nobody has touched since, needs no net change and no conflict check of its own. The outermost deleted
+directory remains an ordinary change.
 """
 
 import os
@@ -18,11 +19,14 @@ from cowfs.history.unit_locations import UnitSurvey
 from cowfs.store.records import Change, Place, StepId, block_count
 from cowfs.text.rebuildable import VENV_CONFIG
 
-_LARGEST = 2 << 20  # The lock is held while such a file is written.
-_DEEPEST = 100  # Each level holds a descriptor meanwhile.
+# Larger files are restored one by one, because the gate's lock is held while a batch is written.
+_LARGEST = 2 << 20
+_DEEPEST = 100  # Restoring holds one open descriptor for each level of the tree.
 
 
 class DeletedFile(msgspec.Struct, gc=False):
+    """A file, link or directory that was deleted together with its parent directory."""
+
     seq: int  # of its deletion
     oid: int
     directory: int
@@ -33,18 +37,22 @@ class DeletedFile(msgspec.Struct, gc=False):
 
 @dataclass
 class DeletedTrees:
+    """The deleted files that can be restored in bulk. Directories are given by oid."""
+
     contents: dict[int, list[DeletedFile]] = field(default_factory=dict)  # by directory
-    tops: list[int] = field(default_factory=list)  # those directories that are not themselves among them
-    places: list[Place] = field(default_factory=list)  # where the outermost of those were
+    # The keys of `contents` that are restored as ordinary changes.
+    tops: list[int] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)  # Where the outermost deleted directories were.
     mtimes: dict[int, int] = field(default_factory=dict)  # of directories, before they were emptied
     steps: set[StepId] = field(default_factory=set)
-    stranded: set[int] = field(default_factory=set)  # the objects in those tops that a plan does not make
+    # The objects in those of `tops` that the plan does not recreate.
+    stranded: set[int] = field(default_factory=set)
 
     def __len__(self) -> int:
         return sum(map(len, self.contents.values()))
 
     def beneath(self, directory: int, path: bytes) -> Iterator[tuple[bytes, DeletedFile]]:
-        """Parents first."""
+        """Yields everything deleted below the directory with its path, parents first."""
         for gone in self.contents.get(directory, ()):
             yield (inner := path + b"/" + gone.name), gone
             if gone.kind == S_IFDIR:
@@ -52,7 +60,10 @@ class DeletedTrees:
 
 
 class _Names:
-    """A directory of which only the names are known. Any of them may begin as a marker does."""
+    """A directory of which only the names are known, for detecting units such as databases.
+
+    Contents are not read, so any file is assumed to begin with the bytes that are asked for.
+    """
 
     def __init__(self, names: set[bytes]) -> None:
         self._names = names
@@ -70,7 +81,11 @@ class _Names:
 def set_apart(
     reader: Reader, start: int, steps: Container[StepId] | None
 ) -> tuple[list[Change], list[Change], DeletedTrees]:
-    """Divides the changes from `start` on into the rest of `steps` (None is all), the kept and the trees."""
+    """Divides the changes from `start` on into three groups.
+
+    They are the ordinary changes of `steps`, the changes of all other steps, and the trees that `steps`
+    deleted. If `steps` is None, every step counts.
+    """
     sorting = _Sorting(reader)
     kept = []
     for change in reader.store.changes(start, reader.horizon):
@@ -83,6 +98,8 @@ def set_apart(
 
 
 class _Sorting:
+    """Sorts changes into deleted trees and ordinary changes. Call `add` for each, and then `finish`."""
+
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._nodes = reader.live.tree.nodes
@@ -118,6 +135,7 @@ class _Sorting:
             self._busy[directory].add(name)
 
     def _is_plain(self, change: Change) -> bool:
+        """Whether the deleted file needs none of the special handling that only a full plan gives."""
         meta, saved, kind = change.before, change.before_blocks, change.kind
         assert meta is not None and change.unlinked is not None
         name = change.unlinked[1]
@@ -164,7 +182,7 @@ class _Sorting:
             self._others.append(change)
 
     def _take_contents(self, directory: DeletedFile, depth: int) -> bool:
-        """Returns whether that was all of them, so that the directory can be taken too."""
+        """Moves the directory's deleted files into the result, and returns whether that was all of them."""
         inside, others = self._inside.pop(directory.oid, []), self._busy.get(directory.oid, set())
         names = others.union([gone.name for gone in inside])
         if depth > _DEEPEST or (len(names) > 1 and units.kind_of_directory(_Names(names))):

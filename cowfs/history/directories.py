@@ -1,7 +1,7 @@
-"""Where each directory was over time, and whether it was a cache or a dependency tree then.
+"""Tracks where each directory was over time, and whether it was a cache or a dependency tree then.
 
-`Chains` and `Rebuildable` answer such questions for a few points. This answers them for every change of a
-history in one pass, and tells a directory from a later one of the same name.
+`Chains` and `Rebuildable` answer these questions for a few points. This module answers them for every change
+in one pass, and distinguishes a directory from a later one of the same name.
 """
 
 from bisect import bisect_left
@@ -16,6 +16,8 @@ from cowfs.text.rebuildable import MARKERS, rebuildable_tree
 
 
 class MarkerLife(NamedTuple):
+    """The period during which a directory held a marker file, such as CACHEDIR.TAG."""
+
     since: int  # the seq at which an agent made the marker file; 0 if it is older or a person's
     until: int  # the seq at which it was removed
 
@@ -25,12 +27,13 @@ _Ancestors = dict[bytes, int]  # a directory and those above it: the object id a
 
 
 class Directories:
-    """Give it the changes in order, and then ask."""
+    """Pass every change to `add`, in order, before calling the other methods."""
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._roots = reader.live.tree.root.attached_roots or {}
-        self._moves: defaultdict[int, list[tuple[int, Place]]] = defaultdict(list)  # with the place it left
+        # By oid: the seq of each rename, and the place that the directory left.
+        self._moves: defaultdict[int, list[tuple[int, Place]]] = defaultdict(list)
         self._move_seqs: list[int] = []
         self._markers: dict[Place, MarkerLife | None] = {}
         self._ancestors: dict[tuple[int, int], _Ancestors] = {}
@@ -52,7 +55,7 @@ class Directories:
         return place[1] if above is None else above + b"/" + place[1]
 
     def tree_around(self, directory: int, point: int) -> tuple[bytes, MarkerLife] | None:
-        """The rebuildable tree that held the directory's files, and for how long it was marked as one."""
+        """Returns the rebuildable tree around the directory at `point`, and when it had its marker."""
         key = directory, bisect_left(self._move_seqs, point)
         if key not in self._trees:
             ancestors = self._ancestors_at(directory, point)
@@ -76,7 +79,7 @@ class Directories:
         if (directory, name) not in self._markers:
             live = self._reader.live
             node = live.directory(directory)
-            self._markers[directory, name] = _ALWAYS if node and live.glance(node, [name]) else None
+            self._markers[directory, name] = _ALWAYS if node and live.stat_names(node, [name]) else None
         return self._markers[directory, name]
 
     def _ancestors_at(self, directory: int, point: int) -> _Ancestors:
@@ -85,7 +88,8 @@ class Directories:
         # Paths stay the same from one move of a directory to the next, so all those points share an entry.
         key = directory, bisect_left(self._move_seqs, point)
         if key not in self._ancestors:
-            self._ancestors[key] = {b"?": directory}  # What is left if damage has broken or looped the chain.
+            # This placeholder remains if damaged records break the chain of parents or form a loop.
+            self._ancestors[key] = {b"?": directory}
             if place := self._place_at(directory, point):
                 above = self._ancestors_at(place[0], point)
                 self._ancestors[key] = {**above, self.path(place, point): directory}

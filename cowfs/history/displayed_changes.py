@@ -1,4 +1,7 @@
-"""Net changes as a person would tell them. `deltas.py` follows files, where people think of paths."""
+"""Regroups net changes by path, for display.
+
+`net_changes` follows each file through its renames, whereas people think of what happened to a path.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
@@ -19,8 +22,12 @@ class Replacing(Delta):
         self.replaced = replaced
 
 
-def told(deltas: Sequence[Delta], versions: Versions) -> Sequence[Delta]:
-    """A rename over a file is one change. One set aside for a new one, as by `sed -i.bak`, was modified."""
+def as_displayed(deltas: Sequence[Delta], versions: Versions) -> Sequence[Delta]:
+    """Merges the net changes that a person sees as one.
+
+    A rename over another file becomes one change. A file that was renamed away and replaced by a new one, as
+    `sed -i.bak` does, becomes a modification of the original path.
+    """
     renames = [d for d in deltas if d.kind == "renamed" and d.old and d.old.version.kind != S_IFDIR]
     if not renames:
         return deltas
@@ -54,7 +61,7 @@ def _at_one_path(old: Side | None, new: Side, versions: Versions) -> Delta:
 
 
 def kinds(deltas: Iterable[Delta]) -> Iterator[Kind]:
-    """What there is to count. A rename over a file also deletes one."""
+    """Yields the kind of each change, for counting. A rename over a file also counts as a deletion."""
     for delta in deltas:
         if delta.kind:
             yield delta.kind

@@ -1,4 +1,4 @@
-"""A file that others also changed in the middle of some work."""
+"""Separates a turn's own edits of a file from those that other writers made in between."""
 
 from stat import S_IFREG
 
@@ -13,7 +13,10 @@ _LARGEST = 8 << 20
 
 
 def own_result(delta: Delta, versions: Versions) -> tuple[Version | None, str]:
-    """What the file would be with this work's changes alone; or what it is, and why that is not the same."""
+    """Returns the file as it would be with only the delta's own edits, and an empty string.
+
+    If the edits cannot be separated, returns the file as it really was left, and the reason.
+    """
     from cowfs.text.interleaved import own_edits
 
     old, new = (side.version if side else None for side in (delta.old, delta.new))

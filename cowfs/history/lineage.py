@@ -1,4 +1,4 @@
-"""One file's past as a person sees it: through renames, and through saves that replace it with another."""
+"""Lists the revisions of one file, following it through renames and through saves that replace it."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -11,18 +11,24 @@ from cowfs.store.records import Change, Place, StepId
 Kind = Literal["added", "modified", "renamed", "metadata", "deleted", "unrecorded", "oldest"]
 
 
-class Edition(NamedTuple):
-    """The file as one step left it. With no step: as it was found, at first or after an unrecorded edit."""
+class Revision(NamedTuple):
+    """The file as one step left it.
+
+    `step` is None for the oldest known state, and for the state after an unrecorded edit.
+    """
 
     kind: Kind
     step: StepId | None
     version: Version | None
     place: Place
-    point: int  # at which it was so
+    point: int  # A point at which the file was in this state.
 
 
-def editions(reader: Reader, path: bytes, point: int, reach: int = 0) -> Iterator[Edition]:
-    """Of what was at `path` at `point`, else of what left it in the `reach` changes before. Newest first."""
+def revisions(reader: Reader, path: bytes, point: int, reach: int = 0) -> Iterator[Revision]:
+    """Yields the revisions of the file that was at `path` at `point`, newest first.
+
+    If no file was there, uses the last one that left the path within the `reach` changes before `point`.
+    """
     snapshot = Snapshot(reader.store, reader.live, point)
     directory, name = snapshot.parent_of(path)
     if directory and (found := snapshot.child(directory, name)):
@@ -31,14 +37,18 @@ def editions(reader: Reader, path: bytes, point: int, reach: int = 0) -> Iterato
         yield from _Walk(reader, found.version, (directory.oid, name), point, seq).back()
     elif gone := _last_to_leave(reader, path, name, max(0, point - reach), point):
         assert gone.unlinked
-        yield Edition("deleted", gone.step, None, gone.unlinked, gone.seq + 1)
+        yield Revision("deleted", gone.step, None, gone.unlinked, gone.seq + 1)
         walk = _Walk(reader, None, gone.unlinked, gone.seq, 0)
         walk.step_over(gone)
-        yield from (edition for edition in walk.back() if edition.step != gone.step)
+        yield from (revision for revision in walk.back() if revision.step != gone.step)
 
 
 def _last_to_leave(reader: Reader, path: bytes, name: bytes, start: int, end: int) -> Change | None:
-    """Nothing indexes changes by name. It is nearly always the change just before, so the search widens."""
+    """Finds the newest change between `start` and `end` that removed the name `path`.
+
+    Changes are not indexed by name. The one wanted is usually just before `end`, so the search starts there
+    and widens.
+    """
     width = 4
     while end > start:
         first = max(start, end - width)
@@ -51,10 +61,13 @@ def _last_to_leave(reader: Reader, path: bytes, name: bytes, start: int, end: in
 
 
 class _Walk:
+    """Walks back through a file's changes, one step at a time."""
+
     def __init__(self, reader: Reader, version: Version | None, place: Place, point: int, seq: int) -> None:
         self._reader = reader
         self._version, self._place, self._point = version, place, point
-        self._change = self._kept(seq)  # the one that made `_version`, unless somebody came after it
+        # The change that made `_version`, unless an unrecorded edit followed it.
+        self._change = self._kept(seq)
         self._is_mid_run = False
 
     def _kept(self, seq: int) -> Change | None:
@@ -70,19 +83,21 @@ class _Walk:
         self._change = self._kept(change.previous)
 
     def _is_unbroken(self, change: Change) -> bool:
+        """Whether `change` left the file in the current version, with no unrecorded edit in between."""
         return self._is_mid_run or links_up(change.after, self._version.meta if self._version else None)
 
-    def back(self) -> Iterator[Edition]:
+    def back(self) -> Iterator[Revision]:
         while (change := self._change) and self._version:
             if not self._is_unbroken(change):
-                yield Edition("unrecorded", None, self._version, self._place, self._point)
+                yield Revision("unrecorded", None, self._version, self._place, self._point)
                 self._version, self._is_mid_run = after(change), True
             version, place = self._version, self._place
-            yield Edition(self._through_step(change.step), change.step, version, place, change.seq + 1)
+            yield Revision(self._through_step(change.step), change.step, version, place, change.seq + 1)
         if self._version:
-            yield Edition("oldest", None, self._version, self._place, self._point)
+            yield Revision("oldest", None, self._version, self._place, self._point)
 
     def _through_step(self, step: StepId) -> Kind:
+        """Walks back over all of the step's changes to the file, and returns their combined kind."""
         left_at, wrote = self._place, False
         arrivals: list[Change] = []
         while (change := self._change) and change.step == step and self._is_unbroken(change):
@@ -102,7 +117,7 @@ class _Walk:
         return "renamed" if self._place != left_at else "modified" if wrote else "metadata"
 
     def _former_holder(self, arrivals: list[Change], birth: Change) -> Change | None:
-        """The change by which the file that this new one stands for lost its name."""
+        """Finds the change by which the file that this new one replaced lost its name."""
         reader = self._reader
         for arrival in arrivals:
             assert arrival.linked

@@ -1,4 +1,4 @@
-"""The real directory as it is now, for readers of history. Each call takes the lock only briefly."""
+"""Reads the real directory as it is now. Each call holds the gate's lock only briefly."""
 
 import contextlib
 import fcntl
@@ -19,6 +19,8 @@ CHANGED_UNDERNEATH = "it was changed underneath the mount, so what was saved no 
 
 
 class LiveEntry:
+    """A name in a real directory, with its node and its current `stat`."""
+
     __slots__ = ("info", "name", "node", "parent")
 
     def __init__(self, parent: Node, name: bytes, node: Node, info: os.stat_result) -> None:
@@ -29,7 +31,10 @@ class LiveEntry:
 
 
 class Live:
-    """Holds the nodes that it hands out until it is closed. One exists at a time."""
+    """Keeps the nodes that it returns from being freed until it is closed.
+
+    A node has a single `held` flag, so only one `Live` may exist at a time.
+    """
 
     def __init__(self, store: Store, tree: Tree, lock: threading.Lock) -> None:
         self.store = store
@@ -50,7 +55,7 @@ class Live:
                 del self._held[-256:]
 
     def hold(self, node: Node) -> None:
-        """Call with the lock held."""
+        """Keeps the node until this object is closed. Call with the lock held."""
         if not node.held:
             node.held = True
             self._held.append(node)
@@ -64,8 +69,8 @@ class Live:
             self.hold(node)
         return LiveEntry(parent, name, node, info)
 
-    def glance(self, parent: Node, names: Iterable[bytes]) -> list[tuple[bytes, os.stat_result]]:
-        """What each of these names is, if it exists. Nothing is held."""
+    def stat_names(self, parent: Node, names: Iterable[bytes]) -> list[tuple[bytes, os.stat_result]]:
+        """Returns the `stat` of each of these names that exists, without keeping their nodes."""
         found = []
         with self._lock:
             for name in names:
@@ -76,7 +81,7 @@ class Live:
         return found
 
     def directory(self, oid: int) -> Node | None:
-        """The directory if it is alive, and where history last saw it."""
+        """Returns the directory's node, if it still exists where the history last recorded it."""
         if oid not in self._directories:
             self._directories[oid] = None
             entry = self.locate(oid)
@@ -88,7 +93,7 @@ class Live:
         self._directories = {ROOT: self.tree.root}
 
     def directory_or_successor(self, oid: int) -> Node | None:
-        """For a directory that was removed, the one that now has its name."""
+        """Like `directory`, but for a removed directory returns the one that now has its name."""
         if node := self.directory(oid):
             return node
         record = self.store.object(oid)
@@ -109,6 +114,7 @@ class Live:
         return entry
 
     def locate(self, oid: int) -> LiveEntry | None:
+        """Finds the object under one of the names that the history has for it."""
         record = self.store.object(oid)
         for directory, name in record.names if record else ():
             parent = self.directory(directory)
@@ -117,7 +123,7 @@ class Live:
         return None
 
     def oid_of(self, directory: int, entry: LiveEntry) -> int:
-        """0 for a file that history has never met."""
+        """Returns the entry's oid, or 0 if the history has no record of the file."""
         oid = entry.node.oid or self.store.id_at(name_key((directory, entry.name)))
         if not oid and entry.info.st_nlink > 1 and entry.node.kind != S_IFDIR:
             return self.store.id_at(inode_key(entry.node.id))
@@ -140,7 +146,7 @@ class Live:
                 return [(os.fsencode(each.name), each.is_dir(follow_symlinks=False)) for each in entries]
 
     def walk(self, directory: Node) -> Iterator[LiveEntry]:
-        """Everything beneath, children before their directory."""
+        """Yields everything below the directory, children before their parent."""
         for name in self.listing(directory):
             if entry := self.child(directory, name):
                 if entry.node.kind == S_IFDIR:
@@ -152,8 +158,11 @@ class Live:
             return self.tree.stat(node)
 
     def is_surely_closed(self, entry: LiveEntry) -> bool:
-        """Whether no other process has the real file open, underneath any mount. False if in doubt."""
-        # Opening an unreadable file would lend it permissions, and so change it.
+        """Whether no other process has the real file open. Returns False if that cannot be told.
+
+        fcntl(2) grants a write lease only if no other descriptor of the file is open.
+        """
+        # Opening an unreadable file needs a temporary chmod, which would change its ctime.
         if entry.node.kind != S_IFREG or not entry.info.st_mode & S_IRUSR:
             return False
         with self._lock, contextlib.suppress(OSError):
@@ -174,6 +183,7 @@ class Live:
                 raise Unavailable(f"it cannot be read: {error.strerror}") from None
 
     def read(self, node: Node, block: int, seen: Meta) -> bytes:
+        """Reads one block. Raises Unavailable if the file's size or mtime is no longer that of `seen`."""
         with self._lock:
             try:
                 fd = self.tree.fd(node, READ)

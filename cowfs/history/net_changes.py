@@ -1,4 +1,8 @@
-"""The net effect of a set of changes: what each name held before them and after them."""
+"""Computes the net effect of a set of changes: what each name held before them and after them.
+
+A file that was created and deleted again disappears from the result, several renames become one, and an
+atomic save becomes a modification. The entry point is `net`.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,12 +17,15 @@ from cowfs.store.chunks import Unavailable
 from cowfs.store.records import ROOT, Change, Place
 
 Kind = Literal["added", "modified", "deleted", "renamed", "metadata"]
-OtherEdit = tuple[Version | None, Version | None]  # what the set left, and what it found on coming back
-Read = Callable[[Place], bytes | None]  # the file that is there now
+# An edit by another writer: the version that our changes left, and the version that they found next.
+OtherEdit = tuple[Version | None, Version | None]
+Read = Callable[[Place], bytes | None]  # Reads the file that is at a place now.
 _LARGEST_INDEX = 256 << 20
 
 
 class Side:
+    """The old or the new side of a net change: a version of a file, and where it was."""
+
     __slots__ = ("path", "place", "version")
 
     def __init__(self, place: Place, version: Version, path: bytes = b"") -> None:
@@ -28,15 +35,17 @@ class Side:
 
 
 class Delta:
+    """One net change. `old` is None for an addition, and `new` is None for a deletion."""
+
     __slots__ = ("kind", "new", "old", "other_edits", "path", "rewritten")
 
     def __init__(self, old: Side | None, new: Side | None, kind: Kind | None) -> None:
         self.old = old
         self.new = new
-        self.kind = kind  # None where nothing but a time, or git's cache of times, differs
+        self.kind = kind  # None if only timestamps differ, including those cached in git's index.
         self.path = b""
         self.rewritten = False  # both sides exist, and their contents differ
-        self.other_edits: Sequence[OtherEdit] = ()  # others' changes in between
+        self.other_edits: Sequence[OtherEdit] = ()  # Edits that other writers made in between.
 
 
 class _Name:
@@ -51,6 +60,8 @@ class _Name:
 
 
 class _Track:
+    """The changes of one object, reduced to the first, the last, and what became of its names."""
+
     __slots__ = ("first", "last", "names", "other_edits", "wrote")
 
     def __init__(self, change: Change) -> None:
@@ -90,7 +101,7 @@ class _Track:
 
 
 def _match_up(names: list[_Name]) -> None:
-    """The names of one file stand for each other: one that it had and still has did not move."""
+    """Treats hard links as interchangeable: a name that the file had and still has did not move."""
     holders = {name.current: name for name in names if name.current}
     for name in names:
         if name.origin and (holder := holders.get(name.origin)) and holder is not name:
@@ -103,11 +114,14 @@ def _match_up(names: list[_Name]) -> None:
         name.current, name.arrived, new.current = new.current, new.arrived, None
 
 
-# A name gives up an object (0) or takes one (1). Within one operation it gives before it takes.
+# (seq, 0 if the name loses an object or 1 if it gains one, side, track). Sorting puts the loss first, as in a
+# rename over a file.
 _Event = tuple[int, int, Side, _Track]
 
 
 class _Netting:
+    """Turns tracks into deltas. Renames come from one track; all else from the events at each place."""
+
     def __init__(self, chains: Chains, versions: Versions, read: Read, start: int, end: int) -> None:
         self._read = read
         self._chains = chains
@@ -150,6 +164,7 @@ class _Netting:
                     self._events[place].append((last.seq, 1, Side(place, new), track))
 
     def pair_up(self) -> None:
+        """Compares the first object that each place held with the last."""
         for events in self._events.values():
             if len(events) > 1:
                 events.sort(key=itemgetter(0, 1))
@@ -176,7 +191,7 @@ class _Netting:
             self._finish(delta)
 
     def _unite_remade_directories(self) -> None:
-        """After `rm -r d; mkdir d`, a name in the new directory is the same name as in the old."""
+        """After `rm -r d; mkdir d`, treats a name in the new directory as the same name in the old one."""
         removed: dict[Place, int] = {}
         made = []
         for place, events in self._events.items():
@@ -194,7 +209,8 @@ class _Netting:
             old = removed.get((old_of.get(directory, directory), name))
             if old and old != side.version.oid:
                 old_of[side.version.oid] = old
-        # The old directory's events stay first, though the new one may have been filled before it went.
+        # Keep the old directory's events first, even if the new one was filled before the old one was
+        # removed.
         for place in [place for place in self._events if place[0] in old_of]:
             self._events[old_of[place[0]], place[1]] += self._events.pop(place)
 
@@ -240,13 +256,15 @@ class _Netting:
 def _is_relinked_or_touched(was: Version, now: Version, wrote: bool) -> bool:
     if was.oid != now.oid:
         return was.kind != S_IFDIR and max(was.meta.nlink, now.meta.nlink) > 1
-    # A file's mtime moves by itself when it is written. A directory counts as written when its mtime is set.
+    # Writing a file changes its mtime anyway, so a new mtime counts only without a write. For a directory,
+    # `wrote` means that its mtime was set explicitly.
     return was.meta.mtime != now.meta.mtime and wrote == (was.kind == S_IFDIR)
 
 
 def is_index_refresh(
     versions: Versions, one: Version, other: Version, neighbours: Neighbours = lambda name: None
 ) -> bool:
+    """Whether both versions are git indexes that differ only in cached `stat` data."""
     if any(each.kind != S_IFREG or each.meta.size > _LARGEST_INDEX for each in (one, other)):
         return False
     try:
@@ -259,7 +277,10 @@ def is_index_refresh(
 def net(
     changes: Sequence[Change], chains: Chains, versions: Versions, read: Read = lambda place: None
 ) -> list[Delta]:
-    """`changes` come in order, and need not be all that happened in their time. Sorted by path."""
+    """Returns the net changes, sorted by path.
+
+    `changes` must be in order. Other writers' changes from the same period may be missing from them.
+    """
     if not changes:
         return []
     tracks: dict[int, _Track] = {}

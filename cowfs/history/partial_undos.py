@@ -1,4 +1,4 @@
-"""Work that restores took back only in part. It is not marked undone, so it can be tried again."""
+"""Tracks work that a restore undid only in part. Such work is not marked undone, so it can be retried."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -20,7 +20,10 @@ def objects_of(deltas: Iterable[Delta]) -> set[int]:
 
 
 class Attempts:
-    """An attempt counts for as long as its restore stands, so a redo needs no bookkeeping."""
+    """The partial undos of each step.
+
+    An attempt counts only while its restore is not undone, so a redo has no record to update.
+    """
 
     def __init__(self, store: Store, chains: Chains) -> None:
         self._store = store
@@ -37,18 +40,18 @@ class Attempts:
         return dict(found)
 
     def on_all_of(self, step: Step) -> list[Attempt]:
-        """Those that were not limited to some paths, newest first."""
+        """Returns the attempts on the step that were not limited to some paths, newest first."""
         return [attempt for _, attempt in self._by_step.get(step.id, ()) if attempt.left is not None]
 
     def is_partly_undone(self, work: Work) -> bool:
-        standing = pending(work.steps)
-        return bool(standing) and (
+        remaining = pending(work.steps)
+        return bool(remaining) and (
             any(step.undone for step in work.steps)
-            or any(attempt.took_some for step in standing for _, attempt in self._by_step.get(step.id, ()))
+            or any(attempt.took_some for step in remaining for _, attempt in self._by_step.get(step.id, ()))
         )
 
     def took_back(self, change: Change) -> bool:
-        """Whether one did, and no restore has touched the file since: that may have put the change back."""
+        """Whether a partial undo reverted the change, and no later restore may have reapplied it."""
         for restore, attempt in self._by_step.get(change.step, ()):
             if change.oid in attempt.taken if attempt.left is None else change.oid not in attempt.left:
                 later = self._chains.since(change.oid, restore.point)
@@ -56,9 +59,11 @@ class Attempts:
         return False
 
     def is_taken_back(self, delta: Delta, undone: Container[StepId] = ()) -> bool:
+        """Whether every side of the delta was reverted, by a partial undo or with an `undone` step."""
         return all(change.step in undone or self.took_back(change) for change in _sides(delta))
 
     def remaining(self, deltas: Sequence[Delta]) -> Sequence[Delta]:
+        """Returns the deltas that no partial undo has reverted."""
         if not self._by_step:
             return deltas
         return [delta for delta in deltas if not self.is_taken_back(delta)]

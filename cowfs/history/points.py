@@ -1,4 +1,4 @@
-"""Points that no record marks: the one just after some work, and the one at a time of day."""
+"""Computes points that no record holds: the one just after some steps, and the one at a given time."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -14,13 +14,13 @@ BEFORE_THE_HISTORY = "before_history"
 
 
 def point_after(store: Store, steps: Sequence[Step], start: int, horizon: int) -> int:
-    """The first point, from `start` on, at which these steps have made all their changes.
+    """Returns the first point, from `start` on, at which these steps have made all their changes.
 
-    What another writer had begun by then is taken whole, since a file is saved only at the start of a run
-    of changes.
+    If another writer is in the middle of an edit run there, the point moves to the end of that run, because a
+    file's contents are saved only at the start of a run.
     """
     point = min(max([start, *(step.last + 1 for step in steps)]), horizon)
-    # Every run of changes is sealed when a step begins, so the search ends with the next step that did.
+    # Beginning a step ends every edit run, so the search can stop at the first step that began later.
     began = {step.id for step in steps}
     for change in store.changes(point, horizon):
         if (change.continues and change.previous < point) or (change.joined and change.seq == point):
@@ -33,7 +33,7 @@ def point_after(store: Store, steps: Sequence[Step], start: int, horizon: int) -
 
 
 def oldest_point(store: Store, horizon: int) -> int:
-    """From here on, nothing has expired."""
+    """Returns the oldest point from which nothing has expired."""
     turns = (
         next((turn for turn in each if not turn.expired and turn.point >= store.state.expired_before), None)
         for each in (store.turns(reverse=False), store.restores(reverse=False))
@@ -42,16 +42,20 @@ def oldest_point(store: Store, horizon: int) -> int:
 
 
 def _birth(store: Store) -> int:
-    """That directory is made with the store, and never changes."""
+    """Returns when the store was created. Its empty directory is made then, and never changes."""
     return int(os.path.getmtime(store.empty_directory))
 
 
 def beginning(store: Store, horizon: int) -> Checkpoint:
+    """Returns the start of the history as an unnamed checkpoint."""
     return Checkpoint(times.spelled(_birth(store)), _birth(store), oldest_point(store, horizon), 0, False, 0)
 
 
 def at_time(store: Store, when: float, horizon: int) -> Checkpoint:
-    """The workspace at that time. Where it can be had only as it was earlier, the name gives that time."""
+    """Returns the state at time `when` as an unnamed checkpoint.
+
+    If only a slightly earlier state can be reconstructed, the checkpoint's name gives that earlier time.
+    """
     point, after_turn, is_covered = horizon, 0, False
     under_way: list[Step] = []
     for turn in chain(store.turns(), store.restores()):
@@ -79,9 +83,10 @@ def at_time(store: Store, when: float, horizon: int) -> Checkpoint:
 
 
 def _within(store: Store, steps: Iterable[Step], when: float, end: int) -> tuple[int, float]:
-    """Cuts steps that were under way before their first run of changes that may have ended later.
+    """Finds the point for `when` within steps that were running then, and the time that it really shows.
 
-    A run's end is known by the ctime that it left. A removal leaves none, so it goes with what follows it.
+    The point lies before the first edit run that may have ended after `when`. The ctime that a run left tells
+    when it ended. A removal leaves no ctime, so it is grouped with the change after it.
     """
     began = {step.id: step for step in steps}
     point = min(step.first for step in began.values())

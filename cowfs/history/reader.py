@@ -1,11 +1,11 @@
-"""One query's view of the history."""
+"""`Reader`, through which one query reads the history, and helpers for paths and gaps."""
 
 from collections.abc import Iterable, Sequence
 from stat import S_IFREG
 from typing import Any
 
 from cowfs.history.chains import NOW, Chains
-from cowfs.history.displayed_changes import kinds, told
+from cowfs.history.displayed_changes import as_displayed, kinds
 from cowfs.history.live import Live
 from cowfs.history.net_changes import Delta, Side, net
 from cowfs.history.partial_undos import Attempts
@@ -20,7 +20,10 @@ _WORTH_KEEPING = 1000
 
 
 class Recent(dict[tuple[tuple[StepId, int], ...], list[Delta]]):
-    """The last large result of netting and, in `listing`, whatever a caller that pages has made of one."""
+    """Caches the last large set of net changes between queries, so that paging does not recompute it.
+
+    `listing` holds a key and whatever a paging caller has derived from those changes.
+    """
 
     listing: tuple[object, Any] | None = None
 
@@ -30,13 +33,14 @@ class Recent(dict[tuple[tuple[StepId, int], ...], list[Delta]]):
 
 
 def is_under(path: bytes, tops: Iterable[bytes]) -> bool:
+    """Whether `path` is one of `tops` or lies below one. The top b"" is the workspace itself."""
     return any(_lies_in(path, top) for top in tops)
 
 
 def _lies_in(path: bytes, top: bytes) -> bool:
     if top and top != b".." and not top.endswith(b"/.."):
         return path == top or path.startswith(top + b"/")
-    # The workspace, or a root above it, holds all that does not climb higher.
+    # The workspace, or a root above it, contains every path that has no further "..".
     return not (path + b"/").startswith(top + b"/../" if top else b"../")
 
 
@@ -47,6 +51,7 @@ def add_gap(gaps: Gaps, reason: Reason | str, count: int, paths: Sequence[bytes]
 
 
 def unrecorded(steps: Iterable[Step]) -> Gaps:
+    """Merges the gaps of the steps by reason. A gap is a change that was not recorded."""
     gaps: Gaps = {}
     for step in steps:
         for reason, gap in step.gaps.items():
@@ -55,6 +60,8 @@ def unrecorded(steps: Iterable[Step]) -> Gaps:
 
 
 class Reader:
+    """One query's view of the history, up to `horizon`. `Workspace.reading` creates it."""
+
     def __init__(self, store: Store, live: Live, recent: Recent) -> None:
         self.store = store
         self.live = live
@@ -69,13 +76,14 @@ class Reader:
         self.attempts = Attempts(self.store, self.chains)
 
     def forget(self) -> None:
-        """Lets go of what has been read, so that a walk through all of history takes flat memory."""
+        """Drops the caches, so that a walk through the whole history takes constant memory."""
         self._start_afresh()
         self.live.forget_directories()
         self.live.__exit__()
         self.store.tables.release_pages()
 
     def changes(self, steps: Iterable[Step]) -> list[Change]:
+        """Returns the changes of these steps, in order."""
         spans, wanted = [], set()
         for step in steps:
             if step.first or step.ended is None:
@@ -101,10 +109,11 @@ class Reader:
         return self.versions.read(Version(self.live.meta(entry.node), node=entry.node)) if entry else None
 
     def deltas(self, steps: Sequence[Step]) -> list[Delta]:
-        """The last large result is kept, as a page asks for one turn many times over."""
+        """Returns the net changes of these steps. A large result is cached for the next page."""
         return self.netted(steps, None)
 
     def netted(self, steps: Sequence[Step], changes: Sequence[Change] | None) -> list[Delta]:
+        """Like `deltas`, for a caller that may already have read the steps' changes."""
         key = tuple((step.id, step.last) for step in steps if step.first or step.ended is None)
         if key in self._recent:
             return self._recent[key]
@@ -115,12 +124,13 @@ class Reader:
         return deltas
 
     def present_path(self, side: Side) -> bytes:
+        """Returns the path that the side's file has now, after any later renames."""
         change = side.version.change
         assert change is not None
         return self.chains.path(self.chains.follow(change.oid, side.place, change.seq + 1).place, NOW)
 
     def within(self, deltas: Sequence[Delta], paths: Sequence[bytes]) -> Sequence[Delta]:
-        """A file may be named as it was before, as it was after, or as it is now."""
+        """Returns the deltas under `paths`. A file may be given by its old, its new or its present path."""
         if not paths:
             return deltas
         sides = [(delta, side) for delta in deltas for side in (delta.old, delta.new) if side]
@@ -130,24 +140,28 @@ class Reader:
         return [delta for delta in deltas if delta in chosen]
 
     def assess(self, steps: Sequence[Step], deltas: Sequence[Delta]) -> tuple[Summary, Gaps, bool]:
-        """Counts and coverage, the gaps, and whether the answer rests on the store alone."""
+        """Returns the counts and coverage, the gaps, and whether the answer is final.
+
+        It is not final while an old version still depends on blocks in the real file, which could be changed
+        underneath the mount.
+        """
         gaps = unrecorded(steps)
         counts = {"added": 0, "deleted": 0, "modified": 0}
-        total, lost, is_settled = 0, 0, True
+        total, lost, is_final = 0, 0, True
         for delta in deltas:
             if delta.kind is None:
                 continue
             total += 1
             if delta.old and delta.old.version.kind == S_IFREG and (delta.rewritten or not delta.new):
                 try:
-                    is_settled &= not self.versions.content(delta.old.version).in_file
+                    is_final &= not self.versions.content(delta.old.version).in_file
                 except Unavailable as reason:
                     lost += 1
                     add_gap(gaps, reason.reason, 1, [delta.path])
-        for kind in kinds(told(deltas, self.versions)):
+        for kind in kinds(as_displayed(deltas, self.versions)):
             counts[kind if kind in counts else "modified"] += 1
         summary = Summary(counts["added"], counts["modified"], counts["deleted"], "full", bool(total))
         if gaps:
             summary.changed = bool(total or gaps.keys() - UNCERTAIN)
             summary.coverage = "none" if lost == total and summary.changed else "partial"
-        return summary, gaps, is_settled
+        return summary, gaps, is_final

@@ -18,7 +18,9 @@ class Rebuildable:
         self.note(changes)
 
     def note(self, changes: Iterable[Change]) -> None:
-        """Deleting a cache deletes its marker file too. These changes show where such files were."""
+        """Notes the marker files that these changes removed or made, since deleting a cache deletes its
+        marker.
+        """
         for change in changes:
             for place in (change.unlinked, change.linked):
                 if place and place[1] in MARKERS:

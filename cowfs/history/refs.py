@@ -1,4 +1,4 @@
-"""From what a person types to turns, steps and points."""
+"""Resolves a REF, such as `7`, `7.2`, `r3` or a checkpoint's name, to turns, steps and points."""
 
 import re
 import time
@@ -41,7 +41,7 @@ class Work:
 
 
 def pending(steps: Iterable[Step]) -> list[Step]:
-    """Those that did something which has not been taken back."""
+    """Returns the steps that changed something, or still may, and have not been undone."""
     return [step for step in steps if (step.first or step.gaps or step.ended is None) and not step.undone]
 
 
@@ -50,7 +50,7 @@ def is_marked(turn: Turn) -> bool:
 
 
 def is_agents(turn: Turn) -> bool:
-    """A marked turn, or what a process that one had started wrote after that turn had ended."""
+    """Whether the turn is an agent's: a marked turn, or later writes of a process that one started."""
     return is_marked(turn) or bool(turn.started_by)
 
 
@@ -66,6 +66,7 @@ def is_a_time(name: str) -> bool:
 
 
 def is_reserved(name: str) -> bool:
+    """Whether the name already means something as a REF, so that a checkpoint cannot have it."""
     return name.lower() == LAST or is_a_time(name) or _NUMBERED.fullmatch(name) is not None
 
 
@@ -84,7 +85,7 @@ def unknown(ref: str) -> CowfsError:
 
 
 def resolve(store: Store, ref: str) -> Work | Checkpoint:
-    """Any REF but `last`."""
+    """Resolves a number or a checkpoint's name. `review.selection.resolve` also handles `last` and times."""
     match = _NUMBERED.fullmatch(ref)
     if match is None:
         checkpoint = store.checkpoint(ref)

@@ -1,4 +1,4 @@
-"""Sets apart the changes that a person would care about from the routine writes of running programs."""
+"""Separates the changes that a person would care about from the routine writes of running programs."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -18,15 +18,17 @@ _VERSION_CONTROL = ("git", "jj", "mercurial")
 
 
 class Significant(NamedTuple):
+    """A net change that is not a routine write."""
+
     delta: Delta
-    database: bytes | None  # its main file or directory, where the change is in one
+    database: bytes | None  # If the change is in a database, that database's main file or directory.
 
 
 def significant(reader: Reader, steps: Sequence[Step]) -> Iterator[Significant]:
-    """The net changes of `steps` that still stand.
+    """Yields the net changes of `steps` that have not been undone and are not routine.
 
-    Left out are rebuildable files, appends to logs, and the files that merely reading a database or a
-    repository changes.
+    Routine are rebuildable files, appends to logs, and the files that change when a database or a repository
+    is merely read.
     """
     changes = reader.changes(steps)
     rebuildable = Rebuildable(reader, changes)
@@ -39,7 +41,7 @@ def significant(reader: Reader, steps: Sequence[Step]) -> Iterator[Significant]:
     survey = UnitSurvey(reader, deltas)
     for delta in deltas:
         if delta.kind == "added" and _is_directory(delta):
-            continue  # What was put into it counts by itself.
+            continue  # The files in a new directory are counted separately.
         if (unit := _unit_of(survey, delta)) is None:
             if not _only_grew_a_log(delta, overwritten):
                 yield Significant(delta, None)
@@ -56,7 +58,7 @@ def _is_directory(delta: Delta) -> bool:
 
 
 def _only_grew_a_log(delta: Delta, overwritten: set[int]) -> bool:
-    """Starting a log, and renaming one as rotation does, lose nothing either."""
+    """Whether the change only created, appended to or rotated a log, none of which loses data."""
     old, new = delta.old, delta.new
     if new is None or new.version.kind != S_IFREG or not _LOG_NAME.search(new.path):
         return False
@@ -83,7 +85,7 @@ def _unit_of(survey: UnitSurvey, delta: Delta) -> _Membership | None:
         inner = top.inner(site.path_of(name))
         if top.kind is not units.GIT:
             return _Membership(top.kind, top.path, top.kind.is_scratch(inner, size))
-        # An editor fetches by itself, which adds objects and moves remote-tracking refs.
+        # Editors run `git fetch` unasked, which adds objects and moves remote-tracking refs.
         role = role_of(inner)
         is_routine = inner.startswith(b"refs/remotes/") or (
             delta.new and role not in (Role.REF, Role.SETTING)

@@ -1,4 +1,4 @@
-"""Whether a change added or removed some text, in flat memory however large the file."""
+"""Tests whether a change added or removed some text, in constant memory however large the file is."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -11,9 +11,9 @@ _READ_WHOLE = 4 * BLOCK
 
 
 def count_differs(versions: Versions, old: Version | None, new: Version | None, text: bytes) -> bool:
-    """As `git log -S`: the text occurs another number of times. It is shorter than a block.
+    """Whether `text` occurs a different number of times in the two versions, as `git log -S` asks.
 
-    Raises Unavailable.
+    `text` must be shorter than a block. Raises Unavailable.
     """
     sides = [each if each and each.kind in (S_IFREG, S_IFLNK) else None for each in (old, new)]
     if all(each is None or each.meta.size <= _READ_WHOLE or each.kind == S_IFLNK for each in sides):
@@ -22,7 +22,7 @@ def count_differs(versions: Versions, old: Version | None, new: Version | None, 
     one, other = (versions.content(each) if each else Content(0) for each in sides)
     if one.size < other.size:
         one, other = other, one
-    # A block that is alike in both matters only beside one that differs.
+    # A match can span two blocks, so the neighbours of each differing block are searched too.
     blocks = {*versions.differing(one, other), other.size // BLOCK}
     near = sorted({number + by for number in blocks for by in (-1, 0, 1)} - {-1})
     return sum(_counts(versions, one, near, text)) != sum(_counts(versions, other, near, text))

@@ -11,13 +11,13 @@ from cowfs.history.chains import NOW
 from cowfs.history.reader import Reader
 from cowfs.history.replacements import Replacements
 from cowfs.history.secret_copies import SecretCopies
-from cowfs.history.snapshot import Found, Snapshot
+from cowfs.history.snapshot import FoundVersion, Snapshot
 from cowfs.history.versions import Version, after, before
 from cowfs.store.records import ROOT, Change, Place
 
 
 class SecretFiles:
-    """A cache for the length of one query."""
+    """Caches its answers, so it is valid for one query only."""
 
     def __init__(self, reader: Reader, is_secret: Callable[[bytes], bool]) -> None:
         self._reader, self._is_secret = reader, is_secret
@@ -27,7 +27,7 @@ class SecretFiles:
         self._verdicts: dict[tuple[int, int], bool] = {}
 
     def covers(self, path: bytes, version: Version | None) -> bool:
-        """`version` is what was at `path`. One with no change in the history is the file as it is now."""
+        """Whether the file is secret. `version` is what was at `path`, if anything was."""
         if self._is_secret(path):
             return True
         if version is None or version.kind == S_IFDIR:
@@ -57,10 +57,13 @@ class SecretFiles:
         return Snapshot(self._reader.store, self._reader.live, self._reader.horizon)
 
     def _is_secret_now(self, path: bytes, version: Version) -> bool:
-        """The history may never have met the file, but only a directory above it, when that was renamed."""
+        """For a present file.
+
+        It may have no record itself, yet lie in a secret directory that was renamed.
+        """
         live = self._reader.live
         names = live.tree.split(live.path(version.node) if version.node else path)
-        found: Found | None = self._present.root()
+        found: FoundVersion | None = self._present.root()
         for depth, name in enumerate(names):
             if found is None or found.version.kind != S_IFDIR:
                 return False
@@ -72,7 +75,7 @@ class SecretFiles:
         return self._was_secret(found.oid, NOW) or self._copies.includes(path, found.version, found.oid)
 
     def _was_secret(self, oid: int, until: int) -> bool:
-        """Walks back through the files that replaced each other, one for each atomic save."""
+        """Whether the object, or a file that it replaced, had a secret name up to change `until`."""
         walked, verdict = [], False
         key: tuple[int, int] | None = (oid, until)
         while key and not verdict:
@@ -81,7 +84,7 @@ class SecretFiles:
                 break
             walked.append(key)
             changes = [change for change in self._changes_of(key[0]) if change.seq <= key[1]]
-            # A name that a restore took away was a mistake, such as an undone `mv main.py main.key`.
+            # Ignore a name that a restore removed, such as after undoing `mv main.py main.key`.
             places = {change.unlinked for change in changes if change.unlinked and change.step[0] > 0}
             places.update(self._reader.chains.names_at(*key))
             verdict = self._reader.chains.object(key[0]).was_secret or any(map(self._is_secret_place, places))

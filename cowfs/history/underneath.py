@@ -1,6 +1,7 @@
-"""What was changed underneath the mount since a point, and so is not brought back by a restore to it.
+"""Finds what was changed underneath the mount since a point, which a restore to that point cannot revert.
 
-Nothing here scans the tree. The watcher's notes tell of some changes, and pre-images of others.
+This does not scan the tree. The watcher reports some such changes, and the timestamps in later pre-images
+reveal others.
 """
 
 import os
@@ -22,7 +23,7 @@ REMOVED = "it was removed underneath the mount, so it was not saved"
 def changed_since(
     reader: Reader, policy: Policy, point: int, when: float, paths: Sequence[bytes], settled: Container[bytes]
 ) -> list[tuple[bytes, str]]:
-    """The arguments are those of `unmounted.changed_since`."""
+    """Returns each such path with a reason. The arguments are those of `unmounted.changed_since`."""
     since = int(when * 1e9)
     seen = [each for each in outside_changes.since(reader.store, point) if each.ctime > since]
     found = dict.fromkeys(_edited_before_being_recorded(reader, point, since, seen), CHANGED)
@@ -40,32 +41,39 @@ def changed_since(
         is_directory = bool(entry and entry.node.kind == S_IFDIR)
         tree = rebuildable.tree_of(path, is_directory)
         is_cache = tree and not tree.is_dependency_tree
-        is_told = found.get(os.path.dirname(path)) == REMOVED
-        return not (is_cache or is_told or path.startswith(b"../") or policy.is_excluded(path, is_directory))
+        is_reported = found.get(os.path.dirname(path)) == REMOVED
+        return not (
+            is_cache or is_reported or path.startswith(b"../") or policy.is_excluded(path, is_directory)
+        )
 
     return sorted((path, reason) for path, reason in found.items() if counts(path))
 
 
 def _plan_accounts_for(reader: Reader, seen: OutsideChange, point: int, is_settled: bool) -> bool:
+    """Whether the restore's plan already reverts this outside change, or reports it as a conflict."""
     changes = reader.chains.since(seen.oid, point) if seen.oid else []
     if not changes or changes[0].seq >= seen.first_point:
         # The plan may remove a later file of that name, but it has no pre-image of the one that is gone.
         return is_settled and not seen.is_gone
-    # Between two recorded changes, an edit is a conflict. A file that was made since may well be gone.
+    # An edit between two recorded changes is reported as a conflict. A file that was created after the point
+    # and is gone again needs nothing.
     return is_settled or changes[-1].seq >= seen.point or (seen.is_gone and changes[0].before is None)
 
 
 def _edited_before_being_recorded(
     reader: Reader, point: int, since: int, seen: Sequence[OutsideChange]
 ) -> Iterator[bytes]:
-    """A file's first pre-image since the point is what a restore brings back. It may be newer than that."""
-    sighted = {each.ctime for each in seen}
+    """Yields the files edited underneath between the point and their first recorded change.
+
+    A restore brings back that change's pre-image, which already includes the edit.
+    """
+    seen_ctimes = {each.ctime for each in seen}
     for change in reader.store.changes(point, reader.horizon):
         before = change.before
         if change.previous >= point or not before or before.ctime <= since or change.kind == S_IFDIR:
             continue
         # A ctime alone also moves when the workspace is copied, or when a link is made from outside.
-        is_edited = since < before.mtime <= before.ctime or before.ctime in sighted
+        is_edited = since < before.mtime <= before.ctime or before.ctime in seen_ctimes
         if is_edited and not _is_as_last_recorded(reader, change):
             place = change.unlinked or reader.chains.place_at(change.oid, point)
             yield from [reader.chains.path(place, point)] if place else []

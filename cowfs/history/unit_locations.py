@@ -1,4 +1,7 @@
-"""The directories in which a set of changes fell, and the units that lie there."""
+"""Finds the directories that a set of changes touched, and the units that lie in them.
+
+A unit is a group of files that must be restored together, such as a git repository or a database.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -17,7 +20,10 @@ from cowfs.tree.nodes import Node
 
 
 class ChangeSite:
-    """A directory by its present path, so one that was removed and made again is the same site."""
+    """A directory that holds changes, or lies above one.
+
+    It is identified by its present path, so a directory that was removed and made again is one site.
+    """
 
     __slots__ = ("children", "deltas", "kind", "node", "oid", "parent", "path", "top")
 
@@ -27,9 +33,9 @@ class ChangeSite:
         self.node = node  # None where it is gone
         self.oid = 0
         self.children: dict[bytes, ChangeSite] = {}
-        self.deltas: list[Delta] = []  # with a side directly in it
-        self.kind: units.Kind | None = None  # where the whole directory is a unit
-        self.top: ChangeSite | None = None  # the unit that it is in, or is
+        self.deltas: list[Delta] = []  # The net changes that have a side directly in this directory.
+        self.kind: units.Kind | None = None  # Set if the whole directory is a unit.
+        self.top: ChangeSite | None = None  # The top directory of the unit that this one is, or lies in.
 
     def path_of(self, name: bytes) -> bytes:
         return self.path + b"/" + name if self.path else name
@@ -40,7 +46,11 @@ class ChangeSite:
 
 
 class Markers:
-    """What is in a site now, or was before or after the changes: the worst of them removes the markers."""
+    """The files by which a site is recognised as a unit.
+
+    Files from before and after the changes count as well as present ones, because a destructive change may
+    have removed them.
+    """
 
     def __init__(self, reader: Reader, survey: "UnitSurvey", site: ChangeSite) -> None:
         self._reader = reader
@@ -78,7 +88,7 @@ class Markers:
 
 
 class UnitSurvey:
-    """Costs a few look-ups for each directory that holds a change, and reads no other."""
+    """The sites of a set of net changes. It reads only directories that hold a change, and their parents."""
 
     def __init__(self, reader: Reader, deltas: Iterable[Delta]) -> None:
         self._reader = reader
@@ -130,7 +140,10 @@ class UnitSurvey:
         return parent.children[name]
 
     def oid_of(self, entry: LiveEntry) -> int:
-        """0 for what the history has never met. A node learns its id only when it is changed."""
+        """Returns the entry's oid, or 0 if it has no record.
+
+        `Node.oid` is set only once a file is changed.
+        """
         return self._reader.live.oid_of(self.directory_oid(entry.parent), entry)
 
     def directory_oid(self, node: Node) -> int:
@@ -138,7 +151,7 @@ class UnitSurvey:
         return self.oid_of(entry) if entry else node.oid
 
     def top_of(self, place: Place) -> ChangeSite | None:
-        """The directory unit that the name lies in."""
+        """Returns the top directory of the unit that the place lies in."""
         return self.site(place[0]).top
 
     def path(self, place: Place) -> bytes:

@@ -1,4 +1,7 @@
-"""The spans when nothing was mounted, and what changed in them: no record says, but ctimes do."""
+"""Finds what changed while the workspace was not mounted.
+
+There are no records of that, so ctimes are used.
+"""
 
 import os
 import time
@@ -20,8 +23,10 @@ _NAMES_PER_LOCK = 256
 
 
 class _Periods:
+    """A set of times, given as periods that do not overlap."""
+
     def __init__(self, periods: list[tuple[int, int]]) -> None:
-        """They do not overlap."""
+        """A time lies in a period if an odd number of edges come before it."""
         self._edges = sorted(edge for period in periods if period[0] < period[1] for edge in period)
 
     def __contains__(self, moment: int) -> bool:
@@ -37,7 +42,7 @@ class _Unrecorded:
         self._in_place = _Periods(
             [each for each, span in zip(periods, found, strict=True) if not span.is_copy]
         )
-        # A restore needs no mount, and is recorded all the same.
+        # A restore can run without a mount and is still recorded, so its time is excluded.
         restoring: list[tuple[int, int]] = []
         for restore in store.restores():
             if restore.point < point:
@@ -54,7 +59,11 @@ class _Unrecorded:
         return moment in self._any and moment not in self._restoring
 
     def saw_change(self, meta: Meta, is_root: bool = False) -> bool:
-        """A ctime also moves with a copy of the workspace, its rename, or a link made from outside it."""
+        """Whether the file's timestamps show a change at an unrecorded time.
+
+        A ctime also changes when the workspace is copied or renamed, or a hard link is made from outside. In
+        those cases the mtime decides.
+        """
         is_linked = meta.nlink > 1 and not S_ISDIR(meta.mode)
         if meta.ctime in self._in_place and not is_linked and not is_root:
             return meta.ctime in self
@@ -69,9 +78,9 @@ def changed_since(
     paths: Sequence[bytes] = (),
     settled: Container[bytes] = (),
 ) -> list[tuple[bytes, str]]:
-    """What taking back all since `point`, which was at `when`, does not bring back. It may scan the tree.
+    """Returns the paths that a restore to `point` cannot revert, each with a reason. It may scan the tree.
 
-    `settled` are the paths whose present state the caller replaces, or reports on, in any case.
+    `when` is the time of `point`. `settled` are the paths that the caller replaces or reports in any case.
     """
     since = int(when * 1e9)
     found = []
@@ -97,7 +106,7 @@ def _is_cache(path: bytes) -> bool:
 def _found_by_later_changes(
     reader: Reader, unrecorded: _Unrecorded, point: int
 ) -> Iterator[tuple[bytes, str]]:
-    """A recorded change overwrites the times of an unrecorded one, but its pre-image has them."""
+    """Finds unrecorded changes whose timestamps now survive only in the pre-images of later ones."""
     made: set[int] = set()
     suspects: dict[int, str] = {}
     for change in reader.store.changes(point, reader.horizon):
@@ -115,6 +124,8 @@ def _found_by_later_changes(
 
 
 class _Scan:
+    """Walks the real tree, looking for timestamps that fall in an unmounted period."""
+
     def __init__(self, live: Live, policy: Policy, unrecorded: _Unrecorded) -> None:
         self._live = live
         self._policy = policy
@@ -146,7 +157,7 @@ class _Scan:
             yield path, NAMES_CHANGED
         prefix = path + b"/" if path else b""
         for start in range(0, len(names), _NAMES_PER_LOCK):
-            for name, info in self._live.glance(directory, names[start : start + _NAMES_PER_LOCK]):
+            for name, info in self._live.stat_names(directory, names[start : start + _NAMES_PER_LOCK]):
                 yield from self._entry(directory, name, info, prefix + name)
 
     def _entry(

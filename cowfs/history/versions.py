@@ -1,7 +1,8 @@
-"""What a file was at some point, and how to read it.
+"""Represents a file at some point, and reads its contents.
 
-A block of an old version is the first saved copy of that block from then on. A block that nobody saved is
-still in the file itself, provided that every ctime from then to now links up.
+Each block of an old version is the first copy of that block saved from then on. A block that was never saved
+is still in the real file, provided that each change found the ctime which the previous one left. A "held"
+file is a deleted inode that was moved into the store and has not been split into chunks yet.
 """
 
 from collections.abc import Iterable, Iterator
@@ -19,14 +20,18 @@ from cowfs.store.records import BLOCK, HASH_SIZE, Change, Extent, Meta, Xattrs, 
 from cowfs.tree.nodes import KIND_MASK, Node
 
 OTHER_USER = "it belongs to another user"  # Why a guest may neither read nor restore a version.
-_HANDLE = Struct(">xQQ")  # the change that holds a block, and its number: longer than any hash
+# Names a block of a held file by seq and block number. Its length distinguishes it from a hash.
+_HANDLE = Struct(">xQQ")
 _LONG_WALK = 16
 _GATHERED_KEPT = 4
 _INHERITED_XATTRS = (b"system.", b"security.")
 
 
 class Version:
-    """An object just before `change`, or just after it; or the file `node` as it is; or bytes in memory."""
+    """One state of a file.
+
+    It is the object just before or just after `change`, the present file `node`, or the bytes `data`.
+    """
 
     __slots__ = ("change", "data", "is_after", "kind", "meta", "node")
 
@@ -51,21 +56,24 @@ class Version:
 
 
 def before(change: Change) -> Version | None:
+    """Returns the version that the change found, or None if the change created the object."""
     return Version(change.before, change) if change.before else None
 
 
 def after(change: Change) -> Version:
+    """Returns the version that the change left."""
     # Only a killed daemon's newest changes lack `after`, until the store is recovered.
     meta = change.after or change.before or Meta(change.kind, 0, 0, 0, 0, 0, 0, 1, 0, False, None, b"")
     return Version(meta, change, is_after=True)
 
 
 def links_up(left: Meta | None, found: Meta | None) -> bool:
+    """Whether a file was found as it had been left, so that no unrecorded change came in between."""
     return left is not None and found is not None and (left.ctime, left.size) == (found.ctime, found.size)
 
 
 def same_xattrs(one: Xattrs | None, other: Xattrs | None) -> bool:
-    """None stands for an object that was given none, though it may have inherited an ACL or a label."""
+    """None means that no attributes were set, though the file may have inherited an ACL or a label."""
     if one is None or other is None:
         return all(key.startswith(_INHERITED_XATTRS) for key in one or other or ())
     return one == other
@@ -78,7 +86,7 @@ def same_attributes(one: Meta, other: Meta) -> bool:
 
 
 class Content:
-    """A block that is neither `stored` nor `in_file` is zeros."""
+    """Says where each block of a version is. A block that is neither `stored` nor `in_file` is zeros."""
 
     __slots__ = ("data", "held", "in_file", "node", "seen", "size", "stored")
 
@@ -88,10 +96,12 @@ class Content:
         self.held = 0  # the change that holds an inode with exactly these contents, if one does
         self.in_file: Spans = [(0, block_count(size))] if size else []
         self.node: Node | None = None
-        self.seen: Meta | None = None  # the file, when it was found to hold the rest
+        # The metadata of `node` when it was found to hold the blocks `in_file`.
+        self.seen: Meta | None = None
         self.data: bytes | None = None
 
     def take_from(self, extent: Extent, blocks: Iterable[tuple[int, bytes]] | None = None) -> None:
+        """Takes the blocks that are still missing from a saved extent."""
         blocks = extent.blocks() if blocks is None else blocks
         taken = block_ranges.take(self.in_file, extent.first, extent.end)
         if taken == [(extent.first, extent.end)]:
@@ -100,7 +110,10 @@ class Content:
             self.stored.update(each for each in blocks if block_ranges.overlap(taken, each[0], each[0] + 1))
 
     def take_rest_from(self, later: "Content") -> bool:
-        """`later` is a version from before which nothing else was saved. False if it is too short to help."""
+        """Takes the missing blocks from a later version, none of whose blocks were saved in between.
+
+        Returns False if that version is too short to supply them.
+        """
         if self.in_file[-1][1] > block_count(later.size):
             return False
         wanted = self.in_file
@@ -116,18 +129,21 @@ class Content:
 
 
 class Versions:
+    """Reads and compares versions. It caches, so it is valid for one query only."""
+
     def __init__(self, chunks: Chunks, chains: Chains, live: Live) -> None:
         self._chunks = chunks
         self._chains = chains
         self._live = live
         self._store = live.store
-        self._holder: tuple[int, Change | Content | None] = (0, None)  # of the handle that was last read
+        # The seq of the held file last read, and where its blocks are.
+        self._holder: tuple[int, Change | Content | None] = (0, None)
         # By object and seq: the contents before a few changes, where gathering them took a long walk. Without
         # them, reading every version of a growing log would take quadratic time.
         self._gathered: dict[int, dict[int, Content]] = {}
 
     def content(self, version: Version) -> Content:
-        """Raises Unavailable. Reads no contents, so a damaged chunk shows only later."""
+        """Locates the version's blocks, or raises Unavailable. A damaged chunk shows only when it is read."""
         cancellation.check()
         content = Content(version.meta.size if version.kind == S_IFREG else 0)
         change = version.change
@@ -143,7 +159,7 @@ class Versions:
         return content
 
     def _gather(self, content: Content, change: Change, skip_saved: bool) -> int:
-        """Returns how many later changes it went through."""
+        """Fills `content` from `change` and the object's later changes, and returns how many it walked."""
         walked = 0
         known = self._gathered.get(change.oid) or {}
         while content.in_file:
@@ -171,7 +187,9 @@ class Versions:
             if following is None:
                 entry = self._live.locate(change.oid)
                 seen = self._live.meta(entry.node) if entry else None
-                if entry is None or not (links_up(change.after, seen) or self._was_lent(change, seen)):
+                if entry is None or not (
+                    links_up(change.after, seen) or self._matches_after_chmod(change, seen)
+                ):
                     raise Unavailable(CHANGED_UNDERNEATH)
                 content.node, content.seen = entry.node, seen
                 break
@@ -181,6 +199,7 @@ class Versions:
         return walked
 
     def _take_held(self, content: Content, change: Change) -> bool:
+        """Takes blocks from the change's held file. Returns False if the file is no longer held."""
         held, extent, meta = self._store.held, change.before_blocks, change.before
         if change.seq not in held.files or not extent or not meta:
             return False
@@ -197,7 +216,10 @@ class Versions:
         return True
 
     def _gather_since_held(self, content: Content, seq: int) -> None:
-        """The file has been folded or moved back, perhaps since this query read the records."""
+        """For a file that is no longer held, because it was chunked or a restore moved it back.
+
+        That may have happened after this query read the records, so they are read again.
+        """
         change = self._store.change(seq)
         if change and not (change.before_blocks and change.before_blocks.is_held):
             self._gather(content, change, False)
@@ -231,8 +253,11 @@ class Versions:
             raise Unavailable(Reason.MISSING)
         return self.block(holder, number)
 
-    def _was_lent(self, change: Change, seen: Meta | None) -> bool:
-        """Looking at a file may lend it permissions, which moves its ctime in the store too."""
+    def _matches_after_chmod(self, change: Change, seen: Meta | None) -> bool:
+        """Whether the stored record matches the file, though the cached record does not.
+
+        Reading an unreadable file needs a temporary chmod, which updates the ctime in the store too.
+        """
         stored = self._chains.read_again(change)
         return stored is not None and links_up(stored.after, seen)
 
@@ -290,7 +315,7 @@ class Versions:
         return data[offset % BLOCK :][: max(0, end - offset)]
 
     def same_contents(self, one: Version, other: Version) -> bool:
-        """False also where it cannot be known."""
+        """Whether the contents are equal. Returns False if either version cannot be read."""
         if one.kind != other.kind:
             return False
         if one.kind != S_IFREG:
@@ -306,7 +331,7 @@ class Versions:
             return False
 
     def same(self, one: Version | None, other: Version | None) -> bool:
-        """Times aside."""
+        """Whether contents, mode, owner and extended attributes are equal. Timestamps are ignored."""
         if one is None or other is None:
             return one is other
         return same_attributes(one.meta, other.meta) and self.same_contents(one, other)

@@ -168,7 +168,7 @@ def purge(workspace: Workspace, peer: Peer, given: params.Purge) -> api.Purged:
                 erase.erase(reader, workspace.lock, chosen, [entry.change for entry in staying])
             holders = _holders(reader, paths, staying, pinned) if paths else []
         workspace.recent.clear()
-        gc.give_back_disk(workspace, must_erase=True)
+        gc.give_back_disk(workspace)
     with workspace.lock:
         workspace.open_turns.announce("purge", "")
     kept: list[api.KeptEntry] = [

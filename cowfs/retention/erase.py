@@ -1,7 +1,7 @@
-"""Erases some versions of files from the store, and nothing that another version needs.
+"""Erases quarantined versions of files from the store, without losing blocks that other versions need.
 
-A version is read through the pre-images that came after it. So before one of those goes, each older version
-that leaned on it gets a copy of its own, cut to its own length.
+An old version is read through the pre-images of later changes. So before a pre-image is erased, each older
+version that depends on it gets its own copy of the blocks that it needs.
 """
 
 import threading
@@ -15,6 +15,7 @@ from cowfs.capture.block_ranges import Spans
 from cowfs.history.reader import Reader
 from cowfs.history.refs import is_marked
 from cowfs.history.versions import Version, after, before
+from cowfs.retention.expiry import forget_summaries
 from cowfs.store.chunks import Unavailable, digest
 from cowfs.store.reasons import Reason
 from cowfs.store.records import HASH_SIZE, Change, Checkpoint, Extent, block_count
@@ -25,7 +26,10 @@ def hashes(extent: Extent | None) -> set[bytes]:
 
 
 def hashes_of_version(reader: Reader, version: Version) -> set[bytes]:
-    """A file stays held, with no hashes, where the disk has no room for its chunks."""
+    """Returns the hashes of the version's saved blocks.
+
+    They are computed for a file that is still held, as happens when the disk has no room for its chunks.
+    """
     try:
         content = reader.versions.content(version)
         return {
@@ -42,7 +46,7 @@ def hashes_saved_by(reader: Reader, change: Change) -> set[bytes]:
 
 
 def checkpoint_holding(reader: Reader, entry: Change, pinned: Sequence[Checkpoint]) -> Checkpoint | None:
-    """One at which the file was just what `entry` saved, and which has no other copy of it."""
+    """Finds a checkpoint whose state needs the contents that `entry` saved, and has no other copy of them."""
     for checkpoint in pinned:
         chain = reader.chains.since(entry.oid, checkpoint.point)
         then = before(chain[0]) if chain else None
@@ -59,7 +63,10 @@ def checkpoint_holding(reader: Reader, entry: Change, pinned: Sequence[Checkpoin
 def erase(
     reader: Reader, lock: threading.Lock, chosen: Sequence[Change], staying: Collection[Change]
 ) -> None:
-    """Each change is a restore's first to a file. The chunks that nothing names then await a sweep."""
+    """Erases the versions that the `chosen` changes found, and keeps those that the `staying` ones found.
+
+    Each change is a restore's first change to a file. Unused chunks remain until the next sweep.
+    """
     store = reader.store
     entries, others, chains = _by_object(chosen), _by_object(staying), defaultdict(list)
     for change in store.readable_changes(0, reader.horizon):
@@ -69,7 +76,7 @@ def erase(
     altered = [
         change
         for oid, chain in chains.items()
-        for change in _File(reader, entries[oid], others.get(oid, ()), pins).erase(chain)
+        for change in _FileEraser(reader, entries[oid], others.get(oid, ()), pins).erase(chain)
     ]
     with lock:
         for change in altered:
@@ -80,13 +87,7 @@ def erase(
                 change.why_unsaved,
             )
             store.put_change(current)
-        for step_id in {change.step for change in altered}:
-            if (step := store.step(step_id)) and step.summary:
-                step.summary = None
-                store.put_step(step)
-            if (turn := store.turn(step_id[0])) and turn.summary:
-                turn.summary = None
-                store.put_turn(turn)
+        forget_summaries(store, {change.step for change in altered})
 
 
 def _by_object(changes: Collection[Change]) -> dict[int, list[Change]]:
@@ -96,7 +97,9 @@ def _by_object(changes: Collection[Change]) -> dict[int, list[Change]]:
     return dict(found)
 
 
-class _File:
+class _FileEraser:
+    """Erases the chosen versions of one file, working back from its newest edit run."""
+
     def __init__(
         self, reader: Reader, chosen: Sequence[Change], staying: Sequence[Change], pins: Sequence[int]
     ) -> None:
@@ -107,23 +110,27 @@ class _File:
         self._pins = pins
         self._versions = [version for change in chosen if (version := before(change))]
         self._hashes = {name for version in self._versions for name in hashes_of_version(reader, version)}
-        self._exposed: Spans = []  # the blocks that a reader would now seek in a pre-image that goes
+        self._exposed: Spans = []  # The blocks that older versions would look for in an erased pre-image.
 
     def erase(self, chain: list[Change]) -> Iterator[Change]:
-        """Alters the records in `chain`, and yields those that it did. The reader has other copies."""
+        """Alters the records in `chain`, and yields those that changed.
+
+        The reader's own records are untouched.
+        """
         starts = [index for index, change in enumerate(chain) if not change.continues or not index]
         for start, end in reversed(list(zip(starts, [*starts[1:], len(chain)], strict=True))):
             run, maker = chain[start:end], chain[start - 1] if start else None
             was = [(change.before_blocks, change.after_blocks, change.why_unsaved) for change in run]
-            self._see_to_what_it_left(run[-1])
-            self._see_to_what_it_found(run, maker)
+            self._update_post_image(run[-1])
+            self._update_pre_image(run, maker)
             yield from (
                 each
                 for each, old in zip(run, was, strict=True)
                 if (each.before_blocks, each.after_blocks, each.why_unsaved) != old
             )
 
-    def _stands(self, change: Change) -> bool:
+    def _is_in_effect(self, change: Change) -> bool:
+        """Whether the change belongs to a turn and has not been undone."""
         step = self._reader.store.step(change.step) if change.step[0] > 0 else None
         return bool(step and not step.undone and not self._reader.attempts.took_back(change))
 
@@ -132,9 +139,9 @@ class _File:
             self._reader.versions.same_contents(version, each) for each in self._versions
         )
 
-    def _see_to_what_it_left(self, last: Change) -> None:
-        """An undo compares the file with this, to tell whether it has been changed since."""
-        if self._stands(last):
+    def _update_post_image(self, last: Change) -> None:
+        """Keeps or drops the copy of what an edit run left. An undo uses it to detect later edits."""
+        if self._is_in_effect(last):
             if last.after_blocks:
                 block_ranges.take(self._exposed, last.after_blocks.first, last.after_blocks.end)
             if last.after:
@@ -144,7 +151,11 @@ class _File:
         elif last.after_blocks:
             block_ranges.take(self._exposed, last.after_blocks.first, last.after_blocks.end)
 
-    def _see_to_what_it_found(self, run: list[Change], maker: Change | None) -> None:
+    def _update_pre_image(self, run: list[Change], maker: Change | None) -> None:
+        """Erases what the edit run found, or else gives it its own copy of the blocks that it needs.
+
+        `maker` is the change before the run.
+        """
         first = run[0]
         found = before(self._unaltered(first))
         is_entry = first.step in self._chosen_steps
@@ -158,7 +169,8 @@ class _File:
             if saved:
                 block_ranges.take(self._exposed, saved.first, saved.end)
             if goes and (saved or any(change.seq == each.seq for each in self._chosen)):
-                # The range stays, so that a version which needs none of it can still be read through here.
+                # Keep the range, so that a version which needs none of these blocks can still be read past
+                # this change.
                 change.before_blocks = Extent(saved.first, saved.end, []) if saved else Extent(0, 0, [])
                 change.why_unsaved = Reason.PURGED
                 if saved and (saved.runs or saved.is_held):
@@ -169,15 +181,20 @@ class _File:
             first.before_blocks = self._own_copy(found, first.before_blocks)
 
     def _is_unwanted(self, first: Change, maker: Change | None) -> bool:
-        """Whether what `first` found came and went within work that has been taken back."""
+        """Whether the version that `first` found was both written and replaced by undone work."""
         if first.step in self._staying_steps or any(first.previous < pin < first.seq for pin in self._pins):
             return False
         if first.step[0] < 0:
-            return not (maker and self._stands(maker))
-        return bool(maker and maker.step[0] > 0 and not self._stands(maker) and not self._stands(first))
+            return not (maker and self._is_in_effect(maker))
+        return bool(
+            maker and maker.step[0] > 0 and not self._is_in_effect(maker) and not self._is_in_effect(first)
+        )
 
     def _is_a_draft(self, maker: Change | None) -> bool:
-        """An agent's earlier state of what is being erased, such as before an append: it goes with it."""
+        """Whether an agent wrote this earlier state of the erased file, such as before an append.
+
+        It is erased too.
+        """
         turn = self._reader.store.turn(maker.step[0]) if maker else None
         return bool(turn and is_marked(turn) and not self._staying_steps)
 
@@ -185,6 +202,7 @@ class _File:
         return self._reader.chains.read_again(change) or change
 
     def _own_copy(self, version: Version, present: Extent | None) -> Extent | None:
+        """Extends `present` with the version's blocks that would be lost with an erased pre-image."""
         needed = block_ranges.overlap(self._exposed, 0, block_count(version.meta.size))
         if not needed or version.kind != S_IFREG:
             return present

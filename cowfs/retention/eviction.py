@@ -1,8 +1,8 @@
 """Chooses what to evict: the least valuable first, and only as much as helps. It changes nothing.
 
-Each version of a file gets a rank, which says how late it goes. A version is read through the blocks that
-later changes saved, so a saved copy takes the highest rank of the versions that read it. Copies of one rank
-go together.
+Each version of a file gets a rank, and lower ranks are evicted first. A version is read through the blocks
+that later changes saved, so a saved copy takes the highest rank among the versions that need it. Copies of
+the same rank are evicted together.
 """
 
 import time
@@ -19,13 +19,16 @@ from cowfs.store.records import block_count
 
 RECORD_BYTES = 300  # about what a change, or a turn, takes with its keys
 _LOW_WATER = 0.9  # Eviction reads the whole history, so it makes some room to spare.
-_TOO_SMALL_TO_HELP = 100  # less than the room divided by this
+# A rank is too small to help if it frees less than the available room divided by this.
+_TOO_SMALL_TO_HELP = 100
 
 
 class Tier(IntEnum):
-    UNREAD = 0  # no version that is kept reads it
+    """The first part of a rank. Lower tiers are evicted first."""
+
+    UNREAD = 0  # No version that is kept needs the copy.
     REBUILDABLE = 1
-    OWN_DELETION = 2  # only on a nearly full disk
+    OWN_DELETION = 2  # The person deleted the file to make room on a nearly full disk.
     LARGE = 3
     TURN = 4
     # The quota evicts none of these.
@@ -36,16 +39,17 @@ class Tier(IntEnum):
 
 Rank = tuple[Tier, int]  # within a tier, the lower number goes first
 UNREAD: Rank = (Tier.UNREAD, 0)
-_Readers = dict[Rank, Spans]  # the blocks that a file's earlier versions have yet to find a copy of
+# By rank: the blocks for which a file's earlier versions have not found a saved copy yet.
+_Readers = dict[Rank, Spans]
 
 
 @dataclass
-class Promises:
-    """What eviction must respect."""
+class EvictionLimits:
+    """What eviction must keep."""
 
     keep_originals: float
     large_from: int  # the size from which a superseded version goes before any turn does
-    checkpoints: list[int]  # the points of the named ones
+    checkpoints: list[int]  # The points of the named checkpoints.
     pins: list[int]  # the points of the states that running commands are reading
     newest: set[int]  # the turns that must stay undoable: open marked ones, the newest, the newest restore
     listed: set[int]  # the turns that stay in the log, though their contents may go
@@ -55,19 +59,24 @@ class Promises:
 
 
 def large_from(quota: int) -> int:
-    """1 MiB, or less under a small quota, which a few hundred builds of that size would fill."""
+    """Returns the size from which a superseded version is evicted early.
+
+    That is 1 MiB, or less under a quota so small that a few hundred builds of that size would fill it.
+    """
     return min(max(quota // 256, 128 << 10), 1 << 20)
 
 
 class Ranking:
-    def __init__(self, inventory: Inventory, promises: Promises) -> None:
+    """Ranks every version, saved copy and turn of an inventory."""
+
+    def __init__(self, inventory: Inventory, limits: EvictionLimits) -> None:
         self.inventory = inventory
-        self._promises = promises
+        self._limits = limits
         self._now = time.time()
-        self._starts = sorted((inventory.turns[turn].point, turn) for turn in promises.ends)
+        self._starts = sorted((inventory.turns[turn].point, turn) for turn in limits.ends)
         self._start_points = [point for point, _ in self._starts]
-        self._checkpoints, self._pins = sorted(promises.checkpoints), sorted(promises.pins)
-        self._newest_points = sorted(inventory.turns[turn].point for turn in promises.newest)
+        self._checkpoints, self._pins = sorted(limits.checkpoints), sorted(limits.pins)
+        self._newest_points = sorted(inventory.turns[turn].point for turn in limits.newest)
         self._tree_orders: dict[tuple[int, bytes], int] = {}
         self._step_orders: dict[tuple[int, int], int] = {}
         self.of_version: dict[FileVersion, Rank] = {}
@@ -75,28 +84,32 @@ class Ranking:
         self.protected_originals: list[FileVersion] = []
         for file in inventory.files.values():
             self._rank_file(file)
-        holders = [*self.protected_originals, *promises.awaiting_notice]
-        staying = promises.newest | promises.listed | {version.step[0] for version in holders}
-        self._staying = staying & promises.ends.keys()
+        holders = [*self.protected_originals, *limits.awaiting_notice]
+        staying = limits.newest | limits.listed | {version.step[0] for version in holders}
+        self._staying = staying & limits.ends.keys()
         # The turns that can expire, by the rank with which each does.
-        self.turn_at = {self._turn_rank(turn): turn for turn in promises.ends if turn not in staying}
+        self.turn_at = {self._turn_rank(turn): turn for turn in limits.ends if turn not in staying}
 
     def protected_until(self, version: FileVersion) -> float:
-        """For an original that an agent or a restore destroyed; otherwise 0."""
+        """Returns until when an original that an agent or a restore destroyed is kept, or 0 for other
+        versions.
+        """
         turn = self.inventory.turn_of(version)
         if not turn or turn.expired or not (version.is_original and version.is_destroyed):
             return 0
         if self.inventory.is_changed_by_person(version):
             return 0
-        return (turn.ended or self._now) + self._promises.keep_originals
+        return (turn.ended or self._now) + self._limits.keep_originals
 
     def _turn_rank(self, turn: int) -> Rank:
-        return Tier.TURN, self._promises.ends[turn]
+        return Tier.TURN, self._limits.ends[turn]
 
     def _rank(self, version: FileVersion, is_intermediate: bool) -> Rank:
-        """`is_intermediate` if the same turn changed the file before, so that its undo needs none of this."""
-        promises, turn = self._promises, version.step[0]
-        if version in promises.awaiting_notice:
+        """`is_intermediate` says that the same turn changed the file before, so its undo does not need this
+        version.
+        """
+        limits, turn = self._limits, version.step[0]
+        if version in limits.awaiting_notice:
             return Tier.ORIGINAL, 0
         if self.protected_until(version) > self._now:
             self.protected_originals.append(version)
@@ -104,34 +117,39 @@ class Ranking:
         if _is_state_at(version, self._pins):
             return Tier.NEWEST, 0
         is_own_deletion = version.is_deleted and self.inventory.is_changed_by_person(version)
-        if promises.is_disk_full and is_own_deletion:
+        if limits.is_disk_full and is_own_deletion:
             return Tier.OWN_DELETION, self._step_orders.setdefault(version.step, version.seq)
-        if _is_state_at(version, self._checkpoints) and (version.is_destroyed or not promises.is_disk_full):
+        if _is_state_at(version, self._checkpoints) and (version.is_destroyed or not limits.is_disk_full):
             return Tier.CHECKPOINT, 0
         if not version.is_destroyed:
-            is_needed = turn in promises.newest and not is_intermediate and not version.tree
-            return (Tier.NEWEST, 0) if is_needed and not promises.is_disk_full else UNREAD
+            is_needed = turn in limits.newest and not is_intermediate and not version.tree
+            return (Tier.NEWEST, 0) if is_needed and not limits.is_disk_full else UNREAD
         latest = self._latest_turn_that_needs(version)
         if latest == UNREAD:
             return UNREAD
         if version.tree:
             return Tier.REBUILDABLE, self._tree_orders.setdefault((turn, version.tree), version.seq)
-        if turn in promises.newest and not is_intermediate:
+        if turn in limits.newest and not is_intermediate:
             return Tier.NEWEST, 0
-        if version.size >= promises.large_from and version.is_replaced:
+        if version.size >= limits.large_from and version.is_replaced:
             return Tier.LARGE, version.seq
         return latest
 
     def _latest_turn_that_needs(self, version: FileVersion) -> Rank:
-        """Its own turn needs it for an undo, and a turn that began while it stood needs it for a restore."""
-        promises, turn = self._promises, version.step[0]
-        if turn in promises.newest:
+        """Returns the rank of the newest turn that needs the version.
+
+        The turn that changed it needs it for an undo. A turn that began while it was current needs it for a
+        restore.
+        """
+        limits, turn = self._limits, version.step[0]
+        if turn in limits.newest:
             return Tier.NEWEST, 0
-        if turn in promises.listed:  # It may stay open for days, so its versions go one by one.
+        # Such a turn may stay open for days, so its versions are evicted one by one.
+        if turn in limits.listed:
             return Tier.TURN, version.seq
-        if _is_state_at(version, self._newest_points) and turn not in promises.ends:
+        if _is_state_at(version, self._newest_points) and turn not in limits.ends:
             return Tier.NEWEST, 0
-        rank = self._turn_rank(turn) if turn in promises.ends else UNREAD
+        rank = self._turn_rank(turn) if turn in limits.ends else UNREAD
         if index := bisect_right(self._start_points, version.seq):
             point, other = self._starts[index - 1]
             if point > version.previous:
@@ -139,18 +157,19 @@ class Ranking:
         return rank
 
     def _rank_of_what_it_left(self, version: FileVersion) -> Rank:
-        """That copy serves only the diff of the streak's own turn."""
+        """Ranks the copy of what an edit run left, which only the diff of its own turn needs."""
         turn = version.step[0]
-        if turn not in self._promises.ends:
+        if turn not in self._limits.ends:
             return UNREAD
         if version.tree:
             return Tier.REBUILDABLE, self._tree_orders.setdefault((turn, version.tree), version.seq)
-        return (Tier.TURN, version.seq) if turn in self._promises.listed else self._turn_rank(turn)
+        return (Tier.TURN, version.seq) if turn in self._limits.listed else self._turn_rank(turn)
 
     def _rank_file(self, file: FileHistory) -> None:
         readers: _Readers = {}
-        # A version that was only renamed or appended to. It keeps a later copy for as long as its turn is
-        # kept, but not one that goes before turns do: every append to a log would keep the rotated log.
+        # Versions that were only renamed or appended to. They keep a later copy for as long as their turn is
+        # kept, unless that copy is evicted before turns are. Otherwise every append to a log would keep the
+        # rotated log.
         weak_readers: _Readers = {}
         last_turn = 0
         for version in file.versions:
@@ -168,7 +187,7 @@ class Ranking:
                 self.of_copy[copy] = max(own, strong, weak if own[0] in (Tier.UNREAD, Tier.TURN) else UNREAD)
 
     def content_bytes(self, below: Tier | None = None) -> Counter[Rank]:
-        """What evicting each rank frees. A shared chunk counts for the last of its copies to go."""
+        """Returns the bytes that evicting each rank frees. A shared chunk counts for its highest rank."""
         sizes: Counter[Rank] = Counter()
         counted: set[bytes] = set()
         for copy, rank in sorted(self.of_copy.items(), key=lambda item: item[1], reverse=True):
@@ -180,7 +199,7 @@ class Ranking:
 
     def record_bytes(self) -> Counter[Rank]:
         """What expiring each turn frees in records. See `expiry.delete_records` for those that can go."""
-        inventory, ends = self.inventory, self._promises.ends
+        inventory, ends = self.inventory, self._limits.ends
         points = [*self._checkpoints, *self._pins, *(inventory.turns[turn].point for turn in self._staying)]
         points.sort()
         first_kept = points[0] if points else float("inf")
@@ -203,7 +222,7 @@ class Ranking:
         return sizes
 
     def originals_lost_with(self, ranks: Collection[Rank]) -> Iterator[FileVersion]:
-        """With those of a lower rank that may be read through one of these."""
+        """Yields the originals of these ranks, and those of lower ranks that may depend on their blocks."""
         last = max(ranks, default=UNREAD)
         for version, rank in self.of_version.items():
             if version.is_original and version.is_destroyed and UNREAD < rank <= last:
@@ -227,7 +246,7 @@ def _add_reader(readers: _Readers, rank: Rank, size: int) -> None:
 
 
 def _served_by(copy: SavedCopy, readers: _Readers) -> Rank:
-    """The highest rank that reads the copy. Those readers need not look further for its blocks."""
+    """Returns the highest rank that needs the copy, and removes its blocks from what `readers` still need."""
     served = [rank for rank, wanted in readers.items() if block_ranges.take(wanted, copy.first, copy.end)]
     for rank in served:
         if not readers[rank]:
@@ -236,11 +255,11 @@ def _served_by(copy: SavedCopy, readers: _Readers) -> Rank:
 
 
 def choose(sizes: Counter[Rank], excess: int, room: int) -> set[Rank]:
-    """The lowest ranks that free `excess` bytes, of a store that has `room` for what can be evicted."""
+    """Returns the lowest ranks that together free `excess` bytes. `room` is the space for evictable data."""
     chosen: list[Rank] = []
     freed, spare = 0, room * (1 - _LOW_WATER)
     for rank in sorted(sizes):
-        # Room to spare is no reason to begin on something more valuable.
+        # Free some extra room only within the current tier, never from a more valuable one.
         if freed >= excess + (spare if chosen and rank[0] == chosen[-1][0] else 0):
             break
         chosen.append(rank)
@@ -251,7 +270,7 @@ def choose(sizes: Counter[Rank], excess: int, room: int) -> set[Rank]:
 
 
 def _not_helping(ranks: Iterable[Rank], sizes: Counter[Rank], surplus: float, room: int) -> Iterator[Rank]:
-    """Small ones that can stay after all, as the others have freed `surplus` more than was needed."""
+    """Yields the small ranks that can be kept, because the others free `surplus` bytes more than needed."""
     for rank in ranks:
         if rank != UNREAD and sizes[rank] <= min(surplus, max(room // _TOO_SMALL_TO_HELP, 16 * RECORD_BYTES)):
             surplus -= sizes[rank]

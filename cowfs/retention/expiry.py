@@ -1,4 +1,7 @@
-"""Removes what eviction has chosen. Records go before their chunks, so a crash leaves only garbage."""
+"""Removes what eviction has chosen.
+
+Records are updated before their chunks are deleted, so a crash leaves only unused chunks.
+"""
 
 import threading
 from bisect import bisect_right
@@ -21,7 +24,7 @@ _UNPINNED_CHECKPOINTS_KEPT = 100
 
 
 class ExpiredPath(msgspec.Struct, array_like=True):
-    """The newest turn or restore of which the history has lost a version of some path."""
+    """The newest turn or restore for which a version of some path has expired."""
 
     turn: int
     time: float
@@ -33,7 +36,7 @@ _decode_expired_path = Decoder(ExpiredPath)
 def drop_copies(
     store: Store, lock: threading.Lock, inventory: Inventory, why: Mapping[SavedCopy, Reason]
 ) -> None:
-    """Drops each copy in `why`, and leaves that reason in its record. The chunks then await a sweep."""
+    """Drops each copy in `why`, and records the reason. Its chunks remain until the next sweep."""
     steps: set[StepId] = set()
     for file in inventory.files.values():
         if going := [copy for version in file.versions for copy in version.copies if copy in why]:
@@ -52,12 +55,16 @@ def _drop(change: Change, copy: SavedCopy, reason: Reason) -> None:
     if copy.is_after:
         change.after_blocks = None
     else:
-        # The range stays, so that a version which needs none of it can still be read through this change.
+        # Keep the range, so that a version which needs none of these blocks can still be read past this
+        # change.
         change.before_blocks, change.why_unsaved = Extent(copy.first, copy.end, []), reason
 
 
 def forget_summaries(store: Store, steps: Iterable[StepId]) -> None:
-    """For steps whose coverage may have changed. Call with the gate's lock held."""
+    """Clears the cached summaries of steps whose coverage may have changed.
+
+    Call with the gate's lock held.
+    """
     for step_id in steps:
         if (step := store.step(step_id)) and step.summary:
             step.summary = None
@@ -79,7 +86,10 @@ def mark_expired(store: Store, lock: threading.Lock, turns: Collection[Turn]) ->
 
 
 def note_paths(store: Store, inventory: Inventory, versions: Iterable[FileVersion], most: int) -> None:
-    """Remembers the `most` paths that expired last, so that `log PATH` can say so. A tree counts as one."""
+    """Remembers the `most` paths that expired last, so that `log PATH` can say so.
+
+    A rebuildable tree counts as one path.
+    """
     noted: dict[bytes, ExpiredPath] = {}
     for version in sorted(versions, key=lambda version: version.seq):
         path = version.tree or inventory.path(version)
@@ -105,7 +115,7 @@ def _scan_paths(store: Store, prefix: bytes) -> Iterator[tuple[bytes, ExpiredPat
 
 
 def last_expired(store: Store, path: bytes) -> ExpiredPath | None:
-    """Of that file, of the files in that directory, or of the rebuildable tree that holds it."""
+    """Returns the newest expiry of the file, of a file in that directory, or of a tree above it."""
     found = [record for _, record in _scan_paths(store, path + b"/" if path else b"")]
     while path:
         key = EXPIRED_PATHS + path[:_LONGEST_PATH]
@@ -125,9 +135,10 @@ def mark_secret(store: Store, lock: threading.Lock, oids: Iterable[int]) -> None
 
 
 def delete_records(store: Store, lock: threading.Lock, inventory: Inventory, points: list[int]) -> None:
-    """Deletes the records that no state at one of the sorted `points`, and no turn that is kept, needs.
+    """Deletes the records that neither a kept turn nor the state at one of the sorted `points` needs.
 
-    Those are all from before the first point, and after it those of objects that came and went unseen.
+    Those are all records before the first point, and the records of objects that were created and deleted
+    between two points.
     """
     remaining = inventory.records.copy()
     for seq, value in store.encoded_changes(0, points[0]):
@@ -163,7 +174,10 @@ def delete_records(store: Store, lock: threading.Lock, inventory: Inventory, poi
 
 
 def _settle_object(store: Store, inventory: Inventory, change: Change, first_kept: int) -> None:
-    """For a change that is being deleted: deletes its object if that is gone, or notes who wrote it."""
+    """Updates the object of a change that is being deleted.
+
+    The object is deleted if the file is gone. Otherwise it notes whether an agent wrote the contents.
+    """
     record = store.object(change.oid)
     if record is None:
         return
@@ -183,7 +197,10 @@ def _settle_object(store: Store, inventory: Inventory, change: Change, first_kep
 
 
 def _unseen_objects(store: Store, expired: set[int], points: list[int]) -> dict[int, list[tuple[int, int]]]:
-    """Those that expired turns alone made and deleted between two points: each change's seq and turn."""
+    """Finds the objects that existed only between two points and that only expired turns changed.
+
+    Returns the seq and turn of each of their changes, by oid.
+    """
     found: dict[int, list[tuple[int, int]]] = {}
     parents: dict[int, set[int]] = {}
     dead: set[int] = set()

@@ -1,6 +1,7 @@
-"""Every version of a file that the history knows of: where it was, who wrote it, and what is saved of it.
+"""Lists every recorded version of every file: where it was, who wrote it, and what is saved of it.
 
-`FileVersion.is_original` is the one place that decides whether contents are an original.
+An "original" is contents that no agent wrote and no tool can rebuild, so it is kept longest.
+`FileVersion.is_original` is the one place that decides this.
 """
 
 from collections import Counter
@@ -36,9 +37,12 @@ class SavedCopy(msgspec.Struct, eq=False, gc=False):
 
 
 class FileVersion(msgspec.Struct, eq=False, gc=False):
-    """What one streak of changes found in a file. A streak that made the file found nothing: size 0."""
+    """The contents that one edit run found in a file. If the run created the file, the size is 0.
 
-    seq: int  # of the streak's first change
+    An edit run is a series of changes to one file by one step, with no other writer in between.
+    """
+
+    seq: int  # of the edit run's first change
     previous: int  # the seq of the file's change before that
     step: StepId
     size: int
@@ -46,13 +50,13 @@ class FileVersion(msgspec.Struct, eq=False, gc=False):
     place: Place | None
     copies: list[SavedCopy]
     is_creation: bool
-    is_destroyed: bool = False  # the streak overwrote some of it or deleted it, and saved that
-    is_lost: bool = False  # the streak destroyed it, and no copy was or is kept
+    is_destroyed: bool = False  # the edit run overwrote some of it or deleted it, and saved that
+    is_lost: bool = False  # the edit run destroyed it, and no copy was or is kept
     is_deleted: bool = False
     is_replaced: bool = False  # overwritten, or deleted and its name given to another file
     wrote: bool = False
-    left: tuple[int, int] | None = None  # the size and mtime that the streak left
-    linked: Place | None = None  # the last name that the streak gave the file
+    left: tuple[int, int] | None = None  # the size and mtime that the edit run left
+    linked: Place | None = None  # the last name that the edit run gave the file
     written_at: int = 0  # 0 for contents that are older than the records
     is_by_agent: bool = False  # an agent wrote these contents
     tree: bytes | None = None  # the cache or dependency tree that makes it rebuildable
@@ -63,13 +67,15 @@ class FileVersion(msgspec.Struct, eq=False, gc=False):
 
 
 class FileHistory(msgspec.Struct, eq=False, gc=False):
+    """The recorded versions of one file."""
+
     versions: list[FileVersion]  # oldest first
     records: int = 0
-    left_by_agent: tuple[int, int] | None = None  # as in `records.Object`, after its last streak
+    left_by_agent: tuple[int, int] | None = None  # as in `records.Object`, after its last edit run
 
 
 class Inventory:
-    """`changes` come in order, and for each file they must be all of its changes that are still on record."""
+    """The versions of all files. `changes` must be in order, and include all kept changes of each file."""
 
     def __init__(self, reader: Reader, changes: Iterable[Change]) -> None:
         self._reader = reader
@@ -101,7 +107,7 @@ class Inventory:
         return self.turns.get(version.step[0])
 
     def is_changed_by_person(self, version: FileVersion) -> bool:
-        """Whether the streak that found it is neither an agent's nor a restore's."""
+        """Whether the edit run that found the version was neither an agent's nor a restore's."""
         return version.step[0] > 0 and version.step[0] not in self._agents_turns
 
     def path(self, version: FileVersion) -> bytes:
@@ -111,7 +117,7 @@ class Inventory:
             return b"?"
 
     def stored_bytes(self, copy: SavedCopy, counted: set[bytes]) -> int:
-        """About what the copy takes beyond the chunks in `counted`, to which it adds its own."""
+        """Estimates the copy's size beyond the chunks in `counted`, and adds its own chunks to that set."""
         chunks = [name for name in dict.fromkeys(copy.chunks()) if name not in counted]
         counted.update(chunks)
         sample = chunks[:: len(chunks) // _CHUNKS_SAMPLED or 1]
@@ -158,8 +164,8 @@ class Inventory:
         version.is_destroyed |= not is_after
         held_bytes = self._store.held.files.get(change.seq) if extent.is_held else 0
         if held_bytes is None:
-            # It was folded since it was read, or else a restore has moved the inode back. In that case
-            # its blocks are read through the file's later changes.
+            # The file was chunked after this record was read, or a restore has moved the inode back. In the
+            # second case its blocks are read through the file's later changes.
             again = self._store.change(change.seq)
             if not again or not again.before_blocks or again.before_blocks.is_held:
                 return
@@ -168,7 +174,10 @@ class Inventory:
         version.copies.append(SavedCopy(change.seq, is_after, extent.first, extent.end, hashes, held_bytes))
 
     def _find_places(self, oid: int, file: FileHistory) -> None:
-        """A write in place names no directory, so the file is where the changes around it had it."""
+        """Gives each version a place.
+
+        A write in place records none, so the neighbouring changes supply it.
+        """
         place = None
         for version in file.versions:
             version.place = version.place or (version.linked if version.is_creation else place)
@@ -182,7 +191,10 @@ class Inventory:
                 version.place = version.place or place
 
     def _find_writers(self, oid: int, file: FileHistory) -> None:
-        """Where it cannot be shown that an agent wrote some contents, they count as a person's."""
+        """Decides who wrote each version.
+
+        Contents count as a person's unless an agent provably wrote them.
+        """
         record = self._store.object(oid) if file.versions[0].previous else None
         left = record.left_by_agent if record else None
         is_by_agent, written_at, written_in, was_restored = left is not None, 0, file.versions[0].place, False
@@ -210,7 +222,11 @@ class Inventory:
         file.left_by_agent = left if is_by_agent and not was_restored else None
 
     def _tree_of(self, version: FileVersion, written_in: Place | None) -> bytes | None:
-        """An original does not become rebuildable by a move into such a tree, or by an agent's tagging it."""
+        """Returns the rebuildable tree that the version belongs to.
+
+        An original does not become rebuildable by being moved into such a tree, or because an agent adds a
+        marker file.
+        """
         found = version.place and self.directories.tree_around(version.place[0], version.seq)
         if not found:
             return None

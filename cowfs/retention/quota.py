@@ -1,6 +1,7 @@
-"""Keeps the store within its limits: says when eviction is due, and carries it out.
+"""Keeps the store within its limits: decides when eviction is due, and carries it out.
 
-`eviction` chooses what goes, `expiry` removes it, and `forewarning` sees that the person hears of it first.
+`eviction` chooses what to remove, `expiry` removes it, and `warnings` tracks whether the person has been told
+first.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from cowfs.history.refs import is_marked
 from cowfs.history.secret_files import SecretFiles
 from cowfs.linux.pins import held
 from cowfs.retention import eviction, expiry
-from cowfs.retention.eviction import UNREAD, Promises, Rank, Ranking, Tier
+from cowfs.retention.eviction import UNREAD, EvictionLimits, Rank, Ranking, Tier
 from cowfs.retention.inventory import FileVersion, Inventory
 from cowfs.retention.warnings import ExpiryWarnings, PendingExpiry
 from cowfs.settings import Settings
@@ -30,11 +31,14 @@ from cowfs.store.store import Store
 PINS = "pins"
 _SWEEP_AT_FRACTION = 8
 _MOST_ROUNDS = 4  # Sizes are estimates, so one round may fall short.
-_PAUSE_PER_WORK = 5  # Queries wait while eviction reads the history, so it leaves them most of the time.
+# Queries wait while eviction runs, so after a long run it pauses for this many times as long.
+_PAUSE_PER_WORK = 5
 _LONGEST_UNPAUSED_SECONDS = 0.5
-_NEARLY_FULL_BYTES = 2 << 30  # free, or a tenth of a smaller disk
+# A disk is nearly full with less than this free, or less than a tenth if that is smaller.
+_NEARLY_FULL_BYTES = 2 << 30
 _WORTH_FREEING = 1 << 20  # on a nearly full disk
-_MAKING_ROOM_SECONDS = 300  # For this long after the disk was nearly full, a person deletes to make room.
+# For this long after the disk was nearly full, a person's deletions are taken as making room.
+_MAKING_ROOM_SECONDS = 300
 _OVERSHOOT_FOR_A_NOTICE = 1.25
 _PATHS_IN_A_NOTICE = 3
 _REASONS = {Tier.REBUILDABLE: Reason.REBUILDABLE_EXPIRED, Tier.OWN_DELETION: Reason.RELEASED}
@@ -42,12 +46,14 @@ _REASONS = {Tier.REBUILDABLE: Reason.REBUILDABLE_EXPIRED, Tier.OWN_DELETION: Rea
 
 @dataclass
 class Evicted:
+    """Counts what one call of `Retention.apply` removed."""
+
     turns: int = 0
-    versions: int = 0  # whose contents went, with their turn or without
+    versions: int = 0  # Versions whose contents were dropped, whether or not their turn expired.
 
 
 class Retention:
-    """Callers hold the history lock, not the gate's."""
+    """Applies the limits to one store. Callers hold the history lock, but not the gate's lock."""
 
     def __init__(
         self,
@@ -63,14 +69,15 @@ class Retention:
         self.warnings = ExpiryWarnings(store, settings.keep_originals)
         self._settled_at: tuple[int, int, int] | None = None
         self._used_when_settled = 0
-        self._next_expiry = 0.0 if settings.keep_age is not None else math.inf  # when time alone frees more
+        # The time at which more can be evicted even if nothing changes.
+        self._next_expiry = 0.0 if settings.keep_age is not None else math.inf
         self._paused_until = 0.0
         self._disk_was_full_at = 0.0
         self._cleared_for: list[int] | None = None  # the pinned points at the last deletion of records
-        self.over_quota = False  # and nothing more can be evicted
+        self.over_quota = False  # True if the store exceeds its quota and nothing more can be evicted.
 
     def disk_shortage(self) -> int:
-        """The bytes that the store's disk lacks to be no longer nearly full."""
+        """Returns how many bytes must be freed for the store's disk to be no longer nearly full."""
         disk = os.statvfs(self._store.directory)
         shortage = (
             min(disk.f_blocks * disk.f_frsize // 10, _NEARLY_FULL_BYTES) - disk.f_bavail * disk.f_frsize
@@ -80,6 +87,7 @@ class Retention:
         return max(0, shortage)
 
     def is_making_room(self) -> bool:
+        """Whether the store's disk is nearly full, or was so within the last few minutes."""
         return self.disk_shortage() > 0 or time.time() < self._disk_was_full_at + _MAKING_ROOM_SECONDS
 
     def is_due(self, at_once: bool = False) -> bool:
@@ -98,24 +106,29 @@ class Retention:
         return (too_many or too_large) and self._settled_at != self._situation()
 
     def seconds_until_due(self) -> float:
-        """If the history does not change meanwhile."""
+        """Returns how long it is until eviction is due, if the history does not change meanwhile."""
         return max(self._paused_until, 0 if self._is_wanted() else self._next_expiry) - time.time()
 
     def reconsider(self) -> None:
+        """Makes the next check try eviction again, even if the last attempt could free nothing."""
         self._settled_at = None
 
     def _situation(self) -> tuple[int, int, int]:
-        """Until this changes, trying again would evict nothing more."""
+        """Summarises the store. While this stays the same, another attempt would evict nothing more."""
         state = self._store.state
         growth = self._store.used() * 16 // self._settings.max_store_size
         return state.next_turn + state.next_restore, len(state.open), growth
 
     def apply(self, is_asked_for: bool = False) -> Evicted:
-        """`is_asked_for` by `gc`, which is the person's word that what they destroyed themselves may go."""
+        """Evicts until the limits are met or nothing more may go.
+
+        `is_asked_for` is set by `cowfs gc`. Originals that the person destroyed themselves then need no
+        warning.
+        """
         store, quota = self._store, self._settings.max_store_size
         started, evicted = time.monotonic(), Evicted()
         if store.used() > quota:
-            self._fold()
+            self._flush_journal()
         if store.state.garbage and store.used() > quota:
             self.sweep()
         self._next_expiry, is_settled = math.inf, False
@@ -127,7 +140,7 @@ class Retention:
                 is_pressed = store.used() > quota or self.is_making_room()
                 if (has_evicted and is_pressed) or store.state.garbage > store.used() // _SWEEP_AT_FRACTION:
                     self.sweep()
-                    self._fold()
+                    self._flush_journal()
                 if not has_evicted or not (store.used() > quota or self.is_making_room()):
                     is_settled = True
                     break
@@ -135,18 +148,18 @@ class Retention:
             took = time.monotonic() - started
             if took > _LONGEST_UNPAUSED_SECONDS:
                 self._paused_until = time.time() + took * _PAUSE_PER_WORK
-        # What came in after the history was read has not been considered.
+        # `situation` is from before the history was read, because later changes have not been considered.
         self._settled_at = situation if is_settled else None
         self._used_when_settled = min(used, store.used())
         self.over_quota = is_settled and store.used() > quota
         return evicted
 
-    def _fold(self) -> None:
-        """Records count for more in the journal than in LMDB, and deleted ones count until a fold."""
+    def _flush_journal(self) -> None:
+        """Moves the journal into LMDB, where records take less room and deleted ones take none."""
         if self._store.has_room_to_flush():
             self._store.tables.flush_journal_if_there_is_room()
 
-    def promises(self, reader: Reader, inventory: Inventory) -> Promises:
+    def limits(self, reader: Reader, inventory: Inventory) -> EvictionLimits:
         store = self._store
         kept = [turn for turn in inventory.turns.values() if not turn.expired]
         kept.sort(key=lambda turn: turn.point, reverse=True)
@@ -166,7 +179,7 @@ class Retention:
             next((turn for turn in kept if turn.id > 0), None),
             next((turn for turn in kept if turn.id > 0 and changed(turn)), None),
         ]
-        return Promises(
+        return EvictionLimits(
             keep_originals=self._settings.keep_originals,
             large_from=eviction.large_from(self._settings.max_store_size),
             checkpoints=[checkpoint.point for checkpoint in store.checkpoints() if checkpoint.pinned],
@@ -177,20 +190,20 @@ class Retention:
         )
 
     def _evict_once(self, reader: Reader, evicted: Evicted, is_asked_for: bool) -> bool:
-        """Returns whether it removed anything."""
+        """Runs one round of eviction, and returns whether it removed anything."""
         store = self._store
         used = store.used()
         inventory = Inventory.of_everything(reader)
-        promises = self.promises(reader, inventory)
-        promises.is_disk_full = self.is_making_room()
-        turns = self._past_count_or_age(inventory, promises)
+        limits = self.limits(reader, inventory)
+        limits.is_disk_full = self.is_making_room()
+        turns = self._past_count_or_age(inventory, limits)
         expiry.mark_expired(store, self._lock, turns)
         for turn in turns:
-            del promises.ends[turn.id]
-        ranking = Ranking(inventory, promises)
+            del limits.ends[turn.id]
+        ranking = Ranking(inventory, limits)
         chosen: set[Rank] = set()
         if not turns:  # Otherwise the next round measures what those have freed.
-            ranking, chosen = self._choose(ranking, promises, used, is_asked_for)
+            ranking, chosen = self._choose(ranking, limits, used, is_asked_for)
             turns = [inventory.turns[turn] for rank, turn in ranking.turn_at.items() if rank in chosen]
             expiry.mark_expired(store, self._lock, turns)
         chosen.add(UNREAD)
@@ -204,7 +217,7 @@ class Retention:
         unlisted = (version for version in inventory.versions() if version.step[0] in ids)
         expiry.note_paths(store, inventory, [*lost, *unlisted], max(100, self._settings.max_store_size >> 14))
         expiry.drop_copies(store, self._lock, inventory, why)
-        pinned = [*promises.checkpoints, *promises.pins]
+        pinned = [*limits.checkpoints, *limits.pins]
         if turns or (store.state.expired_before and pinned != self._cleared_for):
             self._cleared_for = pinned
             points = [turn.point for turn in inventory.turns.values() if not turn.expired]
@@ -216,13 +229,14 @@ class Retention:
         evicted.versions += len(lost)
         return bool(turns or why)
 
-    def _past_count_or_age(self, inventory: Inventory, promises: Promises) -> list[Turn]:
-        """The turns that `keep_turns` and `keep_age` evict. The person set those, so originals go too."""
+    def _past_count_or_age(self, inventory: Inventory, limits: EvictionLimits) -> list[Turn]:
+        """Returns the turns that `keep_turns` and `keep_age` evict.
+
+        The person chose those limits, so they apply to originals too.
+        """
         most, age, now = self._settings.keep_turns, self._settings.keep_age, time.time()
-        excess = sum(turn > 0 for turn in promises.ends) - most if most is not None else 0
-        candidates = [
-            inventory.turns[turn] for turn in promises.ends.keys() - promises.newest - promises.listed
-        ]
+        excess = sum(turn > 0 for turn in limits.ends) - most if most is not None else 0
+        candidates = [inventory.turns[turn] for turn in limits.ends.keys() - limits.newest - limits.listed]
         found = []
         for turn in sorted(candidates, key=lambda turn: turn.point):
             if excess <= 0 and (age is None or (turn.ended or 0) >= now - age):
@@ -230,7 +244,7 @@ class Retention:
             excess -= turn.id > 0
             found.append(turn)
         if age is not None:
-            ends = (inventory.turns[turn].ended or now for turn in promises.ends)
+            ends = (inventory.turns[turn].ended or now for turn in limits.ends)
             self._expire_by(min((end + age for end in ends if end + age > now), default=now + age))
         return found
 
@@ -238,20 +252,21 @@ class Retention:
         self._next_expiry = min(self._next_expiry, max(moment, time.time() + 1))
 
     def _choose(
-        self, ranking: Ranking, promises: Promises, used: int, is_asked_for: bool
+        self, ranking: Ranking, limits: EvictionLimits, used: int, is_asked_for: bool
     ) -> tuple[Ranking, set[Rank]]:
-        """The ranks to evict for the quota and the disk, less those that must wait for a notice."""
+        """Chooses the ranks to evict for the quota and the disk, except those awaiting a warning."""
         quota = self._settings.max_store_size
-        if used <= quota and not promises.is_disk_full:
+        if used <= quota and not limits.is_disk_full:
             self._announce(ranking, [])
             return ranking, set()
         sizes = ranking.content_bytes(below=Tier.CHECKPOINT)
         sizes.update(ranking.record_bytes())
         unevictable = used - sizes.total()
-        # Where the quota cannot be met, emptying the rest of the history would not help. It is only bounded.
+        # If what must be kept already exceeds the quota, evicting everything else would not meet it. The rest
+        # is then limited to a quarter of the quota.
         room = quota - unevictable if unevictable < quota else quota // 4
         chosen = eviction.choose(sizes, sizes.total() - room, room)
-        if promises.is_disk_full:
+        if limits.is_disk_full:
             chosen |= self._for_the_disk(ranking, sizes)
         waiting = [
             version
@@ -264,10 +279,10 @@ class Retention:
         if not waiting:
             return ranking, chosen
         chosen -= {ranking.of_version[version] for version in waiting}
-        return Ranking(ranking.inventory, replace(promises, awaiting_notice=set(waiting))), chosen
+        return Ranking(ranking.inventory, replace(limits, awaiting_notice=set(waiting))), chosen
 
     def _for_the_disk(self, ranking: Ranking, sizes: Counter[Rank]) -> set[Rank]:
-        """What the person has just deleted, and whatever else is needed and helps."""
+        """Chooses ranks for a nearly full disk: the person's recent deletions, then others that help."""
         inventory, recently = ranking.inventory, time.time() - _MAKING_ROOM_SECONDS
         chosen = {
             rank
@@ -276,7 +291,8 @@ class Retention:
             if (turn := inventory.turn_of(version)) and (turn.ended or math.inf) > recently
         }
         shortage = self.disk_shortage() - self._store.tables.reusable() - sum(sizes[rank] for rank in chosen)
-        # Others fill disks too. Whole turns go only once the store cannot record, and if that ends it.
+        # Other programs may have filled the disk. So evict whole turns only if the store can no longer
+        # record, and if that would end the shortage.
         takes_turns = bool(self._store.full) and sizes.total() > shortage
         others = Counter(
             {
@@ -299,22 +315,26 @@ class Retention:
             return True
         if told_at or is_asked_for or tier == Tier.OWN_DELETION:
             return False
-        # A server's writes count as a person's, and nobody may be there to be told. So of what was both
-        # written and destroyed outside any agent's turn, only a limited amount waits.
+        # A server's writes count as a person's, and there may be nobody to warn. So contents that were both
+        # written and destroyed outside agents' turns wait only until the store is somewhat over its quota.
         is_within_limit = tier == Tier.TURN and used < self._settings.max_store_size * _OVERSHOOT_FOR_A_NOTICE
         return not version.written_at or is_within_limit
 
     def _announce(
         self, ranking: Ranking, waiting: Collection[FileVersion], protected: Collection[FileVersion] = ()
     ) -> None:
-        """`protected` originals keep the store over its quota, so they will go when their time is up."""
-        forewarning, everything = self.warnings, [*waiting, *protected]
-        untold = sum(version.size for version in protected if not forewarning.told_at(version.seq))
-        is_news = untold > self._settings.max_store_size // 10 or any(
-            not forewarning.told_at(version.seq) for version in waiting
+        """Updates the warning about originals that are about to expire.
+
+        `waiting` are next to be evicted. `protected` keep the store over its quota, and go when
+        `keep_originals` ends.
+        """
+        warnings, everything = self.warnings, [*waiting, *protected]
+        untold = sum(version.size for version in protected if not warnings.told_at(version.seq))
+        is_new = untold > self._settings.max_store_size // 10 or any(
+            not warnings.told_at(version.seq) for version in waiting
         )
-        notice = forewarning.notice if everything else None
-        if is_news:
+        notice = warnings.notice if everything else None
+        if is_new:
             everything.sort(key=lambda version: version.size, reverse=True)
             notice = PendingExpiry(
                 through=max(version.seq for version in everything),
@@ -324,7 +344,7 @@ class Retention:
                 kept_until=0 if waiting else min(map(ranking.protected_until, protected)),
             )
         with self._lock:
-            forewarning.announce(notice)
+            warnings.announce(notice)
 
     def _pinned(self) -> list[int]:
         """The points of named checkpoints, and of the states that a checkout or a command is reading."""
@@ -341,6 +361,7 @@ class Retention:
         return point > self._store.state.expired_before or any(each <= point for each in points)
 
     def sweep(self) -> None:
+        """Deletes the chunks and held files that no record refers to."""
         store = self._store
         if store.held.files:
             with self._lock, contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Before the quota drops an original, the person is told. This keeps the notice, and who has shown it."""
+"""Stores the warning that the quota is about to drop originals, and when the person was shown it."""
 
 import contextlib
 import time
@@ -18,10 +18,12 @@ _REMEMBERED_SECONDS = 14 * _DAY  # A notice that is older than this is given aga
 
 
 class PendingExpiry(msgspec.Struct, array_like=True):
+    """Describes the originals that are about to expire."""
+
     through: int  # the seq of the newest original that it is about
     count: int
     size: int
-    paths: list[bytes]  # of the largest few
+    paths: list[bytes]  # The paths of the few largest originals.
     kept_until: float  # when keep_originals ends for the first of them; 0 if it protects none
     shown_by: list[Channel] = []
 
@@ -35,11 +37,11 @@ _decode = Decoder(_Record)
 
 
 class ExpiryWarnings:
-    """Call `announce` and `note_shown` with the gate's lock held."""
+    """The current warning and those shown. Call `announce` and `note_shown` with the gate's lock held."""
 
     def __init__(self, store: Store, keep_originals: float) -> None:
         self._store = store
-        self.grace = min(_DAY, keep_originals)  # the time to act on a notice
+        self.grace = min(_DAY, keep_originals)  # How long the person has to act on a warning.
         self._record = _Record()
         with contextlib.suppress(CowfsError):
             self._record = _decode(store.tables.get(_KEY) or b"")
@@ -49,6 +51,7 @@ class ExpiryWarnings:
         return self._record.notice
 
     def pending(self, channel: Channel) -> PendingExpiry | None:
+        """Returns the current warning, unless it has been shown on this channel."""
         return self.notice if self.notice and channel not in self.notice.shown_by else None
 
     def told_at(self, seq: int) -> float | None:

@@ -1,4 +1,4 @@
-"""The methods about one file's past: blame and versions."""
+"""The methods `blame` and `versions`, which describe the past of one file."""
 
 import os
 from itertools import count, islice
@@ -8,7 +8,7 @@ from typing import cast
 from cowfs.capture.turns.open_turns import step_ref
 from cowfs.errors import CowfsError
 from cowfs.history import blame as blaming
-from cowfs.history.lineage import Edition, editions
+from cowfs.history.lineage import Revision, revisions
 from cowfs.history.reader import Reader
 from cowfs.history.secret_files import SecretFiles
 from cowfs.protocol import api, params
@@ -45,14 +45,14 @@ def _one_path(workspace: Workspace, method: str, given: params.OfFile) -> bytes:
     return workspace.paths(named)[0]
 
 
-def _path_of(reader: Reader, edition: Edition) -> str:
-    return os.fsdecode(reader.chains.path(edition.place, edition.point))
+def _path_of(reader: Reader, revision: Revision) -> str:
+    return os.fsdecode(reader.chains.path(revision.place, revision.point))
 
 
-def _described(reader: Reader, origin: blaming.Origin) -> dict[str, object]:
-    edition, doubt = origin
-    found = {**_author(reader, None if doubt else edition.step), "path": _path_of(reader, edition)}
-    why = f"a version of it cannot be read: {doubt}" if doubt else _WHY.get(edition.kind)
+def _described(reader: Reader, origin: blaming.LineOrigin) -> dict[str, object]:
+    revision, doubt = origin
+    found = {**_author(reader, None if doubt else revision.step), "path": _path_of(reader, revision)}
+    why = f"a version of it cannot be read: {doubt}" if doubt else _WHY.get(revision.kind)
     return {**found, "why": why} if why else found
 
 
@@ -63,7 +63,7 @@ def blame(workspace: Workspace, peer: Peer, given: params.Blame) -> api.Blame:
         point = reader.horizon
         if given.ref is not None:
             point = targets.resolve(reader, peer, given.ref).point(reader, given.after)
-        found = editions(reader, path, point)
+        found = revisions(reader, path, point)
         newest = next(found, None) if path else None
         secrecy = SecretFiles(reader, workspace.policy.is_secret)
         if not given.secrets and secrecy.covers(path, newest and newest.version):
@@ -94,8 +94,8 @@ def blame(workspace: Workspace, peer: Peer, given: params.Blame) -> api.Blame:
         }
 
 
-def _text_of(reader: Reader, edition: Edition | None, name: str, given: params.Blame) -> bytes:
-    version = edition and edition.version
+def _text_of(reader: Reader, revision: Revision | None, name: str, given: params.Blame) -> bytes:
+    version = revision and revision.version
     listed = "`cowfs log PATH` lists the turns that changed it"
     if name == "." or (version and version.kind == S_IFDIR):
         raise CowfsError("no_such_path", f"{name} is a directory", f"name a file in it; {listed}")
@@ -120,28 +120,28 @@ def versions(workspace: Workspace, peer: Peer, given: params.Versions) -> api.Ve
     with workspace.reading() as reader:
         end = None if given.limit is None else given.offset + given.limit + 1
         found = (
-            list(islice(editions(reader, path, reader.horizon, reach=reader.horizon), end)) if path else []
+            list(islice(revisions(reader, path, reader.horizon, reach=reader.horizon), end)) if path else []
         )
         if not found:
             name = os.fsdecode(path) or "."
             raise CowfsError("no_such_path", f"history knows no file {name}", "`cowfs log` lists the turns")
         listed: list[api.FileVersion] = []
-        for newer, edition in zip([None, *found], found, strict=False):
+        for newer, revision in zip([None, *found], found, strict=False):
             entry: api.FileVersion = {
-                **_author(reader, edition.step),
+                **_author(reader, revision.step),
                 "after": True,
-                "path": _path_of(reader, edition),
-                "kind": edition.kind,
-                "size": edition.version.meta.size if edition.version else None,
+                "path": _path_of(reader, revision),
+                "kind": revision.kind,
+                "size": revision.version.meta.size if revision.version else None,
             }
-            if edition.step is None and newer and newer.step:
+            if revision.step is None and newer and newer.step:
                 entry["ref"], entry["after"] = step_ref(newer.step), False
             listed.append(entry)
         page = list(describe.page(listed, given))
         secrecy = SecretFiles(reader, workspace.policy.is_secret)
         return {
             "path": os.fsdecode(path),
-            "secret": any(secrecy.covers(path, edition.version) for edition in found),
+            "secret": any(secrecy.covers(path, revision.version) for revision in found),
             "versions": page,
             "more": given.offset + len(page) < len(found),
         }

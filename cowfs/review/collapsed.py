@@ -1,4 +1,4 @@
-"""What a review folds beyond `.git` and dependency trees: the settings `fold_patterns` and `fold_ignored`."""
+"""Collapses files to one line of a listing, as the settings `fold_patterns` and `fold_ignored` ask."""
 
 import functools
 import os
@@ -14,10 +14,13 @@ from cowfs.review import describe
 from cowfs.workspace.workspace import Workspace
 
 
-def fold(
-    workspace: Workspace, ignores: Ignores, deltas: Sequence[Delta], unfolded: Sequence[bytes]
+def collapse_by_settings(
+    workspace: Workspace, ignores: Ignores, deltas: Sequence[Delta], expanded: Sequence[bytes]
 ) -> tuple[list[Delta], list[api.Folded]]:
-    """A secret stays listed: a lost `.env` is the first thing that a person looks for."""
+    """Returns the deltas that stay listed, and a summary of each collapsed path.
+
+    Secret files always stay listed, because a lost `.env` is the first thing that a person looks for.
+    """
     settings = workspace.settings
     matches = matcher(settings.fold_patterns)
 
@@ -25,18 +28,18 @@ def fold(
     def root_of(path: bytes, is_directory: bool) -> tuple[bytes, bool] | None:
         if (above := os.path.dirname(path)) and (root := root_of(above, True)):
             return root
-        is_clutter = os.path.basename(path) != b".." and (
+        is_collapsed = os.path.basename(path) != b".." and (
             matches(os.fsdecode(path) + "/" * is_directory)
             or (settings.fold_ignored and ignores.matches(path, is_directory))
         )
-        return (path, is_directory) if is_clutter else None
+        return (path, is_directory) if is_collapsed else None
 
     shown: list[Delta] = []
     hidden: dict[tuple[bytes, bool], list[str | None]] = {}
     for delta in deltas:
         side = delta.new or delta.old
         root = side and root_of(delta.path, side.version.kind == S_IFDIR)
-        is_opened = root and any(is_under(top, [root[0]]) for top in unfolded)
+        is_opened = root and any(is_under(top, [root[0]]) for top in expanded)
         if root and not is_opened and not workspace.policy.is_secret(delta.path):
             hidden.setdefault(root, []).append(delta.kind)
         else:

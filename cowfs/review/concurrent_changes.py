@@ -1,4 +1,4 @@
-"""Names, in `show` and in the report of an undo, what other processes changed while the commands ran."""
+"""Reports, in `show` and after an undo, what other processes changed while an agent's commands ran."""
 
 import os
 import shlex
@@ -26,7 +26,7 @@ def visible_others(reader: Reader, peer: Peer, work: Work) -> list[Work]:
 def changes_during(
     workspace: Workspace, reader: Reader, peer: Peer, works: Sequence[Work], paths: Sequence[bytes] = ()
 ) -> list[api.Meanwhile]:
-    """One entry for each unmarked turn and program. What is among `works` itself is left out."""
+    """Returns one entry for each unmarked turn and program. Steps that belong to `works` are left out."""
     seen = {step.id for work in works for step in work.steps}
     entries = []
     for work in works[:_WORKS_LOOKED_AT]:
@@ -53,7 +53,8 @@ def _entries(
     entries: list[api.Meanwhile] = []
     for program, changes in by_program.items():
         names = list(dict.fromkeys(os.fsdecode(each.database or each.delta.path) for each in changes))
-        # The same steps may hold a log's appends or another program's work, which the command must spare.
+        # The steps may also hold appends to a log, or another program's changes. The suggested command then
+        # names paths, so that it leaves those alone.
         is_all = is_unbroken and len(changes) == changed
         operands = [] if is_all else _operands(workspace, names)
         entries.append(
@@ -71,16 +72,20 @@ def _entries(
 
 
 def _operands(workspace: Workspace, names: list[str]) -> list[str]:
-    """Absolute, so that the command works in any directory. Too many give way to their directories."""
+    """Returns absolute paths, so that the command works in any directory.
+
+    If there are too many, their directories are named instead.
+    """
     while len(names) > _PATHS_NAMED and (depth := max(name.count("/") for name in names)):
         names = list(dict.fromkeys("/".join(name.split("/")[:depth]) for name in names))
     return [os.path.join(workspace.path, name) for name in names] if len(names) <= _PATHS_NAMED else []
 
 
 def stops_a_bare_undo(reader: Reader, peer: Peer, work: Work) -> bool:
-    """Going on to an earlier turn would keep the damage and take back good work.
+    """Whether `cowfs undo` without a REF must stop at `work`, during which only others changed files.
 
-    That no longer holds once the person has gone past this turn, by naming an earlier one.
+    Skipping to an earlier turn would keep the damage and undo good work. Once the person has undone an
+    earlier turn by name, the undo no longer stops here.
     """
     others = visible_others(reader, peer, work)
     if not others or not only_others_changed(reader, work, others):
@@ -99,7 +104,10 @@ def add_to_undo(
     is_bare: bool,
     result: api.Report,
 ) -> bool:
-    """Amends the report. Returns whether the undo must stop, as only other processes changed files."""
+    """Adds the concurrent changes to the report.
+
+    Returns whether the undo must stop because only other processes changed files.
+    """
     result["meanwhile"] = entries = changes_during(workspace, reader, peer, works, paths)
     during = {entry["during"] for entry in entries}
     stuck = {
@@ -109,7 +117,7 @@ def add_to_undo(
         and not paths
         and only_others_changed(reader, work, visible_others(reader, peer, work))
     }
-    # Where the person named the work, or background work comes with it, there is something to take back.
+    # The undo goes ahead if other work that the person named, or background work, has significant changes.
     rest = [work for work in works if work.ref not in stuck and not (is_bare and refs.is_marked(work.turn))]
     if stuck and not any(has_significant(reader, work.steps) for work in rest):
         result["conflicts"] = [

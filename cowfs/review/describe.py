@@ -1,4 +1,4 @@
-"""From records to the objects of `cowfs.protocol.api`."""
+"""Converts stored records to the result objects of `cowfs.protocol.api`."""
 
 import os
 from collections import Counter
@@ -32,6 +32,7 @@ def mode(meta: Meta) -> str:
 
 
 def add_writers(entry: api.Writers, record: Turn, only: Step | None = None) -> None:
+    """Adds the programs that wrote an unmarked turn, and the turn that started them."""
     if record.kind == "unmarked":
         names = (program for _, program in only.writers if program) if only else record.programs
         entry["programs"] = list(dict.fromkeys(names))
@@ -139,15 +140,18 @@ def collapse(
     items: Sequence[Item],
     path_and_kind: Callable[[Item], tuple[bytes, str | None]],
     wanted: Callable[[bytes], bool],
-    unfolded: Sequence[bytes] = (),
+    expanded: Sequence[bytes] = (),
 ) -> tuple[list[Item], list[api.Folded]]:
-    """Sets apart what is under a `.git` or a dependency tree whose root is `wanted` and was not asked for."""
+    """Returns the items that stay listed, and a summary of each `.git` or dependency tree that does not.
+
+    A tree is collapsed if `wanted` accepts its root and none of the paths `expanded` lies in it.
+    """
     shown: list[Item] = []
     hidden: dict[bytes, list[str | None]] = {}
     for item in items:
         path, kind = path_and_kind(item)
         root = collapsed_root(path)
-        if root and (root in hidden or (wanted(root) and not any(is_under(top, [root]) for top in unfolded))):
+        if root and (root in hidden or (wanted(root) and not any(is_under(top, [root]) for top in expanded))):
             hidden.setdefault(root, []).append(kind)
         else:
             shown.append(item)

@@ -1,4 +1,4 @@
-"""Git knows only files, by path. These put a turn's changes, or a plan's, in those terms."""
+"""Converts net changes to the form that a patch needs: an old and a new file for each path."""
 
 from collections.abc import Callable, Sequence
 from stat import S_IFDIR
@@ -13,18 +13,23 @@ from cowfs.protocol import api
 
 
 class FileSide(NamedTuple):
+    """A version of a file, and the path that it had."""
+
     path: bytes
     version: Version
 
 
 class FilePair(NamedTuple):
+    """One file's entry in a patch. `old` is None for an addition, and `new` is None for a deletion."""
+
     old: FileSide | None
     new: FileSide | None
     same_contents: bool = False
-    came_from: bytes = b""  # what the new file was called, and the old will be: these decide on secrecy too
+    # The former path of `new`, and the later path of `old`. Either can make the pair secret.
+    came_from: bytes = b""
     went_to: bytes = b""
     is_renamed_over: bool = False
-    shared: str = ""  # why the new file holds others' changes too
+    shared: str = ""  # If set, why `new` includes other writers' edits too.
 
     @property
     def path(self) -> bytes:
@@ -42,11 +47,12 @@ class FilePair(NamedTuple):
 
 
 def file_side(path: bytes, version: Version | None) -> FileSide | None:
+    """Returns None for a directory or a missing file, neither of which appears in a patch."""
     return FileSide(path, version) if version and version.kind != S_IFDIR else None
 
 
 def one_per_path(pairs: list[FilePair]) -> list[FilePair]:
-    """A rename onto or away from a path that the patch also changes is given as two plain changes."""
+    """Splits a rename into two plain changes if the patch also changes its source or target path."""
     olds = {pair.old.path: pair for pair in pairs if pair.old}
     news = {pair.new.path: pair for pair in pairs if pair.new}
     found = []
@@ -78,7 +84,11 @@ def of_deltas(
     start: int,
     is_wanted: Callable[[bytes], bool],
 ) -> list[FilePair]:
-    """Each file with the changes of this work alone, wherever they can be set apart."""
+    """Returns a pair for each file in `deltas`, without other writers' edits where they can be separated.
+
+    A renamed directory gives a pair for each file in it. `everything` is the unfiltered set of deltas, and
+    `start` is the point before them.
+    """
     pairs, moved = [], []
     for delta in deltas:
         old, new = (file_side(side.path, side.version) if side else None for side in (delta.old, delta.new))

@@ -1,4 +1,4 @@
-"""The method `log`: turns and restores, by path, by text or all of them."""
+"""The `log` method: lists turns and restores, optionally only those that changed some path or text."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from cowfs.capture.turns.open_turns import turn_ref
 from cowfs.errors import CowfsError
 from cowfs.history import displayed_changes, refs
 from cowfs.history.interleaved_edits import own_result
-from cowfs.history.lineage import editions
+from cowfs.history.lineage import revisions
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader, is_under, unrecorded
 from cowfs.history.refs import Work
@@ -23,29 +23,31 @@ from cowfs.store import unmounted_spans
 from cowfs.store.chunks import Unavailable
 from cowfs.workspace.workspace import Peer, Workspace
 
-_CHANGES_PER_TURN = 2  # what a turn counts for when it has a summary, so that no change is read
+_CHANGES_PER_TURN = 2  # A turn with a cached summary reads no change, but counts as this many.
 _CHANGES_BETWEEN_RELEASES = 1000
 _UNSEARCHED_NAMED = 10
 _SEARCHED_FOR_A_GONE_FILE = 50_000
 
 
 class _Names:
-    """What a path was called at each point. It is asked of the newest first, and reads no further back."""
+    """Tells what a file was called at each point. Ask about newer points first; it reads back lazily."""
 
     def __init__(self, reader: Reader, path: bytes) -> None:
         self._reader = reader
-        self._editions = editions(reader, path, reader.horizon, reach=_SEARCHED_FOR_A_GONE_FILE)
-        self._since = [next(self._editions, None)]  # the oldest edition under each name, newest first
+        self._revisions = revisions(reader, path, reader.horizon, reach=_SEARCHED_FOR_A_GONE_FILE)
+        self._since = [next(self._revisions, None)]  # the oldest revision under each name, newest first
 
     def at(self, point: int) -> bytes | None:
         while (oldest := self._since[-1]) and oldest.kind != "oldest" and oldest.point > point:
-            older = next(self._editions, None)
+            older = next(self._revisions, None)
             self._since[-1:] = [older] if older and older.place == oldest.place else [oldest, older]
         then = next((each for each in self._since if each and each.point <= point), self._since[-1])
         return then and self._reader.chains.path(then.place, point)
 
 
 class _Filter:
+    """Decides which turns match the paths, the search text and `no_ignored` of a request."""
+
     def __init__(self, workspace: Workspace, reader: Reader, peer: Peer, given: params.Log) -> None:
         self._reader, self._peer = reader, peer
         self._paths = workspace.paths(given.paths)
@@ -61,7 +63,7 @@ class _Filter:
         return list(dict.fromkeys([*self._paths, *filter(None, former)]))
 
     def deltas(self, work: Work) -> list[Delta]:
-        return self._path_filter.told(self._reader.deltas(work.steps), self.paths_in(work), work.point)
+        return self._path_filter.displayed(self._reader.deltas(work.steps), self.paths_in(work), work.point)
 
     def counts(self, work: Work) -> api.Counts:
         return describe.counts(displayed_changes.kinds(self.deltas(work)))
@@ -102,15 +104,15 @@ def _matching(reader: Reader, peer: Peer, given: params.Log, wanted: _Filter) ->
     released_at = read_when_shrunk = 0
     for number, turn in enumerate(turns, 1):
         work = refs.whole(reader.store, turn)
-        # Each save of a person's stands by itself, though the next may have taken it back.
+        # List an unmarked turn if any one step changed something, even if a later step reverted it.
         by_step = len(work.steps) > 1 and (given.steps or not refs.is_marked(turn))
         parts = _steps_of(work) if by_step else [work]
         is_listed = refs.is_marked(turn) or any(summary_or_damaged(reader, part).changed for part in parts)
         if is_listed and any(map(wanted.passes, parts)):
             yield work
         peer.progress(number, reader.store.state.turns)
-        # A file that many turns change is read again after each release, back from its newest change. So
-        # a release waits until more has been read for the first time than again, which keeps the cost linear.
+        # After the caches are dropped, a file that many turns change is read again from its newest change. So
+        # drop them only once more has been read for the first time than again, which keeps the cost linear.
         chains = reader.chains
         progress = chains.changes_read - chains.rereads + (number - released_at) * _CHANGES_PER_TURN
         if progress > _CHANGES_BETWEEN_RELEASES + chains.rereads:

@@ -1,4 +1,7 @@
-"""Labels are prompts and commands, which carry credentials. Every result passes through here."""
+"""Masks credentials in labels, which are prompts and commands.
+
+Every result of a method passes through here.
+"""
 
 import os
 from contextlib import suppress
@@ -24,21 +27,25 @@ _remembered: WeakKeyDictionary[Workspace, dict[tuple[int, float | None, str], st
 
 @lru_cache(maxsize=1024)
 def _by_form(label: str, is_secret: SecretNames) -> tuple[str, bool]:
-    """The masked label, and whether it mentions a secret file."""
+    """Masks what looks like a credential. Also returns whether the label mentions a secret file."""
     if secret_labels.mentions_a_secret_file(label, is_secret):
         return mask(secret_labels.mask_arguments(label, is_secret)), True
     return mask(label), False
 
 
 def masked_at_once(workspace: Workspace, label: str) -> str:
-    """Reads no file, so in a label that mentions a secret file it masks every word that could be a value."""
+    """Masks without reading files. If the label mentions a secret file, any possible value is masked."""
     is_secret = workspace.policy.secret_names
     shown, mentions_a_secret_file = _by_form(label, is_secret)
     return secret_labels.mask_words(shown, is_secret) if mentions_a_secret_file else shown
 
 
 class Masker:
-    """For one result. `may_wait` says whether it may wait for the history, which a restore holds for long."""
+    """Masks the labels of one result.
+
+    `may_wait` says whether it may wait for the history lock, which a restore can hold for a long time.
+    Without the lock it masks more words than necessary.
+    """
 
     def __init__(self, workspace: Workspace, may_wait: bool = False) -> None:
         self._workspace, self._may_wait = workspace, may_wait
@@ -48,7 +55,7 @@ class Masker:
     def mask_result(self, result: object) -> None:
         """Masks each label and commit subject in place, and marks each object that this changed."""
         if isinstance(result, list):
-            # A list holds one kind of object, so a hundred thousand changes are passed over at a glance.
+            # All items of a list have the same shape, so the first tells whether any of them has a label.
             if result and isinstance(result[0], dict) and result[0].keys() & {"label", "ref", "subject"}:
                 for each in result:
                     self.mask_result(each)
@@ -76,7 +83,10 @@ class Masker:
         return masked_at_once(self._workspace, label)
 
     def _without_values(self, label: str, ref: str) -> str:
-        """In a sentence, only the files that the turn changed can tell which word is the password."""
+        """Masks the values in the turn's secret files.
+
+        Nothing else tells which word of a sentence is a password.
+        """
         with self._workspace.reading() as reader:
             work = refs.resolve(reader.store, ref.partition(".")[0])
             if not isinstance(work, refs.Work):

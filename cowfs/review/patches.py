@@ -1,4 +1,4 @@
-"""Files' changes as a patch, as hunks or as whole contents."""
+"""Renders file pairs as a patch, as hunks or as whole contents, one page at a time."""
 
 import base64
 import os
@@ -23,15 +23,15 @@ Listing = tuple[list[FilePair], list[api.Folded]]
 
 
 def listing(pairs: list[FilePair], given: params.Patch, named: Sequence[bytes] = ()) -> Listing:
-    """The files that the pages show, and the trees that they leave out."""
+    """Returns the files to show, and a summary of each collapsed tree. `.git` is never shown."""
 
     def is_git(path: bytes) -> bool:
         return b".git" in path.split(b"/")
 
-    shown, folded = describe.collapse(
+    shown, summarised = describe.collapse(
         pairs, lambda pair: (pair.path, pair.kind), lambda root: given.fold or is_git(root), named
     )
-    return [pair for pair in shown if not is_git(pair.path)], folded
+    return [pair for pair in shown if not is_git(pair.path)], summarised
 
 
 def render(
@@ -46,7 +46,7 @@ def render(
 
 
 def page(workspace: Workspace, reader: Reader, peer: Peer, listed: Listing, given: params.Patch) -> api.Diff:
-    shown, folded = listed
+    shown, summarised = listed
     budget = min(given.max_bytes or _LARGEST_PAGE, _LARGEST_PAGE)
     texts: list[bytes] = []
     files: list[api.FileDiff] = []
@@ -68,7 +68,7 @@ def page(workspace: Workspace, reader: Reader, peer: Peer, listed: Listing, give
         "id": 0,
         "patch": os.fsdecode(b"".join(texts)),
         "files": files,
-        "folded": folded,
+        "folded": summarised,
         "total": len(shown),
         "next": following if following < len(shown) else None,
     }
@@ -87,7 +87,7 @@ def _is_secret(secrecy: SecretFiles, pair: FilePair) -> bool:
 def _one_file(
     secrecy: SecretFiles, reader: Reader, peer: Peer, pair: FilePair, given: params.Patch
 ) -> tuple[bytes, api.FileDiff]:
-    """Its entry, and its patch or whatever else it takes of the page."""
+    """Returns the bytes that the file adds to the page, which count against its limit, and its entry."""
     entry = _entry(pair)
     if isinstance(given, params.Diff) and given.names:
         return b"", {**entry, "secret": True} if _is_secret(secrecy, pair) else entry
@@ -190,7 +190,10 @@ def _fill_contents(reader: Reader, pair: FilePair, entry: api.FileDiff, max_byte
 
 
 def _fill_hunks(reader: Reader, pair: FilePair, entry: api.FileDiff, max_bytes: int | None) -> bytes:
-    """Only what differs counts against the limits, so one line of a large file can be shown."""
+    """Adds hunks to the entry.
+
+    Only differing lines count against the limits, so a large file can be shown.
+    """
     from cowfs.text.hunks import common_ends, each_hunk, first_line
     from cowfs.text.patch import MAX_PATCH_LINES
 

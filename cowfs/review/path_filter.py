@@ -1,10 +1,10 @@
-"""The part of some net changes that a reader asked for, told by path."""
+"""Selects the net changes that a request asks for by its paths and by `no_ignored`."""
 
 from collections.abc import Sequence
 from functools import cached_property
 from stat import S_IFDIR
 
-from cowfs.history.displayed_changes import told
+from cowfs.history.displayed_changes import as_displayed
 from cowfs.history.git.ignore import Ignores
 from cowfs.history.net_changes import Delta, Side
 from cowfs.history.reader import Reader, is_under
@@ -12,6 +12,8 @@ from cowfs.history.snapshot import Snapshot
 
 
 class PathFilter:
+    """Filters net changes by path and, if `no_ignored` is set, by git's ignore rules."""
+
     def __init__(self, reader: Reader, workspace: str, no_ignored: bool = False) -> None:
         self._reader = reader
         self._workspace = workspace
@@ -28,18 +30,25 @@ class PathFilter:
     def passes(self, path: bytes) -> bool:
         return not (self.no_ignored and self.ignores.matches(path))
 
-    def told(self, deltas: Sequence[Delta], paths: Sequence[bytes], start: int) -> list[Delta]:
-        return [each for each in self.chosen(told(deltas, self._reader.versions), paths, start) if each.kind]
+    def displayed(self, deltas: Sequence[Delta], paths: Sequence[bytes], start: int) -> list[Delta]:
+        """Returns the chosen deltas as they are listed for a person."""
+        return [
+            each
+            for each in self.chosen(as_displayed(deltas, self._reader.versions), paths, start)
+            if each.kind
+        ]
 
     def chosen(self, deltas: Sequence[Delta], paths: Sequence[bytes], start: int) -> Sequence[Delta]:
-        """`start` is the point before the first of them."""
+        """Returns the deltas under `paths`. `start` is the point before the first of them."""
         found = self._reader.within(deltas, paths)
-        if carried := self._carried(deltas, paths, start):
+        if carried := self._moved_with_a_directory(deltas, paths, start):
             found = sorted([*found, *carried], key=lambda delta: delta.path)
         return [delta for delta in found if not self.is_ignored(delta)] if self.no_ignored else found
 
-    def _carried(self, deltas: Sequence[Delta], paths: Sequence[bytes], start: int) -> list[Delta]:
-        """The move of a directory is one change, but it moves each path inside too."""
+    def _moved_with_a_directory(
+        self, deltas: Sequence[Delta], paths: Sequence[bytes], start: int
+    ) -> list[Delta]:
+        """Makes a rename for each of `paths` that moved because a directory above it was renamed."""
         found: dict[bytes, Delta] = {}
         snapshot = None
         for move in deltas if paths else ():
@@ -51,14 +60,15 @@ class PathFilter:
             for rest in () if any(is_under(top, paths) for top in tops) else inner:
                 snapshot = snapshot or Snapshot(self._reader.store, self._reader.live, start)
                 was = snapshot.find(old.path + rest)
-                if was and not _goes_its_own_way(old.path + rest, old.path, deltas):
+                if was and not _has_its_own_change(old.path + rest, old.path, deltas):
                     sides = (Side(side.place, was.version, side.path + rest) for side in (old, new))
                     delta = found[new.path + rest] = Delta(next(sides), next(sides), "renamed")
                     delta.path = new.path + rest
         return list(found.values())
 
 
-def _goes_its_own_way(path: bytes, moved: bytes, deltas: Sequence[Delta]) -> bool:
+def _has_its_own_change(path: bytes, moved: bytes, deltas: Sequence[Delta]) -> bool:
+    """Whether `path`, or a directory between it and `moved`, has a net change of its own."""
     return any(
         delta.old
         and len(delta.old.path) > len(moved)

@@ -1,4 +1,4 @@
-"""Which turns and steps a request means."""
+"""Selects the turns and steps that a request means, such as those that `undo` or `redo` takes back."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,7 +17,7 @@ from cowfs.text import times
 from cowfs.units import SQLITE
 from cowfs.workspace.workspace import Peer, forbidden
 
-Sift = Callable[[Iterable[Work]], Iterator[Work]]
+WorkFilter = Callable[[Iterable[Work]], Iterator[Work]]
 _TURNS_SEARCHED = 50
 
 
@@ -28,7 +28,7 @@ def is_of_session(turn: Turn, session: str | None) -> bool:
 def visible_turns(
     reader: Reader, peer: Peer, session: str | None = None, before: int = 2**62
 ) -> Iterator[Turn]:
-    """Newest first."""
+    """Yields the turns that have not expired and that the peer may see, newest first."""
     for turn in reader.store.turns(before):
         if not turn.expired and peer.may_see(turn) and is_of_session(turn, session):
             yield turn
@@ -44,10 +44,16 @@ def visible_restores(
 
 
 def _counts_for_undo(reader: Reader, turn: Turn, session: str | None) -> bool:
+    """Whether an undo without a REF may pick the turn.
+
+    It skips unmarked turns, which are a person's edits, unless they were asked for or no turn was ever
+    marked.
+    """
     return refs.is_marked(turn) or session == "" or not reader.store.state.ever_marked
 
 
 def resolve(reader: Reader, peer: Peer, ref: params.Ref) -> Work | Checkpoint:
+    """Resolves any single REF, including `last` and times."""
     text = str(ref).strip()
     if text.startswith("@") and not reader.store.checkpoint(text):
         return points.at_time(reader.store, times.parse(text, time.time()), reader.horizon)
@@ -71,7 +77,9 @@ def resolve(reader: Reader, peer: Peer, ref: params.Ref) -> Work | Checkpoint:
 
 
 def has_changed(reader: Reader, work: Work) -> bool:
-    # Work that ends by deleting something older than itself has, which spares netting all of an `rm -rf`.
+    """Whether the work has any net change, or a gap that may hide one."""
+    # Work that ends by deleting an older file has changed something. This avoids computing the net changes of
+    # a whole `rm -rf`.
     last = reader.store.change(max((step.last for step in work.steps), default=0))
     if last and last.unlinked and not last.linked and last.previous < work.point:
         return True
@@ -118,10 +126,13 @@ def for_undo(
     given: params.Undo,
     paths: Sequence[bytes],
     session: str | None,
-    sift: Sift = iter,
+    sift: WorkFilter = iter,
     admits: Callable[[Work], bool] = lambda _: True,
 ) -> list[Work]:
-    """Newest first, each with just the steps to take back. The last two apply where no REF is given."""
+    """Returns the work to undo, newest first, with only the steps that are to be taken back.
+
+    `sift` and `admits` filter the candidates, and apply only if no REF is given.
+    """
     named = given.refs if given.refs is not None else [] if given.ref is None else [given.ref]
     ways = [given.refs is not None, given.ref is not None, given.count is not None, given.steps is not None]
     if sum(ways) > 1:
@@ -135,7 +146,7 @@ def for_undo(
         ]
     if named:
         work = _to_take_back(reader, peer, named[0])
-        return [*_aftermath(reader, peer, work.turn, None), work] if work.is_whole else [work]
+        return [*_later_background_work(reader, peer, work.turn, None), work] if work.is_whole else [work]
 
     def is_wanted(work: Work) -> bool:
         return (not paths or touches(reader, work, paths)) and admits(work)
@@ -144,7 +155,10 @@ def for_undo(
     by_ref = {
         each.ref: each
         for work in islice(sift(found), given.steps or given.count or 1)
-        for each in (*(_aftermath(reader, peer, work.turn, session) if work.is_whole else ()), work)
+        for each in (
+            *(_later_background_work(reader, peer, work.turn, session) if work.is_whole else ()),
+            work,
+        )
     }
     return list(by_ref.values())
 
@@ -161,11 +175,11 @@ def _to_take_back(reader: Reader, peer: Peer, ref: params.Ref) -> Work:
     return work
 
 
-def _aftermath(reader: Reader, peer: Peer, turn: Turn, session: str | None) -> list[Work]:
-    """What a turn's background processes wrote after it had ended, before its session's next turn."""
+def _later_background_work(reader: Reader, peer: Peer, turn: Turn, session: str | None) -> list[Work]:
+    """Returns what the turn's background processes wrote between its end and its session's next turn."""
     if not refs.is_marked(turn):
         return []
-    # Older stores do not say which turn started a process. All that the session wrote next stands in.
+    # Older stores do not record which turn started a process, so all that the session wrote next counts.
     origins = (turn.id, 0) if turn.kind == "run" or session is not None else (turn.id,)
     found: list[Work] = []
     for later in visible_turns(reader, peer):
@@ -180,7 +194,10 @@ def _aftermath(reader: Reader, peer: Peer, turn: Turn, session: str | None) -> l
 def _pending_turns(
     reader: Reader, peer: Peer, session: str | None, is_wanted: Callable[[Work], bool]
 ) -> Iterator[Work]:
-    """Background work stands by itself, unless it goes back with the turn that comes next here."""
+    """Yields the turns that can be undone, newest first.
+
+    Background work is yielded separately, unless the turn that started it is next and takes it along.
+    """
     background: list[Work] = []
     for turn in visible_turns(reader, peer, session):
         if turn.started_by:
@@ -188,7 +205,7 @@ def _pending_turns(
         elif _counts_for_undo(reader, turn, session):
             whole = refs.whole(reader.store, turn)
             work = Work(turn, refs.pending(whole.steps), is_whole=True)
-            is_pending = _has_standing_changes(reader, whole, work) and is_wanted(work)
+            is_pending = _has_remaining_changes(reader, whole, work) and is_wanted(work)
             if is_pending and not any(map(reader.attempts.on_all_of, work.steps)):
                 background = [each for each in background if each.turn.started_by != turn.id]
             yield from (each for each in background if _is_worth_undoing(reader, each) and is_wanted(each))
@@ -198,16 +215,21 @@ def _pending_turns(
     yield from (each for each in background if _is_worth_undoing(reader, each) and is_wanted(each))
 
 
-def _has_standing_changes(reader: Reader, whole: Work, standing: Work) -> bool:
-    if not standing.steps:
+def _has_remaining_changes(reader: Reader, whole: Work, remaining: Work) -> bool:
+    """Whether the steps of `whole` that are not undone, given as `remaining`, have a net change."""
+    if not remaining.steps:
         return False
     if any(step.undone for step in whole.steps):
-        return reader.assess(standing.steps, reader.deltas(standing.steps))[0].changed
+        return reader.assess(remaining.steps, reader.deltas(remaining.steps))[0].changed
     return has_changed(reader, whole)
 
 
 def _is_worth_undoing(reader: Reader, background: Work) -> bool:
-    """A server that keeps writing its log, or files that were just undone, must not use up each undo."""
+    """Whether an undo without a REF should pick this background work.
+
+    Otherwise a server that keeps writing its log, or rewriting files that were just undone, would use up
+    every undo.
+    """
     if not has_significant(reader, background.steps):
         return False
     turn, store = background.turn, reader.store
@@ -237,16 +259,18 @@ def _pending_steps(
                     yield work
 
 
-def for_redo(reader: Reader, peer: Peer, session: str | None, sift: Sift = iter) -> list[Work]:
+def for_redo(reader: Reader, peer: Peer, session: str | None, sift: WorkFilter = iter) -> list[Work]:
+    """Returns the newest undo or restore that has not been taken back, if there is one."""
     turns = (turn for turn in visible_restores(reader, peer, session) if turn.kind != "redo")
     works = (refs.whole(reader.store, turn) for turn in turns)
     return list(islice(sift(work for work in works if not work.is_undone), 1))
 
 
 def all_for_redo(reader: Reader, peer: Peer, session: str | None) -> list[Work]:
-    """Every restore since the last change of another kind, newest first, unless none of them stands.
+    """Returns every restore since the last ordinary change, newest first, or none if all are undone.
 
-    Those that were taken back go too, with whatever took them back: that may have been a later `restore`.
+    Restores that were taken back are included, together with whatever took them back, which may have been a
+    later `restore`.
     """
     store = reader.store
     works = (refs.whole(store, turn) for turn in visible_turns(reader, peer, session))
@@ -256,7 +280,7 @@ def all_for_redo(reader: Reader, peer: Peer, session: str | None) -> list[Work]:
     ours = {turn.id for turn in since}
 
     def is_within_them(turn: Turn) -> bool:
-        """A redo of an undo from before that change is to stay."""
+        """False for a redo of an undo from before that change, which must stay."""
         return turn.kind != "redo" or all(step[0] > 0 or step[0] in ours for step, _ in turn.flipped)
 
     found = [refs.whole(store, turn) for turn in takewhile(is_within_them, since)]
@@ -266,7 +290,7 @@ def all_for_redo(reader: Reader, peer: Peer, session: str | None) -> list[Work]:
 def _others_since(
     reader: Reader, peer: Peer, chosen: Sequence[Work], session: str | None = None
 ) -> Iterator[Turn]:
-    """The turns that are newer than all of `chosen` that is marked."""
+    """Yields the turns that are newer than every marked turn in `chosen`."""
     taken = {work.turn.id for work in chosen}
     newest = max(
         (work.turn.id for work in chosen if refs.is_marked(work.turn)), default=max(taken, default=0)
@@ -287,10 +311,10 @@ def empty_since(reader: Reader, peer: Peer, chosen: Sequence[Work], session: str
 def unmarked_since(
     reader: Reader, peer: Peer, chosen: Sequence[Work], paths: Sequence[bytes]
 ) -> Iterator[Work]:
-    """The newer unmarked turns that stand."""
+    """Yields the unmarked turns newer than `chosen` that changed something and are not undone."""
     for turn in _others_since(reader, peer, chosen):
         if not refs.is_marked(turn):
             work = refs.whole(reader.store, turn)
-            stands = refs.pending(work.steps) and has_changed(reader, work)
-            if stands and (not paths or touches(reader, work, paths)):
+            is_in_effect = refs.pending(work.steps) and has_changed(reader, work)
+            if is_in_effect and (not paths or touches(reader, work, paths)):
                 yield work

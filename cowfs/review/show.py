@@ -1,4 +1,4 @@
-"""The methods that read history: show, diff, cat and stale."""
+"""The methods `show`, `diff` and `cat`."""
 
 import base64
 import os
@@ -18,7 +18,7 @@ from cowfs.protocol import api, params
 from cowfs.review import collapsed, concurrent_changes, describe, file_pairs, patches, targets
 from cowfs.review.path_filter import PathFilter
 from cowfs.review.summaries import summary_or_damaged
-from cowfs.review.targets import Subject
+from cowfs.review.targets import Target
 from cowfs.store.chunks import Unavailable
 from cowfs.store.reasons import UNCERTAIN
 from cowfs.store.records import Gaps
@@ -69,30 +69,30 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
     paths = workspace.paths(given.paths)
     workspace.kernel.barrier()
     with workspace.reading() as reader:
-        subject = targets.resolve(reader, peer, given.ref, given.session)
-        steps, deltas = subject.steps, subject.deltas(reader)
+        target = targets.resolve(reader, peer, given.ref, given.session)
+        steps, deltas = target.steps, target.deltas(reader)
         summary, gaps, _ = reader.assess(steps, deltas)
         path_filter = PathFilter(reader, workspace.path, given.no_ignored)
-        shown = path_filter.told(deltas, paths, subject.first_change)
+        shown = path_filter.displayed(deltas, paths, target.first_change)
         counts = describe.counts(displayed_changes.kinds(shown))
-        folded: list[api.Folded] = []
+        summarised: list[api.Folded] = []
         if given.fold:
-            shown, folded = describe.collapse(
+            shown, summarised = describe.collapse(
                 shown, lambda delta: (delta.path, delta.kind), lambda _: True, paths
             )
         if given.fold_more:
-            shown, more = collapsed.fold(workspace, path_filter.ignores, shown, paths)
-            folded += more
-        work = subject.works[0] if subject.is_single else None
+            shown, more = collapsed.collapse_by_settings(workspace, path_filter.ignores, shown, paths)
+            summarised += more
+        work = target.works[0] if target.is_single else None
         listed = describe.page(shown, given)
         secrecy = SecretFiles(reader, workspace.policy.is_secret)
         result: api.Show = {
-            "id": subject.id,
+            "id": target.id,
             "label": work.label if work else "",
             "session": work.turn.session if work else given.session or "",
             "marked": work is None or work.turn.kind != "unmarked",
-            "started": subject.started,
-            "ended": subject.ended,
+            "started": target.started,
+            "ended": target.ended,
             "undone": bool(work and work.is_undone),
             "coverage": summary.coverage,
             "gaps": describe.gaps(gaps),
@@ -101,7 +101,7 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
             if work and work.turn.id > 0
             else [],
             "changes": [_change(secrecy, delta) for delta in listed],
-            "folded": folded,
+            "folded": summarised,
             "total": len(shown),
             "refused": describe.refusals(steps),
             "git": events_of(reader, deltas, paths, taking_back=bool(work and work.turn.id < 0)),
@@ -109,14 +109,14 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
         for entry, delta in zip(result["changes"], listed, strict=True) if given.mark_ignored else ():
             if path_filter.is_ignored(delta):
                 entry["ignored"] = True
-        result["meanwhile"] = concurrent_changes.changes_during(workspace, reader, peer, subject.works, paths)
+        result["meanwhile"] = concurrent_changes.changes_during(workspace, reader, peer, target.works, paths)
         if work:
             describe.add_writers(result, work.turn, None if work.is_whole else work.steps[0])
             _mark_undone(reader, result, work, listed)
             if work.turn.id < 0:
                 result["outcome"] = describe.outcome(work.turn, workspace.is_dead)
         else:
-            result["turns"] = list(dict.fromkeys(each.turn.id for each in subject.works if each.turn.id > 0))
+            result["turns"] = list(dict.fromkeys(each.turn.id for each in target.works if each.turn.id > 0))
         return result
 
 
@@ -133,41 +133,41 @@ def diff(workspace: Workspace, peer: Peer, given: params.Diff) -> api.Diff:
     paths = workspace.paths(given.paths)
     workspace.kernel.barrier()
     with workspace.reading() as reader:
-        subject = targets.resolve(reader, peer, given.ref, given.session)
-        return diff_of(workspace, reader, peer, subject, paths, given)
+        target = targets.resolve(reader, peer, given.ref, given.session)
+        return diff_of(workspace, reader, peer, target, paths, given)
 
 
 def diff_of(
     workspace: Workspace,
     reader: Reader,
     peer: Peer,
-    subject: Subject,
+    target: Target,
     paths: Sequence[bytes],
     given: params.Diff,
 ) -> api.Diff:
     path_filter = PathFilter(reader, workspace.path, given.no_ignored)
     # Pairing every file again for each page would take quadratic time.
-    steps = [(step.id, step.last) for step in subject.steps]
-    key = (steps, subject.start, subject.end, list(paths), given.fold, given.no_ignored, given.no_undone)
+    steps = [(step.id, step.last) for step in target.steps]
+    key = (steps, target.start, target.end, list(paths), given.fold, given.no_ignored, given.no_undone)
     kept = workspace.recent.listing
     if given.offset and kept and kept[0] == key:
         listed: patches.Listing = kept[1]
     else:
-        deltas = subject.standing_deltas(reader) if given.no_undone else subject.deltas(reader)
-        start = subject.first_change
+        deltas = target.deltas_not_undone(reader) if given.no_undone else target.deltas(reader)
+        start = target.first_change
         found = file_pairs.of_deltas(
             reader, deltas, path_filter.chosen(deltas, paths, start), start, path_filter.passes
         )
         listed = patches.listing(found, given, paths)
     result = patches.page(workspace, reader, peer, listed, given)
     if result["next"] is not None and not (kept and kept[1] is listed):
-        # A node is held only for as long as the query that met it.
+        # Nodes are freed when this query ends, so a listing that refers to any cannot be cached.
         is_of_records = not any(
             file and file.version.node for pair in listed[0] for file in (pair.old, pair.new)
         )
         workspace.recent.listing = (key, listed) if is_of_records else None
-    result["id"] = subject.id
-    result["gaps"] = describe.gaps(_unrecorded_in(subject, paths, path_filter))
+    result["id"] = target.id
+    result["gaps"] = describe.gaps(_unrecorded_in(target, paths, path_filter))
     if result["gaps"] and not given.stat:
         result["outcome"] = "partial"
     for file in result["files"] if given.mark_ignored else ():
@@ -176,11 +176,14 @@ def diff_of(
     return result
 
 
-def _unrecorded_in(subject: Subject, paths: Sequence[bytes], path_filter: PathFilter) -> Gaps:
-    """The gaps that may hold a change which was asked for. A gap names only its first few paths."""
+def _unrecorded_in(target: Target, paths: Sequence[bytes], path_filter: PathFilter) -> Gaps:
+    """Returns the gaps that may hide a requested change.
+
+    A gap names only its first few paths, so one with more paths than it names always counts.
+    """
     return {
         reason: gap
-        for reason, gap in unrecorded(subject.steps).items()
+        for reason, gap in unrecorded(target.steps).items()
         if reason not in UNCERTAIN
         and (
             gap.count > len(gap.paths)
@@ -205,9 +208,9 @@ def cat(workspace: Workspace, peer: Peer, given: params.Cat) -> api.Bytes:
         return read_page(reader, peer, version, path, given)
 
 
-def _version_at(reader: Reader, peer: Peer, subject: Subject, path: bytes, after: bool) -> Version | None:
-    if not subject.is_a_point:
-        deltas = subject.deltas(reader)
+def _version_at(reader: Reader, peer: Peer, target: Target, path: bytes, after: bool) -> Version | None:
+    if not target.is_a_point:
+        deltas = target.deltas(reader)
         for delta in deltas:
             if (side := delta.new if after else delta.old) and side.path == path:
                 return side.version
@@ -215,7 +218,7 @@ def _version_at(reader: Reader, peer: Peer, subject: Subject, path: bytes, after
             return None
     if peer.is_guest:
         raise forbidden("you may read only the files that your own turns changed")
-    then = Snapshot(reader.store, reader.live, subject.point(reader, after)).find(path)
+    then = Snapshot(reader.store, reader.live, target.point(reader, after)).find(path)
     return then and then.version
 
 

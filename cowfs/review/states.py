@@ -1,6 +1,7 @@
-"""The methods behind checkout, exec and bisect, which run in the caller's process and only ask here.
+"""The methods that serve past states to `checkout`, `exec` and `bisect`, which run in the caller's process.
 
-A file whose ctime is older than a state is as it was, and the caller reads it from the real directory.
+A file whose ctime is older than the state has not changed since, so the caller reads it straight from the
+real directory. It asks these methods only about the other files.
 """
 
 import base64
@@ -15,8 +16,8 @@ from cowfs.capture.turns.open_turns import step_ref
 from cowfs.errors import CowfsError
 from cowfs.history import points, refs
 from cowfs.history.reader import Reader
-from cowfs.history.snapshot import Found
-from cowfs.history.states import TICK_NS, Changes, State
+from cowfs.history.snapshot import FoundVersion
+from cowfs.history.states import TICK_NS, PastState, TimedChangesSince
 from cowfs.linux import served_user
 from cowfs.protocol import params, past_results
 from cowfs.retention.quota import PINS
@@ -29,19 +30,22 @@ from cowfs.workspace.workspace import Peer, Workspace
 
 _MOST_KEPT = 4
 _BYTES_PER_REPLY = 4 << 20
-# Not the workspace's: with nothing mounted, that is opened anew for each call.
-_kept: dict[str, Changes] = {}
+# The open states, by key. They are global because, with nothing mounted, each call opens a new `Workspace`.
+_kept: dict[str, TimedChangesSince] = {}
 
 
-def _keep(key: str, changes: Changes) -> Changes:
+def _keep(key: str, changes: TimedChangesSince) -> TimedChangesSince:
     _kept[key] = changes
     for oldest in list(_kept)[:-_MOST_KEPT]:
         del _kept[oldest]
     return changes
 
 
-def _within_reach(pins: str) -> str:
-    """The user whom root serves cannot enter the store, and so gets a second name for the file, to read."""
+def _readable_by_the_caller(pins: str) -> str:
+    """Returns a path by which the caller can open the file of pins.
+
+    Under a root daemon the user cannot enter the store, so the file gets a hard link outside it.
+    """
     if (user := served_user.user()) is None:
         return pins
     os.chown(pins, 0, user.gid)
@@ -58,17 +62,17 @@ def open_state(workspace: Workspace, peer: Peer, given: params.State) -> past_re
     with workspace.reading() as reader:
         point, when, title = reader.horizon, time.time(), "the present"
         if given.ref is not None:
-            subject = targets.for_a_state(reader, peer, given.ref)
-            point, when = subject.point(reader, given.after), subject.time(given.after)
-            title = subject.title(given.after)
+            target = targets.for_a_state(reader, peer, given.ref)
+            point, when = target.point(reader, given.after), target.time(given.after)
+            title = target.title(given.after)
         key = os.urandom(8).hex()
-        # A time in seconds is a little less exact than a ctime.
-        state = State(reader, _keep(key, Changes(point, int(when * 1e9) + 1000)))
+        # A float of seconds is less precise than a ctime in nanoseconds, so allow a microsecond.
+        state = PastState(reader, _keep(key, TimedChangesSince(point, int(when * 1e9) + 1000)))
         state.calibrate()
         pins = os.path.join(workspace.store.directory, PINS)
         with contextlib.suppress(OSError):
             os.close(os.open(pins, os.O_CREAT | os.O_RDONLY, 0o600))
-            pins = _within_reach(pins)
+            pins = _readable_by_the_caller(pins)
         gaps = [*_unrecorded(reader, state.changes)]
         is_doubtful = given.assess and any(state.known_gaps())
         tree = workspace.recorder.tree
@@ -85,7 +89,7 @@ def open_state(workspace: Workspace, peer: Peer, given: params.State) -> past_re
             "gaps": describe.problems(gaps),
         }
     if is_doubtful:
-        # A file that was being written just then only seemed lost.
+        # Check again with changes paused, because a file that was being written only seemed lost.
         with _state(workspace, params.OfState(**result["view"])) as (_, state):
             result["gaps"] += describe.problems(state.known_gaps())
     return result
@@ -104,7 +108,7 @@ def _roots(workspace: Workspace) -> dict[bytes, Node]:
 
 
 def _attached_roots(workspace: Workspace) -> list[tuple[Node, bytes]]:
-    """Names in further roots that lead elsewhere than the disk says: to another root, or to nothing."""
+    """Returns the names inside further roots that cowfs redirects to another root, or hides."""
     tree = workspace.recorder.tree
     with workspace.lock:
         holders = (
@@ -124,8 +128,8 @@ def _root(workspace: Workspace, name: bytes, node: Node) -> past_results.StateRo
     }
 
 
-def _unrecorded(reader: Reader, changes: Changes) -> Iterator[tuple[bytes, str]]:
-    """What the steps since then knew that they were not recording."""
+def _unrecorded(reader: Reader, changes: TimedChangesSince) -> Iterator[tuple[bytes, str]]:
+    """Yields the gaps that the steps since the state's point have recorded."""
     store, point = reader.store, changes.point
     later = (takewhile(lambda turn: turn.point >= point, each) for each in (store.turns(), store.restores()))
     begun = next((turn for turn in store.turns() if turn.point < point), None)
@@ -140,32 +144,34 @@ def _unrecorded(reader: Reader, changes: Changes) -> Iterator[tuple[bytes, str]]
 
 
 @contextlib.contextmanager
-def _state(workspace: Workspace, given: params.OfState) -> Iterator[tuple[Reader, State]]:
-    """Changes wait meanwhile, so that the files and the records agree."""
+def _state(workspace: Workspace, given: params.OfState) -> Iterator[tuple[Reader, PastState]]:
+    """Opens the state with changes paused, so that the real files and the records agree."""
     workspace.require_alive()
     with workspace.history_lock:
         if given.key not in _kept:
             with workspace.reading() as reader:
                 if not workspace.retention.has_kept(given.point):
                     raise refs.expired("that state")
-                State(reader, _keep(given.key, Changes(given.point, given.when)))
+                PastState(reader, _keep(given.key, TimedChangesSince(given.point, given.when)))
         with workspace.paused(), workspace.reading() as reader:
-            yield reader, State(reader, _kept[given.key])
+            yield reader, PastState(reader, _kept[given.key])
 
 
 class _Finder:
-    def __init__(self, reader: Reader, state: State) -> None:
-        self._state, self._tree = state, reader.live.tree
-        self._directories: dict[bytes, Found | None] = {}
+    """Looks up paths in a state, and caches the directories on the way."""
 
-    def __call__(self, text: str) -> Found | None:
+    def __init__(self, reader: Reader, state: PastState) -> None:
+        self._state, self._tree = state, reader.live.tree
+        self._directories: dict[bytes, FoundVersion | None] = {}
+
+    def __call__(self, text: str) -> FoundVersion | None:
         names = self._tree.split(os.fsencode(text))
         inner = names[1:] if names and names[0] in (self._tree.root.attached_roots or ()) else names
         if "\0" in text or b".." in inner or b"." in inner:
             raise CowfsError("usage", f"{text!r} is not a path in the state", "give it without `.` or `..`")
         return self._find(names)
 
-    def _find(self, names: list[bytes]) -> Found | None:
+    def _find(self, names: list[bytes]) -> FoundVersion | None:
         if not names:
             return self._state.root()
         if (above := b"/".join(names[:-1])) not in self._directories:
@@ -187,7 +193,7 @@ def find(workspace: Workspace, peer: Peer, given: params.StateFind) -> past_resu
 
 
 def _entry(
-    workspace: Workspace, reader: Reader, state: State, found: Found, names: bool
+    workspace: Workspace, reader: Reader, state: PastState, found: FoundVersion, names: bool
 ) -> past_results.StateEntry:
     meta, node, lost = found.version.meta, None, ""
     is_directory = found.version.kind == S_IFDIR
@@ -217,7 +223,7 @@ def _entry(
         if is_directory
         else [],
     }
-    # A change within the same tick as the last would leave the same ctime.
+    # The caller detects a change by its ctime, which a second change in the same clock tick would not move.
     if node and not is_stand_in and (now := reader.live.meta(node)).ctime < time.time_ns() - TICK_NS:
         entry["live"] = {"path": os.fsdecode(reader.live.path(node)), "ino": now.ino, "ctime": now.ctime}
     if is_directory and names:
@@ -226,7 +232,10 @@ def _entry(
 
 
 def read(workspace: Workspace, peer: Peer, given: params.StateRead) -> past_results.StatePieces:
-    """Answers for as many paths as fit, the last perhaps in part. `offset` is in the first."""
+    """Reads as many of the paths as fit in a reply, the last perhaps in part.
+
+    `offset` applies to the first.
+    """
     pieces: list[past_results.StatePiece] = []
     room, offset = min(given.length, _BYTES_PER_REPLY), given.offset
     with _state(workspace, given) as (reader, state):
@@ -244,7 +253,9 @@ def read(workspace: Workspace, peer: Peer, given: params.StateRead) -> past_resu
     return {"pieces": pieces}
 
 
-def _fill(reader: Reader, piece: past_results.StatePiece, found: Found | None, offset: int, room: int) -> int:
+def _fill(
+    reader: Reader, piece: past_results.StatePiece, found: FoundVersion | None, offset: int, room: int
+) -> int:
     if found is None:
         raise Unavailable("it was removed underneath the mount just now")
     content, first = reader.versions.content(found.version), offset // BLOCK

@@ -1,4 +1,4 @@
-"""What a REF that is read stands for: a turn or step, a range, a session, or all since a point."""
+"""Resolves the REF of a reading command: a turn or step, a range, a session, or everything since a point."""
 
 import re
 import time
@@ -21,15 +21,18 @@ _RANGE = re.compile(r"(.*?)\.\.\.?(.*)", re.DOTALL)
 
 
 @dataclass
-class Subject:
-    id: int | str  # a REF that will go on meaning the same
+class Target:
+    """The part of the history that a REF selects."""
+
+    id: int | str  # A REF whose meaning does not change over time, unlike `last`.
     works: list[Work]  # oldest first
     start: int
     started: float
     ended: float | None
     is_single: bool = False  # one turn, step or restore
-    is_a_point: bool = False  # a checkpoint or a time, and so all that has happened since
-    end: int | None = None  # where it is all that happened from `start` up to here, in parts of steps too
+    is_a_point: bool = False  # A checkpoint or a time, which selects everything since.
+    # If set, the target is every change from `start` up to this point, even where that splits a step.
+    end: int | None = None
 
     @property
     def steps(self) -> list[Step]:
@@ -44,8 +47,11 @@ class Subject:
             return reader.deltas(self.steps)
         return reader.net(list(reader.store.changes(self.start, self.end)))
 
-    def standing_deltas(self, reader: Reader) -> Sequence[Delta]:
-        """Without what restores have taken back, and so without those restores, unless it is one itself."""
+    def deltas_not_undone(self, reader: Reader) -> Sequence[Delta]:
+        """Returns the net changes without what was undone.
+
+        Restores are left out too, unless the target is one.
+        """
         steps = [step for step in self.steps if not step.undone and (self.is_single or step.id[0] > 0)]
         if len(steps) == len(self.steps) and not any(map(reader.attempts.is_partly_undone, self.works)):
             return self.deltas(reader)
@@ -55,6 +61,7 @@ class Subject:
         return reader.net([change for change in changes if not reader.attempts.took_back(change)])
 
     def point(self, reader: Reader, after: bool) -> int:
+        """Returns the point just before the target, or just after it."""
         if not after or self.is_a_point:
             return self.start
         return self.end or points.point_after(reader.store, self.steps, self.start, reader.horizon)
@@ -63,77 +70,79 @@ class Subject:
         return (self.ended or time.time()) if after else self.started
 
     def title(self, after: bool) -> str:
-        """Of the state: `before 7`, `after 7.2`, or a point's own name."""
+        """Names the state before or after the target: `before 7`, `after 7.2`, or a checkpoint's name."""
         return str(self.id) if self.is_a_point else f"{'after' if after else 'before'} {self.id}"
 
 
-def of_work(work: Work) -> Subject:
+def of_work(work: Work) -> Target:
     timed = work.turn if work.is_whole else work.steps[0]
     named = work.turn.id if work.is_whole and work.turn.id > 0 else work.ref
-    return Subject(named, [work], work.point, timed.started, timed.ended, is_single=True)
+    return Target(named, [work], work.point, timed.started, timed.ended, is_single=True)
 
 
-def resolve(reader: Reader, peer: Peer, ref: params.Ref | None, session: str | None = None) -> Subject:
-    """With a `session`, only its part of the REF, which is then by default everything."""
+def resolve(reader: Reader, peer: Peer, ref: params.Ref | None, session: str | None = None) -> Target:
+    """Resolves `ref`. A `session` limits it to that session's turns, and makes everything the default."""
     text = (refs.LAST if session is None else "..") if ref is None else str(ref).strip()
     if not reader.store.checkpoint(text):
         if text.startswith(_SESSION):
             text, session = "..", text.removeprefix(_SESSION)
         if ends := _RANGE.fullmatch(text):
-            subject = _range(reader, peer, ends[1].strip(), ends[2].strip(), session)
-            return subject if session is None else _of_session(subject, session, is_all=text == "..")
+            target = _range(reader, peer, ends[1].strip(), ends[2].strip(), session)
+            return target if session is None else _of_session(target, session, is_all=text == "..")
     found = _bound(reader, peer, text)
     if isinstance(found, Work):
-        subject = of_work(found)
+        target = of_work(found)
     else:
-        subject = _span(reader, peer, found.name, found.point, reader.horizon, found.time, found.time)
-        subject.is_a_point = True
-    return subject if session is None else _of_session(subject, session, is_all=False)
+        target = _span(reader, peer, found.name, found.point, reader.horizon, found.time, found.time)
+        target.is_a_point = True
+    return target if session is None else _of_session(target, session, is_all=False)
 
 
-def for_a_state(reader: Reader, peer: Peer, ref: params.Ref) -> Subject:
-    """Unlike a diff, a state cannot stand in for a time before the history began."""
+def for_a_state(reader: Reader, peer: Peer, ref: params.Ref) -> Target:
+    """Like `resolve`, but refuses a time before the history began, since the state then is not known."""
     if is_several(reader, ref):
         return resolve(reader, peer, ref)
     found = selection.resolve(reader, peer, ref)
     if isinstance(found, Work):
         return of_work(found)
-    return Subject(found.name, [], found.point, found.time, found.time, is_a_point=True)
+    return Target(found.name, [], found.point, found.time, found.time, is_a_point=True)
 
 
-def undoable_turns(subject: Subject) -> list[Work]:
-    """Its turns that can be undone, newest first."""
-    works = (Work(work.turn, refs.pending(work.steps), work.is_whole) for work in reversed(subject.works))
+def undoable_turns(target: Target) -> list[Work]:
+    """Returns the target's turns that are not undone, newest first."""
+    works = (Work(work.turn, refs.pending(work.steps), work.is_whole) for work in reversed(target.works))
     return [work for work in works if work.steps and work.turn.id > 0]
 
 
 def is_several(reader: Reader, ref: params.Ref) -> bool:
+    """Whether the REF is a range or a session."""
     text = str(ref).strip()
     return (text.startswith(_SESSION) or ".." in text) and not reader.store.checkpoint(text)
 
 
 def _bound(reader: Reader, peer: Peer, text: str) -> Work | Checkpoint:
+    """Resolves one end of a range."""
     try:
         return selection.resolve(reader, peer, text)
     except CowfsError as error:
         if error.code != points.BEFORE_THE_HISTORY:
             raise
-    # All that was recorded since then is all that there is.
+    # For a time before the history began, start at its beginning.
     return points.beginning(reader.store, reader.horizon)
 
 
 def _span(
     reader: Reader, peer: Peer, name: str, start: int, end: int, started: float, ended: float | None
-) -> Subject:
+) -> Target:
     works = [
         Work(work.turn, steps, work.is_whole)
         for work in reversed(selection.everything_since(reader, peer, start))
         if (steps := [s for s in work.steps if s.point < end and max(s.point, s.last) >= start])
     ]
-    return Subject(name, works, start, started, ended, end=end)
+    return Target(name, works, start, started, ended, end=end)
 
 
-def _range(reader: Reader, peer: Peer, first: str, last: str, session: str | None) -> Subject:
+def _range(reader: Reader, peer: Peer, first: str, last: str, session: str | None) -> Target:
     one, other = (_bound(reader, peer, text) if text else None for text in (first, last))
     names = [
         "" if each is None else each.ref if isinstance(each, Work) else each.name for each in (one, other)
@@ -147,11 +156,11 @@ def _range(reader: Reader, peer: Peer, first: str, last: str, session: str | Non
     if isinstance(one, Checkpoint) or isinstance(other, Checkpoint):
         start = start or points.oldest_point(reader.store, reader.horizon)
         opening, closing = (of_work(each) if isinstance(each, Work) else each for each in (one, other))
-        end = closing.point(reader, after=True) if isinstance(closing, Subject) else until
-        subject = _span(reader, peer, "..".join(names), start, end, 0, None)
-        subject.started = opening.time if isinstance(opening, Checkpoint) else _first_time(subject.works)
-        subject.ended = closing.time if isinstance(closing, Checkpoint) else _last_time(subject.works)
-        return subject
+        end = closing.point(reader, after=True) if isinstance(closing, Target) else until
+        target = _span(reader, peer, "..".join(names), start, end, 0, None)
+        target.started = opening.time if isinstance(opening, Checkpoint) else _first_time(target.works)
+        target.ended = closing.time if isinstance(closing, Checkpoint) else _last_time(target.works)
+        return target
     works = sorted(_between(reader, one, other), key=lambda work: work.turn.point)
     for work in works:
         if selection.is_of_session(work.turn, session):
@@ -160,7 +169,7 @@ def _range(reader: Reader, peer: Peer, first: str, last: str, session: str | Non
 
 
 def _between(reader: Reader, one: Work | None, other: Work | None) -> Iterator[Work]:
-    """Turns go by when they began, so that two agents' turns are never cut at each other's."""
+    """Yields the work in a range. Turns are chosen by their start, so overlapping turns stay whole."""
 
     def is_late_enough(turn: Turn) -> bool:
         return one is None or turn.point >= one.turn.point
@@ -181,19 +190,19 @@ def _between(reader: Reader, one: Work | None, other: Work | None) -> Iterator[W
             yield from (Work(turn, [step], is_whole=False) for step in steps)
 
 
-def _of_session(subject: Subject, session: str, is_all: bool) -> Subject:
-    works = [work for work in subject.works if selection.is_of_session(work.turn, session)]
+def _of_session(target: Target, session: str, is_all: bool) -> Target:
+    works = [work for work in target.works if selection.is_of_session(work.turn, session)]
     if not works:
-        where = "" if is_all else f" in {subject.id}"
+        where = "" if is_all else f" in {target.id}"
         raise CowfsError(
             "unknown_ref", f"there is no turn of session {session!r}{where}", "`cowfs log` names the sessions"
         )
-    return _of_works(_SESSION + session if is_all else subject.id, works, subject.start)
+    return _of_works(_SESSION + session if is_all else target.id, works, target.start)
 
 
-def _of_works(name: int | str, works: list[Work], if_none: int) -> Subject:
+def _of_works(name: int | str, works: list[Work], if_none: int) -> Target:
     start = min((work.point for work in works), default=if_none)
-    return Subject(name, works, start, _first_time(works), _last_time(works))
+    return Target(name, works, start, _first_time(works), _last_time(works))
 
 
 def _first_time(works: list[Work]) -> float:

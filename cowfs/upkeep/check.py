@@ -1,4 +1,4 @@
-"""The `check` method: verifies the store, and cuts out what is damaged."""
+"""The `check` method: verifies the store, and removes damaged records."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ from cowfs.workspace.workspace import Peer, Workspace
 
 
 def check(workspace: Workspace, peer: Peer, given: params.Params) -> api.Check:
-    """Verifies every page, record and chunk. It cuts out what is damaged, so that the rest can be used."""
+    """Verifies every page, record and chunk. Damaged records are removed, so that the rest stays usable."""
     store = workspace.store
     verdicts: dict[bytes, str] = {}
     records = 0
@@ -44,7 +44,7 @@ def check(workspace: Workspace, peer: Peer, given: params.Params) -> api.Check:
 
 
 def repair_store(workspace: Workspace) -> None:
-    """Call with the history lock held."""
+    """Repairs LMDB's pages and then the records, if any are damaged. Call with the history lock held."""
     store = workspace.store
     store.tables.repair(thoroughly=True)
     if repair.needs_repair(store) or next(store.damaged_records(), None):
@@ -56,6 +56,7 @@ def repair_store(workspace: Workspace) -> None:
 
 
 def _verify(reader: Reader, change: Change, verdicts: dict[bytes, str]) -> str:
+    """Returns why the change's saved contents are damaged, if they are. `verdicts` caches that by chunk."""
     reason = (
         str(change.why_unsaved)
         if change.why_unsaved in (Reason.RECORD_LOST, Reason.MISSING, Reason.ALTERED)
@@ -76,7 +77,7 @@ def _verify(reader: Reader, change: Change, verdicts: dict[bytes, str]) -> str:
 
 
 def _verify_held(reader: Reader, change: Change) -> str:
-    """An inode that was moved back is the user's to edit, and that is no damage to the store."""
+    """Verifies a held file. Once a restore has moved it back, the user's edits to it are not damage."""
     try:
         if change.seq in reader.store.held.files:
             reader.store.held.as_found(change)

@@ -1,4 +1,4 @@
-"""Giving disk back: the `gc` method, retention, and clearing what was erased."""
+"""Frees disk space: the `gc` method, automatic retention, and clearing erased bytes from the store."""
 
 import contextlib
 from collections.abc import Iterator
@@ -42,6 +42,7 @@ def gc(workspace: Workspace, peer: Peer, given: params.Params) -> api.Collected:
 
 @contextlib.contextmanager
 def _room_to_work(workspace: Workspace) -> Iterator[None]:
+    """Releases the store's reserved space on a full disk, since freeing space needs some, and refills it."""
     store = workspace.store
     if store.tables.free_disk() < RESERVE_BYTES:
         store.spend_reserve()
@@ -64,18 +65,19 @@ def _shrink(workspace: Workspace) -> None:
 
 
 def _give_back_free_pages(workspace: Workspace) -> None:
+    """Compacts the LMDB file if there is room for a copy. Otherwise erases its unused pages in place."""
     tables = workspace.store.tables
     if workspace.store.has_room_for_a_copy():
         try:
             tables.compact()
-            return libc.trim_heap()  # The copy went through the heap.
+            return libc.trim_heap()  # Compacting copied the records through the heap, so release that memory.
         except OSError as error:
             if error.errno not in OUT_OF_SPACE:
                 raise
     tables.erase_unused()
 
 
-def give_back_disk(workspace: Workspace, must_erase: bool = True) -> None:
+def give_back_disk(workspace: Workspace) -> None:
     """Once this returns, no file of the store holds what was erased. Call with the history lock held."""
     try:
         with _room_to_work(workspace):
@@ -91,6 +93,7 @@ def give_back_disk(workspace: Workspace, must_erase: bool = True) -> None:
 
 
 def apply_retention(workspace: Workspace) -> None:
+    """Evicts if that is due, and compacts the LMDB file if much of it is unused."""
     store, tables, retention = workspace.store, workspace.store.tables, workspace.retention
     failed_save = store.chunks.abandoned
     if failed_save:

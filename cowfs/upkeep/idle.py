@@ -1,4 +1,4 @@
-"""When a daemon's chores can be left, and for how long."""
+"""Tells the daemon how long it can sleep before its background jobs have work to do."""
 
 import time
 
@@ -16,12 +16,15 @@ def is_quiet(store: Store) -> bool:
 
 
 def which_to_chunk(workspace: Workspace) -> Which:
-    """A large held file stays as it is, unless compressing it may save something else from eviction."""
+    """Large held files are chunked only over the quota, when compressing them may avoid an eviction."""
     return "large" if workspace.store.used() > workspace.settings.max_store_size else "small"
 
 
 def seconds_until_due(workspace: Workspace) -> float:
-    """Call with the lock held, after `chores.tidy` on a quiet store. A change or a call ends the wait too."""
+    """Returns how long it is until a background job is due, unless a change or a call comes first.
+
+    Call with the lock held, on a quiet store whose jobs have just run.
+    """
     store, now = workspace.store, time.monotonic()
     waits = [workspace.unmarked_turns.seconds_until_due()]
     if since := workspace.large_query_at:
@@ -31,5 +34,5 @@ def seconds_until_due(workspace: Workspace) -> float:
     if (store.held.files or store.chunker.returned) and store.chunker.has_work(which_to_chunk(workspace)):
         waits.append(0)
     elif store.held.has_small_files() or store.held.written_to() or store.chunker.returned:
-        waits.append(_RETRY_SECONDS)  # for room on the disk, or for a writer to close a deleted file
+        waits.append(_RETRY_SECONDS)  # Wait for room on the disk, or for a writer to close a deleted file.
     return min([*waits, workspace.retention.seconds_until_due()])

@@ -1,4 +1,4 @@
-"""Closes what a killed daemon, or a power cut, left open."""
+"""Finishes the records that a killed daemon or a power cut left open."""
 
 import contextlib
 import os
@@ -16,19 +16,20 @@ from cowfs.store.store import Store
 from cowfs.tree.nodes import READ
 
 # Coarse clocks stamp a file up to a tick before or after we read the time; the heartbeat is older still.
-_PULSE_SLACK_NS = 10**6
+_LAST_CHANGE_SLACK_NS = 10**6
 _HEARTBEAT_SLACK_NS = 2 * 10**9
 _WRITE_BACK_SECONDS = 60  # The kernel writes a dirty page within about 35.
 _POWER_CUTS_KEPT = 16
 
 
 def account_for_lost_writes(store: Store, live: Live, machine: str) -> None:
-    """Where the journal may end early, says so in the turns that were open. Call before `recover`."""
+    """Adds a gap to the open turns if the end of the journal may be lost. Call before `recover`."""
     state = store.state
     tails = {key: loss for key, loss in store.losses().items() if loss.is_tail and not loss.mended}
     if _was_cut_off(store, machine):
         for key in tails:
-            store.note_loss(None, key)  # Unsynced frames may come back as anything. That is no damage.
+            # After a power cut, unsynced frames may hold anything, which is not damage.
+            store.note_loss(None, key)
         state.power_cuts = [*state.power_cuts, state.heartbeat][-_POWER_CUTS_KEPT:]
         _accept_lost_file_writes(store, live)
         _account_for_held_files(store, live)
@@ -38,7 +39,10 @@ def account_for_lost_writes(store: Store, live: Live, machine: str) -> None:
 
 
 def _was_cut_off(store: Store, machine: str) -> bool:
-    """`machine` is on record from a mount, or a turn's beginning, until the store is closed."""
+    """Whether the machine restarted, or is another one, since the store was left open.
+
+    `state.machine` is set by a mount or by beginning a turn, and cleared when the store is closed.
+    """
     return store.state.machine not in ("", machine)
 
 
@@ -46,7 +50,8 @@ def _note_gap(store: Store, reason: Reason, label: str) -> None:
     state = store.state
     turns = [turn for number in state.open if number > 0 and (turn := store.turn(number))]
     if all(turn.kind == "unmarked" for turn in turns):
-        # A whole turn may have gone. This one stands for it, and takes its id.
+        # A whole marked turn may have been lost. Add a placeholder, which also keeps its id from being
+        # reused.
         when = max(store.stamps.last_change, state.heartbeat) / 1e9 or time.time()
         turns.append(Turn(state.next_turn, "marked", label, "", "", 0, when, store.tick()))
         store.put_turn(turns[-1])
@@ -67,7 +72,10 @@ def _recent_changes(store: Store) -> Iterator[Change]:
 
 
 def _account_for_held_files(store: Store, live: Live) -> None:
-    """In the last second, a record may have reached the disk without the move or the bytes that it names."""
+    """Marks held files that the power cut lost, or saves them again if they are still in the workspace.
+
+    A record may have reached the disk before the rename or the bytes that it refers to.
+    """
     for change in _recent_changes(store):
         extent, before = change.before_blocks, change.before
         if not extent or not extent.is_held or not before or change.seq in store.chunker.returned:
@@ -93,7 +101,10 @@ def _account_for_held_files(store: Store, live: Live) -> None:
 
 
 def _accept_lost_file_writes(store: Store, live: Live) -> None:
-    """The workspace loses its own unsynced writes. The blocks that nobody saved are still in those files."""
+    """Updates the records of files that lost unsynced writes, so they do not look changed underneath.
+
+    The blocks that were never saved are still in those files.
+    """
     newest = {change.oid: change for change in _recent_changes(store)}
     for change in newest.values():
         if change.kind != S_IFREG or not change.after or change.after_blocks:
@@ -108,7 +119,7 @@ def _accept_lost_file_writes(store: Store, live: Live) -> None:
 
 
 def _shorten(store: Store, change: Change, size: int) -> None:
-    """Appended bytes that never reached the disk must not come back as zeros in an earlier version."""
+    """Cuts recorded sizes to `size`, so that lost appends do not come back as zeros in earlier versions."""
     while change.after or change.before:
         if change.after:
             change.after.size = size
@@ -131,19 +142,20 @@ def recover(
     keep_open: bool = False,
     open_files: Iterable[int] = (),
 ) -> list[int]:
-    """Returns the restores that were interrupted. They stay listed as open until they are taken back.
+    """Completes the open steps and turns, and returns the restores that were interrupted.
 
-    With `keep_open` the turns and their steps go on, under a daemon that has taken over the mount.
-    `open_files` are the dead one's descriptors: they may be the only way to a file with other names.
+    Those restores stay open until they are rolled back. With `keep_open`, turns and steps stay open for a
+    daemon that has taken over the mount. `open_files` are the dead daemon's descriptors, which may be the
+    only way to reach a file whose known name was removed.
     """
     state = store.state
-    latest_own = store.stamps.last_change + _PULSE_SLACK_NS
+    latest_own = store.stamps.last_change + _LAST_CHANGE_SLACK_NS
     if _was_cut_off(store, machine):
         latest_own = max(latest_own, state.heartbeat + _HEARTBEAT_SLACK_NS)
     turns = [turn for number in state.open if (turn := store.turn(number))]
     steps = {step.id: step for turn in turns for step in store.steps(turn.id) if step.ended is None}
     if steps:
-        # What came before this is sealed, and the steps' records take it in.
+        # Changes before `start` are complete, and the steps' records already include them.
         start = min(max(step.point, min(step.last, state.sealed)) for step in steps.values())
         changes = list(store.readable_changes(start))
         _retract_unperformed(store, changes, live, identities)
@@ -179,7 +191,10 @@ def _has_other_names(change: Change) -> bool:
 
 
 def _retract_unperformed(store: Store, changes: list[Change], live: Live, identities: Identities) -> None:
-    """Operations run one at a time, so only the last one recorded can have been cut off."""
+    """Removes the last record if its operation never ran.
+
+    Records are written first and operations run one at a time, so only the last can be affected.
+    """
     if not changes or changes[-1].seq < store.state.sealed or changes[-1].after:
         return
     last = changes[-1]
@@ -202,7 +217,7 @@ def _retract_unperformed(store: Store, changes: list[Change], live: Live, identi
 
 
 def _without_unperformed_batch(changes: list[Change], live: Live, identities: Identities) -> list[Change]:
-    """A restore records many creations at once, before it performs any: see capture/batch_restore.py."""
+    """Removes the records of files that a restore recorded in a batch, but never created."""
     unperformed = [
         change
         for change in {change.oid: change for change in changes}.values()
@@ -219,7 +234,11 @@ def _without_unperformed_batch(changes: list[Change], live: Live, identities: Id
 
 
 def _unlink_held(store: Store, changes: list[Change], live: Live, retracted: Change) -> None:
-    """It was linked for a rename that never came. The ctime that this moved is no edit underneath."""
+    """Removes the store's hard link to a file that a rename was about to replace.
+
+    Linking and unlinking change the ctime, so the file's record is updated. Otherwise it would look edited
+    underneath.
+    """
     store.held.let_go(retracted.seq)
     store.held.unlink(retracted.seq)
     entry, before = live.locate(retracted.oid), retracted.before
@@ -236,6 +255,7 @@ def _unlink_held(store: Store, changes: list[Change], live: Live, retracted: Cha
 def _seal(
     store: Store, live: Live, change: Change, latest_own: int, still_open: Mapping[int, os.stat_result]
 ) -> None:
+    """Ends an open edit run by recording the file's present metadata as what the run left."""
     entry = live.locate(change.oid)
     node = live.tree.root if change.oid == ROOT else entry.node if entry else None
     if node:
@@ -247,5 +267,6 @@ def _seal(
     # Whether it was written is not known; saying so only makes readers compare the contents.
     change.wrote = True
     if change.after.ctime > latest_own and change.kind != S_IFDIR:
-        change.after.ctime = 0  # Changed underneath since the daemon died: this links up with nothing.
+        # The file was changed underneath after the daemon died. A ctime of 0 matches no later record.
+        change.after.ctime = 0
     store.put_change(change)

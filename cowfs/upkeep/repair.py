@@ -1,6 +1,7 @@
-"""Makes the records agree again once damage has taken some, so that the rest is usable and never misread.
+"""Makes the records consistent again after some were lost to damage, so that the rest are never misread.
 
-A lost change gets a stand-in whose pre-image is unavailable: a restore then names that path and leaves it.
+A lost change is replaced by a placeholder whose pre-image is unavailable. A restore then reports that path
+and leaves it alone.
 """
 
 import threading
@@ -24,27 +25,28 @@ def needs_repair(store: Store) -> bool:
 
 
 def repair_records(store: Store, live: Live, lock: threading.Lock) -> None:
-    """No change may pass the gate meanwhile. It may be cut off and run again."""
+    """Rebuilds missing records. Changes must be paused. It is safe to interrupt this and run it again."""
     with lock:
         store.drop_damaged_records()
         changes = list(store.changes())
-        steps = _mend_steps(store, changes)
-        floor = _mend_turns(store, steps)
-        objects = _mend_objects(store, changes)
-    stand_ins = _stand_ins(changes, objects, steps, floor)
-    for change in stand_ins:
+        steps = _repair_steps(store, changes)
+        floor = _repair_turns(store, steps)
+        objects = _repair_objects(store, changes)
+    placeholders = _placeholders(changes, objects, steps, floor)
+    for change in placeholders:
         if change.after is None and (entry := live.locate(change.oid)):
             change.after = live.meta(entry.node)
     with lock:
-        for change in stand_ins:
+        for change in placeholders:
             store.put_change(change)
-        _mark_gaps(store, {change.seq for change in stand_ins}, changes, objects)
+        _mark_gaps(store, {change.seq for change in placeholders}, changes, objects)
         for key, loss in store.losses().items():
             loss.mended = True
             store.note_loss(loss, key)
 
 
-def _mend_steps(store: Store, changes: list[Change]) -> dict[StepId, Step]:
+def _repair_steps(store: Store, changes: list[Change]) -> dict[StepId, Step]:
+    """Rebuilds the steps that changes or later steps refer to, and returns all steps."""
     steps = {step.id: step for step in store.all_steps()}
     rebuilt: dict[StepId, Step] = {}
     for change in changes:
@@ -62,8 +64,11 @@ def _mend_steps(store: Store, changes: list[Change]) -> dict[StepId, Step]:
     return steps
 
 
-def _mend_turns(store: Store, steps: dict[StepId, Step]) -> int:
-    """Returns the earliest point that can be restored. Changes before it may have been evicted."""
+def _repair_turns(store: Store, steps: dict[StepId, Step]) -> int:
+    """Rebuilds missing turns and the store's counters, and returns the earliest point that can be restored.
+
+    Changes missing before that point may have been evicted rather than damaged.
+    """
     turns = {turn.id: turn for each in (store.turns(), store.restores()) for turn in each}
     state = store.state
     for (number, _), step in sorted(steps.items()):
@@ -92,8 +97,8 @@ def _mend_turns(store: Store, steps: dict[StepId, Step]) -> int:
     return min([state.clock, *points, *(each.point for each in checkpoints if each.pinned)])
 
 
-def _mend_objects(store: Store, changes: list[Change]) -> dict[int, Object]:
-    """Objects and the index of names each say what the other does, so either can be rebuilt."""
+def _repair_objects(store: Store, changes: list[Change]) -> dict[int, Object]:
+    """Rebuilds objects from the index of names, and the index from the objects."""
     objects = dict(store.objects())
     indexed = dict(store.names())
     names: defaultdict[int, list[Place]] = defaultdict(list)
@@ -118,10 +123,10 @@ def _mend_objects(store: Store, changes: list[Change]) -> dict[int, Object]:
     return objects | rebuilt
 
 
-def _stand_ins(
+def _placeholders(
     changes: list[Change], objects: dict[int, Object], steps: dict[StepId, Step], floor: int
 ) -> list[Change]:
-    """One for each missing change that an object, or its next change, refers to."""
+    """Makes a placeholder for each missing change that an object or a later change refers to."""
     present = {change.seq for change in changes}
     of_object: defaultdict[int, list[int]] = defaultdict(list)
     for change in changes:
@@ -150,12 +155,14 @@ def _stand_ins(
     return found
 
 
-def _mark_gaps(store: Store, stand_ins: set[int], changes: list[Change], objects: dict[int, Object]) -> None:
-    """A step is no longer fully covered if it may have lost a change, or where a file that it changed is."""
+def _mark_gaps(
+    store: Store, placeholders: set[int], changes: list[Change], objects: dict[int, Object]
+) -> None:
+    """Adds a gap to each step that may have lost a change, or that changed a file whose place is lost."""
     survivors = [change.seq for change in changes]
     placeless = {oid for oid, record in objects.items() if not record.names and not record.last_place}
-    adrift = {change.step for change in changes if change.oid in placeless and change.oid != ROOT}
-    explained = {change_key(seq) for seq in stand_ins}
+    with_lost_places = {change.step for change in changes if change.oid in placeless and change.oid != ROOT}
+    explained = {change_key(seq) for seq in placeholders}
     ranges = [
         (loss.start, loss.stop)
         for loss in store.losses().values()
@@ -166,9 +173,9 @@ def _mark_gaps(store: Store, stand_ins: set[int], changes: list[Change], objects
         first = step.first or step.point
         is_hit = any(start <= change_key(last) and change_key(first) < stop for start, stop in ranges)
         is_hit = is_hit and bisect_right(survivors, last) - bisect_left(survivors, first) <= last - first
-        if is_hit or step.id in adrift:
+        if is_hit or step.id in with_lost_places:
             step.gaps[Reason.RECORDS_LOST] = Gap(1, [])
-        elif not any(first <= seq <= last for seq in stand_ins):
+        elif not any(first <= seq <= last for seq in placeholders):
             continue
         step.summary = None
         store.put_step(step)

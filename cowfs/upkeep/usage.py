@@ -42,7 +42,7 @@ def usage(workspace: Workspace, peer: Peer, given: Usage) -> api.Usage:
                 message = f"the history has more than {most:,} records, so adding it up takes a while"
                 raise CowfsError("too_large", message, "`cowfs status --usage` does it")
             inventory = Inventory.of_everything(reader)
-            ranking = Ranking(inventory, workspace.retention.promises(reader, inventory))
+            ranking = Ranking(inventory, workspace.retention.limits(reader, inventory))
             kept = [turn for turn in inventory.turns.values() if turn.id > 0 and not turn.expired]
             unbroken_from = points.oldest_point(reader.store, reader.horizon)
             originals = _originals(ranking)

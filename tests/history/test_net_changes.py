@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from cowfs.history.chains import Chains
-from cowfs.history.displayed_changes import kinds, told
+from cowfs.history.displayed_changes import as_displayed, kinds
 from cowfs.history.net_changes import net
 from cowfs.store.records import ROOT, Change, Meta, Object
 
@@ -140,7 +140,7 @@ def test_a_rename_over_a_file_is_displayed_as_one_change_and_counted_as_two():
     records = Records(a=1, b=2)
     records.rename("a", "b")
     assert sorted(listed(records.net())) == [("deleted", "b", None), ("renamed", "a", "b")]
-    displayed = told(records.net(), records)
+    displayed = as_displayed(records.net(), records)
     assert listed(displayed) == [("renamed", "a", "b")]
     assert list(kinds(displayed)) == ["renamed", "deleted"]
 
@@ -149,4 +149,4 @@ def test_a_save_that_keeps_a_backup_is_displayed_as_a_modification():
     records = Records(a=1)
     records.rename("a", "a.bak")
     records.create("a", 2)
-    assert listed(told(records.net(), records)) == [("modified", "a", "a"), ("added", None, "a.bak")]
+    assert listed(as_displayed(records.net(), records)) == [("modified", "a", "a"), ("added", None, "a.bak")]

@@ -9,9 +9,9 @@ from support.scenes import done, entry, stored_bytes, texts
 from cowfs.upkeep import chunking, gc
 
 
-def test_files_that_stay_held_for_want_of_room_are_erased_and_named_all_the_same(root, monkeypatch):
+def test_files_that_stay_held_on_a_full_disk_are_still_erased_and_named(root, monkeypatch):
     monkeypatch.setattr(chunking, "chunk_everything", lambda workspace: None)
-    monkeypatch.setattr(gc, "give_back_disk", lambda workspace, must_erase: None)
+    monkeypatch.setattr(gc, "give_back_disk", lambda workspace: None)
     with scratch_directory() as path, served(path) as (client, editing):
         with client.turn():
             editing.write("a", 4096, 1)
@@ -37,7 +37,7 @@ def test_entries_with_the_same_bytes_stay_and_are_named(ws):
     "script", ["echo 1 >f", "echo 1 >>f", "echo 1 | dd of=f bs=1 seek=500000 conv=notrunc"]
 )
 @pytest.mark.parametrize("size", [10, 600_000])
-def test_a_turn_that_stands_again_can_be_undone_after_a_purge(ws, script, size):
+def test_a_turn_that_was_redone_can_be_undone_after_a_purge(ws, script, size):
     (ws / "f").write_bytes(original := os.urandom(size))
     ws.mount().turn(script)
     done(ws.client.undo())

@@ -125,7 +125,7 @@ def test_an_open_unmarked_turn_is_not_exempt(ws):
     ws.mount("--max-store-size", "3M")
     for _ in range(6):
         ws.sh("head -c 1M /dev/urandom >>log")
-        ws.client.log()  # A query ends the streak, as a pause does.
+        ws.client.log()  # A query ends the edit run, as a pause does.
         ws.sh("mv log log.1")
     eventually(lambda: is_within_quota(ws), 30)
 

@@ -143,11 +143,11 @@ def test_a_diff_holds_only_its_own_agents_lines_or_says_so(ws):
         ws.client.diff(session="c")
 
 
-def test_renames_and_modes_are_told_as_they_happened(ws):
+def test_renames_and_modes_are_listed_as_they_happened(ws):
     ws.sh("mkdir d; echo 0 | tee d/f d/g; echo a >a; echo b >b; seq 3 >s; cp -a . $OUT/copy")
     ws.mount()
 
-    def told(script, *paths):
+    def listed(script, *paths):
         turn = ws.turn(script)
         subprocess.run(
             ["git", "apply"], cwd=ws.out / "copy", input=ws.client.diff(turn)["patch"].encode(), check=True
@@ -158,13 +158,13 @@ def test_renames_and_modes_are_told_as_they_happened(ws):
             for each in shown
         ]
 
-    assert told("mv a b") == [("renamed", "a", "b", "replaced")]
+    assert listed("mv a b") == [("renamed", "a", "b", "replaced")]
     assert ws.client.diff(1, ["b"])["files"][-1]["from"] == "a" and ws.client.cat(1, "b") == b"b\n"
     moved = [("modified", "d/f", "e/f"), ("renamed", "d/g", "e/g")]
-    assert told("mv d e; echo 1 >>e/f", "e/f", "e/g", "e/none") == moved
+    assert listed("mv d e; echo 1 >>e/f", "e/f", "e/g", "e/none") == moved
     assert "rename from d/g" in ws.client.diff(2, ["e/g"])["patch"]
-    assert told("sed -i.bak s/1/x/ s") == [("modified", None, "s"), ("added", None, "s.bak")]
-    assert told("sed -i.bak s/2/y/ s") == [("modified", None, "s"), ("modified", None, "s.bak")]
+    assert listed("sed -i.bak s/1/x/ s") == [("modified", None, "s"), ("added", None, "s.bak")]
+    assert listed("sed -i.bak s/2/y/ s") == [("modified", None, "s"), ("modified", None, "s.bak")]
     assert ws.client.log(n=1)["turns"][0]["counts"] == {"added": 0, "modified": 2, "deleted": 0}
     assert ws.client.log(["s"], n=1)["turns"][0]["counts"] == {"added": 0, "modified": 1, "deleted": 0}
     ws.turn("chmod 777 s")

@@ -78,7 +78,7 @@ def test_cat_gives_a_file_as_it_was_even_if_that_turn_left_it_alone(ws):
         ws.client.cat(first, "e/f")
 
 
-def test_summaries_fold_git_and_dependency_trees(ws):
+def test_summaries_collapse_git_and_dependency_trees(ws):
     ws.mount().turn(f"echo a >f; {REPOSITORY}; mkdir -p node_modules/x; echo 1 >node_modules/x/i.js")
     shown = ws.client.show(fold=True)
     assert (kinds(shown), paths(shown["folded"])) == ({"f": "added"}, [".git", "node_modules"])

@@ -1,7 +1,7 @@
-"""Checks a copy against the files that an archive describes, and learns what the copy calls each of them.
+"""Checks a copy of a workspace against the files that an archive describes, and maps old inodes to new.
 
-History knows a file to be unchanged by its ctime, and its other names by its inode number. A copy has
-others, so each record is given the copy's, but only for a file whose contents were found to be the same.
+The history recognises an unchanged file by its ctime, and hard links by their inode number. Both differ in a
+copy. So imported records get the copy's values, but only for files whose contents match.
 """
 
 import os
@@ -11,8 +11,8 @@ from stat import S_IFMT, S_IMODE, S_ISDIR, S_ISLNK
 
 from cowfs.capture.policy import Policy
 from cowfs.store.records import Meta
-from cowfs.upkeep.archive.file_format import File, bad_archive
-from cowfs.upkeep.archive.tree_scan import Names, Survey
+from cowfs.upkeep.archive.file_format import ArchivedFile, bad_archive
+from cowfs.upkeep.archive.tree_scan import Names, TreeScan
 
 MOST_NAMED = 20
 _FROM_ELSEWHERE = 1 << 63  # marks the number of an inode that is gone, so that none of the copy's equals it
@@ -32,7 +32,7 @@ def require_plain(name: bytes) -> None:
 
 
 class _Owners:
-    """Ids that the copy has changed throughout, as when another user unpacked it."""
+    """Maps user or group ids that changed throughout the copy, as when another user unpacked it."""
 
     def __init__(self) -> None:
         self._became: dict[int, int] = {}
@@ -45,17 +45,21 @@ class _Owners:
 
 
 class Matching:
-    """Its table is on disk, so memory does not grow with the tree. Numbers of 64 bits are kept as text."""
+    """Matches the archive's files with the copy's. Call `take` for each, in order, and then `finish`.
 
-    def __init__(self, scratch: str, survey: Survey, policy: Policy, roots: Mapping[bytes, Survey]) -> None:
+    The matches are kept on disk in SQLite, so memory does not grow with the tree. Unsigned 64-bit numbers do
+    not fit its integers, and are stored as text.
+    """
+
+    def __init__(self, scratch: str, scan: TreeScan, policy: Policy, roots: Mapping[bytes, TreeScan]) -> None:
         self._table = sqlite3.connect(f"{scratch}/matches")
         self._table.executescript(_SCHEMA)
-        self._survey, self._roots = survey, roots
-        self._ours = survey.everything(policy)
+        self._scan, self._roots = scan, roots
+        self._ours = scan.everything(policy)
         self._next = next(self._ours, None)
         self._passed_over: Names | None = None
         self.user, self.group = _Owners(), _Owners()
-        self._top: tuple[File, File] | None = None
+        self._top: tuple[ArchivedFile, ArchivedFile] | None = None
         self.files = 0
         self.mismatches: list[tuple[str, str]] = []  # the first few
         self.mismatch_count = 0
@@ -63,32 +67,33 @@ class Matching:
     def close(self) -> None:
         self._table.close()
 
-    def take(self, theirs: File) -> None:
+    def take(self, theirs: ArchivedFile) -> None:
         for name in theirs.names:
             require_plain(name)
         if not theirs.root:
             self._compare(theirs, self._advance_to(theirs.names))
-        elif survey := self._roots.get(theirs.root):
-            self._compare(theirs, survey.at(theirs.root, theirs.names))
+        elif scan := self._roots.get(theirs.root):
+            self._compare(theirs, scan.at(theirs.root, theirs.names))
 
     def finish(self) -> None:
         self._advance_to(None)
-        # The top directory's owner counts only in an empty tree: a volume's is often not its files'.
+        # Use the top directory's owner only if the tree is empty, because a volume's owner often differs from
+        # its files'.
         if self._top and self.files == 1:
             self._note_owner(*self._top)
 
-    def _advance_to(self, names: Names | None) -> File | None:
+    def _advance_to(self, names: Names | None) -> ArchivedFile | None:
         while self._next and (names is None or self._next[0] <= names):
             own, node = self._next
-            found = self._survey.describe(b"", own, node) if own == names else None
-            if not found and not self._survey.is_an_archive(node):
+            found = self._scan.describe(b"", own, node) if own == names else None
+            if not found and not self._scan.is_an_archive(node):
                 self._differs(b"", own, "it was not there when the archive was made")
             self._next = next(self._ours, None)
             if found:
                 return found
         return None
 
-    def _compare(self, theirs: File, ours: File | None) -> None:
+    def _compare(self, theirs: ArchivedFile, ours: ArchivedFile | None) -> None:
         if ours is None:
             reason = "it is missing"
         elif S_IFMT(ours.mode) != S_IFMT(theirs.mode):
@@ -104,7 +109,7 @@ class Matching:
         self._differs(theirs.root, theirs.names, reason)
 
     def _differs(self, root: bytes, names: Names, reason: str) -> None:
-        """Of a directory that is missing or new, what is in it is not named too."""
+        """Notes a mismatch. The contents of a missing or new directory are not listed separately."""
         # Merely looking at a copy, with git or Python, rewrites these.
         if b"__pycache__" in names or names[-2:] == [b".git", b"index"]:
             return
@@ -116,8 +121,8 @@ class Matching:
         if len(self.mismatches) < MOST_NAMED:
             self.mismatches.append((os.fsdecode(os.path.join(*path)), reason))
 
-    def _note(self, theirs: File, ours: File) -> bool:
-        """False where two names are one file on one side only."""
+    def _note(self, theirs: ArchivedFile, ours: ArchivedFile) -> bool:
+        """Stores a match. Returns False if two names are hard links on one side but not on the other."""
         ids = str(theirs.node_id), theirs.root.hex() + ":" + str(ours.node_id)
         query = "SELECT old_id, id FROM files WHERE old_id = ? OR id = ?"
         if any(row != ids for row in self._table.execute(query, ids)):
@@ -131,12 +136,12 @@ class Matching:
             self._top = theirs, ours
         return True
 
-    def _note_owner(self, theirs: File, ours: File) -> None:
+    def _note_owner(self, theirs: ArchivedFile, ours: ArchivedFile) -> None:
         self.user.note(theirs.uid, ours.uid)
         self.group.note(theirs.gid, ours.gid)
 
     def node_id(self, old: int) -> int | None:
-        """For a file of the workspace."""
+        """Returns the copy's node id for a file of the workspace. Files in further roots have none."""
         found = self._table.execute("SELECT id FROM files WHERE old_id = ?", (str(old),)).fetchone()
         return int(found[0][1:]) if found and found[0].startswith(":") else None
 
@@ -145,6 +150,7 @@ class Matching:
         return self._table.execute(query, (str(ino),))
 
     def restamp(self, meta: Meta) -> None:
+        """Rewrites the owner, inode number and times in `meta` to those of the copy."""
         rows = list(self._rows(meta.ino))
         meta.uid, meta.gid = self.user(meta.uid), self.group(meta.gid)
         meta.ino = int(rows[0][0]) if rows else meta.ino | _FROM_ELSEWHERE

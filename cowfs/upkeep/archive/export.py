@@ -22,13 +22,13 @@ from cowfs.store.pages import AFTER_EVERY_KEY
 from cowfs.store.records import FORMAT, ROOT
 from cowfs.store.tables import CHUNKS
 from cowfs.upkeep.archive import file_format, records
-from cowfs.upkeep.archive.tree_scan import Survey
+from cowfs.upkeep.archive.tree_scan import TreeScan
 from cowfs.upkeep.check import repair_store
 from cowfs.upkeep.chunking import chunk_everything
 from cowfs.workspace.workspace import Peer, Workspace
 
 _AFTER_CHUNKS = bytes([CHUNKS[0] + 1])
-_PATIENCE_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 _CHUNKS_AT_ONCE = 20
 
 
@@ -46,7 +46,7 @@ def export(workspace: Workspace, peer: Peer, given: Export) -> Exported:
         pipe = os.open(f"{store.directory}/{given.pipe}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     try:
         if not stat.S_ISFIFO(os.fstat(pipe).st_mode):
-            raise CowfsError("usage", f"{given.pipe} is no pipe", "make one in the store with mkfifo")
+            raise CowfsError("usage", f"{given.pipe} is not a pipe", "make one in the store with mkfifo")
         return workspace.history_lock.query(
             partial(_write, workspace, pipe, given.output_inode), peer.has_gone
         )
@@ -55,9 +55,9 @@ def export(workspace: Workspace, peer: Peer, given: Export) -> Exported:
 
 
 def _write(workspace: Workspace, pipe: int, output_inode: int) -> Exported:
-    """Until it begins to send, a restore makes it start again. After that the two run side by side."""
+    """Writes the archive. A restore makes it start again, until it has begun to send; then both can run."""
     store, encoder = workspace.store, file_format.Encoder()
-    # While this lock is held no chunk is deleted, so changes need wait only for the rest.
+    # No chunk is deleted under the history lock, so changes are paused only while the other records are read.
     with workspace.history_lock, tempfile.TemporaryFile(dir=store.directory) as spool:
         workspace.require_open()
         repair_store(workspace)
@@ -79,12 +79,14 @@ def _write(workspace: Workspace, pipe: int, output_inode: int) -> Exported:
 
 
 def _callers_pipe(peer: Peer, descriptor: int) -> int:
-    """Checked before it is opened: the caller can hold a descriptor of a file that it may not write."""
+    """Checks the descriptor before opening it, as it may be a file that the caller cannot write to."""
     handle = os.open(f"/proc/{peer.pid}/fd/{descriptor}", os.O_PATH)
     try:
         path = f"/proc/self/fd/{handle}"
         if not os.readlink(path).startswith("pipe:") or os.fstat(handle).st_uid != peer.uid:
-            raise CowfsError("usage", f"descriptor {descriptor} is no pipe of yours", "make one with pipe(2)")
+            raise CowfsError(
+                "usage", f"descriptor {descriptor} is not a pipe that you own", "make one with pipe(2)"
+            )
         return os.open(path, os.O_WRONLY | os.O_NONBLOCK)
     finally:
         os.close(handle)
@@ -95,7 +97,8 @@ def _all_but_chunks(workspace: Workspace, output_inode: int) -> Iterator[file_fo
     with workspace.lock:
         workspace.open_turns.end_unmarked()
         workspace.open_turns.publish()
-    chunk_everything(workspace, "all")  # What came since the first time, which held nobody up.
+    # Chunk the files deleted since the first pass, which ran before changes were paused.
+    chunk_everything(workspace, "all")
     if store.held.files:
         message = f"the disk under the store {store.directory} is too full to pack its deleted files"
         raise CowfsError("store_full", message, "free some disk there, then export again")
@@ -113,15 +116,15 @@ def _all_but_chunks(workspace: Workspace, output_inode: int) -> Iterator[file_fo
     yield from _frames(workspace, (entry for entry in entries if records.travels(entry[0])))
 
 
-def _files(workspace: Workspace) -> Iterator[file_format.File]:
+def _files(workspace: Workspace) -> Iterator[file_format.ArchivedFile]:
     tree = workspace.recorder.tree
-    survey = Survey(workspace.store, tree, workspace.lock)
-    for names, node in survey.everything(workspace.policy):
-        yield survey.describe(b"", names, node)
+    scan = TreeScan(workspace.store, tree, workspace.lock)
+    for names, node in scan.everything(workspace.policy):
+        yield scan.describe(b"", names, node)
     for root in workspace.recorder.roots.paths():
         if oid := workspace.store.id_at(name_key((ROOT, root))):
-            for names, node in survey.known((tree.root.attached_roots or {})[root], oid, []):
-                yield survey.describe(root, names, node)
+            for names, node in scan.known((tree.root.attached_roots or {})[root], oid, []):
+                yield scan.describe(root, names, node)
 
 
 def _frames(workspace: Workspace, entries: Iterator[tuple[bytes, bytes]]) -> Iterator[file_format.Entries]:
@@ -131,7 +134,7 @@ def _frames(workspace: Workspace, entries: Iterator[tuple[bytes, bytes]]) -> Ite
 
 
 def _chunks(workspace: Workspace) -> Iterator[tuple[bytes, bytes]]:
-    """A few at a time: a long scan holds hundreds, and they lie all over the mapped file."""
+    """Yields the chunks in small batches, because one long scan would keep hundreds of them in memory."""
     tables, start = workspace.store.tables, CHUNKS
     while some := list(islice(tables.scan(start, _AFTER_CHUNKS), _CHUNKS_AT_ONCE)):
         yield from some
@@ -139,9 +142,12 @@ def _chunks(workspace: Workspace) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _send_chunks(workspace: Workspace, encoder: file_format.Encoder, pipe: int) -> int:
-    """Returns how many are damaged. They go as they are, for `check` to name at the other end too."""
+    """Sends every chunk, and returns how many are damaged.
+
+    Those go too, so `check` reports them after import.
+    """
     store, damaged = workspace.store, 0
-    store.tables.flush_journal()  # Each scan would go through all that is unfolded.
+    store.tables.flush_journal()  # Otherwise each scan would go through every record in the journal.
     for frame in _frames(workspace, _chunks(workspace)):
         for key, _ in frame.entries:
             try:
@@ -153,11 +159,11 @@ def _send_chunks(workspace: Workspace, encoder: file_format.Encoder, pipe: int) 
 
 
 def _send(pipe: int, data: bytes) -> None:
-    """A reader that has stalled must not keep queries and eviction waiting for ever."""
+    """Writes with a timeout, so that a stalled reader cannot block queries and eviction for ever."""
     poller, left = select.poll(), memoryview(data)
     poller.register(pipe, select.POLLOUT)
     while left:
-        if not poller.poll(_PATIENCE_SECONDS * 1000):
-            message = f"nothing has read the archive for {_PATIENCE_SECONDS} seconds, so it is cut short"
-            raise CowfsError("unavailable", message, "see to the program that reads it, and export again")
+        if not poller.poll(_TIMEOUT_SECONDS * 1000):
+            message = f"nothing has read the archive for {_TIMEOUT_SECONDS} seconds, so it is cut short"
+            raise CowfsError("unavailable", message, "check the program that reads it, and export again")
         left = left[os.write(pipe, left) :]

@@ -1,7 +1,7 @@
-"""The archive: a line that names it, then frames that each vouch for all that came before.
+"""The archive's format: a first line that identifies it, followed by checksummed frames.
 
 A frame is the length of its body, that length's complement, the running BLAKE3 of all bodies so far, and a
-MessagePack body. They come as one `Head`, then `Files`, then `Entries`, then one `End`.
+MessagePack body. The frames are one `Head`, then `Files`, then `Entries`, then one `End`.
 """
 
 import struct
@@ -23,13 +23,15 @@ _LARGEST_FRAME = 256 << 20  # The record of a deleted file of 1 TiB is just unde
 
 
 class Head(msgspec.Struct, tag=1, array_like=True):
+    """The first frame, which describes the exported workspace."""
+
     store_format: int
     workspace: bytes
     time: int
     exclude: list[str]
 
 
-class File(msgspec.Struct, array_like=True, gc=False):
+class ArchivedFile(msgspec.Struct, array_like=True, gc=False):
     """One name in the tree, as it was when the archive was made."""
 
     root: bytes  # empty for the workspace, or the name of a further root
@@ -46,15 +48,19 @@ class File(msgspec.Struct, array_like=True, gc=False):
 
 
 class Files(msgspec.Struct, tag=2, array_like=True):
-    files: list[File]
+    """A batch of the workspace's files, against which `import` checks the copy."""
+
+    files: list[ArchivedFile]
 
 
 class Entries(msgspec.Struct, tag=3, array_like=True):
+    """A batch of the store's records."""
+
     entries: list[tuple[bytes, bytes]]  # the store's keys and values
 
 
 class End(msgspec.Struct, tag=4, array_like=True):
-    pass
+    """The last frame. An archive without it is cut short."""
 
 
 Frame = Head | Files | Entries | End
@@ -76,6 +82,8 @@ def batches(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[l
 
 
 class Encoder:
+    """Encodes the frames of one archive, in order."""
+
     def __init__(self) -> None:
         self._so_far = blake3()
         self.size = 0
@@ -99,7 +107,7 @@ def bad_archive(cause: str) -> CowfsError:
 
 
 def frames(source: IO[bytes]) -> Iterator[Frame]:
-    """Only frames that are whole. It raises unless the input stops just after `End`."""
+    """Yields each frame once its checksum is verified. Raises unless the input ends just after `End`."""
     first_line = source.readline(len(_FIRST_LINE) + 8)
     if first_line != _FIRST_LINE:
         if (

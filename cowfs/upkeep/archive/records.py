@@ -1,4 +1,4 @@
-"""Makes each of an archive's entries fit for the store of a copy."""
+"""Validates an archive's records, and adapts them to the copy that imports them."""
 
 import time
 from collections.abc import Mapping
@@ -19,11 +19,13 @@ _decode_roots, _decode_origin = Decoder(list[roots.Root]), Decoder(exclusion.Mov
 
 
 def travels(key: bytes) -> bool:
-    """The other keys that start with `!` are about one store's files, or one daemon's unfinished work."""
+    """Whether a key is exported. Most keys that start with `!` concern only one store or one daemon."""
     return key[:1] != b"!" or key in (_STATE, b"!settings", _ROOTS) or key.startswith(LOSSES)
 
 
 class Translation:
+    """Adapts the records of one archive. The store's state is kept in `state`, for the caller to write."""
+
     def __init__(self, head: Head, matching: Matching, attached: Mapping[bytes, roots.Root]) -> None:
         self._head = head
         self._matching = matching
@@ -50,7 +52,8 @@ class Translation:
             turn.uid = self._matching.user(turn.uid)
             value = encode(turn)
         elif table == b"x":
-            # What was in the directory when it moved is told by a ctime before then.
+            # Files that moved with a directory are recognised by a ctime before this time, and the copy's
+            # ctimes are all new.
             value = encode(exclusion.MovedFrom(_decode_origin(value).path, time.time_ns()))
         elif key == _ROOTS:
             value = self._roots(_decode_roots(value))
@@ -71,7 +74,7 @@ class Translation:
         return encode(change)
 
     def _roots(self, theirs: list[roots.Root]) -> bytes:
-        """A root that the user has not named stays out of reach, even on the machine that it is on."""
+        """Attaches only the roots that the user named on import, even if the others exist on this machine."""
         self.roots = [root.name for root in theirs if is_further_root(root.name)]
         if len(self.roots) < len(theirs):
             raise bad_archive("names a root that could lead out of the workspace unchecked")
@@ -84,5 +87,6 @@ class Translation:
         if state.mounted_at and not state.unmounted_at:
             state.unmounted_at = self._head.time
         state.heartbeat = min(self._head.time, time.time_ns())
-        state.mounted_identity = (0, 0)  # Even another disk's directory could have the same one.
+        # Never equal to the copy's identity, which could match the original's by chance.
+        state.mounted_identity = (0, 0)
         self.state = state

@@ -1,4 +1,4 @@
-"""Describes a tree name by name, in an order that both ends share, holding only the path that it is on."""
+"""Describes each file of a tree, in the same order for export and import, in constant memory."""
 
 import os
 import threading
@@ -15,14 +15,16 @@ from cowfs.store.keys import name_key
 from cowfs.store.records import BLOCK, HASH_SIZE, block_count
 from cowfs.store.store import Store
 from cowfs.tree.nodes import Node, Tree
-from cowfs.upkeep.archive.file_format import NAME, File
+from cowfs.upkeep.archive.file_format import NAME, ArchivedFile
 
 Names = list[bytes]
 _ZEROS = bytes(BLOCK)
 _BLOCKS_AT_ONCE = 4096
 
 
-class Survey:
+class TreeScan:
+    """Walks a real directory and takes the checksums of its files."""
+
     def __init__(self, store: Store, tree: Tree, lock: threading.Lock) -> None:
         self._store = store
         self._tree = tree
@@ -30,7 +32,7 @@ class Survey:
         self._live = self._new_live()
 
     def everything(self, policy: Policy) -> Iterator[tuple[Names, Node]]:
-        """Sorted by `Names`. No copy has sockets, and each disk has a lost+found of its own."""
+        """Yields every file, sorted by path. Sockets and lost+found are skipped, since copies lack them."""
 
         def below(directory: Node, above: Names) -> Iterator[tuple[Names, Node]]:
             for name in sorted(self._live.listing(directory)):
@@ -48,7 +50,10 @@ class Survey:
         yield from below(self._tree.root, [])
 
     def known(self, directory: Node, oid: int, above: Names) -> Iterator[tuple[Names, Node]]:
-        """Only what history has met, for a further root: it may be a whole home directory."""
+        """Yields only the files that the history knows.
+
+        This is for a further root, which may be a whole home.
+        """
         prefix = name_key((oid, b""))
         for key, value in self._store.tables.scan(prefix, name_key((oid + 1, b""))):
             names = [*above, key[len(prefix) :]]
@@ -59,7 +64,7 @@ class Survey:
                     if entry.node.kind == S_IFDIR:
                         yield from self.known(entry.node, int.from_bytes(value), names)
 
-    def at(self, root: bytes, names: Names) -> File | None:
+    def at(self, root: bytes, names: Names) -> ArchivedFile | None:
         node = self._tree.root
         with self._new_live() as holder:
             for name in names:
@@ -69,10 +74,10 @@ class Survey:
                 node = entry.node
             return self.describe(root, names, node)
 
-    def describe(self, root: bytes, names: Names, node: Node) -> File:
+    def describe(self, root: bytes, names: Names, node: Node) -> ArchivedFile:
         try:
             digest = self._digest(node)
-            # Only now: reading an unreadable file lends it permissions, which moves its ctime.
+            # Read the metadata last: an unreadable file needs a temporary chmod, which changes its ctime.
             meta = self._live.meta(node)
         except (Unavailable, OSError) as error:
             path = os.fsdecode(os.path.join(root, *names))
@@ -81,10 +86,12 @@ class Survey:
             raise CowfsError("unavailable", f"cannot take the checksum of {path}: {cause}", hint) from None
         size = meta.size if node.kind == S_IFREG else 0
         times = meta.mtime, meta.ctime
-        return File(root, names, meta.mode, meta.uid, meta.gid, size, *times, meta.ino, node.id, digest)
+        return ArchivedFile(
+            root, names, meta.mode, meta.uid, meta.gid, size, *times, meta.ino, node.id, digest
+        )
 
     def _digest(self, node: Node) -> bytes:
-        """The same whether zeros are holes or not."""
+        """Returns a checksum that is the same whether zeros are stored or are holes."""
         digest, meta = blake3(), self._live.meta(node)
         if node.kind == S_IFLNK:
             digest.update(meta.target)

@@ -8,11 +8,16 @@ import os
 from cowfs.errors import CowfsError
 
 FILESYSTEM_TYPE = "fuse.cowfs"
-EXTRA_MOUNT_TYPE = "fuse.cowfs-root"  # of a further root's own mount, whose source is that of its workspace's
-HIDDEN_ROOT_PREFIX = ".cowfs-root-"  # of the unlisted names under which a mount serves further roots
+# The type of an extra mount, which serves a root outside the workspace. It has the same source as the
+# workspace's mount.
+EXTRA_MOUNT_TYPE = "fuse.cowfs-root"
+# A mount serves its attached roots under names with this prefix, which its listing omits.
+HIDDEN_ROOT_PREFIX = ".cowfs-root-"
 
 
 class Mount:
+    """A cowfs mount: its workspace's path, its daemon's socket and its device number."""
+
     def __init__(self, workspace: str, socket: str, device: int) -> None:
         self.workspace = workspace
         self.socket = socket
@@ -41,6 +46,7 @@ class MountPoint:
 
 
 def _unescape(field: bytes, mark: bytes, width: int, base: int) -> str:
+    """Decodes each `mark` that is followed by a byte's value, as `width` digits in `base`."""
     first, *rest = field.split(mark)
     return os.fsdecode(first + b"".join(bytes([int(part[:width], base)]) + part[width:] for part in rest))
 

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from cowfs import settings
 from cowfs.client import Client
 from cowfs.container import guest as guests
-from cowfs.container import kernel
 from cowfs.container.aliases import aliases_of, is_on_a_volume
 from cowfs.container.confine import ConfinedView
 from cowfs.container.guest import Guest
@@ -20,6 +19,7 @@ from cowfs.container.init import Init, standard_streams_owned_by
 from cowfs.container.preflight import require_ability_to_mount
 from cowfs.daemon import launch
 from cowfs.errors import CowfsError
+from cowfs.linux import libc
 from cowfs.locate import is_within
 from cowfs.protocol import api
 
@@ -47,7 +47,7 @@ def run(job: Job, directory: str, given: Mapping[str, object], warn: Callable[[s
         )
     # Leave the workspace before mounting, or /proc/1/cwd would lead the command underneath the mount.
     os.chdir("/")
-    kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
+    libc.prctl(libc.PR_SET_DUMPABLE, 0)
     second_paths = [
         alias for top in (workspace, *filter(os.path.isdir, chosen.also)) for alias in aliases_of(top)
     ]

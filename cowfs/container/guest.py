@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from cowfs.container import kernel
 from cowfs.errors import CowfsError
+from cowfs.linux import libc
 
 _NO_ID = 2**32 - 1  # setresuid takes this for "unchanged", which would leave the command root.
 
@@ -27,12 +28,12 @@ class Guest:
         With an empty bounding set, not even user 0 regains a capability on exec.
         """
         for capability in range(kernel.capabilities("CapBnd").bit_length()):
-            kernel.prctl(kernel.PR_CAPBSET_DROP, capability)
+            libc.prctl(libc.PR_CAPBSET_DROP, capability)
         os.setgroups(self._groups())
         os.setresgid(self.gid, self.gid, self.gid)
         os.setresuid(self.uid, self.uid, self.uid)
         kernel.clear_capabilities()
-        kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
+        libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
 
     def _groups(self) -> list[int]:
         """The guest's groups, and those from `--group-add` or a pod's fsGroup, but none of root's."""

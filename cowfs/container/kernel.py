@@ -2,16 +2,11 @@
 
 import ctypes
 
-from cowfs.linux import namespaces
+from cowfs.linux import libc, namespaces
 
-PR_SET_DUMPABLE, PR_CAPBSET_DROP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 4, 24, 36, 38
 _CAPABILITY_VERSION_3 = 0x20080522
 
 _libc = ctypes.CDLL(None, use_errno=True)
-
-
-def prctl(option: int, value: int) -> None:
-    namespaces.check(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))), "prctl")
 
 
 def enter_private_mount_namespace() -> None:
@@ -28,4 +23,4 @@ def capabilities(which: str) -> int:
 def clear_capabilities() -> None:
     """Empties the effective, permitted and inheritable sets, and with them the ambient one."""
     header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
-    namespaces.check(_libc.capset(header, (ctypes.c_uint32 * 6)()), "capset")
+    libc.checked(_libc.capset(header, (ctypes.c_uint32 * 6)()), "capset")

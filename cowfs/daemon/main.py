@@ -27,7 +27,7 @@ from cowfs.daemon.server import Server, listen
 from cowfs.errors import CowfsError
 from cowfs.fs.handover import takeover
 from cowfs.fs.mount import MountedFilesystem
-from cowfs.linux import descriptors, libc, served_user
+from cowfs.linux import libc, processes, served_user
 from cowfs.linux.isolated import IsolatedThreads
 from cowfs.linux.memfd import Memfd
 from cowfs.linux.threads import inside_the_mount
@@ -176,7 +176,7 @@ def start(handover: HandoverState, guardian: Guardian, on_ready: OnReady) -> NoR
 def take_over(handover: HandoverState, guardian: Guardian) -> NoReturn:
     """Takes over a mount whose daemon has gone. If this fails too, the guardian has another try."""
     named = {*handover.descriptors.values(), handover.fd}
-    others = {fd: target for fd, target in descriptors.targets().items() if fd not in named}
+    others = {fd: target for fd, target in processes.own_descriptors().items() if fd not in named}
     for fd in named:
         os.set_inheritable(fd, False)
     log_file = DaemonLog(handover.store)

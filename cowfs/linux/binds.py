@@ -1,4 +1,4 @@
-"""Shows directories that a mount serves at their own paths, by binding them over the real ones."""
+"""Bind-mounts the attached roots that a mount serves over their real paths, so that writes are recorded."""
 
 import contextlib
 import os
@@ -10,17 +10,18 @@ from cowfs.linux.namespaces import MS_BIND, MS_PRIVATE, MS_RDONLY, MS_REC, MS_RE
 from cowfs.locate import EXTRA_MOUNT_TYPE, HIDDEN_ROOT_PREFIX, is_within
 
 _SOCKET_PATH_FIELD = 7
-# These have the same values as mount flags, and a user namespace may not clear them.
+# These statvfs flags equal the mount flags. A remount must repeat them, because a user namespace may not
+# clear them.
 _LOCKED_FLAGS = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC
 
 
 def is_shown(path: str, device: int) -> bool:
-    """Whether this namespace reaches `path` through the mount of that device already."""
+    """Whether, in this mount namespace, `path` already leads into the mount of that device."""
     return any(is_within(path, each.path) for each in of_device(device))
 
 
 def of_device(device: int) -> list[mounts.MountPoint]:
-    """The further roots of that mount which are bound or mounted in this namespace, newest first."""
+    """The attached roots of that mount which are bound or mounted in this namespace, newest first."""
     number, table = f"{os.major(device)}:{os.minor(device)}".encode(), mounts.table()
     sources = {each.source for each in table if each.device == number}
     return [
@@ -36,12 +37,16 @@ def make_read_only(path: str) -> None:
 
 
 def sockets_under(tops: Iterable[str]) -> list[str]:
-    """Unix sockets that something listens on. The kernel finds one by its inode, which a mount hides."""
+    """The Unix sockets below these directories.
+
+    The kernel finds a socket by its inode, so one cannot be connected to through a FUSE mount that covers it.
+    """
     with open("/proc/net/unix", "rb") as table:
         lines = [line.rstrip(b"\n").split(None, _SOCKET_PATH_FIELD) for line in table]
     bound = [os.fsdecode(fields[-1]) for fields in lines if fields[-1].startswith(b"/")]
     found = []
-    # The table has the name that a socket was bound under. ssh then gives its control socket another.
+    # Search each socket's whole directory: the table has the name that it was bound under, and ssh then
+    # renames its control socket.
     for directory in {os.path.realpath(above) for above in set(map(os.path.dirname, bound))}:
         if any(is_within(directory, top) for top in tops):
             with contextlib.suppress(OSError):
@@ -51,7 +56,11 @@ def sockets_under(tops: Iterable[str]) -> list[str]:
 
 
 def show(sources: Mapping[str, str], kept: Sequence[str], read_only: Sequence[str]) -> None:
-    """Binds each source over its path. What is `kept` or `read_only` inside stays the real thing."""
+    """Binds each source over its path.
+
+    The paths in `kept` and `read_only`, and any sockets, are then bound back on top, so that they still lead
+    to the real files.
+    """
     inner = sorted({*kept, *read_only})
     with contextlib.ExitStack() as opened:
 
@@ -69,7 +78,7 @@ def show(sources: Mapping[str, str], kept: Sequence[str], read_only: Sequence[st
         ]
         for source, path in held:
             mount(source, path, MS_BIND)
-            # As a peer of the workspace's mount, it would pass on to that whatever is mounted in it.
+            # A shared bind would propagate whatever is mounted inside it to the workspace's mount.
             mount("none", path, MS_PRIVATE)
         for source, path in real:
             mount(source, path, MS_BIND | MS_REC)

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def within(seconds: float, function: Callable[[], T]) -> T | None:
-    """The function's result, or None if it takes longer. Its thread is then left to finish alone."""
+    """The function's result, or None if it takes longer. Its thread then runs on in the background."""
     outcome: Future[T] = Future()
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""Turns a Python process into a command, as a shell would have started it."""
+"""Replaces this Python process with a command, with the signals and environment that a shell would give."""
 
 import errno
 import os
@@ -11,8 +11,9 @@ from typing import NoReturn
 def become(
     command: list[str], directory: str, variables: Mapping[str, str], mask: Iterable[int] | None = None
 ) -> NoReturn:
-    """`directory` is the current one, as PWD should spell it."""
-    # Python ignores the first two and catches the third; a signal that came meanwhile is still pending.
+    """Execs `command` with `variables` added, `directory` as PWD, and `mask` as the signal mask."""
+    # Python ignores SIGPIPE and SIGXFSZ, and catches SIGINT. Restore the defaults before unblocking signals,
+    # because one may be pending.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:

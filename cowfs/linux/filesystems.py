@@ -1,4 +1,4 @@
-"""What may be assumed of the filesystem under a descriptor. One that is not listed here gets no trust."""
+"""The properties of the filesystem that holds a descriptor. Nothing is assumed of an unlisted one."""
 
 import fcntl
 import os
@@ -7,7 +7,7 @@ import struct
 
 from cowfs.linux import libc
 
-# As statfs(2) gives them.
+# Filesystems are identified by the magic numbers of statfs(2).
 OVERLAY = 0x794C7630
 NFS = 0x6969
 _TMPFS = 0x01021994
@@ -58,9 +58,9 @@ def has_casefold_flag(directory: int) -> bool:
 
 
 def has_stable_offsets(fd: int) -> bool:
-    """Whether a place in a listing still means the same after entries come and go.
+    """Whether an offset in a directory listing stays valid while entries are added and removed.
 
-    On overlayfs, and on tmpfs before Linux 6.6, it is a count of the entries before it.
+    On overlayfs, and on tmpfs before Linux 6.6, it does not: an offset is a count of the entries before it.
     """
     magic = libc.filesystem_magic(fd)
     if magic == _TMPFS:
@@ -69,18 +69,19 @@ def has_stable_offsets(fd: int) -> bool:
 
 
 def copy_up(directory: int) -> None:
-    """Has overlayfs move a directory to its upper layer now, as the first write in it would.
+    """Makes overlayfs copy a directory to its upper layer now, as the first write in it would.
 
-    That gives it a new birth time. Anyone may make this chown, which sets only the ctime.
+    The copy has a new birth time. A chown to -1 triggers it, needs no permission, and changes only the ctime.
     """
     if libc.filesystem_magic(directory) == OVERLAY and not os.fstatvfs(directory).f_flag & os.ST_RDONLY:
         os.fchown(directory, -1, -1)
 
 
 def lasting_inode_number(directory: int) -> int:
-    """0 where overlayfs makes one up whenever the directory enters the cache.
+    """The directory's inode number, or 0 if that number is not persistent.
 
-    It does so if its layers are on different filesystems, and then a listing shows another for ".".
+    When its layers are on different filesystems, overlayfs invents a number each time a directory enters the
+    cache. That case is recognised by a different number for "." in the listing.
     """
     number = os.fstat(directory).st_ino
     if libc.filesystem_magic(directory) != OVERLAY:

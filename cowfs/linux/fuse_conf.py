@@ -6,7 +6,7 @@ PATH = "/etc/fuse.conf"
 
 
 def allows_others() -> bool:
-    """As fusermount3 reads it: `#` starts a comment, and a last line with no newline does not count."""
+    """Whether `user_allow_other` is set. As in fusermount3, a last line with no newline is ignored."""
     with contextlib.suppress(OSError), open(PATH, "rb") as file:
         lines = file.read().split(b"\n")[:-1]
         return any(line.partition(b"#")[0].strip() == b"user_allow_other" for line in lines)

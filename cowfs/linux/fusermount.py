@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 
 def mount(path: str, options: Iterable[str]) -> int:
-    """Returns the connection. The helper sends it over the socket that `_FUSE_COMMFD` names."""
+    """Returns the /dev/fuse descriptor, which fusermount3 sends over the socket named in `_FUSE_COMMFD`."""
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:

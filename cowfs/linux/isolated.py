@@ -1,9 +1,9 @@
-"""Threads that can wait on the daemon's own mount without keeping a killed daemon alive.
+"""Threads that can call into the daemon's own mount without keeping a killed daemon alive.
 
 SIGKILL does not end a thread whose FUSE request has been read, nor one that waits for a lock which such a
-request holds. The kernel fails those requests when the /dev/fuse file that read them is closed, but a
-process's files stay open while any thread that shares its table of descriptors lives. If the guardian is
-killed too, as when a container is, nothing could then end the wait. So these threads have tables of their
+request holds. The kernel fails those requests when the /dev/fuse file that read them is closed, but that file
+stays open while any thread that shares the descriptor table lives. If the guardian process is killed too, as
+when a container stops, nothing could end the wait. So each of these threads has a descriptor table of its
 own, without that file.
 """
 
@@ -26,6 +26,8 @@ Result = TypeVar("Result")
 
 
 class IsolatedThreads:
+    """A pool of up to `most` threads, each with a private descriptor table."""
+
     def __init__(self, most: int, connections: Collection[int] = ()) -> None:
         """Each thread can send notifications on the FUSE `connections`, under the same descriptor numbers."""
         self._pool = ThreadPoolExecutor(most, "isolated", _isolate, (connections,))
@@ -40,7 +42,7 @@ class IsolatedThreads:
         return self._pool.submit(function, *args, **kwargs).result()
 
     def call_within(self, seconds: float, function: Callable[[], Result]) -> Result | None:
-        """As `call`, but None if it takes longer. A function that has started is left to finish alone."""
+        """Like `call`, but returns None on a timeout. A function that has started runs on."""
         outcome = self._pool.submit(function)
         try:
             return outcome.result(seconds)

@@ -1,4 +1,4 @@
-"""Asks the kernel whether anyone else has a file open, by taking a lease and giving it back at once."""
+"""Asks the kernel whether another process has a file open, by taking a lease and releasing it at once."""
 
 import contextlib
 import fcntl
@@ -11,7 +11,7 @@ def can_lease(fd: int, kind: int) -> bool:
     Both are refused to all but the file's owner and root.
     """
     try:
-        # An open during the lease signals us, and SIGIO would kill. SIGURG is ignored by default.
+        # An open during the lease sends us SIGIO, which would kill. Ask for SIGURG, which is ignored.
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
         fcntl.fcntl(fd, fcntl.F_SETLEASE, kind)
     except OSError:

@@ -1,6 +1,11 @@
-"""System calls that `os` does not wrap. ctypes releases the GIL around each."""
+"""Bindings for the glibc functions that `os` lacks. ctypes releases the GIL around each call.
+
+Each function is looked up on first use, so that `cowfs doctor` can load this module on another libc and
+report the problem.
+"""
 
 import ctypes
+import errno
 import os
 import signal
 import struct
@@ -26,6 +31,9 @@ UTIME_OMIT = (1 << 30) - 2
 _M_ARENA_MAX = -8
 _AT_FDCWD = -100
 _AT_SYMLINK_NOFOLLOW = 0x100
+_AT_HANDLE_FID = 0x200
+_MAX_HANDLE_BYTES = 128
+_HANDLE_HEAD = struct.Struct("=Ii")  # the start of struct file_handle: length, type
 _AT_EMPTY_PATH = 0x1000
 _AT_STATX_DONT_SYNC = 0x4000
 _CLONE_FILES = 0x400
@@ -41,59 +49,61 @@ _DIRENT_NAME_OFFSET = 19
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _checked(result: int) -> int:
+def checked(result: int, subject: str | None = None) -> int:
+    """Returns a C function's result, or raises its errno as an OSError about `subject`."""
     if result < 0:
         code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
+        raise OSError(code, os.strerror(code), subject)
     return result
 
 
 def renameat2(old_directory: int, old: bytes, new_directory: int, new: bytes, flags: int) -> None:
-    _checked(_libc.renameat2(old_directory, old, new_directory, new, flags))
+    checked(_libc.renameat2(old_directory, old, new_directory, new, flags))
 
 
 def fallocate(fd: int, mode: int, offset: int, length: int) -> None:
-    _checked(_libc.fallocate64(fd, mode, ctypes.c_int64(offset), ctypes.c_int64(length)))
+    checked(_libc.fallocate64(fd, mode, ctypes.c_int64(offset), ctypes.c_int64(length)))
 
 
 def share_one_heap() -> None:
-    """glibc gives each thread its own, and each keeps its own peak. Under the GIL they gain nothing."""
+    """Limits malloc to one arena. Each arena keeps its peak size, and under the GIL more gain nothing."""
     _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def trim_heap() -> None:
+    """Returns malloc's free pages to the kernel."""
     _libc.malloc_trim(0)
 
 
 def memfd_create(name: bytes) -> int:
     """A Python that was built against an old glibc, as conda's is, lacks `os.memfd_create`."""
-    return _checked(_libc.memfd_create(name, _MFD_CLOEXEC))
+    return checked(_libc.memfd_create(name, _MFD_CLOEXEC))
 
 
 def syncfs(fd: int) -> None:
-    _checked(_libc.syncfs(fd))
+    checked(_libc.syncfs(fd))
 
 
 def umount(path: str, flags: int) -> None:
-    _checked(_libc.umount2(os.fsencode(path), flags))
+    checked(_libc.umount2(os.fsencode(path), flags))
 
 
 def prctl(option: int, value: int) -> None:
-    _checked(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+    checked(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
 
 
 def name_thread(name: bytes) -> None:
-    _checked(_libc.prctl(_PR_SET_NAME, name, 0, 0, 0))
+    checked(_libc.prctl(_PR_SET_NAME, name, 0, 0, 0))
 
 
 def fork_sharing_descriptors() -> int:
     """As `os.fork`, but with one table of descriptors for both. The child must start no thread."""
-    # `clone3` would need no number, but container engines refuse it.
+    # `clone3` has one number on every architecture, but container engines refuse it.
     machine = os.uname().machine
     number = _SYS_CLONE.get(machine, 120) if struct.calcsize("P") == 8 else 120  # 120 on x86, ARM, POWER, Z
     flags, stack = ctypes.c_ulong(_CLONE_FILES | signal.SIGCHLD), ctypes.c_ulong(0)
     arguments = (stack, flags) if machine.startswith("s390") else (flags, stack)
-    return _checked(_libc.syscall(number, *arguments, stack, stack, stack))
+    return checked(_libc.syscall(number, *arguments, stack, stack, stack))
 
 
 def device_of(fd: int) -> int:
@@ -101,9 +111,9 @@ def device_of(fd: int) -> int:
 
 
 def device_and_inode_of(fd: int) -> tuple[int, int]:
-    """Unlike `fstat`, it sends a FUSE mount no request."""
+    """The device and inode number. Unlike `fstat`, this sends a FUSE mount no request."""
     answer = ctypes.create_string_buffer(256)
-    _checked(_libc.statx(fd, b"", _AT_EMPTY_PATH | _AT_STATX_DONT_SYNC, _STATX_INO, answer))
+    checked(_libc.statx(fd, b"", _AT_EMPTY_PATH | _AT_STATX_DONT_SYNC, _STATX_INO, answer))
     (inode,) = struct.unpack_from("=Q", answer, _STATX_INODE_OFFSET)
     return os.makedev(*struct.unpack_from("=II", answer, _STATX_DEVICE_OFFSET)), inode
 
@@ -112,29 +122,46 @@ def set_times(file: int | bytes, atime: tuple[int, int], mtime: tuple[int, int],
     """Each time is (seconds, nanoseconds), where the nanoseconds may be UTIME_NOW or UTIME_OMIT."""
     times = struct.pack("4l", *atime, *mtime)
     if isinstance(file, int):
-        _checked(_libc.futimens(file, times))
+        checked(_libc.futimens(file, times))
     else:
-        _checked(_libc.utimensat(_AT_FDCWD, file, times, 0 if follow else _AT_SYMLINK_NOFOLLOW))
+        checked(_libc.utimensat(_AT_FDCWD, file, times, 0 if follow else _AT_SYMLINK_NOFOLLOW))
 
 
 def birth_time(fd: int) -> int:
-    """In nanoseconds; 0 where the filesystem keeps none."""
+    """When the inode was created, in nanoseconds; 0 where the filesystem does not record it."""
     answer = ctypes.create_string_buffer(256)
-    _checked(_libc.statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, answer))
+    checked(_libc.statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, answer))
     mask, seconds, nanoseconds = struct.unpack_from("=I76xqI", answer)
     return int(seconds * 10**9 + nanoseconds) if mask & _STATX_BTIME else 0
 
 
+def file_handle(fd: int, name: bytes = b"") -> bytes:
+    """name_to_handle_at(2) of `fd`, or of `name` in it. Empty if the filesystem gives no handles.
+
+    A handle includes the inode's generation, so it differs when an inode number is reused.
+    """
+    answer = ctypes.create_string_buffer(_HANDLE_HEAD.size + _MAX_HANDLE_BYTES)
+    mount_id = ctypes.byref(ctypes.c_int())
+    # overlayfs gives a handle only with AT_HANDLE_FID, which kernels before 6.5 refuse.
+    for flag in (_AT_HANDLE_FID, 0):
+        _HANDLE_HEAD.pack_into(answer, 0, _MAX_HANDLE_BYTES, 0)
+        if _libc.name_to_handle_at(fd, name, answer, mount_id, _AT_EMPTY_PATH | flag) == 0:
+            return answer.raw[_HANDLE_HEAD.size :][: _HANDLE_HEAD.unpack_from(answer)[0]]
+        if ctypes.get_errno() != errno.EINVAL:
+            break
+    return b""
+
+
 def filesystem_magic(fd: int) -> int:
     answer = ctypes.create_string_buffer(256)
-    _checked(_libc.fstatfs(fd, answer))
+    checked(_libc.fstatfs(fd, answer))
     return int(struct.unpack_from("l", answer)[0]) & 0xFFFFFFFF
 
 
 def _directory_records(fd: int, cookie: int, batch_bytes: int) -> Iterator[tuple[bytes, int, int]]:
     batch = ctypes.create_string_buffer(batch_bytes)
     os.lseek(fd, cookie, os.SEEK_SET)
-    while length := _checked(_libc.getdents64(fd, batch, batch_bytes)):
+    while length := checked(_libc.getdents64(fd, batch, batch_bytes)):
         data = batch.raw
         position = 0
         while position < length:
@@ -145,7 +172,7 @@ def _directory_records(fd: int, cookie: int, batch_bytes: int) -> Iterator[tuple
 
 
 def directory_entries(fd: int, cookie: int, batch_bytes: int) -> Iterator[tuple[bytes, int]]:
-    """Names from the filesystem's own `cookie` on, each with the cookie of the next."""
+    """Yields the names from the directory offset `cookie` on, each with the offset of the next."""
     return ((name, following) for name, following, _ in _directory_records(fd, cookie, batch_bytes))
 
 
@@ -155,11 +182,11 @@ def listed_inode_number(fd: int, name: bytes) -> int:
 
 
 def inotify_init() -> int:
-    return _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+    return checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
 
 
 def inotify_add_watch(fd: int, path: bytes, mask: int) -> int:
-    return _checked(_libc.inotify_add_watch(fd, path, mask))
+    return checked(_libc.inotify_add_watch(fd, path, mask))
 
 
 def inotify_rm_watch(fd: int, watch: int) -> None:

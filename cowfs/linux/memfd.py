@@ -1,4 +1,4 @@
-"""Bytes in memory that outlive this process, for as long as another holds its descriptors."""
+"""A value in a memfd, which outlives this process for as long as another has the descriptor."""
 
 import os
 
@@ -6,6 +6,8 @@ from cowfs.linux import libc
 
 
 class Memfd:
+    """Holds one byte string, which is replaced atomically."""
+
     def __init__(self, fd: int | None = None) -> None:
         self.fd = libc.memfd_create(b"cowfs") if fd is None else fd
 

@@ -1,17 +1,18 @@
-"""A mount namespace of one's own, with no root where user namespaces are allowed."""
+"""Enters a private mount namespace, which needs no privilege where user namespaces are allowed."""
 
 import ctypes
 import errno
 import os
 
 from cowfs.errors import CowfsError
+from cowfs.linux import libc
 
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_REMOUNT = 1, 2, 4, 32
 MS_BIND, MS_REC, MS_PRIVATE, MS_SLAVE = 4096, 16384, 1 << 18, 1 << 19
 
-# Each switch with the value at which it forbids user namespaces, and one that allows them.
-_SWITCHES = (
+# Each sysctl, with the value at which it forbids user namespaces and one that allows them.
+_SYSCTLS = (
     ("user.max_user_namespaces", "0", "15000"),
     ("kernel.unprivileged_userns_clone", "0", "1"),
     ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
@@ -19,26 +20,20 @@ _SWITCHES = (
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def check(result: int, subject: str) -> None:
-    if result < 0:
-        number = ctypes.get_errno()
-        raise OSError(number, os.strerror(number), subject)
-
-
 def mount(source: str, target: str, flags: int, filesystem: str = "", options: str = "") -> None:
     names = map(os.fsencode, (source, target, filesystem))
-    check(_libc.mount(*names, ctypes.c_ulong(flags), os.fsencode(options)), target)
+    libc.checked(_libc.mount(*names, ctypes.c_ulong(flags), os.fsencode(options)), target)
 
 
 def unshare(flags: int) -> None:
-    check(_libc.unshare(flags), "unshare")
+    libc.checked(_libc.unshare(flags), "unshare")
 
 
 def enter() -> bool:
-    """Moves this process, which must have one thread, to where it may mount and nobody else sees it.
+    """Moves this process, which must have one thread, into a new mount namespace.
 
-    Mounts made outside still arrive. Returns whether it took a user namespace too. In one, the user and
-    group keep their ids, all others read as 65534, and the right to mount ends at the next `execve`.
+    Mounts made outside still propagate in. Returns whether a user namespace was needed too. In one, the user
+    and group keep their ids, all others read as 65534, and the right to mount ends at the next `execve`.
     Raises `no_namespaces`, with the cause and the remedy.
     """
     try:
@@ -64,7 +59,8 @@ def _enter_as_a_user() -> None:
 
 
 def refusal(error: OSError) -> CowfsError:
-    for name, forbidding, allowing in _SWITCHES:
+    """Explains why a namespace could not be made, naming the sysctl if one forbids it."""
+    for name, forbidding, allowing in _SYSCTLS:
         if _sysctl(name) == forbidding:
             return CowfsError(
                 "no_namespaces",

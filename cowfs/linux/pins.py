@@ -1,4 +1,4 @@
-"""Numbers that processes hold in a file, as locks on its bytes, so that a holder's death releases them."""
+"""Lets processes pin numbers, as read locks on those offsets of a file. A process's death releases them."""
 
 import fcntl
 import os
@@ -8,11 +8,15 @@ _LOCK = struct.Struct("hhqqi4x")  # struct flock
 
 
 def hold(fd: int, number: int) -> None:
-    """Until `fd` is closed. Unlike a POSIX lock, it outlasts the closing of other descriptors of the file."""
+    """Pins `number` until `fd` is closed. An OFD lock survives closing the file's other descriptors."""
     fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, number, 1, 0))
 
 
 def held(path: str) -> list[int]:
+    """The numbers that any process has pinned.
+
+    F_OFD_GETLK reports one lock in a range, so the ranges on both sides of each are searched in turn.
+    """
     try:
         fd = os.open(path, os.O_RDONLY)
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Waits for processes to end, with no timer."""
+"""Waits for processes to exit, using pidfds so that nothing has to poll."""
 
 import os
 import select
@@ -6,13 +6,15 @@ from collections.abc import Callable
 
 
 class Exits:
+    """A set of watched processes. `await_exit` blocks until one exits, and then calls `on_exit`."""
+
     def __init__(self, on_exit: Callable[[], None]) -> None:
         self._on_exit = on_exit
         self._epoll = select.epoll()
         self._pids: dict[int, int] = {}  # by descriptor
 
     def watch(self, pid: int) -> bool:
-        """False if it has ended, or this kernel or Python has no pidfds. Then the caller has to poll."""
+        """Returns False if the process has exited, or pidfds are unavailable. The caller must then poll."""
         if pid not in self._pids.copy().values():
             try:
                 fd = os.pidfd_open(pid)

@@ -1,4 +1,4 @@
-"""What /proc says of other processes."""
+"""Reads facts about processes from /proc."""
 
 import contextlib
 import os
@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Process(NamedTuple):
+    """A process's id, its parent's, its process group and its real user."""
+
     pid: int
     parent: int
     group: int
@@ -41,10 +43,18 @@ def descriptors(pid: int) -> Iterator[tuple[str, str]]:
             yield fd, link_target(f"/proc/{pid}/fd/{fd}")
 
 
-def describe(thread: int) -> Process | None:
-    """Safe while the thread waits on one of our requests.
+def own_descriptors() -> dict[int, str]:
+    """This process's descriptors above the standard streams, each with the text of its link in /proc."""
+    links = {fd: link_target(f"/proc/self/fd/{fd}") for fd in map(int, os.listdir("/proc/self/fd")) if fd > 2}
+    # The descriptor that read the listing is in it, and has been closed since.
+    return {fd: link for fd, link in links.items() if link}
 
-    `stat`, `environ` and `maps` are not: they take locks that an exec or munmap holds while it waits.
+
+def describe(thread: int) -> Process | None:
+    """The process that a thread belongs to, or None if it has exited.
+
+    This reads only `status`, which is safe while the thread waits on a FUSE request of ours. Reading `stat`,
+    `environ` or `maps` is not: it takes locks that an exec or munmap holds while it waits.
     """
     try:
         fd = os.open(f"/proc/{thread}/status", os.O_RDONLY)
@@ -70,12 +80,11 @@ def lineage(thread: int) -> Iterator[Process]:
 
 
 def start_time(pid: int) -> int | None:
-    """Tells a process from a later one with the same id. None once it has exited."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-    except OSError:
-        return None
+    """When the process started, in clock ticks; None once it has exited.
+
+    This tells a process from a later one with the same pid.
+    """
+    fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     return None if not fields or fields[0] in b"ZX" else int(fields[19])
 
 
@@ -88,12 +97,8 @@ def environment(pid: int) -> list[bytes]:
 
 
 def command(pid: int) -> str:
-    """Its short name; empty once it has gone."""
-    try:
-        with open(f"/proc/{pid}/comm", "rb") as name:
-            return os.fsdecode(name.read().strip())
-    except OSError:
-        return ""
+    """The process's short name; empty once it has exited."""
+    return os.fsdecode(read(f"/proc/{pid}/comm").strip())
 
 
 def boot_id() -> str:

@@ -1,7 +1,8 @@
-"""The user whom a root process serves, under `sudo cowfs enable`. docs/docker.md lists what follows from it.
+"""The user for whom a root daemon runs, after `sudo cowfs enable`.
 
-That user must gain nothing outside the workspace. The fact is kept in the environment, so that it holds
-from a process's first line and through every handover. Only root can set a root process's environment.
+That user must gain no access outside the workspace. The uid is kept in an environment variable, so that it
+applies from a process's first line and through every handover. Only root can set a root process's
+environment.
 """
 
 import contextlib
@@ -25,6 +26,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class User(NamedTuple):
+    """An account from the password database, with its groups."""
+
     uid: int
     gid: int
     groups: list[int]
@@ -49,7 +52,7 @@ class User(NamedTuple):
         return {"user": self.uid, "group": self.gid, "extra_groups": self.groups, "env": environment}
 
     def become(self) -> None:
-        """For good."""
+        """Switches this process to the user, irreversibly."""
         os.setgroups(self.groups)
         os.setresgid(self.gid, self.gid, self.gid)
         os.setresuid(self.uid, self.uid, self.uid)
@@ -58,7 +61,7 @@ class User(NamedTuple):
 
 @functools.cache
 def user() -> User | None:
-    """None in every process but those that root runs for a user."""
+    """The served user, or None unless this is a root process that runs for one."""
     uid = os.environ.get(UID_VARIABLE)
     return User.with_uid(int(uid)) if uid and os.geteuid() == 0 else None
 
@@ -74,9 +77,10 @@ def refusal(what: str) -> CowfsError:
 
 @contextlib.contextmanager
 def users_rights() -> Iterator[None]:
-    """For a look outside the workspace: this thread reaches only the files that the served user can.
+    """Within the block, this thread can access only the files that the served user can.
 
-    The filesystem ids and the capabilities belong to the thread. The process has the user's groups already.
+    Use it for any path outside the workspace. The filesystem ids and the capabilities are per thread, and the
+    process already has the user's groups.
     """
     if (served := user()) is None:
         yield
@@ -98,18 +102,21 @@ def users_rights() -> Iterator[None]:
 
 
 def require_users_directory(fd: int, path: str) -> None:
-    """The user can replace any directory on the way to a workspace with a symlink, at any moment."""
+    """Raises unless `fd` is the served user's directory at `path`.
+
+    The user can replace any directory on the way to a workspace with a symlink, at any moment.
+    """
     if (served := user()) and (os.fstat(fd).st_uid, os.readlink(f"/proc/self/fd/{fd}")) != (served.uid, path):
         raise CowfsError(
             "forbidden",
-            f"{path} is not a directory of {served.name}'s any more, so root will not serve it",
+            f"{path} is no longer a directory that {served.name} owns, so root will not serve it",
             "put the project back, or `cowfs disable` it",
         )
 
 
 @contextlib.contextmanager
 def without_symlinks(path: str) -> Iterator[str]:
-    """A path to the same name that no symlink, made meanwhile in place of a parent, can redirect."""
+    """Yields a path to the same name that the served user cannot redirect by swapping in a symlink."""
     if user() is None:
         yield path
         return

@@ -1,4 +1,4 @@
-"""Puts many files on the disk, without waiting for much that other programs have written."""
+"""Syncs many files to disk, without waiting for much unrelated data that other programs have written."""
 
 import errno
 import os
@@ -24,7 +24,7 @@ def is_syncfs_cheaper(files: int) -> bool:
 
 
 def fsync_each(descriptors: Iterator[int]) -> None:
-    """Closes them too. Calls that wait together share one commit of the journal and one flush of the disk."""
+    """Syncs and closes each descriptor. Concurrent fsyncs share one journal commit and one disk flush."""
     with ThreadPoolExecutor(_THREADS) as pool:
         while True:
             batch: list[int] = []

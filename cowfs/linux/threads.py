@@ -1,7 +1,7 @@
-"""Marks the threads that call into the daemon's own mount.
+"""Marks, by their names, the threads that call into the daemon's own mount.
 
-SIGKILL cannot end such a thread while it waits for an answer, so it outlasts the rest of a killed daemon.
-The next daemon must not wait for it: it changes nothing, and only that daemon can free it.
+SIGKILL cannot end such a thread while it waits for an answer, so it outlives the rest of a killed daemon. The
+next daemon must not wait for it to exit: it changes nothing, and only that daemon's answer can release it.
 """
 
 import contextlib
@@ -19,7 +19,10 @@ def mark_as_inside_the_mount() -> None:
 
 @contextlib.contextmanager
 def inside_the_mount() -> Iterator[None]:
-    """Prefer `IsolatedThreads`: a thread that is only marked keeps a container from stopping."""
+    """Marks this thread for the block.
+
+    Prefer `IsolatedThreads`: a thread that is only marked can still keep a container from stopping.
+    """
     mark_as_inside_the_mount()
     try:
         yield
@@ -40,7 +43,10 @@ def survivors(pid: int) -> dict[int, bool]:
 
 
 def waits_for_fuse(pid: int, thread: int) -> bool:
-    """For a thread that came into a mount unmarked, as by way of a symlink. The kernel may not say."""
+    """Whether an unmarked thread waits in FUSE, as after following a symlink into the mount.
+
+    This reads `wchan`, which some kernels leave empty.
+    """
     with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/wchan", "rb") as file:
         return file.read().startswith((b"request_wait_answer", b"fuse_", b"__fuse_"))
     return False

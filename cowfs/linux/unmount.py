@@ -1,4 +1,4 @@
-"""Taking a FUSE mount away, as root or through fusermount3."""
+"""Unmounts a cowfs mount or aborts its connection, as root or through fusermount3."""
 
 import contextlib
 import errno
@@ -16,22 +16,23 @@ _UMOUNT_NOFOLLOW = 8
 
 
 def unmount(path: str, lazily: bool) -> bool:
-    """Takes its further roots along. Returns False, having done nothing, if any of them is in use."""
+    """Unmounts the workspace and its attached roots. Returns False, with nothing done, if one is in use."""
     mount = find_mount(path)
-    further = binds.of_device(mount.device) if mount else []
-    around = [top for top in further if is_within(path, top.path)]
-    if not lazily and any(_is_in_use(top) for top in further if top not in around):
+    roots = binds.of_device(mount.device) if mount else []
+    enclosing = [top for top in roots if is_within(path, top.path)]
+    if not lazily and any(_is_in_use(top) for top in roots if top not in enclosing):
         return False
     if not _unmount_one(path, lazily):
         return False
-    # Where a root holds the workspace, the mount that just went was a copy, and the first lies beneath.
-    for each in [*(top.path for top in further), *[path] * len(around)]:
+    # If an attached root contains the workspace, the mount just removed was a copy inside that root. The
+    # original lies beneath the root, so unmount the path again.
+    for each in [*(top.path for top in roots), *[path] * len(enclosing)]:
         _unmount_one(each, lazily=True)
     return True
 
 
 def _is_in_use(mount: MountPoint) -> bool:
-    """umount2(2): a first MNT_EXPIRE only marks an unused mount, and any access takes the mark off."""
+    """Tests without unmounting: a first MNT_EXPIRE only marks an idle mount, and an access unmarks it."""
     try:
         libc.umount(mount.path, _MNT_EXPIRE)
     except PermissionError:
@@ -44,8 +45,8 @@ def _is_in_use(mount: MountPoint) -> bool:
 
 
 def _umount(path: str, flags: int) -> None:
-    with served_user.without_symlinks(path) as exactly:
-        libc.umount(exactly, flags | _UMOUNT_NOFOLLOW)
+    with served_user.without_symlinks(path) as safe_path:
+        libc.umount(safe_path, flags | _UMOUNT_NOFOLLOW)
 
 
 def _unmount_one(path: str, lazily: bool) -> bool:
@@ -56,7 +57,7 @@ def _unmount_one(path: str, lazily: bool) -> bool:
         if error.errno == errno.EBUSY:
             return False
         if served_user.user():
-            raise  # fusermount3 would take the path as it now is.
+            raise  # fusermount3 would follow a symlink that the served user had swapped in.
     try:
         command = ["fusermount3", "-uz" if lazily else "-u", "--", path]
         done = subprocess.run(command, capture_output=True, cwd="/", env={**os.environ, "LC_ALL": "C"})
@@ -71,7 +72,7 @@ def _unmount_one(path: str, lazily: bool) -> bool:
 
 
 def abort_connection(path: str, device: int) -> None:
-    """Fails every request that waits on the mount or its further roots, and leaves them in place."""
+    """Fails every request that waits on the mount or its extra mounts, and leaves them mounted."""
     for top in binds.of_device(device):
         if top.device_number != device:
             _abort_one(top.path, top.device_number)

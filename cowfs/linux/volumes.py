@@ -1,6 +1,7 @@
-"""What tells a directory from its twin in a snapshot, a clone or a copied disk image.
+"""Tells a directory from its copy in a snapshot, a clone or a copied disk image.
 
-The twin has the same inode number and birth time. The device number differs, but a reboot may change that.
+The copy has the same inode number and birth time. Its device number differs, but a reboot may change device
+numbers too.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ _INO_LOOKUP_ARGUMENTS = struct.Struct("=QQ4080x")
 
 
 def subvolume_of(directory: int) -> int:
-    """The lasting id of its btrfs subvolume or ZFS dataset. 0 on other filesystems, or if unreadable."""
+    """The persistent id of the directory's btrfs subvolume or ZFS dataset, or 0 if there is none."""
     magic = libc.filesystem_magic(directory)
     if magic == _ZFS:
         return os.fstatvfs(directory).f_fsid  # ZFS gives the dataset's own GUID, which it keeps on disk.

@@ -3,7 +3,7 @@
 import errno
 from stat import S_IFDIR
 
-from cowfs.linux.file_handles import file_handle
+from cowfs.linux.libc import file_handle
 from cowfs.store.records import Stat
 
 KIND_MASK = 0o170000

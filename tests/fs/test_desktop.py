@@ -23,7 +23,7 @@ def test_a_flock_from_before_the_mount_holds_inside_until_it_is_released(both, m
     eventually(lambda: can_lock(both, "-x"))
 
 
-def test_such_a_lock_lets_the_workspace_be_unmounted_and_outlasts_a_refusal(ws):
+def test_a_mirrored_flock_allows_an_unmount_and_survives_a_refused_one(ws):
     with open(ws / "lock", "w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         ws.mount()

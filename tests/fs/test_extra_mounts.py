@@ -1,4 +1,4 @@
-"""`mount --also` by a user other than root, whose further roots each get a FUSE mount of their own."""
+"""`mount --also` by a user other than root, where each attached root gets an extra FUSE mount."""
 
 import json
 import sys
@@ -69,7 +69,7 @@ def test_a_watcher_hears_of_an_undo(alice, lib):
     assert alice.sh(script) == "f"
 
 
-def test_it_outlives_the_daemon_and_goes_with_a_dead_mount(alice, lib):
+def test_an_extra_mount_outlives_the_daemon_and_goes_with_a_dead_mount(alice, lib):
     before = manifest(lib)
     alice.mount(f"--also {lib}")
     churn = "for n in $(seq 300); do echo $n >n$n; mv n$n d/; done"
@@ -88,7 +88,7 @@ def test_it_outlives_the_daemon_and_goes_with_a_dead_mount(alice, lib):
     assert not is_mounted(alice, lib)
 
 
-def test_one_that_is_in_use_stops_the_unmount(alice, lib):
+def test_an_extra_mount_in_use_stops_the_unmount(alice, lib):
     alice.mount(f"--also {lib}")
     alice.sh(f"cd {lib}; (cd /; {COWFS} unmount {alice.workspace.path}); exit $?", status=3, cwd="/")
     turn(alice, "rm ../lib/f")
@@ -113,7 +113,7 @@ def test_a_directory_inside_an_earlier_root(alice, lib):
     assert alice.sh("ls ../lib/d") == "g"
 
 
-def test_stock_pyfuse3_says_that_only_a_run_is_recorded(alice, lib):
+def test_plain_pyfuse3_says_that_only_a_run_is_recorded(alice, lib):
     status = json.loads(alice.sh(f"{COWFS} mount --no-accelerator --also {lib} --json"))
     alice.daemon = status["pid"]
     assert any("only for commands that `cowfs run` starts" in each for each in status["warnings"])

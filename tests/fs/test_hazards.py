@@ -1,4 +1,4 @@
-"""Corners of the machine in which bytes, or the truth about them, could be lost."""
+"""Unusual conditions in which data could be lost or misreported."""
 
 import errno
 import os
@@ -22,7 +22,7 @@ def test_a_descriptor_that_appends_across_a_restore_stays_at_the_end(both, acces
     whole = b"".join(b"%d\n" % number for number in range(2000))
     (both / "log").write_bytes(whole)
     both.mount().turn("echo short >log")
-    # With many paths to tell of, the kernel hears of the log's new size only after the undo has returned.
+    # With many paths to invalidate, the kernel learns the log's new size only after the undo has returned.
     both.turn("touch {1..300}")
     fd = os.open(both / "log", access | os.O_APPEND)
     try:
@@ -89,7 +89,7 @@ Client(sys.argv[1]).undo()
 
 
 @needs_root
-def test_a_kill_leaves_no_lent_permissions(ws):
+def test_a_kill_leaves_no_temporary_chmod_behind(ws):
     ws.sh("seq 100000 >f; chmod 200 f")
     (ws.out / "die.py").write_text(DIE_WHILE_READING)
     with Namespace(ws, like_a_desktop(ws.out), prefix=as_user(ALICE)) as alice:

@@ -1,4 +1,4 @@
-"""A filesystem that is mounted inside the workspace outlasts an undo, in whichever namespace it is."""
+"""A filesystem that is mounted inside the workspace survives an undo, in whichever namespace it is."""
 
 import contextlib
 import json

@@ -49,7 +49,7 @@ def test_a_listing_during_deletes_skips_nothing(root, filesystem, accelerated):
 
 
 @pytest.mark.parametrize("filesystem", ["overlay", "overlay of two filesystems"])
-def test_history_outlasts_copying_up_and_mounting_the_layers_again(root, filesystem):
+def test_history_survives_copying_up_and_mounting_the_layers_again(root, filesystem):
     image = "mkdir -p src/deep; echo 1 >src/deep/a; echo 2 >b; echo 3 >c; ln -s b link"
     with workspace_on(root, filesystem, image) as ws:
         before = ws.tree()

@@ -99,7 +99,7 @@ def test_watchers_hear_of_edits_underneath(both):
     assert both.client.log()["turns"] == []
 
 
-def test_watchers_hear_an_undo_move_as_a_move(both):
+def test_watchers_see_an_undone_move_as_a_move(both):
     both.sh("mkdir d; echo a >d/f; echo g >g")
     before = both.mount().tree()
     both.turn("mv d e; mv g e/h")

@@ -107,7 +107,7 @@ def test_each_name_of_a_hard_link_in_a_lower_layer_takes_its_own_writes(root, ac
 
 
 @pytest.mark.parametrize("few_descriptors", [False, True])
-def test_open_files_outlast_an_undo_that_removes_them(both, opened, few_descriptors):
+def test_open_files_survive_an_undo_that_removes_them(both, opened, few_descriptors):
     mount_with_few_descriptors(both) if few_descriptors else both.mount()
     both.turn(f"mkdir d; for i in {{0..{LIMIT}}}; do echo $i >d/$i; done")
     fds = {number: opened(both / f"d/{number}") for number in range(0, LIMIT, 50)}

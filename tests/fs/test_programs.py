@@ -68,10 +68,10 @@ def test_stress_ng(both):
     with both.client.turn():
         both.sh("echo 1 >>src/a; mv src/deep src/moved")
         for name in STRESSORS:
-            # It checks the errors of fallocate, which stock pyfuse3 lacks.
+            # It checks the errors of fallocate, which plain pyfuse3 lacks.
             if name == "fsize" and not both.accelerated:
                 continue
-            # What is kept gives the undo work, but `filename` checks that its files have gone.
+            # Leftover files give the undo work to do, but `filename` checks that its own are removed.
             keep = [] if name == "filename" else ["--keep-files"]
             command = ["stress-ng", f"--{name}", "2", *SIZES, "--verify", *keep, "--timeout", "1"]
             done = subprocess.run(command, cwd=both / "src", capture_output=True, text=True, timeout=200)
@@ -104,7 +104,7 @@ def test_fallocate_and_seeking_holes(ws):
     assert holes(ws / "f") == (MIB, 2 * MIB)
 
 
-def test_stock_pyfuse3_refuses_fallocate_and_glibc_makes_up_for_it(ws):
+def test_plain_pyfuse3_refuses_fallocate_and_glibc_makes_up_for_it(ws):
     ws.accelerated = False
     with open(ws.mount() / "f", "wb") as file:
         with pytest.raises(OSError, match=os.strerror(errno.EOPNOTSUPP)):

@@ -68,7 +68,7 @@ def test_each_kind_of_edit_shows(both):
 
 @needs_root
 @pytest.mark.parametrize(("limit", "value"), [("watches", 1), ("instances", 0)])
-def test_each_shows_past_the_inotify_limits(both, limit, value):
+def test_each_edit_shows_past_the_inotify_limits(both, limit, value):
     edit(both, BEFORE)
     setting = f"/proc/sys/user/max_inotify_{limit}"  # of the new user namespace alone
     with Namespace(both, f"echo {value} >{setting}", own_users=True) as inside:
@@ -83,7 +83,7 @@ def test_each_shows_past_the_inotify_limits(both, limit, value):
 
 
 @needs_root
-def test_each_shows_on_a_filesystem_that_reports_nothing(both):
+def test_each_edit_shows_on_a_filesystem_that_reports_nothing(both):
     edit(both, BEFORE)
     options = "attr_timeout=0,entry_timeout=0,negative_timeout=0"
     setup = f"""cd {both.out}; mkdir real shared; mount --bind {both.path} real
@@ -98,7 +98,7 @@ def test_each_shows_on_a_filesystem_that_reports_nothing(both):
             shell(inside.enter, f"umount -l {both.path} {both.path} {both.out}/shared")
 
 
-def test_all_show_after_the_event_queue_overflows(both):
+def test_all_edits_show_after_the_event_queue_overflows(both):
     edit(both, BEFORE + "; touch a b")
     both.mount()
     assert mirrors(both.path, both.under)

@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from cowfs.daemon.handover.state import HandoverState
 from cowfs.errors import CowfsError
-from cowfs.linux import descriptors, libc, threads
+from cowfs.linux import libc, processes, threads
 from cowfs.locate import mounts
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -138,7 +138,7 @@ def _release_locks_and_descriptors(handover: HandoverState) -> None:
     A stuck thread keeps the table of descriptors and the mappings alive, so the kernel would not release
     them.
     """
-    for fd, target in descriptors.targets().items():
+    for fd, target in processes.own_descriptors().items():
         with contextlib.suppress(OSError):
             # A lock in the mount mirrors another process's lock, and must be kept: see fs/flocks.py.
             if libc.device_of(fd) != handover.device:
@@ -154,7 +154,7 @@ def start_successor(handover: HandoverState) -> NoReturn:
     """
     handover.restarts, handover.serving_since, handover.is_planned = handover.restarts + 1, 0.0, False
     handover.save()
-    for fd, target in descriptors.targets().items():
+    for fd, target in processes.own_descriptors().items():
         with contextlib.suppress(OSError):
             os.set_inheritable(fd, _is_inherited(fd, target, handover))
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

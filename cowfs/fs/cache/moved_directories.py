@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from cowfs.capture.recorder import Recorder
 from cowfs.fs.cache.invalidate import StaleEntries
-from cowfs.linux import inner_mounts
+from cowfs.linux import mounts
 from cowfs.linux.isolated import IsolatedThreads
 from cowfs.tree.nodes import Node
 
@@ -20,7 +20,7 @@ _ATTEMPTS = 20
 
 def holding_mounts(recorder: Recorder) -> set[Node]:
     """The nodes that have a mount on or beneath them. Call without the workspace's lock."""
-    tree, found = recorder.tree, inner_mounts.find(recorder.kernel.serves)
+    tree, found = recorder.tree, mounts.inner_mounts(recorder.kernel.serves)
     with recorder.lock:
         # The names start at the workspace or at a further root. Trying both can only find too many.
         tops = [tree.root, *(tree.root.attached_roots or {}).values()]
@@ -41,7 +41,7 @@ class DirectoryMover:
         The names that lead there are removed from `stale`, because invalidating them would detach the mounts.
         """
         recorder, tree = self._recorder, self._recorder.tree
-        if not inner_mounts.find(recorder.kernel.serves):
+        if not mounts.inner_mounts(recorder.kernel.serves):
             return
         with recorder.lock:
             locations = {node: location for node in directories if (location := recorder.roots.way_to(node))}

@@ -1,7 +1,7 @@
-"""Which processes use a file: they lock it, have it open, map it, or stand in it.
+"""Finds the processes that lock a file, have it open, map it, or have it as their current directory.
 
-Only /proc is read, so no request reaches any mount. Locks show for every user. Descriptors, mappings and
-working directories show only for the processes that this one may trace.
+No request reaches any mount. /proc shows locks for every user, but descriptors, mappings and current
+directories only for the processes that this one may trace.
 """
 
 import contextlib
@@ -26,7 +26,10 @@ _SECONDS_FOR_MAPS = 5
 
 
 def other_processes() -> list[int]:
-    """The guardian shares our table of descriptors, so a pipe that is made now shows in it too."""
+    """Every pid but those of this daemon and its guardian.
+
+    The guardian shares our descriptor table, so both are recognised by having a pipe that is made here.
+    """
     reading, writing = os.pipe()
     try:
         ours = os.readlink(f"/proc/self/fd/{reading}")
@@ -43,7 +46,7 @@ def command_of(pid: int) -> str:
 
 
 def describe(pids: Iterable[int]) -> str:
-    """The first few, for a sentence."""
+    """Names the first three processes, for use in a message."""
     names = [f"{command_of(pid)} (pid {pid})" for pid in sorted(pids) if pid != UNKNOWN]
     return ", ".join(names[:3]) or "a process of another user or container"
 
@@ -60,7 +63,7 @@ def status_numbers(pid: int, field: bytes) -> list[int]:
 
 
 class FileIdentity(NamedTuple):
-    """A file has one device and inode number on the disk, and others when it is reached through a mount."""
+    """A file's name, its device and inode number on disk, and its inode number in the mount."""
 
     name: bytes
     device: int
@@ -86,7 +89,7 @@ class _Descriptor(NamedTuple):
         flags = _FLAGS.search(self.info)
         return flags is not None and int(flags[1], 8) & (os.O_ACCMODE | os.O_APPEND) == os.O_RDWR
 
-    def leads_to(self, file: FileIdentity) -> bool:
+    def refers_to(self, file: FileIdentity) -> bool:
         info = self.info
         # Before Linux 5.14 fdinfo does not give the inode, and the name alone must do.
         return any(b"\nino:\t%d\n" % inode in info for inode in (file.inode, file.mounted_inode)) or (
@@ -98,9 +101,10 @@ _ByName = dict[bytes, list[_Descriptor]]
 
 
 class OpenFiles:
-    """Each table in /proc is read once, when it is first needed. `is_mount` knows our mounts' devices."""
+    """Answers questions about who uses files, reading each table in /proc only once."""
 
     def __init__(self, is_mount: Callable[[int], bool]) -> None:
+        """`is_mount` says whether a device number is that of one of our mounts."""
         self._is_mount = is_mount
         self._descriptors: dict[int, list[_Descriptor]] = {}
 
@@ -108,7 +112,7 @@ class OpenFiles:
     def processes(self) -> list[int]:
         return other_processes()
 
-    def _is(self, file: FileIdentity, device: int, inode: int) -> bool:
+    def _matches(self, file: FileIdentity, device: int, inode: int) -> bool:
         return (device, inode) == (file.device, file.inode) or (
             inode == file.mounted_inode and self._is_mount(device)
         )
@@ -150,22 +154,22 @@ class OpenFiles:
         return self._by_name(pids - {os.getpid()})
 
     def locking(self, file: FileIdentity) -> set[int]:
-        """Those that lock the file, or that lock one beside or above it and have it open to edit.
+        """The processes that lock the file, or have it open read-write and lock one beside or above it.
 
-        A program with several data files usually locks only one file, which stands for all of them.
+        A program with several data files usually takes a single lock file for all of them.
         """
         pids: set[int] = set()
         descriptors = self._descriptors_of_lockers
         for inode in {file.inode, file.mounted_inode}:
             for device, pid in self._locks.get(inode, ()):
                 is_named = pid > 0 and os.path.exists(f"/proc/{pid}")
-                if self._is(file, device, inode):
+                if self._matches(file, device, inode):
                     pids.add(pid if is_named else UNKNOWN)
                 if not is_named:
                     descriptors = self._all_descriptors
         # These also find a lock on btrfs, where /proc/locks gives another device than stat does.
         for each in descriptors.get(file.name, ()):
-            if each.leads_to(file) and (each.holds_a_lock or self._edits_under_a_lock(each)):
+            if each.refers_to(file) and (each.holds_a_lock or self._edits_under_a_lock(each)):
                 pids.add(each.pid)
         return pids - {UNKNOWN} or pids
 
@@ -176,13 +180,13 @@ class OpenFiles:
         )
 
     def having_open(self, file: FileIdentity) -> set[int]:
-        """The file may have been deleted."""
-        return {each.pid for each in self._all_descriptors.get(file.name, ()) if each.leads_to(file)}
+        """The processes that have the file open, even if it has been deleted."""
+        return {each.pid for each in self._all_descriptors.get(file.name, ()) if each.refers_to(file)}
 
     def has_current_directory(self, pid: int, directory: FileIdentity) -> bool | None:
-        """None where we may not look."""
+        """Whether that is the process's current directory. None if we may not look."""
         try:
-            return self._is(directory, *_file_behind(f"/proc/{pid}/cwd"))
+            return self._matches(directory, *_file_behind(f"/proc/{pid}/cwd"))
         except OSError as error:
             return None if isinstance(error, PermissionError) else False
 
@@ -191,10 +195,10 @@ class OpenFiles:
         return _read_maps(self.processes)
 
     def may_be_mapped(self, file: FileIdentity) -> bool:
-        """As a running program and its libraries are. It is slow: ask only where nothing else will do."""
+        """Whether a process may have the file mapped, as a running program does. This is slow."""
         mapping = re.compile(rb" (\w+):(\w+) (%d|%d) " % (file.inode, file.mounted_inode))
         return self._maps is None or any(
-            self._is(file, os.makedev(int(major, 16), int(minor, 16)), int(inode))
+            self._matches(file, os.makedev(int(major, 16), int(minor, 16)), int(inode))
             for maps in self._maps
             for major, minor, inode in mapping.findall(maps)
         )

@@ -1,7 +1,7 @@
-"""Learns who uses a file by opening it through our own mount, where the kernel keeps that mount's locks.
+"""Finds out whether a file is in use by opening it through our own mount, and testing its locks.
 
-A change that a restore holds back keeps a kernel lock that an open or a close may need, so no probe is waited
-for without a limit.
+A write that is blocked during a restore holds a kernel lock that an open or a close may need, so every probe
+has a timeout.
 """
 
 import fcntl
@@ -16,8 +16,8 @@ from cowfs.linux.open_files.holders import sees_every_process
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
-_SECONDS_FOR_A_SHORTCUT = 0.05
-_SECONDS_FOR_A_BATCH = 2
+_QUICK_CHECK_SECONDS = 0.05
+_BATCH_SECONDS = 2
 _BATCH = 200
 _threads = IsolatedThreads(32)
 
@@ -31,10 +31,10 @@ def holder_of(fd: int) -> int | None:
     return None if kind == fcntl.F_UNLCK else int(pid)
 
 
-def _holds_for(path: bytes, test: Callable[[int], bool]) -> bool:
+def _open_and_test(path: bytes, test: Callable[[int], bool]) -> bool:
     try:
-        with served_user.without_symlinks(os.fsdecode(path)) as exactly:
-            fd = os.open(exactly, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
+        with served_user.without_symlinks(os.fsdecode(path)) as safe_path:
+            fd = os.open(safe_path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError:
         return False
     try:
@@ -50,9 +50,9 @@ def surely_closed(paths: Sequence[bytes], device: int) -> bool:
         return libc.device_of(fd) == device and can_lease(fd, fcntl.F_WRLCK)
 
     def probe() -> bool:
-        return all(_holds_for(path, is_closed) for path in paths)
+        return all(_open_and_test(path, is_closed) for path in paths)
 
-    return bool(_threads.call_within(_SECONDS_FOR_A_SHORTCUT, probe))
+    return bool(_threads.call_within(_QUICK_CHECK_SECONDS, probe))
 
 
 def may_have_unseen_users(device: int) -> bool:
@@ -73,18 +73,18 @@ def _is_locked(fd: int) -> bool:
 
 
 def locked(paths: Iterable[bytes]) -> set[bytes]:
-    """Of these files, those that anyone has locked. One whose probe has to wait is in use, and counts too."""
+    """The files among these that anyone has locked. One whose probe blocks is in use, and counts too."""
     waiting = list(paths)
     found = set(waiting)
 
     def probe_some() -> None:
         for _ in range(_BATCH):
-            if waiting and not _holds_for(path := waiting.pop(), _is_locked):
+            if waiting and not _open_and_test(path := waiting.pop(), _is_locked):
                 found.discard(path)
 
-    # A thread that has to wait is left behind, and another takes over the remaining paths.
+    # If a thread blocks, it is abandoned and another takes over the remaining paths.
     while remaining := len(waiting):
-        _threads.call_within(_SECONDS_FOR_A_BATCH, probe_some)
+        _threads.call_within(_BATCH_SECONDS, probe_some)
         if len(waiting) == remaining:
             break
     return set(found)

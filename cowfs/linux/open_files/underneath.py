@@ -1,43 +1,31 @@
-"""Locks held, and sockets bound, on the real files underneath a mount. Neither reaches through it."""
+"""Finds processes that use the real files underneath a mount, having started before it was made.
+
+Their writes are not recorded, and their locks and sockets do not work through the mount.
+"""
 
 import contextlib
 import os
 import re
-import socket
-import struct
-from collections.abc import Iterator
 from typing import Literal, NamedTuple, TypedDict
 
 from cowfs.linux import processes
 from cowfs.linux.mounts import mount_id
 from cowfs.linux.open_files.holders import other_processes
+from cowfs.linux.sockets import bound_sockets
 from cowfs.locate import is_within
 
 _LOCK = re.compile(rb"(POSIX|OFDLCK|FLOCK) +\w+ +\w+ +(-?\d+) (\w+):(\w+):(\d+)")
-# From sock_diag(7).
-_NETLINK_SOCK_DIAG = 4
-_HEADER = struct.Struct("=IHHII")
-_REQUEST = struct.Struct("=BBHIIIII")
-_REPLY = struct.Struct("=4xI8x")
-_SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST = 20, 0x301
-_EVERY_STATE = 0xFFFFFFFF
-_SHOW_NAME_AND_FILE = 0x3
-_NAME, _FILE = 0, 1
 
 HeldKind = Literal["record_lock", "flock", "socket"]
 
 
 class UnderneathHolder(NamedTuple):
+    """A lock or a bound socket on a real file, and the process that holds it."""
+
     kind: HeldKind
     path: str  # relative to the workspace
     pid: int
     command: str
-
-
-class _Bound(NamedTuple):
-    name: str  # as it was given to bind(2), so perhaps relative
-    device: int
-    inode: int  # only its low 32 bits
 
 
 class Bypasser(TypedDict):
@@ -72,13 +60,16 @@ def bypassers(workspace: str, real_root: int) -> list[Bypasser]:
 
 
 def holders(workspace: str, real_root: int, mount_device: int) -> list[UnderneathHolder]:
-    """Among the processes whose descriptors this one may see. Of those that share one, the first is named."""
+    """The locks and sockets underneath the workspace, each with the lowest pid that holds it.
+
+    Only the processes whose descriptors this one may read are searched.
+    """
     lockers = {int(lock[2]) for lock in _LOCK.finditer(processes.read("/proc/locks"))}
-    sockets = {link: bound for link, bound in _bound_sockets() if bound.device != mount_device}
+    sockets = {link: bound for link, bound in bound_sockets() if bound.device != mount_device}
     found: dict[tuple[HeldKind, str], UnderneathHolder] = {}
 
     def note(kind: HeldKind, pid: int, path: str, inode: int) -> None:
-        if (place := _place(real_root, path, inode)) and (kind, place) not in found:
+        if (place := _relative_path(real_root, path, inode)) and (kind, place) not in found:
             found[kind, place] = UnderneathHolder(kind, place, pid, processes.command(pid))
 
     descriptors = ((pid, *each) for pid in sorted(other_processes()) for each in processes.descriptors(pid))
@@ -95,8 +86,11 @@ def holders(workspace: str, real_root: int, mount_device: int) -> list[Underneat
     return sorted(found.values())
 
 
-def _place(real_root: int, path: str, inode: int) -> str | None:
-    """The end of `path` that leads to this inode from the root: its start may be that of a bind mount."""
+def _relative_path(real_root: int, path: str, inode: int) -> str | None:
+    """The suffix of `path` that leads from the workspace to this inode.
+
+    The rest is ignored, because the process may have reached the workspace through a bind mount.
+    """
     names = path.strip("/").split("/")
     for first in range(len(names) + 1):
         with contextlib.suppress(OSError):
@@ -106,43 +100,9 @@ def _place(real_root: int, path: str, inode: int) -> str | None:
 
 
 def _inode_at(directory: int, names: list[str]) -> int:
-    """Follows no symlink, as one could lead into the mount."""
+    """The inode number at that path. No symlink is followed, because one could lead into the mount."""
     with contextlib.ExitStack() as opened:
         for name in names:
             directory = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
             opened.callback(os.close, directory)
         return os.fstat(directory).st_ino
-
-
-def _bound_sockets() -> Iterator[tuple[str, _Bound]]:
-    """Each by its link in /proc/PID/fd. /proc/net/unix would not tell the mount from what is underneath."""
-    for message in _socket_table():
-        attributes, offset = {}, _REPLY.size
-        while offset < len(message):
-            length, kind = struct.unpack_from("=HH", message, offset)
-            attributes[kind] = message[offset + 4 : offset + length]
-            offset += (length + 3) & ~3
-        if _FILE in attributes and _NAME in attributes:
-            inode, device = struct.unpack("=II", attributes[_FILE])
-            name = os.fsdecode(attributes[_NAME].rstrip(b"\0"))
-            link = f"socket:[{_REPLY.unpack_from(message)[0]}]"
-            yield link, _Bound(name, os.makedev(device >> 20, device & 0xFFFFF), inode)
-
-
-def _socket_table() -> Iterator[bytes]:
-    """Empty on a kernel without unix_diag."""
-    request = _REQUEST.pack(socket.AF_UNIX, 0, 0, _EVERY_STATE, 0, _SHOW_NAME_AND_FILE, 0, 0)
-    header = _HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, 0, 0)
-    with (
-        contextlib.suppress(OSError),
-        socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel,
-    ):
-        kernel.send(header + request)
-        while data := kernel.recv(1 << 16):
-            offset = 0
-            while offset < len(data):
-                length, kind, *_ = _HEADER.unpack_from(data, offset)
-                if kind != _SOCK_DIAG_BY_FAMILY:
-                    return
-                yield data[offset + _HEADER.size : offset + length]
-                offset += (length + 3) & ~3

@@ -11,7 +11,7 @@ from functools import cached_property
 from stat import S_IFDIR
 
 from cowfs.history.live import LiveEntry
-from cowfs.linux import inner_mounts, mounts
+from cowfs.linux import mounts
 from cowfs.restore.plan import Action
 from cowfs.restore.units.unit import Surroundings
 from cowfs.tree.nodes import Node, Tree
@@ -29,10 +29,12 @@ class MountPoints:
 
     @cached_property
     def _nodes(self) -> set[Node]:
-        found = (self._tree.known_at(self._names(each)) for each in inner_mounts.find(self._around.is_mount))
+        found = (
+            self._tree.known_at(self._names(each)) for each in mounts.inner_mounts(self._around.is_mount)
+        )
         return set(filter(None, found))
 
-    def _names(self, mount: inner_mounts.InnerMount) -> Sequence[bytes]:
+    def _names(self, mount: mounts.InnerMount) -> Sequence[bytes]:
         """The mount point's path components from the workspace's root.
 
         A further root may be on another device.

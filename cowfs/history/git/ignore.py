@@ -91,6 +91,12 @@ class _Disk:
         entry = self._live.child(parent.node, name)
         return _Resolved(path, entry.node.kind, entry.node) if entry else None
 
+    def real_path(self, path: bytes) -> bytes:
+        with suppress(OSError, ValueError):
+            if resolved := self._find(path):
+                return resolved.path
+        return path
+
     def read(self, path: bytes) -> bytes | None:
         with suppress(OSError, ValueError, Unavailable):
             resolved = self._find(path)
@@ -104,10 +110,34 @@ class _Disk:
         return None
 
 
+class _GitFilesOnDisk:
+    """As much of the `GitFiles` interface as it takes to read HEAD, which may be in a reftable."""
+
+    def __init__(self, disk: _Disk, directory: bytes) -> None:
+        self._disk, self._directory = disk, directory
+
+    def read(self, path: bytes, offset: int = 0, length: int | None = None) -> bytes | None:
+        data = self._disk.read(self._directory + b"/" + path)
+        return data and data[offset:][:length]
+
+    def size(self, path: bytes) -> int | None:
+        data = self.read(path)
+        return None if data is None else len(data)
+
+    def listing(self, path: bytes) -> list[bytes]:
+        return []
+
+
 class _Repository:
     def __init__(self, disk: _Disk, top: bytes, directory: bytes) -> None:
-        self._disk, self.top, self._directory = disk, top, directory
+        self._disk, self.top, self.directory = disk, top, directory
         self.common = os.path.join(directory, (disk.read(directory + b"/commondir") or b"").strip())
+
+    def branch(self) -> bytes | None:
+        from cowfs.git.refs import Refs, target_of
+
+        ref = target_of(Refs(_GitFilesOnDisk(self._disk, self.directory)).get(b"HEAD"))
+        return ref and ref.removeprefix(b"refs/heads/")
 
     def tracks(self, path: bytes) -> bool:
         return path[len(self.top) + 1 :] in self._tracked
@@ -118,7 +148,7 @@ class _Repository:
         from cowfs.git.index import staged_paths
 
         def beside(name: bytes) -> bytes | None:
-            return self._disk.read(self._directory + b"/" + name)
+            return self._disk.read(self.directory + b"/" + name)
 
         found: set[bytes] = set()
         for path in staged_paths(beside(b"index") or b"", beside):
@@ -203,18 +233,17 @@ class Ignores:
         return _Repository(self._disk, path, directory) if self._disk.read(directory + b"/HEAD") else None
 
     def _excludes_file(self, repository: _Repository) -> bytes:
-        from dulwich.config import ConfigFile
+        """The file that `core.excludesFile` names, or its default."""
+        from cowfs.git.config import IncludeContext, read_settings
 
-        settings = os.environb.get(b"XDG_CONFIG_HOME") or os.path.expanduser(b"~/.config")
-        for file in (
-            repository.common + b"/config",
-            os.path.expanduser(b"~/.gitconfig"),
-            settings + b"/git/config",
-        ):
-            with suppress(KeyError, ValueError):
-                config = ConfigFile.from_file(io.BytesIO(self._disk.read(file) or b""), expand_includes=False)
-                return os.path.join(repository.top, os.path.expanduser(config.get(b"core", b"excludesfile")))
-        return settings + b"/git/ignore"
+        home = os.environb.get(b"XDG_CONFIG_HOME") or os.path.expanduser(b"~/.config")
+        files = [home + b"/git/config", os.path.expanduser(b"~/.gitconfig"), repository.common + b"/config"]
+        directories = [repository.directory, self._disk.real_path(repository.directory)]
+        settings = read_settings(files, self._disk.read, IncludeContext(directories, repository.branch()))
+        for setting in reversed(settings):
+            if setting[:3] == (b"core", b"", b"excludesfile"):
+                return os.path.join(repository.top, os.path.expanduser(setting.value))
+        return home + b"/git/ignore"
 
     def _rules(self, top: bytes, file: bytes) -> list[tuple[bytes, "Pattern"]]:
         text = self._disk.read(file)

@@ -58,6 +58,33 @@ def test_a_branch_that_a_push_deleted_is_rescued(clone):
     assert tips(clone, "feat") == (before, before)
 
 
+@pytest.mark.parametrize("packing", ["true", "git pack-refs --all"])
+@pytest.mark.parametrize(
+    "work", ["git push -qd origin feat", "git -C $OUT/remote branch -qD feat; git fetch -q --prune"]
+)
+def test_a_deleted_remote_branch_stays_deleted_whatever_the_label(clone, work, packing):
+    before, _ = tips(clone, "feat")
+    clone.sh(packing)
+    (clone.out / "tidy").write_text(work)
+    clone.cowfs("run", "--", "env", f"OUT={clone.out}", "sh", "-ec", f"cd {clone.path}; . $OUT/tidy")
+    report = clone.json("undo", status=4)
+    assert paths(report["left"]) == [".git/refs/remotes/origin/feat"]
+    assert git(clone.path, "for-each-ref", "refs/remotes/origin/feat") == ""
+    clone.sh(re.search("`(.*)`", report["left"][0]["reason"])[1])
+    assert tips(clone, "feat") == (before, before)
+
+
+def test_tracking_refs_whose_files_were_destroyed_come_back(clone):
+    before = git(clone.path, "for-each-ref")
+    for packing, damage in (
+        ("true", "rm -rf .git/logs .git/refs/remotes .git/reftable"),
+        ("git pack-refs --all", "rm -rf .git/logs .git/packed-refs .git/reftable/*.ref"),
+    ):
+        clone.sh(packing)
+        done(clone.client.undo(clone.turn(damage)))
+        assert git(clone.path, "for-each-ref") == before
+
+
 def test_what_no_push_moved_goes_back(clone):
     before = git(clone.path, "for-each-ref")
     clone.sh("git -C $OUT/remote update-ref refs/heads/main feat")

@@ -1,11 +1,19 @@
-"""A remote-tracking ref that a push moved stays: it describes the remote, which no restore reaches."""
+"""A remote-tracking ref that a push may have moved stays: it describes the remote, which no restore reaches.
+
+Such a ref goes back only if the repository shows that something other than a push changed it. Usually its
+reflog shows that. But git deletes the reflog with the ref, and reflogs can be switched off. Then a push looks
+exactly like `git fetch --prune`, and both leave the ref agreeing with the remote, so it stays.
+"""
 
 import os
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 
-from cowfs.git.refs import is_id
+from cowfs.git import config
+from cowfs.git.files import Unknown
+from cowfs.git.refs import PACKED, UNKNOWN, Refs, is_id, target_of
 from cowfs.history.git.views import Run, Timeline
 from cowfs.restore.units.unit import PlanContext
 
@@ -35,18 +43,57 @@ def _pushed_in(run: Run, labels: Sequence[str]) -> list[bytes]:
 
     def is_pushed(ref: bytes) -> bool:
         before, after = set(run.before.log(ref) or ()), run.after.log(ref)
+        if any(map(target_of, run.moves[ref])):
+            return False  # A push never changes a symbolic ref, such as `origin/HEAD`.
         if not after:
-            # A deletion takes the reflog with it, and reflogs can be switched off. Only the command tells.
-            return names_a_push
+            # Removing a remote also removes the evidence of any push before that, except for the label.
+            return names_a_push or not (_remote_was_removed(run, ref) or _was_destroyed(run, ref))
         new = (entry.details for entry in after if entry not in before and entry.details not in earlier)
         return any(details.rstrip(b"\n").endswith(_LOGGED_BY_PUSH) for details in new)
 
     return list(filter(is_pushed, moved))
 
 
-def why_it_stays(ref: bytes, earlier: bytes | None) -> str:
-    """With the command that takes the remote back too."""
+def _remote_was_removed(run: Run, ref: bytes) -> bool:
+    """Whether the configuration lost the ref's remote, as in `git remote remove` and `git remote rename`."""
+
+    def has_remote(refs: Refs) -> bool:
+        settings = config.parse(refs.files.read(b"config") or b"")
+        remotes = (each.subsection for each in settings if each.section == b"remote")
+        return any(ref.startswith(TRACKING + remote + b"/") for remote in remotes)
+
+    try:
+        return has_remote(run.before) and not has_remote(run.after)
+    except Unknown:
+        return False
+
+
+def _was_destroyed(run: Run, ref: bytes) -> bool:
+    """Whether the files that held the ref were removed or overwritten in a way that git never leaves them."""
+    before, after, value = run.before, run.after, run.moves[ref][1]
+    if value is not None:
+        return value != UNKNOWN and not is_id(value)
+    if before.stack():
+        stack = after.stack()
+        return stack is None or not stack.tables or len(stack.tables) < len(stack.names)
+    if ref in (before.packed or ()):
+        with suppress(Unknown):
+            return not (after.files.read(PACKED) or b"").startswith(b"# pack-refs")
+        return False
+    # Git removes empty directories below `refs/remotes`, but never that directory itself.
+    return b"remotes" not in after.files.listing(b"refs")
+
+
+def why_it_stays(timeline: Timeline, ref: bytes, earlier: bytes | None) -> str:
+    """The message for the report, with the command that takes the remote back too."""
     remote, _, branch = os.fsdecode(ref.removeprefix(TRACKING)).partition("/")
     source = earlier.decode() if earlier and is_id(earlier) else ""
     command = shlex.join(["git", "push", "--force-with-lease", remote, f"{source}:refs/heads/{branch}"])
-    return f"the work pushed this, and the remote has not gone back; `{command}` takes the remote back too"
+    if timeline.runs[-1].after.log(ref):
+        return (
+            f"the work pushed this, and the remote has not gone back; `{command}` takes the remote back too"
+        )
+    return (
+        "git kept no record of whether a push changed this, and an undo does not reach the remote; "
+        f"if the work did push it, `{command}` takes the remote back too"
+    )

@@ -295,7 +295,7 @@ class Repository(Unit):
                     Problem(
                         self._site.path_of(ref),
                         Code.OUTSIDE_WORKSPACE,
-                        pushes.why_it_stays(ref, ref_planner.wanted[ref]),
+                        pushes.why_it_stays(self._timeline, ref, ref_planner.wanted[ref]),
                     )
                 )
         now = self._timeline.now

@@ -24,6 +24,8 @@ PACKED_RECORD = re.compile(rb"^(%b) (refs/.*)\n(?:\^%b\n)?" % (_ID, _ID), re.MUL
 _LOG_LINE = re.compile(rb"^(%b) (%b) (.*)\n" % (_ID, _ID), re.MULTILINE)
 _TABLE_NAME = re.compile(rb"0x[0-9a-f]+-0x([0-9a-f]+)-")
 _LONGEST_REF = 8192
+# With reftable this is a regular file, which keeps older versions of git out. It is not a ref.
+_REFTABLE_STUB = b"refs/heads"
 
 
 def is_id(value: bytes | None) -> bool:
@@ -211,5 +213,5 @@ class Refs:
             path = directory + b"/" + name
             if self.files.size(path) is None:
                 yield from self._loose(path)
-            elif role_of(path) is Role.REF:
+            elif role_of(path) is Role.REF and path != _REFTABLE_STUB:
                 yield path

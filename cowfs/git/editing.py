@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from cowfs.git import reftable
 from cowfs.git.layout import log_path, split_worktree
 from cowfs.git.refs import PACKED, PACKED_RECORD, TABLES, Refs, Stack, is_id
-from cowfs.git.reftable import Entry
+from cowfs.git.reftable import ReflogEntry
 
 Writes = dict[bytes, bytes | None]  # by path; None removes the file
 _PACKED_HEADER = b"# pack-refs with: peeled fully-peeled sorted \n"
@@ -19,7 +19,7 @@ class Update:
     """The changes to make to refs and their logs. A value of None deletes the ref."""
 
     values: dict[bytes, bytes | None] = field(default_factory=dict)
-    logs: dict[bytes, list[Entry]] = field(default_factory=dict)  # each replaces the whole log
+    logs: dict[bytes, list[ReflogEntry]] = field(default_factory=dict)  # each replaces the whole log
     peeled: dict[bytes, bytes] = field(default_factory=dict)  # the object that each annotated tag points to
 
 

@@ -11,13 +11,21 @@ from functools import cached_property
 from dulwich.errors import ApplyDeltaError
 from dulwich.pack import OFS_DELTA, REF_DELTA, apply_delta, unpack_object
 
-from cowfs.git.files import Files, Unknown
+from cowfs.git.files import ContentsUnavailable, GitFiles
 
 COMMIT, TREE, BLOB, TAG = 1, 2, 3, 4
 Object = tuple[int, bytes]
 _TYPES = {b"commit": COMMIT, b"tree": TREE, b"blob": BLOB, b"tag": TAG}
 _ALGORITHMS = {20: "sha1", 32: "sha256"}
-_UNREADABLE = (Unknown, ApplyDeltaError, AssertionError, LookupError, ValueError, struct.error, zlib.error)
+_UNREADABLE = (
+    ContentsUnavailable,
+    ApplyDeltaError,
+    AssertionError,
+    LookupError,
+    ValueError,
+    struct.error,
+    zlib.error,
+)
 _FAN_OUT = struct.Struct(">8s256I")
 _DEEPEST_DELTA = 4095  # git's own limit
 _CACHED_OBJECTS = 512
@@ -28,7 +36,7 @@ _PIECE = 1 << 20
 class _Pack:
     """One pack and its index. Only version 2 of the index is read, which git has written since 2008."""
 
-    def __init__(self, files: Files, stem: bytes) -> None:
+    def __init__(self, files: GitFiles, stem: bytes) -> None:
         self._files = files
         self.stem = stem
         self._cache: dict[int, Object] = {}
@@ -88,7 +96,7 @@ class _Pack:
 class Objects:
     """A repository's object database. Ids are in hexadecimal, and a damaged object counts as absent."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: GitFiles) -> None:
         self._files = files
 
     @cached_property
@@ -126,13 +134,13 @@ def _loose_path(object_id: bytes) -> bytes:
     return b"objects/%b/%b" % (object_id[:2], object_id[2:])
 
 
-def is_intact(files: Files, path: bytes) -> bool:
+def is_intact(files: GitFiles, path: bytes) -> bool:
     """Whether an object file matches its hash.
 
     The hash is in the name of a loose object, and at the end of a pack, an index or a commit-graph.
     """
     folder, name = (b"/" + path).split(b"/")[-2:]
-    with contextlib.suppress(Unknown, zlib.error):
+    with contextlib.suppress(ContentsUnavailable, zlib.error):
         if path.startswith(b"lfs/"):
             return _digest(files, path, "sha256", 0).hex().encode() == name
         if path.startswith(b"annex/"):
@@ -149,7 +157,7 @@ def is_intact(files: Files, path: bytes) -> bool:
     return False
 
 
-def _digest(files: Files, path: bytes, algorithm: str, trailer: int, inflate: bool = False) -> bytes:
+def _digest(files: GitFiles, path: bytes, algorithm: str, trailer: int, inflate: bool = False) -> bytes:
     """Hashes the file without its last `trailer` bytes. With `inflate`, hashes the decompressed data."""
     digest, inflater = hashlib.new(algorithm, usedforsecurity=False), zlib.decompressobj()
     end = (files.size(path) or 0) - trailer

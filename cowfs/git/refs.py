@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 
-from cowfs.git.files import Files, Unknown
+from cowfs.git.files import ContentsUnavailable, GitFiles
 from cowfs.git.layout import Role, log_path, role_of, split_worktree
-from cowfs.git.reftable import MALFORMED, SYMBOLIC, Entry, Record, Table
+from cowfs.git.reftable import MALFORMED, SYMBOLIC, ReflogEntry, RefRecord, Table
 
 UNKNOWN = b"\0unknown"  # the value of a ref whose file is not available for that moment
 STASH = b"refs/stash"
@@ -45,7 +45,7 @@ def _last_update_in(table_name: bytes) -> int:
 class Stack:
     """The reftables that one `tables.list` names, oldest first. Later tables override earlier ones."""
 
-    def __init__(self, files: Files, prefix: bytes, parsed: dict[bytes, Table]) -> None:
+    def __init__(self, files: GitFiles, prefix: bytes, parsed: dict[bytes, Table]) -> None:
         self.names: list[bytes] = []
         self.tables: list[Table] = []
         # If a table is missing, this is False and `tables` holds only the tables that are newer than it.
@@ -53,11 +53,11 @@ class Stack:
         self.missing_until = 0  # the last update index in the newest missing table
         try:
             self.names = (files.read(prefix + TABLES) or b"").split()
-        except Unknown:
+        except ContentsUnavailable:
             self.is_whole = False
         for name in self.names:
             data = None
-            with contextlib.suppress(Unknown):
+            with contextlib.suppress(ContentsUnavailable):
                 data = None if b"/" in name else files.read(prefix + b"reftable/" + name)
             if data is None:
                 self.tables, self.is_whole, self.missing_until = [], False, _last_update_in(name)
@@ -65,13 +65,13 @@ class Stack:
             with contextlib.suppress(*MALFORMED):
                 self.tables.append(parsed.get(data) or parsed.setdefault(data, Table(data)))
         self.was_whole = self.is_whole
-        self.records: dict[bytes, Record] = {}
+        self.records: dict[bytes, RefRecord] = {}
         for table in self.tables:
             self.records |= table.refs
 
-    def log(self, name: bytes) -> dict[int, Entry]:
+    def log(self, name: bytes) -> dict[int, ReflogEntry]:
         """The ref's log entries by update index, oldest first."""
-        entries: dict[int, Entry | None] = {}
+        entries: dict[int, ReflogEntry | None] = {}
         for table in self.tables:
             with contextlib.suppress(*MALFORMED):
                 entries |= table.logs.get(name, {})
@@ -123,7 +123,7 @@ class Refs:
     reftables can be inferred.
     """
 
-    def __init__(self, files: Files, present: "Refs | None" = None) -> None:
+    def __init__(self, files: GitFiles, present: "Refs | None" = None) -> None:
         self.files = files
         self._present = present
         self._parsed: dict[bytes, Table] = present._parsed if present else {}
@@ -147,7 +147,7 @@ class Refs:
         """The refs in `packed-refs`, or None if that file's contents are not available."""
         try:
             return {name: value for value, name in PACKED_RECORD.findall(self.files.read(PACKED) or b"")}
-        except Unknown:
+        except ContentsUnavailable:
             return None
 
     def get(self, ref: bytes) -> bytes | None:
@@ -166,7 +166,7 @@ class Refs:
             return present.value_as_of(name, stack.missing_until) if present else UNKNOWN
         try:
             loose = self.files.read(ref, 0, _LONGEST_REF)
-        except Unknown:
+        except ContentsUnavailable:
             return UNKNOWN
         if loose is not None:
             return loose.strip()
@@ -178,7 +178,7 @@ class Refs:
         value = self.get(ref)
         return self.get(target) if (target := target_of(value)) else value
 
-    def log(self, ref: bytes) -> list[Entry] | None:
+    def log(self, ref: bytes) -> list[ReflogEntry] | None:
         """The ref's log, oldest entry first, or None if it is not available."""
         worktree, name = split_worktree(ref)
         if stack := self.stack(worktree):
@@ -192,8 +192,8 @@ class Refs:
             # An entry from nothing to nothing only marks that the log exists.
             return [entry for entry in entries.values() if is_id(entry.old) or is_id(entry.new)]
         try:
-            return [Entry(*line) for line in _LOG_LINE.findall(self.files.read(log_path(ref)) or b"")]
-        except Unknown:
+            return [ReflogEntry(*line) for line in _LOG_LINE.findall(self.files.read(log_path(ref)) or b"")]
+        except ContentsUnavailable:
             return None
 
     def worktrees(self) -> list[bytes]:

@@ -18,7 +18,7 @@ _POSITIONS = struct.Struct(">5Q")
 _USUAL_BLOCK = 4096
 
 
-class Entry(NamedTuple):
+class ReflogEntry(NamedTuple):
     """One line of a reflog. Ids are in hexadecimal."""
 
     old: bytes
@@ -26,14 +26,14 @@ class Entry(NamedTuple):
     details: bytes  # who, when and why, as the file had it
 
 
-class Record(NamedTuple):
+class RefRecord(NamedTuple):
     """A ref's value in one table, with the update index at which it was set."""
 
     update: int
     value: bytes | None  # None hides the ref in the tables before this one
 
 
-Logs = dict[bytes, dict[int, Entry | None]]  # by ref and update index; None hides an entry
+Logs = dict[bytes, dict[int, ReflogEntry | None]]  # by ref and update index; None hides an entry
 
 
 class Table:
@@ -63,7 +63,7 @@ class Table:
             return None
         return head + 4, int.from_bytes(self._data[head + 1 : head + 4])
 
-    def _read_refs(self) -> Iterator[tuple[bytes, Record]]:
+    def _read_refs(self) -> Iterator[tuple[bytes, RefRecord]]:
         data, start = self._data, 0
         while block := self._block_at(start, b"r"):
             at, end = block[0], start + block[1]
@@ -79,7 +79,7 @@ class Table:
                     value, at = SYMBOLIC + data[at : at + length], at + length
                 elif kind:
                     value, at = data[at : at + self.id_size].hex().encode(), at + kind * self.id_size
-                yield name, Record(self._first_update + update, value)
+                yield name, RefRecord(self._first_update + update, value)
             start = end
             while start < self._end and not data[start]:
                 start += 1
@@ -102,7 +102,7 @@ class Table:
                     ids, details = body[at : at + 2 * size].hex().encode(), at + 2 * size
                     at = _after_string(body, _after_string(body, details))
                     at = _after_string(body, varint.decode(body, at)[1] + 2)
-                    entry = Entry(ids[: 2 * size], ids[2 * size :], body[details:at])
+                    entry = ReflogEntry(ids[: 2 * size], ids[2 * size :], body[details:at])
                 found.setdefault(key[:-9], {})[_LAST_UPDATE - int.from_bytes(key[-8:])] = entry
         return found
 
@@ -174,7 +174,7 @@ def _ref_record(name: bytes, value: bytes | None, peeled: bytes | None, update: 
     return _record(name, kind, varint.encode(update) + rest)
 
 
-def _log_record(key: bytes, entry: Entry | None) -> bytes:
+def _log_record(key: bytes, entry: ReflogEntry | None) -> bytes:
     if entry is None:
         return _record(key, 0, b"")
     return _record(key, 1, bytes.fromhex((entry.old + entry.new).decode()) + entry.details)

@@ -12,8 +12,8 @@ from cowfs.git.graph import Ancestry, Graph
 from cowfs.git.layout import is_shared, split_worktree
 from cowfs.git.objects import Objects
 from cowfs.git.refs import STASH, UNKNOWN, is_id, target_of
-from cowfs.git.reftable import Entry
-from cowfs.history.git.views import GitDirectory, Timeline, View
+from cowfs.git.reftable import ReflogEntry
+from cowfs.history.git.views import GitDirectory, GitSnapshot, Timeline
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader, is_under
 from cowfs.history.unit_locations import ChangeSite, UnitSurvey
@@ -50,7 +50,7 @@ def _counted(count: int, one: str, many: str) -> str:
     return f"{count:,} {one if count == 1 else many}"
 
 
-def is_told_of(ref: bytes) -> bool:
+def is_reported(ref: bytes) -> bool:
     """Whether changes to the ref are reported. Git's bookkeeping refs, such as ORIG_HEAD, are not."""
     return is_shared(ref) or split_worktree(ref)[1] == b"HEAD"
 
@@ -125,7 +125,7 @@ class GitEventReader:
         self._list(event, *sides)
         return True
 
-    def stash(self, old: Sequence[Entry], new: Sequence[Entry]) -> Iterator[api.GitEvent]:
+    def stash(self, old: Sequence[ReflogEntry], new: Sequence[ReflogEntry]) -> Iterator[api.GitEvent]:
         was, now = (dict.fromkeys(entry.new for entry in reversed(entries)) for entries in (old, new))
         if was.keys() != now.keys():
             kind: EventKind = "moved" if was and now else "deleted" if was else "created"
@@ -171,21 +171,21 @@ def events_of(
 def _events(directory: GitDirectory, deltas: list[Delta], taking_back: bool) -> Iterator[api.GitEvent]:
     site = directory.site
     before, after = (directory.sides(deltas, after=side).get(b"objects", True) for side in (False, True))
-    objects = Objects(View(directory, {}))
-    narrator = GitEventReader(site, Graph(objects.read), taking_back)
+    objects = Objects(GitSnapshot(directory, {}))
+    event_reader = GitEventReader(site, Graph(objects.read), taking_back)
     if not (before and after):
-        yield narrator.whole(exists=bool(after))
+        yield event_reader.whole(exists=bool(after))
         return
     run = Timeline(directory, deltas, (), ()).runs[0]
     if directory.has_met_the_unknown or directory.entry(b"HEAD") is None:
         # Reading every later change is slow, so it is done only if the present files were not enough.
         run = Timeline(directory, deltas, (), _later_changes(directory, deltas)).runs[0]
     for ref, (old, new) in sorted(run.moves.items()):
-        if ref != STASH and is_told_of(ref) and UNKNOWN not in (old, new):
-            yield narrator.move(ref, old, new)
+        if ref != STASH and is_reported(ref) and UNKNOWN not in (old, new):
+            yield event_reader.move(ref, old, new)
     if STASH in run.logged:
         logs = run.before.log(STASH), run.after.log(STASH)
-        yield from narrator.stash(logs[0], logs[1]) if logs[0] is not None and logs[1] is not None else ()
+        yield from event_reader.stash(logs[0], logs[1]) if logs[0] is not None and logs[1] is not None else ()
 
 
 def _later_changes(directory: GitDirectory, deltas: list[Delta]) -> list[Change]:

@@ -8,7 +8,7 @@ from itertools import groupby
 from operator import attrgetter
 from stat import S_IFDIR, S_IFREG
 
-from cowfs.git.files import Unknown
+from cowfs.git.files import ContentsUnavailable
 from cowfs.git.layout import Role, ref_of_log, role_of, split_worktree
 from cowfs.git.refs import PACKED, UNKNOWN, Refs, is_id
 from cowfs.history.live import LiveEntry
@@ -85,11 +85,11 @@ class GitDirectory:
         return b"".join(blocks)[offset % BLOCK : offset % BLOCK + max(0, end - offset)]
 
 
-class View:
+class GitSnapshot:
     """The git directory at one moment: its present files, with the versions in `overlay` replacing them.
 
     `witnessed` are the paths whose versions the history recorded. Any other file that was written after
-    `until` has been replaced underneath the mount, so reading it raises `Unknown`.
+    `until` has been replaced underneath the mount, so reading it raises `ContentsUnavailable`.
     """
 
     def __init__(
@@ -124,7 +124,7 @@ class View:
             except Unavailable as reason:
                 self._directory.why_unknown = str(reason)
         self._directory.has_met_the_unknown = True
-        raise Unknown
+        raise ContentsUnavailable
 
     @cached_property
     def _laid_over(self) -> dict[bytes, list[bytes]]:
@@ -139,7 +139,7 @@ class View:
         return sorted(name for name in names if self._overlay.get(path + b"/" + name, True))
 
 
-class Run:
+class WorkPeriod:
     """A part of the work during which nobody else changed the repository.
 
     `moves` has the old and new value of each ref that it changed.
@@ -198,16 +198,18 @@ class Timeline:
         self, directory: GitDirectory, deltas: Sequence[Delta], ours: Sequence[Change], kept: Sequence[Change]
     ) -> None:
         self._directory = directory
-        self.now = Refs(View(directory, {}))
-        self.runs: list[Run] = []
+        self.now = Refs(GitSnapshot(directory, {}))
+        self.runs: list[WorkPeriod] = []
         overlay: dict[bytes, Version | None] = {}
         for is_ours, stretch in reversed(list(self._stretches(deltas, ours, kept))):
             old = directory.sides(stretch, after=False)
             if is_ours:
                 new, until = directory.sides(stretch, after=True), self._end_of(stretch)
-                before, after = (Refs(View(directory, overlay | s, until, s), self.now) for s in (old, new))
+                before, after = (
+                    Refs(GitSnapshot(directory, overlay | s, until, s), self.now) for s in (old, new)
+                )
                 touched = directory.sides((delta for delta in stretch if delta.kind), after=False)
-                self.runs.insert(0, Run(before, after, self.now, touched))
+                self.runs.insert(0, WorkPeriod(before, after, self.now, touched))
             overlay |= old
 
     def _stretches(

@@ -181,7 +181,7 @@ def _plan_files(
     )
     for unit in units:
         unit.report(plan)
-    plan.bundles = [(unit.path, unit.bound) for unit in units if unit.bound]
+    plan.bundles = [(unit.path, unit.atomic_actions) for unit in units if unit.atomic_actions]
     if context and kept:
         caches.summarize(plan, kept)
         leave_ignored_conflicts(context, loose, locked, plan)

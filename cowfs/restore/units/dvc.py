@@ -1,4 +1,4 @@
-"""DVC's cache keeps its objects, as git does: a commit that stays may hold the only pointer to one."""
+"""A restore leaves the objects in DVC's cache, since a commit that stays may hold the only pointer to one."""
 
 import re
 from collections import defaultdict
@@ -24,9 +24,9 @@ def _project_of(side: Side | None) -> bytes | None:
 
 
 def keeping_objects(
-    bench: PlanContext, deltas: Sequence[Delta], kept: Callable[[], list[Change]], plan: Draft
+    context: PlanContext, deltas: Sequence[Delta], kept: Callable[[], list[Change]], plan: Draft
 ) -> Sequence[Delta]:
-    """`deltas` without those that would take an object out of a cache. Plan git first."""
+    """`deltas` without those that would remove an object from a cache. Call it after planning git."""
     arrivals: defaultdict[bytes, list[Delta]] = defaultdict(list)
     for delta in deltas:
         if delta.kind in ("added", "renamed") and (project := _project_of(delta.new)):
@@ -35,8 +35,8 @@ def keeping_objects(
     staying: set[Delta] = set()
     copies = []
     for project, inside in arrivals.items():
-        is_named = any(path.startswith(project + b"/cache") for path in bench.around.paths)
-        if is_named or (project in made and not _may_be_committed(bench, kept)):
+        is_named = any(path.startswith(project + b"/cache") for path in context.around.paths)
+        if is_named or (project in made and not _may_be_committed(context, kept)):
             continue
         staying.update(inside)
         plan.notes.append(
@@ -54,8 +54,8 @@ def keeping_objects(
     return [*(delta for delta in deltas if delta not in staying), *copies] if staying else deltas
 
 
-def _may_be_committed(bench: PlanContext, kept: Callable[[], list[Change]]) -> bool:
-    """For a project that the work itself began: whether any commit outlasts the restore."""
-    places = (place for change in kept() for place in bench.survey.places(change))
-    tops = map(bench.survey.top_of, places)
-    return bench.keeps_commits or any(top and top.kind is units.GIT for top in tops)
+def _may_be_committed(context: PlanContext, kept: Callable[[], list[Change]]) -> bool:
+    """Whether any git commit remains after the restore, and so might point into the cache."""
+    places = (place for change in kept() for place in context.survey.places(change))
+    tops = map(context.survey.top_of, places)
+    return context.keeps_commits or any(top and top.kind is units.GIT for top in tops)

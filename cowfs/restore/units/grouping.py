@@ -1,4 +1,4 @@
-"""Sorts net changes into the units that they belong to."""
+"""Groups a restore's net changes by the repository or database that they belong to, and plans each."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
@@ -12,28 +12,28 @@ from cowfs.restore.problems import Problem
 from cowfs.restore.units.git import outside
 from cowfs.restore.units.git.repository import Repository
 from cowfs.restore.units.unit import PlanContext, Unit
-from cowfs.restore.units.whole import Part, Whole
+from cowfs.restore.units.whole import UnitLocation, WholeUnit
 from cowfs.store.records import Change, Place
 
 
 def plan_units(
-    bench: PlanContext, deltas: Sequence[Delta], kept: Callable[[], list[Change]], plan: Draft
+    context: PlanContext, deltas: Sequence[Delta], kept: Callable[[], list[Change]], plan: Draft
 ) -> tuple[list[Unit], list[Action], Sequence[Delta]]:
     """The units that `deltas` touch, the actions for them, and the deltas that belong to none."""
-    division = _Division(bench)
-    chosen = division.asked_for(deltas)
+    grouping = _UnitGrouping(context)
+    chosen = grouping.asked_for(deltas)
     actions: list[Action] = []
     if chosen:
-        division.hand_out(kept(), attrgetter("kept"))
+        grouping.distribute(kept(), attrgetter("kept"))
         if any(unit.kept or any(delta.other_edits for delta in unit.deltas) for unit in chosen):
-            division.hand_out(bench.around.changes, attrgetter("ours"))
+            grouping.distribute(context.around.changes, attrgetter("ours"))
     for unit, inside in chosen.items():
         actions += unit.plan(inside, plan)
-    if deltas or bench.around.turns:
-        outside.name_what_stays(bench, plan)
+    if deltas or context.around.turns:
+        outside.report_outside_commits(context, plan)
     if not chosen:
         return [], [], deltas
-    loose = [d for d in deltas if d not in division.owners and not outside.leads_to_survivor(bench, d)]
+    loose = [d for d in deltas if d not in grouping.owners and not outside.leads_to_survivor(context, d)]
     for unit, inside in chosen.items():
         if isinstance(unit, Repository):
             loose += unit.copies_of_objects(inside)
@@ -43,21 +43,26 @@ def plan_units(
 def without_split_units(
     units: Sequence[Unit], actions: list[Action], problems: Sequence[Problem], plan: Draft
 ) -> list[Action]:
+    """The actions that remain after dropping every unit in which some action has a problem."""
     troubled = {each.path for each in problems}
     dropped: set[Action] = set()
     for unit in units if troubled else ():
-        if unit.bound and any(action.path in troubled for action in (*unit.bound, *unit.relies_on)):
-            dropped.update(unit.bound)
+        if unit.atomic_actions and any(
+            action.path in troubled for action in (*unit.atomic_actions, *unit.relies_on)
+        ):
+            dropped.update(unit.atomic_actions)
             unit.give_up(plan)
     return [action for action in actions if action not in dropped] if dropped else actions
 
 
-class _Division:
-    def __init__(self, bench: PlanContext) -> None:
-        self._bench = bench
-        self._survey = survey = bench.survey
+class _UnitGrouping:
+    """Assigns each net change to the unit that owns its file."""
+
+    def __init__(self, context: PlanContext) -> None:
+        self._bench = context
+        self._survey = survey = context.survey
         self._tops: dict[ChangeSite, Unit] = {}
-        self._families: dict[ChangeSite, dict[Part, Whole]] = {}
+        self._file_groups: dict[ChangeSite, dict[UnitLocation, WholeUnit]] = {}
         self.owners: dict[Delta, Unit] = {}
         for site in survey.sites:
             markers = survey.markers(site)
@@ -77,62 +82,66 @@ class _Division:
         if version.kind == S_IFREG and (site.top is None or site.top.kind is units.GIT):
             for kind in units.kinds_for_file(name, version.meta.size):
                 if main := kind.main_file(markers, name):
-                    return self._family(Part(kind, site, main))
-        # A unit's own directory comes and goes with it. Moving the directory splits nothing.
+                    return self._file_group(UnitLocation(kind, site, main))
+        # A unit's top directory is created and deleted with the unit. Renaming it moves the unit whole, so a
+        # rename needs no special care.
         own = site.children.get(name) if version.kind == S_IFDIR and delta.kind != "renamed" else None
         top = own if own and own.kind else site.top
         if top and top.kind and top not in self._tops:
             is_git = top.kind is units.GIT
             self._tops[top] = (
-                Repository(self._bench, top) if is_git else Whole(self._bench, Part(top.kind, top))
+                Repository(self._bench, top)
+                if is_git
+                else WholeUnit(self._bench, UnitLocation(top.kind, top))
             )
         return self._tops[top] if top else None
 
-    def _family(self, part: Part, whole: Whole | None = None) -> Whole:
-        families = self._families.setdefault(part.site, {})
-        if part not in families:
-            families[part] = whole or Whole(self._bench, part)
+    def _file_group(self, part: UnitLocation, whole: WholeUnit | None = None) -> WholeUnit:
+        """The unit for a database that consists of several files in one directory."""
+        groups = self._file_groups.setdefault(part.site, {})
+        if part not in groups:
+            groups[part] = whole or WholeUnit(self._bench, part)
             if whole:
                 whole.parts.append(part)
-        return families[part]
+        return groups[part]
 
     def _assign(self, delta: Delta, side: Side, unit: Unit | None) -> None:
         other = self.owners.get(delta)
-        if isinstance(unit, Whole) and isinstance(other, Whole) and unit is not other:
+        if isinstance(unit, WholeUnit) and isinstance(other, WholeUnit) and unit is not other:
             self._join(other, unit)
         elif unit and (other is None or side is delta.old):
             self.owners[delta] = unit
 
-    def _join(self, one: Whole, other: Whole) -> None:
-        """A file was moved from one unit to another, so neither can go back alone."""
+    def _join(self, one: WholeUnit, other: WholeUnit) -> None:
+        """Merges two units after a file was moved between them, since neither can then be restored alone."""
         one.parts += other.parts
         for part in other.parts:
             if part.main:
-                self._families[part.site][part] = one
+                self._file_groups[part.site][part] = one
             else:
                 self._tops[part.site] = one
         self.owners.update([(delta, one) for delta, unit in self.owners.items() if unit is other])
 
     def _follow(self, unit: Unit) -> None:
-        """A database that is one file may go back where it now is, with whatever lies beside it there."""
-        if isinstance(unit, Whole) and len(unit.deltas) == 1 and (new := unit.deltas[0].new):
-            entry, _ = self._bench.judge(Draft()).find(new)
+        """Follows a one-file database that was renamed since, so that the logs at its new name count too."""
+        if isinstance(unit, WholeUnit) and len(unit.deltas) == 1 and (new := unit.deltas[0].new):
+            entry, _ = self._bench.check(Draft()).find(new)
             directory = self._survey.directory_oid(entry.parent) if entry else 0
             if entry and directory and unit.parts[0].main and entry.node.kind == S_IFREG:
-                part = Part(unit.parts[0].kind, self._survey.site(directory), entry.name)
+                part = UnitLocation(unit.parts[0].kind, self._survey.site(directory), entry.name)
                 if part not in unit.parts and not unit.parts[0].holds(part.site, part.main):
-                    unit.has_moved = self._family(part, unit) is unit
+                    unit.has_moved = self._file_group(part, unit) is unit
 
     def _units_at(self, place: Place) -> Iterator[Unit]:
         site = self._survey.site(place[0])
         if site.top in self._tops:
             yield self._tops[site.top]
         yield from (
-            whole for part, whole in self._families.get(site, {}).items() if part.holds(site, place[1])
+            whole for part, whole in self._file_groups.get(site, {}).items() if part.holds(site, place[1])
         )
 
-    def hand_out(self, changes: Sequence[Change], list_of: Callable[[Unit], list[Change]]) -> None:
-        """Gives each unit all the changes of every file that was ever in it."""
+    def distribute(self, changes: Sequence[Change], list_of: Callable[[Unit], list[Change]]) -> None:
+        """Appends to each unit's list all the changes of every file that was ever in that unit."""
         visitors: dict[int, set[Unit]] = {}
         for change in changes:
             for place in self._survey.places(change):
@@ -143,7 +152,7 @@ class _Division:
                 list_of(unit).append(change)
 
     def asked_for(self, deltas: Iterable[Delta]) -> dict[Unit, list[Delta]]:
-        """Submodules come before the repository that holds them."""
+        """The units that the request selects. Submodules come before the repository that holds them."""
         chosen: dict[Unit, list[Delta]] = {}
         for delta in deltas:
             if unit := self.owners.get(delta):

@@ -1,4 +1,4 @@
-"""A unit in a plan: files that go back together or not at all."""
+"""The base class for a unit in a restore plan, and the context that all units of one plan share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,14 +19,14 @@ from cowfs.store.records import Change, Turn
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What units need to know beyond the net changes."""
+    """What planning needs to know about the request and the workspace, besides the net changes."""
 
-    changes: Sequence[Change] = ()  # those that are being taken back
+    changes: Sequence[Change] = ()  # the changes that are being undone
     paths: Sequence[bytes] = ()  # as the user named them; a packed ref has a path, but no file
     workspace: str = ""
     relative: Callable[[str], bytes | None] = lambda path: None  # None for a path outside every root
     device: int = 0  # of the mount
-    turns: Sequence[Turn] = ()  # those that are undone whole, with their steps that changed nothing here
+    turns: Sequence[Turn] = ()  # the turns undone whole, including steps that changed nothing
     is_mount: Callable[[int], bool] = lambda device: False  # also true for the mounts of further roots
 
 
@@ -51,7 +51,8 @@ class PlanContext:
         self.keeps_commits = False  # some ref that the work moved stays where it is
         self.held_back: set[bytes] = set()  # units that were to go back, and cannot
 
-    def judge(self, findings: Draft, merge: bool = False) -> ConflictCheck:
+    def conflict_check(self, findings: Draft, merge: bool = False) -> ConflictCheck:
+        """A conflict check that records its problems in `findings`."""
         return ConflictCheck(self.reader, self.policy, replace(self.options, merge=merge), findings)
 
     @cached_property
@@ -63,7 +64,10 @@ class PlanContext:
         return int(started * 1e9), int(max((step.ended or 2**33 for step in steps), default=0) * 1e9)
 
     def is_back_in_place(self, delta: Delta) -> bool:
-        """A file that returns to a directory which was removed and made again looks as if it had moved."""
+        """Whether a seeming rename left the file at the same path, unchanged.
+
+        That happens when its directory was removed and made again.
+        """
         old, new = delta.old, delta.new
         if delta.kind != "renamed" or delta.rewritten or not old or not new:
             return False
@@ -71,7 +75,10 @@ class PlanContext:
         return is_at_its_path and same_attributes(old.version.meta, new.version.meta)
 
     def lost_contents(self, actions: Sequence[Action]) -> list[Problem]:
-        """A damaged chunk would otherwise show only once part of the unit had been written."""
+        """Reads all the saved contents that the actions need, and reports what is missing or damaged.
+
+        Otherwise the damage would be found only after part of the unit had been written.
+        """
         lost = []
         for action in actions:
             try:
@@ -84,26 +91,29 @@ class PlanContext:
 
 
 class Unit:
-    def __init__(self, bench: PlanContext, path: bytes) -> None:
-        self.bench = bench
+    """A group of files that a restore changes together or not at all."""
+
+    def __init__(self, context: PlanContext, path: bytes) -> None:
+        self.context = context
         self.path = path
-        self.deltas: list[Delta] = []  # all that the work did to it, whatever was asked for
-        self.ours: list[Change] = []  # the changes that those come from
+        self.deltas: list[Delta] = []  # all the work's net changes to it, even those not selected
+        self.ours: list[Change] = []  # the individual changes behind `deltas`
         self.kept: list[Change] = []  # others' changes to it since the work began
-        self.bound: list[Action] = []  # if one of these cannot go ahead, none does
-        self.relies_on: list[Action] = []  # nor if one of these cannot, though they go ahead regardless
+        self.atomic_actions: list[Action] = []  # if one of these actions is blocked, all of them are dropped
+        # These actions always run, but if one of them is blocked, the unit's atomic actions are dropped.
+        self.relies_on: list[Action] = []
 
     def is_named(self) -> bool:
-        """Whether the user named a path in it. That file may itself be unchanged, or not exist."""
-        return any(is_under(path, [self.path]) for path in self.bench.around.paths)
+        """Whether the user named a path inside the unit, even one that is unchanged or does not exist."""
+        return any(is_under(path, [self.path]) for path in self.context.around.paths)
 
     def plan(self, chosen: Sequence[Delta], plan: Draft) -> list[Action]:
-        """Adds its conflicts and failures to the plan, and returns `bound` with any further actions."""
+        """Adds conflicts and failures to the plan, and returns `atomic_actions` with any other actions."""
         raise NotImplementedError
 
     def give_up(self, plan: Draft) -> None:
-        """One of `bound` has met an obstacle, so the planner drops them all."""
-        self.bound = []
+        """Drops every action in `atomic_actions`, because one of them is blocked."""
+        self.atomic_actions = []
 
     def report(self, plan: Draft) -> None:
-        """Called last, when it is known whether `bound` goes ahead."""
+        """Adds the unit's outcome to the plan, once it is known whether `atomic_actions` will run."""

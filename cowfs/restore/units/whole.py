@@ -1,4 +1,4 @@
-"""Takes back a unit that has no parts worth judging apart, such as a database."""
+"""Plans the restore of a unit that only makes sense as a whole, such as a database."""
 
 import contextlib
 import os
@@ -26,7 +26,9 @@ from cowfs.store.records import Change, meta_of
 _PATHS_LISTED = 10
 
 
-class Part(NamedTuple):
+class UnitLocation(NamedTuple):
+    """Where a unit is: a directory, or a main file in a directory."""
+
     kind: units.Kind
     site: ChangeSite
     main: bytes = b""  # empty where the unit is the whole directory
@@ -35,9 +37,11 @@ class Part(NamedTuple):
         return site is self.site and self.kind.includes(self.main, name)
 
 
-class Whole(Unit):
-    def __init__(self, bench: PlanContext, part: Part) -> None:
-        super().__init__(bench, part.site.path_of(part.main) if part.main else part.site.path)
+class WholeUnit(Unit):
+    """A unit whose files all go back to the same moment. Any later change to its data is a conflict."""
+
+    def __init__(self, context: PlanContext, part: UnitLocation) -> None:
+        super().__init__(context, part.site.path_of(part.main) if part.main else part.site.path)
         self.parts = [part]
         self.kind = part.kind
         self.has_moved = False  # later work gave its one file another name
@@ -46,28 +50,29 @@ class Whole(Unit):
 
     @cached_property
     def _later(self) -> list[Delta]:
-        return self.bench.reader.net(self.kept)
+        return self.context.reader.net(self.kept)
 
     def plan(self, chosen: Sequence[Delta], plan: Draft) -> list[Action]:
-        reader, options = self.bench.reader, self.bench.options
+        reader, options = self.context.reader, self.context.options
         files = list(self._files())
         self._holders = self._find_holders([entry for _, entry in files])
         if not any(map(self._matters, self.deltas)):
-            return [] if self._holders or self.kept else self._judged(self.deltas, Draft(), force=False)
-        strangers = [(path, entry) for path, entry in files if self._is_unaccounted_for(path, entry)]
-        # The newest is named. An older one may be an undo's, which a redo has since taken back.
+            return [] if self._holders or self.kept else self._actions_for(self.deltas, Draft(), force=False)
+        unrecorded = [(path, entry) for path, entry in files if self._is_unaccounted_for(path, entry)]
+        # The report names the newest later change. An older one may belong to an undo that has since been
+        # redone.
         later = sorted(filter(self._matters, self._later), key=lambda each: -_cause(each).seq)
-        obstacles = [(delta.path, self._blame(delta)) for delta in later]
-        obstacles += [(self._path(entry), "changed underneath the mount") for _, entry in strangers]
+        obstacles = [(delta.path, self._describe_change(delta)) for delta in later]
+        obstacles += [(self._path(entry), "changed underneath the mount") for _, entry in unrecorded]
         deltas: Sequence[Delta] = self.deltas
         if self.kept and (obstacles or not self.has_moved):
-            # What is kept can be no part of it afterwards, so that goes back too.
+            # The restored unit cannot contain later changes, so they are undone with the work.
             deltas = reader.net(sorted([*self.ours, *self.kept], key=attrgetter("seq")))
-            if not strangers and not any(map(self._matters, deltas)):
+            if not unrecorded and not any(map(self._matters, deltas)):
                 return []
         self._is_at_stake = True
         findings = Draft()
-        actions = self._judged(deltas, findings, options.force)
+        actions = self._actions_for(deltas, findings, options.force)
         obstacles += [(each.path, each.message) for each in findings.conflicts]
         if self._holders and not (options.force and self.kind.survives_replacement):
             problems = plan.failures if options.force else plan.conflicts
@@ -92,22 +97,22 @@ class Whole(Unit):
             )
             plan.ruled_out.append((self.path, "merge"))
         else:
-            actions = self._without(strangers, actions, findings)
+            actions = self._without_unrecorded_logs(unrecorded, actions, findings)
             actions = self._as_new_files(actions, files, findings) if self._holders else actions
-            if failures := findings.failures or self.bench.lost_contents(actions):
+            if failures := findings.failures or self.context.lost_contents(actions):
                 plan.failures += failures
                 self.give_up(plan)
             else:
-                self.bound = actions
-        if not self.bound:
-            self.bench.held_back.add(self.path)
-        return self.bound
+                self.atomic_actions = actions
+        if not self.atomic_actions:
+            self.context.held_back.add(self.path)
+        return self.atomic_actions
 
-    def _judged(self, deltas: Sequence[Delta], findings: Draft, force: bool) -> list[Action]:
-        judge, lenient = self.bench.judge(findings), self.bench.judge(Draft())
+    def _actions_for(self, deltas: Sequence[Delta], findings: Draft, force: bool) -> list[Action]:
+        check, lenient = self.context.conflict_check(findings), self.context.conflict_check(Draft())
         found = (
-            judge.action_for(delta, force or self._was_only_refreshed(delta))
-            if self._matters(delta) or _is_folder(delta)
+            check.action_for(delta, force or self._was_only_refreshed(delta))
+            if self._matters(delta) or _is_directory(delta)
             else lenient.action_for(delta, True)
             for delta in deltas
             if delta.kind
@@ -115,21 +120,22 @@ class Whole(Unit):
         return [action for action in found if action]
 
     def _matters(self, delta: Delta) -> bool:
+        """Whether the delta changes the unit's data, rather than a scratch file or a cache."""
         old, new = delta.old, delta.new
         if delta.kind is None or (delta.kind == "renamed" and self.has_moved and not delta.rewritten):
             return False
-        if self.bench.is_back_in_place(delta):
+        if self.context.is_back_in_place(delta):
             return False
         if delta.kind == "metadata" and old and new and same_attributes(old.version.meta, new.version.meta):
             return delta in self.deltas and self._holds_data(delta)
         if delta.kind == "modified" and old and new and self.kind.stat_cache:
-            path = self._inner(self.bench.survey.path(new.place))
+            path = self._inner(self.context.survey.path(new.place))
             return self._holds_data(delta) and not self._is_refresh(path, old.version, new.version)
         return self._holds_data(delta)
 
     def _holds_data(self, delta: Delta) -> bool:
         return not all(
-            self.kind.is_scratch(self._inner(self.bench.survey.path(side.place)), side.version.meta.size)
+            self.kind.is_scratch(self._inner(self.context.survey.path(side.place)), side.version.meta.size)
             for side in (delta.old, delta.new)
             if side
         )
@@ -138,47 +144,52 @@ class Whole(Unit):
         return path.rpartition(b"/")[2] if self.parts[0].main else self.parts[0].site.inner(path)
 
     def _path(self, entry: LiveEntry) -> bytes:
-        return self.bench.reader.live.path(entry.parent, entry.name)
+        return self.context.reader.live.path(entry.parent, entry.name)
 
     def _files(self) -> Iterator[tuple[bytes, LiveEntry]]:
-        live = self.bench.reader.live
+        live = self.context.reader.live
         for kind, site, main in self.parts:
-            markers = self.bench.survey.markers(site)
+            markers = self.context.survey.markers(site)
             if site.node:
                 entries = map(markers.entry, kind.members(markers, main)) if main else live.walk(site.node)
                 for entry in entries:
                     if entry and entry.node.kind == S_IFREG:
                         yield self._inner(self._path(entry)), entry
 
-    def _blame(self, delta: Delta) -> str:
+    def _describe_change(self, delta: Delta) -> str:
+        """Says what a later change did and who made it."""
         verb = "deleted" if delta.new is None else "made" if delta.old is None else "changed again"
-        return f"{verb} {self.bench.judge(Draft()).author(_cause(delta))}"
+        return f"{verb} {self.context.conflict_check(Draft()).author(_cause(delta))}"
 
     def _is_unaccounted_for(self, path: bytes, entry: LiveEntry) -> bool:
-        """Whether it was written since the work began, in a way that the history did not see."""
-        reader, info = self.bench.reader, entry.info
-        if min(info.st_mtime_ns, info.st_ctime_ns) < self.bench.span[0] or self.kind.is_scratch(
+        """Whether the file was written underneath the mount since the work began."""
+        reader, info = self.context.reader, entry.info
+        if min(info.st_mtime_ns, info.st_ctime_ns) < self.context.span[0] or self.kind.is_scratch(
             path, info.st_size
         ):
             return False
         if path == self.kind.stat_cache and any(map(self._was_only_refreshed, [*self.deltas, *self._later])):
             return False
-        oid = self.bench.survey.oid_of(entry)
+        oid = self.context.survey.oid_of(entry)
         last = reader.store.change(reader.chains.object(oid).last) if oid else None
         if last is None or last.after is None:
             return True
         left = Version(last.after, last, is_after=True)
-        return not links_up(last.after, meta_of(info, None)) and not self.bench.judge(Draft()).is_as_left(
-            left, entry
-        )
+        return not links_up(last.after, meta_of(info, None)) and not self.context.conflict_check(
+            Draft()
+        ).is_as_left(left, entry)
 
-    def _without(
-        self, strangers: list[tuple[bytes, LiveEntry]], actions: list[Action], findings: Draft
+    def _without_unrecorded_logs(
+        self, unrecorded: list[tuple[bytes, LiveEntry]], actions: list[Action], findings: Draft
     ) -> list[Action]:
-        """A later log would be replayed over the earlier database, so it goes."""
+        """Deletes the logs that were written underneath the mount, since they would be replayed over the
+        restored database.
+
+        Any other file that was written there cannot be restored, and is a failure.
+        """
         met = {each.node for action in actions for each in (action.current, *action.displaced) if each}
         goals = {action.path for action in actions if action.goal}
-        for inner, entry in strangers:
+        for inner, entry in unrecorded:
             path = self._path(entry)
             if entry.node in met or path in goals:
                 continue
@@ -197,16 +208,20 @@ class Whole(Unit):
     def _as_new_files(
         self, actions: list[Action], files: list[tuple[bytes, LiveEntry]], findings: Draft
     ) -> list[Action]:
-        """Whoever has it open holds pages of the present state, and would write them over the earlier one."""
-        judge, versions = self.bench.judge(findings), self.bench.reader.versions
+        """Makes the actions replace every file with a new inode.
+
+        A process that has the database open caches pages of the present state, and would write them over the
+        restored files.
+        """
+        check, versions = self.context.conflict_check(findings), self.context.reader.versions
         met = {action.current.node for action in actions if action.current}
         goals = {action.path for action in actions if action.goal}
         for _, entry in files:
             if entry.node not in met and (path := self._path(entry)) not in goals:
-                actions.append(Action(path, entry, judge.present(entry), None))
+                actions.append(Action(path, entry, check.present(entry), None))
         for action in actions:
             try:
-                judge.check_allowed(action)
+                check.check_allowed(action)
                 if action.target and action.current and not action.recreates:
                     action.recreates, action.content = True, versions.content(action.target)
             except Unavailable as reason:
@@ -214,7 +229,8 @@ class Whole(Unit):
         return actions
 
     def _find_holders(self, entries: list[LiveEntry]) -> list[int]:
-        users = self.bench.users
+        """The pids of the processes that have the unit open or locked, or that are its server."""
+        users = self.context.users
         pids = {pid for locking in users.locking(entries).values() for pid in locking}
         files = [file_of(entry) for entry in entries]
         if not self.kind.survives_replacement:
@@ -224,15 +240,15 @@ class Whole(Unit):
         for file in files:
             pids |= users.open_files.having_open(file)
         for part in self.parts:
-            pids.update(servers_of(self.bench, *part))
+            pids.update(servers_of(self.context, *part))
         return sorted(pids - {holders.UNKNOWN} or pids)
 
     def _users(self) -> str:
         return holders.describe(self._holders)
 
     def _stat_cache_meaning(self, version: Version, deltas: Iterable[Delta]) -> object | None:
-        """`deltas` supply the files that this version refers to, where those have since been removed."""
-        markers = self.bench.survey.markers(self.parts[0].site)
+        """Parses one version of the stat cache. `deltas` supply files that it refers to but that are gone."""
+        markers = self.context.survey.markers(self.parts[0].site)
 
         def read(name: bytes) -> bytes | None:
             entry = markers.entry(name)
@@ -241,13 +257,13 @@ class Whole(Unit):
             past = (side.version for side in sides if side.place[1] == name)
             for each in [version] if name == self.kind.stat_cache else chain(present, past):
                 with contextlib.suppress(Unavailable):
-                    return self.bench.reader.versions.read(each)
+                    return self.context.reader.versions.read(each)
             return None
 
         return self.kind.meaning_of_stat_cache(read)
 
     def _is_refresh(self, path: bytes, one: Version, other: Version) -> bool:
-        """Whether the two differ only as a command such as `hg status` leaves the file at `path`."""
+        """Whether two versions of the file differ only in cached sizes and times, as after `hg status`."""
         if path != self.kind.stat_cache or not one.kind == other.kind == S_IFREG:
             return False
         deltas = [*self.deltas, *self._later]
@@ -255,11 +271,11 @@ class Whole(Unit):
         return meaning is not None and meaning == self._stat_cache_meaning(other, deltas)
 
     def _was_only_refreshed(self, delta: Delta) -> bool:
-        """Since `delta` left it, through the mount or underneath."""
-        path = self._inner(self.bench.survey.path(delta.new.place)) if delta.new else b""
+        """Whether every change to the file since `delta`, recorded or not, was only a refresh."""
+        path = self._inner(self.context.survey.path(delta.new.place)) if delta.new else b""
         if not delta.new or path != self.kind.stat_cache:
             return False
-        entry = self.bench.reader.live.at(delta.new.place)
+        entry = self.context.reader.live.at(delta.new.place)
         present = entry and Version(meta_of(entry.info, None), node=entry.node)
         pairs = [*delta.other_edits, (delta.new.version, present)]
         return all(one and other and self._is_refresh(path, one, other) for one, other in pairs)
@@ -275,7 +291,7 @@ class Whole(Unit):
         )
 
     def report(self, plan: Draft) -> None:
-        if self.bound and self._holders:
+        if self.atomic_actions and self._holders:
             stale = (
                 f"{self._users()} still has the replaced files open, so what it writes is lost; restart it"
             )
@@ -289,7 +305,7 @@ class Whole(Unit):
                     "title": self.kind.title,
                     "path": os.fsdecode(self.path) or ".",
                     "paths": [os.fsdecode(path) for path in changed[:_PATHS_LISTED]],
-                    "goes_back": bool(self.bound),
+                    "goes_back": bool(self.atomic_actions),
                     "holders": [{"pid": pid, "command": holders.command_of(pid)} for pid in named],
                 }
             )
@@ -301,5 +317,5 @@ def _cause(delta: Delta) -> Change:
     return side.version.change
 
 
-def _is_folder(delta: Delta) -> bool:
+def _is_directory(delta: Delta) -> bool:
     return any(side.version.kind == S_IFDIR for side in (delta.old, delta.new) if side)

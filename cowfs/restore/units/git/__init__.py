@@ -1,1 +1,4 @@
-"""Takes a git repository back ref by ref."""
+"""Plans the restore of a git repository ref by ref.
+
+Start with `repository`, which calls the other modules.
+"""

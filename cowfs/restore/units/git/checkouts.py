@@ -1,32 +1,40 @@
-"""A work tree's HEAD, the branch that it is on, and its index go back together or not at all."""
+"""Restores a worktree's HEAD, its current branch and its index together or not at all."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from stat import S_IFDIR
 
-from cowfs.git.files import Files, Unknown
+from cowfs.git.files import ContentsUnavailable, GitFiles
 from cowfs.git.index import Neighbours, objects_named, same_entries, staged_tree
 from cowfs.git.layout import Role, is_shared, split_worktree
 from cowfs.git.refs import is_id, target_of
-from cowfs.history.git.views import GitDirectory, Timeline, View
+from cowfs.history.git.views import GitDirectory, GitSnapshot, Timeline
 from cowfs.history.versions import Version
 from cowfs.restore.plan import Action
 from cowfs.restore.units.git import outside
-from cowfs.restore.units.git.files import Editing
+from cowfs.restore.units.git.files import GitFileActions
 from cowfs.restore.units.git.objects import ObjectCheck
 from cowfs.restore.units.git.refs import RefPlanner
-from cowfs.restore.units.git.selection import Selection
+from cowfs.restore.units.git.selection import RefSelection
 from cowfs.restore.units.unit import PlanContext
 
 
-class Checkout:
-    """`prefix` is "" for the main work tree, and `worktrees/NAME/` for a linked one."""
+class Worktree:
+    """One worktree's HEAD, branch and index.
+
+    `prefix` is empty for the main worktree, and `worktrees/NAME/` for a linked one.
+    """
 
     def __init__(
-        self, bench: PlanContext, directory: GitDirectory, timeline: Timeline, editing: Editing, prefix: bytes
+        self,
+        context: PlanContext,
+        directory: GitDirectory,
+        timeline: Timeline,
+        editing: GitFileActions,
+        prefix: bytes,
     ) -> None:
-        self._bench = bench
+        self._bench = context
         self._directory = directory
         self._timeline = timeline
         self._editing = editing
@@ -37,7 +45,7 @@ class Checkout:
         self.path = directory.site.path_of(prefix).rstrip(b"/")
         self.is_new = editing.made(prefix.rstrip(b"/"))
         self._was_removed = bool(prefix) and directory.entry(prefix.rstrip(b"/")) is None
-        self.comes_or_goes = self.is_new or self._was_removed  # and so with every file of its own
+        self.comes_or_goes = self.is_new or self._was_removed  # then all its files are restored with it
         roles = list(editing.by_role) if self.comes_or_goes else [Role.CHECKOUT]
         pairs = [pair for role in roles for pair in editing.by_role[role] if self.owns(pair[0])]
         self.paths = {path for path, _ in pairs}
@@ -49,7 +57,7 @@ class Checkout:
         self.index_is_lost = False
 
     def owns(self, path: bytes) -> bool:
-        """Whether the file or ref is this work tree's alone."""
+        """Whether the file or ref belongs to this worktree alone."""
         return split_worktree(path)[0] == self.prefix and not is_shared(path)
 
     @cached_property
@@ -57,11 +65,11 @@ class Checkout:
         return target_of(self._timeline.now.get(self.head))
 
     def branches(self, ref_planner: RefPlanner) -> list[bytes]:
-        """The one that it is on, and the one that it would be on."""
+        """The branch that HEAD is on now, and the one that it would be on after the restore."""
         return list(filter(None, {self.branch, target_of(ref_planner.wanted.get(self.head))}))
 
     def at_stake(self, ref_planner: RefPlanner) -> list[bytes]:
-        """Those of HEAD, the branch and the index that would change."""
+        """Which of HEAD, the branch and the index the restore would change."""
         refs = [ref for ref in (self.head, self.branch) if ref in ref_planner.wanted]
         return [*refs, self._index] if self._index_would_change else refs
 
@@ -75,64 +83,74 @@ class Checkout:
         return self._directory.present(self._index)
 
     def _neighbours(self) -> Neighbours:
-        views: list[Files] = [View(self._directory, {}), View(self._directory, self._earlier)]
+        views: list[GitFiles] = [
+            GitSnapshot(self._directory, {}),
+            GitSnapshot(self._directory, self._earlier),
+        ]
 
         def read(name: bytes) -> bytes | None:
-            with contextlib.suppress(Unknown):
+            with contextlib.suppress(ContentsUnavailable):
                 return next(filter(None, (view.read(self.prefix + name) for view in views)), None)
             return None
 
         return read
 
     def _read(self, version: Version | None) -> bytes:
-        return View(self._directory, {self._index: version}).read(self._index) or b""
+        return GitSnapshot(self._directory, {self._index: version}).read(self._index) or b""
 
     def _is_staged_alike(self, one: Version | None, other: Version | None) -> bool:
         if one is other or (one and other and self._bench.reader.versions.same_contents(one, other)):
             return True
         try:
             return same_entries(self._read(one), self._read(other), self._neighbours())
-        except Unknown:
+        except ContentsUnavailable:
             return False
 
     def index_has_moved(self) -> bool:
+        """Whether someone else changed what is staged since the work."""
         if self._index in self.paths:
             pairs = [*self._other_edits, (self._later[self._index], self._present_index)]
             return not all(self._is_staged_alike(*pair) for pair in pairs)
-        # A refresh underneath the mount cannot be told from a change, but nothing here is overwritten.
+        # A refresh underneath the mount cannot be told from a change. Ignoring it is safe, because the work
+        # did not touch the index, so the restore does not overwrite it.
         found = self._timeline.before.files
-        assert isinstance(found, View)
+        assert isinstance(found, GitSnapshot)
         try:
             found.read(self._index, 0, 1)
-        except Unknown:
+        except ContentsUnavailable:
             return False
         return not self._is_staged_alike(found.version(self._index), self._present_index)
 
-    def is_free(self, ref_planner: RefPlanner, stock: ObjectCheck) -> bool:
+    def is_free(self, ref_planner: RefPlanner, object_check: ObjectCheck) -> bool:
+        """Whether HEAD, the branch and the index can all be restored without losing later work."""
         if not (self.paths or self.at_stake(ref_planner) or any(map(self.owns, self._timeline.moves))):
-            return not self._timeline.was_moved_by_others(self.head)  # Spares reading a large index.
+            return not self._timeline.was_moved_by_others(self.head)  # This avoids reading a large index.
         if not all(map(ref_planner.is_free, (self.head, *self.branches(ref_planner)))):
             return False
         is_in_the_way = self._index not in self.paths or self._index_would_change
-        if is_in_the_way and self.index_has_moved() and not self._was_only_refreshed(stock):
+        if is_in_the_way and self.index_has_moved() and not self._was_only_refreshed(object_check):
             return False
-        self.index_is_lost = not all(map(stock.has, self.objects_to_stage()))
+        self.index_is_lost = not all(map(object_check.has, self.objects_to_stage()))
         return not self.index_is_lost
 
-    def _was_only_refreshed(self, stock: ObjectCheck) -> bool:
-        """Underneath the mount, where what the work left is not known. Then nothing may be staged now."""
-        with contextlib.suppress(Unknown):
+    def _was_only_refreshed(self, object_check: ObjectCheck) -> bool:
+        """Whether an index that was replaced underneath the mount is safe to overwrite.
+
+        The version that the work left is not available for comparison, so it is safe only if nothing is
+        staged now.
+        """
+        with contextlib.suppress(ContentsUnavailable):
             self._read(self._later.get(self._index))
             return False
         tip = self._timeline.now.resolve(self.head)
-        commit = stock.graph.commit(tip) if tip and is_id(tip) else None
-        with contextlib.suppress(Unknown):
+        commit = object_check.graph.commit(tip) if tip and is_id(tip) else None
+        with contextlib.suppress(ContentsUnavailable):
             return commit is not None and staged_tree(self._read(self._present_index)) == commit.tree
         return False
 
     def objects_to_stage(self) -> Iterator[bytes]:
-        """Those that the earlier index names, and the present one does not."""
-        with contextlib.suppress(Unknown):  # Taking the file back fails then, and says why.
+        """The objects that the earlier index refers to and the present one does not."""
+        with contextlib.suppress(ContentsUnavailable):  # Restoring the index then fails, and reports why.
             if self._index in self.paths:
                 indexes = (self._earlier[self._index], self._present_index)
                 wanted, present = (objects_named(self._read(each), self._neighbours()) for each in indexes)
@@ -140,7 +158,7 @@ class Checkout:
 
     @cached_property
     def lies_outside(self) -> str | None:
-        """Its files, if no restore reaches them."""
+        """The path of a linked worktree that lies outside every root, or None."""
         path = self.prefix + b"gitdir"
         version = self._earlier.get(path) or self._directory.present(path)
         dot_git = outside.pointed_at(self._bench, version, self._directory.site.path_of(self.prefix))
@@ -164,12 +182,13 @@ class Checkout:
     def actions(self) -> list[Action]:
         actions = self._editing.force(self.deltas if self.goes_back else ())
         for action in actions:
-            # What is left of a worktree's or a rebase's directory would still count as one.
+            # Git would treat a leftover directory as a worktree or a rebase in progress, so remove it with
+            # all that it holds.
             action.empties = action.removes and action.file_kind == S_IFDIR
         return actions
 
-    def choose(self, selection: Selection, ref_planner: RefPlanner) -> None:
-        """Asking for any one of the three asks for the others, and for the branch that HEAD returns to."""
+    def choose(self, selection: RefSelection, ref_planner: RefPlanner) -> None:
+        """Selecting one of HEAD, the branch and the index selects all three, and HEAD's earlier branch."""
         moving = [ref for ref in (self.branch,) if ref and ref in ref_planner.wanted]
         self.is_chosen = any(map(selection.has_ref, (*self.paths, self.head, *moving)))
         if self.is_chosen:
@@ -179,13 +198,18 @@ class Checkout:
             selection.add([self.head, *filter(None, [branch]), *filter(self.owns, self._timeline.moves)])
 
 
-def judge_checkouts(
-    checkouts: list[Checkout], selection: Selection, ref_planner: RefPlanner, stock: ObjectCheck
+def decide_checkouts(
+    checkouts: list[Worktree], selection: RefSelection, ref_planner: RefPlanner, object_check: ObjectCheck
 ) -> Callable[[bytes], bool]:
-    """Settles which go back. Returns the test for a ref that must stay with one that does not."""
+    """Decides which worktrees are restored.
+
+    Returns a function that says whether a ref must stay because its worktree does.
+    """
     for each in checkouts:
         each.choose(selection, ref_planner)
-        each.goes_back = each.is_chosen and not each.is_in_use_outside and each.is_free(ref_planner, stock)
+        each.goes_back = (
+            each.is_chosen and not each.is_in_use_outside and each.is_free(ref_planner, object_check)
+        )
     held = {each.branch for each in checkouts if not each.goes_back} & ref_planner.wanted.keys()
     for each in checkouts:
         each.goes_back &= held.isdisjoint(each.branches(ref_planner))

@@ -17,14 +17,17 @@ from cowfs.store.chunks import Unavailable
 from cowfs.store.records import Meta
 
 
-class Editing:
-    """Paths are relative to the git directory. What goes wrong is noted in `findings`."""
+class GitFileActions:
+    """Builds the actions for files in one git directory.
 
-    def __init__(self, bench: PlanContext, directory: GitDirectory, deltas: Iterable[Delta]) -> None:
-        self._bench = bench
+    Paths are relative to that directory, and problems are recorded in `findings`.
+    """
+
+    def __init__(self, context: PlanContext, directory: GitDirectory, deltas: Iterable[Delta]) -> None:
+        self._bench = context
         self._directory = directory
         self.findings = Draft()
-        self.judge = bench.judge(self.findings)
+        self.check = context.conflict_check(self.findings)
         self.by_role: defaultdict[Role, list[tuple[bytes, Delta]]] = defaultdict(list)
         self.earlier = directory.sides(deltas, after=False)
         self.later = directory.sides(deltas, after=True)
@@ -40,12 +43,13 @@ class Editing:
         return path in self.later and self.later[path] is None
 
     def is_as_left(self, delta: Delta) -> bool:
+        """Whether the file is still as the work left it, and nothing else has taken its earlier name."""
         directory, versions = self._directory, self._bench.reader.versions
         if not all(versions.same(*other_edit) for other_edit in delta.other_edits):
             return False
         if delta.new:
             entry = self._bench.reader.live.at(delta.new.place)
-            if entry is None or not self.judge.is_as_left(delta.new.version, entry):
+            if entry is None or not self.check.is_as_left(delta.new.version, entry):
                 return False
         origin = directory.path(delta.old)
         occupant = directory.entry(origin) if origin and not self.later.get(origin) else None
@@ -54,9 +58,10 @@ class Editing:
         )
 
     def force(self, deltas: Iterable[Delta]) -> list[Action]:
+        """The actions that undo these deltas, whatever has happened to the files since."""
         actions = []
         for delta in deltas:
-            if action := self.judge.action_for(delta, True):
+            if action := self.check.action_for(delta, True):
                 path = self._directory.path(delta.old)
                 occupant = self._directory.entry(path) if path and action.current is None else None
                 if (
@@ -69,6 +74,7 @@ class Editing:
         return actions
 
     def if_as_left(self, deltas: Iterable[Delta]) -> list[Action]:
+        """The actions that undo those deltas whose files have not changed since."""
         return self.force(filter(self.is_as_left, deltas))
 
     def _site_above(self, path: bytes) -> ChangeSite | None:
@@ -86,7 +92,10 @@ class Editing:
         )
 
     def write(self, path: bytes, data: bytes | None) -> list[Action]:
-        """As git does it: a new file is renamed over the old, so no reader sees half of either."""
+        """Replaces the file with `data`, or deletes it for None.
+
+        As in git, a new file is renamed over the old one, so that no reader sees it half written.
+        """
         entry, site = self._directory.entry(path), self._site_above(path)
         whole_path = self._directory.site.path_of(path)
         if data is None:
@@ -99,13 +108,16 @@ class Editing:
             action = Action(whole_path, entry, target, goal)
             action.recreates, action.content = True, self._bench.reader.versions.content(target)
         try:
-            self.judge.check_allowed(action)
+            self.check.check_allowed(action)
         except Unavailable as reason:
             self.findings.failures.append(Problem(whole_path, Code.UNAVAILABLE, str(reason)))
         return [action]
 
     def _meta(self, path: bytes, size: int) -> Meta:
-        """A new file is like HEAD, which has the owner and the sharing that the repository wants."""
+        """The attributes for a written file.
+
+        A new one copies HEAD's, which reflect `core.sharedRepository`.
+        """
         models = (
             get(name) for name in (path, b"HEAD") for get in (self._directory.present, self.earlier.get)
         )

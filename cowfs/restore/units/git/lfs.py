@@ -1,4 +1,4 @@
-"""A commit that comes back gets the objects that Git LFS or git-annex pruned while nothing named it."""
+"""Restores the large files that Git LFS or git-annex pruned, if a restored commit needs them."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -14,11 +14,14 @@ _LARGEST_POINTER = 1024  # by the specification
 _MOST_COMMITS = 100_000
 
 
-def bring_back(stock: ObjectCheck, values: Iterable[bytes | None], staged: Iterable[bytes]) -> None:
-    """`values` are those that refs return to, and `staged` the blobs that return to an index."""
-    if not (pruned := stock.pruned_large_files()):
+def bring_back(object_check: ObjectCheck, values: Iterable[bytes | None], staged: Iterable[bytes]) -> None:
+    """Restores the pruned files that `values` or `staged` point to.
+
+    `values` are the restored values of refs, and `staged` are the blobs that return to an index.
+    """
+    if not (pruned := object_check.pruned_large_files()):
         return
-    graph = stock.graph
+    graph = object_check.graph
     blobs = set(staged)
     seen: set[bytes] = set()
     for value in values:
@@ -26,14 +29,14 @@ def bring_back(stock: ObjectCheck, values: Iterable[bytes | None], staged: Itera
             tip = graph.peel(value)[-1]
             # The tip counts even if a kept ref leads to it: a prune keeps only what the tips need.
             for commit in filter(
-                None, map(graph.commit, {tip, *graph.beyond(tip, stock.in_use, _MOST_COMMITS)})
+                None, map(graph.commit, {tip, *graph.beyond(tip, object_check.in_use, _MOST_COMMITS)})
             ):
                 blobs.update(_blobs(graph, commit.tree, seen))
     for blob in blobs:
         _, data = graph.read(blob) or (0, b"")
         pointer = len(data) < _LARGEST_POINTER and (_POINTER.match(data) or _ANNEX_POINTER.match(data))
         if pointer and pointer[1] in pruned:
-            stock.revive([pruned[pointer[1]]])
+            object_check.revive([pruned[pointer[1]]])
 
 
 def _blobs(graph: Graph, tree: bytes, seen: set[bytes]) -> Iterator[bytes]:

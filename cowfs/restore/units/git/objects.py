@@ -1,63 +1,71 @@
-"""Objects are never removed, damaged ones come back, and nothing is pointed at one that is gone."""
+"""Keeps a repository's objects consistent in a restore.
+
+No object is removed, damaged ones are restored, and no ref is pointed at an object that is missing.
+"""
 
 import hashlib
 from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
 from stat import S_IFDIR, S_IFREG
 
-from cowfs.git.files import Unknown
+from cowfs.git.files import ContentsUnavailable
 from cowfs.git.graph import Ancestry, Graph
 from cowfs.git.layout import Role, role_of
 from cowfs.git.objects import TREE, Object, Objects, is_intact
 from cowfs.git.refs import Refs, is_id
-from cowfs.history.git.views import GitDirectory, View
+from cowfs.history.git.views import GitDirectory, GitSnapshot
 from cowfs.history.net_changes import Delta, Side
 from cowfs.history.versions import before, same_attributes
 from cowfs.restore.plan import Action
-from cowfs.restore.units.git.files import Editing
+from cowfs.restore.units.git.files import GitFileActions
 from cowfs.store.records import BLOCK, Change
 
-# Git has these two without storing them.
+# Git knows the empty tree and the empty blob without storing them.
 _BUILT_IN = {
     hashlib.new(algorithm, kind + b" 0\0", usedforsecurity=False).hexdigest().encode()
     for algorithm in ("sha1", "sha256")
     for kind in (b"tree", b"blob")
 }
-# Where the history saw no object removed, only a prune underneath the mount can have taken any. That takes
-# the newest first, so a look at these many commits stands in for a look at all.
+# If the history recorded no removal of an object, only a prune underneath the mount can have removed any. The
+# newest commits are the first to become unreachable, so only this many of them are checked.
 _COMMITS_SAMPLED = 500
 _UNLIMITED = 2**62
 
 
 class ObjectCheck:
-    """The objects that the repository will have, and those that later work pruned but the history holds."""
+    """Checks which objects the repository will have after the restore.
+
+    If a needed object was pruned but the history saved it, `actions` gains an action that restores it.
+    """
 
     def __init__(
-        self, directory: GitDirectory, editing: Editing, changes: Iterable[Change], now: Refs
+        self, directory: GitDirectory, editing: GitFileActions, changes: Iterable[Change], now: Refs
     ) -> None:
         self._directory = directory
         self._editing = editing
         self._now = now
-        self._present = View(directory, {})
+        self._present = GitSnapshot(directory, {})
         self.actions: list[Action] = []
         self.stay_intact: list[bytes] = []
         returning = []
         for delta in self._damage():
             self.actions += (actions := editing.force([delta]))
             returning += [delta] * bool(actions)
-        self._view = View(directory, directory.sides(returning, after=False))
+        self._view = GitSnapshot(directory, directory.sides(returning, after=False))
         self._objects = Objects(self._view)
-        self._graves = dict(self._removed(changes))
-        self._buried_view = View(directory, {path: side.version for path, side in self._graves.items()})
-        self._buried = Objects(self._buried_view)
+        self._pruned_files = dict(self._removed(changes))
+        self._pruned_view = GitSnapshot(
+            directory, {path: side.version for path, side in self._pruned_files.items()}
+        )
+        self._pruned_objects = Objects(self._pruned_view)
         self._revived: set[bytes] = set()
         self._whole: dict[bytes, bool] = {}
-        self._allowance = _UNLIMITED if self._graves or editing.findings.failures else _COMMITS_SAMPLED
+        self._allowance = _UNLIMITED if self._pruned_files or editing.findings.failures else _COMMITS_SAMPLED
         self._is_readable = cache(self._read_through)
         self.graph = Graph(self._read)
 
     def _damage(self) -> Iterator[Delta]:
-        """What the work did to objects, other than add them or freshen their times."""
+        """The deltas in which the work removed or damaged an object. Adding or touching one is harmless."""
         by_role = self._editing.by_role
         moved_aside = {path for path, delta in by_role[Role.OBJECT] if delta.kind == "renamed"}
         for path, delta in (*by_role[Role.OBJECT_FOLDER], *by_role[Role.OBJECT]):
@@ -94,33 +102,35 @@ class ObjectCheck:
 
     @property
     def was_pruned(self) -> bool:
-        return bool(self._graves)
+        return bool(self._pruned_files)
 
     def pruned_large_files(self) -> dict[bytes, bytes]:
         """The paths of the objects of Git LFS and git-annex that were removed, by their names."""
-        paths = (path for path in self._graves if path.startswith((b"lfs/", b"annex/")))
+        paths = (path for path in self._pruned_files if path.startswith((b"lfs/", b"annex/")))
         return {path.rpartition(b"/")[2]: path for path in paths}
 
     def cut_history_at(self, shallow: Iterable[bytes]) -> None:
-        """At these commits, and no others, parents count as absent."""
+        """Treats exactly these commits as shallow, so that their parents need not exist."""
         self.graph = Graph(self._read, frozenset(shallow))
         self.__dict__.pop("in_use", None)
 
     def _read(self, object_id: bytes) -> Object | None:
-        return self._objects.read(object_id) or (self._buried.read(object_id) if self._graves else None)
+        return self._objects.read(object_id) or (
+            self._pruned_objects.read(object_id) if self._pruned_files else None
+        )
 
-    def _read_through(self, view: View, path: bytes) -> bool:
+    def _read_through(self, view: GitSnapshot, path: bytes) -> bool:
         version = view.version(path)
         try:
             for offset in range(0, version.meta.size, BLOCK) if version and version.change else ():
                 view.read(path, offset, BLOCK)
-        except Unknown:
+        except ContentsUnavailable:
             return False
         return True
 
     @cached_property
-    def _borrows(self) -> bool:
-        """Whether objects may lie where we do not look: in an alternate, or with a promisor remote."""
+    def _has_external_objects(self) -> bool:
+        """Whether objects may be stored where cowfs does not look: in an alternate or a promisor remote."""
         folder = self._view.version(b"objects")
         return (
             bool(self._view.size(b"objects/info/alternates"))
@@ -129,32 +139,32 @@ class ObjectCheck:
         )
 
     def has(self, object_id: bytes) -> bool:
-        """If it was pruned since, it is brought back."""
-        for objects, view in ((self._objects, self._view), (self._buried, self._buried_view)):
+        """Whether the object will exist. If it was pruned and the history has it, this plans its return."""
+        for objects, view in ((self._objects, self._view), (self._pruned_objects, self._pruned_view)):
             files = objects.files_holding(object_id)
             if files and all(self._is_readable(view, path) for path in files):
                 self.revive(files)
                 return True
-        return object_id in _BUILT_IN or self._borrows
+        return object_id in _BUILT_IN or self._has_external_objects
 
     def revive(self, files: list[bytes]) -> None:
-        """Brings back those of the files that were pruned since."""
+        """Plans the return of those of the files that were pruned."""
         promisor = files[0].removesuffix(b"pack") + b"promisor"
         for path in (*files, promisor):
-            if path in self._graves and path not in self._revived:
+            if path in self._pruned_files and path not in self._revived:
                 self._revived.add(path)
-                delta = Delta(self._graves[path], None, "deleted")
-                delta.path = self._graves[path].path
+                delta = Delta(self._pruned_files[path], None, "deleted")
+                delta.path = self._pruned_files[path].path
                 self.actions += self._editing.force([delta])
 
     @cached_property
     def in_use(self) -> Ancestry:
-        """What the present refs lead to. Git prunes none of that."""
+        """The commits reachable from the present refs, which git never prunes."""
         tips = {value for ref in self._now.names if (value := self._now.get(ref)) and is_id(value)}
         return Ancestry(self.graph, tips, max(self._allowance, 10 * _COMMITS_SAMPLED))
 
     def is_whole(self, value: bytes | None) -> bool:
-        """Whether a ref may hold this: all that it leads to is there."""
+        """Whether every object reachable from this value will exist, so that a ref may point to it."""
         if value is None or not is_id(value):
             return True
         if value not in self._whole:
@@ -167,8 +177,12 @@ class ObjectCheck:
             return False
         if not self.graph.commit(tip):
             found = self._read(tip)
-            return self._has_tree(tip, []) if found and found[0] == TREE else bool(found) or self._borrows
-        commits = self.graph.beyond(tip, _Either(self._whole, self.in_use), max(self._allowance, 1))
+            return (
+                self._has_tree(tip, [])
+                if found and found[0] == TREE
+                else bool(found) or self._has_external_objects
+            )
+        commits = self.graph.beyond(tip, _KnownComplete(self._whole, self.in_use), max(self._allowance, 1))
         self._allowance -= len(commits)
         if not all(map(self._has_commit, commits)):
             return False
@@ -178,17 +192,20 @@ class ObjectCheck:
     def _has_commit(self, object_id: bytes) -> bool:
         commit = self.graph.commit(object_id)
         if commit is None or not self.has(object_id):
-            return self._borrows
+            return self._has_external_objects
         parents = filter(None, map(self.graph.commit, commit.parents))
         return self._has_tree(commit.tree, [parent.tree for parent in parents])
 
     def _has_tree(self, tree: bytes, sound: list[bytes]) -> bool:
-        """`sound` are trees that are checked elsewhere, so only what differs from them is read."""
+        """Whether the tree is complete.
+
+        `sound` are trees checked elsewhere, so shared entries are skipped.
+        """
         if tree in sound or tree in _BUILT_IN:
             return True
         entries = self.graph.entries(tree)
         if entries is None or not self.has(tree):
-            return self._borrows
+            return self._has_external_objects
         others = [self.graph.entries(each) or {} for each in sound]
         for name, (object_id, is_tree) in entries.items():
             alike = [other[name][0] for other in others if name in other and other[name][1] == is_tree]
@@ -199,7 +216,9 @@ class ObjectCheck:
         return True
 
 
-class _Either:
+class _KnownComplete:
+    """The commits that need no check: those already checked, and those reachable from a present ref."""
+
     def __init__(self, checked: dict[bytes, bool], in_use: Ancestry) -> None:
         self._checked = checked
         self._in_use = in_use

@@ -1,4 +1,4 @@
-"""Parts of a repository that lie outside every root, where nothing is recorded and nothing may be written."""
+"""Reports the parts of a repository that lie outside every root, where cowfs neither records nor writes."""
 
 import contextlib
 import os
@@ -30,30 +30,30 @@ _OWN = ("HEAD", "logs/HEAD", "reftable/tables.list")
 _SHARED = ("packed-refs", "refs/heads", "refs/tags", "logs/refs/stash", "reftable/tables.list")
 
 
-def pointed_at(bench: PlanContext, version: Version | None, directory: bytes) -> str | None:
-    """The absolute path in a `.git` file, or in a worktree's `gitdir` file, that lies in `directory`."""
+def pointed_at(context: PlanContext, version: Version | None, directory: bytes) -> str | None:
+    """The absolute path that a `.git` file or a worktree's `gitdir` file in `directory` points to."""
     if version is None or version.kind != S_IFREG:
         return None
     try:
-        line = bench.reader.versions.read(version, 0, _LONGEST_PATH).partition(b"\n")[0]
+        line = context.reader.versions.read(version, 0, _LONGEST_PATH).partition(b"\n")[0]
     except Unavailable:
         return None
     path = os.fsdecode(line.removeprefix(b"gitdir:").strip())
     if not path or "\0" in path:
         return None
-    return os.path.normpath(os.path.join(bench.around.workspace, os.fsdecode(directory), path))
+    return os.path.normpath(os.path.join(context.around.workspace, os.fsdecode(directory), path))
 
 
-def leads_to_survivor(bench: PlanContext, delta: Delta) -> bool:
-    """Whether it is a new `.git` file whose git directory stays, and is of no use without it."""
-    if not bench.survivors or delta.old or delta.new is None or delta.new.place[1] != b".git":
+def leads_to_survivor(context: PlanContext, delta: Delta) -> bool:
+    """Whether the delta created a `.git` file whose git directory stays. The file must then stay too."""
+    if not context.survivors or delta.old or delta.new is None or delta.new.place[1] != b".git":
         return False
-    target = pointed_at(bench, delta.new.version, bench.survey.site(delta.new.place[0]).path)
-    return target is not None and bench.around.relative(target) in bench.survivors
+    target = pointed_at(context, delta.new.version, context.survey.site(delta.new.place[0]).path)
+    return target is not None and context.around.relative(target) in context.survivors
 
 
 def _open_above(path: str) -> int:
-    """The directory that holds `path`. Raises OSError rather than follow a symlink into our own mount."""
+    """Opens the directory that holds `path`. It follows no symlink, as one could lead into our own mount."""
     fd = os.open("/", os.O_PATH)
     try:
         for each in filter(None, path.split("/")[:-1]):
@@ -66,8 +66,8 @@ def _open_above(path: str) -> int:
 
 
 @served_user.users_rights()
-def _glance(path: str) -> os.stat_result | None:
-    """None where nothing is."""
+def _lstat(path: str) -> os.stat_result | None:
+    """The result of lstat, or None if the path does not exist."""
     try:
         fd = _open_above(path)
         try:
@@ -80,7 +80,7 @@ def _glance(path: str) -> os.stat_result | None:
 
 def is_gone(path: str) -> bool:
     try:
-        return not find_mount(path) and _glance(path) is None
+        return not find_mount(path) and _lstat(path) is None
     except OSError:
         return False
 
@@ -98,43 +98,43 @@ def _logged_seconds(path: str) -> list[int]:
 
 
 def _change_times(git_directory: str, started: int) -> list[int]:
-    """When its refs changed since `started`, in nanoseconds, as far as can still be told."""
+    """The times, in nanoseconds, at which its refs changed since `started`, as far as they are known."""
     above = os.path.dirname(git_directory)
     common = os.path.dirname(above) if os.path.basename(above) == "worktrees" else git_directory
     times = []
     for path in (*(f"{git_directory}/{name}" for name in _OWN), *(f"{common}/{name}" for name in _SHARED)):
         with contextlib.suppress(OSError):
-            if (info := _glance(path)) and info.st_mtime_ns >= started:
+            if (info := _lstat(path)) and info.st_mtime_ns >= started:
                 times.append(info.st_mtime_ns)
     # A later commit replaces those mtimes, but the reflog still has each commit's second.
     logged = _logged_seconds(f"{git_directory}/logs/HEAD") if times else []
     return [*times, *(max(second * _SECOND, started) for second in logged if second >= started // _SECOND)]
 
 
-def _git_directories(bench: PlanContext, sites: Iterable[ChangeSite]) -> Iterator[tuple[bytes, str]]:
-    live = bench.reader.live
+def _git_directories(context: PlanContext, sites: Iterable[ChangeSite]) -> Iterator[tuple[bytes, str]]:
+    live = context.reader.live
     for site in sites:
         entry = live.child(site.node, b".git") if site.node and not site.top else None
         if entry:
             version = Version(meta_of(entry.info, None), node=entry.node)
-            if target := pointed_at(bench, version, site.path):
+            if target := pointed_at(context, version, site.path):
                 yield site.path_of(b".git"), target
         elif site.parent is None and not site.top:
-            above = bench.around.workspace
+            above = context.around.workspace
             while above != (above := os.path.dirname(above)):
                 if not is_gone(candidate := os.path.join(above, ".git")):
                     yield b"", candidate
                     break
 
 
-def name_what_stays(bench: PlanContext, plan: Draft) -> None:
-    """A work tree goes back without the commits made in it, if its git directory is not recorded."""
-    if not bench.around.workspace or bench.around.paths:
+def report_outside_commits(context: PlanContext, plan: Draft) -> None:
+    """Reports commits that the restore cannot undo, because their git directory is outside every root."""
+    if not context.around.workspace or context.around.paths:
         return
-    for path, directory in _git_directories(bench, bench.survey.sites):
-        if bench.around.relative(directory) is None:
-            started, ended = bench.span
-            for turn in bench.around.turns:
+    for path, directory in _git_directories(context, context.survey.sites):
+        if context.around.relative(directory) is None:
+            started, ended = context.span
+            for turn in context.around.turns:
                 started = min(started, int(turn.started * 1e9))
                 ended = max(ended, int((turn.ended or time.time()) * 1e9))
             # It may lie in the mount of another workspace, whose daemon may be busy or stuck.

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from cowfs.git import config
-from cowfs.git.files import Unknown
+from cowfs.git.files import ContentsUnavailable
 from cowfs.git.refs import PACKED, UNKNOWN, Refs, is_id, target_of
-from cowfs.history.git.views import Run, Timeline
+from cowfs.history.git.views import Timeline, WorkPeriod
 from cowfs.restore.units.unit import PlanContext
 
 TRACKING = b"refs/remotes/"
@@ -22,18 +22,19 @@ _LOGGED_BY_PUSH = b"update by push"  # Git never translates it.
 _PUSH_COMMAND = re.compile(r"\bgit\b[^\n;|&]*\spush\b")
 
 
-def pushed_refs(bench: PlanContext, timeline: Timeline) -> set[bytes]:
+def pushed_refs(context: PlanContext, timeline: Timeline) -> set[bytes]:
+    """The remote-tracking refs that a push during the work moved, or may have moved."""
     if not any(ref.startswith(TRACKING) for ref in timeline.moves):
         return set()
     # A restore, whose steps have negative ids, may bring back a reflog that tells of old pushes.
-    ids = {change.step for change in bench.around.changes if change.step[0] > 0}
-    steps = filter(None, map(bench.reader.store.step, ids))
-    turns = filter(None, map(bench.reader.store.turn, {turn for turn, _ in ids}))
+    ids = {change.step for change in context.around.changes if change.step[0] > 0}
+    steps = filter(None, map(context.reader.store.step, ids))
+    turns = filter(None, map(context.reader.store.turn, {turn for turn, _ in ids}))
     labels = [*(step.label for step in steps), *(turn.label for turn in turns)]
     return {ref for run in timeline.runs for ref in _pushed_in(run, labels)} if ids else set()
 
 
-def _pushed_in(run: Run, labels: Sequence[str]) -> list[bytes]:
+def _pushed_in(run: WorkPeriod, labels: Sequence[str]) -> list[bytes]:
     moved = [ref for ref in run.moves if ref.startswith(TRACKING)]
     # `git remote rename` carries old entries over to new refs.
     earlier = {
@@ -54,7 +55,7 @@ def _pushed_in(run: Run, labels: Sequence[str]) -> list[bytes]:
     return list(filter(is_pushed, moved))
 
 
-def _remote_was_removed(run: Run, ref: bytes) -> bool:
+def _remote_was_removed(run: WorkPeriod, ref: bytes) -> bool:
     """Whether the configuration lost the ref's remote, as in `git remote remove` and `git remote rename`."""
 
     def has_remote(refs: Refs) -> bool:
@@ -64,11 +65,11 @@ def _remote_was_removed(run: Run, ref: bytes) -> bool:
 
     try:
         return has_remote(run.before) and not has_remote(run.after)
-    except Unknown:
+    except ContentsUnavailable:
         return False
 
 
-def _was_destroyed(run: Run, ref: bytes) -> bool:
+def _was_destroyed(run: WorkPeriod, ref: bytes) -> bool:
     """Whether the files that held the ref were removed or overwritten in a way that git never leaves them."""
     before, after, value = run.before, run.after, run.moves[ref][1]
     if value is not None:
@@ -77,7 +78,7 @@ def _was_destroyed(run: Run, ref: bytes) -> bool:
         stack = after.stack()
         return stack is None or not stack.tables or len(stack.tables) < len(stack.names)
     if ref in (before.packed or ()):
-        with suppress(Unknown):
+        with suppress(ContentsUnavailable):
             return not (after.files.read(PACKED) or b"").startswith(b"# pack-refs")
         return False
     # Git removes empty directories below `refs/remotes`, but never that directory itself.

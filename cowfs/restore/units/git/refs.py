@@ -1,4 +1,7 @@
-"""Decides which refs go back, which stay, and what must be rescued from those that stay."""
+"""Decides which refs are restored and which stay.
+
+If a ref stays, the commits that the work dropped from it get a rescue ref, so that git does not prune them.
+"""
 
 import os
 import shlex
@@ -9,8 +12,8 @@ from cowfs.git.editing import Update
 from cowfs.git.graph import Ancestry
 from cowfs.git.layout import is_shared
 from cowfs.git.refs import PACKED, STASH, UNKNOWN, is_id
-from cowfs.git.reftable import Entry
-from cowfs.history.git.events import GitEventReader, is_told_of, short_name
+from cowfs.git.reftable import ReflogEntry
+from cowfs.history.git.events import GitEventReader, is_reported, short_name
 from cowfs.history.git.views import Timeline
 from cowfs.protocol import api
 from cowfs.restore.units.git.objects import ObjectCheck
@@ -21,7 +24,9 @@ _LONGEST_SEARCH = 100_000  # commits. Giving up costs only a rescue that was not
 
 
 @dataclass
-class Verdicts:
+class RefDecisions:
+    """The decisions about a repository's refs."""
+
     update: Update = field(default_factory=Update)
     staying: list[bytes] = field(default_factory=list)
     rescues: dict[bytes, tuple[bytes, bytes]] = field(default_factory=dict)  # by new name: the ref, its value
@@ -29,15 +34,21 @@ class Verdicts:
 
 
 class RefPlanner:
+    """Decides the refs of one repository. `wanted` has the earlier value of each ref that now differs."""
+
     def __init__(
-        self, timeline: Timeline, stock: ObjectCheck, is_chosen: Callable[[bytes], bool], pushed: set[bytes]
+        self,
+        timeline: Timeline,
+        object_check: ObjectCheck,
+        is_chosen: Callable[[bytes], bool],
+        pushed: set[bytes],
     ) -> None:
         self.pushed = pushed
         self._timeline = timeline
         self._now = timeline.now
-        self._stock = stock
+        self._stock = object_check
         self._is_chosen = is_chosen
-        self.verdicts = Verdicts()
+        self.decisions = RefDecisions()
         self.wanted = {
             ref: moves[0][0]
             for ref, moves in timeline.moves.items()
@@ -45,7 +56,7 @@ class RefPlanner:
         }
 
     def is_free(self, ref: bytes) -> bool:
-        """Whether it is where it should be, or nothing that is kept stands in its way there."""
+        """Whether the ref already has its earlier value, or can return to it without losing later work."""
         if ref not in self.wanted:
             return ref in self._timeline.moves or not self._timeline.was_moved_by_others(ref)
         if ref in self.pushed:
@@ -55,50 +66,51 @@ class RefPlanner:
             value != UNKNOWN and not self._timeline.was_moved_by_others(ref) and self._stock.is_whole(value)
         )
 
-    def decide(self, is_held: Callable[[bytes], bool]) -> Verdicts:
-        """`is_held` names the refs that must stay with a checkout."""
-        values, chosen = self.verdicts.update.values, list(filter(self._is_chosen, self.wanted))
+    def decide(self, is_held: Callable[[bytes], bool]) -> RefDecisions:
+        """Makes the decisions. `is_held` says whether a ref must stay because its worktree does."""
+        values, chosen = self.decisions.update.values, list(filter(self._is_chosen, self.wanted))
         values.update((ref, self.wanted[ref]) for ref in chosen if not is_held(ref) and self.is_free(ref))
         for ref in list(self._clashing()):
             del values[ref]
         for ref in chosen:
-            if ref not in values and is_told_of(ref):
+            if ref not in values and is_reported(ref):
                 self._stay(ref)
-        # Nothing else tells of a ref that was deleted from that file.
+        # If the earlier `packed-refs` is lost, there is no way to know which refs were deleted from it.
         if any(run.has_lost_packed_refs for run in self._timeline.runs) and self._is_chosen(PACKED):
-            self.verdicts.failures.append(self._not_known(PACKED))
+            self.decisions.failures.append(self._not_known(PACKED))
         for ref in {ref for run in self._timeline.runs for ref in (*run.logged, *run.moves)}:
             if self._is_chosen(ref):
-                self._mend_log(ref, stays=ref not in values and (ref in self.wanted or is_held(ref)))
+                self._restore_log(ref, stays=ref not in values and (ref in self.wanted or is_held(ref)))
         for ref, value in values.items():
             if value and is_id(value) and len(chain := self._stock.graph.peel(value)) > 1:
-                self.verdicts.update.peeled[ref] = chain[-1]
-        return self.verdicts
+                self.decisions.update.peeled[ref] = chain[-1]
+        return self.decisions
 
     def _clashing(self) -> Iterator[bytes]:
-        """Git allows no `feat` beside a `feat/x`."""
-        values = self.verdicts.update.values
+        """The returning refs whose names clash with another: git does not allow both `feat` and `feat/x`."""
+        values = self.decisions.update.values
         returning = [ref for ref, value in values.items() if value and not self._now.get(ref)]
-        standing = {ref for ref in self._now.names if values.get(ref, True)} if returning else set()
-        folders = {folder for ref in standing for folder in _folders(ref)}
-        return (ref for ref in returning if ref in folders or not standing.isdisjoint(_folders(ref)))
+        remaining = {ref for ref in self._now.names if values.get(ref, True)} if returning else set()
+        folders = {folder for ref in remaining for folder in _folders(ref)}
+        return (ref for ref in returning if ref in folders or not remaining.isdisjoint(_folders(ref)))
 
     def _stay(self, ref: bytes) -> None:
-        verdicts, graph = self.verdicts, self._stock.graph
-        verdicts.staying.append(ref)
+        """Records that the ref stays, and rescues the commits that the work dropped from it."""
+        decisions, graph = self.decisions, self._stock.graph
+        decisions.staying.append(ref)
         for old, new in self._timeline.moves[ref]:
             if old == UNKNOWN:
-                verdicts.failures.append(self._not_known(ref))
+                decisions.failures.append(self._not_known(ref))
             elif old and is_id(old):
                 tip = graph.peel(old)[-1]
                 if not self._stock.is_whole(old):
-                    verdicts.failures.append((ref, _GONE))
+                    decisions.failures.append((ref, _GONE))
                     continue
-                # A detached HEAD is all that names its commits, unless some branch does.
+                # The commits of a detached HEAD need no rescue if some branch still reaches them.
                 is_kept = not is_shared(ref) and tip in self._stock.in_use
                 holders = [self._now.resolve(ref), new]
                 if ref in self.pushed:
-                    holders += verdicts.update.values.values()  # The local branch usually returns to it.
+                    holders += decisions.update.values.values()  # The local branch usually returns to it.
                 if not is_kept and not any(self._leads_to(each, tip) for each in holders):
                     self._rescue(ref, old)
 
@@ -115,24 +127,28 @@ class RefPlanner:
         names = (RESCUED + label + b"-" + value[:length] for length in (7, len(value)))
         name = next((name for name in names if self._now.get(name) in (None, value)), None)
         if name is None:
-            self.verdicts.failures.append(
+            self.decisions.failures.append(
                 (ref, f"its commit {value.decode()} has no name to be rescued under")
             )
             return
-        self.verdicts.rescues[name] = ref, value
+        self.decisions.rescues[name] = ref, value
         if self._now.get(name) is None:
-            self.verdicts.update.values[name] = value
+            self.decisions.update.values[name] = value
 
-    def _mend_log(self, ref: bytes, stays: bool) -> None:
-        """Lost entries return under later ones. The work's own go, unless the ref stays where it put it."""
-        update, present = self.verdicts.update, self._now.log(ref)
+    def _restore_log(self, ref: bytes, stays: bool) -> None:
+        """Restores the ref's log.
+
+        Entries that the work removed return, before any later ones. Entries that the work added are removed,
+        unless the ref stays where the work put it.
+        """
+        update, present = self.decisions.update, self._now.log(ref)
         entries = present
         for run in reversed(self._timeline.runs):
             if ref in run.logged:
                 old, new = run.before.log(ref), run.after.log(ref)
                 is_alike = bool(run.before.stack()) == bool(self._now.stack())
                 if entries is None or old is None or new is None or not is_alike:
-                    self.verdicts.failures += [self._not_known(ref)] * (ref == STASH)
+                    self.decisions.failures += [self._not_known(ref)] * (ref == STASH)
                     return
                 entries = _taken_back(old, new, entries, ref == STASH, keeps_own=stays and ref != STASH)
         if present is None or entries is None:
@@ -146,12 +162,13 @@ class RefPlanner:
         if entries != present:
             update.logs[ref] = entries
 
-    def _is_whole(self, ref: bytes, entry: Entry) -> bool:
+    def _is_whole(self, ref: bytes, entry: ReflogEntry) -> bool:
         is_whole = self._stock.is_whole(entry.new) and (ref == STASH or self._stock.is_whole(entry.old))
-        self.verdicts.failures += [(ref, f"an entry {_GONE}")] * (ref == STASH and not is_whole)
+        self.decisions.failures += [(ref, f"an entry {_GONE}")] * (ref == STASH and not is_whole)
         return is_whole
 
-    def _point_stash(self, present: list[Entry], entries: list[Entry]) -> None:
+    def _point_stash(self, present: list[ReflogEntry], entries: list[ReflogEntry]) -> None:
+        """Points `refs/stash` at the newest entry of the restored stash."""
         timeline = self._timeline
         if entries != present:
             for number, entry in enumerate(entries):
@@ -165,22 +182,22 @@ class RefPlanner:
             if value == UNKNOWN or timeline.was_moved_by_others(STASH) or not self._stock.is_whole(value):
                 return
         if value != self._now.get(STASH):
-            self.verdicts.update.values[STASH] = value
+            self.decisions.update.values[STASH] = value
 
-    def events(self, narrator: GitEventReader) -> Iterator[api.GitEvent]:
-        verdicts, now = self.verdicts, self._now
-        for ref, value in sorted(verdicts.update.values.items()):
-            if is_told_of(ref) and ref != STASH and ref not in verdicts.rescues:
-                yield narrator.move(ref, now.get(ref), value)
-        if STASH in verdicts.update.logs:
-            yield from narrator.stash(now.log(STASH) or [], verdicts.update.logs[STASH])
-        for ref in verdicts.staying:
-            yield narrator.event(
+    def events(self, event_reader: GitEventReader) -> Iterator[api.GitEvent]:
+        decisions, now = self.decisions, self._now
+        for ref, value in sorted(decisions.update.values.items()):
+            if is_reported(ref) and ref != STASH and ref not in decisions.rescues:
+                yield event_reader.move(ref, now.get(ref), value)
+        if STASH in decisions.update.logs:
+            yield from event_reader.stash(now.log(STASH) or [], decisions.update.logs[STASH])
+        for ref in decisions.staying:
+            yield event_reader.event(
                 ref, "stays", now.get(ref), now.get(ref), f"{short_name(ref)}: stays where it is"
             )
-        for name, (ref, value) in verdicts.rescues.items():
-            event = narrator.event(name, "rescued", None, value, "")
-            is_counted = narrator.count(event, now.resolve(ref), value)
+        for name, (ref, value) in decisions.rescues.items():
+            event = event_reader.event(name, "rescued", None, value, "")
+            is_counted = event_reader.count(event, now.resolve(ref), value)
             event["commits"] = [each for each in event["commits"] if not each["dropped"]]
             count, event["dropped"] = event["added"], 0 if is_counted else None
             commits = f"{count:,} dropped commit{'s' * (count != 1)}" if count else "dropped commits"
@@ -196,9 +213,15 @@ def _folders(ref: bytes) -> Iterator[bytes]:
 
 
 def _taken_back(
-    old: Sequence[Entry], new: Sequence[Entry], present: Sequence[Entry], is_stash: bool, keeps_own: bool
-) -> list[Entry]:
-    def key(entry: Entry) -> object:
+    old: Sequence[ReflogEntry],
+    new: Sequence[ReflogEntry],
+    present: Sequence[ReflogEntry],
+    is_stash: bool,
+    keeps_own: bool,
+) -> list[ReflogEntry]:
+    """The `present` reflog with the change from `old` to `new` reversed."""
+
+    def key(entry: ReflogEntry) -> object:
         return entry.new if is_stash else entry  # Dropping from the stash rewrites its neighbour's `old`.
 
     was, left, now = ({key(entry) for entry in log} for log in (old, new, present))

@@ -1,4 +1,4 @@
-"""One repository in a plan. Its refs are judged one by one, and then written as one unit."""
+"""Plans the restore of one git repository. Each ref is decided separately, and all are written together."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -15,12 +15,12 @@ from cowfs.history.unit_locations import ChangeSite
 from cowfs.restore.plan import Action, Draft
 from cowfs.restore.problems import Code, Problem
 from cowfs.restore.units.git import catalogues, lfs, pushes, settings, shallow
-from cowfs.restore.units.git.checkouts import Checkout, judge_checkouts
-from cowfs.restore.units.git.files import Editing
+from cowfs.restore.units.git.checkouts import Worktree, decide_checkouts
+from cowfs.restore.units.git.files import GitFileActions
 from cowfs.restore.units.git.objects import ObjectCheck
 from cowfs.restore.units.git.refs import RefPlanner
-from cowfs.restore.units.git.selection import Selection
-from cowfs.restore.units.git.storage import Storage
+from cowfs.restore.units.git.selection import RefSelection
+from cowfs.restore.units.git.storage import RefWriter
 from cowfs.restore.units.unit import PlanContext, Unit
 
 _LEFT_ALONE = "the repository is left as it is"
@@ -32,36 +32,41 @@ _NAMES_LISTED = 5
 
 
 class Repository(Unit):
-    def __init__(self, bench: PlanContext, site: ChangeSite) -> None:
-        super().__init__(bench, site.path)
+    """A git repository in a plan.
+
+    It is restored or removed whole if the work deleted or created it, and otherwise ref by ref.
+    """
+
+    def __init__(self, context: PlanContext, site: ChangeSite) -> None:
+        super().__init__(context, site.path)
         self._site = site
-        self._directory = GitDirectory(bench.reader, bench.survey, site)
-        self._outcome = Draft()  # what to report if `bound` goes ahead
+        self._directory = GitDirectory(context.reader, context.survey, site)
+        self._outcome = Draft()  # what to report if `atomic_actions` goes ahead
         self._is_removed = False
 
     def _named(self) -> list[bytes]:
-        return [self._site.inner(path) for path in self.bench.around.paths if is_under(path, [self.path])]
+        return [self._site.inner(path) for path in self.context.around.paths if is_under(path, [self.path])]
 
     @cached_property
-    def _editing(self) -> Editing:
-        return Editing(self.bench, self._directory, self.deltas)
+    def _editing(self) -> GitFileActions:
+        return GitFileActions(self.context, self._directory, self.deltas)
 
     @cached_property
     def _timeline(self) -> Timeline:
         return Timeline(self._directory, self.deltas, self.ours, self.kept)
 
     @cached_property
-    def _checkouts(self) -> list[Checkout]:
+    def _checkouts(self) -> list[Worktree]:
         touched = (split_worktree(path)[0] for path in self._editing.earlier)
         prefixes = sorted({*self._timeline.now.worktrees(), *touched})
         return [
-            Checkout(self.bench, self._directory, self._timeline, self._editing, each) for each in prefixes
+            Worktree(self.context, self._directory, self._timeline, self._editing, each) for each in prefixes
         ]
 
     def plan(self, chosen: Sequence[Delta], plan: Draft) -> list[Action]:
         if not any(delta.kind for delta in self.deltas):
             return []
-        directory, editing, paths = self._directory, self._editing, self.bench.around.paths
+        directory, editing, paths = self._directory, self._editing, self.context.around.paths
         if not directory.entry(b"HEAD") and not directory.entry(b"objects"):
             return self._bring_back_whole(plan)
         if editing.made(b"HEAD") and editing.made(b"objects"):
@@ -75,7 +80,7 @@ class Repository(Unit):
             return []
         is_all = not paths or is_under(self.path, paths)
         tops = None if is_all else [*self._named(), *directory.sides(chosen, after=False)]
-        return self._take_back_ref_by_ref(Selection(self._timeline, tops), plan)
+        return self._take_back_ref_by_ref(RefSelection(self._timeline, tops), plan)
 
     def copies_of_objects(self, chosen: Sequence[Delta]) -> Iterator[Delta]:
         """`git annex add` moves a file in among the objects. The object stays, so the file returns as a copy.
@@ -96,14 +101,14 @@ class Repository(Unit):
 
     @property
     def _is_held_by_jj(self) -> bool:
-        """A jj that shares the repository abandons the commits of a ref that goes back without it."""
-        return self._site.parent is not None and self._site.parent.path_of(b".jj") in self.bench.held_back
+        """Whether a colocated `.jj` stays. jj would abandon the commits of a ref that moved without it."""
+        return self._site.parent is not None and self._site.parent.path_of(b".jj") in self.context.held_back
 
-    def _tell_of_whole(self, exists: bool) -> None:
+    def _report_whole(self, exists: bool) -> None:
         self._outcome.git.append(GitEventReader(self._site, Graph(lambda _: None), True).whole(exists))
 
     def _bring_back_whole(self, plan: Draft) -> list[Action]:
-        """Whatever can be had of a deleted repository is better than none, so nothing binds these."""
+        """Restores a deleted repository. Part of one is better than none, so the actions are not atomic."""
         if not self._editing.removed(b"objects"):
             plan.notes.append(
                 Problem(self.path, Code.CHANGED_SINCE, f"{_LEFT_ALONE}: later work has removed it")
@@ -112,7 +117,9 @@ class Repository(Unit):
         deltas: Sequence[Delta] = self.deltas
         is_interleaved = self.kept and self.ours and self.kept[0].seq < self.ours[-1].seq
         if is_interleaved and not self._timeline.is_undisturbed:
-            deltas = self.bench.reader.net([change for change in self.ours if change.seq > self.kept[-1].seq])
+            deltas = self.context.reader.net(
+                [change for change in self.ours if change.seq > self.kept[-1].seq]
+            )
             plan.left.append(
                 Problem(
                     self.path,
@@ -120,16 +127,21 @@ class Repository(Unit):
                     "it comes back as it was when deleted, with others' work in it",
                 )
             )
-        judge, force, known = self.bench.judge(plan), self.bench.options.force, len(plan.failures)
-        found = [judge.action_for(delta, force or bool(delta.other_edits)) for delta in deltas if delta.kind]
+        check, force, known = (
+            self.context.conflict_check(plan),
+            self.context.options.force,
+            len(plan.failures),
+        )
+        found = [check.action_for(delta, force or bool(delta.other_edits)) for delta in deltas if delta.kind]
         if len(plan.failures) == known:
-            self._tell_of_whole(exists=True)
+            self._report_whole(exists=True)
         return [action for action in found if action]
 
     def _remove_whole(self, plan: Draft) -> list[Action]:
+        """Removes a repository that the work created, unless it has been used since."""
         editing, checkouts = self._editing, self._checkouts
-        is_needed = self._is_held_by_jj or any(is_under(path, [self.path]) for path in self.bench.survivors)
-        if is_needed or not self._timeline.is_undisturbed or any(map(Checkout.index_has_moved, checkouts)):
+        is_needed = self._is_held_by_jj or any(is_under(path, [self.path]) for path in self.context.survivors)
+        if is_needed or not self._timeline.is_undisturbed or any(map(Worktree.index_has_moved, checkouts)):
             plan.notes.append(
                 Problem(
                     self.path,
@@ -147,25 +159,25 @@ class Repository(Unit):
             )
         else:
             actions = settings.take_back(
-                self.bench, self._directory, editing, editing.by_role[Role.SETTING], plan
+                self.context, self._directory, editing, editing.by_role[Role.SETTING], plan
             )
             for role in Role:
                 actions += editing.force(
                     delta for _, delta in editing.by_role[role] if role is not Role.SETTING
                 )
-            self._tell_of_whole(exists=False)
+            self._report_whole(exists=False)
             self._is_removed = True
-            return self._bind(actions, plan)
-        self.bench.survivors.update(each.path for each in checkouts)
-        self.bench.keeps_commits = True
+            return self._make_atomic(actions, plan)
+        self.context.survivors.update(each.path for each in checkouts)
+        self.context.keeps_commits = True
         return []
 
-    def _take_back_ref_by_ref(self, selection: Selection, plan: Draft) -> list[Action]:
+    def _take_back_ref_by_ref(self, selection: RefSelection, plan: Draft) -> list[Action]:
         directory, editing, timeline = self._directory, self._editing, self._timeline
-        stock = ObjectCheck(directory, editing, [*self.ours, *self.kept], timeline.now)
+        object_check = ObjectCheck(directory, editing, [*self.ours, *self.kept], timeline.now)
         plan.failures += editing.findings.failures
         editing.findings.failures.clear()
-        if stock.stay_intact:
+        if object_check.stay_intact:
             plan.notes.append(
                 Problem(self.path, Code.UNIT_STAYS, "its objects stay intact, though they were damaged then")
             )
@@ -173,37 +185,45 @@ class Repository(Unit):
             plan.notes.append(
                 Problem(self.path, Code.UNIT_STAYS, f"{_LEFT_ALONE}: its refs go back only with .jj")
             )
-            return stock.actions
-        lists = catalogues.going_back(directory, timeline, editing, stock, selection)
-        cuts = self._cut_history(selection, stock, lists)
-        ref_planner = RefPlanner(timeline, stock, selection.has_ref, pushes.pushed_refs(self.bench, timeline))
-        verdicts = ref_planner.decide(judge_checkouts(self._checkouts, selection, ref_planner, stock))
-        stashed = (entry.new for entry in verdicts.update.logs.get(STASH, ()))
+            return object_check.actions
+        lists = catalogues.going_back(directory, timeline, editing, object_check, selection)
+        cuts = self._cut_history(selection, object_check, lists)
+        ref_planner = RefPlanner(
+            timeline, object_check, selection.has_ref, pushes.pushed_refs(self.context, timeline)
+        )
+        decisions = ref_planner.decide(
+            decide_checkouts(self._checkouts, selection, ref_planner, object_check)
+        )
+        stashed = (entry.new for entry in decisions.update.logs.get(STASH, ()))
         staged = (blob for each in self._checkouts if each.goes_back for blob in each.objects_to_stage())
-        lfs.bring_back(stock, [*verdicts.update.values.values(), *stashed], staged)
-        storage = Storage(directory, timeline, editing, self._checkouts)
-        is_exact = selection.is_all and not verdicts.staying and not verdicts.failures
-        is_exact = is_exact and storage.can_be_put_back(verdicts.update)
-        state = storage.put_back() if is_exact else storage.edit(verdicts.update, selection)
+        lfs.bring_back(object_check, [*decisions.update.values.values(), *stashed], staged)
+        storage = RefWriter(directory, timeline, editing, self._checkouts)
+        is_exact = selection.is_all and not decisions.staying and not decisions.failures
+        is_exact = is_exact and storage.can_be_put_back(decisions.update)
+        state = storage.put_back() if is_exact else storage.edit(decisions.update, selection)
         state += (
             [action for each in self._checkouts for action in each.actions()] + editing.force(lists) + cuts
         )
         others = editing.if_as_left(delta for _, delta in self._files(selection, Role.OTHER, Role.LOCK))
-        self._sum_up(ref_planner, GitEventReader(self._site, stock.graph, True))
-        state = self._bind(state, plan, stock.actions)
-        return [*state, *others, *stock.actions, *self._settings(selection, is_exact, plan)]
+        self._report_refs(ref_planner, GitEventReader(self._site, object_check.graph, True))
+        state = self._make_atomic(state, plan, object_check.actions)
+        return [*state, *others, *object_check.actions, *self._settings(selection, is_exact, plan)]
 
-    def _cut_history(self, selection: Selection, stock: ObjectCheck, lists: list[Delta]) -> list[Action]:
-        """Settles where the history will be shallow. `lists` are the catalogues that go back as they were."""
+    def _cut_history(
+        self, selection: RefSelection, object_check: ObjectCheck, lists: list[Delta]
+    ) -> list[Action]:
+        """Decides which commits will be shallow. `lists` are the catalogue files that are restored whole."""
         directory, editing, name = self._directory, self._editing, shallow.SHALLOW
         returning = directory.sides(lists, after=False)
         is_changed = any(path == name for path, _ in editing.by_role[Role.CATALOGUE])
         if is_changed and name not in returning and selection.has_file(name):
-            return shallow.take_back(directory, self._timeline, editing, stock, self._outcome)
-        stock.cut_history_at(shallow.present_entries(directory, returning.get(name, directory.present(name))))
+            return shallow.take_back(directory, self._timeline, editing, object_check, self._outcome)
+        object_check.cut_history_at(
+            shallow.present_entries(directory, returning.get(name, directory.present(name)))
+        )
         return []
 
-    def _files(self, selection: Selection, *roles: Role) -> Iterator[tuple[bytes, Delta]]:
+    def _files(self, selection: RefSelection, *roles: Role) -> Iterator[tuple[bytes, Delta]]:
         taken = {delta for each in self._checkouts if each.comes_or_goes for delta in each.deltas}
         for role in roles:
             files = self._editing.by_role[role]
@@ -211,51 +231,53 @@ class Repository(Unit):
                 (path, delta) for path, delta in files if selection.has_file(path) and delta not in taken
             )
 
-    def _settings(self, selection: Selection, is_exact: bool, plan: Draft) -> list[Action]:
+    def _settings(self, selection: RefSelection, is_exact: bool, plan: Draft) -> list[Action]:
         files = list(self._files(selection, Role.SETTING))
         if self._editing.removed(b"HEAD") and self._directory.entry(b"HEAD"):
             # The work deleted the repository, and this one was made in its place.
             return self._editing.if_as_left(delta for _, delta in files)
         if not is_exact and bool(self._timeline.before.stack()) != bool(self._timeline.now.stack()):
             files = [each for each in files if each[0] != settings.CONFIG]  # It names the format of the refs.
-        return settings.take_back(self.bench, self._directory, self._editing, files, plan)
+        return settings.take_back(self.context, self._directory, self._editing, files, plan)
 
-    def _bind(self, state: list[Action], plan: Draft, objects: Sequence[Action] = ()) -> list[Action]:
-        failures = self._editing.findings.failures or self.bench.lost_contents(state)
+    def _make_atomic(self, state: list[Action], plan: Draft, objects: Sequence[Action] = ()) -> list[Action]:
+        """Makes `state` the unit's atomic actions, unless contents are lost or git holds a lock."""
+        failures = self._editing.findings.failures or self.context.lost_contents(state)
         if failures:
             plan.failures += [
                 *failures,
                 Problem(self.path, Code.UNAVAILABLE, f"{_LEFT_ALONE}: part of its earlier state is lost"),
             ]
-        elif not self.bench.options.force and (locks := list(self._locks(state))):
+        elif not self.context.options.force and (locks := list(self._locks(state))):
             for lock in locks:
                 plan.conflicts.append(
                     Problem(lock, Code.IN_USE, "git is at work there, or crashed: wait, or remove this file")
                 )
                 plan.ruled_out += [(lock, "force"), (lock, "merge")]
         else:
-            self.bound, self.relies_on = state, list(objects)
+            self.atomic_actions, self.relies_on = state, list(objects)
             return state
         self._outcome = Draft()
         return []
 
     def _locks(self, state: list[Action]) -> Iterator[bytes]:
-        """A git that holds one would rename it over what we restore."""
+        """The lock files beside the files to restore. Git would rename its lock over the restored file."""
         for action in state:
             lock = self._site.inner(action.from_path) + b".lock"
             if not self._editing.later.get(lock) and self._directory.entry(lock):
                 yield self._site.path_of(lock)
 
-    def _sum_up(self, ref_planner: RefPlanner, narrator: GitEventReader) -> None:
-        outcome, verdicts = self._outcome, ref_planner.verdicts
-        outcome.git += ref_planner.events(narrator)
-        staying = dict.fromkeys(ref for ref in verdicts.staying if ref not in ref_planner.pushed)
-        self.bench.keeps_commits |= bool(verdicts.staying)
-        self._tell_of_remotes(ref_planner)
+    def _report_refs(self, ref_planner: RefPlanner, event_reader: GitEventReader) -> None:
+        """Writes the events, notes and failures to report if the atomic actions run."""
+        outcome, decisions = self._outcome, ref_planner.decisions
+        outcome.git += ref_planner.events(event_reader)
+        staying = dict.fromkeys(ref for ref in decisions.staying if ref not in ref_planner.pushed)
+        self.context.keeps_commits |= bool(decisions.staying)
+        self._report_remotes(ref_planner)
         for each in self._checkouts:
             at_stake = each.at_stake(ref_planner) if each.is_chosen else []
             if each.is_new and not each.goes_back:
-                self.bench.survivors.add(each.path)
+                self.context.survivors.add(each.path)
             if reason := each.what_stays_outside(bool(at_stake)):
                 outcome.left.append(Problem(each.path, Code.OUTSIDE_WORKSPACE, reason))
                 staying = {ref: None for ref in staying if ref not in at_stake}
@@ -269,7 +291,7 @@ class Repository(Unit):
                 staying.update(dict.fromkeys(at_stake))
         if self._timeline.may_have_lost_a_ref:
             outcome.left.append(Problem(self.path, Code.NOT_RECORDED, _MAY_HAVE_LOST_A_REF))
-        failures = dict(verdicts.failures)
+        failures = dict(decisions.failures)
         outcome.failures += [
             Problem(self._site.path_of(ref), Code.UNAVAILABLE, reason) for ref, reason in failures.items()
         ]
@@ -281,15 +303,15 @@ class Repository(Unit):
             )
         for event in outcome.git:
             if event["kind"] == "rescued":
-                ref, _ = verdicts.rescues[os.fsencode(event["ref"])]
+                ref, _ = decisions.rescues[os.fsencode(event["ref"])]
                 reason = f"later work holds this name; `{event['command']}` gives you the dropped commits"
                 outcome.left += [Problem(self._site.path_of(ref), Code.NAME_TAKEN, reason)] * (
                     ref not in ref_planner.pushed
                 )
 
-    def _tell_of_remotes(self, ref_planner: RefPlanner) -> None:
-        outcome, verdicts = self._outcome, ref_planner.verdicts
-        for ref in verdicts.staying:
+    def _report_remotes(self, ref_planner: RefPlanner) -> None:
+        outcome, decisions = self._outcome, ref_planner.decisions
+        for ref in decisions.staying:
             if ref in ref_planner.pushed:
                 outcome.left.append(
                     Problem(
@@ -300,7 +322,7 @@ class Repository(Unit):
                 )
         now = self._timeline.now
         returning = [
-            ref for ref in verdicts.update.values if ref.startswith(pushes.TRACKING) and not now.get(ref)
+            ref for ref in decisions.update.values if ref.startswith(pushes.TRACKING) and not now.get(ref)
         ]
         if returning:
             reason = (

@@ -1,4 +1,4 @@
-"""Which files and refs of a repository a request means."""
+"""Decides which of a repository's files and refs the paths in a request select."""
 
 from collections.abc import Iterable
 
@@ -8,8 +8,8 @@ from cowfs.history.git.views import Timeline
 from cowfs.history.reader import is_under
 
 
-class Selection:
-    """`tops` are paths in the git directory; None means all of it."""
+class RefSelection:
+    """The selected part of a repository. `tops` are paths in the git directory; None selects all of it."""
 
     def __init__(self, timeline: Timeline, tops: Iterable[bytes] | None) -> None:
         self._timeline = timeline
@@ -23,7 +23,7 @@ class Selection:
         return self.is_all or path in self._tops or is_under(path, self._tops)
 
     def has_ref(self, ref: bytes) -> bool:
-        """By its own path, whether or not a file is there, or by that of a file that holds it."""
+        """Whether the ref is selected: by its loose path, even if packed, or by a file that holds it."""
         if self.has_file(ref) or (ref == STASH and self.has_file(log_path(ref))):
             return True
         if any(top.startswith(split_worktree(ref)[0] + b"reftable") for top in self._tops):

@@ -1,22 +1,24 @@
 """Writes what was decided for the refs: by putting their old files back if that does it, else by editing."""
 
 from cowfs.git.editing import Update, writes_for
-from cowfs.git.files import Unknown
+from cowfs.git.files import ContentsUnavailable
 from cowfs.git.layout import Role, is_shared, ref_of_log, split_worktree
 from cowfs.git.refs import PACKED, STASH, Refs
-from cowfs.git.reftable import Entry
-from cowfs.history.git.views import GitDirectory, Timeline, View
+from cowfs.git.reftable import ReflogEntry
+from cowfs.history.git.views import GitDirectory, GitSnapshot, Timeline
 from cowfs.history.net_changes import Delta
 from cowfs.restore.plan import Action
 from cowfs.restore.problems import Code, Problem
-from cowfs.restore.units.git.checkouts import Checkout
-from cowfs.restore.units.git.files import Editing
-from cowfs.restore.units.git.selection import Selection
+from cowfs.restore.units.git.checkouts import Worktree
+from cowfs.restore.units.git.files import GitFileActions
+from cowfs.restore.units.git.selection import RefSelection
 
 
-class Storage:
+class RefWriter:
+    """Writes the decided refs and reflogs, in whichever format the repository uses."""
+
     def __init__(
-        self, directory: GitDirectory, timeline: Timeline, editing: Editing, checkouts: list[Checkout]
+        self, directory: GitDirectory, timeline: Timeline, editing: GitFileActions, checkouts: list[Worktree]
     ) -> None:
         self._directory = directory
         self._timeline = timeline
@@ -28,7 +30,7 @@ class Storage:
         return not any(each.comes_or_goes and each.owns(path) for each in self._checkouts)
 
     def can_be_put_back(self, update: Update) -> bool:
-        """Whether the old files give just these refs and logs. Then the undo is exact to the byte."""
+        """Whether restoring the old files gives exactly these refs and logs. The undo is then byte-exact."""
         own = [ref_of_log(path) for path, _ in self._files if path != PACKED and b"refs" not in path]
         if any(each.owns(path) for each in self._checkouts if not each.goes_back for path in own):
             return False
@@ -36,7 +38,7 @@ class Storage:
         if not all(map(self._editing.is_as_left, deltas)):
             return False
         now = self._timeline.now
-        then = Refs(View(self._directory, self._directory.sides(deltas, after=False)), now)
+        then = Refs(GitSnapshot(self._directory, self._directory.sides(deltas, after=False)), now)
         refs = {*self._timeline.moves, *((then.packed or {}).keys() ^ (now.packed or {}).keys())}
         refs.update(filter(is_shared, (ref_of_log(path) for path, _ in self._files)))
         logged = {ref for run in self._timeline.runs for ref in run.logged}
@@ -48,13 +50,13 @@ class Storage:
     def put_back(self) -> list[Action]:
         return self._editing.force(delta for path, delta in self._files if self._is_ours_to_write(path))
 
-    def edit(self, update: Update, selection: Selection) -> list[Action]:
+    def edit(self, update: Update, selection: RefSelection) -> list[Action]:
         editing = self._editing
         values = {ref: value for ref, value in update.values.items() if self._is_ours_to_write(ref)}
         logs = {ref: log for ref, log in update.logs.items() if self._is_ours_to_write(ref)}
         try:
             writes = writes_for(self._timeline.now, Update(values, logs, update.peeled), editing.can_write)
-        except (Unknown, ValueError, OverflowError):
+        except (ContentsUnavailable, ValueError, OverflowError):
             editing.findings.failures.append(
                 Problem(self._directory.site.path, Code.UNAVAILABLE, "its refs cannot be edited")
             )
@@ -69,10 +71,13 @@ class Storage:
         return written + editing.if_as_left(others)
 
 
-def _named_in(ref: bytes, log: list[Entry] | None) -> set[tuple[bytes, bytes]]:
+def _named_in(ref: bytes, log: list[ReflogEntry] | None) -> set[tuple[bytes, bytes]]:
     return {(b"" if ref == STASH else entry.old, entry.new) for entry in log or ()}
 
 
 def _holds_no_value(path: bytes, delta: Delta) -> bool:
-    """A change of mode, or the loss of `refs/` itself, without which git sees no repository."""
+    """Whether the delta changes no ref's value: it is a change of mode, or the removal of `refs/` itself.
+
+    Without that directory git does not recognise the repository.
+    """
     return delta.kind == "metadata" or (delta.kind == "deleted" and split_worktree(path)[1] == b"refs")

@@ -28,6 +28,8 @@ def writes_for(refs: Refs, update: Update, can_write: Callable[[bytes], bool]) -
 
     If a ref's loose file cannot be written because its directory is gone, the ref goes into `packed-refs`.
     """
+    if refs.has_lost_its_reftables and (update.values or update.logs):
+        raise ValueError("git would not read loose or packed refs in this repository")
     by_worktree: defaultdict[bytes, Update] = defaultdict(Update)
     for ref, value in update.values.items():
         by_worktree[split_worktree(ref)[0]].values[ref] = value

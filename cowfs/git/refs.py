@@ -142,6 +142,11 @@ class Refs:
                 stack.is_whole = True
         return self._stacks[worktree]
 
+    @property
+    def has_lost_its_reftables(self) -> bool:
+        """Whether HEAD is the stub that git writes for reftable, though there is no list of tables."""
+        return not self.stack() and target_of(self.get(b"HEAD")) == b"refs/heads/.invalid"
+
     @cached_property
     def packed(self) -> dict[bytes, bytes] | None:
         """The refs in `packed-refs`, or None if that file's contents are not available."""

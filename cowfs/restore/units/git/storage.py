@@ -42,6 +42,8 @@ class RefWriter:
         refs = {*self._timeline.moves, *((then.packed or {}).keys() ^ (now.packed or {}).keys())}
         refs.update(filter(is_shared, (ref_of_log(path) for path, _ in self._files)))
         logged = {ref for run in self._timeline.runs for ref in run.logged}
+        if now.has_lost_its_reftables:
+            logged.clear()  # The logs were in the tables, so there are no present ones to preserve.
         return all(then.get(ref) == update.values.get(ref, now.get(ref)) for ref in refs) and all(
             _named_in(ref, then.log(ref)) == _named_in(ref, update.logs.get(ref, now.log(ref)))
             for ref in logged

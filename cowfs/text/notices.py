@@ -1,4 +1,4 @@
-"""Sentences that the service and the front ends both say."""
+"""Messages that both the daemon and the front ends print."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -19,7 +19,7 @@ def shortened(text: str, width: int = 60) -> str:
 
 
 def interruption(restore: Mapping[str, Any]) -> str:
-    """Of an `api.Restore`."""
+    """The warning about an interrupted restore, given its `api.Restore`."""
     state = "was taken back" if restore["ended"] else "will be taken back by the next mount or restore"
     stranded = ", ".join(restore["stranded"])
     effect = f"but for {stranded}" if stranded else "so it changes nothing"
@@ -30,7 +30,7 @@ def interruption(restore: Mapping[str, Any]) -> str:
 
 
 def obstacles(status: Mapping[str, Any]) -> Iterator[str]:
-    """Of an `api.Status`."""
+    """A warning for each lock or socket underneath the mount that an `api.Status` lists."""
     found = status["obstacles"]
     for each in found[:_MOST_OBSTACLES]:
         process = f"process {each['pid']} ({shortened(each['command'], 40)})"

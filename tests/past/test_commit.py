@@ -1,4 +1,4 @@
-"""A commit of one turn, judged by what git then says."""
+"""A commit of one turn, checked against what git then reports."""
 
 import pytest
 from workspaces import manifest

@@ -4,7 +4,7 @@ from cowfs.text.collapsed import collapsed_root
 
 
 @pytest.mark.parametrize(
-    ("path", "folded"),
+    ("path", "collapsed"),
     [
         (b".git", b".git"),
         (b"sub/.git/objects/ab", b"sub/.git"),
@@ -16,5 +16,5 @@ from cowfs.text.collapsed import collapsed_root
         (b"", None),
     ],
 )
-def test_collapsed_root(path, folded):
-    assert collapsed_root(path) == folded
+def test_collapsed_root(path, collapsed):
+    assert collapsed_root(path) == collapsed

@@ -59,7 +59,7 @@ class _UnitGrouping:
     """Assigns each net change to the unit that owns its file."""
 
     def __init__(self, context: PlanContext) -> None:
-        self._bench = context
+        self._context = context
         self._survey = survey = context.survey
         self._tops: dict[ChangeSite, Unit] = {}
         self._file_groups: dict[ChangeSite, dict[UnitLocation, WholeUnit]] = {}
@@ -90,9 +90,9 @@ class _UnitGrouping:
         if top and top.kind and top not in self._tops:
             is_git = top.kind is units.GIT
             self._tops[top] = (
-                Repository(self._bench, top)
+                Repository(self._context, top)
                 if is_git
-                else WholeUnit(self._bench, UnitLocation(top.kind, top))
+                else WholeUnit(self._context, UnitLocation(top.kind, top))
             )
         return self._tops[top] if top else None
 
@@ -100,7 +100,7 @@ class _UnitGrouping:
         """The unit for a database that consists of several files in one directory."""
         groups = self._file_groups.setdefault(part.site, {})
         if part not in groups:
-            groups[part] = whole or WholeUnit(self._bench, part)
+            groups[part] = whole or WholeUnit(self._context, part)
             if whole:
                 whole.parts.append(part)
         return groups[part]
@@ -125,7 +125,7 @@ class _UnitGrouping:
     def _follow(self, unit: Unit) -> None:
         """Follows a one-file database that was renamed since, so that the logs at its new name count too."""
         if isinstance(unit, WholeUnit) and len(unit.deltas) == 1 and (new := unit.deltas[0].new):
-            entry, _ = self._bench.check(Draft()).find(new)
+            entry, _ = self._context.conflict_check(Draft()).find(new)
             directory = self._survey.directory_oid(entry.parent) if entry else 0
             if entry and directory and unit.parts[0].main and entry.node.kind == S_IFREG:
                 part = UnitLocation(unit.parts[0].kind, self._survey.site(directory), entry.name)

@@ -140,7 +140,7 @@ def test_restore_takes_later_commits_back_and_redo_returns_them(repo):
     assert state(repo) == (["mine", "agent", "start"], [])
 
 
-def test_nested_repositories_are_judged_apart(repo):
+def test_nested_repositories_are_restored_separately(repo):
     repo.sh(f"echo inner >.git/info/exclude; mkdir inner; cd inner; echo 0 >f; {REPOSITORY}")
     repo.mount().turn(f"{COMMIT_F}; cd inner; {COMMIT_F}")
     repo.sh("git -C inner commit -q --allow-empty -m mine")

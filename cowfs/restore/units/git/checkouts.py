@@ -34,7 +34,7 @@ class Worktree:
         editing: GitFileActions,
         prefix: bytes,
     ) -> None:
-        self._bench = context
+        self._context = context
         self._directory = directory
         self._timeline = timeline
         self._editing = editing
@@ -99,7 +99,7 @@ class Worktree:
         return GitSnapshot(self._directory, {self._index: version}).read(self._index) or b""
 
     def _is_staged_alike(self, one: Version | None, other: Version | None) -> bool:
-        if one is other or (one and other and self._bench.reader.versions.same_contents(one, other)):
+        if one is other or (one and other and self._context.reader.versions.same_contents(one, other)):
             return True
         try:
             return same_entries(self._read(one), self._read(other), self._neighbours())
@@ -161,8 +161,8 @@ class Worktree:
         """The path of a linked worktree that lies outside every root, or None."""
         path = self.prefix + b"gitdir"
         version = self._earlier.get(path) or self._directory.present(path)
-        dot_git = outside.pointed_at(self._bench, version, self._directory.site.path_of(self.prefix))
-        if not self.prefix or dot_git is None or self._bench.around.relative(dot_git) is not None:
+        dot_git = outside.pointed_at(self._context, version, self._directory.site.path_of(self.prefix))
+        if not self.prefix or dot_git is None or self._context.around.relative(dot_git) is not None:
             return None
         return dot_git.removesuffix("/.git")
 

@@ -24,7 +24,7 @@ class GitFileActions:
     """
 
     def __init__(self, context: PlanContext, directory: GitDirectory, deltas: Iterable[Delta]) -> None:
-        self._bench = context
+        self._context = context
         self._directory = directory
         self.findings = Draft()
         self.check = context.conflict_check(self.findings)
@@ -44,11 +44,11 @@ class GitFileActions:
 
     def is_as_left(self, delta: Delta) -> bool:
         """Whether the file is still as the work left it, and nothing else has taken its earlier name."""
-        directory, versions = self._directory, self._bench.reader.versions
+        directory, versions = self._directory, self._context.reader.versions
         if not all(versions.same(*other_edit) for other_edit in delta.other_edits):
             return False
         if delta.new:
-            entry = self._bench.reader.live.at(delta.new.place)
+            entry = self._context.reader.live.at(delta.new.place)
             if entry is None or not self.check.is_as_left(delta.new.version, entry):
                 return False
         origin = directory.path(delta.old)
@@ -106,7 +106,7 @@ class GitFileActions:
             goal = (site.oid, path.rpartition(b"/")[2]) if site and not entry else None
             target = Version(self._meta(path, len(data)), data=data)
             action = Action(whole_path, entry, target, goal)
-            action.recreates, action.content = True, self._bench.reader.versions.content(target)
+            action.recreates, action.content = True, self._context.reader.versions.content(target)
         try:
             self.check.check_allowed(action)
         except Unavailable as reason:
@@ -124,6 +124,6 @@ class GitFileActions:
         model = next((each.meta for each in models if each and each.kind == S_IFREG), None)
         top = self._directory.site.node
         assert top is not None
-        model = model or self._bench.reader.live.meta(top)
+        model = model or self._context.reader.live.meta(top)
         mode = S_IFREG | model.mode & 0o666
         return Meta(mode, model.uid, model.gid, size, time.time_ns(), 0, 0, 1, 0, False, None, b"")

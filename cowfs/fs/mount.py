@@ -23,7 +23,7 @@ from cowfs.fs.flocks import FlockMirrors
 from cowfs.fs.handover import unanswered
 from cowfs.fs.handover.node_table import NodeTable
 from cowfs.fs.handover.takeover import InheritedMount, Takeover
-from cowfs.fs.inner_mounts import NestedMounts, note_gaps
+from cowfs.fs.nested_mounts import NestedMounts, note_gaps
 from cowfs.fs.outward_links import OutwardLinks
 from cowfs.fs.passthrough import Passthrough
 from cowfs.fs.pyfuse_server import PyfuseServer

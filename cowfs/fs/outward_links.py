@@ -13,7 +13,7 @@ from stat import S_IFLNK, S_ISDIR, S_ISREG
 from typing import NamedTuple
 
 from cowfs.capture.recorder import Recorder
-from cowfs.fs.inner_mounts import MOST_SEARCHED, WITHOUT_FILES, ctimes_beneath
+from cowfs.fs.nested_mounts import MOST_SEARCHED, WITHOUT_FILES, ctimes_beneath
 from cowfs.linux import mounts, served_user
 from cowfs.locate import FILESYSTEM_TYPE, is_within
 from cowfs.store.reasons import Reason

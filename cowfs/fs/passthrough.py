@@ -220,7 +220,7 @@ class Passthrough:
         return libc.birth_time(self._tree.fd(node))
 
     def statfs(self, node_id: int) -> os.statvfs_result:
-        """A further root, or a filesystem that was mounted inside before cowfs, is on a disk of its own."""
+        """Asks the node's own filesystem: an attached root or an earlier inner mount may be another disk."""
         with contextlib.suppress(OSError):
             return os.fstatvfs(self._tree.fd(self.node(node_id)))
         return os.fstatvfs(self._tree.root.fd)

@@ -82,8 +82,8 @@ DIE_WHILE_READING = """
 import os, sys
 from cowfs import Client
 from cowfs.tree.nodes import Tree
-lend = Tree.with_access
-Tree.with_access = lambda tree, node, action: lend(tree, node, lambda: os._exit(9))
+with_access = Tree.with_access
+Tree.with_access = lambda tree, node, action: with_access(tree, node, lambda: os._exit(9))
 Client(sys.argv[1]).undo()
 """
 

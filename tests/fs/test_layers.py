@@ -34,7 +34,7 @@ def workspace_on(root, filesystem, image, accelerated=True):
         subprocess.run(["umount", "--lazy", "--quiet", "top", "rw"], cwd=root)
 
 
-@pytest.mark.parametrize("accelerated", [True, False], ids=["accelerated", "stock"])
+@pytest.mark.parametrize("accelerated", [True, False], ids=["accelerated", "plain"])
 @pytest.mark.parametrize("filesystem", ["overlay", "ramfs", "tmpfs"])
 def test_a_listing_during_deletes_skips_nothing(root, filesystem, accelerated):
     with workspace_on(root, filesystem, MANY, accelerated) as ws:

@@ -12,7 +12,7 @@ from support.rigs import frozen, needs_root, shell
 from workspaces import Workspace, eventually
 
 pytestmark = needs_root
-MODES = pytest.mark.parametrize("accelerated", [True, False], ids=["accelerated", "stock"])
+MODES = pytest.mark.parametrize("accelerated", [True, False], ids=["accelerated", "plain"])
 
 
 def uncached(fd):
@@ -31,12 +31,12 @@ def opened():
         yield open_file
 
 
-@pytest.fixture(params=["accelerated", "stock", "handed over"])
+@pytest.fixture(params=["accelerated", "plain", "handed over"])
 def on_ext4(root, request):
     """A disk of its own, where a freed inode number goes to the very next file."""
     shell([], "truncate -s 32M image; mkfs.ext4 -q image; mkdir disk; mount -o loop image disk", root)
     try:
-        with contextlib.closing(Workspace(root / "disk", request.param != "stock")) as ws:
+        with contextlib.closing(Workspace(root / "disk", request.param != "plain")) as ws:
             ws.maybe_hand_over = ws.crash_daemon if request.param == "handed over" else lambda: None
             yield ws
     finally:

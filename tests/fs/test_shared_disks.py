@@ -16,7 +16,7 @@ EXFAT = (
 )
 
 
-@pytest.fixture(params=["accelerated", "stock"])
+@pytest.fixture(params=["accelerated", "plain"])
 def workspace_on(root, request):
     with contextlib.ExitStack() as stack:
 

@@ -22,7 +22,7 @@ def holding_mounts(recorder: Recorder) -> set[Node]:
     """The nodes that have a mount on or beneath them. Call without the workspace's lock."""
     tree, found = recorder.tree, mounts.inner_mounts(recorder.kernel.serves)
     with recorder.lock:
-        # The names start at the workspace or at a further root. Trying both can only find too many.
+        # The names start at the workspace or at an attached root. Trying both can only find too many.
         tops = [tree.root, *(tree.root.attached_roots or {}).values()]
         points = [tree.known_at(each.names, top) for each in found for top in tops]
         return {node for point in points for node in tree.ancestry(point)}

@@ -170,7 +170,9 @@ def show(shown: api.Show, offset: int) -> str:
     end = offset + len(shown["changes"])
     if end < shown["total"]:
         lines.append(f"  and {shown['total'] - end:,} more; pass offset {end}")
-    lines += [] if shown["marked"] else [f"It is unmarked, {printable(writers.phrase(shown))}."]
+    lines += (
+        [] if shown["marked"] else [f"Made outside any agent's turn, {printable(writers.phrase(shown))}."]
+    )
     lines += meanwhile(shown.get("meanwhile", []))
     return "\n".join([*lines, *_folded(shown["folded"]), *git(shown.get("git", [])), *gaps(shown["gaps"])])
 

@@ -9,10 +9,12 @@ import errno
 import os
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from stat import S_IFDIR, S_IMODE, S_ISLNK, S_ISREG
 from typing import NamedTuple
 
 from cowfs.capture.editor import create_entry
+from cowfs.capture.file_writer import fill_new_file
 from cowfs.capture.gate import Gate
 from cowfs.capture.intents import Failure, Recreation
 from cowfs.capture.privileges import RestoreLimits
@@ -21,7 +23,7 @@ from cowfs.errors import CowfsError
 from cowfs.linux import served_user
 from cowfs.store.chunks import Unavailable
 from cowfs.store.held import CannotHold
-from cowfs.store.records import BLOCK, Change, Meta
+from cowfs.store.records import Change, Meta
 from cowfs.store.store import Store
 from cowfs.tree.nodes import stale
 
@@ -140,18 +142,12 @@ class BatchRestorer:
         return True
 
     def _fill(self, deletion: Change, fd: int, meta: Meta) -> os.stat_result:
-        store, saved, end = self._store, deletion.before_blocks, 0
+        store, saved = self._store, deletion.before_blocks
         if saved and saved.is_held:
             blocks = ((number, store.held.read(deletion, number)) for number in range(saved.end))
         else:
             blocks = ((number, store.chunks.read(name)) for number, name in (saved.blocks() if saved else ()))
-        for number, data in blocks:
-            end = number * BLOCK
-            while data:
-                written = os.pwrite(fd, data, end)
-                end, data = end + written, data[written:]
-        if end != meta.size:
-            os.ftruncate(fd, meta.size)
+        fill_new_file(partial(os.pwrite, fd), partial(os.ftruncate, fd), blocks, meta.size, meta.sparse)
         os.utime(fd, ns=(time.time_ns(), meta.mtime))
         info = os.fstat(fd)
         return os.fstat(fd) if _give_owner_and_mode(fd, info, meta) else info

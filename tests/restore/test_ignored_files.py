@@ -31,7 +31,7 @@ def test_the_rest_goes_back_and_force_takes_what_was_left(project):
     ],
     ids=["tracked", "moved to an ignored name", "in a unit"],
 )
-def test_these_still_stop_it(project, work, later, conflict):
+def test_other_conflicts_still_stop_the_restore(project, work, later, conflict):
     project.turn(f"echo 1 >app; {work}")
     project.sh(later)
     assert paths(project.json("undo", status=3)["conflicts"]) == [conflict]

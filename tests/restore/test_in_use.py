@@ -1,4 +1,4 @@
-"""Files that programs cowfs has never heard of lock, run or map."""
+"""Restoring files that other programs have locked, are running or have mapped."""
 
 import contextlib
 import os
@@ -80,7 +80,7 @@ def test_a_locked_file_that_git_ignores_still_stops_the_restore(ws):
         assert f"(pid {holder.pid})" in ws.json("undo", status=3)["conflicts"][0]["reason"]
 
 
-def test_one_lock_file_stands_for_the_files_that_its_holder_edits(ws):
+def test_one_lock_file_protects_the_files_that_its_holder_edits(ws):
     ws.sh("mkdir -p db/tables; touch db/lock; echo 0 | tee db/tables/a db/log >db/read")
     ws.mount().turn("echo 1 | tee db/tables/a db/log >db/read")
     files = "files = open('db/tables/a', 'r+'), open('db/log', 'a+'), open('db/read')"

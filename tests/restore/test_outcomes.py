@@ -49,7 +49,7 @@ def test_a_change_that_was_brought_back_is_taken_back_again(skipped):
     assert texts(skipped) == {"e": "1", "f": "0", "g": "0"}
 
 
-def test_a_bare_undo_goes_further_back_and_says_what_it_passed(skipped):
+def test_an_undo_with_no_argument_goes_further_back_and_says_what_it_passed(skipped):
     report = done(skipped.client.undo())
     assert [each["ref"] for each in report["targets"] + report["passed_over"]] == ["1", "3", "2"]
     assert paths(skipped.client.undo()["conflicts"]) == ["f"]
@@ -58,7 +58,7 @@ def test_a_bare_undo_goes_further_back_and_says_what_it_passed(skipped):
     assert texts(skipped) == {"e": "0", "f": "0", "g": "0"}
 
 
-def test_of_several_turns_only_the_unfinished_stay_unmarked(ws):
+def test_of_several_turns_only_the_finished_are_marked_undone(ws):
     ws.sh("echo 0 | tee f g")
     ws.mount()
     for script in ("sed -i s/0/1/ f; echo t >t", "sed -i s/1/2/ f; rm t", "sed -i s/2/3/ f", "echo 1 >g"):
@@ -145,7 +145,7 @@ def test_what_could_not_be_taken_back_of_an_interrupted_restore_is_named(ws):
 
 @pytest.fixture
 def across(ws):
-    """Checkpoint `good` and turn 2 are behind us, and nothing is mounted."""
+    """An unmounted workspace whose history has the checkpoint `good` and turn 2."""
     ws.sh("mkdir d e; echo 0 | tee f g d/h e/i; cowfs run -- true; cowfs checkpoint good")
     ws.sh("cowfs run -- sh -c 'echo 1 >f; echo n >n'")
     return ws

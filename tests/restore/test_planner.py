@@ -1,4 +1,4 @@
-"""The planner on its own. The files of a unit are stand-ins that have only its markers."""
+"""The planner on its own. The files of a unit are fakes, with just enough to be recognised."""
 
 import os
 import subprocess
@@ -68,6 +68,15 @@ def test_a_later_change_is_a_conflict_until_it_is_forced_merged_or_reversed(hold
     assert place.plan(turn).conflicts == ()
 
 
+def test_a_conflict_says_that_an_edit_was_made_outside_any_agents_turn(holding):
+    place = holding({"f": b"0"})
+    turn = place.turn({"f": b"1"})
+    place.turn({"f": b"2"}, kind="unmarked")
+    assert [each.message for each in place.plan(turn).conflicts] == [
+        "changed again by an unknown program, outside any agent's turn (recorded as turn 2)"
+    ]
+
+
 def test_a_file_is_followed_and_others_files_keep_their_directory(holding):
     place = holding({"f": b"0", "gone": b"0"})
     turn = place.turn({"f": b"1", "d/new": b"1", "gone": None})
@@ -129,7 +138,7 @@ def test_a_reader_is_no_conflict(holding):
     assert (effects(plan)["db"], plan.conflicts) == ("modified", ())
 
 
-def test_a_database_is_followed_to_its_new_name_and_judged_with_its_log_there(holding):
+def test_a_database_is_followed_to_its_new_name_and_checked_with_its_log_there(holding):
     place = holding({"db": SQLITE})
     turn = place.turn({"db": SQLITE * 2})
     place.turn({"db": "other"})

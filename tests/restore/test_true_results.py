@@ -1,4 +1,4 @@
-"""Restores that once exited with 0 and left the tree wrong."""
+"""Cases in which a restore could exit with 0 and yet leave the tree or a build wrong."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""A bare undo in a linked worktree inside the workspace keeps to that worktree."""
+"""An undo with no argument in a linked worktree inside the workspace keeps to that worktree."""
 
 import pytest
 from support.scenes import REPOSITORY, done, texts

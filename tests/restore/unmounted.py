@@ -54,11 +54,11 @@ class Unmounted:
             self._editor.set_attributes(step, node, size=0)
             self._editor.write(step, node, 0, what)
 
-    def turn(self, changes):
+    def turn(self, changes, kind="marked"):
         """By path: bytes to write there, None to remove it, or a path to move it to."""
         open_turns, lock = self.workspace.open_turns, self.workspace.lock
         with lock:
-            turn = open_turns.begin("marked", "", "session", os.geteuid())
+            turn = open_turns.begin(kind, "", "session", os.geteuid())
             step = open_turns.begin_step(turn)
         for path, what in changes.items():
             run_with_lock(lock, lambda: self._change(step, path, what))  # noqa: B023

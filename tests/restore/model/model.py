@@ -222,7 +222,7 @@ class Model(RuleBasedStateMachine):
     @precondition(lambda self: self.redoable)
     @rule(which=picks, everything=st.booleans())
     def purge(self, which, everything):
-        """Turns that stand, checkpoints and the other entries must not notice."""
+        """Turns that are not undone, checkpoints and the other entries must be unaffected."""
         entries = [each["id"] for each in self.client.quarantine()["entries"] if each["type"] == "file"]
         if entries:
             chosen = entries if everything else [pick(entries, which)]

@@ -132,7 +132,7 @@ def test_an_edit_is_taken_back_though_one_of_the_files_names_has_gone_since(root
         assert [(each.name, each.read_text()) for each in path.iterdir()] == [("a", "old")]
 
 
-def test_a_step_that_only_a_later_one_stood_in_the_way_of_goes_back_with_its_turn(root):
+def test_a_step_that_only_a_later_step_blocked_goes_back_with_its_turn(root):
     with scratch_directory() as path:
         (path / "a").mkdir()
         with served(path) as (client, editing):

@@ -11,7 +11,8 @@ import shutil
 import pytest
 from support.scenes import done
 
-# The last three reach a parked directory, a displaced one that another action empties, and a doubled name.
+# The last three cases cover a directory that is moved aside, a directory in the way that another action
+# empties, and two files that would come back under one name.
 SEEDS = sorted({*range(int(os.environ.get("COWFS_TANGLES", "12"))), 26, 145, 567})
 NAMES = ["a", "b", "c", "d", "d/a", "d/b", "e", "e/a"]
 

@@ -27,13 +27,13 @@ Unmounted = Callable[[str, str | None, str, dict[str, Any], OnProgress | None], 
 _NEED_A_MOUNT = frozenset({"begin", "step", "end", "run", "events", "whoami", "unmount"})
 
 
-class Page(TypedDict, total=False):
+class PageOptions(TypedDict, total=False):
     fold: bool
     offset: int
     limit: int
 
 
-class ShowOptions(Page, total=False):
+class ShowOptions(PageOptions, total=False):
     session: str
     no_ignored: bool
     mark_ignored: bool
@@ -50,7 +50,7 @@ class DiffOptions(ShowOptions, total=False):
     max_bytes: int
 
 
-class RestoreOptions(Page, total=False):
+class RestoreOptions(PageOptions, total=False):
     dry_run: bool
     patch: bool
     hunks: bool
@@ -256,13 +256,13 @@ class Client:
         *,
         after: bool = True,
         secrets: bool = False,
-        **page: Unpack[Page],
+        **page: Unpack[PageOptions],
     ) -> api.Blame:
         """Says who wrote each line of the file as it is now, or as `ref` left it."""
         params = {"path": path, "ref": ref, "after": after, "secrets": secrets}
         return cast(api.Blame, self.call("blame", {**params, **page}))
 
-    def versions(self, path: str, **page: Unpack[Page]) -> api.Versions:
+    def versions(self, path: str, **page: Unpack[PageOptions]) -> api.Versions:
         return cast(api.Versions, self.call("versions", {"path": path, **page}))
 
     def cat(self, ref: Ref, path: str, *, after: bool = False) -> bytes:

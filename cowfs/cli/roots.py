@@ -48,7 +48,7 @@ def unrecorded_git_directory(status: api.Status) -> Iterator[str]:
         return
     recorded = [
         workspace,
-        *(each["path"] for each in status.get("roots", []) if each["recorded"] != "missing"),
+        *(each["path"] for each in status["roots"] if each["recorded"] != "missing"),
     ]
     if any(is_within(real, top) for top in recorded):
         return
@@ -68,7 +68,7 @@ def unrecorded_git_directory(status: api.Status) -> Iterator[str]:
 
 
 def seen_only_by_run(status: api.Status) -> Iterator[str]:
-    for root in status.get("roots", []):
+    for root in status["roots"]:
         if root["recorded"] == "run":
             yield f"{root['path']} is recorded only for commands that `cowfs run` starts"
 

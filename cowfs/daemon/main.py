@@ -33,7 +33,7 @@ from cowfs.linux.memfd import Memfd
 from cowfs.linux.threads import inside_the_mount
 from cowfs.locate import is_within
 from cowfs.protocol import api, params
-from cowfs.rpc.dispatch import Method, Service
+from cowfs.rpc.dispatch import Dispatcher, Method
 from cowfs.settings import Settings
 from cowfs.store import location
 from cowfs.workspace import further_roots
@@ -213,15 +213,15 @@ def _run(
         memfd = Memfd(handover.descriptors[CLAIMS_MEMFD])
         workspace.save_claims = lambda: memfd.put(claims.describe(workspace.open_turns, workspace.sessions))
     daemon = Daemon(workspace, mount, handover, guardian)
-    service = Service(workspace, AGENT_METHODS)
-    service.methods |= {
+    dispatcher = Dispatcher(workspace, AGENT_METHODS)
+    dispatcher.methods |= {
         "status": Method(daemon.status, params.Params),
         "unmount": Method(daemon.unmount, params.Unmount, is_for_guests=False),
         "restart": Method(daemon.restart, params.Restart, is_for_guests=False),
         "keep": Method(daemon.keep, params.Keep, is_for_guests=False),
     }
     try:
-        trio.run(daemon.run, Server(service, listener), lambda: on_ready(daemon))
+        trio.run(daemon.run, Server(dispatcher, listener), lambda: on_ready(daemon))
     except BaseException:
         log.exception("the daemon failed")
     exit_now(1)

@@ -14,7 +14,7 @@ from cowfs.daemon.system import broker_client, locations
 from cowfs.errors import CowfsError
 from cowfs.locate import Mount, find_mount, is_within
 from cowfs.protocol.connection import Connection
-from cowfs.rpc.dispatch import Service, is_a_restore
+from cowfs.rpc.dispatch import Dispatcher, is_a_restore
 from cowfs.settings import Settings
 from cowfs.store import location
 from cowfs.store.directory import Requests
@@ -73,7 +73,7 @@ def call(
                 raise _MountedMeanwhile
             if mount and (method in _ONLY_READING or method.startswith("state.")):
                 with _behind_a_dead_mount(mount, store) as workspace:
-                    return Service(workspace, AGENT_METHODS).call(peer, method, params)
+                    return Dispatcher(workspace, AGENT_METHODS).call(peer, method, params)
             if mount:
                 launch.clear_dead_mount(mount)
             return _call_unmounted(directory, store, peer, method, params)
@@ -102,7 +102,7 @@ def _call_unmounted(
             peer.has_gone = requests.is_any_made
         while True:
             with contextlib.suppress(Abandoned), unmounted(directory, store) as workspace:
-                return Service(workspace, AGENT_METHODS).call(peer, method, params)
+                return Dispatcher(workspace, AGENT_METHODS).call(peer, method, params)
             requests.wait_for_none()
 
 

@@ -22,7 +22,7 @@ import cowfs
 from cowfs.errors import CowfsError
 from cowfs.linux import served_user
 from cowfs.review.masking import masked_at_once
-from cowfs.rpc.dispatch import Service
+from cowfs.rpc.dispatch import Dispatcher
 from cowfs.workspace.workspace import Peer, forbidden
 
 MAX_MESSAGE = 1 << 20
@@ -211,9 +211,9 @@ class Server:
     Each connection has a thread, since nearly every call waits for a lock or for the mount.
     """
 
-    def __init__(self, service: Service, listener: socket.socket) -> None:
-        self._service = service
-        self._workspace = service.workspace
+    def __init__(self, dispatcher: Dispatcher, listener: socket.socket) -> None:
+        self._dispatcher = dispatcher
+        self._workspace = dispatcher.workspace
         self._listener = listener
         self._clients: set[Caller] = set()
         self._subscribers: set[Caller] = set()
@@ -325,7 +325,7 @@ class Server:
                 if params.get("progress"):
                     client.start_notifying()
                     peer = dataclasses.replace(peer, progress=client.report_progress)
-                result = self._service.call(peer, method, params)
+                result = self._dispatcher.call(peer, method, params)
             reply = {"jsonrpc": "2.0", "id": request_id, "result": result}
         except Malformed as error:
             return failure(request_id, error)

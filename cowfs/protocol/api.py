@@ -516,7 +516,7 @@ class Status(TypedDict):
     quota: NotRequired[QuotaState]
     settings: dict[str, Any]
     bypassers: list[Bypasser]
-    roots: NotRequired[list[RootStatus]]
+    roots: list[RootStatus]
     obstacles: list[Obstacle]
     outlives_daemon: NotRequired[bool]  # a successor would take over if this daemon died
     restarts: NotRequired[int]  # how many successors have taken over since it was mounted

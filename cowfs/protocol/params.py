@@ -134,7 +134,7 @@ class Cat(Read, kw_only=True):
     after: bool = False
 
 
-class State(Params):
+class StateOpen(Params):
     ref: Ref | None = None
     after: bool = False
     assess: bool = False

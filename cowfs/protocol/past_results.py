@@ -72,7 +72,7 @@ class Committed(TypedDict):
     passed_over: list[Problem]  # files that git has been told to overlook
 
 
-class View(TypedDict):
+class StateView(TypedDict):
     """Identifies an open past state in later calls. It stays valid across a restart of the daemon."""
 
     key: str
@@ -88,7 +88,7 @@ class StateRoot(TypedDict):
 
 
 class OpenState(TypedDict):
-    view: View
+    view: StateView
     title: str
     settled: int  # a file with an earlier ctime has not changed since this state
     roots: list[StateRoot]
@@ -98,7 +98,7 @@ class OpenState(TypedDict):
     gaps: list[Problem]
 
 
-class Live(TypedDict):
+class LiveFile(TypedDict):
     path: str
     ino: int
     ctime: int
@@ -110,7 +110,7 @@ class StateEntry(TypedDict):
     xattrs: dict[str, str]  # base64
     doubt: str  # why it may not be as it was
     is_lost: bool
-    live: Live | None  # where its bytes or its other names still are
+    live: LiveFile | None  # where its bytes or its other names still are
     changed: list[str]  # of a directory, the names that came or went since
     names: NotRequired[list[str]]
 

@@ -56,7 +56,7 @@ def _readable_by_the_caller(pins: str) -> str:
     return link
 
 
-def open_state(workspace: Workspace, peer: Peer, given: params.State) -> past_results.OpenState:
+def open_state(workspace: Workspace, peer: Peer, given: params.StateOpen) -> past_results.OpenState:
     workspace.require_alive()
     workspace.kernel.barrier()
     with workspace.reading() as reader:

@@ -47,7 +47,7 @@ METHODS = {
     "cat": Method(show.cat, params.Cat, is_query=True),
     "blame": Method(blame.blame, params.Blame, is_for_guests=False, is_query=True),
     "versions": Method(blame.versions, params.Versions, is_for_guests=False, is_query=True),
-    "state.open": Method(states.open_state, params.State, is_for_guests=False),
+    "state.open": Method(states.open_state, params.StateOpen, is_for_guests=False),
     "state.find": Method(states.find, params.StateFind, is_for_guests=False),
     "state.read": Method(states.read, params.StateRead, is_for_guests=False),
     "state.close": Method(states.close_state, params.OfState, is_for_guests=False),
@@ -112,7 +112,7 @@ def _translate_pid(given: params.Params, peer: Peer) -> None:
             given.pid = None  # Its writes arrive with no id either, and a plain turn claims those.
 
 
-class Service:
+class Dispatcher:
     """Answers method calls on one workspace.
 
     `composed` holds the methods that are built from other methods.

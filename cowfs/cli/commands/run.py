@@ -151,7 +151,7 @@ def _warn(
         status["warnings"], status["bypassers"] = [], []
     else:
         status["warnings"] += mount_warnings.partial_repository(status["workspace"])
-        status["roots"] = client.status().get("roots", []) if mounted else status.get("roots", [])
+        status["roots"] = client.status()["roots"] if mounted else status["roots"]
         status["warnings"] += roots.unrecorded_git_directory(status)
         status["warnings"] += mount_warnings.blocked_containers(status)
     status["warnings"] = list(dict.fromkeys([*status["warnings"], *more]))

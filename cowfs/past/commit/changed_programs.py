@@ -141,7 +141,7 @@ class CommitPrograms:
     def changed_by_agents(self, client: past_results.Service, status: api.Status) -> list[api.Problem]:
         """The files that an agent changed. A change that was since undone or edited away does not count."""
         workspace = status["workspace"]
-        roots = [workspace, *(root["path"] for root in status.get("roots", []))]
+        roots = [workspace, *(root["path"] for root in status["roots"])]
         paths = [
             os.path.relpath(path, workspace)
             for path in sorted({*self._digests, *self._hooks})

@@ -13,7 +13,7 @@ from restore.model.operations import RENAME_EXCHANGE, data
 from cowfs import Client
 from cowfs.capture.deferred import run_with_lock
 from cowfs.daemon import opening
-from cowfs.rpc.dispatch import Service
+from cowfs.rpc.dispatch import Dispatcher
 from cowfs.settings import Settings
 from cowfs.workspace.workspace import Peer
 
@@ -21,7 +21,7 @@ from cowfs.workspace.workspace import Peer
 class DirectClient(Client):
     def __init__(self, workspace):
         super().__init__(workspace.path)
-        self._service = Service(workspace, {})
+        self._service = Dispatcher(workspace, {})
 
     def call(self, method, params=None, on_progress=None):
         given = {name: value for name, value in (params or {}).items() if value is not None}

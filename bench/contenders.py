@@ -20,7 +20,7 @@ COWFS = Path(sys.executable).with_name("cowfs")
 _ROOMY = ["--max-store-size", "20GB", "--keep-turns", "100000"]
 _STILL_SECONDS = 0.4
 # The daemon waits for a quiet moment before it chunks held files, so it looks idle until then.
-_FOLDING_BEGINS_SECONDS = 3.5
+_CHUNKING_BEGINS_SECONDS = 3.5
 _LONGEST_DEFERRAL_SECONDS = 600
 
 
@@ -148,7 +148,7 @@ class Cowfs(Plain):
         """
         started = busy_at = time.monotonic()
         first = used = used_when_busy = self._processor_time()
-        while (now := time.monotonic()) < max(busy_at + _STILL_SECONDS, started + _FOLDING_BEGINS_SECONDS):
+        while (now := time.monotonic()) < max(busy_at + _STILL_SECONDS, started + _CHUNKING_BEGINS_SECONDS):
             if now > started + _LONGEST_DEFERRAL_SECONDS:
                 raise RuntimeError("the daemon never became idle")
             time.sleep(0.1)

@@ -36,7 +36,7 @@ def _near_fuse(limit: float) -> tuple[Target, ...]:
 
 _NEAR_PLAIN = (Target(("plain",), 1.25),)
 _NEAR_FUSE = _near_fuse(1.25)
-_WHILE_FOLDING = (Target(("plain",), 1.5),)
+_WHILE_CHUNKING = (Target(("plain",), 1.5),)
 _AGENT = (Target(("plain",), 1.15, sizes=("small",)), Target(("plain",), 1.25, sizes=("large",)))
 _REPORTED = (Target(("plain",), None),)
 _FLAT = Target(("cowfs",), 1.5, sizes=("large", "aged"), against_size="small", name="small, new workspace")
@@ -51,8 +51,8 @@ MEASURES = {
     "git-status": Measure("warm git status", (Target(("plain",), 1.15),)),
     "find": Measure("warm find", _NEAR_PLAIN),
     "import": Measure("warm import of Django", _NEAR_PLAIN),
-    "rg-folding": Measure("warm rg while folding", _WHILE_FOLDING),
-    "git-status-folding": Measure("warm git status while folding", _WHILE_FOLDING),
+    "rg-folding": Measure("warm rg while chunking", _WHILE_CHUNKING),
+    "git-status-folding": Measure("warm git status while chunking", _WHILE_CHUNKING),
     "rg-first": Measure("first rg", _NEAR_FUSE),
     "untar": Measure("untar", _NEAR_FUSE),
     "sed": Measure("sed -i over every source file", _NEAR_FUSE),

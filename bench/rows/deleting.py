@@ -16,7 +16,7 @@ from bench.trial import Fill, Row, Trial, copy_of, work_tree
 _SMALL_FILES = 5
 # git must not write a lock file: that is a change, and the daemon postpones chunking after any change.
 _READS = {"rg-folding": SEARCH, "git-status-folding": "git --no-optional-locks status --short"}
-_FOLDED_MEBIBYTES = 512
+_CHUNKED_MEBIBYTES = 512
 _DELETIONS = {"heap-restore": "rm -rf ./*", "heap-restore-files": "find ./* -type f -delete"}
 
 
@@ -34,7 +34,7 @@ def _rm_large(trial: Trial) -> None:
             place.require_recorded()
 
 
-def _reads_while_folding(trial: Trial) -> None:
+def _reads_while_chunking(trial: Trial) -> None:
     """The plain directory is read first: later it too would share its core with the daemon."""
     fill = copy_of(inputs.tree("small"))
 
@@ -42,7 +42,7 @@ def _reads_while_folding(trial: Trial) -> None:
         fill(workspace)
         (workspace / ".git/ballast").mkdir()
         # Use files of 4 MiB, since a large one would stay held and never be chunked.
-        for number in range(_FOLDED_MEBIBYTES // 4):
+        for number in range(_CHUNKED_MEBIBYTES // 4):
             (workspace / f".git/ballast/{number}").write_bytes(os.urandom(4 << 20))
 
     with trial.place("plain", fill) as plain, trial.cowfs(fill_with_ballast) as place:
@@ -60,7 +60,7 @@ def _reads_while_folding(trial: Trial) -> None:
         for measure in trial.interleaved(_READS):
             trial.record(measure, "small", "cowfs", timed(place.shell, _READS[measure]))
         if not place.is_holding():
-            raise RuntimeError("the daemon finished folding before the reads did")
+            raise RuntimeError("the daemon finished chunking before the reads did")
 
 
 def _require_same(original: Path, place: Cowfs) -> None:
@@ -163,7 +163,7 @@ def _diff_stat(trial: Trial) -> None:
 
 ROWS = {
     "rm-large": Row(_rm_large, possible_sizes=("small",), repeats=1),
-    "folding": Row(_reads_while_folding, possible_sizes=("small",), repeats=7),
+    "folding": Row(_reads_while_chunking, possible_sizes=("small",), repeats=7),
     "undo-rm-held": _undo_rm("undo-rm-held"),
     "undo-rm": _undo_rm("undo-rm"),
     "heap-restore": Row(_heap_of_restores, sizes=("large",), repeats=1, every_mode=False),

@@ -49,10 +49,10 @@ def run(client: Client, given: dict[str, Any]) -> tools.Answer:
             )
         except CowfsError as error:
             return {"text": wording.bounded(with_output(wording.error(error))), "is_error": True}
-    return {"text": wording.bounded(with_output(_told(found))), "is_error": found["ref"] is None}
+    return {"text": wording.bounded(with_output(_describe(found))), "is_error": found["ref"] is None}
 
 
-def _told(found: past_results.Bisected) -> str:
+def _describe(found: past_results.Bisected) -> str:
     runs = wording.plural(found["runs"], "run")
     if found["ref"] is None:
         suspects = ", ".join(found["suspects"][: wording.PAGE])

@@ -36,7 +36,7 @@ _MAX_NAME = 200
 _MAX_PATHS = 100
 
 
-class Event:
+class HookEvent:
     """A hook event of any of the three harnesses.
 
     A field that is missing or is not a string reads as empty.
@@ -105,7 +105,7 @@ class Event:
     def carries_notices(self) -> bool:
         return self.meaning in ("prompt", "wake", "call", "result") and self.name != "PermissionDenied"
 
-    def hears_stale_notice(self) -> bool:
+    def can_carry_stale_notice(self) -> bool:
         """Whether this event may carry the notice of restored files.
 
         The daemon gives that notice only once, so it must not go to a subagent, or into a reply that Gemini
@@ -131,14 +131,14 @@ def _text(fields: object, *names: str) -> str:
 def main(directory: str) -> int:
     try:
         fields = json.loads(sys.stdin.buffer.read())
-        if isinstance(fields, dict) and (reply := _reply(Event(fields), directory)):
+        if isinstance(fields, dict) and (reply := _reply(HookEvent(fields), directory)):
             os.write(1, json.dumps(reply).encode() + b"\n")
     except Exception as error:
         print(f"cowfs hook: ignored an event: {type(error).__name__}: {error}", file=sys.stderr)
     return 0
 
 
-def _reply(event: Event, directory: str) -> dict[str, Any]:
+def _reply(event: HookEvent, directory: str) -> dict[str, Any]:
     command = event.typed_command()
     if not command and not event.meaning:
         return {}
@@ -154,7 +154,11 @@ def _reply(event: Event, directory: str) -> dict[str, Any]:
             return {}
         from cowfs.agents import unprotected
 
-        return _warning(unprotected.not_mounted(_places(event, directory)[0], event.session, event.program()))
+        return _warning(
+            unprotected.not_mounted(
+                _candidate_directories(event, directory)[0], event.session, event.program()
+            )
+        )
     try:
         return _mark(event, mount)
     except CowfsError as error:
@@ -170,14 +174,14 @@ def _one_line(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text.strip())
 
 
-def _places(event: Event, directory: str) -> list[str]:
+def _candidate_directories(event: HookEvent, directory: str) -> list[str]:
     # Claude Code's `cwd` follows the agent's `cd`; the project directory stays.
     places = filter(None, [os.environ.get("CLAUDE_PROJECT_DIR"), event.cwd or directory])
     return [os.path.abspath(place) for place in places]
 
 
-def _mount(event: Event, directory: str) -> Mount | None:
-    for place in _places(event, directory):
+def _mount(event: HookEvent, directory: str) -> Mount | None:
+    for place in _candidate_directories(event, directory):
         # Try the unresolved path first: resolving it goes through the mount, and would block if the daemon
         # hangs.
         mount = find_mount(place)
@@ -188,7 +192,7 @@ def _mount(event: Event, directory: str) -> Mount | None:
     return None
 
 
-def _answer_person(event: Event, mount: Mount | None, name: str, line: str) -> str:
+def _answer_person(event: HookEvent, mount: Mount | None, name: str, line: str) -> str:
     if mount is None:
         return (
             "cowfs is not mounted here, so nothing is being recorded. Start the agent with "
@@ -202,9 +206,9 @@ def _answer_person(event: Event, mount: Mount | None, name: str, line: str) -> s
         return _one_line(f"{error.message}. {error.hint}")
 
 
-def _mark(event: Event, mount: Mount) -> dict[str, Any]:
+def _mark(event: HookEvent, mount: Mount) -> dict[str, Any]:
     call = Connection(mount, _TIMEOUT).call
-    followed = call("follow", _for_follow(event, mount))
+    followed = call("follow", _follow_params(event, mount))
     reply: dict[str, Any] = {}
     if followed["bypasses"]:
         from cowfs.agents import unprotected
@@ -216,16 +220,16 @@ def _mark(event: Event, mount: Mount) -> dict[str, Any]:
         from cowfs.agents import variables
 
         directory = event.cwd if is_within(event.cwd, mount.workspace) else mount.workspace
-        if text := variables.hand_over(mount.workspace, directory, event.session):
+        if text := variables.pass_to_harness(mount.workspace, directory, event.session):
             reply["hookSpecificOutput"] = {"hookEventName": event.name, "additionalContext": text}
-    if event.carries_notices() and (event.hears_stale_notice() or followed["ref"]):
-        asked = {"session": event.session, "step": followed["ref"], "stale": event.hears_stale_notice()}
+    if event.carries_notices() and (event.can_carry_stale_notice() or followed["ref"]):
+        asked = {"session": event.session, "step": followed["ref"], "stale": event.can_carry_stale_notice()}
         if text := call("notices", asked)["text"]:
             reply["hookSpecificOutput"] = {"hookEventName": event.name, "additionalContext": text}
     return reply
 
 
-def _for_follow(event: Event, mount: Mount) -> dict[str, Any]:
+def _follow_params(event: HookEvent, mount: Mount) -> dict[str, Any]:
     params: dict[str, Any] = {"event": event.meaning, "session": event.session, "subagent": event.subagent}
     if event.meaning in ("prompt", "wake", "call"):
         params.update(label=event.prompt[:_MAX_LABEL], transcript=_text(event.fields, "transcript_path"))

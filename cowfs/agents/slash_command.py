@@ -104,7 +104,7 @@ def _run(call: Call, words: list[str], session: str, name: str, default: str) ->
         # `redo` looks only at this conversation, and would find some earlier undo.
         reverse = "redo" if report["session"] == session else f"undo {report['ref']}"
         text += f"\n`{name} {reverse}` reverses this."
-    return {"text": text, "is_error": wording.fell_short(report), "report": report}
+    return {"text": text, "is_error": wording.is_incomplete(report), "report": report}
 
 
 def _require_changed(call: Call, path: str) -> None:

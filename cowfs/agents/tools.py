@@ -130,7 +130,7 @@ def _take_back(call: Call, method: str, arguments: dict[str, Any], session: str)
         text += "\nThat is for your own work; log lists everyone's."
     elif result["ref"] and result["session"] != session:
         text += f'\nundo with ref "{result["ref"]}" reverses this.'
-    return text, wording.fell_short(result)
+    return text, wording.is_incomplete(result)
 
 
 def _edits_by_a_person(call: Call, plan: api.Report, paths: list[str]) -> list[api.Target]:

@@ -15,7 +15,7 @@ _REMEMBERED_SECONDS = 7 * 86400
 def not_mounted(directory: str, session: str, program: str) -> str | None:
     real = Path(os.path.realpath(directory))
     workspace = next((str(path) for path in (real, *real.parents) if pointers.follow(str(path))), None)
-    if workspace is None or not _is_news(session, f"not mounted {workspace}"):
+    if workspace is None or not _is_first_warning(session, f"not mounted {workspace}"):
         return None
     return (
         f"cowfs: {workspace} is not mounted, so this agent's changes are not recorded and cannot be undone. "
@@ -25,7 +25,7 @@ def not_mounted(directory: str, session: str, program: str) -> str | None:
 
 
 def underneath(workspace: str, session: str, program: str) -> str | None:
-    if not _is_news(session, f"underneath {workspace}"):
+    if not _is_first_warning(session, f"underneath {workspace}"):
         return None
     return (
         f"cowfs: this agent started in {workspace} before it was mounted, so its changes may bypass cowfs "
@@ -43,7 +43,7 @@ def _notes() -> Path:
     return Path(state_home(), "warned")
 
 
-def _is_news(session: str, warning: str) -> bool:
+def _is_first_warning(session: str, warning: str) -> bool:
     """Records a warning, and returns whether it is this session's first.
 
     If no record can be kept, it returns True every time.

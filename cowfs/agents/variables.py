@@ -5,7 +5,7 @@ import os
 from cowfs import toolchains
 
 
-def hand_over(workspace: str, directory: str, session: str) -> str:
+def pass_to_harness(workspace: str, directory: str, session: str) -> str:
     """Sets the variables as a session starts.
 
     If the harness has no way to set them, returns text that tells the model how to.

@@ -81,7 +81,7 @@ def _change(change: api.Change) -> str:
     return f"{quoted(change['from'])} to {path}" if "from" in change else path
 
 
-def _folded(trees: Sequence[api.Folded]) -> list[str]:
+def _collapsed(trees: Sequence[api.Folded]) -> list[str]:
     shown = trees[:_MAX_PROBLEMS]
     lines = [f"  inside {quoted(tree['path'])}: {_counts(tree['counts'])}" for tree in shown]
     return lines + and_more(len(shown), len(trees))
@@ -174,11 +174,11 @@ def show(shown: api.Show, offset: int) -> str:
         [] if shown["marked"] else [f"Made outside any agent's turn, {printable(writers.phrase(shown))}."]
     )
     lines += meanwhile(shown.get("meanwhile", []))
-    return "\n".join([*lines, *_folded(shown["folded"]), *git(shown.get("git", [])), *gaps(shown["gaps"])])
+    return "\n".join([*lines, *_collapsed(shown["folded"]), *git(shown.get("git", [])), *gaps(shown["gaps"])])
 
 
 def diff(page: api.Diff) -> str:
-    lines = [f"{named(page['id'])} changed {plural(page['total'], 'file')}.", *_folded(page["folded"])]
+    lines = [f"{named(page['id'])} changed {plural(page['total'], 'file')}.", *_collapsed(page["folded"])]
     omitted = [file for file in page["files"] if "omitted" in file or file["binary"]]
     lines += problems(
         "Contents not shown:",
@@ -252,8 +252,8 @@ def report(result: api.Report) -> str:
     lines += git(result.get("git", [])) + remarks
     lines += [f"  {_EFFECTS[change['kind']]} {_change(change)}" for change in result["changes"]]
     lines += and_more(len(result["changes"]), result["total"])
-    return "\n".join(lines + _folded(result["folded"]))
+    return "\n".join(lines + _collapsed(result["folded"]))
 
 
-def fell_short(result: api.Report) -> bool:
+def is_incomplete(result: api.Report) -> bool:
     return result["outcome"] in ("conflict", "partial")

@@ -7,7 +7,7 @@ The module is imported only when the command is looked up.
 import importlib
 from collections.abc import Iterator, Mapping
 
-from cowfs.cli.decorator import Command
+from cowfs.cli.decorator import CliCommand
 
 GROUPS = {
     "Take back": {
@@ -73,10 +73,10 @@ GROUPS = {
 _PLACES = {name: place for group in GROUPS.values() for name, place in group.items()}
 
 
-class _Commands(Mapping[str, Command]):
-    def __getitem__(self, name: str) -> Command:
+class _Commands(Mapping[str, CliCommand]):
+    def __getitem__(self, name: str) -> CliCommand:
         module, function = _PLACES[name].split(".")
-        command: Command = getattr(importlib.import_module(f"cowfs.cli.commands.{module}"), function)
+        command: CliCommand = getattr(importlib.import_module(f"cowfs.cli.commands.{module}"), function)
         return command
 
     def __iter__(self) -> Iterator[str]:

@@ -16,7 +16,7 @@ REFS = (
 )
 
 
-class Command(click.Command):
+class CliCommand(click.Command):
     """A click command whose operands are declared by their usage text, such as `REF [PATH...]`.
 
     A name in brackets is optional, and `...` allows any number. `CMD...` stands for another program's command
@@ -42,7 +42,11 @@ class Command(click.Command):
         self.allow_interspersed_args = not operands.startswith("CMD")
         super().__init__(
             name.rpartition(" ")[2],
-            params=[*options, *COMMON, click.Argument(["operands"], nargs=-1, shell_complete=self._offers)],
+            params=[
+                *options,
+                *COMMON,
+                click.Argument(["operands"], nargs=-1, shell_complete=self._complete_operand),
+            ],
             help=f"{summary[0].upper()}{summary[1:]}.\n\n{handler.__doc__ or ''}".replace("\n    ", "\n"),
             short_help=summary,
             epilog=REFS if "REF" in operands else None,
@@ -83,7 +87,7 @@ class Command(click.Command):
         if not self.allow_interspersed_args:
             call.words = call.words[: len(call.words) - len(operands)]  # A `--json` after these is CMD's.
         self._require_values(ctx, call.words)
-        self._count(ctx, operands)
+        self._check_operand_count(ctx, operands)
         return rest
 
     @staticmethod
@@ -114,7 +118,7 @@ class Command(click.Command):
             if word in valued and following in flags:
                 ctx.fail(f"{word} needs a value")
 
-    def _count(self, ctx: click.Context, operands: tuple[str, ...]) -> None:
+    def _check_operand_count(self, ctx: click.Context, operands: tuple[str, ...]) -> None:
         names = self.operands.split()
         required = [name.rstrip(".") for name in names if not name.startswith("[")]
         if missing := required[len(operands) :]:
@@ -122,7 +126,9 @@ class Command(click.Command):
         if len(operands) > len(names) and "..." not in self.operands:
             ctx.fail(f"{self.title} does not take {operands[len(names)]!r}")
 
-    def _offers(self, ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
+    def _complete_operand(
+        self, ctx: click.Context, param: click.Parameter, typed: str
+    ) -> list[CompletionItem]:
         # With nothing typed, the shell's own file names are the better offer than `last` alone.
         words = self.choices or ("last",) * ("REF" in self.operands and typed.startswith("la"))
         matching = [CompletionItem(word) for word in words if word.startswith(typed)]
@@ -136,9 +142,9 @@ class Command(click.Command):
 
 def command(
     name: str, operands: str, summary: str, *options: Option, **details: Any
-) -> Callable[[Callable[..., int]], Command]:
+) -> Callable[[Callable[..., int]], CliCommand]:
     """The function gets the `Invocation`, the list of operands if it takes any, and each option by name.
 
     It returns the exit status. Its docstring follows the summary in `--help`.
     """
-    return lambda handler: Command(handler, name, operands, summary, options, **details)
+    return lambda handler: CliCommand(handler, name, operands, summary, options, **details)

@@ -105,7 +105,7 @@ class Invocation:
         return path
 
     def client(self) -> Client:
-        from cowfs.cli.roots import PersonsClient
+        from cowfs.cli.roots import DisplayClient
         from cowfs.client import Client
         from cowfs.text.notices import interruption
 
@@ -113,7 +113,7 @@ class Invocation:
         # The turn to be undone may have deleted the user's current directory, so use its nearest parent.
         while not find_mount(directory) and not os.path.isdir(directory):
             directory = os.path.dirname(directory)
-        client = (Client if self.json else PersonsClient)(directory, store=self.store)
+        client = (Client if self.json else DisplayClient)(directory, store=self.store)
         client.on_interrupted = lambda restore: self.warn(interruption(restore))
         client.on_expiry_notice = self._warn_of_expiry
         return client

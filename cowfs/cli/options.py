@@ -52,7 +52,7 @@ def _common(flag: str, metavar: str, summary: str, take: Callable[[Invocation, s
     )
 
 
-def _from_here(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str] | None:
+def _absolute_paths(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str] | None:
     """Makes paths absolute while parsing, before the DIR of `mount DIR` changes the call's directory."""
     if ctx.resilient_parsing or not values:
         return None
@@ -71,7 +71,11 @@ COMMON = (
 SETTINGS = (
     Option("--exclude", "PATTERN", "do not save paths that match this gitignore pattern", multiple=True),
     Option(
-        "--also", "DIR", "record this directory too, in the same history", multiple=True, callback=_from_here
+        "--also",
+        "DIR",
+        "record this directory too, in the same history",
+        multiple=True,
+        callback=_absolute_paths,
     ),
     Option("--protect", "PATTERN", "refuse agents' changes to paths that match", multiple=True),
     Option("--never-rewound", "PATTERN", "where an undo brings back only deletions", multiple=True),
@@ -81,8 +85,8 @@ SETTINGS = (
     Option("--keep-originals", "AGE", "keep what agents destroyed this long, whatever the quota"),
     Option("--max-file-size", "SIZE", "do not save files larger than this"),
     Option("--secret-patterns", "PATTERN", "names whose contents stay out of diffs", multiple=True),
-    Option("--fold-patterns", "PATTERN", "further paths that the web page folds", multiple=True),
-    Option("--fold-ignored/--no-fold-ignored", "", "whether the web page folds what git ignores"),
+    Option("--fold-patterns", "PATTERN", "further paths that the web page collapses", multiple=True),
+    Option("--fold-ignored/--no-fold-ignored", "", "whether the web page collapses what git ignores"),
     Option("--secret-contents", "keep|skip", "whether the contents of such files are saved"),
     Option("--when-full", "refuse|unrecorded", "what becomes of a write when the store is full"),
     Option("--on-restore", "COMMAND", "run this after each restore, with its report", multiple=True),
@@ -90,11 +94,11 @@ SETTINGS = (
     Option("--allow-other/--no-allow-other", "", "let other users into the mount"),
     Option("--guest-uid", "UID", "a user who may mark, see and undo its own turns"),
     Option("--socket", "PATH", "where the control socket goes"),
-    Option("--accelerator/--no-accelerator", "", "the fast path; without it, stock pyfuse3"),
+    Option("--accelerator/--no-accelerator", "", "the fast path; without it, plain pyfuse3"),
     Option("--adopt/--no-adopt", "", "take over a store made for another directory"),
 )
 
-ALL = Option("--all", "", "list every path, with nothing cut or folded", name="everything")
+ALL = Option("--all", "", "list every path, with nothing cut or collapsed", name="everything")
 SECRETS = Option("--secrets", "", "show credentials in labels, and files with secret-looking names")
 AFTER = Option("--after", "", "the state that REF left, instead")
 NO_IGNORED = Option("--no-ignored", "", "leave out what git ignores")

@@ -55,7 +55,7 @@ def apply(
             return EXIT_CODES["partial"] if is_cut else patches.exit_code(report.get("files", []))
     else:
         print_report(call, call.out, report, _as_typed(call), subject, everything)
-    if not call.json and report["ref"] and _stands_in_a_deleted_directory():
+    if not call.json and report["ref"] and _cwd_is_in_a_deleted_directory():
         call.hint('your shell has lost its directory: `cd "$PWD"` enters it again', call.out)
     return EXIT_CODES.get(report["outcome"], 0)
 
@@ -80,7 +80,7 @@ def request(call: Invocation, client: Client, method: str, params: Mapping[str, 
     return report
 
 
-def _stands_in_a_deleted_directory() -> bool:
+def _cwd_is_in_a_deleted_directory() -> bool:
     try:
         os.getcwd()
     except OSError:
@@ -118,7 +118,7 @@ def print_report(
     for target in passed_over:
         out.line(f"Passed over {titled(target['ref'], target['label'])}: {target.get('reason')}.")
     if passed_over:
-        call.hint(f"`cowfs undo {passed_over[0]['ref']}` asks for that one", out)
+        call.hint(f"`cowfs undo {passed_over[0]['ref']}` takes that one back", out)
     if outcome == "conflict" and report.get("meanwhile") and not report.get("ways_out"):
         call.hint("if those changes are to stay, name an earlier turn: `cowfs log` lists them", out)
     if outcome == "conflict":

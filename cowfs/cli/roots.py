@@ -104,7 +104,7 @@ def for_people(path: str, workspace: str) -> str:
     return "~" + absolute[len(home) :] if home != "/" and is_within(absolute, home) else absolute
 
 
-class PersonsClient(Client):
+class DisplayClient(Client):
     """A client for text output, which rewrites the paths in each result with `for_people`."""
 
     _workspace = ""

@@ -117,7 +117,7 @@ def _check(system: SystemWorkspace, user: User) -> bool:
         )
         if overlaps and other[:2] != system[:2]:
             message = f"root serves {other.workspace} already, for user {other.uid}"
-            raise CowfsError("already_mounted", message, "`cowfs disable` there makes way")
+            raise CowfsError("already_mounted", message, "run `cowfs disable` there first")
     return not (system.folder / "record").exists()
 
 
@@ -128,7 +128,7 @@ def _stop_own_daemon(workspace: str) -> None:
         if holders.any_uses(workspace, mount.device, waiting):
             raise CowfsError(
                 "busy",
-                f"{workspace} is in use, and its own daemon must make way for root's",
+                f"{workspace} is in use, and its daemon must stop before root's can start",
                 "stop what runs there, or `cowfs unmount --force`; then run this again",
             )
         launch.unmount(workspace, force=True)

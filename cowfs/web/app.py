@@ -22,7 +22,7 @@ from cowfs.protocol.past_results import Committed
 from cowfs.web import contents
 from cowfs.web.diffs import with_hunks, with_tokens
 from cowfs.web.guard import Guard, add_headers
-from cowfs.web.workspace import Workspace, Workspaces
+from cowfs.web.workspace import OpenWorkspace, OpenWorkspaces
 
 _READS = "any(log, show, versions, 'quarantine.list')"
 _RESTORES = "any(undo, restore, redo, 'quarantine.restore')"
@@ -35,7 +35,7 @@ _THREADS = 12
 
 
 def create_server(
-    workspaces: Workspaces, guard: Guard, listener: socket.socket
+    workspaces: OpenWorkspaces, guard: Guard, listener: socket.socket
 ) -> waitress.BaseWSGIServer | waitress.MultiSocketServer:
     logging.getLogger("waitress").setLevel(logging.ERROR)
     return waitress.create_server(
@@ -46,13 +46,13 @@ def create_server(
     )
 
 
-def _create_app(workspaces: Workspaces, guard: Guard) -> Flask:
+def _create_app(workspaces: OpenWorkspaces, guard: Guard) -> Flask:
     app = Flask(__name__, static_url_path=f"/{guard.token}/static")
     app.after_request(add_headers)
     app.register_error_handler(CowfsError, _refusal)
     app.register_error_handler(HTTPException, _http_refusal)
 
-    def workspace() -> Workspace:
+    def workspace() -> OpenWorkspace:
         named = request.args.get("workspace")
         return workspaces.get(_path_in(named)) if named else workspaces.first
 
@@ -74,7 +74,7 @@ def _create_app(workspaces: Workspaces, guard: Guard) -> Flask:
     return app
 
 
-def _reading(workspace: Callable[[], Workspace]) -> Blueprint:
+def _reading(workspace: Callable[[], OpenWorkspace]) -> Blueprint:
     routes = Blueprint("reading", __name__)
 
     @routes.post("/status")
@@ -122,7 +122,7 @@ def _reading(workspace: Callable[[], Workspace]) -> Blueprint:
     return routes
 
 
-def _changing(workspace: Callable[[], Workspace]) -> Blueprint:
+def _changing(workspace: Callable[[], OpenWorkspace]) -> Blueprint:
     routes = Blueprint("changing", __name__)
 
     @routes.post(f"/plan/<{_RESTORES}:method>")
@@ -174,8 +174,8 @@ def _path_in(text: str) -> str:
         return text
 
 
-def _source() -> contents.Source:
-    return contents.Source.parse(request.args.get("source", ""))
+def _source() -> contents.SavedFile:
+    return contents.SavedFile.parse(request.args.get("source", ""))
 
 
 def _refusal(error: CowfsError) -> ResponseReturnValue:

@@ -22,9 +22,9 @@ def serve(directory: str, port: int, *, open_browser: bool, as_json: bool) -> in
             f"`cowfs ui` needs the extra `ui`: {error.name} is not installed",
             "in the cowfs checkout, `pip install '.[ui]'` adds it",
         ) from None
-    from cowfs.web.workspace import Workspaces
+    from cowfs.web.workspace import OpenWorkspaces
 
-    workspaces = Workspaces(directory)
+    workspaces = OpenWorkspaces(directory)
     # A working directory inside the mount would keep it busy, here and in the browser that we start.
     os.chdir("/")
     listener = _listen(port)

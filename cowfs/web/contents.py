@@ -30,7 +30,7 @@ _IMAGE_TYPES = {
 
 
 @dataclass(frozen=True)
-class Source:
+class SavedFile:
     """A version of a file: one side of a change, or a quarantine entry."""
 
     path: str
@@ -63,7 +63,7 @@ class TextPage(TypedDict):
     pages: int
 
 
-def text_page(client: Client, source: Source, page: int) -> TextPage:
+def text_page(client: Client, source: SavedFile, page: int) -> TextPage:
     """Reads one page. A UTF-8 character that straddles two pages belongs to the page in which it ends."""
     start = page * TEXT_PAGE_BYTES
     lead = min(start, _LONGEST_UTF8_TAIL)
@@ -79,21 +79,21 @@ def text_page(client: Client, source: Source, page: int) -> TextPage:
     }
 
 
-def image(client: Client, source: Source) -> Response:
+def image(client: Client, source: SavedFile) -> Response:
     mimetype = _IMAGE_TYPES.get(os.path.splitext(source.path)[1].lower())
     if mimetype is None:
         raise CowfsError("bad_request", f"{source.path} is not shown as an image", "download it instead")
     return _whole_file(client, source, mimetype)
 
 
-def download(client: Client, source: Source) -> Response:
+def download(client: Client, source: SavedFile) -> Response:
     response = _whole_file(client, source, "application/octet-stream")
     name = quote(os.path.basename(source.path), safe="", errors="replace")
     response.headers["Content-Disposition"] = f"attachment; filename*=UTF-8''{name}"
     return response
 
 
-def _whole_file(client: Client, source: Source, mimetype: str) -> Response:
+def _whole_file(client: Client, source: SavedFile, mimetype: str) -> Response:
     # With the length declared, a browser knows a download that broke off from a complete one.
     size = client.call(source.method, {**source.params, "length": 1})["size"]
     pages = client.stream(source.method, source.params)

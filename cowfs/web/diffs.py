@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 from cowfs.web.highlight import Token, clip, emphasize, highlight
 
 
-class Line(TypedDict):
+class DrawnLine(TypedDict):
     """One line of a diff, with its number in the old file and in the new one."""
 
     sign: str  # " ", "-", "+", or "\\" for a missing final newline
@@ -16,11 +16,11 @@ class Line(TypedDict):
     tokens: list[Token]
 
 
-class Hunk(TypedDict):
+class DrawnHunk(TypedDict):
     """A hunk of a diff, ready for the page to draw."""
 
     header: str
-    lines: list[Line]
+    lines: list[DrawnLine]
 
 
 def with_hunks(result: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,14 +41,14 @@ def with_tokens(blame: Mapping[str, Any]) -> dict[str, Any]:
     return {**blame, "lines": lines}
 
 
-def _hunk(path: str, hunk: Mapping[str, Any]) -> Hunk:
+def _hunk(path: str, hunk: Mapping[str, Any]) -> DrawnHunk:
     def side(signs: str, start: int) -> "enumerate[list[Token]]":
         return enumerate(highlight(path, [line[1:] for line in hunk["lines"] if line[0] in signs]), start)
 
     old, new = side(" -", hunk["old_start"]), side(" +", hunk["new_start"])
-    lines: list[Line] = []
+    lines: list[DrawnLine] = []
     for text in hunk["lines"]:
-        line: Line = {
+        line: DrawnLine = {
             "sign": text[0],
             "old": None,
             "new": None,
@@ -66,7 +66,7 @@ def _hunk(path: str, hunk: Mapping[str, Any]) -> Hunk:
     return {"header": header, "lines": lines}
 
 
-def _emphasize_edits(lines: list[Line]) -> None:
+def _emphasize_edits(lines: list[DrawnLine]) -> None:
     contents = (line for line in lines if line["sign"] != "\\")
     runs = [list(run) for _, run in itertools.groupby(contents, key=lambda line: line["sign"])]
     for removed, added in itertools.pairwise(runs):

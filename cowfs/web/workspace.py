@@ -19,7 +19,7 @@ _TURNS_FOR_SUGGESTIONS = 20
 _PATHS_OF_EACH_TURN = 200
 
 
-class Workspace:
+class OpenWorkspace:
     """The client for one workspace, with a count of its events and the progress of running restores."""
 
     def __init__(self, directory: str, store: str | None = None) -> None:
@@ -83,21 +83,21 @@ class Workspace:
             return self._events_seen
 
 
-class Workspaces:
+class OpenWorkspaces:
     """The workspace in which `cowfs ui` was started, and whichever other known ones the page asks for."""
 
     def __init__(self, directory: str) -> None:
-        self.first = Workspace(directory)
+        self.first = OpenWorkspace(directory)
         self._opened = {self.first.client.directory: self.first}
         self._lock = threading.Lock()
 
-    def get(self, path: str) -> Workspace:
+    def get(self, path: str) -> OpenWorkspace:
         with self._lock:
             if path not in self._opened:
                 listed = next((each for each in known_workspaces.workspaces() if each["path"] == path), None)
                 if listed is None:
                     raise CowfsError(
-                        "no_workspace", f"{path} is no known workspace", "`cowfs workspaces` lists them"
+                        "no_workspace", f"{path} is not a known workspace", "`cowfs workspaces` lists them"
                     )
-                self._opened[path] = Workspace(path, listed["store"])
+                self._opened[path] = OpenWorkspace(path, listed["store"])
             return self._opened[path]

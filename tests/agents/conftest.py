@@ -6,7 +6,7 @@ from workspaces import COWFS
 
 
 class Hooks:
-    """Sends events as a harness does: through `sh -c`, from this process, which so stands for the harness."""
+    """Sends events as a harness does: through `sh -c`, from this process, which acts as the harness."""
 
     def __init__(self, ws):
         self.ws = ws

@@ -127,7 +127,7 @@ def test_a_turn_is_committed_alone_or_not_at_all(ws, serve, page):
     assert ws.sh("git log --format=%s; git show HEAD:app.py; cat app.py") == "Count to two\nfirst\ntwo\nthree"
 
 
-def test_vendored_and_ignored_files_are_folded_unless_a_setting_says_not(ws, serve, page, monkeypatch):
+def test_vendored_and_ignored_files_are_collapsed_unless_a_setting_says_not(ws, serve, page, monkeypatch):
     ws.sh(f"printf 'dist/\\n*.log\\n.env\\n' > .gitignore; {REPOSITORY}")
     ws.mount()
     ws.turn("mkdir vendor dist; touch vendor/lib.go dist/out.js debug.log .env main.go")

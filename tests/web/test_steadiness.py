@@ -99,7 +99,7 @@ def test_a_turn_that_arrives_moves_nothing(ws, serve, page):
     expect(heading(page)).to_have_text("wide")
 
 
-def test_a_filter_suggests_paths_and_leaves_no_excluded_turn_on_show(ws, serve, page):
+def test_a_filter_suggests_paths_and_leaves_no_excluded_turn_displayed(ws, serve, page):
     ws.mount()
     turn(ws, "mkdir docs; touch docs/guide.md", "write the guide", "writer")
     turn(ws, "touch app.py", "write the app", "coder")

@@ -26,7 +26,7 @@ _PLANNED = {"installed": "would install", "updated": "would update", "removed": 
 Outcome = Literal["installed", "updated", "removed", "unchanged"]
 
 
-class Result(TypedDict):
+class ProfileResult(TypedDict):
     """What installing or uninstalling did to one profile."""
 
     profile: str
@@ -64,7 +64,7 @@ class Profile:
         raise self._unreadable("needs a list at dsh.profile.bundles, and an object at dependencies")
 
     def _unreadable(self, cause: str) -> CowfsError:
-        return CowfsError("bad_setting", f"{self.manifest} {cause}", "mend it, then run this again")
+        return CowfsError("bad_setting", f"{self.manifest} {cause}", "fix it, then run this again")
 
     def write(self, manifest: dict[str, Any]) -> None:
         if manifest != self.read():
@@ -175,12 +175,12 @@ def run(action: str, profile_names: list[str], *, dry_run: bool, as_json: bool) 
         for profile in profiles:
             profile.check()
         results = [
-            Result(profile=each.directory.name, path=str(each.copy), outcome=change(each, dry_run))
+            ProfileResult(profile=each.directory.name, path=str(each.copy), outcome=change(each, dry_run))
             for each in profiles
         ]
     except OSError as error:
         message = f"cannot {action} the plugin: {error.filename}: {error.strerror}"
-        raise CowfsError("unavailable", message, "mend that, then run this again") from None
+        raise CowfsError("unavailable", message, "fix that, then run this again") from None
     changed = not dry_run and any(result["outcome"] != "unchanged" for result in results)
     todo = ["Restart DSH if it is running."] if changed else []
     if changed and change is _add:

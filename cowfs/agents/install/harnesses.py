@@ -31,7 +31,7 @@ prompt = "/cowfs {{{{args}}}}"
 
 
 @dataclass
-class Setup:
+class HarnessSetup:
     """The files to edit for one harness, and what is left for the user to do."""
 
     files: dict[Path, Edit]
@@ -42,7 +42,7 @@ def _directory(variable: str, default: Path) -> Path:
     return Path(os.environ.get(variable) or default).absolute()
 
 
-def _claude(command: Sequence[str], project: Path | None) -> Setup:
+def _claude(command: Sequence[str], project: Path | None) -> HarnessSetup:
     settings = project / ".claude" if project else _directory("CLAUDE_CONFIG_DIR", Path.home() / ".claude")
     servers = (
         project / ".mcp.json" if project else _directory("CLAUDE_CONFIG_DIR", Path.home()) / ".claude.json"
@@ -62,10 +62,10 @@ def _claude(command: Sequence[str], project: Path | None) -> Setup:
     todo = ["Start it with `cowfs run -- claude`. In it, type `/cowfs help`."]
     if project:
         todo.append("When Claude Code asks, trust this folder and approve the MCP server cowfs.")
-    return Setup(files, todo)
+    return HarnessSetup(files, todo)
 
 
-def _codex(command: Sequence[str], project: Path | None) -> Setup:
+def _codex(command: Sequence[str], project: Path | None) -> HarnessSetup:
     settings = project / ".codex" if project else _directory("CODEX_HOME", Path.home() / ".codex")
     hooks = {
         "UserPromptSubmit": _PROMPT_SECONDS,
@@ -85,10 +85,10 @@ def _codex(command: Sequence[str], project: Path | None) -> Setup:
     ]
     if project:
         todo.append("Trust this project when Codex asks; it ignores .codex/ otherwise.")
-    return Setup(files, todo)
+    return HarnessSetup(files, todo)
 
 
-def _gemini(command: Sequence[str], project: Path | None) -> Setup:
+def _gemini(command: Sequence[str], project: Path | None) -> HarnessSetup:
     settings = (project or _directory("GEMINI_CLI_HOME", Path.home())) / ".gemini"
     milliseconds = {
         "BeforeAgent": _PROMPT_SECONDS * 1000,
@@ -103,20 +103,20 @@ def _gemini(command: Sequence[str], project: Path | None) -> Setup:
         "Start it with `cowfs run -- gemini`. In it, type `/cowfs help`.",
         "Trust the folder when Gemini CLI asks; it starts MCP servers only in trusted folders.",
     ]
-    return Setup(files, todo)
+    return HarnessSetup(files, todo)
 
 
-def _opencode(command: Sequence[str], project: Path | None) -> Setup:
+def _opencode(command: Sequence[str], project: Path | None) -> HarnessSetup:
     user = _directory("XDG_CONFIG_HOME", Path.home() / ".config") / "opencode"
     plugin = (Path(__file__).parents[1] / "opencode.js").read_text(encoding="utf-8")
     plugin = plugin.replace('const COWFS = ["cowfs"];', f"const COWFS = {json.dumps(list(command))};")
     path = (project / ".opencode" if project else user) / "plugins/cowfs.js"
-    return Setup(
+    return HarnessSetup(
         {path: WholeFile(plugin)}, ["Start it with `cowfs run -- opencode`. In it, type `/cowfs help`."]
     )
 
 
-HARNESSES: dict[str, Callable[[Sequence[str], Path | None], Setup]] = {
+HARNESSES: dict[str, Callable[[Sequence[str], Path | None], HarnessSetup]] = {
     "claude": _claude,
     "codex": _codex,
     "gemini": _gemini,

@@ -63,7 +63,7 @@ def diff(
                 patches.print_patch(out, page["patch"])
                 files += page["files"]
             if for_a_person:
-                lists.print_folded(out, first["folded"], "Not shown: ")
+                lists.print_collapsed(out, first["folded"], "Not shown: ")
         patches.warn_of_omissions(call, files)
     elif for_a_person and not first["gaps"]:
         call.out.line("No changes.")

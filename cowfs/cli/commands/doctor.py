@@ -52,9 +52,9 @@ def doctor(call: Invocation) -> int:
     findings += _dead_mounts()
     findings += _tools(call.directory)
     findings += _containers(_workspace_at(call.directory))
-    if _nothing_stands_in_the_way(findings):
+    if _has_no_problem(findings):
         findings += _trial_mount(_workspace_at(call.directory))
-    ok = _nothing_stands_in_the_way(findings)
+    ok = _has_no_problem(findings)
     if call.json:
         call.print_json({"ok": ok, "checks": findings, "install": install_line()})
         return 0 if ok else 1
@@ -67,7 +67,7 @@ def doctor(call: Invocation) -> int:
     return 0 if ok else 1
 
 
-def _nothing_stands_in_the_way(findings: list[Finding]) -> bool:
+def _has_no_problem(findings: list[Finding]) -> bool:
     return all(finding["state"] != "problem" for finding in findings)
 
 
@@ -162,7 +162,7 @@ def _state_home() -> Finding:
     if os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK):
         return _ok("stores", f"under {home}")
     fix = "set COWFS_HOME to a directory that you can write, outside any workspace"
-    return _problem("stores", f"cannot be made under {home}: {nearest} is no writable directory", fix)
+    return _problem("stores", f"cannot be made under {home}: {nearest} is not a writable directory", fix)
 
 
 def _dead_mounts() -> Iterator[Finding]:

@@ -50,7 +50,7 @@ def enable(call: Invocation, operands: list[str], **options: object) -> int:
         if not operands:
             workspace = toolchains.repository_of(workspace) or workspace
         _refuse_overlap(workspace)
-        flags = _lasting(workspace, given_settings(call, options))
+        flags = _settings_to_save(workspace, given_settings(call, options))
         if user or locations.holding(workspace):
             settings.refuse_for_a_root_daemon(flags)
         _refuse_shared_roots(workspace, flags)
@@ -77,7 +77,7 @@ def _enable_own_daemon(call: Invocation, workspace: str, flags: Mapping[str, obj
         raise
     status["warnings"] += warnings
     unit = unit_name(workspace) if has_unit else None
-    _tell_enabled(call, status, "now and from every login on" if unit else "now", unit)
+    _report_enabled(call, status, "now and from every login on" if unit else "now", unit)
     if not call.json and not unit:
         line = _START_UP_LINES.get(os.path.basename(os.environ.get("SHELL", "")), _START_UP_LINES["bash"])
         call.out.labelled("warning", "yellow", "no systemd user manager is in reach to mount it at login")
@@ -127,13 +127,13 @@ def _enable_through_root(
             f"systemd does not run here: after a reboot, run `{broker_client.enabling_command(workspace)}`"
         )
     status["warnings"] += warnings
-    _tell_enabled(call, status, "now and from every boot on, by root" if unit else "now, by root", unit)
+    _report_enabled(call, status, "now and from every boot on, by root" if unit else "now, by root", unit)
     if user and not call.json:
         call.hint('`cd "$PWD"` moves this shell into the mount; no other command needs sudo', call.out)
     return 0
 
 
-def _tell_enabled(call: Invocation, status: api.Status, when: str, unit: str | None) -> None:
+def _report_enabled(call: Invocation, status: api.Status, when: str, unit: str | None) -> None:
     workspace = status["workspace"]
     backups = (
         "a backup that stays on one file system, as with --one-file-system, now leaves this project out: "
@@ -151,7 +151,7 @@ def _refuse_overlap(workspace: str) -> None:
             raise CowfsError(
                 "already_mounted",
                 f"{other} is enabled, and overlaps {workspace}",
-                f"only one of the two can be mounted: `cowfs disable {shell_word(other)}` makes way",
+                f"only one of the two can be mounted: run `cowfs disable {shell_word(other)}` first",
             )
 
 
@@ -185,7 +185,7 @@ def _refuse_shared_roots(workspace: str, flags: Mapping[str, object]) -> None:
                 )
 
 
-def _lasting(workspace: str, flags: Mapping[str, object]) -> dict[str, object]:
+def _settings_to_save(workspace: str, flags: Mapping[str, object]) -> dict[str, object]:
     """Returns the settings given by flags and COWFS_ variables, in a form that can be saved: it means the
     same in any directory and environment.
     """
@@ -265,7 +265,7 @@ def disable(call: Invocation, operands: list[str], force: bool) -> int:
         call.hint("`cowfs workspaces` shows which are", call.out)
     elif is_mounted:
         call.out.line(f"Disabled {workspace}. It is in use, so it stays mounted for now.")
-        call.hint(f"once nothing stands in it, `cowfs unmount {shell_word(workspace)}` ends that", call.out)
+        call.hint(f"once nothing uses it, `cowfs unmount {shell_word(workspace)}` ends that", call.out)
     else:
         call.out.line(f"Disabled {workspace}. Its history is kept; new changes are not recorded.")
     return 0
@@ -297,7 +297,7 @@ def _take_back_from_root(call: Invocation, system: locations.SystemWorkspace, fo
 )
 def shell_init(call: Invocation, operands: list[str]) -> int:
     """With it, a shell mounts an enabled workspace on entering it, and moves into a mount that was made
-    while it stood there. It starts no program at an ordinary prompt.
+    while it was there. It starts no program at an ordinary prompt.
 
     \b
     In ~/.bashrc:                   eval "$(cowfs shell-init bash)"

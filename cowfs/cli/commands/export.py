@@ -35,7 +35,9 @@ def export(call: Invocation, operands: list[str]) -> int:
     """
     is_piped = operands[0] == "-"
     if is_piped and call.out.is_terminal:
-        raise CowfsError("usage", "an archive is no text for a terminal", "name a file, or add a pipe")
+        raise CowfsError(
+            "usage", "an archive is binary, and is not written to a terminal", "name a file, or add a pipe"
+        )
     client = call.client()
     status = client.status()
     if status["state"] == "dead":
@@ -57,7 +59,7 @@ def export(call: Invocation, operands: list[str]) -> int:
         turns = counted(result["turns"], "turn")
         call.out.line(f"Exported {turns} of {result['workspace']}: {size(result['size'])}.")
     if not result["whole"] and not call.json:
-        call.warn("the store is damaged, and the archive lacks what it lacks: `cowfs check` names that")
+        call.warn("the store is damaged, so the archive is incomplete: `cowfs check` names the damage")
     return 0 if result["whole"] else 4
 
 

@@ -39,7 +39,7 @@ def mount(
         directory = holding.workspace
     flags = enabled.with_flags(directory, given_settings(call, options))
 
-    def tell(status: api.Status) -> None:
+    def report_mounted(status: api.Status) -> None:
         status = mount_warnings.without(status, [os.getppid()] * from_shell)
         mount_warnings.announce(
             call, status, f"Mounted {status['workspace']}. Changes made in it are recorded."
@@ -49,8 +49,8 @@ def mount(
         from cowfs.daemon.main import serve
 
         workspace = launch.clear_the_way(directory)
-        return serve(workspace, settings.load(workspace, flags), tell, flags=flags)
-    tell(launch.mount(directory, flags))
+        return serve(workspace, settings.load(workspace, flags), report_mounted, flags=flags)
+    report_mounted(launch.mount(directory, flags))
     return 0
 
 

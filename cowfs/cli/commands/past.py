@@ -90,7 +90,7 @@ def execute(call: Invocation, operands: list[str], after: bool, everything: bool
     """CMD sees the past at the workspace's own path, so virtual environments and build caches work. What it
     writes there is thrown away, and nobody else sees any of it. It is no sandbox: other writes are real.
 
-    It exits with CMD's status, or with 125 if the state cannot be had.
+    It exits with CMD's status, or with 125 if the state cannot be rebuilt.
     """
     ref, *words = operands
     done = call.client().exec(ref, words, after=after, directory=call.directory)
@@ -118,7 +118,7 @@ def bisect(call: Invocation, operands: list[str], good: str | None, bad: str | N
     It exits with 4 if skipped states leave several suspects, or if CMD met a path that is not as it was.
     """
 
-    def tell(trial: past_results.Trial) -> None:
+    def report_trial(trial: past_results.Trial) -> None:
         if trial["verdict"]:
             error = f": {trial['error']}" if "error" in trial else ""
             verdict = (trial["verdict"], _VERDICT_STYLES[trial["verdict"]])
@@ -132,16 +132,16 @@ def bisect(call: Invocation, operands: list[str], good: str | None, bad: str | N
     with open(os.devnull, "wb") as nowhere:
         output = nowhere if quiet else sys.stderr.fileno()
         found = call.client().bisect(
-            operands, good=good, bad=bad, directory=call.directory, output=output, on_trial=tell
+            operands, good=good, bad=bad, directory=call.directory, output=output, on_trial=report_trial
         )
     if call.json:
         call.print_json(found)
     else:
-        _print_culprit(call, found)
+        _print_first_bad_step(call, found)
     return EXIT_CODES.get(found["outcome"], 0)
 
 
-def _print_culprit(call: Invocation, found: past_results.Bisected) -> None:
+def _print_first_bad_step(call: Invocation, found: past_results.Bisected) -> None:
     out, runs = call.out, counted(found["runs"], "run")
     if found["ref"] is None:
         out.line((f"States had to be skipped, so the first bad step is in doubt ({runs}).", "yellow"))

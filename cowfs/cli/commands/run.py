@@ -75,12 +75,12 @@ def run(
     try:
         opened, mounted = _open_turn(call, client, params, flags)
         further = _further_roots(client, opened, own)
-        told = _warn(call, client, opened, mounted, keeper.pid, further["warnings"])
+        warnings = _warn(call, client, opened, mounted, keeper.pid, further["warnings"])
         status = keeper.run(further)
         os.chdir("/")
         # After a hang-up there is no terminal to write to.
         with suppress(OSError):
-            _close_turn(call, client, opened, status, told, undo=undo_on_failure and status != 0)
+            _close_turn(call, client, opened, status, warnings, undo=undo_on_failure and status != 0)
         call.err.discard_if_unwritable()
     finally:
         client.close()
@@ -209,13 +209,13 @@ def _workspace_to_mount(client: Client) -> str:
 
 
 def _close_turn(
-    call: Invocation, client: Client, opened: api.Run, status: int, told: dict[str, object], undo: bool
+    call: Invocation, client: Client, opened: api.Run, status: int, warnings: dict[str, object], undo: bool
 ) -> None:
     """Ends the turn and reports on it.
 
     A failure here is only printed, since `run` exits with the command's status.
     """
-    summary: dict[str, object] = {**opened, "status": status, **told}
+    summary: dict[str, object] = {**opened, "status": status, **warnings}
     try:
         if refused := client.call("end", {"ref": opened["ref"]}).get("refused"):
             summary["refused"] = refused

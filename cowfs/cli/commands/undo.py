@@ -26,11 +26,11 @@ def undo(
     session: str | None,
     **switches: bool,
 ) -> int:
-    """Again goes further back. With a REF, or paths of one, later work is kept. Nothing is destroyed:
+    """Repeat it to go further back. With a REF, or paths of one, later work is kept. Nothing is destroyed:
     `cowfs redo` reverses it, and what it overwrites goes to the quarantine.
 
     If a path has changed since, that is a conflict: nothing is changed, and it exits with 3. --merge,
-    --skip-conflicts and --force are the ways on. It exits with 4 if it did only a part.
+    --skip-conflicts and --force let it go ahead. It exits with 4 if it did only a part.
     """
     if sum(map(bool, (operands, count, steps))) > 1:
         raise CowfsError("usage", "give only one of REF, --count and --steps", "`cowfs undo --help` explains")
@@ -67,5 +67,5 @@ def restore(call: Invocation, operands: list[str], **switches: bool) -> int:
     *(option for option in RESTORING if option is not ALL),
 )
 def redo(call: Invocation, session: str | None, **switches: bool) -> int:
-    """Again goes further back. It exits with 3, and changes nothing, if a path has changed since."""
+    """Repeat it to go further back. It exits with 3, and changes nothing, if a path has changed since."""
     return restores.apply(call, switches, "redo", {"session": session, "all": switches["everything"] or None})

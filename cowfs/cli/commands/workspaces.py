@@ -66,7 +66,7 @@ def forget(call: Invocation, operands: list[str], yes: bool) -> int:
             each["path"] for each in everything if each["store"] and is_within(path, each["path"] or "-")
         ]
         hint = f"it is a part of {above[-1]}" if above else "`cowfs workspaces` lists those that have one"
-        raise CowfsError("no_workspace", f"{path} is no workspace with a history", hint)
+        raise CowfsError("no_workspace", f"{path} is not a workspace with a history", hint)
     if held := next((each for each in chosen if each["state"] in ("mounted", "dead")), None):
         way_out = f"cowfs {'disable' if held['enabled'] else 'unmount'} {shell_word(held['path'])}"
         raise CowfsError("busy", f"{held['path']} is mounted, so its history stays", f"`{way_out}` first")
@@ -81,7 +81,7 @@ def forget(call: Invocation, operands: list[str], yes: bool) -> int:
         return 0
     call.out.line(f"Erased the history of {path}, which freed {size(freed)}. None of its files changed.")
     for name in left:
-        call.out.line(f"Left {name}, which is no part of a store.")
+        call.out.line(f"Left {name}, which is not part of a store.")
     if any(each["enabled"] for each in chosen):
         call.hint(f"it is still enabled: `cowfs disable {shell_word(path)}` ends that", call.out)
     return 0

@@ -61,7 +61,7 @@ def print_changes(out: Stream, result: api.Show | api.Report, verbs: dict[str, s
             mark.append((f" (mode {old} -> {change['new_mode']})", "dim"))
         out.line((f"  {word:{width}}  ", _KIND_STYLES[kind]), origin, change["path"], slash, *mark)
     print_remainder(out, result["total"] - len(result["changes"]))
-    print_folded(out, result["folded"], f"  {'inside':{width}}  ")
+    print_collapsed(out, result["folded"], f"  {'inside':{width}}  ")
 
 
 def print_git(out: Stream, result: api.Show | api.Report, everything: bool) -> None:
@@ -75,7 +75,7 @@ def print_git(out: Stream, result: api.Show | api.Report, everything: bool) -> N
     print_remainder(out, len(events) - len(shown))
 
 
-def print_folded(out: Stream, trees: Sequence[api.Folded], lead: str) -> None:
+def print_collapsed(out: Stream, trees: Sequence[api.Folded], lead: str) -> None:
     for tree in sorted(trees, key=_changes_in, reverse=True)[:_LARGEST_TREES]:
         out.line((lead, "dim"), tree["path"].rstrip("/"), "/  ", *tally(tree["counts"]))
     print_remainder(out, len(trees) - _LARGEST_TREES)

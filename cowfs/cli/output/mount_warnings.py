@@ -65,7 +65,7 @@ def containers_shut_out(file: str) -> str:
 def blocked_containers(status: api.Status) -> Iterator[str]:
     workspace = status["workspace"]
     if os.geteuid() != 0 and not status["settings"]["allow_other"] and (file := container_file(workspace)):
-        yield f"{containers_shut_out(file)}. `{broker_client.enabling_command(workspace)}` mends that"
+        yield f"{containers_shut_out(file)}. `{broker_client.enabling_command(workspace)}` fixes that"
 
 
 def without(status: api.Status, pids: Container[int]) -> api.Status:
@@ -110,12 +110,12 @@ def announce(call: Invocation, status: api.Status, headline: str, **more: object
     else:
         call.out.line(headline)
         print_warnings(call, call.out, status)
-        if not status["bypassers"] and _stands_in_a_detached_mount():
-            call.hint('your shell still stands in the mount that died: `cd "$PWD"` enters the new one')
+        if not status["bypassers"] and _cwd_is_in_a_detached_mount():
+            call.hint('your shell is still in the mount that died: `cd "$PWD"` enters the new one')
     call.out.flush()
 
 
-def _stands_in_a_detached_mount() -> bool:
+def _cwd_is_in_a_detached_mount() -> bool:
     try:
         os.statvfs(".")
     except OSError:

@@ -40,7 +40,7 @@ def print_diff(call: Invocation, out: Stream, params: dict[str, object]) -> None
     first: api.Diff = client.call("diff", params)
     for page in client.diff_pages(first, params):
         print_patch(out, page["patch"])
-    lists.print_folded(out, first["folded"], "Not shown: ")
+    lists.print_collapsed(out, first["folded"], "Not shown: ")
     out.line()
 
 
@@ -90,7 +90,7 @@ def print_stat(out: Stream, files: Sequence[api.FileDiff], folded: Sequence[api.
             out.line(lead, f"{lines:{len(str(most))}} ", ("+" * plus, "green"), ("-" * minus, "red"))
     if total > len(files):
         out.line((f" ... and {total - len(files):,} more, not counted", "dim"))
-    lists.print_folded(out, folded, " Not counted: ")
+    lists.print_collapsed(out, folded, " Not counted: ")
     added, removed = sum(file["added"] for file in files), sum(file["removed"] for file in files)
     out.line(f" {counted(len(files), 'file')} changed, {counted(added, 'line')} added, {removed:,} removed")
 

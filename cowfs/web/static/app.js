@@ -58,7 +58,7 @@ function viewOf(shown) {
 
 function show() {
   const { path, search } = route();
-  // A path or a search also narrows the files on show, until the reader picks others.
+  // A path or a search also narrows the displayed files, until the reader picks others.
   const shown = { ...(path && !route().file && { within: path }), ...subject(), search };
   const inQuarantine = shown.view === "quarantine";
   if (!inQuarantine) lastInHistory = subject();

@@ -14,7 +14,7 @@ const HELP = [
   ["r", "Restore to here"],
   ["c", "Commit this turn or step"],
   ["U y", "Undo the last turn, or redo"],
-  ["A", "Apply the plan on show"],
+  ["A", "Apply the displayed plan"],
   ["s", "Unified or side by side"],
   ["h q", "History or quarantine"],
   ["/ S", "Filter by path, or search the changed text"],

@@ -56,7 +56,7 @@ export class Review {
     this.paths = within === EVERYTHING ? [] : [unpacked(within)];
     this.page = Math.max(parseInt(page) || 1, 1) - 1;
     this.place = place;
-    this.folds = !unfold;
+    this.collapses = !unfold;
     this.ticked = new Set(recall(`ticked ${this.name}`));
     this.undoTicked = button("", () => this.#undo([...this.ticked]), { key: "f" });
     this.cards = new Cards(ref, search, (path) => this.#tickBox(path));
@@ -73,7 +73,7 @@ export class Review {
     const mine = ++this.#newestLoad;
     const window = {
       fold: true,
-      fold_more: this.folds,
+      fold_more: this.collapses,
       offset: this.page * FILES_PER_PAGE,
       limit: FILES_PER_PAGE,
     };

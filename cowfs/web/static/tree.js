@@ -6,7 +6,7 @@ import { number, shownPath } from "./format.js";
 import { amend } from "./route.js";
 import { button, counts } from "./widgets.js";
 
-const FOLDED_LISTED = 50;
+const COLLAPSED_LISTED = 50;
 const LETTERS = { added: "A", modified: "M", deleted: "D", renamed: "R", metadata: "m" };
 
 function nest(changes, cards) {
@@ -35,18 +35,18 @@ function branch([name, node]) {
   return h("details", { open: true }, h("summary", {}, label), h("div.twig", {}, [...children].map(branch)));
 }
 
-export function fileTree(changes, cards, folded, unfold) {
-  const fold = (tree) =>
+export function fileTree(changes, cards, folded, expand) {
+  const collapsedRow = (tree) =>
     button(
       [h("span.name", {}, shownPath(tree.path), !tree.is_file && "/"), counts(tree.counts)],
-      () => unfold(tree.path),
+      () => expand(tree.path),
       {
         style: "leaf.folded",
         title: "Folded. Click to look inside.",
       },
     );
-  const rest = folded.length - FOLDED_LISTED;
-  const unfoldRest = button(`and ${number(rest)} more: unfold`, () => amend({ unfold: 1 }), {
+  const rest = folded.length - COLLAPSED_LISTED;
+  const expandRest = button(`and ${number(rest)} more: unfold`, () => amend({ unfold: 1 }), {
     style: "leaf.muted",
   });
   return h(
@@ -55,8 +55,8 @@ export function fileTree(changes, cards, folded, unfold) {
     [...nest(changes, cards).children].map(branch),
     folded.length > 0 && [
       h("h3", {}, "Folded"),
-      folded.slice(0, FOLDED_LISTED).map(fold),
-      rest > 0 && unfoldRest,
+      folded.slice(0, COLLAPSED_LISTED).map(collapsedRow),
+      rest > 0 && expandRest,
     ],
   );
 }

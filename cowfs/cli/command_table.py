@@ -23,7 +23,7 @@ GROUPS = {
         "run": "run.run",
         "mount": "mount.mount",
         "unmount": "mount.unmount",
-        "restart": "restart.restart",
+        "restart": "mount.restart",
         "begin": "turns.begin",
         "step": "turns.step",
         "end": "turns.end",

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from cowfs.client import Client
@@ -12,8 +13,8 @@ from cowfs.daemon import known_workspaces
 from cowfs.errors import CowfsError
 from cowfs.protocol import api
 from cowfs.text.notices import obstacles
-from cowfs.web.bypassers import only_waits_for_cowfs
 
+_OWN_COMMANDS = ("cowfs", "cowfs-keeper")
 _RESUBSCRIBE_SECONDS = 1.0
 _TURNS_FOR_SUGGESTIONS = 20
 _PATHS_OF_EACH_TURN = 200
@@ -37,7 +38,7 @@ class OpenWorkspace:
         # Remember the store: after an unmount, one that was given with `mount --store` could not be found
         # again.
         self.client.store = status["store"]
-        status["bypassers"] = [each for each in status["bypassers"] if not only_waits_for_cowfs(each["pid"])]
+        status["bypassers"] = [each for each in status["bypassers"] if not _only_waits_for_cowfs(each["pid"])]
         status["warnings"] += obstacles(status)
         return status
 
@@ -101,3 +102,18 @@ class OpenWorkspaces:
                     )
                 self._opened[path] = OpenWorkspace(path, listed["store"])
             return self._opened[path]
+
+
+def _only_waits_for_cowfs(pid: int) -> bool:
+    """Whether a process is cowfs or only waits for it, like the shell in which `cowfs ui` was typed."""
+    process = Path(f"/proc/{pid}")
+    try:
+        if (process / "comm").read_text(errors="replace").strip() in _OWN_COMMANDS:
+            return True
+        threads = list((process / "task").iterdir())
+        children = (process / f"task/{pid}/children").read_text().split()
+    except OSError:
+        return not process.exists()
+    return (
+        len(threads) == 1 and bool(children) and all(_only_waits_for_cowfs(int(child)) for child in children)
+    )

@@ -1,4 +1,4 @@
-"""`mount` and `unmount`."""
+"""`mount`, `unmount` and `restart`: starting, stopping and replacing a workspace's daemon."""
 
 import os
 
@@ -83,4 +83,25 @@ def unmount(call: Invocation, operands: list[str], force: bool, every_one: bool)
     call.out.line("Unmounted ", (workspace, "bold"), ". Its history is kept; new changes are not recorded.")
     if workspace in enabled.workspaces():
         call.hint("it is enabled, so it will be mounted again; `cowfs disable` ends that", call.out)
+    return 0
+
+
+@command("restart", "[DIR]", "replace the daemon without unmounting", *SETTINGS)
+def restart(call: Invocation, operands: list[str], **options: object) -> int:
+    """Run it after an upgrade, or to apply new settings. Calls wait for a moment, and open turns stay open.
+
+    The config file is read again. The flags of the mount still hold, unless they are given anew here.
+    """
+    from cowfs.daemon import launch
+
+    if operands:
+        call.enter(operands[0])
+    status = launch.restart(call.directory, given_settings(call, options))
+    if call.json:
+        call.print_json(status)
+        return 0
+    now = f"It is now version {status['version']}, pid {status['pid']}."
+    call.out.line("Restarted the daemon of ", (status["workspace"], "bold"), f". {now}")
+    for warning in status["warnings"]:
+        call.out.labelled("warning", "yellow", warning)
     return 0

@@ -33,7 +33,7 @@ def spawn(*arguments, **options):
 
 
 def podman(*arguments, status=0, timeout=100, **options):
-    """Requires `status`, unless that is None."""
+    """Runs the command, and asserts that it exits with `status` unless that is None."""
     command = [*PODMAN, *map(str, arguments)]
     done = subprocess.run(
         command, env=_ENVIRONMENT, capture_output=True, text=True, timeout=timeout, **options
@@ -53,7 +53,7 @@ def _make_base():
 
 
 def pip_settings():
-    """Flags that lend pip this machine's index and certificates, which it needs behind a mirror."""
+    """Flags that give pip this machine's index and certificates, which it needs behind a mirror."""
     return [f"-v={CACHE}/certificates.pem:/run/certificates.pem:ro", f"-v={CACHE}/pip.conf:/etc/pip.conf:ro"]
 
 
@@ -91,7 +91,7 @@ def build_image():
 
 
 def bare_system(top, *folders):
-    """A root filesystem for `--rootfs` that borrows this machine's /usr. It has the user dev, 1000."""
+    """A root filesystem for `--rootfs` that shares this machine's /usr. It has the user dev, 1000."""
     for folder in ("/etc", "/tmp", "/usr", *folders):
         Path(f"{top}{folder}").mkdir(parents=True, exist_ok=True)
     for name in ("bin", "sbin", "lib", "lib64"):

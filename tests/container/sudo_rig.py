@@ -44,7 +44,10 @@ class Desktop(Namespace):
         return shell(self._bob, script, **{"cwd": self.workspace.path, **options})
 
     def sudo(self, command, **options):
-        """From Alice's shell, which stands in the workspace. Root itself may not be able to enter."""
+        """Runs from Alice's shell, whose current directory is the workspace.
+
+        Root itself may not be able to enter.
+        """
         root = f"{self.workspace.out}/rig/sudo --reuid=0 --regid=0 --clear-groups"
         return self.sh(f"{root} env HOME={self.secret} SUDO_UID={ALICE} cowfs {command}; true", **options)
 

@@ -43,7 +43,7 @@ def test_the_command_is_one_turn_of_the_workspaces_owner_and_gives_its_status(pr
     assert manifest(project.path) == before
 
 
-def test_variables_stand_in_for_flags_and_flags_win(project, monkeypatch):
+def test_variables_can_replace_flags_and_flags_win(project, monkeypatch):
     store = project.root / "elsewhere"
     for name, value in {"USER": "nobody", "LABEL": "ignored", "SESSION": "fleet", "STORE": store}.items():
         monkeypatch.setenv(f"COWFS_{name}", str(value))
@@ -96,7 +96,7 @@ def test_signals_are_passed_on(project):
         assert container.wait(30) == 128 + signal.SIGTERM
 
 
-def test_the_command_carries_on_under_the_next_daemon(project):
+def test_the_command_keeps_running_under_the_next_daemon(project):
     before = manifest(project.path)
     script = f"exec 3>log; rm -r src; touch {project.out}/ready; read _; echo still open >&3"
     with subprocess.Popen(command(project, script), stdin=subprocess.PIPE) as container:

@@ -22,7 +22,7 @@ def marked(test):
     return test
 
 
-def test_every_method_and_setting_has_been_judged_for_a_root_daemon():
+def test_every_method_and_setting_has_been_reviewed_for_a_root_daemon():
     assert dispatch.METHODS.keys() <= root_limits.REVIEWED
     names = {field.name for field in dataclasses.fields(settings.Settings)}
     assert names - settings.FOR_A_ROOT_DAEMON == {
@@ -109,7 +109,7 @@ def test_a_symlink_out_of_the_workspace_is_searched_with_the_users_rights(deskto
 
 
 @marked
-def test_a_restore_makes_nothing_that_lends_roots_rights(desktop):  # noqa: F811
+def test_a_restore_makes_nothing_that_grants_roots_rights(desktop):  # noqa: F811
     desktop.as_root("echo x | tee setuid setgid capable given; chmod 4755 setuid given; chmod 2755 setgid")
     desktop.as_root("mknod device c 1 3; setcap cap_net_raw=p capable; mkdir -m 2775 group")
     desktop.sh("echo x >own; chmod 4755 own")

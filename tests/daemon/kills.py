@@ -69,7 +69,10 @@ def _differences(wanted, found):
 
 
 class Killer:
-    """One workspace and one store, killed again and again. `tally` counts where the kills really fell."""
+    """One workspace and one store, killed again and again.
+
+    `tally` counts the phases that the kills really interrupted.
+    """
 
     def __init__(self, ws, seed):
         self.ws = ws
@@ -174,7 +177,7 @@ class Killer:
         self._require(self.ws.client.undo(turn), before)
 
     def _wait_for_a_change(self):
-        """The daemon's pulse runs ahead of the clock while an operation is under way."""
+        """The daemon's heartbeat timestamp runs ahead of the clock while an operation is under way."""
         time.sleep(self.rng.uniform(0.01, 0.15))
         deadline = time.monotonic() + self.rng.choice([0, 0.1])
         with open(self._store / "lock", "rb", buffering=0) as lock:

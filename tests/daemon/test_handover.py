@@ -106,7 +106,7 @@ def test_a_call_that_was_cut_off_happens_once(ws, tripwire, when):
     assert ws.tree() == before
 
 
-def test_an_open_file_follows_a_rename_that_was_cut_off_half_noted(ws, tripwire):
+def test_an_open_file_follows_a_rename_that_was_cut_off_while_it_was_recorded(ws, tripwire):
     ws.sh("mkdir d; echo 0 >d/f")
     with open(ws.mount() / "d/f", "ab", buffering=0) as file:
         with tripwire("before attach"):
@@ -117,7 +117,7 @@ def test_an_open_file_follows_a_rename_that_was_cut_off_half_noted(ws, tripwire)
 
 
 @needs_root
-def test_a_file_that_was_cut_off_half_made_gets_its_owner(ws, tripwire):
+def test_a_file_that_was_cut_off_while_it_was_created_gets_its_owner(ws, tripwire):
     ws.path.chmod(0o777)
     ws.mount("--allow-other")
     with tripwire("before chown"):
@@ -135,7 +135,7 @@ def test_a_call_that_was_waiting_for_its_pre_image_goes_on(ws, tripwire):
 
 
 @needs_root
-def test_further_roots_and_nameless_files_carry_over(ws):
+def test_further_roots_and_unlinked_files_carry_over(ws):
     (ws.out / "lib").mkdir()
     (ws.out / "lib/f").write_text("0\n")
     ws.mount("--also", ws.out / "lib")
@@ -177,7 +177,7 @@ def test_what_changed_underneath_meanwhile_shows(ws):
     eventually(lambda: (ws / "d/edited").read_text() == "4\n")
 
 
-def test_a_file_that_took_a_deleted_ones_number_meanwhile_is_not_mistaken_for_it(ws):
+def test_a_file_that_took_a_deleted_ones_inode_number_meanwhile_is_not_mistaken_for_it(ws):
     ws.sh("echo 1 >old")
     number = (ws.under / "old").stat().st_ino
     daemon = ws.mount().client.status()["pid"]

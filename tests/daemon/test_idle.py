@@ -12,7 +12,7 @@ def wakings(*pids):
 
 
 def falls_asleep(*pids):
-    """Longer than any period of the background work. Load can only make it seem more asleep."""
+    """Watches for longer than any period of the background jobs. Load cannot cause a false failure."""
     before = wakings(*pids)
     time.sleep(2.5)
     return wakings(*pids) == before

@@ -15,7 +15,7 @@ from workspaces import COWFS, eventually
 ENDLESS_SEARCH = """
 import os, sys, time
 if "cowfs" in " ".join(sys.orig_argv):
-    from cowfs.service import log
+    from cowfs.review import log
     real = log.count_differs
 
     def count_differs(versions, old, new, text):

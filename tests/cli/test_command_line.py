@@ -81,6 +81,7 @@ def test_the_manual_names_every_command_and_flag():
     # The flags of `install` and `ui` are described on the pages of those features.
     manual = "".join((docs / page).read_text() for page in ("cli.md", "agents.md", "dsh.md", "ui.md"))
     flags = {o.flag for command in COMMANDS.values() for o in command.options if o not in SETTINGS}
+    flags -= {"--call"}  # It is hidden, and only our own plugins use it.
     assert [word for word in [*COMMANDS, *flags] if not re.search(f"[` ]{word}[` ]", manual)] == []
 
 

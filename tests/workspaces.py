@@ -191,6 +191,11 @@ class Workspace:
         self.client.close()
 
     def close(self):
+        if "COVERAGE_PROCESS_START" in os.environ:
+            # A killed daemon writes no coverage data.
+            subprocess.run(
+                [COWFS, "unmount", "--force", self.path], capture_output=True, timeout=COMMAND_SECONDS
+            )
         with contextlib.suppress(CowfsError):
             if self.client.status()["mounted"]:
                 self.kill_daemon()

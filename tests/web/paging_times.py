@@ -1,4 +1,4 @@
-"""Measures the paging figures of docs/ui.md: `PYTHONPATH=tests python -m web.paging_times`."""
+"""Measures how soon the page shows a large history: `PYTHONPATH=tests python -m web.paging_times`."""
 
 import os
 import statistics

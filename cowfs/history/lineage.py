@@ -43,6 +43,39 @@ def revisions(reader: Reader, path: bytes, point: int, reach: int = 0) -> Iterat
         yield from (revision for revision in walk.back() if revision.step != gone.step)
 
 
+def last_seen(reader: Reader, path: bytes, point: int) -> tuple[bytes, int]:
+    """Follows the file that was at `path` at `point` forward, through renames and saves that replace it.
+
+    Returns the path and the point from which `revisions` lists its whole history: its present path, or its
+    last one and the point just after it was deleted.
+    """
+    snapshot = Snapshot(reader.store, reader.live, point)
+    directory, name = snapshot.parent_of(path)
+    found = directory and snapshot.child(directory, name)
+    if not directory or not found:
+        return path, point
+    place, objects = (directory.oid, name), {found.oid}
+    deletion: Change | None = None
+    # The objects that the current step created, and the names that the file lost in that step.
+    step, created, vacated = None, set[int](), set[Place]()
+    for change in reader.store.changes(point, reader.horizon):
+        if change.step != step:
+            step, created, vacated = change.step, set(), set()
+        if change.before is None:
+            created.add(change.oid)
+        if change.oid in objects and change.unlinked == place:
+            vacated.add(place)
+            place, deletion = change.linked or place, None if change.linked else change
+        elif change.linked and (
+            (change.oid in created and change.linked in vacated) or (deletion and change.oid in objects)
+        ):
+            place, deletion = change.linked, None
+            objects.add(change.oid)
+    if deletion:
+        return reader.chains.path(place, deletion.seq), deletion.seq + 1
+    return reader.chains.path(place, reader.horizon), reader.horizon
+
+
 def _last_to_leave(reader: Reader, path: bytes, name: bytes, start: int, end: int) -> Change | None:
     """Finds the newest change between `start` and `end` that removed the name `path`.
 

@@ -79,6 +79,7 @@ Change = TypedDict(
         "path": str,
         "kind": Kind,
         "type": FileType,
+        "old_type": NotRequired[FileType],  # in `show`, where the path held another type of file before
         "from": NotRequired[str],
         "old_size": NotRequired[int],
         "new_size": NotRequired[int],
@@ -233,6 +234,7 @@ class Show(Writers):
     changes: list[Change]  # sorted by path
     folded: list["Folded"]
     total: int  # changes before `offset` and `limit`
+    unsearched: NotRequired[list[Problem]]  # with `search`: the first few files that it could not read
     refused: NotRequired[list[Refusal]]
     meanwhile: NotRequired[list[Meanwhile]]
     turns: NotRequired[list[int]]  # of a range, a session or the time since a point, oldest first
@@ -348,6 +350,9 @@ class Target(Writers):
     agent: str  # for a restore, the session of the model that made it
     marked: bool
     paths: NotRequired[list[str]]  # in a dry run, the first few that an unmarked turn changed
+    paths_total: NotRequired[
+        int
+    ]  # these two leave out `.git` and dependency trees, unless nothing else changed
     reason: NotRequired[str]  # in `passed_over`
 
 
@@ -395,6 +400,7 @@ class QuarantineEntry(TypedDict):
     type: FileType
     size: int
     restore: str
+    action: Action  # of that restore
     label: str  # of that restore
     masked: NotRequired[bool]
     turns: list[str]  # the first few REFs that it took back

@@ -88,6 +88,7 @@ class Show(Page):
     no_ignored: bool = False
     mark_ignored: bool = False
     fold_more: bool = False
+    search: Annotated[str, Meta(min_length=1, max_length=LONGEST_SEARCH)] | None = None
 
 
 class OfFile(Page):
@@ -96,7 +97,8 @@ class OfFile(Page):
 
 
 class Versions(OfFile):
-    pass
+    ref: Ref | None = None
+    after: bool = True
 
 
 class Blame(OfFile):

@@ -9,7 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from stat import S_IFDIR
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from cowfs.capture.turns.open_turns import turn_ref
 from cowfs.errors import CowfsError
@@ -108,6 +108,7 @@ def entries(workspace: Workspace, peer: Peer, given: params.QuarantineList) -> a
                 "type": describe.file_type(entry.side.version.kind),
                 "size": entry.side.version.meta.size,
                 "restore": turn_ref(entry.restore.id),
+                "action": cast(api.Action, entry.restore.kind),
                 "label": entry.restore.label,
                 "turns": entry.restore.targets,
                 "session": maker.session if maker else "",

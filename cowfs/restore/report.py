@@ -16,10 +16,11 @@ from cowfs.restore.scopes import Request, Scope
 from cowfs.review import describe, patches
 from cowfs.store.reasons import UNCERTAIN
 from cowfs.store.records import Gaps
+from cowfs.text.collapsed import collapsed_root
 from cowfs.workspace.workspace import Peer, Workspace
 
 _UNMARKED_LISTED = 20
-_PATHS_LISTED = 5
+_PATHS_LISTED = 20
 
 
 def _change(action: Action | TreeFile) -> api.Change:
@@ -85,8 +86,11 @@ def _targets(reader: Reader, given: params.Restoring, works: Sequence[Work]) -> 
     targets = [_target(work) for work in works]
     unmarked = (pair for pair in zip(targets, works, strict=True) if not pair[0]["marked"])
     for target, work in islice(unmarked, _UNMARKED_LISTED if given.dry_run else 0):
-        changed = (delta.path for delta in reader.deltas(work.steps) if delta.kind)
-        target["paths"] = [os.fsdecode(path) for path in islice(changed, _PATHS_LISTED)]
+        changed = [delta.path for delta in reader.deltas(work.steps) if delta.kind]
+        # A commit changes many files in `.git`, which sort first and would hide the person's own.
+        named = [path for path in changed if not collapsed_root(path)] or changed
+        target["paths"] = [os.fsdecode(path) for path in named[:_PATHS_LISTED]]
+        target["paths_total"] = len(named)
     return targets
 
 

@@ -8,7 +8,7 @@ from typing import cast
 from cowfs.capture.turns.open_turns import step_ref
 from cowfs.errors import CowfsError
 from cowfs.history import blame as blaming
-from cowfs.history.lineage import Revision, revisions
+from cowfs.history.lineage import Revision, last_seen, revisions
 from cowfs.history.reader import Reader
 from cowfs.history.secret_files import SecretFiles
 from cowfs.protocol import api, params
@@ -119,9 +119,11 @@ def versions(workspace: Workspace, peer: Peer, given: params.Versions) -> api.Ve
     path = _one_path(workspace, "versions", given)
     with workspace.reading() as reader:
         end = None if given.limit is None else given.offset + given.limit + 1
-        found = (
-            list(islice(revisions(reader, path, reader.horizon, reach=reader.horizon), end)) if path else []
-        )
+        point = reader.horizon
+        if path and given.ref is not None:
+            then = targets.resolve(reader, peer, given.ref).point(reader, given.after)
+            path, point = last_seen(reader, path, then)
+        found = list(islice(revisions(reader, path, point, reach=point), end)) if path else []
         if not found:
             name = os.fsdecode(path) or "."
             raise CowfsError("no_such_path", f"history knows no file {name}", "`cowfs log` lists the turns")
@@ -136,6 +138,11 @@ def versions(workspace: Workspace, peer: Peer, given: params.Versions) -> api.Ve
             }
             if revision.step is None and newer and newer.step:
                 entry["ref"], entry["after"] = step_ref(newer.step), False
+            # The step may also have moved a directory above the file, and `cat` takes the path at its edge.
+            step_id = revision.step or (newer.step if newer else None)
+            if revision.version and step_id and (step := reader.store.step(step_id)):
+                edge = max(revision.point, step.last + 1) if entry["after"] else step.point
+                entry["path"] = _path_of(reader, revision._replace(point=edge))
             listed.append(entry)
         page = list(describe.page(listed, given))
         secrecy = SecretFiles(reader, workspace.policy.is_secret)

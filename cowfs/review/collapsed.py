@@ -11,7 +11,17 @@ from cowfs.history.net_changes import Delta
 from cowfs.history.reader import is_under
 from cowfs.protocol import api
 from cowfs.review import describe
+from cowfs.text.collapsed import collapsed_root
 from cowfs.workspace.workspace import Workspace
+
+
+def path_and_kind(delta: Delta) -> tuple[bytes, str | None]:
+    """Gives `describe.collapse` the old path of a file that was moved into a collapsed tree.
+
+    The move then stays listed, because the file is missing from where the person expects it.
+    """
+    left_the_project = delta.kind == "renamed" and delta.old and not collapsed_root(delta.old.path)
+    return delta.old.path if delta.old and left_the_project else delta.path, delta.kind
 
 
 def collapse_by_settings(
@@ -19,7 +29,8 @@ def collapse_by_settings(
 ) -> tuple[list[Delta], list[api.Folded]]:
     """Returns the deltas that stay listed, and a summary of each collapsed path.
 
-    Secret files always stay listed, because a lost `.env` is the first thing that a person looks for.
+    Secret files always stay listed, because a lost `.env` is the first thing that a person looks for. So does
+    a file that was moved in from a path which is not collapsed.
     """
     settings = workspace.settings
     matches = matcher(settings.fold_patterns)
@@ -39,6 +50,8 @@ def collapse_by_settings(
     for delta in deltas:
         side = delta.new or delta.old
         root = side and root_of(delta.path, side.version.kind == S_IFDIR)
+        if delta.kind == "renamed" and delta.old:
+            root = root_of(delta.old.path, delta.old.version.kind == S_IFDIR) and root
         is_opened = root and any(is_under(top, [root[0]]) for top in expanded)
         if root and not is_opened and not workspace.policy.is_secret(delta.path):
             hidden.setdefault(root, []).append(delta.kind)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from stat import S_IFLNK, S_IFREG
 
-from cowfs.history.reader import Reader
+from cowfs.history.reader import Reader, is_under
 from cowfs.history.secret_files import SecretFiles
 from cowfs.history.versions import OTHER_USER
 from cowfs.protocol import api, params
@@ -23,7 +23,10 @@ Listing = tuple[list[FilePair], list[api.Folded]]
 
 
 def listing(pairs: list[FilePair], given: params.Patch, named: Sequence[bytes] = ()) -> Listing:
-    """Returns the files to show, and a summary of each collapsed tree. `.git` is never shown."""
+    """Returns the files to show, and a summary of each collapsed tree.
+
+    `git apply` refuses a patch of `.git`, so a file in there is shown only as hunks, and only if it is named.
+    """
 
     def is_git(path: bytes) -> bool:
         return b".git" in path.split(b"/")
@@ -31,7 +34,10 @@ def listing(pairs: list[FilePair], given: params.Patch, named: Sequence[bytes] =
     shown, summarised = describe.collapse(
         pairs, lambda pair: (pair.path, pair.kind), lambda root: given.fold or is_git(root), named
     )
-    return [pair for pair in shown if not is_git(pair.path)], summarised
+    in_git = [path for path in named if given.hunks and is_git(path)]
+    return [
+        pair for pair in shown if not is_git(pair.path) or (in_git and is_under(pair.path, in_git))
+    ], summarised
 
 
 def render(

@@ -19,6 +19,7 @@ from cowfs.review import collapsed, concurrent_changes, describe, file_pairs, pa
 from cowfs.review.path_filter import PathFilter
 from cowfs.review.summaries import summary_or_damaged
 from cowfs.review.targets import Target
+from cowfs.review.text_filter import TextFilter
 from cowfs.store.chunks import Unavailable
 from cowfs.store.reasons import UNCERTAIN
 from cowfs.store.records import Gaps
@@ -50,6 +51,8 @@ def _change(secrecy: SecretFiles, delta: Delta) -> api.Change:
     }
     if delta.old:
         entry["old_mode"] = describe.mode(delta.old.version.meta)
+        if delta.old.version.kind != side.version.kind:
+            entry["old_type"] = describe.file_type(delta.old.version.kind)
         if delta.kind == "renamed" or delta.old.path != delta.path:
             entry["from"] = os.fsdecode(delta.old.path)
         if delta.old.version.kind != S_IFDIR:
@@ -74,12 +77,13 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
         summary, gaps, _ = reader.assess(steps, deltas)
         path_filter = PathFilter(reader, workspace.path, given.no_ignored)
         shown = path_filter.displayed(deltas, paths, target.first_change)
+        text_filter = TextFilter(peer, given.search or "", searches_git=bool(paths))
+        if given.search:
+            shown = [delta for delta in shown if text_filter.passes(reader.versions, delta)]
         counts = describe.counts(displayed_changes.kinds(shown))
         summarised: list[api.Folded] = []
         if given.fold:
-            shown, summarised = describe.collapse(
-                shown, lambda delta: (delta.path, delta.kind), lambda _: True, paths
-            )
+            shown, summarised = describe.collapse(shown, collapsed.path_and_kind, lambda _: True, paths)
         if given.fold_more:
             shown, more = collapsed.collapse_by_settings(workspace, path_filter.ignores, shown, paths)
             summarised += more
@@ -109,6 +113,8 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
         for entry, delta in zip(result["changes"], listed, strict=True) if given.mark_ignored else ():
             if path_filter.is_ignored(delta):
                 entry["ignored"] = True
+        if given.search:
+            result["unsearched"] = describe.problems(text_filter.unsearched.items())
         result["meanwhile"] = concurrent_changes.changes_during(workspace, reader, peer, target.works, paths)
         if work:
             describe.add_writers(result, work.turn, None if work.is_whole else work.steps[0])

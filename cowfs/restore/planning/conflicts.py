@@ -117,14 +117,16 @@ class ConflictCheck:
         present = self.present(entry)
         if old and self._versions.same(old.version, present):
             return Action(path, entry, None, goal) if goal else None
-        if self._options.merge and old and (merged := self._merged(delta, path, entry, present, goal)):
+        merged = self._merged(delta, path, entry, present, goal) if self._options.merge and old else None
+        if isinstance(merged, Action):
             self._plan.notes.append(Problem(path, Code.MERGED, "merged with later changes"))
             return merged
         if force:
             return self._action(delta, path, entry, goal, forced=True)
-        self._plan.conflicts.append(
-            Problem(path, Code.CHANGED_SINCE, self.explain(new, entry, not other_edits_are_empty))
-        )
+        message = self.explain(new, entry, not other_edits_are_empty)
+        if self._options.merge:
+            message += f"; it cannot be merged: {merged or 'taking it back would remove the file'}"
+        self._plan.conflicts.append(Problem(path, Code.CHANGED_SINCE, message))
         return None
 
     def _lives_on(self, delta: Delta) -> bool:
@@ -230,8 +232,8 @@ class ConflictCheck:
 
     def _merged(
         self, delta: Delta, path: bytes, entry: LiveEntry, present: Version, goal: Place | None
-    ) -> Action | None:
-        """A three-way merge that reverses the work's edits and keeps later ones. None if they overlap."""
+    ) -> Action | str:
+        """A three-way merge that reverses the work's edits and keeps later ones, or why there is none."""
         assert delta.old and delta.new
         points = [
             delta.old.version,
@@ -240,7 +242,7 @@ class ConflictCheck:
         ]
         versions = [version for version in points if version and version.kind == present.kind]
         if len(versions) != len(points):
-            return None
+            return "it was deleted, or became another type of file"
         meta: Meta | None = present.meta
         data = None
         for index in range(len(versions) - 2, -1, -2):
@@ -249,19 +251,20 @@ class ConflictCheck:
             if not delta.rewritten or self._versions.same_contents(found, left):
                 continue
             if present.kind != S_IFREG or any(v.meta.size > MAX_MERGE_SIZE for v in (found, left, present)):
-                return None
+                return f"it is not a text file of up to {MAX_MERGE_SIZE >> 20} MiB"
             try:
                 ours: bytes = self._versions.read(present) if data is None else data
-                data = merge(self._versions.read(left), ours, self._versions.read(found))
-            except Unavailable:
-                return None
+                texts = self._versions.read(left), ours, self._versions.read(found)
+                data = merge(*texts)
+            except Unavailable as reason:
+                return str(reason)
             except CowfsError as error:
                 self._plan.notes.append(Problem(path, Code.NOT_MERGED, error.message))
-                return None
+                return error.message
             if data is None:
-                return None
+                return "it is binary" if any(b"\0" in text for text in texts) else "the edits overlap"
         if meta is None:
-            return None
+            return "its mode, owner or attributes were changed again"
         action = Action(path, entry, Version(meta, node=entry.node), goal)
         if data is not None:
             action.target = Version(msgspec.structs.replace(meta, size=len(data)), data=data)

@@ -5,7 +5,7 @@ Every result of a method passes through here.
 
 import os
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import lru_cache
 from stat import S_IFREG
 from weakref import WeakKeyDictionary
 
@@ -50,7 +50,9 @@ class Masker:
     def __init__(self, workspace: Workspace, may_wait: bool = False) -> None:
         self._workspace, self._may_wait = workspace, may_wait
         self._values: dict[int, set[str]] = {}  # by turn
-        self._masked = cache(self.masked)  # Every line of a blame repeats its step's label.
+        # Every line of a blame repeats its step's label. `functools.cache` around a method would make a
+        # reference cycle for each call, and the daemon seldom collects those.
+        self._shown: dict[tuple[str, str], str] = {}
 
     def mask_result(self, result: object) -> None:
         """Masks each label and commit subject in place, and marks each object that this changed."""
@@ -67,6 +69,11 @@ class Masker:
                 text = result.get(field)
                 if isinstance(text, str) and (shown := self._masked(text, str(ref or ""))) != text:
                     result.update({field: shown, "masked": True})
+
+    def _masked(self, label: str, ref: str) -> str:
+        if (label, ref) not in self._shown:
+            self._shown[label, ref] = self.masked(label, ref)
+        return self._shown[label, ref]
 
     def masked(self, label: str, ref: str = "") -> str:
         """`ref` is the turn or step that has this label."""

@@ -39,7 +39,7 @@ FOR_A_ROOT_DAEMON = frozenset(
     {
         *("accelerator", "exclude", "max_store_size", "keep_turns", "keep_age", "keep_originals"),
         *("max_file_size", "secret_patterns", "secret_contents", "when_full", "on_restore", "notices"),
-        *("protect", "never_rewound", "fold_patterns", "fold_ignored"),
+        *("protect", "never_rewound", "fold_patterns", "fold_ignored", "warm_cache"),
     }
 )
 
@@ -70,6 +70,7 @@ class Settings:
     fold_patterns: tuple[str, ...] = ("vendor/",)
     fold_ignored: bool = True
     keep_originals: float = 30 * 86400.0  # seconds
+    warm_cache: bool = True
 
 
 def load(workspace: str, flags: Mapping[str, object]) -> Settings:
@@ -279,6 +280,7 @@ _PARSERS: dict[str, _Parser] = {
     "when_full": _one_of("refuse", "unrecorded"),
     "on_restore": _strings,
     "notices": _switch,
+    "warm_cache": _switch,
     "guest_uid": _or_none(_whole_number(0, 2**32 - 2)),
     "adopt": _switch,
     "also": _directories,

@@ -18,6 +18,7 @@ from cowfs.fs.accelerator import REQUEST_BYTES, Accelerator, Unsupported
 from cowfs.fs.cache.invalidate import Invalidator
 from cowfs.fs.cache.noop_filesystem import NoopFilesystem
 from cowfs.fs.cache.replay import Replayer
+from cowfs.fs.cache.warming import CacheWarmer
 from cowfs.fs.cache.watcher import Watcher
 from cowfs.fs.flocks import FlockMirrors
 from cowfs.fs.handover import unanswered
@@ -90,6 +91,12 @@ class MountedFilesystem(Kernel):
         self._invalidator.notify_name = self._invalidate_name
         self._connection = inherited.descriptors["connection"] if inherited else _device_descriptor()
         self._note_connections()
+        self._warmer = CacheWarmer(
+            recorder, self.watcher, self._connection, lambda: sum(self.requests().values())
+        )
+        # The pyfuse3 server is asked about every open, so it would gain little.
+        if self.is_accelerated and recorder.settings.warm_cache:
+            recorder.open_turns.listeners.append(self._warmer.on_event)
 
     def _note_connections(self) -> None:
         extra = [extra.connection for extra in self._extra_mounts.servers]
@@ -189,7 +196,7 @@ class MountedFilesystem(Kernel):
 
     def jobs(self) -> list[Callable[[], None]]:
         """Background jobs for the daemon to call in a loop. Each call waits for work and does it."""
-        return [self.watcher.run_once, self._replayer.run_once]
+        return [self.watcher.run_once, self._replayer.run_once, self._warmer.warm_once]
 
     def _read_real_path(self) -> str:
         return os.readlink(f"/proc/self/fd/{self._recorder.tree.root.fd}")
@@ -291,7 +298,7 @@ class MountedFilesystem(Kernel):
         on_top = find_mount(point) if point else None
         if on_top is None or on_top.device != self.device:
             return True
-        with self._barriers, self._replayer.in_the_mount, inside_the_mount():
+        with self._barriers, self._replayer.in_the_mount, self._warmer.in_the_mount, inside_the_mount():
             locked = self.flocks.release_all()
             if not (is_unmounted := unmount(on_top.workspace, lazily=force)):
                 self.flocks.mirror(locked)
@@ -304,5 +311,5 @@ class MountedFilesystem(Kernel):
         process alive, and every client of the mount would hang.
         """
         self._invalidator.close(_STOP_SECONDS)
-        for lock in (self._barriers, self._replayer.in_the_mount):
+        for lock in (self._barriers, self._replayer.in_the_mount, self._warmer.in_the_mount):
             lock.acquire(timeout=_STOP_SECONDS)

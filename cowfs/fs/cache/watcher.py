@@ -195,6 +195,10 @@ class Watcher:
             return filesystems.has_casefold_flag(fd)
         return magic in filesystems.IGNORES_CASE
 
+    def has_watches_to_spare(self) -> bool:
+        """Whether directories that no program has asked for may be watched too."""
+        return not self.has_gaps and len(self._watched) < self._share_of_watches
+
     @cached_property
     def _share_of_watches(self) -> int:
         """How many watches we may use. Walking a home directory could leave other programs none."""

@@ -9,11 +9,12 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 from cowfs.errors import CowfsError
 from cowfs.linux.mounts import overlap
 from cowfs.settings import state_home
+from cowfs.store import enabled_records
+from cowfs.store.enabled_records import workspaces as workspaces
 
 
 def name_of(workspace: str) -> str:
@@ -22,26 +23,14 @@ def name_of(workspace: str) -> str:
     return f"{readable}-{hashlib.sha256(os.fsencode(workspace)).hexdigest()[:12]}"
 
 
-def _folder() -> Path:
-    return Path(state_home(), "enabled")
-
-
-def workspaces() -> list[str]:
-    found = []
-    for record in _folder().glob("[!.]*"):
-        with contextlib.suppress(FileNotFoundError):
-            found.append(os.fsdecode(record.read_bytes().partition(b"\0")[0]))
-    return sorted(filter(os.path.isabs, found))
-
-
 def _records_overlap(workspace: str) -> bool:
     """The flags may name commands to run, so an agent must not be able to write them."""
-    return overlap(os.path.realpath(_folder()), workspace)
+    return overlap(os.path.realpath(enabled_records.folder()), workspace)
 
 
 def flags_of(workspace: str) -> dict[str, object] | None:
     """None unless the workspace is enabled."""
-    record = _folder() / name_of(workspace)
+    record = enabled_records.folder() / name_of(workspace)
     if not os.path.exists(record) or record.stat().st_uid != os.geteuid() or _records_overlap(workspace):
         return None
     try:
@@ -67,16 +56,16 @@ def add(workspace: str, flags: Mapping[str, object]) -> None:
             "name the project with `cowfs enable DIR`, or set COWFS_HOME to a directory outside it",
         )
     os.makedirs(state_home(), 0o700, exist_ok=True)
-    _folder().mkdir(0o700, exist_ok=True)
-    scratch = _folder() / f".{os.getpid()}"
+    enabled_records.folder().mkdir(0o700, exist_ok=True)
+    scratch = enabled_records.folder() / f".{os.getpid()}"
     with open(scratch, "wb") as file:
         file.write(os.fsencode(workspace) + b"\0" + json.dumps(flags).encode())
         file.flush()
         os.fsync(file.fileno())
-    scratch.rename(_folder() / name_of(workspace))
+    scratch.rename(enabled_records.folder() / name_of(workspace))
 
 
 def remove(workspace: str) -> None:
-    (_folder() / name_of(workspace)).unlink(missing_ok=True)
+    (enabled_records.folder() / name_of(workspace)).unlink(missing_ok=True)
     with contextlib.suppress(OSError):
-        _folder().rmdir()  # The shell hook skips its search when this directory is absent.
+        enabled_records.folder().rmdir()  # The shell hook skips its search when this directory is absent.

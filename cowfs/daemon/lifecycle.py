@@ -279,6 +279,7 @@ class Daemon:
                             f"{workspace.path} is in use: a process has its directory or a file open there",
                             "leave it (`cd /`) and stop what runs there, or pass `--force`",
                         )
+                    workspace.store.state.is_between_runs = given.if_unused
                     self._close()
             return {"unmounted": True}
 

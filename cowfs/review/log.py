@@ -152,7 +152,11 @@ def log(workspace: Workspace, peer: Peer, given: params.Log) -> api.Log:
                 if (each.pinned or each.point >= store.state.expired_before)
                 and peer.may_see_checkpoint(each, store.turn(each.after_turn))
             ],
-            "unmounted": [describe.unmounted(span) for span in spans if span.after_turn < before],
+            "unmounted": [
+                describe.unmounted(span)
+                for span in spans
+                if span.after_turn < before and not span.is_between_runs
+            ],
         }
         if given.search:
             result["unsearched"] = describe.problems(wanted.unsearched.items())

@@ -263,6 +263,7 @@ class StoreState(msgspec.Struct, array_like=True):
     mounted_at: int = 0
     unmounted_at: int = 0  # 0 while mounted, and after a daemon's death until the store is next opened
     mounted_identity: tuple[int, int] = (0, 0)
+    is_between_runs: bool = False  # the last mount was made by `run`, and went with its last user
 
 
 class Unmounted(msgspec.Struct, array_like=True):
@@ -273,6 +274,7 @@ class Unmounted(msgspec.Struct, array_like=True):
     point: int  # the clock at its end
     after_turn: int
     is_copy: bool  # another directory had this history when it began, so ctimes say nothing
+    is_between_runs: bool = False  # it is expected, so `log` does not list it
 
 
 class Loss(msgspec.Struct, array_like=True):

@@ -18,9 +18,11 @@ def note_mount(store: Store) -> None:
     state = store.state
     if state.unmounted_at:
         is_copy = state.mounted_identity != state.identity
-        span = Unmounted(state.unmounted_at, time.time_ns(), store.tick(), state.next_turn - 1, is_copy)
+        end, last_turn = time.time_ns(), state.next_turn - 1
+        span = Unmounted(state.unmounted_at, end, store.tick(), last_turn, is_copy, state.is_between_runs)
         store.tables.stage(_KEYS + span.point.to_bytes(8), encode(span))
     state.mounted_at, state.unmounted_at, state.mounted_identity = time.time_ns(), 0, state.identity
+    state.is_between_runs = False
 
 
 def note_death(store: Store) -> None:
@@ -37,7 +39,9 @@ def spans(store: Store) -> Iterator[Unmounted]:
     state = store.state
     if state.unmounted_at:
         is_copy = state.mounted_identity != state.identity
-        yield Unmounted(state.unmounted_at, None, state.clock, state.next_turn - 1, is_copy)
+        yield Unmounted(
+            state.unmounted_at, None, state.clock, state.next_turn - 1, is_copy, state.is_between_runs
+        )
     for _, value in store.tables.scan(_KEYS, _KEYS + b"\xff", reverse=True):
         with contextlib.suppress(CowfsError):
             yield _decode(value)

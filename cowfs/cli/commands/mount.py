@@ -3,7 +3,7 @@
 import os
 
 from cowfs import settings
-from cowfs.cli import all_workspaces
+from cowfs.cli import all_workspaces, transient_mount
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import SETTINGS, Option
@@ -60,11 +60,14 @@ def mount(
     "stop recording; the history stays",
     Option("--force", "", "unmount even while the workspace is in use"),
     Option("--all", "", "every workspace that `cowfs workspaces` lists as mounted or dead", name="every_one"),
+    Option("--if-unused", "", "only if `run` mounted it and nothing uses it; print nothing"),
 )
-def unmount(call: Invocation, operands: list[str], force: bool, every_one: bool) -> int:
+def unmount(call: Invocation, operands: list[str], force: bool, every_one: bool, if_unused: bool) -> int:
     """Open turns are closed. `log`, `undo` and the others go on working while nothing is mounted."""
     from cowfs.daemon import launch
 
+    if if_unused and (every_one or force):
+        raise CowfsError("usage", "--if-unused takes no --all or --force", "`cowfs unmount --help` explains")
     if every_one:
         if operands:
             raise CowfsError("usage", "give either DIR or --all", "`cowfs unmount --help` explains")
@@ -76,6 +79,11 @@ def unmount(call: Invocation, operands: list[str], force: bool, every_one: bool)
         )
     if operands:
         call.enter(operands[0])
+    if if_unused:
+        is_unmounted = transient_mount.release(call.directory)
+        if call.json:
+            call.print_json({"unmounted": is_unmounted})
+        return 0
     workspace = launch.unmount(call.directory, force=force)
     if call.json:
         call.print_json({"unmounted": True, "workspace": workspace})

@@ -3,10 +3,10 @@
 import os
 import shlex
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from cowfs import settings, toolchains
-from cowfs.cli import restores, roots
+from cowfs.cli import restores, roots, transient_mount
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import LABEL, SESSION, SETTINGS, Option
@@ -20,7 +20,6 @@ from cowfs.errors import CowfsError
 from cowfs.linux.processes import lineage
 from cowfs.locate import find_mount, is_within, mounts
 from cowfs.protocol import api
-from cowfs.protocol.connection import connect
 
 _LABEL_LENGTH = 1000
 _NO_DAEMON = ("not_mounted", "dead_mount", "disconnected")
@@ -84,7 +83,7 @@ def run(
         call.err.discard_if_unwritable()
     finally:
         client.close()
-        _release_mount(directory)
+        transient_mount.release(directory)
     return status
 
 
@@ -278,11 +277,3 @@ def _print_summary(call: Invocation, client: Client, opened: api.Run) -> None:
         call.err.line(*lead, " left nothing to undo")
         return
     call.err.line(*lead, ": ", *lists.tally(shown["counts"]), call.pastable(advice))
-
-
-def _release_mount(directory: str) -> None:
-    """Unmounts a mount that a `run` made, if this was its last user, and waits until its store is closed."""
-    os.chdir("/")
-    with suppress(CowfsError), closing(connect(directory)) as connection:
-        if connection.call("unmount", {"if_unused": True})["unmounted"]:
-            connection.receive()

@@ -124,6 +124,8 @@ class Client:
         for name in ("ref", "good", "bad"):
             if "@" in str(given.get(name)):
                 given[name] = times.in_my_zone(str(given[name]), time.time())
+        if isinstance(since := given.get("since"), str):
+            given["since"] = times.parse("@" + since.removeprefix("@"), time.time())
         if on_progress:
             given["progress"] = True
         if method in ("undo", "redo"):
@@ -221,12 +223,18 @@ class Client:
         search: str | None = None,
         patch: bool = False,
         no_ignored: bool = False,
+        deleted: bool = False,
+        since: str | float | None = None,
+        grep: str | None = None,
+        name: str | None = None,
         on_progress: OnProgress | None = None,
     ) -> api.Log:
+        """`paths` may be globs. `grep` is a part of a label, and `name` a part of a path."""
         params = {"paths": list(paths), "n": n, "steps": steps, "session": session, "before": before}
         given = {"secrets": secrets, "search": search, "patch": patch, "no_ignored": no_ignored}
-        params |= {name: value for name, value in given.items() if value or value == ""}
-        return cast(api.Log, self.call("log", params, on_progress))
+        given |= {"deleted": deleted, "grep": grep, "name": name}
+        params |= {key: value for key, value in given.items() if value or value == ""}
+        return cast(api.Log, self.call("log", {**params, "since": since}, on_progress))
 
     def show(
         self, ref: Ref | None = None, paths: Sequence[str] = (), **page: Unpack[ShowOptions]
@@ -287,12 +295,19 @@ class Client:
         count: int | None = None,
         steps: int | None = None,
         session: str | None = None,
+        hunk: Sequence[int] = (),
+        newest: bool = False,
         **options: Unpack[RestoreOptions],
     ) -> api.Report:
-        """With no `ref`, takes back the newest work of `session`, by default this client's own."""
+        """With no `ref`, takes back the newest work of `session`, by default this client's own.
+
+        `hunk` limits it to those hunks of one file, numbered from 1. With `newest` it takes back the newest
+        change to each of `paths`, even one that a person made.
+        """
         session = session or (self.session if ref is None else None)
         params = {"ref": ref, "paths": list(paths), "count": count, "steps": steps, "session": session}
-        return cast(api.Report, self.call("undo", {**params, **options}))
+        by_path = {"hunk": list(hunk) or None, "newest": newest or None}
+        return cast(api.Report, self.call("undo", {**params, **by_path, **options}))
 
     def restore(
         self, ref: Ref, paths: Sequence[str] = (), *, after: bool = False, **options: Unpack[RestoreOptions]

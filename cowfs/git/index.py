@@ -6,6 +6,7 @@ The format is described in gitformat-index(5).
 import hashlib
 import struct
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from dulwich.bitmap import EWAHBitmap
@@ -20,11 +21,21 @@ _ASSUME_VALID_AND_STAGE = 0xB000
 _SUBMODULE = 0o160000
 
 
-class _Staged(NamedTuple):
+class Cached(NamedTuple):
+    """A staged object's id, in hexadecimal, and the size and mtime that its file had when git last looked."""
+
+    id: bytes
+    size: int  # modulo 2**32
+    mtime: int  # in nanoseconds
+
+
+@dataclass(slots=True)
+class _Staged:
     path: bytes
     mode: int
     id: bytes
     flags: tuple[int, int]
+    stat: bytes = field(compare=False)
 
 
 class _Index(NamedTuple):
@@ -48,6 +59,15 @@ def same_entries(a: bytes, b: bytes, neighbours: Neighbours = lambda name: None)
 def staged_paths(data: bytes, neighbours: Neighbours) -> list[bytes]:
     index = _read(data, neighbours)
     return [entry.path for entry in index.entries] if index else []
+
+
+def cached_entries(data: bytes, neighbours: Neighbours) -> tuple[dict[bytes, Cached], str]:
+    """The entries by path, and the name of the repository's hash function."""
+    index, found = _read(data, neighbours), {}
+    for entry in index.entries if index else ():
+        seconds, nanoseconds, size = struct.unpack(">8xII20xI", entry.stat)
+        found[entry.path] = Cached(entry.id.hex().encode(), size, seconds * 10**9 + nanoseconds)
+    return found, "sha256" if index and index.id_size == 32 else "sha1"
 
 
 def objects_named(data: bytes, neighbours: Neighbours) -> set[bytes]:
@@ -97,7 +117,7 @@ def _joined(index: _Index, neighbours: Neighbours) -> _Index:
     second = size + 12 + 8 * int.from_bytes(link[size + 4 : size + 8])
     deleted, replaced = (EWAHBitmap(part, len(shared)).bits for part in (link[size:second], link[second:]))
     for position, entry in zip(sorted(replaced), index.entries, strict=False):
-        shared[position] = entry._replace(path=shared[position].path)
+        shared[position] = replace(entry, path=shared[position].path)
     entries = [entry for position, entry in enumerate(shared) if position not in deleted]
     del index.extensions[b"link"]
     entries += index.entries[len(replaced) :]
@@ -127,7 +147,8 @@ def _parse(body: bytes, id_size: int) -> _Index:
         if min(len(path), 0xFFF) != flags & 0xFFF:
             raise ValueError("a path has the wrong length")
         at = end + 1 if version == 4 else start + (end - start + 8) // 8 * 8
-        index.entries.append(_Staged(path, mode, object_id, (flags & _ASSUME_VALID_AND_STAGE, extended)))
+        kept_flags = flags & _ASSUME_VALID_AND_STAGE, extended
+        index.entries.append(_Staged(path, mode, object_id, kept_flags, body[start : start + _STAT_SIZE]))
     while at < len(body):
         name, size = struct.unpack_from(">4sI", body, at)
         index.extensions[name] = body[at + 8 : at + 8 + size]

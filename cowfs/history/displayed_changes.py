@@ -5,7 +5,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
-from stat import S_IFDIR
+from stat import S_IFDIR, S_IFREG
 
 from cowfs.history.net_changes import Delta, Kind, Side
 from cowfs.history.versions import Versions, same_attributes
@@ -22,12 +22,45 @@ class Replacing(Delta):
         self.replaced = replaced
 
 
+def rewritten_renames(deltas: Sequence[Delta]) -> dict[Delta, Delta]:
+    """Maps each deletion that is really half of a rename to the addition that is the other half.
+
+    `sed -i` and most editors save by replacing the file. So after `mv a b; sed -i b`, or the same in the
+    other order, the file at `b` is not the one that was at `a`.
+    """
+    added = {d.new.place: d for d in deltas if d.new and not d.old and d.new.version.kind == S_IFREG}
+    came_from = {d.new.other_end: d for d in added.values() if d.new and d.new.other_end}
+    found: dict[Delta, Delta] = {}
+    for delta in deltas if added else ():
+        if (old := delta.old) and not delta.new and old.version.kind == S_IFREG and not delta.other_edits:
+            half = added.get(old.other_end) if old.other_end else came_from.get(old.place)
+            if half and half.new and not half.other_edits and added.pop(half.new.place, None):
+                found[delta] = half
+    return found
+
+
+def with_rewritten_renames(deltas: Sequence[Delta], versions: Versions) -> Sequence[Delta]:
+    """Replaces each pair from `rewritten_renames` with one rename."""
+    pairs = rewritten_renames(deltas)
+    if not pairs:
+        return deltas
+    halves = {*pairs, *pairs.values()}
+    found = [delta for delta in deltas if delta not in halves]
+    for gone, made in pairs.items():
+        assert gone.old and made.new
+        found.append(rename := Delta(gone.old, made.new, "renamed"))
+        rename.path = made.path
+        rename.rewritten = not versions.same_contents(gone.old.version, made.new.version)
+    return sorted(found, key=attrgetter("path"))
+
+
 def as_displayed(deltas: Sequence[Delta], versions: Versions) -> Sequence[Delta]:
     """Merges the net changes that a person sees as one.
 
     A rename over another file becomes one change. A file that was renamed away and replaced by a new one, as
     `sed -i.bak` does, becomes a modification of the original path.
     """
+    deltas = with_rewritten_renames(deltas, versions)
     renames = [d for d in deltas if d.kind == "renamed" and d.old and d.old.version.kind != S_IFDIR]
     if not renames:
         return deltas

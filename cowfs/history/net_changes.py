@@ -26,12 +26,14 @@ _LARGEST_INDEX = 256 << 20
 class Side:
     """The old or the new side of a net change: a version of a file, and where it was."""
 
-    __slots__ = ("path", "place", "version")
+    __slots__ = ("other_end", "path", "place", "version")
 
     def __init__(self, place: Place, version: Version, path: bytes = b"") -> None:
         self.place = place
         self.version = version
         self.path = path
+        # For a file that was renamed and then deleted, its last place. For a new one, its last place but one.
+        self.other_end: Place | None = None
 
 
 class Delta:
@@ -51,11 +53,12 @@ class Delta:
 class _Name:
     """One name of an object, followed through renames."""
 
-    __slots__ = ("arrived", "current", "left", "origin")
+    __slots__ = ("arrived", "current", "former", "left", "origin")
 
     def __init__(self, origin: Place | None, when: int) -> None:
         self.origin = origin
         self.current: Place | None = None
+        self.former: Place | None = None
         self.left = self.arrived = when
 
 
@@ -88,7 +91,7 @@ class _Track:
                 self.names.append(name := _Name(None, when))
         else:
             return
-        name.current, name.arrived = change.linked, when
+        name.former, name.current, name.arrived = change.unlinked, change.linked, when
 
     def _named(self, place: Place, change: Change) -> _Name | None:
         for name in self.names:
@@ -147,9 +150,13 @@ class _Netting:
                 self._finish(delta)
                 continue
             if old and origin:
-                self._events[origin].append((name.left, 0, Side(origin, old), track))
+                side = Side(origin, old)
+                side.other_end = name.former if not current and name.former != origin else None
+                self._events[origin].append((name.left, 0, side, track))
             if new and current:
-                self._events[current].append((name.arrived, 1, Side(current, new), track))
+                side = Side(current, new)
+                side.other_end = None if origin else name.former
+                self._events[current].append((name.arrived, 1, side, track))
             if not origin and not current:
                 for place, other_edit in track.other_edits:
                     if place:

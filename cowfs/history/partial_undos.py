@@ -19,6 +19,11 @@ def objects_of(deltas: Iterable[Delta]) -> set[int]:
     return {change.oid for delta in deltas for change in _sides(delta)}
 
 
+def is_of_hunks(restore: Turn) -> bool:
+    """Whether the restore took back single hunks. Only then does its attempt name no whole file."""
+    return restore.attempt is not None and restore.attempt.left is None and not restore.attempt.taken
+
+
 class Attempts:
     """The partial undos of each step.
 

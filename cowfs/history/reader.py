@@ -5,7 +5,7 @@ from stat import S_IFREG
 from typing import Any
 
 from cowfs.history.chains import NOW, Chains
-from cowfs.history.displayed_changes import as_displayed, kinds
+from cowfs.history.displayed_changes import as_displayed, kinds, rewritten_renames
 from cowfs.history.live import Live
 from cowfs.history.net_changes import Delta, Side, net
 from cowfs.history.partial_undos import Attempts
@@ -137,6 +137,8 @@ class Reader:
         chosen = {delta for delta, side in sides if is_under(side.path, paths)}
         if unmatched := [top for top in paths if not any(_lies_in(delta.path, top) for delta in chosen)]:
             chosen |= {d for d in deltas if d.new and is_under(self.present_path(d.new), unmatched)}
+        for halves in rewritten_renames(deltas).items():
+            chosen.update(() if chosen.isdisjoint(halves) else halves)
         return [delta for delta in deltas if delta in chosen]
 
     def assess(self, steps: Sequence[Step], deltas: Sequence[Delta]) -> tuple[Summary, Gaps, bool]:

@@ -216,6 +216,14 @@ class Log(TypedDict):
     expired: NotRequired[list[ExpiredPath]]  # of the paths that were asked for
 
 
+class OnlyCopy(TypedDict):
+    """An original that was deleted or overwritten, and that git does not have."""
+
+    path: str
+    kind: Literal["deleted", "overwritten"]
+    size: int
+
+
 class Show(Writers):
     id: int | str  # 7, "7.2" or "r3"
     label: str
@@ -239,6 +247,11 @@ class Show(Writers):
     meanwhile: NotRequired[list[Meanwhile]]
     turns: NotRequired[list[int]]  # of a range, a session or the time since a point, oldest first
     git: NotRequired[list[GitEvent]]
+    # What is at stake. These four are on the first page only.
+    only_copies: NotRequired[list[OnlyCopy]]  # deleted files first; cut to `limit`, but not to fewer than 20
+    only_copies_counts: NotRequired[dict[str, int]]  # by kind
+    dropped_commits: NotRequired[list[GitEvent]]  # those of `git` that lose work
+    git_settings: NotRequired[list[str]]  # the hooks and config files that changed
 
 
 class Folded(TypedDict):
@@ -580,6 +593,7 @@ class Stale(TypedDict):
     restored: list[str]
     removed: list[str]
     total: int
+    rejected: NotRequired[list[FileDiff]]  # what each undo of single hunks did, as `hunks`
     git: NotRequired[list[GitEvent]]
 
 

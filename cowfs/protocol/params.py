@@ -73,6 +73,10 @@ class Log(Params):
     search: Annotated[str, Meta(min_length=1, max_length=LONGEST_SEARCH)] | None = None
     patch: bool = False
     no_ignored: bool = False
+    deleted: bool = False
+    since: Name | float | None = None
+    grep: Annotated[str, Meta(min_length=1, max_length=LONGEST_LABEL)] | None = None
+    name: Annotated[str, Meta(min_length=1, max_length=LONGEST_LABEL)] | None = None
 
 
 class Page(Params):
@@ -88,6 +92,7 @@ class Show(Page):
     no_ignored: bool = False
     mark_ignored: bool = False
     fold_more: bool = False
+    only_copies: bool = True
     search: Annotated[str, Meta(min_length=1, max_length=LONGEST_SEARCH)] | None = None
 
 
@@ -189,6 +194,8 @@ class Undo(Restoring):
     steps: Positive | None = None
     session: Name | None = None
     directory: str = ""  # the caller's current directory, which selects a git worktree
+    hunk: list[Positive] = []
+    newest: bool = False  # take back the newest change to each of `paths`, whoever made it
 
 
 class Restore(Restoring, kw_only=True):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from cowfs.history.net_changes import Delta
 from cowfs.history.partial_undos import objects_of
 from cowfs.history.refs import Work
+from cowfs.restore.hunks import SomeHunks
 from cowfs.restore.plan import Action, Plan
 from cowfs.restore.problems import Problem
 from cowfs.restore.scopes import Request, Scope
@@ -36,6 +37,10 @@ def marks(
     problems = [*plan.conflicts, *plan.failures, *plan.left, *failures]
     troubled = {each.path for each in problems}
     succeeded = [action for action in plan.actions if action not in failed and action.path not in troubled]
+    if any(isinstance(delta, SomeHunks) for delta in scope.deltas):
+        objects = objects_of(scope.deltas)
+        steps = sorted({change.step for change in scope.changes if change.oid in objects})
+        return Marks({}, Attempt(steps, True) if set(plan.actions).difference(failed) else None)
     left = _untouched(scope.deltas, succeeded, troubled) if problems else []
     if request.paths and (unasked := [d for d in set(scope.remaining).difference(scope.deltas) if d.kind]):
         taken = objects_of(scope.deltas) - objects_of([*left, *unasked]) if succeeded else set()

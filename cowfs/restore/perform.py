@@ -10,6 +10,7 @@ from itertools import islice
 from cowfs.capture.kernel import Touched
 from cowfs.capture.turns.open_turns import OpenTurn, turn_ref
 from cowfs.errors import CowfsError
+from cowfs.history import refs
 from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
 from cowfs.protocol import api, params
@@ -28,7 +29,7 @@ from cowfs.restore.planning.planner import make_plan
 from cowfs.restore.retries import Retries
 from cowfs.restore.scopes import Request as Request
 from cowfs.restore.scopes import Scope
-from cowfs.review import concurrent_changes, describe, selection, targets
+from cowfs.review import cache_turns, concurrent_changes, describe, selection, targets
 from cowfs.text import writers
 from cowfs.workspace.workspace import Peer, Workspace, forbidden
 
@@ -39,6 +40,7 @@ _UNMARKED_NAMED = 5
 _EMPTY_LOOKED_AT = 20
 _NOT_AN_AGENTS = "it is an edit made outside any agent's turn"
 _REST_STAYS = "only its changes outside this worktree, which stay"
+_ONLY_CACHES = "it changed only caches"
 _OTHER_CHECKOUT = "it changed nothing in this worktree"
 
 
@@ -90,6 +92,9 @@ def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
 
     def choose(planner: Planner) -> Request:
         reader = planner.reader
+        if given.hunk or given.newest:
+            return _request_by_path(reader, peer, given, paths)
+        caches: list[Work] = []
         plan_of = partial(planner.plan_of, "undo")
         retries = Retries(reader, given, plan_of)
         is_bare = given.ref is None and given.refs is None
@@ -100,9 +105,11 @@ def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
             works = targets.undoable_turns(targets.resolve(reader, peer, given.ref))
         else:
             admits = worktree.admits if worktree else lambda _: True
-            works = selection.for_undo(
-                reader, peer, given, paths, session, iter if paths else retries.sift, admits
-            )
+
+            def sift(found: Iterable[Work]) -> Iterator[Work]:
+                return retries.sift(found if given.steps else _without_caches(reader, found, caches))
+
+            works = selection.for_undo(reader, peer, given, paths, session, iter if paths else sift, admits)
         request = _request("undo", "undo", works, worktree.limits(works) if worktree else paths)
         if is_bare and session is None:
             unmarked = islice(selection.unmarked_since(reader, peer, works, paths), _UNMARKED_NAMED)
@@ -110,6 +117,7 @@ def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
                 (work, f"{_NOT_AN_AGENTS} ({writers.phrase(describe.turn(work.turn))})") for work in unmarked
             ]
         request.passed_over += retries.passed_over
+        request.passed_over += [(work, _ONLY_CACHES) for work in caches[:_UNMARKED_NAMED]]
         if worktree:
             request.passed_over += [(work, _REST_STAYS) for work in works if worktree.limits([work])]
             request.passed_over += [
@@ -121,6 +129,44 @@ def undo(workspace: Workspace, peer: Peer, given: params.Undo) -> api.Report:
         return request
 
     return perform(workspace, peer, given, choose)
+
+
+def _without_caches(reader: Reader, works: Iterable[Work], passed_over: list[Work]) -> Iterator[Work]:
+    """Moves the turns that changed only caches to `passed_over`, unless there is nothing else to undo."""
+    has_found = False
+    for work in works:
+        if cache_turns.changed_only_caches(reader, work):
+            passed_over.append(work)
+        else:
+            has_found = True
+            yield work
+    while passed_over and not has_found:
+        yield passed_over.pop(0)
+
+
+def _request_by_path(reader: Reader, peer: Peer, given: params.Undo, paths: Sequence[bytes]) -> Request:
+    """The request for some hunks of a file, or for the newest change to each of `paths`."""
+    if given.hunk and len(paths) != 1:
+        raise CowfsError("usage", "--hunk needs exactly one file", "`cowfs undo REF PATH --hunk N`")
+    if given.count or given.steps or given.refs is not None or not paths or (given.newest and given.ref):
+        raise CowfsError(
+            "usage", "name the paths, and at most one turn or step", "`cowfs undo --help` explains"
+        )
+    if given.ref is None:
+        found = selection.newest_changes(reader, peer, paths, given.session)
+    elif (target := targets.resolve(reader, peer, given.ref)).is_single:
+        found = [(target.works[0], list(paths))]
+    else:
+        raise CowfsError("usage", "--hunk needs one turn or step", "`cowfs log PATH` lists those of the file")
+    works = [work for work, _ in found]
+    if given.hunk:
+        # `diff` numbers the hunks of the whole turn, including any steps that are undone.
+        works = [refs.whole(reader.store, work.turn) if work.is_whole else work for work in works]
+    numbers = ", ".join(map(str, sorted(set(given.hunk))[:_REFS_NAMED]))
+    verb = f"undo hunk {numbers} of" if numbers else "undo"
+    request = _request("undo", verb, works, [path for _, ours in found for path in ours])
+    request.hunks, request.paths_by_turn = given.hunk, {work.turn.id: ours for work, ours in found}
+    return request
 
 
 def redo(workspace: Workspace, peer: Peer, given: params.Redo) -> api.Report:

@@ -12,6 +12,7 @@ from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
 from cowfs.protocol import api
+from cowfs.restore import hunks
 from cowfs.review import selection
 from cowfs.store.records import Change, Step
 
@@ -30,11 +31,13 @@ class Request:
     session: str = ""
     when: float = 0  # the time of `point`
     passed_over: list[tuple[Work, str]] = field(default_factory=list)  # newer work that stays, and why
+    hunks: Sequence[int] = ()  # take back only these hunks of the one file in `paths`
+    paths_by_turn: dict[int, list[bytes]] = field(default_factory=dict)  # if each turn has its own `paths`
 
     def key(self) -> Hashable:
         """Equal for two requests that lead to the same plan."""
         works = tuple((work.ref, *(step.id for step in work.steps)) for work in self.works)
-        return self.action, works, tuple(self.paths), self.point, tuple(self.deltas or ())
+        return self.action, works, tuple(self.paths), self.point, tuple(self.deltas or ()), tuple(self.hunks)
 
     @property
     def steps(self) -> list[Step]:
@@ -59,17 +62,28 @@ def scope_of(reader: Reader, request: Request) -> Scope:
         changes = list(reader.store.changes(request.point, reader.horizon))
     else:
         changes = reader.changes(request.steps)
+    if len(request.paths_by_turn) > 1:
+        return _scope_by_turn(reader, request, changes)
     everything = request.deltas or reader.netted(request.steps if request.point is None else (), changes)
     is_exact = request.point is not None or request.deltas
     remaining = everything if is_exact else reader.attempts.remaining(everything)
     if request.paths and request.works and request.point is None:
         _require_paths(reader, request)
-    return Scope(
-        changes,
-        everything,
-        remaining,
-        reader.within(everything, request.paths) if request.paths else remaining,
-    )
+    deltas = reader.within(everything, request.paths) if request.paths else remaining
+    if request.hunks and request.works:
+        deltas = hunks.narrowed(reader, request.works[0].ref, request.paths[0], deltas, request.hunks)
+    return Scope(changes, everything, remaining, deltas)
+
+
+def _scope_by_turn(reader: Reader, request: Request, changes: list[Change]) -> Scope:
+    """Nets each turn by itself, so that a path does not also lose what an older one of them did to it."""
+    everything: list[Delta] = []
+    chosen: list[Delta] = []
+    for work in request.works:
+        everything += (deltas := reader.deltas(work.steps))
+        chosen += reader.within(deltas, request.paths_by_turn[work.turn.id])
+    chosen.sort(key=lambda delta: delta.path)
+    return Scope(changes, everything, reader.attempts.remaining(everything), chosen)
 
 
 def _require_paths(reader: Reader, request: Request) -> None:

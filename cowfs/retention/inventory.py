@@ -6,6 +6,7 @@ An "original" is contents that no agent wrote and no tool can rebuild, so it is 
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from stat import S_IFLNK, S_IFREG
 
 import msgspec
@@ -77,10 +78,15 @@ class FileHistory(msgspec.Struct, eq=False, gc=False):
 class Inventory:
     """The versions of all files. `changes` must be in order, and include all kept changes of each file."""
 
-    def __init__(self, reader: Reader, changes: Iterable[Change]) -> None:
+    def __init__(self, reader: Reader, changes: Iterable[Change], is_partial: bool = False) -> None:
+        """With `is_partial`, only the turns that made `changes` are read, and not the whole history's."""
         self._reader = reader
         self._store = store = reader.store
-        self.turns = {turn.id: turn for each in (store.turns(), store.restores()) for turn in each}
+        turns: Iterable[Turn] = chain(store.turns(), store.restores())
+        if is_partial:
+            changes = list(changes)
+            turns = filter(None, map(store.turn, {change.step[0] for change in changes}))
+        self.turns = {turn.id: turn for turn in turns}
         self.files: dict[int, FileHistory] = {}  # by object id
         self.records: Counter[int] = Counter()  # how many changes each turn has
         self.directories = Directories(reader)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from stat import S_IFDIR
 from typing import NamedTuple
 
+from cowfs.history.displayed_changes import with_rewritten_renames
 from cowfs.history.interleaved_edits import own_result
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader, is_under
@@ -90,7 +91,7 @@ def of_deltas(
     `start` is the point before them.
     """
     pairs, moved = [], []
-    for delta in deltas:
+    for delta in with_rewritten_renames(deltas, reader.versions):
         old, new = (file_side(side.path, side.version) if side else None for side in (delta.old, delta.new))
         if (old or new) and (delta.kind or (old and new and old.path != new.path)):
             pair = FilePair(old, new, same_contents=bool(old and new and not delta.rewritten))

@@ -16,7 +16,7 @@ from cowfs.history.search import count_differs
 from cowfs.history.versions import Version
 from cowfs.protocol import api, params
 from cowfs.retention import expiry
-from cowfs.review import describe, selection, show, targets
+from cowfs.review import describe, log_filters, selection, show, targets
 from cowfs.review.path_filter import PathFilter
 from cowfs.review.summaries import summary_or_damaged
 from cowfs.store import unmounted_spans
@@ -46,36 +46,77 @@ class _Names:
 
 
 class _Filter:
-    """Decides which turns match the paths, the search text and `no_ignored` of a request."""
+    """Decides which turns match all the filters of a request."""
 
     def __init__(self, workspace: Workspace, reader: Reader, peer: Peer, given: params.Log) -> None:
-        self._reader, self._peer = reader, peer
+        self._workspace, self._reader, self._peer, self._given = workspace, reader, peer, given
         self._paths = workspace.paths(given.paths)
         self._names = [_Names(reader, path) for path in self._paths if path]
         self._text = os.fsencode(given.search or "")
         self._path_filter = PathFilter(reader, workspace.path, given.no_ignored)
-        self.narrows = bool(self._paths or given.no_ignored)
+        self._patterns = log_filters.PathPatterns(reader, self._paths, given.name)
+        self._since = log_filters.earliest(given.since)
+        self.narrows = bool(self._paths or given.no_ignored or self._patterns.is_in_use)
         self.unsearched: dict[bytes, str] = {}
 
     def paths_in(self, work: Work) -> list[bytes]:
+        """The paths that were asked for, as the work knew them. For a pattern, those that it matches."""
+        if self._patterns.is_in_use:
+            return [delta.path for delta in self.deltas(work)]
+        return self._named_paths(work)
+
+    def _named_paths(self, work: Work) -> list[bytes]:
         points = (max([work.point, *(step.last + 1 for step in work.steps)]), work.point)
         former = (names.at(point) for names in self._names for point in points)
         return list(dict.fromkeys([*self._paths, *filter(None, former)]))
 
     def deltas(self, work: Work) -> list[Delta]:
-        return self._path_filter.displayed(self._reader.deltas(work.steps), self.paths_in(work), work.point)
+        everything, named = self._reader.deltas(work.steps), self._named_paths(work)
+        if not self._patterns.is_in_use:
+            return self._path_filter.displayed(everything, named, work.point)
+        return [
+            delta
+            for delta in self._path_filter.displayed(everything, (), work.point)
+            if any(self._matches(side.path, named) for side in (delta.old, delta.new) if side)
+        ]
+
+    def _matches(self, path: bytes, named: Sequence[bytes]) -> bool:
+        if is_under(path, named):
+            return self._patterns.has_the_name(path)
+        # A pattern such as `*.lock` or `config` is not meant for git's own files.
+        is_candidate = b".git" not in path.split(b"/") and (not named or self._patterns.matches_a_glob(path))
+        return is_candidate and self._patterns.has_the_name(path)
+
+    def _deleted_something(self, work: Work) -> bool:
+        if not summary_or_damaged(self._reader, work).deleted:
+            return False
+        # Git deletes files of its own all the time, so they count only if the whole repository went.
+        deltas = [delta for delta in self.deltas(work) if self._paths or b"/.git/" not in b"/" + delta.path]
+        return "deleted" in displayed_changes.kinds(deltas)
 
     def counts(self, work: Work) -> api.Counts:
         return describe.counts(displayed_changes.kinds(self.deltas(work)))
 
     def passes(self, work: Work) -> bool:
+        given, timed = self._given, work.turn if work.is_whole else work.steps[0]
+        if timed.ended and timed.ended < self._since:
+            return False
+        if given.grep and not log_filters.has_in_a_label(self._workspace, work, given.grep, given.secrets):
+            return False
+        if given.deleted and not self._deleted_something(work):
+            return False
         if self._text:
             return any(self._has_text(delta) for delta in self.deltas(work))
         if not self.narrows:
             return True
         gaps = (path for gap in unrecorded(work.steps).values() for path in gap.paths)
-        is_gap = any(is_under(path, self._paths or [b""]) and self._path_filter.passes(path) for path in gaps)
+        is_gap = any(self._is_asked_for(path) and self._path_filter.passes(path) for path in gaps)
         return is_gap or bool(self.deltas(work))
+
+    def _is_asked_for(self, path: bytes) -> bool:
+        if self._patterns.is_in_use:
+            return self._matches(path, self._paths)
+        return is_under(path, self._paths or [b""])
 
     def _has_text(self, delta: Delta) -> bool:
         replaced = delta.replaced.version if isinstance(delta, displayed_changes.Replacing) else None

@@ -1,5 +1,6 @@
 """Selects the turns and steps that a request means, such as those that `undo` or `redo` takes back."""
 
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, takewhile
@@ -7,9 +8,11 @@ from itertools import islice, takewhile
 from cowfs.errors import CowfsError
 from cowfs.history import points, refs
 from cowfs.history.git.events import events_of
+from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader, is_under, unrecorded
 from cowfs.history.refs import Work
 from cowfs.history.routine_writes import has_significant, significant
+from cowfs.history.versions import Version
 from cowfs.protocol import params
 from cowfs.review import concurrent_changes, summaries
 from cowfs.store.records import Checkpoint, Turn
@@ -161,6 +164,42 @@ def for_undo(
         )
     }
     return list(by_ref.values())
+
+
+def newest_changes(
+    reader: Reader, peer: Peer, paths: Sequence[bytes], session: str | None
+) -> list[tuple[Work, list[bytes]]]:
+    """Finds the newest turn whose change to each path is still in effect, and groups the paths by turn."""
+    wanted = [path for path in dict.fromkeys(paths) if not is_under(path, set(paths) - {path})]
+    found, ever_changed = [], set()
+    for turn in visible_turns(reader, peer, session):
+        whole = refs.whole(reader.store, turn)
+        changed = [path for path in wanted if touches(reader, whole, [path])]
+        ever_changed.update(changed)
+        work = Work(turn, refs.pending(whole.steps), is_whole=True)
+        if ours := [path for path in changed if _is_in_effect(reader, work, path)]:
+            found.append((work, ours))
+            wanted = [path for path in wanted if path not in ours]
+        if not wanted:
+            break
+    if unknown := [path for path in wanted if path not in ever_changed]:
+        message = f"no recorded turn changed {os.fsdecode(unknown[0]) or '.'}"
+        raise CowfsError("no_such_path", message, "`cowfs log --deleted` lists the turns that deleted files")
+    return found
+
+
+def _is_in_effect(reader: Reader, work: Work, path: bytes) -> bool:
+    deltas = [delta for delta in reader.within(reader.deltas(work.steps), [path]) if delta.kind]
+    if not deltas:
+        return touches(reader, work, [path])
+    return not all(_is_as_it_was(reader, delta) for delta in reader.attempts.remaining(deltas))
+
+
+def _is_as_it_was(reader: Reader, delta: Delta) -> bool:
+    entry = delta.old and delta.kind == "modified" and reader.live.at(delta.old.place)
+    if not entry or not delta.old:
+        return False
+    return reader.versions.same(delta.old.version, Version(reader.live.meta(entry.node), node=entry.node))
 
 
 def _to_take_back(reader: Reader, peer: Peer, ref: params.Ref) -> Work:

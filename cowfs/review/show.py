@@ -7,6 +7,7 @@ from stat import S_IFDIR, S_IFLNK, S_IFREG
 
 from cowfs.errors import CowfsError
 from cowfs.history import displayed_changes
+from cowfs.history.git.copies import GitCopies
 from cowfs.history.git.events import events_of
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader, is_under, unrecorded
@@ -15,7 +16,7 @@ from cowfs.history.secret_files import SecretFiles
 from cowfs.history.snapshot import Snapshot
 from cowfs.history.versions import Version
 from cowfs.protocol import api, params
-from cowfs.review import collapsed, concurrent_changes, describe, file_pairs, patches, targets
+from cowfs.review import collapsed, concurrent_changes, describe, file_pairs, patches, stakes, targets
 from cowfs.review.path_filter import PathFilter
 from cowfs.review.summaries import summary_or_damaged
 from cowfs.review.targets import Target
@@ -26,6 +27,7 @@ from cowfs.store.records import Gaps
 from cowfs.workspace.workspace import Peer, Workspace, forbidden
 
 _MOST_STEPS_COUNTED = 200
+_FEWEST_ONLY_COPIES = 20
 
 
 def steps_of(reader: Reader, work: Work, counted: bool = True) -> list[api.Step]:
@@ -76,7 +78,7 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
         steps, deltas = target.steps, target.deltas(reader)
         summary, gaps, _ = reader.assess(steps, deltas)
         path_filter = PathFilter(reader, workspace.path, given.no_ignored)
-        shown = path_filter.displayed(deltas, paths, target.first_change)
+        shown = unfolded = path_filter.displayed(deltas, paths, target.first_change)
         text_filter = TextFilter(peer, given.search or "", searches_git=bool(paths))
         if given.search:
             shown = [delta for delta in shown if text_filter.passes(reader.versions, delta)]
@@ -110,6 +112,12 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
             "refused": describe.refusals(steps),
             "git": events_of(reader, deltas, paths, taking_back=bool(work and work.turn.id < 0)),
         }
+        if not given.offset:
+            result["dropped_commits"] = stakes.dropped_commits(result["git"])
+            result["git_settings"] = stakes.git_settings(deltas, unfolded)
+        if given.only_copies and not given.offset:
+            git = GitCopies(reader, workspace.path, path_filter.ignores, deltas)
+            _add_only_copies(result, stakes.only_copies(reader, git, deltas, unfolded), given.limit)
         for entry, delta in zip(result["changes"], listed, strict=True) if given.mark_ignored else ():
             if path_filter.is_ignored(delta):
                 entry["ignored"] = True
@@ -124,6 +132,12 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
         else:
             result["turns"] = list(dict.fromkeys(each.turn.id for each in target.works if each.turn.id > 0))
         return result
+
+
+def _add_only_copies(result: api.Show, found: list[api.OnlyCopy], limit: int | None) -> None:
+    result["only_copies"] = found[: None if limit is None else max(limit, _FEWEST_ONLY_COPIES)]
+    deleted = sum(each["kind"] == "deleted" for each in found)
+    result["only_copies_counts"] = {"deleted": deleted, "overwritten": len(found) - deleted}
 
 
 def _mark_undone(reader: Reader, result: api.Show, work: Work, listed: Sequence[Delta]) -> None:

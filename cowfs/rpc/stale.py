@@ -6,12 +6,15 @@ from stat import S_IFDIR
 
 from cowfs.history import refs
 from cowfs.history.git.events import events_of
+from cowfs.history.partial_undos import is_of_hunks
 from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
 from cowfs.protocol import api, params
-from cowfs.review import describe, selection
+from cowfs.review import describe, selection, show, targets
 from cowfs.workspace.marking import session_name
 from cowfs.workspace.workspace import Peer, Workspace
+
+_LONGEST_REJECTION = 20_000
 
 
 def stale(workspace: Workspace, peer: Peer, given: params.Stale) -> api.Stale:
@@ -53,6 +56,11 @@ def stale(workspace: Workspace, peer: Peer, given: params.Stale) -> api.Stale:
             result["total"] = len(exists)
             steps = [step for work in works for step in work.steps]
             result["git"] = events_of(reader, reader.deltas(steps), taking_back=True)
+            as_hunks = params.Diff(hunks=True, max_bytes=_LONGEST_REJECTION)
+            for work in works:
+                if is_of_hunks(work.turn) and not work.is_undone:
+                    found = show.diff_of(workspace, reader, peer, targets.of_work(work), [], as_hunks)
+                    result.setdefault("rejected", []).extend(found["files"])
         return result
 
 

@@ -8,7 +8,7 @@ import codecs
 import io
 import os
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from stat import S_IFDIR, S_IFLNK, S_IFMT, S_IFREG
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -97,6 +97,24 @@ class _Disk:
                 return resolved.path
         return path
 
+    def size(self, path: bytes) -> int | None:
+        with suppress(OSError, ValueError):
+            if (found := self._find(path)) and found.kind == S_IFREG:
+                if found.node:
+                    return self._live.stat(found.node).st_size
+                with served_user.users_rights():
+                    return os.stat(found.path).st_size
+        return None
+
+    def listing(self, path: bytes) -> list[bytes]:
+        with suppress(OSError, ValueError):
+            if (found := self._find(path)) and found.kind == S_IFDIR:
+                if found.node:
+                    return self._live.listing(found.node)
+                with served_user.users_rights():
+                    return os.listdir(found.path)
+        return []
+
     def read(self, path: bytes) -> bytes | None:
         with suppress(OSError, ValueError, Unavailable):
             resolved = self._find(path)
@@ -111,27 +129,37 @@ class _Disk:
 
 
 class _GitFilesOnDisk:
-    """As much of the `GitFiles` interface as it takes to read HEAD, which may be in a reftable."""
+    """A git directory as `GitFiles`. It reads files whole, which suits all but packs."""
 
     def __init__(self, disk: _Disk, directory: bytes) -> None:
         self._disk, self._directory = disk, directory
+        self._read = cache(disk.read)
 
     def read(self, path: bytes, offset: int = 0, length: int | None = None) -> bytes | None:
-        data = self._disk.read(self._directory + b"/" + path)
-        return data and data[offset:][:length]
+        data = self._read(self._directory + b"/" + path)
+        return data and data[offset : None if length is None else offset + length]
 
     def size(self, path: bytes) -> int | None:
-        data = self.read(path)
-        return None if data is None else len(data)
+        return self._disk.size(self._directory + b"/" + path)
 
     def listing(self, path: bytes) -> list[bytes]:
-        return []
+        return self._disk.listing(self._directory + b"/" + path)
 
 
-class _Repository:
+class Repository:
+    """A work tree and its git directory, by absolute paths. Either may lie outside the workspace."""
+
     def __init__(self, disk: _Disk, top: bytes, directory: bytes) -> None:
         self._disk, self.top, self.directory = disk, top, directory
         self.common = os.path.join(directory, (disk.read(directory + b"/commondir") or b"").strip())
+
+    def read(self, name: bytes) -> bytes | None:
+        """Reads a file of this work tree's own git directory, such as its index."""
+        return self._disk.read(self.directory + b"/" + name)
+
+    def shared_files(self) -> _GitFilesOnDisk:
+        """The directory that all work trees share, which has the objects."""
+        return _GitFilesOnDisk(self._disk, self.common)
 
     def branch(self) -> bytes | None:
         from cowfs.git.refs import Refs, target_of
@@ -147,11 +175,8 @@ class _Repository:
         """The paths in the index, and the directories above them."""
         from cowfs.git.index import staged_paths
 
-        def beside(name: bytes) -> bytes | None:
-            return self._disk.read(self.directory + b"/" + name)
-
         found: set[bytes] = set()
-        for path in staged_paths(beside(b"index") or b"", beside):
+        for path in staged_paths(self.read(b"index") or b"", self.read):
             while path and path not in found:
                 found.add(path)
                 path = path.rpartition(b"/")[0]
@@ -161,7 +186,7 @@ class _Repository:
 class _Directory(NamedTuple):
     # Highest precedence first. Each rule comes with the directory that its pattern is relative to.
     rules: tuple[tuple[bytes, "Pattern"], ...]
-    repository: _Repository | None
+    repository: Repository | None
     is_excluded: bool
 
 
@@ -185,8 +210,12 @@ class Ignores:
     def tracks(self, path: bytes) -> bool:
         """Whether git's index lists the path, or a file below it."""
         absolute = os.path.normpath(self._workspace + b"/" + path)
-        repository = self._directory(absolute.rpartition(b"/")[0]).repository
+        repository = self.repository_of(path)
         return bool(repository and repository.tracks(absolute))
+
+    def repository_of(self, path: bytes) -> Repository | None:
+        absolute = os.path.normpath(self._workspace + b"/" + path)
+        return self._directory(absolute.rpartition(b"/")[0]).repository
 
     def root_of(self, path: bytes) -> bytes | None:
         """The outermost ignored directory that holds `path`."""
@@ -226,13 +255,13 @@ class Ignores:
             rules = (*self._rules(path, path + b"/.gitignore"), *rules)
         return _Directory(rules, repository, False)
 
-    def _repository_at(self, path: bytes) -> _Repository | None:
+    def _repository_at(self, path: bytes) -> Repository | None:
         directory = path + b"/.git"
         if (link := self._disk.read(directory)) and link.startswith(b"gitdir:"):
             directory = os.path.join(path, link.removeprefix(b"gitdir:").strip())
-        return _Repository(self._disk, path, directory) if self._disk.read(directory + b"/HEAD") else None
+        return Repository(self._disk, path, directory) if self._disk.read(directory + b"/HEAD") else None
 
-    def _excludes_file(self, repository: _Repository) -> bytes:
+    def _excludes_file(self, repository: Repository) -> bytes:
         """The file that `core.excludesFile` names, or its default."""
         from cowfs.git.config import IncludeContext, read_settings
 

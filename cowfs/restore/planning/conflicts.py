@@ -18,8 +18,10 @@ from cowfs.history.chains import NOW
 from cowfs.history.concurrent_changes import program_of
 from cowfs.history.live import LiveEntry
 from cowfs.history.net_changes import Delta, Side
+from cowfs.history.partial_undos import is_of_hunks
 from cowfs.history.reader import Reader
-from cowfs.history.versions import OTHER_USER, Version, same_attributes, same_xattrs
+from cowfs.history.versions import OTHER_USER, Version, links_up, same_attributes, same_xattrs
+from cowfs.restore.hunks import SomeHunks
 from cowfs.restore.plan import Action, Draft, RestoreOptions
 from cowfs.restore.problems import Code, Problem
 from cowfs.store.chunks import Unavailable
@@ -77,7 +79,9 @@ class ConflictCheck:
         None if nothing needs doing, or if it added a conflict or failure.
         """
         try:
-            action = self._decide(delta, force)
+            action = (
+                self._for_hunks(delta, force) if isinstance(delta, SomeHunks) else self._decide(delta, force)
+            )
             if action:
                 self.check_allowed(action)
                 if action.current and delta.new:
@@ -117,6 +121,8 @@ class ConflictCheck:
         present = self.present(entry)
         if old and self._versions.same(old.version, present):
             return Action(path, entry, None, goal) if goal else None
+        if old and other_edits_are_empty and self._only_lost_hunks(new, present):
+            return self._action(delta, path, entry, goal, forced=True)
         merged = self._merged(delta, path, entry, present, goal) if self._options.merge and old else None
         if isinstance(merged, Action):
             self._plan.notes.append(Problem(path, Code.MERGED, "merged with later changes"))
@@ -128,6 +134,52 @@ class ConflictCheck:
             message += f"; it cannot be merged: {merged or 'taking it back would remove the file'}"
         self._plan.conflicts.append(Problem(path, Code.CHANGED_SINCE, message))
         return None
+
+    def _for_hunks(self, delta: SomeHunks, force: bool) -> Action | None:
+        """The action that takes back some hunks. Only a later change to the same lines is a conflict."""
+        assert delta.new is not None
+        entry, _ = self.find(delta.new)
+        path = self._live.path(entry.parent, entry.name) if entry else delta.path
+        if entry is None or entry.node.kind != S_IFREG or entry.info.st_size > MAX_MERGE_SIZE:
+            self._plan.conflicts.append(Problem(path, Code.CHANGED_SINCE, self.explain(delta.new, entry)))
+            self._plan.ruled_out += [(path, "merge"), (path, "force")]
+            return None
+        present = self.present(entry)
+        ours = self._versions.read(present)
+        data = merge(delta.left, ours, delta.wanted)
+        if data is None and not force:
+            reason = f"{self.explain(delta.new, entry)}, in the same lines"
+            self._plan.conflicts.append(Problem(path, Code.CHANGED_SINCE, reason))
+            self._plan.ruled_out.append((path, "merge"))
+            return None
+        data = delta.wanted if data is None else data
+        if data == ours:
+            return None
+        target = Version(msgspec.structs.replace(present.meta, size=len(data)), data=data)
+        action = Action(path, entry, target, None)
+        self._rewrite(action, target, present)
+        return action
+
+    def _only_lost_hunks(self, left: Side, present: Version) -> bool:
+        """Whether the file differs from how the work left it only because some hunks were taken back."""
+        change = left.version.change
+        assert change is not None
+        later = self._reader.chains.since(change.oid, change.seq + 1)
+        if not later or any(each.step[0] > 0 for each in later):
+            return False
+        for number in {each.step[0] for each in later}:
+            restore = self._reader.store.turn(number)
+            if not (restore and restore.attempt and is_of_hunks(restore)):
+                return False
+            if change.step not in restore.attempt.steps:
+                return False
+        # Each edit run must have found the file as the one before left it, or it was edited underneath.
+        states = [left.version.meta]
+        for each in later:
+            if not each.continues and not links_up(states[-1], each.before):
+                return False
+            states += [each.after] if each.after else []
+        return links_up(states[-1], present.meta)
 
     def _lives_on(self, delta: Delta) -> bool:
         """Whether a file that was edited in place has lost this name, but still has another hard link.

@@ -60,7 +60,7 @@ def test_a_snapshot_with_no_history_cannot_undo_forget_or_name_its_originals(her
     btrfs()
     (store,) = (here / "state/stores").iterdir()
     assert "no history" in sh("cowfs -C a/fork/w undo", 1)
-    assert "no workspace" in sh("cowfs forget a/fork/w </dev/null", 1)
+    assert "not a workspace with a history" in sh("cowfs forget a/fork/w </dev/null", 1)
     assert "another directory" in sh(f"cowfs -C a/fork/w --store {store} undo", 1)
     assert labels("a/main/w") == ["in-main"]
 

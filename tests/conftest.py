@@ -37,9 +37,9 @@ def ws(root):
     yield from _workspace(root, accelerated=True)
 
 
-@pytest.fixture(params=["accelerated", "stock"])
+@pytest.fixture(params=["accelerated", "pyfuse3"])
 def both(root, request):
-    """Like `ws`, once with the accelerator and once on stock pyfuse3."""
+    """Like `ws`, once with the accelerator and once on plain pyfuse3."""
     yield from _workspace(root, accelerated=request.param == "accelerated")
 
 

@@ -115,7 +115,7 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module", params=[True, False], ids=["accelerated", "stock"])
+@pytest.fixture(scope="module", params=[True, False], ids=["accelerated", "pyfuse3"])
 def shared(request):
     with scratch_workspace(request.param) as ws:
         for name, (setup, _) in CASES.items():

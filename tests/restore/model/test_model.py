@@ -114,7 +114,7 @@ class History(Model):
 @pytest.mark.parametrize(
     ("accelerated", "level"),
     [(True, "default"), (False, "default"), (True, "low"), (True, "high")],
-    ids=["accelerated", "stock", "low thresholds", "high thresholds"],
+    ids=["accelerated", "pyfuse3", "low thresholds", "high thresholds"],
 )
 def test_random_histories(accelerated, level, monkeypatch):
     if level != "default":

@@ -23,6 +23,7 @@ _VERBS = {
     "undo": ("Undid", "Would undo", "Cannot undo"),
     "restore": ("Restored", "Would restore", "Cannot restore"),
     "redo": ("Took back", "Would take back", "Cannot take back"),
+    "adopt": ("Adopted", "Would adopt", "Cannot adopt"),
 }
 
 
@@ -106,7 +107,7 @@ def print_report(
         )
     )
     if outcome != "conflict":
-        lists.print_changes(out, report, lists.RESTORE_VERBS)
+        lists.print_changes(out, report, None if report["action"] == "adopt" else lists.RESTORE_VERBS)
         lists.print_git(out, report, everything)
     lists.print_problems(out, "conflict", "red", report["conflicts"], everything)
     lists.print_problems(out, "failed", "red", report["failures"], everything)
@@ -125,14 +126,15 @@ def print_report(
         for flag, effect in _WAYS_OUT.items():
             is_safe = "ways_out" not in report or flag[2:].replace("-", "_") in report["ways_out"]
             if is_safe and flag not in call.words:
-                call.hint(f"`cowfs {retry} {flag}` {effect}", out)
+                kept = effect.replace("quarantine", "the history") if report["action"] == "adopt" else effect
+                call.hint(f"`cowfs {retry} {flag}` {kept}", out)
         return
     if outcome != "nothing" or report["gaps"]:
         lists.print_coverage(out, report)
     if report["dry_run"]:
         out.line("This was a dry run: nothing changed.")
     elif report["ref"]:
-        command = f"undo {report['ref']}" if report["action"] == "redo" else "redo"
+        command = f"undo {report['ref']}" if report["action"] in ("redo", "adopt") else "redo"
         displaced = counted(report["quarantined_total"], "file")
         call.hint(f"`cowfs {command}` takes this back", out)
         if report["quarantined_total"]:
@@ -156,8 +158,8 @@ def _headline(report: api.Report, subject: str) -> str:
         return f"{refused} {subject}: {counted(len(report['conflicts']), 'conflict')}. Nothing was changed."
     counts = report["counts"]
     effects = [
-        (counts["added"], "brought back"),
-        (counts["modified"], "reverted"),
+        (counts["added"], "added" if action == "adopt" else "brought back"),
+        (counts["modified"], "modified" if action == "adopt" else "reverted"),
         (counts["deleted"], "removed"),
         (len(report["conflicts"]), "in conflict"),
         (len(report["failures"]), "failed"),

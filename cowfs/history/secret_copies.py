@@ -79,6 +79,15 @@ class SecretCopies:
         self._verdicts.update(dict.fromkeys(walked, verdict))
         return verdict
 
+    def has_a_secrets_contents(self, path: bytes, version: Version) -> bool:
+        """For a file that a fork wrote, which has no history: whether a secret file has the same bytes."""
+        if version.meta.size < _SMALLEST:
+            return False
+        self._search_tree(os.path.dirname(path))
+        self._search_history(self._reader.horizon, False)
+        secrets = self._secrets_of_size(version.meta.size)
+        return any(self._reader.versions.same_contents(secret, version) for _, secret, _ in secrets)
+
     def _is_undone(self, write: Change) -> bool:
         step = self._reader.store.step(write.step)
         return bool(step and step.undone) or self._reader.attempts.took_back(write)

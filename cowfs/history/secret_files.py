@@ -32,6 +32,8 @@ class SecretFiles:
             return True
         if version is None or version.kind == S_IFDIR:
             return False
+        if version.file:
+            return version.file.is_secret or self._copies.has_a_secrets_contents(path, version)
         if version.oid:
             return self._was_secret(version.oid, NOW) or self._copies.includes(path, version, version.oid)
         return self._is_secret_now(path, version)

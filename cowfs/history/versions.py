@@ -8,6 +8,7 @@ file is a deleted inode that was moved into the store and has not been split int
 from collections.abc import Iterable, Iterator
 from stat import S_IFDIR, S_IFLNK, S_IFREG
 from struct import Struct
+from typing import Protocol
 
 from cowfs.capture import block_ranges
 from cowfs.capture.block_ranges import Spans
@@ -27,13 +28,24 @@ _GATHERED_KEPT = 4
 _INHERITED_XATTRS = (b"system.", b"security.")
 
 
+class ForkFile(Protocol):
+    """Contents that are in neither the history nor the workspace. Both methods may raise Unavailable."""
+
+    is_secret: bool  # It is a copy of a secret file in the same fork.
+
+    def block(self, number: int) -> bytes: ...
+
+    def data_blocks(self, first: int, end: int) -> list[int]: ...
+
+
 class Version:
     """One state of a file.
 
-    It is the object just before or just after `change`, the present file `node`, or the bytes `data`.
+    It is the object just before or just after `change`, the present file `node`, the bytes `data`, or a
+    fork's `file`.
     """
 
-    __slots__ = ("change", "data", "is_after", "kind", "meta", "node")
+    __slots__ = ("change", "data", "file", "is_after", "kind", "meta", "node")
 
     def __init__(
         self,
@@ -42,6 +54,7 @@ class Version:
         is_after: bool = False,
         node: Node | None = None,
         data: bytes | None = None,
+        file: ForkFile | None = None,
     ) -> None:
         self.meta = meta
         self.kind = meta.mode & KIND_MASK
@@ -49,6 +62,7 @@ class Version:
         self.is_after = is_after
         self.node = node
         self.data = data
+        self.file = file
 
     @property
     def oid(self) -> int:
@@ -88,7 +102,7 @@ def same_attributes(one: Meta, other: Meta) -> bool:
 class Content:
     """Says where each block of a version is. A block that is neither `stored` nor `in_file` is zeros."""
 
-    __slots__ = ("data", "held", "in_file", "node", "seen", "size", "stored")
+    __slots__ = ("data", "file", "held", "in_file", "node", "seen", "size", "stored")
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -99,6 +113,7 @@ class Content:
         # The metadata of `node` when it was found to hold the blocks `in_file`.
         self.seen: Meta | None = None
         self.data: bytes | None = None
+        self.file: ForkFile | None = None
 
     def take_from(self, extent: Extent, blocks: Iterable[tuple[int, bytes]] | None = None) -> None:
         """Takes the blocks that are still missing from a saved extent."""
@@ -149,6 +164,8 @@ class Versions:
         change = version.change
         if version.data is not None:
             content.data = version.data
+        elif version.file:
+            content.file = version.file
         elif change is None:
             content.node, content.seen = version.node, version.meta
         elif self._gather(content, change, version.is_after) > _LONG_WALK and not version.is_after:
@@ -266,6 +283,8 @@ class Versions:
         length = max(0, min(BLOCK, content.size - number * BLOCK))
         if content.data is not None:
             data = content.data[number * BLOCK : number * BLOCK + BLOCK]
+        elif content.file:
+            data = content.file.block(number)
         elif name := content.stored.get(number):
             data = (
                 self._chunks.read(name) if len(name) == HASH_SIZE else self._held_block(*_HANDLE.unpack(name))
@@ -284,7 +303,10 @@ class Versions:
 
     def _in_file(self, content: Content, where: Spans) -> Iterable[int]:
         for first, end in where:
-            yield from self._live.data_blocks(content.node, first, end) if content.node else range(first, end)
+            if content.node:
+                yield from self._live.data_blocks(content.node, first, end)
+            else:
+                yield from content.file.data_blocks(first, end) if content.file else range(first, end)
 
     def differing(self, wanted: Content, present: Content) -> Iterator[int]:
         """The blocks to write so that `present`, cut or extended to size, becomes `wanted`."""

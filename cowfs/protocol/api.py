@@ -10,7 +10,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 Coverage = Literal["full", "partial", "none"]
 Kind = Literal["added", "modified", "deleted", "renamed", "metadata"]
 FileType = Literal["file", "directory", "symlink", "special"]
-Action = Literal["undo", "restore", "redo"]
+Action = Literal["undo", "restore", "redo", "adopt"]
 Outcome = Literal["done", "nothing", "planned", "conflict", "partial"]
 RestoreOutcome = Literal["done", "partial", "interrupted", "running"]
 

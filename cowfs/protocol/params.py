@@ -86,6 +86,7 @@ class Page(Params):
 
 
 class Show(Page):
+    fork: Name | None = None
     ref: Ref | None = None
     paths: list[str] = []
     session: Name | None = None
@@ -119,6 +120,7 @@ class Patch(Page):
 
 
 class Diff(Patch):
+    fork: Name | None = None
     ref: Ref | None = None
     paths: list[str] = []
     session: Name | None = None
@@ -208,6 +210,12 @@ class Redo(Restoring):
     all: bool = False
     session: Name | None = None
     directory: str = ""
+
+
+class Adopt(Restoring, kw_only=True):
+    name: Name
+    paths: list[str] = []
+    session: Name | None = None
 
 
 class QuarantineList(Page):

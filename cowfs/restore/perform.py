@@ -214,10 +214,7 @@ def restore(workspace: Workspace, peer: Peer, given: params.Restore) -> api.Repo
     return result
 
 
-def perform(
-    workspace: Workspace, peer: Peer, given: params.Restoring, choose: Callable[[Planner], Request]
-) -> api.Report:
-    """Runs one restore. `choose` says what to take back, and is called while changes are paused."""
+def require_allowed(peer: Peer, given: params.Restoring) -> None:
     if given.force and (given.agent or peer.is_guest):
         raise forbidden("an agent may not force a restore over others' changes")
     if given.even_if_busy and (given.agent or peer.is_guest):
@@ -226,6 +223,14 @@ def perform(
         raise CowfsError(
             "usage", "--force overwrites conflicts and --skip-conflicts leaves them", "give only one"
         )
+
+
+@contextlib.contextmanager
+def restoring(workspace: Workspace, given: params.Restoring) -> Iterator[tuple[Reader, list[Touched]]]:
+    """Pauses changes, and gives a reader and a list for the names that the restore touches.
+
+    If the block raises, whatever it has applied is rolled back.
+    """
     touched: list[Touched] = []
     with workspace.history_lock:
         workspace.kernel.barrier()
@@ -233,9 +238,7 @@ def perform(
             with contextlib.nullcontext() if given.dry_run else workspace.paused():
                 try:
                     with workspace.reading() as reader:
-                        planner = Planner(workspace, peer, given, reader)
-                        request = choose(planner)
-                        result = _perform(workspace, peer, given, planner, request, touched)
+                        yield reader, touched
                 except Exception:
                     if not given.dry_run:
                         transaction.take_back_interrupted(workspace, touched)
@@ -244,6 +247,26 @@ def perform(
             # This must wait until the pause has ended: a paused change may hold a kernel lock that refreshing
             # the caches needs.
             workspace.kernel.refresh(touched)
+
+
+def require_expected_plan(given: params.Restoring, result: api.Report) -> None:
+    if given.expect is not None and given.expect != result["plan"]:
+        raise CowfsError(
+            "plan_changed",
+            "the workspace has changed since that plan was made; nothing was changed",
+            "preview it again",
+        )
+
+
+def perform(
+    workspace: Workspace, peer: Peer, given: params.Restoring, choose: Callable[[Planner], Request]
+) -> api.Report:
+    """Runs one restore. `choose` says what to take back, and is called while changes are paused."""
+    require_allowed(peer, given)
+    with restoring(workspace, given) as (reader, touched):
+        planner = Planner(workspace, peer, given, reader)
+        request = choose(planner)
+        result = _perform(workspace, peer, given, planner, request, touched)
     if result["outcome"] != "conflict":
         running_processes.add_to_report(workspace, peer, request.works, result)
     if result["ref"]:
@@ -265,12 +288,7 @@ def _perform(
     reader = planner.reader
     scope, plan = planner.scope_and_plan(request)
     result = report.of_plan(workspace, reader, peer, given, request, scope, plan)
-    if given.expect is not None and given.expect != result["plan"]:
-        raise CowfsError(
-            "plan_changed",
-            "the workspace has changed since that plan was made; nothing was changed",
-            "preview it again",
-        )
+    require_expected_plan(given, result)
     must_stop = False
     if isinstance(given, params.Undo):
         is_bare, asked_for = given.ref is None and given.refs is None, workspace.paths(given.paths)
@@ -290,7 +308,7 @@ def _perform(
         applier = transaction.apply(
             workspace, reader, turn, plan, timed, given.keep_times, peer.progress, touched
         )
-        _require_whole_units(plan, applier)
+        require_whole_units(plan, applier)
         if applier.failures:
             marks = outcomes.marks(
                 request, scope, plan, applier.failed, applier.failures, applier.failed_objects
@@ -302,7 +320,7 @@ def _perform(
     return result
 
 
-def _require_whole_units(plan: Plan, applier: Applier) -> None:
+def require_whole_units(plan: Plan, applier: Applier) -> None:
     """Raises if a repository or database was only partly written.
 
     Raising makes `perform` roll the whole restore back, which is the only way to leave that unit consistent.
@@ -352,6 +370,7 @@ def _idle_open_turns(
 
 def _begin(workspace: Workspace, peer: Peer, request: Request, agent: str, idle: list[OpenTurn]) -> OpenTurn:
     """Opens the turn that records the restore's own changes."""
+    assert request.action != "adopt"
     open_turns = workspace.open_turns
     with workspace.lock:
         for turn in idle:

@@ -29,6 +29,7 @@ class Request:
     deltas: list[Delta] | None = None  # for a quarantine entry: the deltas to take back, instead of `works`
     origin: Sequence[Step] = ()  # the steps of the restore that made `deltas`
     session: str = ""
+    fork: str = ""  # for `adopt`: the name of the fork
     when: float = 0  # the time of `point`
     passed_over: list[tuple[Work, str]] = field(default_factory=list)  # newer work that stays, and why
     hunks: Sequence[int] = ()  # take back only these hunks of the one file in `paths`

@@ -43,7 +43,7 @@ def steps_of(reader: Reader, work: Work, counted: bool = True) -> list[api.Step]
     return found
 
 
-def _change(secrecy: SecretFiles, delta: Delta) -> api.Change:
+def change_entry(secrecy: SecretFiles, delta: Delta) -> api.Change:
     side = delta.new or delta.old
     assert side is not None and delta.kind is not None
     entry: api.Change = {
@@ -106,7 +106,7 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
             "steps": steps_of(reader, work, len(steps) <= _MOST_STEPS_COUNTED)
             if work and work.turn.id > 0
             else [],
-            "changes": [_change(secrecy, delta) for delta in listed],
+            "changes": [change_entry(secrecy, delta) for delta in listed],
             "folded": summarised,
             "total": len(shown),
             "refused": describe.refusals(steps),

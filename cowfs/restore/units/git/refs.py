@@ -4,6 +4,7 @@ If a ref stays, the commits that the work dropped from it get a rescue ref, so t
 """
 
 import os
+import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -42,7 +43,10 @@ class RefPlanner:
         object_check: ObjectCheck,
         is_chosen: Callable[[bytes], bool],
         pushed: set[bytes],
+        fork: str = "",
     ) -> None:
+        """With the name of a `fork` that is being adopted, its commits are rescued on a branch."""
+        self._fork = fork
         self.pushed = pushed
         self._timeline = timeline
         self._now = timeline.now
@@ -124,8 +128,13 @@ class RefPlanner:
 
     def _rescue(self, ref: bytes, value: bytes) -> None:
         label = os.fsencode(short_name(ref)).replace(b"/", b"-").replace(b" ", b"-")[:100]
-        names = (RESCUED + label + b"-" + value[:length] for length in (7, len(value)))
-        name = next((name for name in names if self._now.get(name) in (None, value)), None)
+        names = [RESCUED + label + b"-" + value[:length] for length in (7, len(value))]
+        if self._fork and ref.startswith((b"refs/heads/", b"HEAD")):
+            # A fork's name may hold what git forbids in a ref's, such as "..".
+            branch = os.fsencode("refs/heads/fork-" + re.sub(r"[.@]", "-", self._fork))
+            names = [branch, *(branch + b"-" + value[:length] for length in (7, len(value)))]
+        planned = self.decisions.update.values
+        name = next((name for name in names if planned.get(name, self._now.get(name)) in (None, value)), None)
         if name is None:
             self.decisions.failures.append(
                 (ref, f"its commit {value.decode()} has no name to be rescued under")
@@ -205,6 +214,10 @@ class RefPlanner:
             branch = "rescued/" + os.fsdecode(name.removeprefix(RESCUED))
             where = [] if event["repository"] == ".git" else [f"--git-dir={event['repository']}"]
             event["command"] = shlex.join(["git", *where, "branch", branch, os.fsdecode(name)])
+            if self._fork:
+                kept_at = short_name(name)
+                event["text"] = f"{short_name(ref)}: the fork's commits are on {kept_at}"
+                event["command"] = shlex.join(["git", *where, "merge", kept_at])
             yield event
 
 

@@ -82,9 +82,9 @@ export const Cowfs = async ({ client, directory }) => {
   async function warnOnceIfUnprotected(session) {
     if (checked.has(session)) return;
     checked.add(session);
-    const event = { hook_event_name: "SessionStart", session_id: session, cwd: directory, program: "opencode" };
+    const event = { hook_event_name: "SessionStart", session_id: session, cwd: directory };
     const reply = await new Promise((done) => {
-      const hook = execFile(COWFS[0], [...COWFS.slice(1), "hook"], (_, output) => done(output));
+      const hook = execFile(COWFS[0], [...COWFS.slice(1), "hook", "--harness", "opencode"], (_, output) => done(output));
       hook.stdin.on("error", () => {}).end(JSON.stringify(event));
     });
     if (reply) warn(JSON.parse(reply).systemMessage);

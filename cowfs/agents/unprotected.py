@@ -1,15 +1,41 @@
-"""Warns a person, once per conversation, that cowfs is not recording the agent's changes."""
+"""Tells a person that cowfs is not recording the agent's changes.
+
+In an enabled workspace every prompt is refused. Elsewhere there is a warning, once per conversation.
+"""
 
 import contextlib
 import os
 import shlex
 import time
 from pathlib import Path
+from typing import Literal
 
+from cowfs.locate import is_within
 from cowfs.settings import state_home
-from cowfs.store import pointers
+from cowfs.store import enabled_records, pointers
 
+Cause = Literal["unmounted", "dead", "underneath"]
 _REMEMBERED_SECONDS = 7 * 86400
+
+
+def reason_to_stop(directory: str, cause: Cause, program: str) -> str | None:
+    """Why a prompt is refused and what mends that, or None if `directory` is in no enabled workspace."""
+    real = os.path.realpath(directory) if cause == "unmounted" else directory
+    workspace = next((each for each in enabled_records.workspaces() if is_within(real, each)), None)
+    if workspace is None:
+        return None
+    mount = f"cowfs mount {shlex.quote(workspace)} && "
+    trouble, first = {
+        "unmounted": ("is not mounted", mount),
+        "dead": ("has a mount whose daemon is gone", mount),
+        "underneath": ("was mounted after this agent started in it", ""),
+    }[cause]
+    again = "cowfs run -- COMMAND" if program == "COMMAND" else program
+    return (
+        f"cowfs stopped this prompt: {workspace} is enabled but {trouble}, so the agent's changes could not "
+        f'be undone. Quit, and run `{first}cd "$PWD" && {again}`; for an agent in an editor, open the editor '
+        f"again instead. To work unrecorded, run `cowfs disable {shlex.quote(workspace)}`."
+    )
 
 
 def not_mounted(directory: str, session: str, program: str) -> str | None:

@@ -62,7 +62,7 @@ def _dispatch(call: Invocation) -> int:
         if "--help" not in call.words and "-h" not in call.words:
             from cowfs.agents import hook
 
-            return hook.main(call.directory)
+            return hook.main(call.directory, call.words)
     if call.command in ("begin", "step", "end"):
         from cowfs.cli import quick_turns
 

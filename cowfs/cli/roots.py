@@ -33,11 +33,8 @@ def ask_for(client: Client, flags: Mapping[str, Any]) -> api.Roots:
     return served
 
 
-def unrecorded_git_directory(status: api.Status) -> Iterator[str]:
-    """Warns if the workspace is a linked worktree or submodule whose git directory is not recorded."""
-    from cowfs.daemon import enabled
-
-    workspace = status["workspace"]
+def outside_git_directory(workspace: str) -> str | None:
+    """The git directory of a workspace that is a linked worktree or a submodule."""
     try:
         gitdir = Path(workspace, ".git").read_bytes().removeprefix(b"gitdir:").strip()
         directory = Path(workspace, os.fsdecode(gitdir))
@@ -45,6 +42,23 @@ def unrecorded_git_directory(status: api.Status) -> Iterator[str]:
             directory /= os.fsdecode((directory / "commondir").read_bytes().strip())
         real = str(directory.resolve(strict=True))
     except (OSError, ValueError):
+        return None
+    return None if is_within(real, workspace) else real
+
+
+def workspace_recording(directory: str) -> str | None:
+    """The mounted or enabled workspace that holds a directory."""
+    from cowfs.daemon import enabled
+
+    if mount := find_mount(directory):
+        return mount.workspace
+    return next((top for top in enabled.workspaces() if is_within(directory, top)), None)
+
+
+def unrecorded_git_directory(status: api.Status) -> Iterator[str]:
+    """Warns if the workspace is a linked worktree or submodule whose git directory is not recorded."""
+    workspace = status["workspace"]
+    if not (real := outside_git_directory(workspace)):
         return
     recorded = [
         workspace,
@@ -53,12 +67,10 @@ def unrecorded_git_directory(status: api.Status) -> Iterator[str]:
     if any(is_within(real, top) for top in recorded):
         return
     # A directory has one history, so `--also` would fail whenever that other workspace is mounted.
-    mount = find_mount(real)
-    others = [mount.workspace] if mount else [top for top in enabled.workspaces() if is_within(real, top)]
-    if others:
+    if other := workspace_recording(real):
         yield (
-            f"this worktree's git directory lies in the workspace {others[0]}, which records its commits and "
-            f"branches; `cowfs -C {shell_word(others[0])} log` lists them"
+            f"this worktree's git directory lies in the workspace {other}, which records its commits and "
+            f"branches; `cowfs -C {shell_word(other)} log` lists them"
         )
     else:
         yield (

@@ -12,13 +12,13 @@ import tomllib
 from pathlib import Path
 from typing import Literal, NotRequired, TypedDict
 
+from cowfs.agents.harnesses import HARNESSES, Harness
+from cowfs.agents.install import start_up
 from cowfs.agents.install.edits import MARK, Edit
-from cowfs.agents.install.harnesses import HARNESSES
+from cowfs.agents.install.harnesses import edits_for
 from cowfs.agents.mcp_server import MISSING_EXTRA
-from cowfs.agents.wording import printable
 from cowfs.errors import CowfsError
 
-_ALIASES = {"claude-code": "claude", "codex-cli": "codex", "gemini-cli": "gemini", "deepseek": "dsh"}
 _BOM = "\ufeff"
 _MAX_BYTES = 64 << 20
 _PLANNED = {"created": "would create", "changed": "would change", "removed": "would remove"}
@@ -33,36 +33,44 @@ class FileResult(TypedDict):
     reason: NotRequired[str]
 
 
-def harness_named(word: str) -> str:
-    """Returns the name under which cowfs knows the harness that a user typed."""
-    name, known = _ALIASES.get(word.lower(), word.lower()), [*HARNESSES, "dsh"]
-    if name not in known:
-        raise CowfsError(
-            "usage", f"the harness {word!r} is not one of {', '.join(known)}", "name one of those"
-        )
-    return name
+def harness_named(word: str) -> Harness:
+    """Returns the harness that a user typed."""
+    for harness in HARNESSES.values():
+        if word.strip().lower() in (harness.name, *harness.aliases):
+            return harness
+    raise CowfsError(
+        "usage", f"the harness {word!r} is not one of {', '.join(HARNESSES)}", "name one of those"
+    )
 
 
-def run(action: str, harness: str, project_directory: str | None, *, dry_run: bool, as_json: bool) -> int:
-    """`action` is "install" or "uninstall". With no project directory, the user's own settings are edited."""
-    project = Path(project_directory) if project_directory else None
+def edit_settings(harness: Harness, project: str | None, *, adding: bool, dry_run: bool) -> list[FileResult]:
+    """With no project directory, the user's own settings are edited."""
     # A project's settings are shared with other machines, so they cannot hold this one's paths.
-    setup = HARNESSES[harness](["cowfs"] if project else _own_command(), project)
-    files = [_apply(path, edit, action == "install", dry_run) for path, edit in setup.files.items()]
-    todo = setup.todo + _lacking(bool(project)) if action == "install" else []
-    if as_json:
-        scope = "project" if project else "user"
-        summary = {"harness": harness, "scope": scope, "dry_run": dry_run}
-        print(json.dumps({**summary, "files": files, "todo": todo}))
-    else:
-        lines = [line for file in files for line in _describe(file, action, dry_run)]
-        lines += ["", "Still to do:", *(f"- {item}" for item in todo)] if todo and not dry_run else []
-        print("\n".join(printable(line.expandtabs(4)) for line in lines))
-    left = sum(file["outcome"] == "left" for file in files)
-    return 0 if not left else 1 if left == len(files) else 4
+    edits = edits_for(harness, ["cowfs"] if project else own_command(), project)
+    return [_apply(path, edit, adding, dry_run) for path, edit in edits.items()]
 
 
-def _own_command() -> list[str]:
+def has_hooks(harness: Harness, project: str | None = None) -> bool:
+    files = edit_settings(harness, project, adding=False, dry_run=True)
+    return any(file["outcome"] in ("changed", "removed") for file in files)
+
+
+def edit_start_up(shell: str, *, adding: bool, dry_run: bool) -> FileResult:
+    return _apply(start_up.file_of(shell), start_up.StartUpLine(shell, own_command()), adding, dry_run)
+
+
+def still_to_do(harness: Harness, project: str | None) -> list[str]:
+    todo = [f"In {harness.title}, type `{harness.command} help`.", *harness.todo]
+    todo += [*harness.project_todo] if project else []
+    if not harness.tested_with:
+        todo.append(
+            f"cowfs follows the documentation of {harness.title}, and was not run with it. "
+            "After a first prompt, check it with `cowfs doctor`."
+        )
+    return todo + _lacking(bool(project))
+
+
+def own_command() -> list[str]:
     """Returns the command that starts this cowfs.
 
     It is absolute, because a harness may have another PATH, and -P keeps Python from importing modules from
@@ -81,13 +89,13 @@ def _lacking(for_project: bool) -> list[str]:
     return todo
 
 
-def _describe(file: FileResult, action: str, dry_run: bool) -> list[str]:
+def describe(file: FileResult, action: str, dry_run: bool) -> list[str]:
     outcome, path = file["outcome"], file["path"]
     if outcome == "left":
         advice = "Add this to it" if action == "install" else "Take this out of it"
         return [f"left {path} alone: {file['reason']}", f"{advice} yourself:", "", *file["lines"].split("\n")]
     if dry_run and outcome != "unchanged":
-        if action == "uninstall" or MARK in file["lines"]:
+        if action == "uninstall" or (MARK in file["lines"] and file["lines"].count("\n") > 1):
             return [f"{_PLANNED[outcome]} {path}"]
         return [f"{_PLANNED[outcome]} {path}, adding:", *(f"  {line}" for line in file["lines"].splitlines())]
     return [f"{outcome} {path}"]
@@ -98,6 +106,8 @@ def _apply(path: Path, edit: Edit, adding: bool, dry_run: bool) -> FileResult:
     try:
         saved = _read(path)
         old = (saved or "").removeprefix(_BOM)
+        if not isinstance(edit, start_up.StartUpLine):
+            old.encode()  # A shell reads any bytes, but JSON and TOML must be UTF-8.
         new = edit.add(old) if adding else edit.remove(old)
         if new == old:
             return result
@@ -131,7 +141,7 @@ def _read(path: Path) -> str | None:
         return None
     if not stat.S_ISREG(info.st_mode) or info.st_size > _MAX_BYTES:
         raise ValueError(f"it is not a regular file of at most {_MAX_BYTES >> 20} MiB")
-    return path.read_bytes().decode()
+    return path.read_bytes().decode(errors="surrogateescape")
 
 
 def _require_replaceable(path: Path) -> None:
@@ -155,7 +165,7 @@ def _write(path: Path, expected: str | None, text: str) -> None:
     with tempfile.TemporaryDirectory(prefix=".cowfs-", dir=target.parent) as staging:
         staged = Path(staging, target.name)
         with staged.open("wb") as file:
-            file.write(text.encode())
+            file.write(text.encode(errors="surrogateescape"))
             file.flush()
             os.fsync(file.fileno())
         if expected is not None:

@@ -5,7 +5,6 @@ An empty text stands for no file. ValueError says why a text cannot be edited sa
 
 import json
 import re
-import shlex
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +15,9 @@ import tomlkit
 from cowfs.agents.install import jsonc
 
 MARK = "Written by `cowfs install`"
-_HOOK_COMMAND = re.compile(r"""(cowfs|'[^']*/cowfs'|"[^"]*/cowfs"|\S*/cowfs|.* -m cowfs) hook""")
+_HOOK_COMMAND = re.compile(
+    r"""(cowfs|'[^']*/cowfs'|"[^"]*/cowfs"|\S*/cowfs|.* -m cowfs) hook( --harness \w+)?( \|\| true)?"""
+)
 
 
 class Edit(Protocol):
@@ -71,16 +72,16 @@ class JsonSettings:
     command: Sequence[str]
     hooks: Mapping[str, int | None] = field(default_factory=dict)
     server: bool = False
+    line: str = ""  # the hooks' command line
 
     def add(self, text: str) -> str:
         document = jsonc.Document(text)
-        line = shlex.join([*self.command, "hook"])
         for event, timeout in self.hooks.items():
             present = _our_hooks(document, event)
             for path in present:
-                document.set([*path, "command"], line)
+                document.set([*path, "command"], self.line)
             if not present:
-                hook = {"type": "command", "command": line, **({"timeout": timeout} if timeout else {})}
+                hook = {"type": "command", "command": self.line, **({"timeout": timeout} if timeout else {})}
                 document.set(["hooks", event, len(_list(document, ["hooks", event]))], {"hooks": [hook]})
         if self.server:
             for key, value in _server_changes(document.get(["mcpServers", "cowfs"]), self.command).items():
@@ -100,6 +101,46 @@ class JsonSettings:
         if document.text == before:
             return text
         return "" if document.text.strip() == "{}" else document.text
+
+
+@dataclass
+class FlatHooks:
+    """The edit of a file with `version: 1`, in which each event has a plain list of hooks.
+
+    `hooks` maps each event to cowfs's entry, whose command line is at `key`.
+    """
+
+    key: str
+    hooks: Mapping[str, Mapping[str, object]]
+
+    def add(self, text: str) -> str:
+        document = jsonc.Document(text)
+        if document.get(["version"]) is None:
+            document.set(["version"], 1)
+        for event, hook in self.hooks.items():
+            present = self._ours(document, event)
+            for path in present:
+                document.set([*path, self.key], hook[self.key])
+            if not present:
+                document.set(["hooks", event, len(_list(document, ["hooks", event]))], dict(hook))
+        return document.text
+
+    def remove(self, text: str) -> str:
+        document = jsonc.Document(text)
+        before = document.text
+        for event in self.hooks:
+            for path in reversed(self._ours(document, event)):
+                _remove_and_prune(document, path)
+        if document.text == before:
+            return text
+        return "" if "".join(document.text.split()) == '{"version":1}' else document.text
+
+    def _ours(self, document: jsonc.Document, event: str) -> list[jsonc.Path]:
+        return [
+            ("hooks", event, index)
+            for index, hook in enumerate(_list(document, ["hooks", event]))
+            if isinstance(hook, dict) and _HOOK_COMMAND.fullmatch(str(hook.get(self.key)))
+        ]
 
 
 def _list(document: jsonc.Document, path: jsonc.Path) -> list[Any]:

@@ -1,17 +1,22 @@
-"""Where each harness keeps its settings, and what cowfs puts there."""
+"""Turns an entry of the table of harnesses into the edits of its settings files."""
 
 import json
 import os
+import re
+import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from cowfs.agents.install.edits import MARK, Edit, JsonSettings, TomlServer, WholeFile
+from cowfs.agents.harnesses import Harness
+from cowfs.agents.install.edits import MARK, Edit, FlatHooks, JsonSettings, TomlServer, WholeFile
 
 _DESCRIPTION = "List, preview, undo or redo the file changes that cowfs recorded"
 _TOOL_SECONDS = 30
 # The person's command runs inside the prompt's hook, and a large undo takes a while.
 _PROMPT_SECONDS = 600
+_PROMPT_EVENTS = ("UserPromptSubmit", "UserPromptExpansion", "BeforeAgent", "beforeSubmitPrompt")
+# A harness allows these only a moment, so that the person is not kept waiting.
+_EVENTS_WITH_THEIR_OWN_TIMEOUT = ("Interrupt", "SessionEnd", "sessionEnd")
 
 _SKILL = f"""---
 name: cowfs
@@ -30,95 +35,45 @@ prompt = "/cowfs {{{{args}}}}"
 """
 
 
-@dataclass
-class HarnessSetup:
-    """The files to edit for one harness, and what is left for the user to do."""
+def edits_for(harness: Harness, command: Sequence[str], project: str | None) -> dict[Path, Edit]:
+    line = shlex.join([*command, "hook", "--harness", harness.name])
+    # A project's hooks also run for colleagues who lack cowfs, and in harnesses that they were not meant for.
+    line += " || true" if project or harness.denies_on_failure else ""
+    timeouts = {event: _timeout(harness, event) for event in harness.events}
 
-    files: dict[Path, Edit]
-    todo: list[str]
+    def flat(key: str, timeout_key: str, **more: str) -> Edit:
+        limits = {event: {timeout_key: timeout} if timeout else {} for event, timeout in timeouts.items()}
+        return FlatHooks(key, {event: {**more, key: line, **limit} for event, limit in limits.items()})
 
-
-def _directory(variable: str, default: Path) -> Path:
-    return Path(os.environ.get(variable) or default).absolute()
-
-
-def _claude(command: Sequence[str], project: Path | None) -> HarnessSetup:
-    settings = project / ".claude" if project else _directory("CLAUDE_CONFIG_DIR", Path.home() / ".claude")
-    servers = (
-        project / ".mcp.json" if project else _directory("CLAUDE_CONFIG_DIR", Path.home()) / ".claude.json"
-    )
-    hooks = {
-        **dict.fromkeys(["UserPromptSubmit", "UserPromptExpansion"], _PROMPT_SECONDS),
-        **dict.fromkeys(["SessionStart", "PreToolUse", "PostToolUse", "PostToolUseFailure"], _TOOL_SECONDS),
-        **dict.fromkeys(["PostToolBatch", "PermissionDenied"], _TOOL_SECONDS),
-        **dict.fromkeys(["Stop", "StopFailure", "SubagentStop"], _TOOL_SECONDS),
-        "SessionEnd": None,
+    kinds: dict[str, Callable[[], Edit]] = {
+        "hooks": lambda: JsonSettings(command, timeouts, line=line),
+        "hooks and server": lambda: JsonSettings(command, timeouts, server=True, line=line),
+        "flat hooks": lambda: flat("command", "timeout"),
+        "bash hooks": lambda: flat("bash", "timeoutSec", type="command"),
+        "server": lambda: JsonSettings(command, server=True),
+        "toml server": lambda: TomlServer(command),
+        "skill": lambda: WholeFile(_SKILL),
+        "toml command": lambda: WholeFile(_GEMINI_COMMAND),
+        "opencode plugin": lambda: WholeFile(_opencode_plugin(command)),
     }
-    files: dict[Path, Edit] = {
-        settings / "settings.json": JsonSettings(command, hooks),
-        servers: JsonSettings(command, server=True),
-        settings / "skills/cowfs/SKILL.md": WholeFile(_SKILL),
+    return {
+        Path(project, file.for_project) if project else _expanded(file.for_user): kinds[file.kind]()
+        for file in harness.files
+        if file.for_project or not project
     }
-    todo = ["Start it with `cowfs run -- claude`. In it, type `/cowfs help`."]
-    if project:
-        todo.append("When Claude Code asks, trust this folder and approve the MCP server cowfs.")
-    return HarnessSetup(files, todo)
 
 
-def _codex(command: Sequence[str], project: Path | None) -> HarnessSetup:
-    settings = project / ".codex" if project else _directory("CODEX_HOME", Path.home() / ".codex")
-    hooks = {
-        "UserPromptSubmit": _PROMPT_SECONDS,
-        **dict.fromkeys(["SessionStart", "PreToolUse", "PostToolUse", "Stop"], _TOOL_SECONDS),
-        **dict.fromkeys(["Interrupt", "SessionEnd"]),
-    }
-    files: dict[Path, Edit] = {
-        settings / "hooks.json": JsonSettings(command, hooks),
-        settings / "config.toml": TomlServer(command),
-    }
-    todo = [
-        "Start it with `cowfs run -- codex`. In it, type `$cowfs help`.",
-        "Trust the hooks when Codex asks, or in its `/hooks`. Until then it skips them, and marks no turns.",
-        'To let the model undo without asking you, add default_tools_approval_mode = "approve" under '
-        "[mcp_servers.cowfs] in config.toml. That also lets its bisect run commands unasked, "
-        "outside the sandbox.",
-    ]
-    if project:
-        todo.append("Trust this project when Codex asks; it ignores .codex/ otherwise.")
-    return HarnessSetup(files, todo)
+def _timeout(harness: Harness, event: str) -> int | None:
+    if event in _EVENTS_WITH_THEIR_OWN_TIMEOUT:
+        return None
+    return (_PROMPT_SECONDS if event in _PROMPT_EVENTS else _TOOL_SECONDS) * harness.timeout_unit
 
 
-def _gemini(command: Sequence[str], project: Path | None) -> HarnessSetup:
-    settings = (project or _directory("GEMINI_CLI_HOME", Path.home())) / ".gemini"
-    milliseconds = {
-        "BeforeAgent": _PROMPT_SECONDS * 1000,
-        **dict.fromkeys(["SessionStart", "BeforeTool", "AfterTool", "AfterAgent"], _TOOL_SECONDS * 1000),
-        "SessionEnd": None,
-    }
-    files: dict[Path, Edit] = {
-        settings / "settings.json": JsonSettings(command, milliseconds, server=True),
-        settings / "commands/cowfs.toml": WholeFile(_GEMINI_COMMAND),
-    }
-    todo = [
-        "Start it with `cowfs run -- gemini`. In it, type `/cowfs help`.",
-        "Trust the folder when Gemini CLI asks; it starts MCP servers only in trusted folders.",
-    ]
-    return HarnessSetup(files, todo)
+def _expanded(template: str) -> Path:
+    path = re.sub(r"\$\{(\w+):-(.*?)\}", lambda found: os.environ.get(found[1]) or found[2], template)
+    return Path(path).expanduser().absolute()
 
 
-def _opencode(command: Sequence[str], project: Path | None) -> HarnessSetup:
-    user = _directory("XDG_CONFIG_HOME", Path.home() / ".config") / "opencode"
+def _opencode_plugin(command: Sequence[str]) -> str:
     plugin = (Path(__file__).parents[1] / "opencode.js").read_text(encoding="utf-8")
-    plugin = plugin.replace('const COWFS = ["cowfs"];', f"const COWFS = {json.dumps(list(command))};")
-    path = (project / ".opencode" if project else user) / "plugins/cowfs.js"
-    return HarnessSetup(
-        {path: WholeFile(plugin)}, ["Start it with `cowfs run -- opencode`. In it, type `/cowfs help`."]
-    )
-
-
-HARNESSES: dict[str, Callable[[Sequence[str], Path | None], HarnessSetup]] = {
-    "claude": _claude,
-    "codex": _codex,
-    "gemini": _gemini,
-    "opencode": _opencode,
-}
+    return plugin.replace('const COWFS = ["cowfs"];', f"const COWFS = {json.dumps(list(command))};")

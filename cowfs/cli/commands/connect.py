@@ -8,7 +8,6 @@ import os
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import Option
-from cowfs.errors import CowfsError
 
 _LARGEST_PORT = 65535
 
@@ -35,49 +34,45 @@ _INSTALL_OPTIONS = (
 )
 
 
-@command("install", "HARNESS", "make an agent harness mark its turns", *_INSTALL_OPTIONS)
+@command(
+    "install",
+    "[HARNESS...]",
+    "protect an agent harness in every repository",
+    *_INSTALL_OPTIONS,
+    Option("--yes", "", "add cowfs's line to the shell's start-up file without asking"),
+)
 def install(call: Invocation, operands: list[str], profile: list[str] | None, **switches: bool) -> int:
-    """HARNESS is claude, codex, gemini, opencode or dsh. It gets cowfs's hooks, tools and command, and
-    everything else in its settings is kept.
+    """HARNESS is claude, codex, copilot, cursor, droid, dsh, gemini, opencode or qwen; by default, each that
+    is on PATH. It gets cowfs's hooks, tools and command, and everything else in its settings is kept.
+
+    It also offers a line for your shell's start-up file, with which the harness is recorded wherever you
+    start it.
     """
-    return _edit_harness(call, operands[0], profile or [], **switches)
+    from cowfs.cli import installing
+
+    return installing.run(call, operands, profile or [], **switches)
 
 
-@command("uninstall", "HARNESS", "remove what `install` added", *_INSTALL_OPTIONS)
+@command("uninstall", "[HARNESS...]", "remove what `install` added", *_INSTALL_OPTIONS)
 def uninstall(call: Invocation, operands: list[str], profile: list[str] | None, **switches: bool) -> int:
-    """HARNESS is claude, codex, gemini, opencode or dsh. Everything else in its settings is kept."""
-    return _edit_harness(call, operands[0], profile or [], **switches)
+    """By default it acts on every harness that is installed. Everything else in their settings is kept. The
+    line in your shell's start-up file goes with the last of them.
+    """
+    from cowfs.cli import installing
+
+    return installing.run(call, operands, profile or [], **switches)
 
 
-def _edit_harness(
-    call: Invocation, name: str, profiles: list[str], user: bool, project: bool, dry_run: bool
-) -> int:
-    from cowfs.agents.dsh import install as dsh
-    from cowfs.agents.install import command as others
-
-    action, harness = call.command, others.harness_named(name)
-    hint = f"`cowfs {action} --help` lists what it takes"
-    if harness == "dsh":
-        if user or project:
-            raise CowfsError("usage", "dsh takes --profile, and neither --user nor --project", hint)
-        return dsh.run(action, profiles, dry_run=dry_run, as_json=call.json)
-    if profiles:
-        raise CowfsError("usage", "only dsh takes --profile", hint)
-    if user and project:
-        raise CowfsError("usage", "give either --user or --project", hint)
-    return others.run(
-        action, harness, call.directory if project else None, dry_run=dry_run, as_json=call.json
-    )
-
-
-@command("hook", "", "handle one event of a harness")
-def hook(call: Invocation) -> int:
-    """It marks turns and steps from a hook event of Claude Code, Codex or Gemini CLI, which it reads from
-    standard input. `cowfs install HARNESS` makes the harness call it.
+@command(
+    "hook", "", "handle one event of a harness", Option("--harness", "NAME", "the harness that calls it")
+)
+def hook(call: Invocation, harness: str | None) -> int:
+    """It marks turns and steps from a hook event, which it reads from standard input.
+    `cowfs install HARNESS` makes the harness call it.
     """
     from cowfs.agents.hook import main
 
-    return main(call.directory)
+    return main(call.directory, [f"--harness={harness or ''}"])
 
 
 @command(

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Literal, TypedDict
 
 from cowfs import settings, toolchains
+from cowfs.agents.install import health
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.output import mount_warnings
@@ -46,7 +47,9 @@ class Finding(TypedDict):
 
 @command("doctor", "", "say what this machine lacks to mount")
 def doctor(call: Invocation) -> int:
-    """It checks FUSE, the libraries, the settings and this project's tools, and tries a real mount."""
+    """It checks FUSE, the libraries, the settings and this project's tools, and tries a real mount.
+    It also checks that each installed harness has current hooks, and calls them.
+    """
     findings = [_device(), _fusermount(), _libraries(), _settings(call), _state_home(), _diff3()]
     findings += _c_library()
     findings += _dead_mounts()
@@ -54,6 +57,10 @@ def doctor(call: Invocation) -> int:
     findings += _containers(_workspace_at(call.directory))
     if _has_no_problem(findings):
         findings += _trial_mount(_workspace_at(call.directory))
+    for each in health.check(call.directory):
+        findings.append(
+            _warning(each.name, each.detail, each.fix) if each.fix else _ok(each.name, each.detail)
+        )
     ok = _has_no_problem(findings)
     if call.json:
         call.print_json({"ok": ok, "checks": findings, "install": install_line()})

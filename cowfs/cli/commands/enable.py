@@ -3,15 +3,20 @@ it.
 """
 
 import os
+import shutil
 from collections.abc import Mapping
 from importlib import resources
 
 from cowfs import settings, toolchains
-from cowfs.cli import sudo, systemd
+from cowfs.agents import installed
+from cowfs.agents.harnesses import HARNESSES
+from cowfs.agents.install import start_up
+from cowfs.agents.install.command import own_command
+from cowfs.cli import calling_shell, sudo, systemd
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import SETTINGS, Option
-from cowfs.cli.output.mount_warnings import announce
+from cowfs.cli.output.mount_warnings import announce, without
 from cowfs.cli.output.phrases import shell_word
 from cowfs.cli.refs import named_workspace
 from cowfs.cli.setting_flags import given_settings
@@ -35,6 +40,9 @@ _START_UP_LINES = {
 def enable(call: Invocation, operands: list[str], **options: object) -> int:
     """DIR is by default the top of the repository, else the current directory. The settings given here
     hold for every later mount of it, until it is enabled again or disabled.
+
+    Typed at a prompt inside DIR, it gets your shell into the mount. If the shell has not loaded
+    `cowfs shell-init`, it starts a new one there for that.
 
     At login a systemd user unit mounts it. Where there is no systemd, `cowfs shell-init` does.
 
@@ -77,11 +85,15 @@ def _enable_own_daemon(call: Invocation, workspace: str, flags: Mapping[str, obj
         raise
     status["warnings"] += warnings
     unit = unit_name(workspace) if has_unit else None
+    if shells_directory := calling_shell.directory_underneath(call, status):
+        status = without(status, [os.getppid()])
     _report_enabled(call, status, "now and from every login on" if unit else "now", unit)
     if not call.json and not unit:
         line = _START_UP_LINES.get(os.path.basename(os.environ.get("SHELL", "")), _START_UP_LINES["bash"])
         call.out.labelled("warning", "yellow", "no systemd user manager is in reach to mount it at login")
         call.hint(f"for a shell to mount it on entering, put {line}", call.out)
+    if shells_directory:
+        calling_shell.move(call, shells_directory)
     return 0
 
 
@@ -292,12 +304,13 @@ def _take_back_from_root(call: Invocation, system: locations.SystemWorkspace, fo
 @command(
     "shell-init",
     "SHELL",
-    "print shell code that enters enabled workspaces",
+    "print shell code that starts harnesses under cowfs",
     choices=tuple(_START_UP_LINES),
 )
 def shell_init(call: Invocation, operands: list[str]) -> int:
-    """With it, a shell mounts an enabled workspace on entering it, and moves into a mount that was made
-    while it was there. It starts no program at an ordinary prompt.
+    """With it, each harness that `cowfs install` has set up runs under `cowfs run --harness`; `command NAME`
+    bypasses that. The shell also mounts an enabled workspace on entering it, and moves into a mount that was
+    made while it was there. It starts no program at an ordinary prompt.
 
     \b
     In ~/.bashrc:                   eval "$(cowfs shell-init bash)"
@@ -308,9 +321,19 @@ def shell_init(call: Invocation, operands: list[str]) -> int:
     if shell not in _START_UP_LINES:
         raise CowfsError("usage", f"there is no shell code for {operands[0]!r}", "name bash, zsh or fish")
     parts = ["init.fish"] if shell == "fish" else ["common.sh", f"{shell}.sh"]
-    script = "".join((resources.files("cowfs.cli") / "shells" / part).read_text() for part in parts)
+    script = _own_functions(shell)
+    script += "".join((resources.files("cowfs.cli") / "shells" / part).read_text() for part in parts)
+    script += "".join(f"cowfs_wrap {HARNESSES[name].program}\n" for name in installed.names())
     if call.json:
         call.print_json({"shell": shell, "script": script})
     else:
-        call.out.write(script.encode())
+        call.out.write(os.fsencode(script))
     return 0
+
+
+def _own_functions(shell: str) -> str:
+    """Defines `cowfs_itself`, which starts this cowfs whatever PATH becomes, and `cowfs` if PATH has none."""
+    own = start_up.quoted(shell, own_command())
+    form = "function {}; {} $argv; end\n" if shell == "fish" else 'function {} {{ {} "$@"; }}\n'
+    names = ["cowfs_itself"] if shutil.which("cowfs") else ["cowfs_itself", "cowfs"]
+    return "".join(form.format(name, own) for name in names)

@@ -4,9 +4,11 @@ import os
 import shlex
 import time
 from contextlib import suppress
+from typing import cast
 
 from cowfs import settings, toolchains
-from cowfs.cli import restores, roots, transient_mount
+from cowfs.agents import installed
+from cowfs.cli import harness_run, restores, roots, transient_mount
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import LABEL, SESSION, SETTINGS, Option
@@ -17,6 +19,7 @@ from cowfs.cli.subreaper import Subreaper
 from cowfs.client import Client
 from cowfs.daemon import enabled
 from cowfs.errors import CowfsError
+from cowfs.linux import exec
 from cowfs.linux.processes import lineage
 from cowfs.locate import find_mount, is_within, mounts
 from cowfs.protocol import api
@@ -33,6 +36,7 @@ _MOST_ATTEMPTS = 20
     LABEL,
     SESSION,
     Option("--undo-on-failure", "", "undo the turn unless CMD exits with 0"),
+    Option("--harness", "", "CMD is an agent harness: cover the whole repository, as `shell-init` does"),
     *SETTINGS,
 )
 def run(
@@ -41,6 +45,7 @@ def run(
     label: str | None,
     session: str | None,
     undo_on_failure: bool,
+    harness: bool,
     **options: object,
 ) -> int:
     """Afterwards `cowfs show` lists what it changed, and `cowfs undo` takes that back. With nothing
@@ -64,15 +69,20 @@ def run(
         raise CowfsError(
             "no_workspace", f"{directory} no longer exists", "`cd` elsewhere, or bring it back: `cowfs undo`"
         )
+    workspace = _choose_for_harness(call, operands) if harness else None
+    git_roots = harness_run.git_roots(workspace) if workspace else []
+    started = time.time()
     keeper = Subreaper(operands, directory, report_at_once, variables)
     label = shlex.join(operands)[:_LABEL_LENGTH] if label is None else label
     flags = given_settings(call, options)
     # These hold for this command alone, whether or not it is the one that mounts.
     own: dict[str, object] = {name: flags.pop(name) for name in ("also", "protect") if name in flags}
+    if git_roots:
+        own["also"] = [*cast(list[str], own.get("also", [])), *git_roots]
     settings.from_flags(own)
     params = {"pid": keeper.pid, "label": label, "session": session, "protect": own.get("protect")}
     try:
-        opened, mounted = _open_turn(call, client, params, flags)
+        opened, mounted = _open_turn(call, client, params, flags, workspace)
         further = _further_roots(client, opened, own)
         warnings = _warn(call, client, opened, mounted, keeper.pid, further["warnings"])
         status = keeper.run(further)
@@ -80,6 +90,8 @@ def run(
         # After a hang-up there is no terminal to write to.
         with suppress(OSError):
             _close_turn(call, client, opened, status, warnings, undo=undo_on_failure and status != 0)
+            if harness:
+                _check_hooks(call, client, opened, operands[0], started)
         call.err.discard_if_unwritable()
     finally:
         client.close()
@@ -87,8 +99,45 @@ def run(
     return status
 
 
+def _choose_for_harness(call: Invocation, words: list[str]) -> str:
+    """Returns the directory to record. If there is none, this process becomes the harness."""
+    directory = call.directory
+    if not harness_run.only_asks_for_help(words[1:]):
+        if workspace := harness_run.workspace_for(directory):
+            if not (find_mount(directory) or os.path.lexists(f"{workspace}/.git")):
+                call.err.line(("cowfs: ", "dim"), f"this is no repository, so {workspace} is recorded")
+                call.err.flush()
+            return workspace
+        call.warn(f"cowfs does not cover all of {directory} unasked, so {words[0]} is NOT recorded here")
+        call.err.flush()
+    try:
+        os.chdir(directory)
+        exec.become(words, directory, {})
+    except OSError as error:
+        call.report(CowfsError("unavailable", f"cannot run {words[0]}: {error.strerror}"))
+        call.err.flush()
+        raise SystemExit(127 if isinstance(error, FileNotFoundError) else 126) from None
+
+
+def _check_hooks(call: Invocation, client: Client, opened: api.Run, program: str, started: float) -> None:
+    """Warns of an installed harness that changed files without calling its hooks, and tells `doctor`."""
+    harness = harness_run.with_hooks(program)
+    if harness is None or harness_run.was_heard_since(harness, started):
+        return
+    with suppress(CowfsError):
+        if any(turn["marked"] for turn in _turns_inside(client, opened)):
+            installed.note(harness.name, "heard")
+        elif any(client.show(opened["ref"], limit=1)["counts"].values()):
+            installed.note(harness.name, "silent")
+            if not call.json:
+                call.warn(
+                    f"{harness.title} did not call cowfs's hooks, so all that it changed is the one turn "
+                    f"{opened['ref']}; `cowfs doctor` checks them"
+                )
+
+
 def _open_turn(
-    call: Invocation, client: Client, params: dict[str, object], flags: dict[str, object]
+    call: Invocation, client: Client, params: dict[str, object], flags: dict[str, object], chosen: str | None
 ) -> tuple[api.Run, api.Status | None]:
     """Opens the turn, mounting if necessary. Also returns the mount's status if this call mounted it.
 
@@ -107,7 +156,7 @@ def _open_turn(
                 f"cannot enter the mount over {client.directory}",
                 "`cowfs status` describes it",
             )
-        workspace = _workspace_to_mount(client)
+        workspace = chosen or _workspace_to_mount(client)
         try:
             mounted_here = launch.mount(workspace, enabled.with_flags(workspace, flags), transient=True)
         except CowfsError as error:

@@ -7,6 +7,13 @@ cowfs_cd_again() {
   OLDPWD=$before
 }
 
+cowfs_step_out() { builtin cd /; }
+
+cowfs_step_back() {
+  builtin cd -- "$cowfs_return_to" || :
+  OLDPWD=$cowfs_previous cowfs_return_to=
+}
+
 # A prompt comes too late for `cd project && agent`, and bash has no hook for a change of directory.
 for cowfs_builtin in cd pushd popd; do
   if ! declare -F "$cowfs_builtin" >/dev/null; then

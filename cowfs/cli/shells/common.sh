@@ -1,6 +1,9 @@
-# Mounts an enabled workspace when the shell enters it, and re-enters the current directory if a mount has
-# covered it since. No name starts with an underscore: harnesses that copy a shell's functions may leave such
-# names out.
+# Runs harnesses under cowfs, mounts an enabled workspace when the shell enters it, and re-enters the current
+# directory if a mount has covered it since. No name starts with an underscore: harnesses that copy a shell's
+# functions may leave such names out.
+
+# This tells `cowfs enable` that this shell moves into a new mount by itself.
+export _COWFS_SHELL=$$
 
 # Whether cowfs is mounted at or above this real path. The table spells white space and \ in octal.
 cowfs_covers() {
@@ -29,13 +32,22 @@ cowfs_mount_on_entering() {
     [[ $cowfs_real_pwd/ == "$workspace"/* ]] || continue
     cowfs_workspace=$workspace
     if [[ $workspace != "$before" ]] && ! cowfs_covers "$workspace"; then
-      command cowfs mount --from-shell "$workspace" >&2 </dev/null || :
+      cowfs_itself mount --from-shell "$workspace" >&2 </dev/null || :
     fi
   done
 }
 
 cowfs_enter() {
   local last=$? here=$PWD
+  if [[ -n ${cowfs_return_to-} ]]; then
+    cowfs_step_back
+    here=$PWD
+  fi
+  if [[ -n ${cowfs_stays_out-} ]]; then
+    cowfs_mount_on_entering
+    [[ $here == "$cowfs_stays_out" && -z $cowfs_workspace ]] && cowfs_covers "$cowfs_real_pwd" && return $last
+    cowfs_stays_out=
+  fi
   if [[ $here != "${cowfs_pwd-}" ]]; then
     cowfs_pwd=$here
     cowfs_find_real_pwd
@@ -45,4 +57,32 @@ cowfs_enter() {
     cowfs_cd_again
   fi
   return $last
+}
+
+# A mount that a harness made goes with the last harness, but a shell that stands in it would keep it busy. So
+# a shell that is underneath stays there, and one that is inside steps out for a moment. If Ctrl-C strands it
+# outside, `cowfs_enter` brings it back.
+cowfs_harness() {
+  local result=0
+  cowfs_itself run --harness -- "$@" || result=$?
+  if [[ -z ${cowfs_workspace-} ]] && cowfs_find_real_pwd && cowfs_covers "$cowfs_real_pwd"; then
+    if [[ . -ef $PWD ]]; then
+      cowfs_return_to=$PWD cowfs_previous=${OLDPWD-}
+      cowfs_step_out
+      cowfs_itself unmount --if-unused "$cowfs_return_to" || :
+      cowfs_step_back
+    else
+      cowfs_stays_out=$PWD
+    fi
+  fi
+  return $result
+}
+
+# A function of the user's own with a harness's name is kept.
+cowfs_wrap() {
+  if ! typeset -f "$1" >/dev/null; then
+    eval "function $1 { cowfs_harness $1 \"\$@\"; }"
+  elif [[ $(typeset -f "$1") != *cowfs* ]]; then
+    echo "cowfs: your function $1 is NOT recorded; in it, start $1 with: cowfs run --harness -- $1" >&2
+  fi
 }

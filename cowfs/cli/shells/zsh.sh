@@ -10,6 +10,20 @@ cowfs_cd_again() {
   builtin cd -q -- "$here"
 }
 
+cowfs_step_out() {
+  emulate -L zsh
+  setopt no_auto_pushd
+  builtin cd -q /
+}
+
+cowfs_step_back() {
+  emulate -L zsh
+  setopt no_auto_pushd
+  builtin cd -q -- "$cowfs_previous" 2>/dev/null || :
+  builtin cd -q -- "$cowfs_return_to" || :
+  cowfs_return_to=
+}
+
 autoload -Uz add-zsh-hook
 add-zsh-hook chpwd cowfs_enter
 add-zsh-hook precmd cowfs_enter

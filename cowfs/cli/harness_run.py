@@ -1,0 +1,70 @@
+"""What `cowfs run --harness` decides for a harness that was typed at a shell: which directories to record."""
+
+import os
+
+from cowfs import toolchains
+from cowfs.agents import installed
+from cowfs.agents.harnesses import HARNESSES, Harness
+from cowfs.cli import roots
+from cowfs.daemon import enabled
+from cowfs.daemon.system import locations
+from cowfs.errors import CowfsError
+from cowfs.linux import namespaces
+from cowfs.locate import find_mount, is_within
+from cowfs.store import pointers
+from cowfs.store.unmounted_spans import FILE_CLOCK_LAG_NS
+
+
+def only_asks_for_help(arguments: list[str]) -> bool:
+    options = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    is_alone = len(arguments) == 1 and arguments[0] in ("-h", "-v", "-V")
+    return is_alone or "--help" in options or "--version" in options
+
+
+def workspace_for(directory: str) -> str | None:
+    """The directory to record, or None if that would be all of the home directory or more."""
+    if mount := find_mount(directory):
+        return mount.workspace
+    if holding := [each for each in enabled.workspaces() if is_within(directory, each)]:
+        return holding[0]
+    # A repository of dotfiles may have the home directory as its top.
+    home = os.path.realpath(os.path.expanduser("~"))
+    repository = toolchains.repository_of(directory)
+    if repository and not is_within(home, repository):
+        return repository
+    if is_within(home, directory):
+        return None
+    above = directory
+    while not is_within(home, above):
+        if pointers.follow(above):
+            return above  # Its history stays in one piece.
+        above = os.path.dirname(above)
+    return directory
+
+
+def git_roots(workspace: str) -> list[str]:
+    """The git directory of a linked worktree or submodule, if it can be recorded as a further root."""
+    directory = roots.outside_git_directory(workspace)
+    if not directory or roots.workspace_recording(directory) or locations.holding(workspace):
+        return []
+    return [directory] if _may_make_a_namespace() else []
+
+
+def _may_make_a_namespace() -> bool:
+    if (child := os.fork()) == 0:
+        try:
+            namespaces.enter()
+        except CowfsError:
+            os._exit(1)
+        os._exit(0)
+    return os.waitpid(child, 0)[1] == 0
+
+
+def with_hooks(program: str) -> Harness | None:
+    """The installed harness that `program` starts, if it calls `cowfs hook`."""
+    found = (each for each in HARNESSES.values() if each.program == os.path.basename(program))
+    return next((each for each in found if each.files and installed.places(each.name)), None)
+
+
+def was_heard_since(harness: Harness, started: float) -> bool:
+    return installed.time_of(harness.name, "heard") >= started - FILE_CLOCK_LAG_NS / 1e9

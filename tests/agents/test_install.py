@@ -32,7 +32,7 @@ command = "docs"
 
 @pytest.fixture
 def home(root, monkeypatch):
-    for name in ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME"):
+    for name in ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME", "COPILOT_HOME", "QWEN_HOME"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(sys, "argv", [COWFS])
     (root / "project").mkdir()
@@ -56,7 +56,8 @@ def save(path, data):
 
 def files(directory):
     found = (path for path in directory.rglob("*") if path.is_file())
-    return {str(path.relative_to(directory)): path.read_bytes() for path in found}
+    named = {str(path.relative_to(directory)): path.read_bytes() for path in found}
+    return {name: data for name, data in named.items() if not name.startswith("state/")}
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,11 @@ def files(directory):
         ("codex --project", "project/.codex/hooks.json project/.codex/config.toml"),
         ("gemini", "home/.gemini/settings.json home/.gemini/commands/cowfs.toml"),
         ("gemini --project", "project/.gemini/settings.json project/.gemini/commands/cowfs.toml"),
+        ("qwen", "home/.qwen/settings.json"),
+        ("copilot", "home/.copilot/hooks/cowfs.json home/.copilot/mcp-config.json"),
+        ("copilot --project", "project/.github/hooks/cowfs.json"),
+        ("cursor", "home/.cursor/hooks.json home/.cursor/mcp.json"),
+        ("Factory --project", "project/.factory/hooks.json project/.factory/mcp.json"),
         ("opencode", "home/.config/opencode/plugins/cowfs.js"),
         ("opencode --project", "project/.opencode/plugins/cowfs.js"),
     ],
@@ -78,7 +84,7 @@ def files(directory):
 def test_install_is_idempotent_and_uninstall_leaves_no_file(cowfs, root, arguments, expected):
     assert "would create" in cowfs("install", *arguments.split(), "--dry-run")
     assert files(root) == {}
-    assert "cowfs run --" in cowfs("install", *arguments.split())
+    assert "cowfs run --harness --" in cowfs("install", *arguments.split())
     installed = files(root)
     assert set(installed) == set(expected.split())
     assert (COWFS.encode() in b"".join(installed.values())) == ("--project" not in arguments)
@@ -105,7 +111,7 @@ def test_the_rest_of_a_file_is_kept_to_the_byte(cowfs, home, bom, newline):
     assert text.count("\n") == text.count(newline)
     settings = Document(text).get([])
     commands = [group["hooks"][0]["command"] for group in settings["hooks"]["BeforeTool"]]
-    assert commands == ["./lint.sh", f"{COWFS} hook"]
+    assert commands == ["./lint.sh", f"{COWFS} hook --harness gemini"]
     servers = tomllib.loads(codex.read_text("utf-8-sig"))["mcp_servers"]
     for found in (settings["mcpServers"], servers):
         assert list(found) == ["docs", "cowfs"]
@@ -128,7 +134,7 @@ def test_a_moved_cowfs_replaces_the_old_path_and_keeps_the_users_additions(cowfs
     server = tomllib.loads(config.read_text())["mcp_servers"]["cowfs"]
     assert server == {"command": COWFS, "args": ["mcp"], "enabled": True, "env": {"A": "b"}}
     [group] = json.loads((home / ".codex/hooks.json").read_text())["hooks"]["Stop"]
-    assert [hook["command"] for hook in group["hooks"]] == [f"{COWFS} hook"]
+    assert [hook["command"] for hook in group["hooks"]] == [f"{COWFS} hook --harness codex"]
     cowfs("uninstall", "codex")
     assert config.read_text() == rest
 

@@ -32,7 +32,7 @@ cowfs_mount_on_entering() {
     [[ $cowfs_real_pwd/ == "$workspace"/* ]] || continue
     cowfs_workspace=$workspace
     if [[ $workspace != "$before" ]] && ! cowfs_covers "$workspace"; then
-      cowfs_itself mount --from-shell "$workspace" >&2 </dev/null || :
+      \cowfs mount --from-shell "$workspace" >&2 </dev/null || :
     fi
   done
 }

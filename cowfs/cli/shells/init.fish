@@ -30,7 +30,7 @@ function cowfs_mount_on_entering
         read -lz workspace <$record; and cowfs_is_within $cowfs_real_pwd $workspace; or continue
         set -g cowfs_workspace $workspace
         if test "$workspace" != "$before"; and not cowfs_covers $workspace
-            cowfs_itself mount --from-shell $workspace >&2 </dev/null
+            cowfs mount --from-shell $workspace >&2 </dev/null
         end
     end
 end

@@ -15,7 +15,7 @@ from typing import IO, Any, Self, TypedDict, Unpack, cast
 import cowfs
 from cowfs.errors import CowfsError
 from cowfs.locate import current_directory
-from cowfs.protocol import api, past_results
+from cowfs.protocol import api, fork_results, past_results
 from cowfs.protocol.connection import Connection, connect
 from cowfs.protocol.version import require_same_version
 from cowfs.text import times
@@ -351,6 +351,37 @@ class Client:
 
         run = execute.Command(command, directory or self.directory, stdin, stdout, stderr, timeout)
         return execute.execute(self, ref, after, run)
+
+    def fork(
+        self, name: str, ref: Ref | None = None, *, after: bool = False, parent: str | None = None
+    ) -> fork_results.ForkInfo:
+        """Makes a writable copy of the present, of the state just before `ref`, or of the fork `parent`."""
+        params = {"name": name, "ref": ref, "after": after, "parent": parent}
+        return cast(fork_results.ForkInfo, self.call("fork", params))
+
+    def forks(self) -> fork_results.ForkList:
+        return cast(fork_results.ForkList, self.call("forks"))
+
+    def discard(self, *names: str) -> fork_results.Discarded:
+        return cast(fork_results.Discarded, self.call("discard", {"names": list(names)}))
+
+    def run_in_fork(
+        self,
+        name: str,
+        command: Sequence[str],
+        *,
+        directory: str | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: File = None,
+        stdout: File = None,
+        stderr: File = None,
+        timeout: float | None = None,
+    ) -> fork_results.RanInFork:
+        """Runs a command in a fork, at the workspace's own path. It forks the present if `name` is new."""
+        from cowfs.past import execute
+
+        run = execute.Command(command, directory or self.directory, stdin, stdout, stderr, timeout, env)
+        return execute.in_fork(self, name, run)
 
     def bisect(
         self,

@@ -13,6 +13,9 @@ FILESYSTEM_TYPE = "fuse.cowfs"
 EXTRA_MOUNT_TYPE = "fuse.cowfs-root"
 # A mount serves its attached roots under names with this prefix, which its listing omits.
 HIDDEN_ROOT_PREFIX = ".cowfs-root-"
+# The source of a fork's overlay begins with this. The id of the fork's newest layer follows.
+FORK_SOURCE = "cowfs-fork:"
+IN_FORK = "in_fork"
 
 
 class Mount:
@@ -51,11 +54,15 @@ def _unescape(field: bytes, mark: bytes, width: int, base: int) -> str:
     return os.fsdecode(first + b"".join(bytes([int(part[:width], base)]) + part[width:] for part in rest))
 
 
-def mounts() -> list[Mount]:
+def _table() -> list[bytes]:
+    with open("/proc/self/mountinfo", "rb") as table:
+        return table.read().split(b"\n")
+
+
+def mounts(table: list[bytes] | None = None) -> list[Mount]:
     """Every cowfs mount in this namespace, live or dead, oldest first."""
     marker = f" - {FILESYSTEM_TYPE} ".encode()
-    with open("/proc/self/mountinfo", "rb") as table:
-        ours = [MountPoint(line) for line in table.read().split(b"\n") if marker in line]
+    ours = [MountPoint(line) for line in table or _table() if marker in line]
     # A bind mount of a subdirectory is no workspace: paths would be relative to the wrong root.
     return [
         Mount(each.path, _unescape(each.source, b"%", 2, 16), each.device_number)
@@ -68,9 +75,22 @@ def is_within(path: str, directory: str) -> bool:
     return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
+def require_outside_forks(directory: str, table: list[bytes] | None = None) -> None:
+    """Raises `in_fork` if this process sees a fork at `directory`, and not the workspace under it."""
+    marker = f" - overlay {FORK_SOURCE}".encode()
+    for line in table or _table():
+        if marker in line and is_within(directory, path := MountPoint(line).path):
+            raise CowfsError(
+                IN_FORK,
+                f"this is a fork of {path}, in which cowfs records no steps and changes nothing",
+                "run cowfs outside the fork, where `cowfs diff --fork NAME` shows what has changed in it",
+            )
+
+
 def find_mount(directory: str) -> Mount | None:
-    """The innermost mount at or above `directory`, which must be a real path."""
-    holding = [mount for mount in reversed(mounts()) if is_within(directory, mount.workspace)]
+    """The innermost mount at or above `directory`, which must be a real path. Inside a fork it raises."""
+    require_outside_forks(directory, table := _table())
+    holding = [mount for mount in reversed(mounts(table)) if is_within(directory, mount.workspace)]
     return max(holding, key=lambda mount: len(mount.workspace), default=None)
 
 

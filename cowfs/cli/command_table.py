@@ -51,6 +51,11 @@ GROUPS = {
         "bisect": "past.bisect",
         "commit": "past.commit",
     },
+    "Fork": {
+        "fork": "forks.fork",
+        "forks": "forks.forks",
+        "discard": "forks.discard",
+    },
     "Connect": {
         "install": "connect.install",
         "uninstall": "connect.uninstall",

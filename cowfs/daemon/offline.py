@@ -26,6 +26,7 @@ _ONLY_READING = frozenset(
     {
         "status",
         "usage",
+        "forks",
         "log",
         "show",
         "diff",

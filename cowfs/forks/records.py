@@ -58,11 +58,14 @@ class Forks:
         self.layers = self.directory / "layers"
         self._records = self.directory / "records"
 
+    def make_directories(self) -> None:
+        for directory in (self.directory, self.layers, self._records):
+            directory.mkdir(0o700, exist_ok=True)
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Excludes other threads and processes that change records, or that begin to use a fork."""
-        for directory in (self.directory, self.layers, self._records):
-            directory.mkdir(0o700, exist_ok=True)
+        self.make_directories()
         fd = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)
@@ -127,7 +130,10 @@ class Forks:
             os.close(fd)
 
     def layer_paths(self, fork: Fork, root: int = 0) -> list[str]:
-        """Returns the directories that hold the fork's changes to one root, newest first."""
+        """Returns the directories that hold the fork's changes to one root, newest first.
+
+        A layer has no such directory until it has been mounted.
+        """
         paths = (self.layers / layer / str(root) for layer in fork.layers)
         return [str(path) for path in paths if path.exists()]
 

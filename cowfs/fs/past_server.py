@@ -1,195 +1,238 @@
-"""Serves a past state as a read-only filesystem, with a numbered directory for each root.
+"""Serves past states as one read-only FUSE filesystem, which forks use as their lowest overlayfs layer.
 
-A command that runs in the past gets a writable overlayfs on top of it.
+The path `STATE/N` is root number N of a state. A state never changes, so the kernel may cache every answer.
+The server reads the kernel's protocol itself so that it can refuse OPEN, after which cached files are read
+with no request. pyfuse3 cannot do that, because its `read` is not told the inode.
 """
 
 import base64
 import errno
 import itertools
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from stat import S_IFDIR, S_ISDIR
 
-import pyfuse3
-import trio
-from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FileNameT, FUSEError, InodeT, RequestContext
-
 from cowfs.errors import CowfsError
+from cowfs.fs import protocol
+from cowfs.fs.protocol import Feature, Opcode
 from cowfs.past.state import PastFile, PastState, Stat, joined
 
 _FOREVER = 10**9
-_SPARE_IDS = 2**62
+_TOP = 1
 _READ_AHEAD = 1 << 20
+_MOST_WINDOWS = 16
+_LARGEST_REQUEST = 1 << 17
 _OVERLAYS_OWN = (b"trusted.overlay.", b"user.overlay.")
+_INTERRUPT = 36
+_UNANSWERED = frozenset({Opcode.FORGET, Opcode.BATCH_FORGET, _INTERRUPT})
+_FEATURES = (
+    Feature.ASYNC_READ
+    | Feature.DO_READDIRPLUS
+    | Feature.PARALLEL_DIROPS
+    | Feature.MAX_PAGES
+    | Feature.CACHE_SYMLINKS
+)
+_UNCACHED = bytes(protocol.ENTRY_OUT.size)
+_MISSING = protocol.ENTRY_HEAD.pack(0, 0, _FOREVER, 0).ljust(protocol.ENTRY_OUT.size, b"\0")
+_DIRECTORY = PastFile(b"", Stat(S_IFDIR | 0o755, 1, 2, 0, 0, 0, 0, 0, 0, 0), None)
+
+Reply = bytes | int  # a body, or an errno
 
 
-class _OpenPastFile:
-    def __init__(self, entry: PastFile, fd: int | None) -> None:
-        self.entry, self.fd = entry, fd
-        self.window = range(0)  # the offsets that `blocks` cover; those between blocks are holes
-        self.blocks: list[tuple[int, bytes]] = []
+class ServedState:
+    """A past state, and the nodes of it that the kernel has been given.
+
+    `before_reading` is called with each directory before anything in it is first read.
+    """
+
+    def __init__(self, state: PastState, before_reading: Callable[[PastFile], None]) -> None:
+        self.state, self.before_reading = state, before_reading
+        self.node = 0  # of the directory that holds its roots
+        self.nodes: dict[object, int] = {}
+        self.listings: dict[int, list[PastFile]] = {}
+        self.visited: set[int] = set()
 
 
-class PastServer(pyfuse3.Operations):
-    """The FUSE operations. A past state never changes, so the kernel may cache every answer."""
+class PastServer:
+    """Answers the kernel on one thread. `add` and `remove` may be called from another."""
 
-    supports_dot_lookup = False
-
-    def __init__(self, state: PastState, is_all_mine: bool, on_gap: Callable[[], None]) -> None:
-        self._state, self._on_gap = state, on_gap
+    def __init__(self, device: int, is_all_mine: bool) -> None:
+        self._device = device
         # A user namespace maps only one user, and overlayfs cannot copy up a file of an unmapped owner.
         self._owner = (os.geteuid(), os.getegid()) if is_all_mine else None
-        self._entries = {
-            pyfuse3.ROOT_INODE: PastFile(b"", Stat(S_IFDIR | 0o755, 1, 2, 0, 0, 0, 0, 0, 0, 0), None)
+        self._numbers = itertools.count(_TOP + 1)
+        self._nodes: dict[int, tuple[ServedState, PastFile]] = {}
+        # By node: the offsets last read from the daemon, and the blocks there. Between blocks are holes.
+        self._windows: dict[int, tuple[range, list[tuple[int, bytes]]]] = {}
+        self._handlers: dict[int, Callable[[ServedState, PastFile, int, bytes], Reply]] = {
+            Opcode.LOOKUP: self._lookup,
+            Opcode.READDIRPLUS: self._list,
+            Opcode.READ: self._read,
+            Opcode.READLINK: lambda served, entry, node, body: entry.target,
+            Opcode.GETXATTR: self._get_xattr,
+            Opcode.LISTXATTR: self._list_xattrs,
         }
-        self._ids: dict[object, InodeT] = {}
-        self._numbers = itertools.count(_SPARE_IDS)
-        self._files: dict[int, _OpenPastFile] = {}
-        self._listings: dict[int, list[PastFile]] = {}
 
-    @contextmanager
-    def _reporting_gaps(self, path: bytes) -> Iterator[None]:
-        """Turns a failure to read `path` into a gap and EIO, and calls `on_gap` if there are new gaps."""
-        known = len(self._state.gaps)
-        try:
-            yield
-        except (CowfsError, OSError) as error:
-            self._state.note(path, str(error))
-            raise FUSEError(errno.EIO) from None
-        finally:
-            if len(self._state.gaps) != known:
-                self._on_gap()
+    def add(self, served: ServedState) -> None:
+        """Serves the state in the directory that is named by `served.node`."""
+        served.node = next(self._numbers)
+        self._nodes[served.node] = served, _DIRECTORY
 
-    def _attributes(self, entry: PastFile) -> EntryAttributes:
-        """Assigns the entry an inode number: its real one if that is free, or git would re-read the file."""
+    def remove(self, served: ServedState) -> None:
+        for node in (served.node, *served.nodes.values()):
+            del self._nodes[node]
+
+    def serve(self) -> None:
+        """Answers requests until the filesystem is unmounted."""
+        device, header, reply_header = self._device, protocol.IN_HEADER, protocol.OUT_HEADER
+        while True:
+            try:
+                request = os.read(device, _LARGEST_REQUEST)
+                opcode, unique, node, _, _, _ = header.unpack_from(request)
+                if opcode not in _UNANSWERED:
+                    reply = self._answer(opcode, node, request[header.size :])
+                    error, body = (-reply, b"") if isinstance(reply, int) else (0, reply)
+                    os.write(device, reply_header.pack(reply_header.size + len(body), error, unique) + body)
+            except OSError as failure:
+                if failure.errno != errno.ENOENT:  # ENOENT means only that the caller was interrupted.
+                    return
+
+    def _answer(self, opcode: int, node: int, body: bytes) -> Reply:
+        handler, known = self._handlers.get(opcode), self._nodes.get(node)
+        if handler and known:
+            try:
+                return handler(*known, node, body)
+            except (CowfsError, OSError) as error:
+                path = joined(known[1].path, body[:-1]) if opcode == Opcode.LOOKUP else known[1].path
+                known[0].state.note(path, str(error))
+                return errno.EIO
+        if opcode == Opcode.LOOKUP and node == _TOP:
+            return self._entry(int(body[:-1]), _DIRECTORY) if body[:-1].isdigit() else errno.ENOENT
+        if opcode == Opcode.GETATTR:
+            described = self._entry(node, known[1] if known else _DIRECTORY)
+            return protocol.ATTR_HEAD.pack(_FOREVER) + described[protocol.ENTRY_HEAD.size :]
+        if opcode == Opcode.STATFS:
+            return protocol.STATFS_OUT.pack(0, 0, 0, 0, 0, 4096, 255, 4096)
+        if opcode == Opcode.INIT:
+            _, _, read_ahead, offered = protocol.INIT_IN.unpack_from(body)
+            version = protocol.MAJOR, protocol.MINOR
+            return protocol.INIT_OUT.pack(*version, read_ahead, offered & _FEATURES, 64, 48, 4096, 1, 256)
+        # After ENOSYS the kernel sends no more requests of that kind, so a handled kind must never get it.
+        return errno.ENODATA if handler else errno.ENOSYS
+
+    def _entry(self, node: int, entry: PastFile) -> bytes:
+        """Describes a file with its real inode number, or git would read every file again."""
         info = entry.info
-        key = entry.identity if info.st_nlink > 1 and not S_ISDIR(info.st_mode) else entry.path
-        if key not in self._ids:
-            is_free = 0 < info.st_ino < _SPARE_IDS and info.st_ino not in self._entries
-            self._ids[key] = InodeT(info.st_ino if is_free else next(self._numbers))
-            self._entries[self._ids[key]] = entry
-        return self._described(self._ids[key])
+        modified, modified_ns = divmod(info.st_mtime_ns, 10**9)
+        changed, changed_ns = divmod(info.st_ctime_ns, 10**9)
+        return protocol.ENTRY_OUT.pack(
+            *(node, 0, _FOREVER, _FOREVER, info.st_ino or node, info.st_size, info.st_blocks),
+            *(modified, modified, changed, modified_ns, modified_ns, changed_ns, info.st_mode, info.st_nlink),
+            *(self._owner or (info.st_uid, info.st_gid)),
+            *(info.st_rdev & 0xFFFFFFFF, 4096),
+        )
 
-    def _described(self, inode: InodeT) -> EntryAttributes:
-        info, found = self._entries[inode].info, EntryAttributes()
-        for field in Stat._fields:
-            setattr(found, field, getattr(info, field))
-        found.st_ino, found.st_atime_ns = inode, info.st_mtime_ns
-        found.st_uid, found.st_gid = self._owner or (info.st_uid, info.st_gid)
-        found.entry_timeout = found.attr_timeout = _FOREVER
-        return found
+    def _new_entry(self, served: ServedState, entry: PastFile) -> bytes:
+        key = entry.identity if entry.info.st_nlink > 1 and not S_ISDIR(entry.info.st_mode) else entry.path
+        if (node := served.nodes.get(key)) is None:
+            node = served.nodes[key] = next(self._numbers)
+            self._nodes[node] = served, entry
+        return self._entry(node, self._nodes[node][1])
 
-    async def lookup(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> EntryAttributes:
-        directory = self._entries[parent_inode]
-        with self._reporting_gaps(joined(directory.path, name)):
-            if parent_inode == pyfuse3.ROOT_INODE:
-                entry = next(
-                    self._state.ask([os.fsencode(self._state.description["roots"][int(name)]["name"])])
-                )
-                return self._attributes(entry)
-            if (child := self._state.child(directory, name)) is None:
-                miss = EntryAttributes()
-                miss.entry_timeout = _FOREVER
-                self._state.note(directory.path, directory.doubt)
-                return miss
-            self._state.note(child.path, "" if S_ISDIR(child.info.st_mode) else child.doubt)
-            return self._attributes(child)
+    @staticmethod
+    def _visit(served: ServedState, directory: PastFile, node: int) -> None:
+        if node not in served.visited:
+            served.visited.add(node)
+            served.before_reading(directory)
 
-    async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:
-        return self._described(inode)
+    def _lookup(self, served: ServedState, directory: PastFile, node: int, body: bytes) -> Reply:
+        state, name = served.state, body[:-1]
+        if node == served.node:
+            root = next(state.ask([os.fsencode(state.description["roots"][int(name)]["name"])]), None)
+            return self._new_entry(served, root) if root else errno.ENOENT
+        self._visit(served, directory, node)
+        if (child := state.child(directory, name)) is None:
+            state.note(directory.path, directory.doubt)
+            return _MISSING
+        state.note(child.path, "" if S_ISDIR(child.info.st_mode) else child.doubt)
+        return self._new_entry(served, child)
 
-    async def readlink(self, inode: InodeT, ctx: RequestContext) -> FileNameT:
-        return FileNameT(self._entries[inode].target)
+    def _list(self, served: ServedState, directory: PastFile, node: int, body: bytes) -> Reply:
+        start, room, _, _ = protocol.IO_IN.unpack_from(body)
+        if node not in served.listings:
+            self._visit(served, directory, node)
+            settled, unsure = served.state.listing(directory)
+            served.listings[node] = [directory, directory, *settled, *served.state.ask(unsure)]
+            served.state.note(directory.path, directory.doubt)
+        entries = served.listings[node]
+        records: list[bytes] = []
+        for index in range(start, len(entries)):
+            entry = entries[index]
+            name = b"." * (index + 1) if index < 2 else entry.path.rpartition(b"/")[2]
+            padded = name + bytes(-len(name) % 8)
+            room -= protocol.ENTRY_OUT.size + protocol.DIRENT.size + len(padded)
+            if room < 0:
+                break
+            # An entry that may be inaccurate is not cached, so that LOOKUP records a gap when it is used.
+            described = _UNCACHED if index < 2 or entry.doubt else self._new_entry(served, entry)
+            dirent = protocol.DIRENT.pack(
+                entry.info.st_ino or 1, index + 1, len(name), entry.info.st_mode >> 12
+            )
+            records += described, dirent, padded
+        return b"".join(records)
 
-    async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
-        return FileHandleT(inode)
-
-    async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
-        directory = self._entries[InodeT(fh)]
-        with self._reporting_gaps(directory.path):
-            if fh not in self._listings:
-                settled, unsure = self._state.listing(directory)
-                self._listings[fh] = [*settled, *self._state.ask(unsure)]
-                self._state.note(directory.path, directory.doubt)
-            entries = self._listings[fh]
-            for index in range(start_id, len(entries)):
-                entry = entries[index]
-                attributes = self._attributes(entry)
-                # An entry that may be inaccurate is not cached, so that `lookup` records a gap when it is
-                # used.
-                attributes.entry_timeout = 0 if entry.doubt else _FOREVER
-                if not pyfuse3.readdir_reply(
-                    token, FileNameT(entry.path.rpartition(b"/")[2]), attributes, index + 1
-                ):
-                    break
-
-    async def releasedir(self, fh: FileHandleT) -> None:
-        pass
-
-    async def open(self, inode: InodeT, flags: pyfuse3.FlagT, ctx: RequestContext) -> FileInfo:
-        entry = self._entries[inode]
+    def _read(self, served: ServedState, entry: PastFile, node: int, body: bytes) -> Reply:
+        offset, size, _, _ = protocol.IO_IN.unpack_from(body)
+        size = min(size, entry.info.st_size - offset)
         if entry.is_lost:
-            raise FUSEError(errno.EIO)
-        number = next(self._numbers)
-        self._files[number] = _OpenPastFile(entry, self._state.open_live(entry))
-        return FileInfo(fh=FileHandleT(number))
+            return errno.EIO
+        if size <= 0:
+            return b""
+        if (fd := served.state.open_live(entry)) is not None:
+            try:
+                with suppress(OSError):
+                    data = os.pread(fd, size, offset)
+                    if served.state.is_unchanged(entry, fd):
+                        return data
+            finally:
+                os.close(fd)
+        entry.live = None
+        return self._read_from_daemon(served.state, entry, node, offset, size)
 
-    async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
-        handle = self._files[fh]
-        entry = handle.entry
-        size = max(0, min(size, entry.info.st_size - off))
-        if handle.fd is not None:
-            with suppress(OSError):
-                data = os.pread(handle.fd, size, off)
-                if self._state.is_unchanged(entry, handle.fd):
-                    return data
-        with self._reporting_gaps(entry.path):
-            return self._read_from_daemon(handle, off, size) if size else b""
-
-    def _read_from_daemon(self, handle: _OpenPastFile, offset: int, size: int) -> bytes:
-        entry = handle.entry
-        if entry.live is not None:
-            # The live file has changed since it was listed. If that change was not recorded, the daemon too
-            # has only the new bytes, so ask it whether this is a gap.
-            entry.live = None
-            self._state.note(entry.path, next((again.doubt for again in self._state.ask([entry.path])), ""))
-        if offset not in handle.window or offset + size - 1 not in handle.window:
-            [piece] = self._state.read([entry.path], offset, size + _READ_AHEAD)
+    def _read_from_daemon(
+        self, state: PastState, entry: PastFile, node: int, offset: int, size: int
+    ) -> bytes:
+        window, blocks = self._windows.pop(node, (range(0), []))
+        if offset not in window or offset + size - 1 not in window:
+            [piece] = state.read([entry.path], offset, size + _READ_AHEAD)
             if piece["error"]:
                 raise CowfsError("unavailable", piece["error"])
-            handle.window = range(offset, piece["next"] or entry.info.st_size)
-            handle.blocks = [(start, base64.b64decode(data)) for start, data in piece["blocks"]]
+            # If the file has changed with no record since it was listed, the daemon too has only new bytes.
+            state.note(entry.path, next((again.doubt for again in state.ask([entry.path])), ""))
+            window = range(offset, piece["next"] or entry.info.st_size)
+            blocks = [(start, base64.b64decode(data)) for start, data in piece["blocks"]]
+        self._windows[node] = window, blocks
+        if len(self._windows) > _MOST_WINDOWS:
+            del self._windows[next(iter(self._windows))]
         found = bytearray(size)
-        for start, data in handle.blocks:
+        for start, data in blocks:
             first, end = max(start, offset), min(start + len(data), offset + size)
             if first < end:
                 found[first - offset : end - offset] = data[first - start : end - start]
         return bytes(found)
 
-    async def release(self, fh: FileHandleT) -> None:
-        if (fd := self._files.pop(fh).fd) is not None:
-            os.close(fd)
+    def _get_xattr(self, served: ServedState, entry: PastFile, node: int, body: bytes) -> Reply:
+        name = body[protocol.XATTR_IN.size : -1]
+        if name.startswith(_OVERLAYS_OWN) or (value := served.state.xattrs(entry).get(name)) is None:
+            return errno.ENODATA
+        return _sized(value, body)
 
-    def _xattrs(self, inode: InodeT) -> dict[bytes, bytes]:
-        with self._reporting_gaps(self._entries[inode].path):
-            return self._state.xattrs(self._entries[inode])
-
-    async def getxattr(self, inode: InodeT, name: pyfuse3.XAttrNameT, ctx: RequestContext) -> bytes:
-        if name.startswith(_OVERLAYS_OWN) or (value := self._xattrs(inode).get(name)) is None:
-            raise FUSEError(errno.ENODATA)
-        return value
-
-    async def listxattr(self, inode: InodeT, ctx: RequestContext) -> list[pyfuse3.XAttrNameT]:
-        return [pyfuse3.XAttrNameT(key) for key in self._xattrs(inode)]
-
-    async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
-        found = pyfuse3.StatvfsData()
-        found.f_bsize, found.f_frsize, found.f_namemax = 4096, 4096, 255
-        return found
+    def _list_xattrs(self, served: ServedState, entry: PastFile, node: int, body: bytes) -> Reply:
+        return _sized(b"".join(name + b"\0" for name in served.state.xattrs(entry)), body)
 
 
-def serve(server: PastServer, device: int) -> None:
-    """Serves a descriptor of /dev/fuse that another process has mounted, until it is unmounted."""
-    pyfuse3.init(server, f"/dev/fd/{device}", set())
-    trio.run(pyfuse3.main)
+def _sized(value: bytes, request: bytes) -> Reply:
+    """Answers a request for xattrs, which asks only for the length if its buffer has no size."""
+    room, _ = protocol.XATTR_IN.unpack_from(request)
+    return protocol.SIZE.pack(len(value)) if not room else value if len(value) <= room else errno.ERANGE

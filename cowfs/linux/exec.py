@@ -9,9 +9,16 @@ from typing import NoReturn
 
 
 def become(
-    command: list[str], directory: str, variables: Mapping[str, str], mask: Iterable[int] | None = None
+    command: list[str],
+    directory: str,
+    variables: Mapping[str, str],
+    mask: Iterable[int] | None = None,
+    inherited: Mapping[str, str] | None = None,
 ) -> NoReturn:
-    """Execs `command` with `variables` added, `directory` as PWD, and `mask` as the signal mask."""
+    """Execs `command` with `variables` added, `directory` as PWD, and `mask` as the signal mask.
+
+    `inherited` takes the place of the environment that this process was started with.
+    """
     # Python ignores SIGPIPE and SIGXFSZ, and catches SIGINT. Restore the defaults before unblocking signals,
     # because one may be pending.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -20,10 +27,13 @@ def become(
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     if mask is not None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    # Not `os.environ`, to which Python adds LC_CTYPE in the C locale.
-    with open("/proc/self/environ", "rb") as file:
-        entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
-    environment = {name: value for name, _, value in entries if name}
+    if inherited is None:
+        # Not `os.environ`, to which Python adds LC_CTYPE in the C locale.
+        with open("/proc/self/environ", "rb") as file:
+            entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
+        environment = {name: value for name, _, value in entries if name}
+    else:
+        environment = {os.fsencode(name): os.fsencode(value) for name, value in inherited.items()}
     environment |= {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
     environment[b"PWD"] = os.fsencode(directory)
     program, *arguments = command

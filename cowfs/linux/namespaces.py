@@ -10,6 +10,9 @@ from cowfs.linux import libc
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_REMOUNT = 1, 2, 4, 32
 MS_BIND, MS_REC, MS_PRIVATE, MS_SLAVE = 4096, 16384, 1 << 18, 1 << 19
+# These calls have the same numbers on all common architectures, and glibc wraps them only from 2.36 on.
+_SYS_OPEN_TREE, _SYS_MOVE_MOUNT = 428, 429
+_AT_FDCWD, _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH = -100, 1, 4
 
 # Each sysctl, with the value at which it forbids user namespaces and one that allows them.
 _SYSCTLS = (
@@ -23,6 +26,23 @@ _libc = ctypes.CDLL(None, use_errno=True)
 def mount(source: str, target: str, flags: int, filesystem: str = "", options: str = "") -> None:
     names = map(os.fsencode, (source, target, filesystem))
     libc.checked(_libc.mount(*names, ctypes.c_ulong(flags), os.fsencode(options)), target)
+
+
+def detached_copy(path: str) -> int:
+    """Returns a descriptor of a copy of the mount at `path`, which `attach` can mount in any namespace."""
+    flags = _OPEN_TREE_CLONE | os.O_CLOEXEC
+    return libc.checked(_libc.syscall(_SYS_OPEN_TREE, _AT_FDCWD, os.fsencode(path), flags), path)
+
+
+def attach(detached: int, path: str) -> None:
+    target = _AT_FDCWD, os.fsencode(path)
+    libc.checked(_libc.syscall(_SYS_MOVE_MOUNT, detached, b"", *target, _MOVE_MOUNT_F_EMPTY_PATH), path)
+
+
+def make_current_directory_the_root() -> None:
+    """Drops every other mount of this namespace. The current directory must be a mount point."""
+    libc.checked(_libc.pivot_root(b".", b"."))
+    libc.umount(".", libc.MNT_DETACH)
 
 
 def unshare(flags: int) -> None:

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Callable
 
 from cowfs.errors import CowfsError
+from cowfs.forks.running import NO_SUCH_DIRECTORY
 from cowfs.past import execute
-from cowfs.past.exec_child import NO_SUCH_DIRECTORY
 from cowfs.past.state import PastState
 from cowfs.protocol import past_results
 
@@ -32,7 +32,7 @@ class _Search:
             "gaps": [],
         }
         self._on_trial(trial)
-        status, error = execute.run(self._client, state, self._command)
+        status, error, _ = execute.run(self._client, state, self._command)
         if error and status == _SKIP and error.code != NO_SUCH_DIRECTORY:
             raise error
         if status >= 128:

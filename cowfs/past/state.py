@@ -127,6 +127,10 @@ class PastState:
         with self._open, suppress(CowfsError):
             self._call("close")
 
+    def release(self) -> None:
+        """Closes this process's descriptors, and leaves the state open in the daemon."""
+        self._open.close()
+
     def _call(self, method: str, **params: object) -> Any:
         return self._client.call(f"state.{method}", {**self.description["view"], **params})
 

@@ -8,7 +8,7 @@ import os
 import sys
 
 from cowfs.errors import CowfsError
-from cowfs.locate import Mount, find_mount
+from cowfs.locate import Mount, find_mount, require_outside_forks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ class Connection:
             self._socket.connect(mount.socket)
         except (ConnectionRefusedError, FileNotFoundError):
             self.close()
+            require_outside_forks(mount.workspace)  # A fork hides the socket.
             raise CowfsError(
                 "dead_mount",
                 f"the cowfs daemon of {mount.workspace} does not answer at {mount.socket}",

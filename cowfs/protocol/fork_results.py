@@ -35,10 +35,10 @@ class OpenFork(TypedDict):
     """What a process needs to run a command in a fork."""
 
     store: str
-    socket: str | None  # the daemon's, which is hidden from the command
     is_new: bool
     state: OpenState  # the base
 
 
 class RanInFork(Executed):
     fork: str
+    is_new: bool  # whether this call made the fork

@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from cowfs.capture.policy import Policy
+from cowfs.forks.records import Forks
 from cowfs.history.reader import Reader
 from cowfs.history.refs import is_marked
 from cowfs.history.secret_files import SecretFiles
@@ -183,7 +184,7 @@ class Retention:
             keep_originals=self._settings.keep_originals,
             large_from=eviction.large_from(self._settings.max_store_size),
             checkpoints=[checkpoint.point for checkpoint in store.checkpoints() if checkpoint.pinned],
-            pins=held(f"{store.directory}/{PINS}"),
+            pins=self._points_in_use(),
             newest={turn.id for turn in newest if turn},
             listed={turn.id for turn in listed if turn},
             ends={turn.id: max([turn.point, *(step.last for step in steps[turn.id])]) for turn in kept},
@@ -347,9 +348,13 @@ class Retention:
             warnings.announce(notice)
 
     def _pinned(self) -> list[int]:
-        """The points of named checkpoints, and of the states that a checkout or a command is reading."""
+        """The points of named checkpoints, and of the states that are in use."""
         named = [checkpoint.point for checkpoint in self._store.checkpoints() if checkpoint.pinned]
-        return named + held(f"{self._store.directory}/{PINS}")
+        return named + self._points_in_use()
+
+    def _points_in_use(self) -> list[int]:
+        """The bases of forks, and the states that a checkout or a command is reading."""
+        return [*Forks(self._store.directory).points(), *held(f"{self._store.directory}/{PINS}")]
 
     def has_kept(self, point: int) -> bool:
         """Whether every record from `point` on is still there."""

@@ -57,24 +57,35 @@ def _readable_by_the_caller(pins: str) -> str:
 
 
 def open_state(workspace: Workspace, peer: Peer, given: params.StateOpen) -> past_results.OpenState:
-    workspace.require_alive()
     workspace.kernel.barrier()
+    with workspace.history_lock:
+        return open_at(workspace, *locate(workspace, peer, given.ref, given.after), assess=given.assess)
+
+
+def locate(workspace: Workspace, peer: Peer, ref: params.Ref | None, after: bool) -> tuple[int, int, str]:
+    """Returns a state's point, its time in nanoseconds and its title. With no `ref`, that is the present."""
+    workspace.require_alive()
     with workspace.reading() as reader:
         point, when, title = reader.horizon, time.time(), "the present"
-        if given.ref is not None:
-            target = targets.for_a_state(reader, peer, given.ref)
-            point, when = target.point(reader, given.after), target.time(given.after)
-            title = target.title(given.after)
+        if ref is not None:
+            target = targets.for_a_state(reader, peer, ref)
+            point, when, title = target.point(reader, after), target.time(after), target.title(after)
+    # A float of seconds is less precise than a ctime in nanoseconds, so allow a microsecond.
+    return point, int(when * 1e9) + 1000, title
+
+
+def open_at(workspace: Workspace, point: int, when: int, title: str, assess: bool) -> past_results.OpenState:
+    workspace.require_alive()
+    with workspace.reading() as reader:
         key = os.urandom(8).hex()
-        # A float of seconds is less precise than a ctime in nanoseconds, so allow a microsecond.
-        state = PastState(reader, _keep(key, TimedChangesSince(point, int(when * 1e9) + 1000)))
+        state = PastState(reader, _keep(key, TimedChangesSince(point, when)))
         state.calibrate()
         pins = os.path.join(workspace.store.directory, PINS)
         with contextlib.suppress(OSError):
             os.close(os.open(pins, os.O_CREAT | os.O_RDONLY, 0o600))
             pins = _readable_by_the_caller(pins)
         gaps = [*_unrecorded(reader, state.changes)]
-        is_doubtful = given.assess and any(state.known_gaps())
+        is_doubtful = assess and any(state.known_gaps())
         tree = workspace.recorder.tree
         result: past_results.OpenState = {
             "view": {"key": key, "point": point, "when": state.changes.when},

@@ -11,7 +11,7 @@ from cowfs.protocol import params
 from cowfs.restore import interrupted, perform, quarantine
 from cowfs.review import blame, log, show, states
 from cowfs.review.masking import Masker
-from cowfs.rpc import erase, root_limits, stale, status, turns
+from cowfs.rpc import erase, forks, root_limits, stale, status, turns
 from cowfs.store.store import OUT_OF_SPACE
 from cowfs.upkeep import check, expiry_notices, gc, usage
 from cowfs.upkeep.archive import export
@@ -52,6 +52,10 @@ METHODS = {
     "state.read": Method(states.read, params.StateRead, is_for_guests=False),
     "state.close": Method(states.close_state, params.OfState, is_for_guests=False),
     "state.between": Method(states.between, params.Between, is_for_guests=False, is_query=True),
+    "fork": Method(forks.fork, forks.NewFork, is_for_guests=False),
+    "fork.open": Method(forks.open_fork, forks.Open, is_for_guests=False),
+    "forks": Method(forks.list_forks, params.Params, is_for_guests=False),
+    "discard": Method(forks.discard, forks.Discard, is_for_guests=False),
     "stale": Method(stale.stale, params.Stale),
     "undo": Method(perform.undo, params.Undo),
     "restore": Method(perform.restore, params.Restore),

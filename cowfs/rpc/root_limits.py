@@ -1,7 +1,8 @@
 """The methods that a root daemon answers for the user whom it serves.
 
 A method is listed once it is known to reach nothing outside the workspace and the store, and to run no
-program as root. Any other is refused, so a new method cannot open a way out by oversight.
+program as root. Any other is refused, so a new method cannot open a way out by oversight. The methods of
+forks are left out on purpose: their layers lie in the store, which the user may not enter.
 """
 
 from cowfs.linux import served_user

@@ -4,6 +4,8 @@ import dataclasses
 import os
 
 import cowfs
+from cowfs.forks import catalog
+from cowfs.forks.records import Forks
 from cowfs.linux.open_files import underneath
 from cowfs.protocol import api, params
 from cowfs.restore import interrupted
@@ -59,7 +61,7 @@ def status(workspace: Workspace, peer: Peer, given: params.Params) -> api.Status
         "accelerated": kernel.is_accelerated,
         "open_turns": open_turns,
         "turns": store.state.turns,
-        "store_size": store.size_on_disk(),
+        "store_size": store.size_on_disk() + catalog.total_size(Forks(store.directory)),
         "max_store_size": workspace.settings.max_store_size,
         "quota": quota,
         "settings": {

@@ -12,7 +12,7 @@ from cowfs.settings import state_home
 
 _OWN_NAMES = re.compile(
     r"(format|workspace|volume)(\.new)?|lock|(data|lock|damaged)\.mdb|journal\.\d+|daemon\.log(\.1)?"
-    r"|export\.\w+|importing|pins|reserve|empty|compacted|held|\w+\.sock"
+    r"|export\.\w+|importing|pins|reserve|empty|compacted|held|forks|\w+\.sock"
 )
 
 
@@ -77,6 +77,9 @@ def erase(store: str) -> list[str]:
     """Deletes a store. In a directory that the user chose, files that are not the store's are kept, and their
     names are returned.
     """
+    from cowfs.forks import catalog, layers  # late, so that `run` does not load them
+    from cowfs.forks.records import Forks
+
     is_ours = os.path.dirname(store) == os.path.realpath(f"{state_home()}/stores")
     with open(f"{store}/lock", "ab") as lock:
         try:
@@ -87,6 +90,9 @@ def erase(store: str) -> list[str]:
                 f"the store {store} is in use by another cowfs",
                 "unmount its workspace where it is mounted, perhaps in a container, or wait",
             ) from None
+        forks = Forks(store)
+        catalog.require_idle(forks, forks.names())
+        layers.remove([forks.directory])
         # Delete `format` near the end, so that an interrupted erasure is still listed as a store and can be
         # repeated.
         names = sorted(os.listdir(store), key=lambda name: (name == "lock", name == "format"))

@@ -4,19 +4,18 @@ files alone.
 
 import os
 import sys
-from collections.abc import Sequence
 
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation, absolute
 from cowfs.cli.options import AFTER, Option
 from cowfs.cli.output import lists, patches
+from cowfs.cli.output.past import print_gaps, report_command, state_phrase
 from cowfs.cli.output.phrases import counted, shell_word, shortened, titled
 from cowfs.cli.output.progress import progress_bar
-from cowfs.cli.output.terminal import Stream
 from cowfs.cli.refs import ref_and_paths
 from cowfs.cli.restores import EXIT_CODES
 from cowfs.errors import CowfsError
-from cowfs.protocol import api, past_results
+from cowfs.protocol import past_results
 
 _ALL = Option("--all", "", "list every path that is not as it was", name="everything")
 _WHY_NOT_COMMITTED = {
@@ -36,21 +35,6 @@ _WHY_NOT_COMMITTED = {
 _VERDICT_STYLES = {"good": "green", "bad": "red", "skip": "yellow"}
 
 
-def _state(title: str) -> str:
-    side, _, ref = title.partition(" ")
-    if title == "the present":
-        return title
-    return (
-        f"the state {side} {titled(ref)}" if side in ("before", "after") and ref else f"the state at {title}"
-    )
-
-
-def _print_gaps(out: Stream, gaps: Sequence[api.Problem], everything: bool) -> None:
-    if gaps:
-        out.line(("Not as it was:", "yellow"))
-        lists.print_problems(out, "gap", "yellow", gaps, everything)
-
-
 @command(
     "checkout",
     "REF DIR",
@@ -62,7 +46,7 @@ def _print_gaps(out: Stream, gaps: Sequence[api.Problem], everything: bool) -> N
 def checkout(
     call: Invocation, operands: list[str], after: bool, further_roots: bool, everything: bool
 ) -> int:
-    """Ignored files and `.git` are written too, so DIR is a fork that another agent can go on in.
+    """Ignored files and `.git` are written too, so another agent can go on working in DIR.
 
     It exits with 4, and names them, if some paths are not as they were.
     """
@@ -78,10 +62,9 @@ def checkout(
         call.print_json(done)
     else:
         part = ", only in part" * bool(done["gaps"])
-        call.out.line(
-            f"Wrote {_state(done['state'])} to {done['directory']}{part}: {counted(done['files'], 'file')}."
-        )
-        _print_gaps(call.out, done["gaps"], everything)
+        state, files = state_phrase(done["state"]), counted(done["files"], "file")
+        call.out.line(f"Wrote {state} to {done['directory']}{part}: {files}.")
+        print_gaps(call.out, done["gaps"], everything)
     return EXIT_CODES.get(done["outcome"], 0)
 
 
@@ -94,13 +77,7 @@ def execute(call: Invocation, operands: list[str], after: bool, everything: bool
     """
     ref, *words = operands
     done = call.client().exec(ref, words, after=after, directory=call.directory)
-    if call.json:
-        call.err.json(done)
-        return done["status"]
-    if error := done.get("error"):
-        call.report(CowfsError(**error))
-    _print_gaps(call.err, done["gaps"], everything)
-    return done["status"]
+    return report_command(call, done, everything)
 
 
 @command(
@@ -126,7 +103,7 @@ def bisect(call: Invocation, operands: list[str], good: str | None, bad: str | N
         else:
             label = f" ({shortened(trial['label'])})" * bool(trial["label"])
             left = f"{counted(trial['left'], 'step')} left"
-            call.err.line(("cowfs: ", "dim"), f"{left}; testing {_state(trial['state'])}{label}")
+            call.err.line(("cowfs: ", "dim"), f"{left}; testing {state_phrase(trial['state'])}{label}")
         call.err.flush()
 
     with open(os.devnull, "wb") as nowhere:
@@ -155,7 +132,7 @@ def _print_first_bad_step(call: Invocation, found: past_results.Bisected) -> Non
         patches.print_stat(out, found["files"], found["folded"], found["total"])
         if found["alongside"]:
             out.line(f"These were under way then too, and may be the cause: {', '.join(found['alongside'])}")
-    _print_gaps(out, found["gaps"], everything=False)
+    print_gaps(out, found["gaps"], everything=False)
     if found["undo"]:
         call.hint(f"`cowfs diff {found['ref']}` shows it; `{found['undo']}` takes it back", out)
 

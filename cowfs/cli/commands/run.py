@@ -10,6 +10,7 @@ from cowfs import settings, toolchains
 from cowfs.agents import installed
 from cowfs.cli import harness_run, restores, roots, transient_mount
 from cowfs.cli.decorator import command
+from cowfs.cli.fork_run import run_in_fork
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import LABEL, SESSION, SETTINGS, Option
 from cowfs.cli.output import lists, mount_warnings
@@ -37,6 +38,7 @@ _MOST_ATTEMPTS = 20
     SESSION,
     Option("--undo-on-failure", "", "undo the turn unless CMD exits with 0"),
     Option("--harness", "", "CMD is an agent harness: cover the whole repository, as `shell-init` does"),
+    Option("--fork", "NAME", "run CMD in that fork instead, which is made from the present if it is new"),
     *SETTINGS,
 )
 def run(
@@ -45,6 +47,7 @@ def run(
     label: str | None,
     session: str | None,
     undo_on_failure: bool,
+    fork: str | None,
     harness: bool,
     **options: object,
 ) -> int:
@@ -54,6 +57,9 @@ def run(
     It exits with CMD's status, or with 125 if cowfs fails. The settings apply only if it has to mount,
     except --also and --protect, which hold for this command.
     """
+    if fork is not None:
+        of_a_turn = {"label": label, "session": session, "undo_on_failure": undo_on_failure or None}
+        return run_in_fork(call, fork, operands, of_a_turn | options)
 
     def report_at_once(error: CowfsError) -> None:
         call.report(error)

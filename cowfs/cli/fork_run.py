@@ -1,0 +1,19 @@
+"""`run --fork`, which runs a command in a fork and so makes no turn."""
+
+from collections.abc import Mapping
+
+from cowfs.cli.invocation import Invocation
+from cowfs.cli.output.past import UNMOUNTED_BASE, report_command
+from cowfs.errors import CowfsError
+from cowfs.locate import find_mount
+
+
+def run_in_fork(call: Invocation, name: str, words: list[str], options: Mapping[str, object]) -> int:
+    """`options` are the other options of `run`. They concern turns and mounts, so none may be given."""
+    if given := [option for option, value in options.items() if value is not None]:
+        flag = "--" + given[0].replace("_", "-")
+        raise CowfsError("usage", f"{flag} does not apply to a fork, which has no turns", "leave it out")
+    done = call.client().run_in_fork(name, words, directory=call.directory)
+    if done["is_new"] and not call.json and not find_mount(call.directory):
+        call.warn(UNMOUNTED_BASE)
+    return report_command(call, done, everything=False)

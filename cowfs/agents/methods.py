@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from cowfs.agents.calls import Call, checked
 _REPEAT_SECONDS = 3
 _one_command_at_a_time = threading.Lock()
 _last_command: dict[str, Any] = {}
+_told: deque[tuple[str, str]] = deque(maxlen=100)  # the session and text of recent answers to `at_stake`
 
 
 def _params(
@@ -36,6 +38,16 @@ def _notices(call: Call, given: dict[str, Any]) -> dict[str, Any]:
     return {"text": notices.pending(call, params["session"], params.get("step"), params.get("stale", True))}
 
 
+def _at_stake(call: Call, given: dict[str, Any]) -> dict[str, Any]:
+    """Gives each line once, although a turn may end again after a background task has reopened it."""
+    params = _params(call, "at_stake", given, ["turn"], turn="integer")
+    text = notices.for_the_person(call, params["turn"])
+    if text is None or (params["session"], text) in _told:
+        return {"text": None}
+    _told.append((params["session"], text))
+    return {"text": text}
+
+
 def _command(call: Call, given: dict[str, Any]) -> dict[str, Any]:
     types = dict.fromkeys(["line", "name", "default", "key"], "string")
     params = _params(call, "command", given, ["line"], **types)
@@ -53,5 +65,6 @@ METHODS: dict[str, Callable[[Call, dict[str, Any]], dict[str, Any]]] = {
     "tools": _tools,
     "tool": _tool,
     "notices": _notices,
+    "at_stake": _at_stake,
     "command": _command,
 }

@@ -9,6 +9,7 @@ from cowfs.agents import wording
 from cowfs.agents.calls import Call
 from cowfs.errors import CowfsError
 from cowfs.protocol import api
+from cowfs.text.secrets import mask_patch
 
 _USAGE = (
     ("list [all]", "the turns of this conversation, or of everyone"),
@@ -88,11 +89,15 @@ def _run(call: Call, words: list[str], session: str, name: str, default: str) ->
         raise CowfsError("usage", "redo reverses the last undo as a whole, so it takes no turn or file")
     if "refs" not in params:
         params["session"] = session
+    if "paths" in params:
+        params["paths"] = [_without_mention_sign(call, path) for path in params["paths"]]
     report: api.Report = call(method, params)
     if report["outcome"] == "nothing":
         for path in params.get("paths", []):
             _require_changed(call, path)
     text = wording.report(report)
+    if patch := report.get("patch"):
+        text += f"\n{mask_patch(patch)}"
     if report["outcome"] == "conflict" and report.get("ways_out") == []:
         text += f"\n`{name} undo N` takes back turn N, whether that is one of these or an earlier one."
     elif report["outcome"] == "conflict":
@@ -100,11 +105,19 @@ def _run(call: Call, words: list[str], session: str, name: str, default: str) ->
         text += f"\nAdd {''.join(f'{way}, ' for way in ways)}{'or ' * bool(ways)}{last}."
     elif report["outcome"] == "nothing" and "refs" not in params:
         text += f"\nThat is for this conversation; `{name} list all` shows the turns of others."
-    elif report["ref"] and method == "undo":
+    elif report["ref"] and method == "undo" and any(report["counts"].values()):
         # `redo` looks only at this conversation, and would find some earlier undo.
         reverse = "redo" if report["session"] == session else f"undo {report['ref']}"
         text += f"\n`{name} {reverse}` reverses this."
     return {"text": text, "is_error": wording.is_incomplete(report), "report": report}
+
+
+def _without_mention_sign(call: Call, path: str) -> str:
+    """Harnesses complete a file's name as `@name`. A path such as `@types/a.ts` may really begin so."""
+    is_mention = (
+        path.startswith("@") and len(path) > 1 and not call("log", {"n": 1, "paths": [path]})["turns"]
+    )
+    return path[1:] if is_mention else path
 
 
 def _require_changed(call: Call, path: str) -> None:

@@ -86,6 +86,10 @@ def _checkpoint(call: Call, arguments: dict[str, Any], session: str) -> tuple[st
 
 
 def _undo(call: Call, arguments: dict[str, Any], session: str) -> tuple[str, bool]:
+    if "hunk" in arguments:
+        if "ref" not in arguments:
+            raise CowfsError("usage", "hunk needs a ref and one path", "diff with those shows the hunks")
+        arguments["hunk"] = [arguments["hunk"]]
     if "ref" not in arguments:
         return _take_back(call, "undo", {"steps": 1, **arguments, "session": session}, session)
     if "steps" in arguments:
@@ -128,7 +132,7 @@ def _take_back(call: Call, method: str, arguments: dict[str, Any], session: str)
         text += "\nUndo your own later steps first, name other paths, or ask the user, who alone can force."
     elif result["outcome"] == "nothing" and "session" in params:
         text += "\nThat is for your own work; log lists everyone's."
-    elif result["ref"] and result["session"] != session:
+    elif result["ref"] and any(result["counts"].values()) and result["session"] != session:
         text += f'\nundo with ref "{result["ref"]}" reverses this.'
     return text, wording.is_incomplete(result)
 
@@ -141,7 +145,7 @@ def _edits_by_a_person(call: Call, plan: api.Report, paths: list[str]) -> list[a
         target
         for target in plan["targets"]
         if not target["agent" if target["ref"].startswith("r") else "session"]
-        and call("show", {"ref": target["ref"], "paths": paths, "limit": 1})["total"]
+        and call("show", {"ref": target["ref"], "paths": paths, "limit": 1, "only_copies": False})["total"]
     ]
 
 

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from cowfs.errors import CowfsError
 from cowfs.protocol import api
-from cowfs.text import writers
+from cowfs.text import stakes, writers
 from cowfs.text.secrets import mask_contents, mask_patch, mask_tokens
 
 MAX_TEXT = 16_000
@@ -163,9 +163,14 @@ def log(history: api.Log, session: str | None) -> str:
     return "\n".join(lines)
 
 
+def at_stake(shown: api.Show) -> list[str]:
+    return stakes.sentences(shown, lambda name: quoted(name, _MAX_LABEL))
+
+
 def show(shown: api.Show, offset: int) -> str:
     heading = f"{named(shown['id'])} {_counts(shown['counts'])} {label(shown['label'])}"
     lines = [f"{heading}, coverage {shown['coverage']}" + (" (undone)" if shown["undone"] else "")]
+    lines += [f"It {clause}." for clause in at_stake(shown)]
     lines += [f"  {_MARKS[change['kind']]} {_change(change)}" for change in shown["changes"]]
     end = offset + len(shown["changes"])
     if end < shown["total"]:
@@ -250,6 +255,7 @@ def report(result: api.Report) -> str:
     lines += problems("Left as they are:", result["left"])
     lines += problems("Conflicts:", result["conflicts"])
     lines += git(result.get("git", [])) + remarks
+    lines += ["Paths:"] * bool(len(lines) > 1 and result["changes"])
     lines += [f"  {_EFFECTS[change['kind']]} {_change(change)}" for change in result["changes"]]
     lines += and_more(len(result["changes"]), result["total"])
     return "\n".join(lines + _collapsed(result["folded"]))

@@ -87,6 +87,7 @@ Change = TypedDict(
         "new_mode": NotRequired[str],
         "replaced": NotRequired[bool],  # it was renamed over another file
         "ignored": NotRequired[bool],  # by git; only with `mark_ignored`
+        "rebuildable": NotRequired[bool],  # in a cache or dependency tree; only with `mark_rebuildable`
         "secret": NotRequired[bool],
         "undone": NotRequired[bool],  # in `show` of work that is partly undone
     },

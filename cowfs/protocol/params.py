@@ -94,6 +94,7 @@ class Show(Page):
     mark_ignored: bool = False
     fold_more: bool = False
     only_copies: bool = True
+    mark_rebuildable: bool = False
     search: Annotated[str, Meta(min_length=1, max_length=LONGEST_SEARCH)] | None = None
 
 

@@ -11,6 +11,7 @@ from cowfs.history.git.copies import GitCopies
 from cowfs.history.git.events import events_of
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader, is_under, unrecorded
+from cowfs.history.rebuildable import Rebuildable
 from cowfs.history.refs import Work
 from cowfs.history.secret_files import SecretFiles
 from cowfs.history.snapshot import Snapshot
@@ -123,6 +124,11 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
                 entry["ignored"] = True
         if given.search:
             result["unsearched"] = describe.problems(text_filter.unsearched.items())
+        if given.mark_rebuildable:
+            rebuildable = Rebuildable(reader, reader.changes(steps))
+            for entry, delta in zip(result["changes"], listed, strict=True):
+                if rebuildable.tree_of(delta.path, entry["type"] == "directory"):
+                    entry["rebuildable"] = True
         result["meanwhile"] = concurrent_changes.changes_during(workspace, reader, peer, target.works, paths)
         if work:
             describe.add_writers(result, work.turn, None if work.is_whole else work.steps[0])

@@ -8,7 +8,7 @@ import os
 import time
 from itertools import islice
 from math import inf
-from typing import Annotated, Literal, TypedDict
+from typing import Annotated, Literal, NotRequired, TypedDict
 
 import msgspec
 from msgspec import Meta
@@ -45,6 +45,7 @@ class Follow(params.Params, kw_only=True):
 class Followed(TypedDict):
     ref: str | None  # the step that a `result` ended
     bypasses: bool
+    ended: NotRequired[int]  # the turn that this event ended
 
 
 def follow(workspace: Workspace, peer: Peer, given: Follow) -> Followed:
@@ -61,6 +62,8 @@ def follow(workspace: Workspace, peer: Peer, given: Follow) -> Followed:
         _open(workspace, peer, given, harness, turn)
     elif turn and given.event != "start":
         followed["ref"] = _close(workspace, peer, given, harness, turn)
+    if turn and turn.record.ended:
+        followed["ended"] = turn.record.id
     harness.last_event = time.time()
     return followed
 

@@ -45,3 +45,24 @@ def test_a_setting_turns_notices_off(ws, steps, monkeypatch):
     ws.client.call("end", {"session": "agent"})
     assert ws.client.undo()["outcome"] == "done"
     assert notice(ws) is None
+
+
+def test_a_file_that_git_lacks_is_told_and_a_cache_is_not(ws, steps):
+    ws.sh("mkdir -p target/debug; echo x | tee notes target/CACHEDIR.TAG target/debug/{1..30}")
+    ws.mount()
+    turn = steps("rm -r target/debug", "rm notes")
+    assert notice(ws, f"{turn}.1") is None
+    assert 'deleted 1 file that is not in git: "notes"' in notice(ws, f"{turn}.2")
+    first, again = (ws.client.call("at_stake", {"turn": turn})["text"] for _ in range(2))
+    assert ('"notes"' in first, again) == (True, None)
+
+
+def test_the_model_is_told_which_lines_were_rejected(ws, steps):
+    ws.sh("seq 40 > f")
+    ws.mount()
+    turn = steps("sed -i -e 2s/.*/good/ -e 39s/.*/bad/ f")
+    ws.client.call("end", {"session": "agent"})
+    ws.client.undo(turn, ["f"], hunk=[2])
+    text = notice(ws)
+    assert text.endswith('  - "bad"\n  + "39"')
+    assert "good" not in text

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from cowfs.cli.output.phrases import counted
 from cowfs.cli.output.terminal import Stream, visible
 from cowfs.protocol import api
+from cowfs.text import stakes
 
 if TYPE_CHECKING:
     from cowfs.cli.output.terminal import Span
@@ -62,6 +63,11 @@ def print_changes(out: Stream, result: api.Show | api.Report, verbs: dict[str, s
         out.line((f"  {word:{width}}  ", _KIND_STYLES[kind]), origin, change["path"], slash, *mark)
     print_remainder(out, result["total"] - len(result["changes"]))
     print_collapsed(out, result["folded"], f"  {'inside':{width}}  ")
+
+
+def print_stakes(out: Stream, shown: api.Show, *lead: Span) -> None:
+    for clause in stakes.sentences(shown):
+        out.line(*lead, (clause, "red"))
 
 
 def print_git(out: Stream, result: api.Show | api.Report, everything: bool) -> None:

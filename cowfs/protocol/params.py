@@ -203,6 +203,7 @@ class Undo(Restoring):
 
 class Restore(Restoring, kw_only=True):
     ref: Ref
+    exact: bool = False
     after: bool = False
     paths: list[str] = []
 

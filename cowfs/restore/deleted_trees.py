@@ -59,8 +59,8 @@ def _may_use_batches(peer: Peer, given: params.Restoring, reader: Reader, reques
     if request.paths or request.deltas or given.patch or peer.is_guest:
         return False
     steps = request.steps
-    if any(Reason.RECORDS_LOST in step.gaps for step in steps) or any(
-        map(reader.attempts.is_partly_undone, request.works)
-    ):
-        return False
-    return sum(step.last + 1 - step.first for step in steps if step.first) >= FEWEST_CHANGES
+    return (
+        sum(step.last + 1 - step.first for step in steps if step.first) >= FEWEST_CHANGES
+        and not any(Reason.RECORDS_LOST in step.gaps for step in steps)
+        and not any(map(reader.attempts.is_partly_undone, request.works))
+    )

@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 
+import msgspec
+
 from cowfs.capture.kernel import Touched
 from cowfs.capture.turns.open_turns import OpenTurn, turn_ref
 from cowfs.errors import CowfsError
@@ -19,6 +21,7 @@ from cowfs.restore import (
     on_restore,
     outcomes,
     report,
+    resets,
     running_processes,
     transaction,
     worktree_filter,
@@ -65,8 +68,9 @@ class Planner:
         self._peer = peer
         self._given = given
         guest = peer.uid if peer.is_guest else None
+        exact = isinstance(given, params.Restore) and given.exact
         self._options = RestoreOptions(
-            given.merge, given.skip_conflicts, given.force, given.keep_times, guest
+            given.merge, given.skip_conflicts, given.force, given.keep_times, guest, exact
         )
         self._made: dict[Hashable, tuple[Scope, Plan]] = {}
 
@@ -190,7 +194,8 @@ def redo(workspace: Workspace, peer: Peer, given: params.Redo) -> api.Report:
 def restore(workspace: Workspace, peer: Peer, given: params.Restore) -> api.Report:
     paths = workspace.paths(given.paths)
     verb = f"restore {naming(paths)}" if paths else "restore"
-
+    if given.exact:
+        given = msgspec.structs.replace(given, keep_times=True)
     reached = ""
 
     def choose(planner: Planner) -> Request:
@@ -200,13 +205,19 @@ def restore(workspace: Workspace, peer: Peer, given: params.Restore) -> api.Repo
         if subject.is_a_point and not reader.store.checkpoint(str(subject.id)):
             reached = str(subject.id)
         point = subject.point(reader, given.after)
-        works = selection.everything_since(reader, peer, point)
         label = f"{verb}{' to' * bool(paths or not subject.is_a_point)} {subject.title(given.after)}"
-        if subject.is_single and not given.after:
-            session = subject.works[0].turn.session
+        goal = resets.goal_of(point, given, workspace.settings)
+        request = Request("restore", label, [], paths, point, when=subject.time(given.after), goal=goal)
+        shorter = resets.since_last_reset(reader, peer, request)
+        if shorter and resets.is_untroubled(planner.scope_and_plan(shorter)[1]):
+            request = shorter
         else:
-            session = given.agent or (works[-1].turn.session if works else "")
-        return Request("restore", label, works, paths, point, session=session, when=subject.time(given.after))
+            request.works = selection.everything_since(reader, peer, point)
+        if subject.is_single and not given.after:
+            request.session = subject.works[0].turn.session
+        else:
+            request.session = given.agent or (request.works[-1].turn.session if request.works else "")
+        return request
 
     result = perform(workspace, peer, given, choose)
     if reached:
@@ -316,6 +327,8 @@ def _perform(
         report.amend(result, given, plan, applier, turn_ref(turn.record.id))
         turn.record.outcome = "partial" if result["outcome"] == "partial" else "done"
         turn.record.attempt = marks.attempt
+        if request.goal and resets.is_complete(plan, result):
+            turn.record.reached, turn.record.end_point = request.goal, workspace.store.state.clock
         transaction.finish(workspace, turn, marks.undone.items())
     return result
 

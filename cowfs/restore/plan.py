@@ -29,6 +29,7 @@ class RestoreOptions:
     force: bool = False
     keep_times: bool = False
     guest: int | None = None  # the uid of a guest, who may change only that user's files
+    exact: bool = False  # git objects that were made since are removed too
 
 
 class Folder:

@@ -14,7 +14,7 @@ from cowfs.history.refs import Work
 from cowfs.protocol import api
 from cowfs.restore import hunks
 from cowfs.review import selection
-from cowfs.store.records import Change, Step
+from cowfs.store.records import Change, Goal, Step
 
 
 @dataclass
@@ -32,6 +32,10 @@ class Request:
     fork: str = ""  # for `adopt`: the name of the fork
     when: float = 0  # the time of `point`
     passed_over: list[tuple[Work, str]] = field(default_factory=list)  # newer work that stays, and why
+    goal: Goal | None = None  # for a `restore` that later ones may start from; see resets.py
+    # If `point` is the end of a reset: the point at which that reset began, and so last looked for changes
+    # that have no record. `when` is then the time of this point.
+    checked_until: int | None = None
     hunks: Sequence[int] = ()  # take back only these hunks of the one file in `paths`
     paths_by_turn: dict[int, list[bytes]] = field(default_factory=dict)  # if each turn has its own `paths`
 

@@ -201,6 +201,16 @@ class Attempt(msgspec.Struct, array_like=True):
     taken: set[int] = set()  # or it was asked for some paths, and took back these
 
 
+class Goal(msgspec.Struct, array_like=True):
+    """The point to which a restore returns the whole workspace, and the options that bear on the result."""
+
+    point: int
+    keep_times: bool
+    exact: bool
+    force: bool
+    never_rewound: list[str]
+
+
 class Turn(msgspec.Struct, array_like=True):
     """A turn or, with a negative id, a restore."""
 
@@ -229,6 +239,8 @@ class Turn(msgspec.Struct, array_like=True):
     started_by: int = 0
     programs: list[str] = []  # the first few that wrote in an unmarked turn
     announces_tools: bool = False  # its harness marks a step for each tool call, so none runs between them
+    reached: Goal | None = None  # for a restore that left nothing undone; see restore/resets.py
+    end_point: int = 0  # with `reached`, the clock once all its changes were made
 
 
 class Checkpoint(msgspec.Struct, array_like=True):

@@ -40,7 +40,12 @@ def undo(
 
 
 @command(
-    "restore", "REF [PATH...]", "return the workspace, or those paths, to just before REF", AFTER, *RESTORING
+    "restore",
+    "REF [PATH...]",
+    "return the workspace, or those paths, to just before REF",
+    AFTER,
+    Option("--exact", "", "as --keep-times, and also remove the git objects made since"),
+    *RESTORING,
 )
 def restore(call: Invocation, operands: list[str], **switches: bool) -> int:
     """Unlike `undo REF`, it also takes back all that came later, whoever made it. Given a

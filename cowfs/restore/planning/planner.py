@@ -5,9 +5,9 @@ It first sets aside what must not be restored. Then repositories and databases p
 chooses the files that need a new mtime.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from stat import S_IFDIR
 
@@ -16,7 +16,7 @@ from cowfs.history import refs, underneath, unmounted
 from cowfs.history.chains import NOW
 from cowfs.history.net_changes import Delta
 from cowfs.history.partial_undos import objects_of
-from cowfs.history.reader import Reader
+from cowfs.history.reader import Reader, is_under, unrecorded
 from cowfs.history.rebuildable import Rebuildable
 from cowfs.history.unit_locations import UnitSurvey
 from cowfs.restore.plan import Action, Draft, Plan, RestoreOptions
@@ -37,7 +37,7 @@ from cowfs.restore.units import dvc
 from cowfs.restore.units.dependency_trees import plan_dependency_trees
 from cowfs.restore.units.grouping import plan_units, without_split_units
 from cowfs.restore.units.unit import PlanContext, Surroundings, Unit
-from cowfs.store.reasons import Reason
+from cowfs.store.reasons import UNCERTAIN, Reason
 from cowfs.store.records import ROOT, Change
 from cowfs.workspace.workspace import Workspace
 
@@ -74,7 +74,10 @@ def make_plan(
     turns = [
         work.turn for work in works if work.is_whole and refs.is_marked(work.turn) and not work.is_undone
     ]
-    around = Surroundings(changes, paths, workspace.path, relative, device, turns, workspace.kernel.serves)
+    is_recorded = partial(_is_fully_recorded, workspace, reader, request)
+    around = Surroundings(
+        changes, paths, workspace.path, relative, device, turns, workspace.kernel.serves, is_recorded
+    )
 
     @cache
     def kept() -> list[Change]:
@@ -207,20 +210,34 @@ def _changed_with_no_record(
     """
     if request.point is None:
         return []
-    workspace.kernel.catch_up()
     settled = {each.path for each in plan.conflicts}
     settled.update(each.from_path for each in plan.actions if each.removes or each.file_kind != S_IFDIR)
     settled.update(d.path for d in scope.deltas if d.kind and d.new and d.new.version.kind != S_IFDIR)
-    asked = (reader, workspace.policy, request.point, request.when, request.paths, settled)
-    changed = sorted(
-        {**dict(underneath.changed_since(*asked)), **dict(unmounted.changed_since(*asked))}.items()
-    )
+    changed = _unrecorded_changes(workspace, reader, request, request.paths, settled)
     never_rewound = _never_rewound(workspace, request)
     return [
         Problem(path, Code.NOT_RECORDED, reason)
         for path, reason in changed
         if not (never_rewound and never_rewound.covers(path))
     ]
+
+
+def _unrecorded_changes(
+    workspace: Workspace, reader: Reader, request: Request, paths: Sequence[bytes], settled: Container[bytes]
+) -> list[tuple[bytes, str]]:
+    """What changed under `paths`, underneath the mount or with none mounted, since the request's point."""
+    assert request.point is not None
+    workspace.kernel.catch_up()
+    asked = (reader, workspace.policy, request.checked_until or request.point, request.when, paths, settled)
+    return sorted({**dict(underneath.changed_since(*asked)), **dict(unmounted.changed_since(*asked))}.items())
+
+
+def _is_fully_recorded(workspace: Workspace, reader: Reader, request: Request, directory: bytes) -> bool:
+    """For a restore to a point: whether the history has every change made in the directory since then."""
+    gaps = (gap for reason, gap in unrecorded(request.steps).items() if reason not in UNCERTAIN)
+    if any(gap.count > len(gap.paths) or any(is_under(p, [directory]) for p in gap.paths) for gap in gaps):
+        return False
+    return not _unrecorded_changes(workspace, reader, request, [directory], ())
 
 
 def _kept_since(reader: Reader, changes: list[Change]) -> list[Change]:

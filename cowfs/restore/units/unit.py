@@ -28,6 +28,8 @@ class Surroundings:
     device: int = 0  # of the mount
     turns: Sequence[Turn] = ()  # the turns undone whole, including steps that changed nothing
     is_mount: Callable[[int], bool] = lambda device: False  # also true for the mounts of further roots
+    # For a restore to a point: whether the history has every change made in a directory since then.
+    is_fully_recorded: Callable[[bytes], bool] = lambda directory: False
 
 
 class PlanContext:

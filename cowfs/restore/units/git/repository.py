@@ -28,6 +28,7 @@ _MAY_HAVE_LOST_A_REF = (
     "its refs were compacted underneath the mount, so one that was deleted cannot be told;"
     " `git fsck --lost-found` lists the commits that no ref names"
 )
+_OBJECTS_STAY = "the objects made since stay, as a part of the repository that does not go back may need them"
 _NAMES_LISTED = 5
 
 
@@ -42,7 +43,7 @@ class Repository(Unit):
         self._site = site
         self._directory = GitDirectory(context.reader, context.survey, site)
         self._outcome = Draft()  # what to report if `atomic_actions` goes ahead
-        self._is_removed = False
+        self._removes_objects = False
 
     def _named(self) -> list[bytes]:
         return [self._site.inner(path) for path in self.context.around.paths if is_under(path, [self.path])]
@@ -87,7 +88,7 @@ class Repository(Unit):
 
         Call after `plan`.
         """
-        for delta in () if self._is_removed else chosen:
+        for delta in () if self._removes_objects else chosen:
             path = self._directory.path(delta.new)
             if (
                 delta.old
@@ -166,7 +167,7 @@ class Repository(Unit):
                     delta for _, delta in editing.by_role[role] if role is not Role.SETTING
                 )
             self._report_whole(exists=False)
-            self._is_removed = True
+            self._removes_objects = True
             return self._make_atomic(actions, plan)
         self.context.survivors.update(each.path for each in checkouts)
         self.context.keeps_commits = True
@@ -206,8 +207,24 @@ class Repository(Unit):
         )
         others = editing.if_as_left(delta for _, delta in self._files(selection, Role.OTHER, Role.LOCK))
         self._report_refs(ref_planner, GitEventReader(self._site, object_check.graph, True))
+        if self.context.options.exact:
+            if self._may_remove_objects(selection, ref_planner):
+                self._removes_objects = True
+                return self._make_atomic(editing.force(delta for delta in self.deltas if delta.kind), plan)
+            if any(delta.old is None for _, delta in editing.by_role[Role.OBJECT]):
+                plan.left.append(Problem(self._site.path_of(b"objects"), Code.UNIT_STAYS, _OBJECTS_STAY))
         state = self._make_atomic(state, plan, object_check.actions)
         return [*state, *others, *object_check.actions, *self._settings(selection, is_exact, plan)]
+
+    def _may_remove_objects(self, selection: RefSelection, ref_planner: RefPlanner) -> bool:
+        """Whether every file of the repository can go back, so that nothing can need the newer objects."""
+        decisions = ref_planner.decisions
+        return (
+            selection.is_all
+            and not (decisions.staying or decisions.failures or self._outcome.left or self._outcome.failures)
+            and all(each.goes_back for each in self._checkouts)
+            and self.context.around.is_fully_recorded(self.path)
+        )
 
     def _cut_history(
         self, selection: RefSelection, object_check: ObjectCheck, lists: list[Delta]

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from typing import IO, Any, Self, TypedDict, Unpack, cast
+from typing import IO, TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
 
 import cowfs
 from cowfs.errors import CowfsError
@@ -19,6 +19,9 @@ from cowfs.protocol import api, fork_results, past_results
 from cowfs.protocol.connection import Connection, connect
 from cowfs.protocol.version import require_same_version
 from cowfs.text import times
+
+if TYPE_CHECKING:
+    from cowfs.command_turn import Ran, RunOptions
 
 Ref = int | str
 File = int | IO[bytes] | None
@@ -201,6 +204,13 @@ class Client:
         finally:
             self.end(step["id"])
 
+    def run(self, command: Sequence[str], **options: "Unpack[RunOptions]") -> "Ran":
+        """Runs the command in this client's directory as one turn, and returns its status and changes."""
+        from cowfs import command_turn
+
+        connect(self.directory, self._timeout).close()  # This raises unless the workspace is mounted.
+        return command_turn.run(command, self.directory, self.session, self.show, **options)
+
     def checkpoint(self, name: str | None = None) -> api.Checkpoint:
         return cast(api.Checkpoint, self.call("checkpoint", {"name": name}))
 
@@ -310,9 +320,16 @@ class Client:
         return cast(api.Report, self.call("undo", {**params, **by_path, **options}))
 
     def restore(
-        self, ref: Ref, paths: Sequence[str] = (), *, after: bool = False, **options: Unpack[RestoreOptions]
+        self,
+        ref: Ref,
+        paths: Sequence[str] = (),
+        *,
+        after: bool = False,
+        exact: bool = False,
+        **options: Unpack[RestoreOptions],
     ) -> api.Report:
-        params = {"ref": ref, "paths": list(paths), "after": after or None}
+        """`exact` implies `keep_times`, and also removes the git objects that were made since."""
+        params = {"ref": ref, "paths": list(paths), "after": after or None, "exact": exact or None}
         return cast(api.Report, self.call("restore", {**params, **options}))
 
     def redo(self, *, all: bool = False, **options: Unpack[RestoreOptions]) -> api.Report:

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from typing import Any
 
 from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
@@ -10,7 +11,7 @@ from cowfs.cli.options import Option
 from cowfs.cli.output import lists, mount_warnings
 from cowfs.cli.output.phrases import counted, moment, shell_word, size, titled
 from cowfs.client import Client
-from cowfs.daemon import enabled
+from cowfs.daemon import enabled, known_workspaces
 from cowfs.errors import CowfsError
 from cowfs.protocol import api
 from cowfs.settings import Settings
@@ -41,11 +42,19 @@ _STATES = {
     "",
     "say whether changes are being recorded, and what is wrong",
     Option("--check", "", "exit with 1 unless it is mounted, recording and within its quota"),
+    Option("--all", "", "one line, or one object, for each known workspace", name="every_one"),
     Option("--usage", "", "say what fills the store even if the history is very long", name="full_usage"),
     Option("--settings", "", "list every setting, not only those that differ from the defaults"),
     Option("--secrets", "", "show labels with their credentials unmasked"),
 )
-def status(call: Invocation, check: bool, full_usage: bool, settings: bool, secrets: bool) -> int:
+def status(
+    call: Invocation, check: bool, every_one: bool, full_usage: bool, settings: bool, secrets: bool
+) -> int:
+    if every_one:
+        if full_usage or settings:
+            hint = "`cowfs -C DIR status` takes them"
+            raise CowfsError("usage", "--usage and --settings are for one workspace, not for --all", hint)
+        return _status_of_all(call, check, secrets)
     client = call.client()
     if check:
         client = Client(client.directory, store=call.store, timeout=_CHECK_SECONDS)
@@ -84,6 +93,49 @@ def status(call: Invocation, check: bool, full_usage: bool, settings: bool, secr
     if usage and found["warnings"]:
         _hint_at_releasing(call, usage, found["workspace"])
     return exit_code
+
+
+def _status_of_all(call: Invocation, check: bool, secrets: bool) -> int:
+    found = [_monitored(each, secrets) for each in known_workspaces.workspaces()]
+    if call.json:
+        call.print_json({"workspaces": found})
+    elif not found:
+        call.out.line("There are no workspaces yet.")
+    else:
+        lists.print_table(
+            call.out,
+            [
+                [
+                    [("ok", "green") if each["healthy"] else (each["problem"].replace("_", " "), "red")],
+                    [each["state"]],
+                    [size(each["store_size"])],
+                    [each["path"] or each["store"]],
+                ]
+                for each in found
+            ],
+        )
+    return int(check and not all(each["healthy"] for each in found))
+
+
+def _monitored(known: known_workspaces.Known, secrets: bool) -> dict[str, Any]:
+    """One workspace's status, and a code for what needs attention.
+
+    Only a daemon is asked. Opening an unmounted store would hold up a mount that is starting.
+    """
+    found: dict[str, Any] = dict(known)
+    if known["mounted"]:
+        try:
+            with Client(known["path"], timeout=_CHECK_SECONDS) as client:
+                found |= client.call("status", {"secrets": secrets or None})
+        except CowfsError as error:
+            found["error"] = error.as_json()
+    problems = {
+        "no_answer": "error" in found or found["state"] == "dead",
+        "not_recording": (found["mounted"] or found["enabled"]) and not found.get("recording"),
+        "over_quota": found.get("quota") == "exceeded",
+    }
+    problem = next((code for code, holds in problems.items() if holds), None)
+    return {**found, "healthy": problem is None, "problem": problem}
 
 
 def _usage(client: Client, max_records: int | None) -> tuple[api.Usage | None, bool]:

@@ -248,6 +248,12 @@ def _mark(event: HookEvent, mount: Mount) -> dict[str, Any]:
     if notice := followed.get("expiry_notice"):
         reply = _warning(f"{reply.get('systemMessage', '')} cowfs: {notice['text']}.")
     for_model = []
+    # Nothing is displayed once a session has ended.
+    has_ended_a_turn = "ended" in followed and event.name != "SessionEnd"
+    if has_ended_a_turn and (
+        line := call("at_stake", {"session": event.session, "turn": followed["ended"]})["text"]
+    ):
+        reply |= _warning(f"{reply.get('systemMessage', '')} {line}")
     if event.meaning == "start":
         from cowfs.agents import variables
 

@@ -28,6 +28,24 @@ def ref_and_paths(call: Invocation, operands: list[str]) -> Iterator[dict[str, o
         raise
 
 
+def begins_with_a_path(call: Invocation, operands: list[str]) -> bool:
+    """Whether the first operand is a file that exists or once did. A REF of the same spelling wins."""
+    if (
+        not operands
+        or not (first := operands[0])
+        or _NUMBERED.fullmatch(first)
+        or first.startswith("session:")
+    ):
+        return False
+    client = call.client()
+    if first == ".." or any(each["name"].lower() == first.lower() for each in client.log(n=1)["checkpoints"]):
+        return False
+    path = call.path(first)
+    if os.path.lexists(path) or ("/" in first and ".." not in first.replace("../", "")):
+        return True
+    return ".." not in first and bool(client.log([path], n=1)["turns"])
+
+
 def with_any_ref(call: Invocation, operands: list[str]) -> list[str]:
     """With `--session NAME` the REF is optional, so this inserts `..` (all turns) before a leading path."""
     if not operands or not operands[0] or _NUMBERED.fullmatch(first := operands[0]):

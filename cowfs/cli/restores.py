@@ -100,6 +100,8 @@ def print_report(
     outcome = report["outcome"]
     if "reached" in report:
         subject = f"to {titled(report['reached'])}"
+    if "--hunk" in (word.partition("=")[0] for word in call.words) and report["targets"]:
+        subject = f"a part of {_targets(report)}"
     out.line(
         (
             _headline(report, subject or _targets(report)),
@@ -133,7 +135,7 @@ def print_report(
         lists.print_coverage(out, report)
     if report["dry_run"]:
         out.line("This was a dry run: nothing changed.")
-    elif report["ref"]:
+    elif report["ref"] and any(report["counts"].values()):
         command = f"undo {report['ref']}" if report["action"] in ("redo", "adopt") else "redo"
         displaced = counted(report["quarantined_total"], "file")
         call.hint(f"`cowfs {command}` takes this back", out)

@@ -20,6 +20,10 @@ from cowfs.text import writers
 if TYPE_CHECKING:
     from cowfs.cli.output.terminal import Span
 
+_FILTERS = ("session", "no_ignored", "deleted", "since", "grep")
+_LISTING_VERBS = ("list", "ls", "show", "log")
+_OTHER_VERBS = ("delete", "remove", "rm", "create", "add", "restore", "help")
+
 
 class _Row(NamedTuple):
     """One line of `cowfs log`: a turn, a step, a restore, a checkpoint or a period without a mount."""
@@ -41,11 +45,18 @@ class _Row(NamedTuple):
     OF_SESSION,
     Option("--patch", "", "print each turn's diff too", short="-p"),
     Option("--search", "TEXT", "only turns that added or removed this text", short="-S"),
+    Option("--deleted", "", "only turns that deleted something"),
+    Option("--since", "TIME", "only turns since this time, such as 2h or yesterday"),
+    Option("--grep", "TEXT", "only turns whose label, or a step's, holds this text"),
     NO_IGNORED,
     SECRETS,
 )
 def log(call: Invocation, operands: list[str], search: str | None, patch: bool, **given: Any) -> int:
-    """With a PATH it counts only that, and follows it back through renames and moved directories."""
+    """With a PATH it counts only that, and follows it back through renames and moved directories.
+    A PATH in quotes may be a glob, such as '*.sql'.
+    """
+    if given["grep"] == "":
+        raise CowfsError("usage", "the text to search for is empty", "give it after --grep")
     if search == "":
         raise CowfsError("usage", "the text to search for is empty", "give it after -S")
     paths = [call.path(operand) for operand in operands]
@@ -56,9 +67,11 @@ def log(call: Invocation, operands: list[str], search: str | None, patch: bool, 
     if call.json:
         call.print_json(found)
         return 0
-    filtered = bool(paths or given["session"] or search or given["no_ignored"])
+    filtered = bool(paths or search or any(map(given.get, _FILTERS)))
     if filtered:
         found["unmounted"] = []
+    if given["since"] or given["grep"] or given["deleted"]:
+        found["checkpoints"] = []
     expired = found.get("expired", [])
     if not found["turns"] and not expired:
         call.out.line("No turn matches." if filtered or given["before"] else "No turns yet.")
@@ -195,6 +208,7 @@ def show(call: Invocation, operands: list[str], everything: bool, **given: Any) 
     author += "" if shown["marked"] else f", {writers.phrase(shown)}"
     author = counted(len(shown["turns"]), "turn") if "turns" in shown else author
     out.line(f"{moment(shown['started'])}, {author}, ", *lists.tally(shown["counts"]))
+    lists.print_stakes(out, shown, ("It ", "red"))
     if len(shown["steps"]) > 1:
         steps = shown["steps"] if everything else shown["steps"][: lists.SHORT_LIST]
         out.line("Steps:")
@@ -228,14 +242,28 @@ def cat(call: Invocation, operands: list[str], after: bool) -> int:
     "[NAME]",
     "name the present state, to return to it later",
     Option("--delete", "", "forget the checkpoint NAME"),
+    Option("--list", "", "list the checkpoints, newest first", name="lists_them"),
 )
-def checkpoint(call: Invocation, operands: list[str], delete: bool) -> int:
+def checkpoint(call: Invocation, operands: list[str], delete: bool, lists_them: bool) -> int:
     """`cowfs restore NAME` returns to it. No file is copied, and what a named checkpoint needs is never
     evicted.
     """
     name = operands[0] if operands else None
+    if lists_them and (name or delete):
+        raise CowfsError("usage", "--list takes no name and no --delete", "`cowfs checkpoint --list`")
+    verb = name.lower() if name and not delete and "--" not in call.words else ""
+    if lists_them or verb in _LISTING_VERBS:
+        return _list_checkpoints(call)
+    if verb in _OTHER_VERBS:
+        raise CowfsError(
+            "usage",
+            f"{name} reads as a command, so no checkpoint was made",
+            f"`cowfs checkpoint --help` lists the flags; `cowfs checkpoint -- {name}` uses it as a name",
+        )
     if delete and not name:
-        raise CowfsError("usage", "--delete needs the checkpoint's name", "`cowfs log` lists checkpoints")
+        raise CowfsError(
+            "usage", "--delete needs the checkpoint's name", "`cowfs checkpoint --list` lists them"
+        )
     point: api.Checkpoint = call.client().call("checkpoint", {"name": name, "delete": delete or None})
     if call.json:
         call.print_json(point)
@@ -244,6 +272,22 @@ def checkpoint(call: Invocation, operands: list[str], delete: bool) -> int:
     else:
         call.out.line(f"Made checkpoint {point['name']}.")
         call.hint(f"`cowfs restore {shell_word(point['name'])}` returns to it", call.out)
+    return 0
+
+
+def _list_checkpoints(call: Invocation) -> int:
+    points = call.client().log(n=1)["checkpoints"]
+    if call.json:
+        call.print_json({"checkpoints": points})
+    elif not points:
+        call.out.line("No checkpoints yet.")
+        call.hint("`cowfs checkpoint NAME` makes one", call.out)
+    else:
+        rows: list[list[list[Span]]] = [
+            [[(each["name"], "cyan")], [(moment(each["time"]), "dim")], [f"after turn {each['after_turn']}"]]
+            for each in points
+        ]
+        lists.print_table(call.out, rows)
     return 0
 
 

@@ -322,6 +322,7 @@ def _print_summary(call: Invocation, client: Client, opened: api.Run) -> None:
         return
     shown = client.show(opened["ref"], limit=1)
     lead = ("cowfs: ", "dim"), titled(opened["ref"])
+    lists.print_stakes(call.err, shown, *lead, " ")
     if shown["coverage"] != "full":
         advice = f"; coverage is {shown['coverage']}, `cowfs show {opened['ref']}` says why"
     elif any(shown["counts"].values()) and not shown["undone"]:

@@ -5,7 +5,7 @@ from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import AFTER, ALL, OF_SESSION, RESTORING, Option, one_or_more
 from cowfs.cli.output.phrases import titled
-from cowfs.cli.refs import ref_and_paths
+from cowfs.cli.refs import begins_with_a_path, ref_and_paths
 from cowfs.errors import CowfsError
 
 
@@ -15,6 +15,7 @@ from cowfs.errors import CowfsError
     "take back the newest turn, or just REF",
     Option("--count", "N", "take back the newest N turns", type=one_or_more),
     Option("--steps", "N", "take back the newest N steps", type=one_or_more),
+    Option("--hunk", "N", "only this hunk of PATH, as `diff` counts them", type=one_or_more, multiple=True),
     OF_SESSION,
     *RESTORING,
 )
@@ -23,19 +24,24 @@ def undo(
     operands: list[str],
     count: int | None,
     steps: int | None,
+    hunk: list[int] | None,
     session: str | None,
     **switches: bool,
 ) -> int:
-    """Repeat it to go further back. With a REF, or paths of one, later work is kept. Nothing is destroyed:
-    `cowfs redo` reverses it, and what it overwrites goes to the quarantine.
+    """Repeat it to go further back. With a REF, or paths of one, later work is kept. With paths alone, it
+    takes back the newest change to each. Nothing is destroyed: `cowfs redo` reverses it, and what it
+    overwrites goes to the quarantine.
 
     If a path has changed since, that is a conflict: nothing is changed, and it exits with 3. --merge,
     --skip-conflicts and --force let it go ahead. It exits with 4 if it did only a part.
     """
     if sum(map(bool, (operands, count, steps))) > 1:
         raise CowfsError("usage", "give only one of REF, --count and --steps", "`cowfs undo --help` explains")
+    if begins_with_a_path(call, operands):
+        by_path = {"paths": list(map(call.path, operands)), "newest": True, "hunk": hunk, "session": session}
+        return restores.apply(call, switches, "undo", by_path)
     with ref_and_paths(call, operands) as params:
-        params |= {"count": count, "steps": steps, "session": session}
+        params |= {"count": count, "steps": steps, "session": session, "hunk": hunk}
         return restores.apply(call, switches, "undo", params)
 
 

@@ -1,18 +1,21 @@
-"""Runs the chosen rows in the chosen modes, and writes results.json, table.md and chart.svg."""
+"""Runs the chosen rows in the chosen modes, and writes results.json, table.md and chart.svg.
+
+The JSON files of earlier runs supply the rows that this run leaves out.
+"""
 
 import os
 import shlex
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 
-from bench import chart, inputs, table
+from bench import chart, inputs, manual, table
 from bench.contenders import CHECKPOINTERS, FILESYSTEMS
 from bench.results import MODES, SIZES, Results, describe_machine
 from bench.rows import ROWS
@@ -66,27 +69,35 @@ def _scratch(mode: str, disk: Path) -> Iterator[Path]:
                 inputs.run("umount", "--lazy", directory)
 
 
-def _measure(options: RunOptions, results: Results) -> list[str]:
+def _chosen_runs(options: RunOptions) -> list[manual.Run]:
+    return [
+        manual.Run(name, tuple(options.contenders), mode, tuple(options.sizes or ()), counts_deferred=True)
+        for name in options.rows
+        for mode in (options.modes if ROWS[name].every_mode else options.modes[:1])
+    ]
+
+
+def _measure(options: RunOptions, runs: Sequence[manual.Run], results: Results) -> list[str]:
     """Returns the rows that failed."""
     for name in [name for name in os.environ if name.startswith(("COWFS_", "GIT_", "PYTHONDONTWRITE"))]:
         del os.environ[name]
     os.environ.update(inputs.GIT_ENVIRONMENT)
     failed = []
-    for name in options.rows:
-        row = ROWS[name]
-        sizes = [size for size in options.sizes or row.sizes if size in row.possible_sizes]
-        for mode in options.modes if row.every_mode else options.modes[:1]:
-            started = time.monotonic()
-            try:
-                with _scratch(mode, options.disk) as scratch:
-                    plan = sizes or row.sizes, options.contenders, options.repeats or row.repeats
-                    row.run(Trial(results, mode, scratch, *plan, options.mount_flags, options.attach))
-            except (RuntimeError, OSError, CowfsError) as error:
-                failed.append(f"{name} on {mode}")
-                print(f"error: {failed[-1]}: {error}", file=sys.stderr)
-            else:
-                print(f"{name} on {mode}: {time.monotonic() - started:.0f} s", file=sys.stderr)
-            results.save(options.out / "results.json")
+    for run in runs:
+        row, title = ROWS[run.row], f"{run.row} on {run.mode}"
+        sizes = [size for size in run.sizes if size in row.possible_sizes] or row.sizes
+        plan = sizes, run.contenders, options.repeats or run.repeats or row.repeats
+        started = time.monotonic()
+        try:
+            with _scratch(run.mode, options.disk) as scratch:
+                mounting = options.mount_flags, options.attach
+                row.run(Trial(results, run.mode, scratch, *plan, *mounting, run.counts_deferred))
+        except (RuntimeError, OSError, CowfsError) as error:
+            failed.append(title)
+            print(f"error: {title}: {error}", file=sys.stderr)
+        else:
+            print(f"{title}: {time.monotonic() - started:.0f} s", file=sys.stderr)
+        results.save(options.out / "results.json")
     return failed
 
 
@@ -107,18 +118,31 @@ def _measure(options: RunOptions, results: Results) -> list[str]:
 @click.option(
     "--render", is_flag=True, help="only draw the table and the chart of the runs in the JSON files"
 )
+@click.option(
+    "--manual",
+    "is_for_the_manual",
+    is_flag=True,
+    help="run the manual's rows, or those of them in --rows, and rewrite its tables and its chart",
+)
 @click.argument("runs", metavar="[JSON...]", nargs=-1, type=click.Path(exists=True, path_type=Path))
-def main(render: bool, runs: tuple[Path, ...], mount_flags: str, **given: Any) -> None:
-    if render != bool(runs):
-        raise click.UsageError("--render and the JSON files of earlier runs go together")
+def main(
+    render: bool, is_for_the_manual: bool, runs: tuple[Path, ...], mount_flags: str, **given: Any
+) -> None:
+    if render and not runs:
+        raise click.UsageError("--render needs the JSON files of earlier runs")
     options = RunOptions(mount_flags=shlex.split(mount_flags), **given)
     if "cowfs" not in options.contenders:
         options.contenders.append("cowfs")
     options.out.mkdir(parents=True, exist_ok=True)
     results = Results({} if render else describe_machine(options.disk))
+    earlier = Results()
     for path in runs:
-        results.update(Results.load(path))
-    failed = [] if render else _measure(options, results)
+        earlier.update(Results.load(path))
+    chosen = [run for run in manual.RUNS if run.row in options.rows] if is_for_the_manual else None
+    failed = [] if render else _measure(options, _chosen_runs(options) if chosen is None else chosen, results)
+    earlier.update(results)
+    results = earlier
+    results.save(options.out / "results.json")
     for total, parts in TOTALS.items():
         results.add_up(total, parts)
     (options.out / "table.md").write_text(text := table.markdown(results))
@@ -127,6 +151,11 @@ def main(render: bool, runs: tuple[Path, ...], mount_flags: str, **given: Any) -
     if failed:
         print(f"error: these rows failed: {', '.join(failed)}", file=sys.stderr)
         sys.exit(1)
+    if is_for_the_manual:
+        try:
+            manual.publish(results, Path(__file__).parents[1])
+        except LookupError as error:
+            raise click.ClickException(f"{error}; run `scripts/bench --manual` for every row") from None
 
 
 if __name__ == "__main__":

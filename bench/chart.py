@@ -1,6 +1,7 @@
 """The ratios as an SVG: a bar from 1 × on a log scale for each, with a tick at its target."""
 
 import math
+from collections.abc import Mapping
 from html import escape
 
 from bench.results import MODES, Results
@@ -41,9 +42,16 @@ def _label(compared: Comparison) -> str:
 
 
 def svg(results: Results) -> str:
-    panels = {mode: [one for one in comparisons(results, mode) if one.baseline] for mode in MODES}
-    panels = {mode: compared for mode, compared in panels.items() if compared}
-    labels = list(dict.fromkeys(_label(one) for compared in panels.values() for one in compared))
+    panels = {
+        heading: {_label(one): one for one in comparisons(results, mode) if one.baseline}
+        for mode, heading in MODES.items()
+    }
+    return draw({heading: bars for heading, bars in panels.items() if bars})
+
+
+def draw(panels: Mapping[str, Mapping[str, Comparison]]) -> str:
+    """Draws one panel for each heading. Bars with the same label share a line."""
+    labels = list(dict.fromkeys(label for bars in panels.values() for label in bars))
     lines = {label: _TOP + index * _LINE for index, label in enumerate(labels)}
     width, height = _LABELS + len(panels) * _PANEL, _TOP + len(lines) * _LINE
     shapes = [_text(_LABELS, y, label, "end") for label, y in lines.items()]
@@ -51,13 +59,13 @@ def svg(results: Results) -> str:
     for index, (met, words) in enumerate(_LEGEND.items()):
         shapes.append(f'<rect x="{10 + index * 115}" y="32" width="12" height="12" fill="{_COLOURS[met]}"/>')
         shapes.append(_text(27 + index * 115, 42, words))
-    for panel, (mode, compared) in enumerate(panels.items()):
-        shapes.append(_text(_x(panel, 1), 40, MODES[mode], "middle"))
+    for panel, (heading, bars) in enumerate(panels.items()):
+        shapes.append(_text(_x(panel, 1), 40, heading, "middle"))
         for ratio in (0.01, 0.1, 1, 10):
             shapes.append(f'<path d="M{_x(panel, ratio)} {_TOP - 14}V{height - 12}" stroke="#d0d7de"/>')
             shapes.append(_text(_x(panel, ratio), _TOP - 19, f"{ratio} ×", "middle"))
-        for one in compared:
-            shapes += _bar(panel, lines[_label(one)], one)
+        for label, one in bars.items():
+            shapes += _bar(panel, lines[label], one)
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}"'

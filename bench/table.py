@@ -12,10 +12,16 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _grid(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def grid(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
     lines = [head, ["-" * width for width in widths], *rows]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def verdict(compared: Comparison) -> str:
+    if compared.limit is None:
+        return ""
+    return f"≤ {compared.limit:g}, {'met' if compared.met else '**missed**'}"
 
 
 def _cells(results: Results, compared: Comparison) -> list[str]:
@@ -26,15 +32,12 @@ def _cells(results: Results, compared: Comparison) -> list[str]:
         if (series.measure, series.mode, series.size) == (ours.measure, ours.mode, ours.size)
         and series is not ours
     ]
-    target = ""
-    if compared.limit is not None:
-        target = f"≤ {compared.limit:g}, {'met' if compared.met else '**missed**'}"
     return [
         compared.title,
         f"{number(ours.median)} {compared.measure.unit}",
         ", ".join(others),
         f"{number(compared.figure)} × {compared.baseline_name}" if baseline else "",
-        target,
+        verdict(compared),
         str(len(ours.samples)),
         f"{median(ours.until_idle) / 1000:.1f} s ({number(median(ours.deferred))} ms)"
         if ours.deferred
@@ -67,8 +70,8 @@ def markdown(results: Results) -> str:
         if rows := [_cells(results, compared) for compared in comparisons(results, mode)]:
             parts += [
                 f"### {heading}",
-                _grid(["Work", "cowfs", "Others", "Ratio", "Target", "Samples", "Idle after (CPU)"], rows),
+                grid(["Work", "cowfs", "Others", "Ratio", "Target", "Samples", "Idle after (CPU)"], rows),
             ]
     if rows := _requests(results):
-        parts += ["### FUSE requests", _grid(["Work", "Requests", "Most frequent"], rows)]
+        parts += ["### FUSE requests", grid(["Work", "Requests", "Most frequent"], rows)]
     return "\n\n".join(parts) + "\n"

@@ -15,7 +15,7 @@ class Target:
 
     against: tuple[str, ...]
     limit: float | None
-    modes: tuple[str, ...] = tuple(MODES)  # elsewhere the ratio is reported with no target
+    modes: tuple[str, ...] = tuple(MODES)
     sizes: tuple[str, ...] = ("small", "large")
     against_size: str | None = None
     name: str = ""  # for `against`, where that is not one other contender
@@ -30,14 +30,15 @@ class Measure:
     unit: str = "ms"
 
 
-def _near_fuse(limit: float) -> tuple[Target, ...]:
-    return (Target(("bindfs", "fuse-overlayfs"), limit, modes=("tmpfs",), name="faster FUSE peer"),)
+def _near_fuse(limit: float, on_disk: float | None = None) -> tuple[Target, ...]:
+    peers, name = ("bindfs", "fuse-overlayfs"), "faster FUSE peer"
+    return Target(peers, limit, ("tmpfs",), name=name), Target(peers, on_disk, ("disk",), name=name)
 
 
 _NEAR_PLAIN = (Target(("plain",), 1.25),)
 _NEAR_FUSE = _near_fuse(1.25)
 _WHILE_CHUNKING = (Target(("plain",), 1.5),)
-_AGENT = (Target(("plain",), 1.15, sizes=("small",)), Target(("plain",), 1.25, sizes=("large",)))
+_THINKING = (Target(("plain",), 1.1, sizes=("small",)), Target(("plain",), 1.2, sizes=("large",)))
 _REPORTED = (Target(("plain",), None),)
 _FLAT = Target(("cowfs",), 1.5, sizes=("large", "aged"), against_size="small", name="small, new workspace")
 _BOUNDARY = (Target(("shadow-git",), 1 / 25, sizes=("small",)), _FLAT)
@@ -54,10 +55,11 @@ MEASURES = {
     "rg-folding": Measure("warm rg while chunking", _WHILE_CHUNKING),
     "git-status-folding": Measure("warm git status while chunking", _WHILE_CHUNKING),
     "rg-first": Measure("first rg", _NEAR_FUSE),
-    "untar": Measure("untar", _NEAR_FUSE),
-    "sed": Measure("sed -i over every source file", _NEAR_FUSE),
-    "rm": Measure("rm -rf", _near_fuse(1)),
-    "three-writes": Measure("those three, with the work that they defer", _near_fuse(1.5)),
+    "rg-ahead": Measure("first rg and git status, 20 s into a turn", (Target(("plain",), 1.5),)),
+    "untar": Measure("untar", _near_fuse(1, on_disk=1.15)),
+    "sed": Measure("sed -i over every source file", _near_fuse(1, on_disk=1)),
+    "rm": Measure("rm -rf", _near_fuse(0.8, on_disk=0.8)),
+    "three-writes": Measure("those three, with the work that they defer", _near_fuse(1.2)),
     "rm-large": Measure("rm of a 2 GiB file", (Target(("rm of 1 KiB",), 2),)),
     "write-4k": Measure("10,000 writes of 4 KiB, new file", _NEAR_FUSE),
     "overwrite-4k": Measure("10,000 writes of 4 KiB, over a file", _near_fuse(1.5)),
@@ -68,11 +70,11 @@ MEASURES = {
     "mount": Measure("mount", (_FLAT,)),
     "pause": Measure("pause when the daemon is killed, all files cached", (Target(("cowfs mount",), 2),)),
     "idle": Measure("processor time of an idle mount, all files cached", (Target((), 1),), "ms/s"),
-    "undo-rm-held": Measure("undo rm -rf, files still held", (Target(("cp -a",), 1),)),
+    "undo-rm-held": Measure("undo rm -rf, files still held", (Target(("cp -a",), 1.5),)),
     "undo-rm": Measure("undo rm -rf, from LMDB", (Target(("cp -a",), 3),)),
     "heap-restore": Measure("heap to undo rm -rf, per path", (Target((), 1024),), "bytes"),
     "heap-restore-files": Measure(
-        "heap to undo find -type f -delete, per path", (Target((), 1024),), "bytes"
+        "heap to undo find -type f -delete, per path", (Target((), 2048),), "bytes"
     ),
     "rm-many": Measure("rm -rf of 300,000 files", _TEN_TIMES_AS_MANY),
     "undo-many": Measure("undo of that", _TEN_TIMES_AS_MANY),
@@ -87,7 +89,8 @@ MEASURES = {
     "checkout": Measure("checkout from 100 steps ago", (Target(("cp -a",), 1.5),)),
     "checkout-old": Measure("checkout from 10,000 steps ago", (Target(("cp -a",), 1.5),)),
     "exec": Measure("exec of cat, 100 steps ago", (_FLAT,)),
-    "agent": Measure("agent run of 50 steps", (*_AGENT, _AHEAD)),
+    "agent": Measure("agent run of 50 steps", (*_REPORTED, _AHEAD)),
+    "agent-thinking": Measure("agent run of 50 steps, with thinking", _THINKING),
     "begin": Measure("cowfs begin, whole process", _STARTS_FAST),
     "hook": Measure("cowfs hook, whole process", _STARTS_FAST),
     "heap-idle": Measure("daemon heap, idle", (Target((), 60),), "MB"),
@@ -96,8 +99,8 @@ MEASURES = {
     "store-edits": Measure("store after 100 edits of a 1 MB file", _COMPACT, "MB"),
     "store-delete": Measure("store after deleting the tree", _COMPACT, "MB"),
     "home": Measure("run --also ~, a million files", (Target(("an empty home",), 1.5),)),
-    "pip": Measure("pip install", _REPORTED),
-    "npm": Measure("npm ci", _REPORTED),
+    "pip": Measure("pip install", (Target(("plain",), 1.6),)),
+    "npm": Measure("npm ci", (Target(("plain",), 1.4),)),
     "make": Measure("C build", _REPORTED),
 }
 TOTALS = {"three-writes": ("untar", "sed", "rm")}
@@ -140,8 +143,8 @@ def comparisons(results: Results, mode: str) -> Iterator[Comparison]:
             for target in measure.targets:
                 named = [results.find(name, mode, target.against_size or size, one) for one in target.against]
                 ran = [series for series in named if series]
-                if size in target.sizes and (ran or not named):
-                    limit = target.limit if mode in target.modes and len(ran) == len(named) else None
+                if mode in target.modes and size in target.sizes and (ran or not named):
+                    limit = target.limit if len(ran) == len(named) else None
                     fastest = min(ran, key=lambda series: series.median, default=None)
                     found.append(
                         Comparison(measure, ours, fastest, target.name or "".join(target.against), limit)

@@ -41,6 +41,7 @@ class Trial:
     repeats: int
     mount_flags: Sequence[str] = ()
     attach: str | None = None
+    counts_deferred: bool = True
 
     def among(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in self.contenders]
@@ -88,12 +89,11 @@ class Trial:
     ) -> Series:
         return self.results.add(measure, self.mode, size, contender, value, requests or {})
 
-    @staticmethod
-    def count_deferred(series: Series, place: Plain) -> None:
+    def count_deferred(self, series: Series, place: Plain) -> None:
         """Waits for the daemon's deferred work and records it, which also keeps it out of the next
-        contender's sample.
+        contender's sample. Without `counts_deferred`, the unmount finishes that work instead.
         """
-        if deferred := place.await_idle():
+        if self.counts_deferred and (deferred := place.await_idle()):
             series.until_idle.append(round(deferred.until_idle))
             series.deferred.append(deferred.processor_time)
 

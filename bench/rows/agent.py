@@ -1,13 +1,18 @@
 """A scripted agent: five turns of ten steps, with a checkpoint after every step."""
 
-from pathlib import Path
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import chain, repeat
 from typing import cast
 
-from bench import inputs
 from bench.contenders import CHECKPOINTERS, Cowfs, Plain, timed
-from bench.rows.files import python_with_django
-from bench.trial import Row, Trial, copy_of
+from bench.rows.files import checkout, python_with_django
+from bench.trial import Row, Trial
 
+_THINKING_SECONDS = 2
+# By how many steps a session on cowfs starts before the plain ones, so that its reading ahead slows no other.
+_LEADS = {"large": 10, "small": 2}
 _TASKS = [
     ("slugify", "django/utils/text.py", "django/utils/html.py"),
     ("urlencode", "django/utils/http.py", "django/http/request.py"),
@@ -32,12 +37,6 @@ def _steps(symbol: str, first: str, second: str) -> list[str]:
     ]
 
 
-def _checkout(into: Path, size: str) -> None:
-    """Makes a checkout as a developer would have it, with a fresh git index and compiled bytecode."""
-    copy_of(inputs.tree(size))(into)
-    inputs.run("sh", "-ec", f"git status --short; {python_with_django()} -m unittest test_slugs", cwd=into)
-
-
 def _step(place: Plain, script: str) -> None:
     if isinstance(place, Cowfs):
         with place.client.step(script):
@@ -52,7 +51,7 @@ def _session(trial: Trial, size: str) -> None:
     """
     names = trial.among(CHECKPOINTERS)
     filesystems = ["cowfs", "plain"] if names or "plain" in trial.contenders else ["cowfs"]
-    with trial.places(filesystems, lambda into: _checkout(into, size)) as places:
+    with trial.places(filesystems, checkout(size)) as places:
         checkpointers = {name: CHECKPOINTERS[name](places["plain"]) for name in names}
         before = {name: place.requests() for name, place in places.items()}
         totals = dict.fromkeys([*places, *checkpointers], 0.0)
@@ -78,4 +77,41 @@ def _agent(trial: Trial) -> None:
         _session(trial, size)
 
 
-ROWS = {"agent": Row(_agent, sizes=("small", "large"), repeats=1)}
+def _thinking_session(trial: Trial, size: str, name: str, place: Plain) -> Iterator[None]:
+    """Yields wherever the agent thinks, and at last records the time that it spent on everything else."""
+    total, before = 0.0, place.requests()
+    for task in _TASKS:
+        if isinstance(place, Cowfs):
+            total += timed(place.client.begin, task[0])
+        for script in _steps(*task):
+            yield
+            total += timed(_step, place, script)
+        if isinstance(place, Cowfs):
+            total += timed(place.client.end)
+            place.require_recorded()
+    trial.record("agent-thinking", size, name, total, place.requests() - before)
+
+
+def _agent_that_thinks(trial: Trial) -> None:
+    """The sessions take turns, so that they share their waiting and the row takes a quarter of the time."""
+    for _ in range(trial.repeats):
+        with ExitStack() as stack:
+            sessions = []
+            for size in trial.sizes:
+                places = stack.enter_context(trial.places(("cowfs", "plain"), checkout(size)))
+                for name, place in places.items():
+                    delay = max(map(_LEADS.__getitem__, trial.sizes)) - (
+                        _LEADS[size] if name == "cowfs" else 0
+                    )
+                    sessions.append(chain(repeat(None, delay), _thinking_session(trial, size, name, place)))
+            pause = _THINKING_SECONDS / len(sessions)
+            for _ in range(max(_LEADS.values()) + sum(len(_steps(*task)) for task in _TASKS) + 1):
+                for session in sessions:
+                    time.sleep(pause)
+                    next(session, None)
+
+
+ROWS = {
+    "agent-thinking": Row(_agent_that_thinks, sizes=("small", "large"), repeats=1, every_mode=False),
+    "agent": Row(_agent, sizes=("small", "large"), repeats=1),
+}

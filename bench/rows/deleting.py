@@ -5,6 +5,7 @@ deletion.
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from bench import inputs
@@ -17,7 +18,6 @@ _SMALL_FILES = 5
 # git must not write a lock file: that is a change, and the daemon postpones chunking after any change.
 _READS = {"rg-folding": SEARCH, "git-status-folding": "git --no-optional-locks status --short"}
 _CHUNKED_MEBIBYTES = 512
-_DELETIONS = {"heap-restore": "rm -rf ./*", "heap-restore-files": "find ./* -type f -delete"}
 
 
 def _rm_large(trial: Trial) -> None:
@@ -95,23 +95,25 @@ def _undo_rm(measure: str) -> Row:
     return Row(run, sizes=("large",), repeats=1)
 
 
-def _count_paths(place: Cowfs) -> int:
-    return sum(1 for _ in place.path.rglob("*"))
+def _undo_and_count(place: Cowfs, paths: list[int]) -> None:
+    paths.append(place.client.undo()["total"])
 
 
-def _heap_of_restores(trial: Trial) -> None:
-    for size in trial.interleaved(trial.sizes):
-        for measure, script in _DELETIONS.items():
+def _heap_of_restore(measure: str, script: str) -> Row:
+    def run(trial: Trial) -> None:
+        for size in trial.interleaved(trial.sizes):
             with trial.cowfs(work_tree(size)) as place:
                 place.work(script)
                 # Restart the daemon, or planning would reuse memory that the deletions freed, and hide its
                 # own.
                 place.unmount()
-                left = _count_paths(place)
                 place.mount()
                 before = heap(place.pid)
-                grown = peak_heap(place.pid, place.client.undo) - before
-                trial.record(measure, size, "cowfs", grown / (_count_paths(place) - left))
+                paths: list[int] = []
+                peak = peak_heap(place.pid, partial(_undo_and_count, place, paths))
+                trial.record(measure, size, "cowfs", (peak - before) / paths[0])
+
+    return Row(run, sizes=("large",), repeats=1, every_mode=False)
 
 
 def _numbered_files(files: int) -> Fill:
@@ -166,7 +168,8 @@ ROWS = {
     "folding": Row(_reads_while_chunking, possible_sizes=("small",), repeats=7),
     "undo-rm-held": _undo_rm("undo-rm-held"),
     "undo-rm": _undo_rm("undo-rm"),
-    "heap-restore": Row(_heap_of_restores, sizes=("large",), repeats=1, every_mode=False),
+    "heap-restore": _heap_of_restore("heap-restore", "rm -rf ./*"),
+    "heap-restore-files": _heap_of_restore("heap-restore-files", "find ./* -type f -delete"),
     "rm-many": Row(_rm_many, possible_sizes=("small",), repeats=1, every_mode=False),
     "diff-stat": Row(_diff_stat, possible_sizes=("small",), repeats=1, every_mode=False),
 }

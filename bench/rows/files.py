@@ -2,16 +2,18 @@
 
 import shlex
 import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from bench import inputs
-from bench.contenders import FILESYSTEMS, Cowfs
+from bench.contenders import FILESYSTEMS, Cowfs, timed
 from bench.trial import Fill, Row, Trial, copy_of, nothing, work_tree
 
 PYTHON = shlex.quote(sys.executable)
 SEARCH = "rg --count 'def get_' ."
 _MODULES = "django.contrib.admin, django.core.mail, django.db.migrations, django.test, django.views.generic"
+_AHEAD_SECONDS = 20
 _DD_4K = "bs=4k count=10000 of=data"
 
 # Given the trial and the tree's size, how to fill the workspace and the script to time in it.
@@ -51,6 +53,28 @@ def _fresh(
                         place.require_recorded()
 
     return run
+
+
+def checkout(size: str) -> Fill:
+    """A checkout as a developer would have it, with a fresh git index and compiled bytecode."""
+
+    def fill(into: Path) -> None:
+        copy_of(inputs.tree(size))(into)
+        inputs.run(
+            "sh", "-ec", f"git status --short; {python_with_django()} -m unittest test_slugs", cwd=into
+        )
+
+    return fill
+
+
+def _first_search_after_thinking(trial: Trial) -> None:
+    script = f"{SEARCH}; git status --short"
+    for size in trial.interleaved(trial.sizes):
+        with trial.places(("plain", "cowfs"), checkout(size)) as places, places["cowfs"].turn():
+            time.sleep(_AHEAD_SECONDS)
+            for name, place in reversed(places.items()):
+                before = place.requests()
+                trial.record("rg-ahead", size, name, timed(place.shell, script), place.requests() - before)
 
 
 def _on_tree(script: str) -> Workload:
@@ -106,6 +130,7 @@ ROWS = {
     "find": _warm("find", lambda: "find . -name '*.py'"),
     "import": _warm("import", lambda: f"{python_with_django()} -c 'import {_MODULES}'"),
     "rg-first": Row(_fresh("rg-first", _on_tree(SEARCH), writes=False)),
+    "rg-ahead": Row(_first_search_after_thinking, sizes=("large",), repeats=1),
     "untar": Row(_fresh("untar", _untar)),
     "sed": Row(_fresh("sed", _on_tree("find . -name '*.py' -exec sed -i 's/import/IMPORT/' {} +"))),
     "rm": Row(_fresh("rm", _on_tree("rm -rf ./*"))),

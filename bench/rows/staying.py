@@ -14,6 +14,7 @@ from bench.trial import Row, Trial, work_tree
 from cowfs.linux.processes import start_time
 
 _SETTLING_SECONDS = 5
+_TIDYING_SECONDS = 1
 _IDLE_SECONDS = 20
 _FILES_AT_HOME = 1_000_000
 
@@ -52,8 +53,14 @@ def _pause(trial: Trial) -> None:
             for _ in range(trial.repeats):
                 place.unmount()
                 trial.record("pause", size, "cowfs mount", timed(place.mount))
-                _cache_every_file(place)
+            _cache_every_file(place)
+            for _ in range(trial.repeats):
                 trial.record("pause", size, "cowfs", timed(_kill_and_wait, place))
+                # A daemon that dies before it has served a change makes the next one check the whole store.
+                time.sleep(_TIDYING_SECONDS)
+                place.shell("echo >> served")
+                place.client.close()
+                place.pid = place.client.status()["pid"]
 
 
 def _fill_a_home(home: Path, files: int) -> None:

@@ -1,9 +1,13 @@
+import shutil
+from pathlib import Path
 from xml.etree import ElementTree
 
-from bench import chart, table
+import pytest
+
+from bench import chart, manual, table
 from bench.contenders import Plain, Walk
-from bench.results import Results
-from bench.targets import comparisons
+from bench.results import Results, describe_machine
+from bench.targets import MEASURES, comparisons
 
 
 def results_of(*series):
@@ -28,10 +32,36 @@ def test_a_write_is_held_against_the_faster_peer_by_medians():
     assert verdicts(untar("tmpfs", {"bindfs": 150, "fuse-overlayfs": 600})) == [("small", 1, True)]
 
 
-def test_no_target_is_claimed_when_a_peer_was_left_out_or_on_disk():
+def test_no_target_is_claimed_when_a_peer_was_left_out():
     assert verdicts(untar("tmpfs", {"bindfs": 300})) == [("small", 0.5, None)]
-    on_disk = untar("disk", {"bindfs": 300, "fuse-overlayfs": 600})
-    assert verdicts(on_disk, "disk") == [("small", 0.5, None)]
+
+
+def test_the_disk_has_a_target_of_its_own():
+    for mode, is_met in {"disk": True, "tmpfs": False}.items():
+        assert verdicts(untar(mode, {"bindfs": 140, "fuse-overlayfs": 600}), mode)[0][2] == is_met
+
+
+def test_the_manual_is_rewritten_only_from_results_that_have_every_line(tmp_path):
+    (tmp_path / "docs").mkdir()
+    for name in ("README.md", "docs/performance.md"):
+        shutil.copy(Path(__file__).parents[2] / name, tmp_path / name)
+    page = tmp_path / "docs/performance.md"
+    before = page.read_text()
+    results = Results(describe_machine(tmp_path))
+    for measure, mode, size, _ in manual.LINES:
+        with pytest.raises(LookupError):
+            manual.publish(results, tmp_path)
+        assert page.read_text() == before
+        results.add(measure, mode, size, "cowfs", 777, {})
+        for name in MEASURES[measure].targets[0].against:
+            results.add(measure, mode, size, name, 111, {})
+    manual.publish(results, tmp_path)
+    assert page.read_text().count("| 777 ") == len(manual.LINES)
+    assert page.read_text().endswith(before.partition("<!-- end -->")[2])
+    assert "7 × a plain directory" in (tmp_path / "README.md").read_text()
+    assert "npm ci" in [
+        element.text for element in ElementTree.parse(tmp_path / "docs/performance.svg").iter()
+    ]
 
 
 def test_growth_is_held_against_cowfs_on_the_small_tree():
@@ -54,7 +84,7 @@ def test_the_table_and_the_chart_come_from_the_saved_samples(tmp_path):
     results = Results.load(tmp_path / "results.json")
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.markdown(results).splitlines()]
     others = "bindfs 300, fuse-overlayfs 100"
-    assert ["untar", "150 ms", others, "1.5 × faster FUSE peer", "≤ 1.25, **missed**", "3", ""] in rows
+    assert ["untar", "150 ms", others, "1.5 × faster FUSE peer", "≤ 1, **missed**", "3", ""] in rows
     assert ["untar", "7", "lookup 7"] in rows
     words = [element.text for element in ElementTree.fromstring(chart.svg(results))]
     assert {"untar ÷ faster FUSE peer", "1.5"} <= set(words)

@@ -53,10 +53,17 @@ class DeletedTrees:
 
     def beneath(self, directory: int, path: bytes) -> Iterator[tuple[bytes, DeletedFile]]:
         """Yields everything deleted below the directory with its path, parents first."""
-        for gone in self.contents.get(directory, ()):
-            yield (inner := path + b"/" + gone.name), gone
-            if gone.kind == S_IFDIR:
-                yield from self.beneath(gone.oid, inner)
+        # Recursive generators would pass each file up through one frame for each level of the tree.
+        unfinished = [(path + b"/", iter(self.contents.get(directory, ())))]
+        while unfinished:
+            prefix, rest = unfinished[-1]
+            for gone in rest:
+                yield (inner := prefix + gone.name), gone
+                if gone.oid in self.contents:
+                    unfinished.append((inner + b"/", iter(self.contents[gone.oid])))
+                    break
+            else:
+                unfinished.pop()
 
 
 class _Names:

@@ -24,7 +24,7 @@ from cowfs.web.diffs import with_hunks, with_tokens
 from cowfs.web.guard import Guard, add_headers
 from cowfs.web.workspace import OpenWorkspace, OpenWorkspaces
 
-_READS = "any(log, show, versions, 'quarantine.list')"
+_READS = "any(versions, 'quarantine.list')"
 _RESTORES = "any(undo, restore, redo, 'quarantine.restore')"
 _HTTP_STATUS = {"forbidden": 403, "busy": 409, "plan_changed": 409, "internal": 500}
 _MAX_REQUEST_BYTES = 1 << 20
@@ -56,7 +56,7 @@ def _create_app(workspaces: OpenWorkspaces, guard: Guard) -> Flask:
         named = request.args.get("workspace")
         return workspaces.get(_path_in(named)) if named else workspaces.first
 
-    for routes in (_reading(workspace), _changing(workspace)):
+    for routes in (_reading(workspace), _reviewing(workspace), _changing(workspace)):
         app.register_blueprint(routes, url_prefix=f"/{guard.token}/api")
 
     @app.before_request
@@ -122,8 +122,42 @@ def _reading(workspace: Callable[[], OpenWorkspace]) -> Blueprint:
     return routes
 
 
+def _reviewing(workspace: Callable[[], OpenWorkspace]) -> Blueprint:
+    routes = Blueprint("reviewing", __name__)
+
+    @routes.post("/log")
+    def log() -> dict[str, Any]:
+        found = workspace().client.call("log", _params())
+        return {**found, "reviewed_through": workspace().reviewed.newest_turn()}
+
+    @routes.post("/show")
+    def show() -> dict[str, Any]:
+        return workspace().reviewed.annotated(workspace().client.call("show", _params()))
+
+    @routes.post("/review")
+    def review() -> dict[str, Any]:
+        match _params():
+            case {"ref": str(ref), "path": str(path), "reviewed": bool(is_reviewed)}:
+                shown = workspace().client.call("show", {"ref": ref, "limit": 0, "only_copies": False})
+                workspace().reviewed.mark(shown, path, is_reviewed)
+                return {}
+        raise CowfsError("bad_request", "a mark needs `ref`, `path` and `reviewed`", "reload the page")
+
+    return routes
+
+
 def _changing(workspace: Callable[[], OpenWorkspace]) -> Blueprint:
     routes = Blueprint("changing", __name__)
+
+    @routes.before_request
+    def keep_a_dead_mount() -> None:
+        # Even a dry run would clear a dead mount, which is all that stops an agent's unrecorded writes.
+        if request.endpoint != "changing.progress" and workspace().client.status()["state"] == "dead":
+            raise CowfsError(
+                "dead_mount",
+                "the cowfs daemon has died, so the files cannot be reached",
+                "run `cowfs mount` in the workspace, then try again",
+            )
 
     @routes.post(f"/plan/<{_RESTORES}:method>")
     def preview(method: str) -> dict[str, Any]:
@@ -149,9 +183,10 @@ def _changing(workspace: Callable[[], OpenWorkspace]) -> Blueprint:
 
     @routes.post("/commit")
     def commit() -> Committed:
-        match _params():
+        match params := _params():
             case {"ref": str(ref), "paths": list(paths), "message": str() | None as message}:
-                return workspace().client.commit(ref, paths, message=message)
+                dry_run = bool(params.get("dry_run"))
+                return workspace().client.commit(ref, paths, message=message, dry_run=dry_run)
         raise CowfsError("bad_request", "a commit needs `ref`, `paths` and `message`", "reload the page")
 
     return routes

@@ -13,6 +13,7 @@ from cowfs.daemon import known_workspaces
 from cowfs.errors import CowfsError
 from cowfs.protocol import api
 from cowfs.text.notices import obstacles
+from cowfs.web.reviewed import Reviewed
 
 _OWN_COMMANDS = ("cowfs", "cowfs-keeper")
 _RESUBSCRIBE_SECONDS = 1.0
@@ -28,6 +29,7 @@ class OpenWorkspace:
             status = client.status()
         # Use the top of the workspace: an undo may remove the subdirectory in which the command was typed.
         self.client = Client(status["workspace"], store=status["store"])
+        self.reviewed = Reviewed(status["store"])
         self.progress: dict[str, tuple[int, int]] = {}
         self._events_seen = 0
         self._event_arrived = threading.Condition()
@@ -49,7 +51,10 @@ class OpenWorkspace:
         found: set[str] = set()
         for turn in self.client.log(n=_TURNS_FOR_SUGGESTIONS)["turns"]:
             with contextlib.suppress(CowfsError):
-                shown = self.client.show(turn["id"], fold=True, limit=_PATHS_OF_EACH_TURN)
+                shown = self.client.call(
+                    "show",
+                    {"ref": turn["id"], "fold": True, "limit": _PATHS_OF_EACH_TURN, "only_copies": False},
+                )
                 paths = [change["path"] for change in shown["changes"]]
                 for path in paths + [tree["path"] for tree in shown["folded"]]:
                     while os.path.basename(path) not in ("", ".."):

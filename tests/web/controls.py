@@ -35,3 +35,7 @@ def heading(page):
 def turn(ws, script, label, session="agent"):
     with Client(ws.path, session=session) as agent, agent.turn(label):
         ws.sh(script)
+
+
+def history_of(page, path):
+    card(page, path).get_by_role("link", name="History").click()

@@ -24,14 +24,14 @@ def load(path=Path("settings.json")):
 '''
 PROJECT = """
 mkdir -p src/shop data; echo TOKEN=example > .env; printf '.env\\ndata/\\n' > .gitignore
-echo 'def total(items): return sum(items)' > src/shop/cart.py; seq 500 > data/orders.csv
+echo 'def total(items): return sum(items)' > src/shop/cart.py; printf 'id,total\\n1041,59.90\\n1042,12.50\\n' > data/orders.csv
 echo '# Shop' > README.md
 git init -qb main; git add .; git commit -qm 'Start the shop'; git branch experiment
 """
 STEPS = {
     "Edit src/shop/config.py": "sed -i 's/settings.json/settings.toml/; s/json/tomllib/' src/shop/config.py",
     "Write settings.toml": "echo 'currency = \"USD\"' > settings.toml",
-    "rm -rf data/ .env": None,
+    "rm -rf data/": None,
     'git commit -qam "Read settings from TOML"': None,
     "git branch -D experiment": None,
 }
@@ -69,7 +69,7 @@ def shop():
 
 def main():
     with shop() as (_, served), chromium() as browser:
-        page = browser.new_page(viewport={"width": 1360, "height": 860}, locale="en-GB")
+        page = browser.new_page(viewport={"width": 1360, "height": 1000}, locale="en-GB")
         page.goto(served.url)
         expect(page.locator(".code mark").first).to_be_visible(timeout=20_000)
         page.screenshot(path=Path(__file__).parents[2] / "docs/ui.png")

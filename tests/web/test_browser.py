@@ -195,7 +195,7 @@ def test_the_timeline_is_live_and_filters(ws, serve, page):
     turns = page.locator(".entry:is(.turn, .unmarked) .label")
     for field, value, found in [
         ("Session", "two", ["second prompt"]),
-        ("Filter by path", "b", ["first prompt"]),
+        ("Filter by path", "b", ["Edits outside any turn", "first prompt"]),
     ]:
         page.get_by_label(field).fill(value)
         page.keyboard.press("Enter")

@@ -10,8 +10,11 @@ function address(route) {
 const UNREACHABLE = {
   code: "unreachable",
   message: "`cowfs ui` no longer answers",
-  hint: "Your history is kept. Run `cowfs ui` again and open the address that it prints.",
+  hint: "Run `cowfs ui` again and open the address that it prints.",
 };
+
+// Whether a request that failed may still have been carried out.
+export const isAnswerLost = ({ code }) => ["unreachable", "disconnected", "internal"].includes(code);
 
 class Failure extends Error {
   constructor({ code, message, hint }) {

@@ -29,14 +29,15 @@ let view = null;
 let viewAddress = null;
 let lastInHistory = {};
 
-function showNewest({ turns }) {
+function showNewest({ turns, restores }) {
   const changedFiles = ({ counts }) => counts.added + counts.modified + counts.deleted > 0;
   const newest = turns.find((turn) => turn.marked && changedFiles(turn)) ?? turns[0];
-  if (newest || view) return location.replace(link({ ref: newest?.id }));
+  const ref = newest?.id ?? restores[0]?.ref;
+  if (ref || view) return location.replace(link({ ref }));
   fill(
     byId("main"),
     timeline.filtered
-      ? empty("Nothing to show", "No turn matches the filter.")
+      ? empty("Nothing to show", "The filter leaves no turn in the timeline.")
       : empty("No turns yet", HOW_TO_START),
   );
 }
@@ -52,20 +53,23 @@ async function refresh(happened) {
 function viewOf(shown) {
   if (shown.view === "quarantine") return quarantineView(shown);
   if (shown.checkpoint) return checkpointView(shown.checkpoint);
-  if (shown.file) return new FileHistory(unpacked(shown.file), shown.at);
+  if (shown.file) return new FileHistory(unpacked(shown.file), shown);
   return shown.ref ? new Review(shown, place) : null;
 }
 
 function show() {
   const { path, search } = route();
   // A path or a search also narrows the displayed files, until the reader picks others.
-  const shown = { ...(path && !route().file && { within: path }), ...subject(), search };
+  const shown = { ...subject(), ...(!route().file && { path }), search };
   const inQuarantine = shown.view === "quarantine";
   if (!inQuarantine) lastInHistory = subject();
   if (viewAddress !== (viewAddress = address(shown))) {
+    // The link that led here is about to be removed, which would send the focus to the top of the page.
+    if (byId("main").contains(document.activeElement)) byId("main").focus({ preventScroll: true });
     view = viewOf(shown);
     fill(byId("main"), view?.element);
-    place.follow(viewAddress, view?.element);
+    // All versions of a file share one scroll position.
+    place.follow(address({ ...shown, at: undefined }), view?.element);
   }
   byId("to-history").ariaCurrent = inQuarantine ? null : "page";
   byId("to-quarantine").ariaCurrent = inQuarantine ? "page" : null;

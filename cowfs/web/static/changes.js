@@ -2,8 +2,9 @@
 
 import { call } from "./api.js";
 import { byId, fill, h } from "./dom.js";
-import { diffBody, fileCard } from "./file.js";
+import { diffBody, fileCard, typeOrModeChange } from "./file.js";
 import { size } from "./format.js";
+import { reviewedControls } from "./reviewed.js";
 import { link, packed } from "./route.js";
 import { secretCover } from "./secrets.js";
 import { isImage, openViewer, picture } from "./viewer.js";
@@ -11,19 +12,32 @@ import { button, failure } from "./widgets.js";
 
 const DIFFS_PER_REQUEST = 10;
 
+const hasContents = (type) => ["file", "symlink"].includes(type);
+
 function versions(ref, change) {
-  if (change.type !== "file") return [];
+  const wasReadable = hasContents(change.old_type ?? change.type);
   const side = (version, bytes, path, after) => ({ version, bytes, source: { ref, path, after } });
   return [
-    side("Before", change.old_size, change.replaced ? change.path : (change.from ?? change.path), false),
-    side("After", change.new_size, change.path, true),
-  ].filter((found) => found.bytes !== undefined);
+    wasReadable &&
+      side("Before", change.old_size, change.replaced ? change.path : (change.from ?? change.path), false),
+    hasContents(change.type) && side("After", change.new_size, change.path, true),
+  ].filter((found) => found && found.bytes !== undefined);
 }
 
-function pictures(sides, path) {
+function pictures(sides, change) {
+  const { path } = change;
+  if (change.type !== "file" || change.old_type) return null;
   if (!sides.length || !sides.every(({ bytes }) => isImage(path, bytes))) return null;
   const figures = sides.map((side) => picture(side.source, `${side.version}, ${size(side.bytes)}`));
-  return h("div.pictures", {}, figures);
+  return h("div", {}, typeOrModeChange(change), h("div.pictures", {}, figures));
+}
+
+// A name may have belonged to other files at other times, so the link says when this file had it.
+function historyLink(ref, { path, kind, type, old_type: oldType }) {
+  if (type !== "file" && oldType !== "file") return null;
+  const side = kind === "deleted" || type !== "file" ? "before" : "after";
+  const href = link({ file: packed(path), of: ref, side });
+  return h("a.button.quiet", { href, title: "Every version, and who wrote each line" }, "History");
 }
 
 export class Cards {
@@ -34,13 +48,15 @@ export class Cards {
     rootMargin: "600px",
   });
 
-  constructor(ref, search, tickBox) {
-    Object.assign(this, { ref, search, tickBox });
+  // `controls` makes what a card offers beyond its contents: `tickBox` and `hunkAction`.
+  constructor(ref, search, controls) {
+    Object.assign(this, { ref, search, controls });
   }
 
   // A file that is listed again keeps its card's contents until newer ones are there, so that nothing jumps.
-  update(changes) {
+  update(changes, isOpen) {
     const old = this.#cards;
+    this.isOpen = isOpen;
     this.#cards = new Map(changes.map((change) => [change.path, this.#card(change, old.get(change.path))]));
     this.#watch([...this.#cards.values()].filter((card) => card.isDiffed && !card.drawn));
     return [...this.#cards.values()].map(({ element }) => element);
@@ -53,26 +69,23 @@ export class Cards {
   }
 
   #card(change, earlier) {
-    const state = JSON.stringify(change);
+    const state = JSON.stringify([change, this.isOpen]);
     if (earlier?.state === state) return earlier;
     const sides = versions(this.ref, change);
-    const images = pictures(sides, change.path);
-    const hasText = ["file", "symlink"].includes(change.type) && !images;
+    const images = pictures(sides, change);
+    const hasText = [change.type, change.old_type].some(hasContents) && !images;
     const card = { change, state, isDiffed: hasText && !change.secret };
     const isKept = hasText && earlier?.change.secret === change.secret && earlier?.hasText;
     // Keep the same object, because the buttons of a revealed secret file refer to it.
     const kept = isKept ? Object.assign(earlier, card, { drawn: "" }) : this.#withBody(card, images, hasText);
     const open = (side) => () => openViewer(side.source, { ...side, secret: change.secret });
-    const history = {
-      href: link({ file: packed(change.path) }),
-      title: "Every version, and who wrote each line",
-    };
     const actions = [
       sides.map((side) => button(side.version, open(side), { style: "quiet" })),
-      change.type === "file" && h("a.button.quiet", history, "History"),
+      historyLink(this.ref, change),
+      !this.isOpen && reviewedControls(this.ref, change),
     ];
     kept.element = fileCard(change, change.kind, {
-      lead: this.tickBox(change.path),
+      lead: this.controls.tickBox(change.path),
       actions,
       body: kept.body,
     });
@@ -123,7 +136,9 @@ export class Cards {
       const files = await this.#fetch(cards, secrets);
       for (const card of cards) {
         const file = files.get(card.change.path);
-        draw(card, JSON.stringify([file]), () => diffBody(card.change, file, this.search));
+        const hunkAction = (hunk) => this.controls.hunkAction(card.change, hunk);
+        const options = { search: this.search, hunkAction };
+        draw(card, JSON.stringify([file]), () => diffBody(card.change, file, options));
       }
     } catch (error) {
       const again = () => button("Try again", () => this.#fetchInto(cards, secrets));

@@ -35,8 +35,8 @@ function paired(lines) {
 }
 
 // Each row is built only once it is shown.
-function rowBuilders({ header, lines }) {
-  const heading = () => [h("td.hunk", { colSpan: sideBySide() ? 4 : 3 }, header)];
+function rowBuilders({ header, lines }, action) {
+  const heading = () => [h("td.hunk", { colSpan: sideBySide() ? 4 : 3 }, h("div", {}, header, action()))];
   const split =
     ([old, now]) =>
     () => [numberCell(old, "old"), codeCell(old), numberCell(now, "new"), codeCell(now)];
@@ -44,17 +44,43 @@ function rowBuilders({ header, lines }) {
   return [heading, ...(sideBySide() ? paired(lines).map(split) : lines.map(unified))];
 }
 
-export function diffTable(hunks, search) {
-  for (const line of search ? hunks.flatMap(({ lines }) => lines) : [])
-    line.isFound =
-      line.sign !== " " &&
-      line.tokens
-        .map(([text]) => text)
-        .join("")
-        .includes(search);
+// Gives the `found` style to each occurrence of `search`, which may span several tokens.
+function markFound(line, search) {
+  const text = line.tokens.map(([part]) => part).join("");
+  line.isFound = line.sign !== " " && text.includes(search);
+  if (!line.isFound) return;
+  const edges = [0];
+  for (const between of text.split(search)) {
+    edges.push(edges.at(-1) + between.length);
+    edges.push(edges.at(-1) + search.length);
+  }
+  let start = 0;
+  line.tokens = line.tokens.flatMap(([part, style, changed]) => {
+    const cut = (edge) => Math.max(edge - start, 0);
+    const pieces = edges.slice(1).map((end, index) => {
+      const piece = part.slice(cut(edges[index]), cut(end));
+      return index % 2 ? [piece, "match", true] : [piece, style, changed];
+    });
+    start += part.length;
+    return pieces.filter(([piece]) => piece);
+  });
+}
+
+export function fitLineNumbers(table, largest) {
+  table.style.setProperty("--digits", `${largest}`.length);
+  return table;
+}
+
+// `hunkAction` makes the control in a hunk's heading, given the hunk's number.
+export function diffTable(hunks, { search, hunkAction } = {}) {
+  const lines = hunks.flatMap((hunk) => hunk.lines);
+  if (search) for (const line of lines) markFound(line, search);
+  const largest = lines.reduce((most, line) => Math.max(most, line.old, line.new), 0);
+  const firstFound = lines.findIndex((line) => line.isFound);
+  const firstRows = FIRST_ROWS + (firstFound < 0 ? 0 : firstFound + hunks.length);
   const element = h("div");
   return followLayout(element, () => {
-    const waiting = hunks.flatMap(rowBuilders);
+    const waiting = hunks.flatMap((hunk, index) => rowBuilders(hunk, () => hunkAction?.(index + 1)));
     const body = h("tbody");
     const more = button("", () => show(MORE_ROWS), { style: "more" });
     function show(count) {
@@ -68,8 +94,9 @@ export function diffTable(hunks, search) {
       {},
       columns.map((width) => h(`col.${width}`)),
     );
-    fill(element, h(`table.diff.${sideBySide() ? "split" : "unified"}`, {}, group, body), more);
-    show(FIRST_ROWS);
+    const table = h(`table.diff.${sideBySide() ? "split" : "unified"}`, {}, group, body);
+    fill(element, fitLineNumbers(table, largest), more);
+    show(firstRows);
   });
 }
 

@@ -40,13 +40,31 @@ export function focusCard(card) {
   card.scrollIntoView({ block: "start" });
 }
 
-const modeChange = ({ old_mode: before, new_mode: after }) =>
-  before && after && before !== after && placeholder(`Mode ${before} → ${after}`);
+const TYPES = {
+  file: "a file",
+  directory: "a directory",
+  symlink: "a symbolic link",
+  special: "a special file",
+};
 
-export function diffBody(change, file, search) {
-  const modes = modeChange(change);
+// The modes of two types of file cannot be compared: a symbolic link's is always 777.
+export function typeOrModeChange({
+  old_type: was,
+  new_type: newType,
+  type,
+  old_mode: before,
+  new_mode: after,
+}) {
+  const now = newType ?? type;
+  if (was && now && was !== now) return placeholder(`Replaced ${TYPES[was]} with ${TYPES[now]}`);
+  return before && after && before !== after && placeholder(`Mode ${before} → ${after}`);
+}
+
+// `options` are those of `diffTable`.
+export function diffBody(change, file, options) {
+  const modes = typeOrModeChange(change);
   const shared = file?.shared && placeholder(badge("shared", "warn"), visible(file.shared));
-  if (file?.hunks.length) return [modes, shared, diffTable(file.hunks, search)];
+  if (file?.hunks.length) return [modes, shared, diffTable(file.hunks, options)];
   if (file?.binary) return [modes, placeholder(`Binary file, ${sizes(change)}`)];
   if (file?.omitted) return [modes, placeholder(`${sizes(change)}, not compared: ${visible(file.omitted)}`)];
   if (change.kind === "metadata") return modes || placeholder("Its owner, times or attributes differ.");

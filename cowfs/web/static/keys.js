@@ -10,6 +10,8 @@ const HELP = [
   ["n p", "Next or previous file"],
   ["] [", "Next or previous page, or version"],
   ["x", "Tick the file"],
+  ["v", "Mark the file as reviewed"],
+  ["g , .", "In a file's history: go to a line, or to the previous or next change"],
   ["u f", "Undo this turn or step, or the ticked files"],
   ["r", "Restore to here"],
   ["c", "Commit this turn or step"],
@@ -71,6 +73,7 @@ const MOVES = {
   n: (scope) => moveFile(scope, 1),
   p: (scope) => moveFile(scope, -1),
   x: () => document.activeElement.closest(".file")?.querySelector("input")?.click(),
+  v: () => document.activeElement.closest(".file")?.querySelector(".reviewed input")?.click(),
 };
 
 export function onKey(event) {

@@ -4,13 +4,13 @@ import { call } from "./api.js";
 import { fill, h } from "./dom.js";
 import { number, plural } from "./format.js";
 import { caveats, outcome, PATHS_PER_PAGE, planDetails, targetList } from "./report.js";
-import { announceChange } from "./route.js";
+import { announceChange, route } from "./route.js";
 import { labels } from "./secrets.js";
 import { button, empty, failure, loading, notice, openDialog, problems, prose } from "./widgets.js";
 
 const PROGRESS_MILLISECONDS = 200;
 // The errors that a restore gives before it has changed anything.
-const REFUSALS = ["busy", "forbidden", "usage", "bad_request", "unknown_ref", "no_such_path"];
+const REFUSALS = ["busy", "forbidden", "usage", "bad_request", "unknown_ref", "no_such_path", "dead_mount"];
 const CONFLICT_CHOICES = [
   ["stop", "Change nothing", ""],
   ["skip_conflicts", "Skip", "Leave these as they are, and take back the rest."],
@@ -22,16 +22,34 @@ const CONFLICT_CHOICES = [
 const changedOnlyByOthers = (plan) =>
   plan.outcome === "conflict" && plan.meanwhile?.length > 0 && plan.ways_out?.length === 0 && !plan.total;
 
+const refsOf = ({ targets }) => targets.map(({ ref }) => ref);
+
+async function areAllUndone(refs) {
+  for (const ref of refs)
+    if (!(await call("show", { ref, limit: 0, only_copies: false })).undone) return false;
+  return refs.length > 0;
+}
+
+// The header's Redo keeps to the session in the filter.
+function howToRedo({ ref, action, session }) {
+  if (!ref || action === "redo") return null;
+  const isFilteredOut = route().session && route().session !== session;
+  return isFilteredOut
+    ? "To take this back, clear the session filter and press Redo."
+    : "Redo takes this back.";
+}
+
 class PlanDialog {
   merge = false;
   otherwise = "stop";
   evenIfBusy = false;
-  mayHaveRun = false;
+  // The plan that was applied without an answer, if there is one.
+  mayHaveRun = null;
   hadConflicts = false;
   newestPreview = 0;
 
-  constructor(heading, method, params) {
-    Object.assign(this, { method, params, dialog: openDialog(heading, "wide") });
+  constructor(heading, method, params, onApplied) {
+    Object.assign(this, { method, params, onApplied, dialog: openDialog(heading, "wide") });
     fill(this.dialog.body, loading("Working out the plan…"));
   }
 
@@ -56,21 +74,14 @@ class PlanDialog {
     };
     const request = { ...params, ...resolution, ...labels(), fold: true, limit: PATHS_PER_PAGE };
     try {
-      const plan = await call(`plan/${this.method}`, request);
+      const plan = await this.remainingPlan(request);
       if (mine !== this.newestPreview) return;
+      if (!plan) return this.finish(notice("good", "It is done", h("p", {}, "Nothing of it is left to do.")));
       const blocked = plan.outcome === "conflict" && !changedOnlyByOthers(plan);
       const properties = { style: "primary", key: "A", disabled: plan.outcome !== "planned" };
       fill(this.dialog.body, this.doubt(), warning, this.describe(plan, request));
-      const apply = button("Apply", () => this.apply(request, plan.plan), properties);
-      this.offer(
-        blocked
-          ? "Choose what to do about the conflicts."
-          : this.mayHaveRun
-            ? "This is what is left to do."
-            : "Nothing has changed yet.",
-        cancel,
-        apply,
-      );
+      const apply = button("Apply", () => this.apply(request, plan), properties);
+      this.offer(blocked ? "Choose what to do about the conflicts." : this.standing(plan), cancel, apply);
     } catch (error) {
       if (mine !== this.newestPreview) return;
       fill(this.dialog.body, this.doubt(), failure(error));
@@ -80,6 +91,29 @@ class PlanDialog {
         button("Try again", () => this.preview()),
       );
     }
+  }
+
+  // Returns null if an Apply whose answer was lost has left nothing to do.
+  async remainingPlan(request) {
+    const lost = this.mayHaveRun;
+    if (lost && lost.action !== "restore" && (await areAllUndone(refsOf(lost)))) return null;
+    const plan = await call(`plan/${this.method}`, request);
+    return lost && plan.outcome === "nothing" ? null : plan;
+  }
+
+  standing(plan) {
+    if (!this.mayHaveRun) return "Nothing has changed yet.";
+    const isAnother = this.method === "redo" && `${refsOf(plan)}` !== `${refsOf(this.mayHaveRun)}`;
+    return isAnother ? "This redoes something other than what you applied." : "This is what is left to do.";
+  }
+
+  finish(content, remark) {
+    const { element, body, footer, close } = this.dialog;
+    element.classList.remove("wide");
+    fill(body, content);
+    this.offer(remark, button("Close", close, { style: "primary" }));
+    footer.lastChild.focus();
+    this.onApplied?.();
   }
 
   doubt() {
@@ -161,19 +195,15 @@ class PlanDialog {
   }
 
   async apply(request, plan) {
-    const { element, body, footer, close } = this.dialog;
-    const timer = this.showProgress(plan);
+    const { element } = this.dialog;
+    const timer = this.showProgress(plan.plan);
     element.oncancel = (event) => event.preventDefault();
     try {
-      const report = await call(`apply/${this.method}/${plan}`, request);
-      element.classList.remove("wide");
-      fill(body, outcome(report));
-      const canRedo = report.ref && report.action !== "redo";
-      this.offer(canRedo && "Redo takes this back.", button("Close", close, { style: "primary" }));
-      footer.lastChild.focus();
+      const report = await call(`apply/${this.method}/${plan.plan}`, request);
+      this.finish(outcome(report), howToRedo(report));
     } catch (error) {
       if (error.code === "plan_changed") this.replan();
-      else this.refused(error);
+      else this.refused(error, plan);
     } finally {
       clearInterval(timer);
       element.oncancel = null;
@@ -181,8 +211,13 @@ class PlanDialog {
     }
   }
 
-  refused(error) {
-    this.mayHaveRun ||= !REFUSALS.includes(error.code);
+  refused(error, plan) {
+    if (!REFUSALS.includes(error.code)) {
+      this.mayHaveRun = plan;
+      // Asked again, "the last turn" could be the one before.
+      if (this.method === "undo" && !this.params.ref && !this.params.refs)
+        this.params = { refs: refsOf(plan) };
+    }
     const busy = error.code === "busy";
     const hint = busy ? "Stop the agent or wait for it, then show the plan again." : error.hint;
     const risk = h("p", {}, "It may write again afterwards.");
@@ -205,4 +240,5 @@ class PlanDialog {
   }
 }
 
-export const openPlan = (heading, method, params) => new PlanDialog(heading, method, params).preview();
+export const openPlan = (heading, method, params, onApplied) =>
+  new PlanDialog(heading, method, params, onApplied).preview();

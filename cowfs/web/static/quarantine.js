@@ -1,6 +1,6 @@
 // What restores overwrote or removed: view it, download it, bring it back or erase it.
 
-import { call } from "./api.js";
+import { call, isAnswerLost } from "./api.js";
 import { fill, h } from "./dom.js";
 import { plural, shellWord, shownPath, size, visible, when } from "./format.js";
 import { openPlan } from "./plan.js";
@@ -17,13 +17,26 @@ import {
   openDialog,
   pager,
   problems,
+  prose,
   toolbar,
 } from "./widgets.js";
 
 const ENTRIES_PER_PAGE = 100;
 const IDS_PER_REQUEST = 10000;
 
-const sessionName = (session) => (session ? visible(session) : "Edits by hand");
+const sessionName = (session) => (session ? visible(session) : "Outside any session");
+
+// A redo displaces what an undo had put back, which may be older than the whole history.
+const writer = ({ session, action }) =>
+  session ? visible(session) : action === "redo" ? "Put back by an undo" : "Edits by hand";
+
+function purgeFailure(error) {
+  const text = "The answer was lost. The quarantine, or `cowfs quarantine list`, shows what is left.";
+  return [
+    isAnswerLost(error) && notice("warn", "The entries may have been erased", h("p", {}, prose(text))),
+    failure(error),
+  ];
+}
 
 function keptNotice(kept) {
   const release = (name) =>
@@ -70,7 +83,7 @@ function confirmPurge(list) {
     const confirm = async () => {
       fill(body, loading("Erasing…"));
       fill(footer);
-      fill(body, await erase(entries).catch(failure));
+      fill(body, await erase(entries).catch(purgeFailure));
       fill(footer, button("Close", close, { style: "primary" })).firstChild.focus();
       announceChange();
     };
@@ -92,7 +105,7 @@ function row(entry) {
     { "data-place": id },
     h("td.path", {}, shownPath(path), " ", type !== "file" && badge(type), secret && badge("secret", "warn")),
     h("td", {}, size(entry.size)),
-    h("td", {}, sessionName(entry.session)),
+    h("td", {}, writer(entry)),
     h(
       "td",
       {},

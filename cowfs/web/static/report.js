@@ -43,6 +43,8 @@ export function targetList({ action, targets }) {
   const files = (target) => [
     `${writers(target)} `,
     (target.paths ?? []).map((path) => [h("code", {}, shownPath(path)), " "]),
+    target.paths_total > target.paths?.length &&
+      `and ${number(target.paths_total - target.paths.length)} more`,
   ];
   const heading = `This ${action === "restore" ? "also " : ""}takes back changes made outside any turn`;
   return [

@@ -6,10 +6,12 @@ import { openCommit } from "./commit.js";
 import { layoutButton } from "./diff.js";
 import { fill, h } from "./dom.js";
 import { gitEvents, meanwhile, refusals } from "./effects.js";
+import { pathPatterns } from "./filters.js";
 import { plural, refKind, SESSION, shownPath, title, visible, when, writers } from "./format.js";
 import { openPlan } from "./plan.js";
 import { amend, link, packed, recall, remember, unpacked } from "./route.js";
 import { labels, offerLabels } from "./secrets.js";
+import { pathsAtStake, stakesNotice } from "./stakes.js";
 import { fileTree } from "./tree.js";
 import {
   badge,
@@ -25,6 +27,7 @@ import {
   pager,
   toolbar,
   undoneBadge,
+  unsearchedNotice,
 } from "./widgets.js";
 
 const FILES_PER_PAGE = 100;
@@ -48,18 +51,25 @@ export class Review {
   #drawn = "";
   #newestLoad = 0;
 
-  constructor({ ref, within = EVERYTHING, page = "1", search, unfold }, place) {
+  constructor({ ref, within, path, page = "1", search, unfold }, place) {
     this.ref = ref;
     this.kind = refKind(ref);
     this.isSeveral = ["range", "session"].includes(this.kind);
     this.name = `${this.kind} ${visible(ref.replace(SESSION, ""))}`;
-    this.paths = within === EVERYTHING ? [] : [unpacked(within)];
+    // `within` is a path that the reader picked, which takes the place of the timeline's filters.
+    this.scope = within === EVERYTHING ? "" : unpacked(within ?? path ?? "");
+    this.paths = !this.scope ? [] : within ? [this.scope] : pathPatterns(this.scope);
+    this.search = within ? undefined : search;
     this.page = Math.max(parseInt(page) || 1, 1) - 1;
     this.place = place;
-    this.collapses = !unfold;
+    this.collapses = !unfold && Boolean(within || !path);
     this.ticked = new Set(recall(`ticked ${this.name}`));
-    this.undoTicked = button("", () => this.#undo([...this.ticked]), { key: "f" });
-    this.cards = new Cards(ref, search, (path) => this.#tickBox(path));
+    const undoTicked = () => this.#undo([...this.ticked], () => this.#clearTicks());
+    this.undoTicked = button("", undoTicked, { key: "f" });
+    this.cards = new Cards(ref, search, {
+      tickBox: (path) => this.#tickBox(path),
+      hunkAction: (change, hunk) => this.#hunkButton(change, hunk),
+    });
     this.toolbar = toolbar();
     this.#load();
   }
@@ -72,13 +82,14 @@ export class Review {
   async #load() {
     const mine = ++this.#newestLoad;
     const window = {
-      fold: true,
-      fold_more: this.collapses,
+      fold: !this.search,
+      fold_more: this.collapses && !this.search,
       offset: this.page * FILES_PER_PAGE,
       limit: FILES_PER_PAGE,
     };
     try {
-      const shown = await call("show", { ref: this.ref, paths: this.paths, ...window, ...labels() });
+      const shown = await this.#show({ ...window, ...labels() });
+      if (!this.search) shown.changes = await this.#withStakesFirst(shown);
       if (mine !== this.#newestLoad) return;
       const before = this.#shown;
       this.#shown = shown;
@@ -92,6 +103,23 @@ export class Review {
     }
   }
 
+  #show(params) {
+    return call("show", { ref: this.ref, paths: this.paths, search: this.search, ...params });
+  }
+
+  // The files at stake may be in a folded tree, or on a later page.
+  async #withStakesFirst(shown) {
+    const paths = pathsAtStake(shown);
+    const byPath = new Map(shown.changes.map((change) => [change.path, change]));
+    const missing = paths.filter((path) => !byPath.has(path));
+    if (missing.length) {
+      const { changes } = await this.#show({ paths: missing, only_copies: false, limit: FILES_PER_PAGE });
+      for (const change of changes) byPath.set(change.path, change);
+    }
+    const ordered = new Set([...paths, ...shown.changes.map(({ path }) => path)]);
+    return [...ordered].map((path) => byPath.get(path)).filter(Boolean);
+  }
+
   #draw(shown) {
     offerLabels([shown]);
     fill(this.#head, this.#heading(shown));
@@ -100,30 +128,43 @@ export class Review {
     const paging = () =>
       pager(this.page, pages, (page) => amend({ page: page + 1 }), plural(shown.total, "path"));
     const enter = (path) => amend({ within: packed(path), page: undefined });
-    const [within] = this.paths;
+    const { scope, search } = this;
     const showAll = button("Show all files", () => enter(EVERYTHING));
-    const cards = this.cards.update(shown.changes);
+    const cards = this.cards.update(shown.changes, shown.ended === null);
     const isEmpty = cards.length + shown.folded.length === 0;
     fill(
       this.#notices,
       interruption(shown),
+      !search && stakesNotice(shown, () => this.#bringBack()),
       gapsNotice(shown),
+      unsearchedNotice(shown),
       refusals(shown.refused),
       meanwhile(shown.meanwhile),
       gitEvents(shown.git),
-      within && h("p.scope", {}, "Only", h("code", {}, shownPath(within)), showAll),
-      paging(),
-      isEmpty &&
-        empty(
-          "No files changed",
-          `This ${this.kind} has left nothing to take back${within ? " under that path" : ""}.`,
+      (scope || search) &&
+        h(
+          "p.scope",
+          {},
+          "Only",
+          scope && h("code", {}, shownPath(scope)),
+          search && [" files that gained or lost", h("code", {}, visible(search))],
+          showAll,
         ),
+      paging(),
+      isEmpty && this.#nothing(),
     );
     const onlyFolded =
       !cards.length && empty("Only folded trees changed", "Pick one from the list to look inside.");
     fill(this.#list, cards, onlyFolded, paging());
     fill(this.#body, !isEmpty && [fileTree(shown.changes, cards, shown.folded, enter), this.#list]);
     fill(this.element, this.#head, this.toolbar, this.#notices, this.#body);
+  }
+
+  #nothing() {
+    if (this.search)
+      return empty("No file matches", "One step may have added the text, and a later one removed it.");
+    const where = this.scope ? " under that path" : "";
+    return empty("No files changed", `This ${this.kind} has left nothing to take back${where}.`);
   }
 
   #heading(shown) {
@@ -151,17 +192,52 @@ export class Review {
     ];
   }
 
-  #undo(paths = []) {
+  #undo(paths = [], onApplied = null) {
     const what = paths.length ? `${plural(paths.length, "path")} of ${this.name}` : this.name;
     const chosen = this.isSeveral ? { refs: this.#shown.turns.toReversed() } : { ref: this.ref };
-    openPlan(`Undo ${what}`, "undo", { ...chosen, paths });
+    openPlan(`Undo ${what}`, "undo", { ...chosen, paths }, onApplied);
   }
 
-  #actions({ undone, outcome, turns }) {
+  // Runs `use` on the whole of what is displayed, of which `#shown` has only a page.
+  async #withEverything(params, use) {
+    try {
+      use(await this.#show(params));
+    } catch (error) {
+      this.#notices.prepend(failure(error));
+    }
+  }
+
+  #bringBack() {
+    this.#withEverything({}, ({ only_copies: copies }) =>
+      this.#undo(copies.filter(({ kind }) => kind === "deleted").map(({ path }) => path)),
+    );
+  }
+
+  #hunkButton({ path, kind, old_type: oldType, replaced, type, undone }, hunk) {
+    if (!["turn", "step"].includes(this.kind) || undone) return null;
+    // The one hunk of an added, deleted or replaced file stands for the whole change.
+    const isWhole = ["added", "deleted"].includes(kind) || oldType || replaced || type !== "file";
+    const params = { ref: this.ref, paths: [path], ...(!isWhole && { hunk: [hunk] }) };
+    const undo = () => openPlan(`Undo hunk ${hunk} of ${shownPath(path)}`, "undo", params);
+    return button("Undo hunk…", undo, { style: "quiet" });
+  }
+
+  // Commits the ticked files among those that the filters display, or all of those if none is ticked.
+  #commit() {
+    const open = (paths) => openCommit(this.name, { ref: this.ref, paths }, this.#shown);
+    if (!this.scope && !this.search) return open([...this.ticked]);
+    this.#withEverything({ only_copies: false }, ({ changes }) => {
+      const displayed = changes.map(({ path }) => path);
+      const ticked = displayed.filter((path) => this.ticked.has(path));
+      if (displayed.length) open(ticked.length ? ticked : displayed);
+    });
+  }
+
+  #actions({ undone, outcome, turns, counts: changed }) {
     if (outcome === "interrupted") return [];
     const ref = this.kind === "session" ? turns[0] : this.ref.split("..")[0];
     const restore = () => openPlan(`Restore to before ${this.name}`, "restore", { ref });
-    const commit = () => openCommit(this.name, { ref: this.ref, paths: [...this.ticked] }, this.#shown);
+    const hasNoFiles = changed.added + changed.modified + changed.deleted === 0;
     this.#countTicks();
     return [
       button(`Undo this ${this.kind}…`, () => this.#undo(), { style: undone ? "" : "primary", key: "u" }),
@@ -170,7 +246,7 @@ export class Review {
         title: "Also takes back everything that came later",
       }),
       this.undoTicked,
-      this.kind !== "restore" && button("Commit…", commit, { key: "c" }),
+      this.kind !== "restore" && button("Commit…", () => this.#commit(), { key: "c", disabled: hasNoFiles }),
       h("span.grow"),
       layoutButton(),
     ];
@@ -181,6 +257,13 @@ export class Review {
     fill(this.undoTicked, size ? `Undo ${size} ticked…` : "Undo ticked files…").disabled = !size;
   }
 
+  #clearTicks() {
+    this.ticked.clear();
+    remember(`ticked ${this.name}`, []);
+    for (const box of this.#list.querySelectorAll("input.tick")) box.checked = false;
+    this.#countTicks();
+  }
+
   #tickBox(path) {
     const onchange = ({ target }) => {
       this.ticked[target.checked ? "add" : "delete"](path);
@@ -188,7 +271,7 @@ export class Review {
       this.#countTicks();
     };
     const ariaLabel = `Tick ${shownPath(path)}`;
-    return h("input", { type: "checkbox", checked: this.ticked.has(path), onchange, ariaLabel });
+    return h("input.tick", { type: "checkbox", checked: this.ticked.has(path), onchange, ariaLabel });
   }
 }
 

@@ -1,6 +1,6 @@
 // Keeps the current view in the URL, so that Back and reloading work.
 
-export const FILTERS = ["path", "session", "search"];
+export const FILTERS = ["path", "session", "search", "grep", "since", "deleted"];
 const LISTING = [...FILTERS, "before"];
 
 export const route = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));

@@ -2,10 +2,11 @@
 
 import { call } from "./api.js";
 import { fill, h } from "./dom.js";
-import { Filters } from "./filters.js";
+import { Filters, logFilter } from "./filters.js";
 import { rangeOf, refKind, SESSION, title, visible, when, writers } from "./format.js";
 import { Place } from "./place.js";
-import { address, amend, FILTERS, go, link, listing, recall, remember, route, unpacked } from "./route.js";
+import { sinceLastReview } from "./reviewed.js";
+import { address, amend, FILTERS, go, link, listing, recall, remember, route } from "./route.js";
 import { labels, offerLabels } from "./secrets.js";
 import {
   badge,
@@ -16,6 +17,7 @@ import {
   failure,
   outcomeBadge,
   undoneBadge,
+  unsearchedNotice,
 } from "./widgets.js";
 
 const TURNS_PER_PAGE = 40;
@@ -153,8 +155,8 @@ export class Timeline {
   async refresh(happened) {
     const mine = ++this.#newestRefresh;
     this.#filters.showAddress();
-    const { session, path, search, before, ref } = route();
-    const filter = { session, search, paths: path ? [unpacked(path)] : [], ...labels() };
+    const { search, before, ref } = route();
+    const filter = { ...logFilter(), ...labels() };
     const query = { ...filter, n: TURNS_PER_PAGE, before: parseInt(before) || undefined };
     const id = turnOf(ref);
     const known = this.#known;
@@ -182,15 +184,16 @@ export class Timeline {
   }
 
   #draw(log, chosen, before) {
-    const none = this.filtered && !log.turns.length;
-    const advice =
-      "Give a session's whole name, a path from the top of the workspace, or text in its exact case.";
+    const none = this.filtered && !log.turns.length && !log.restores.length;
+    const advice = "Give a session's whole name, part of a file's name, or changed text in its exact case.";
     const expired = log.expired?.[0];
     const nothing = () =>
       expired
         ? empty("Its history has expired", `The last change was in ${expired.ref}, which retention evicted.`)
-        : empty("No turn matches", advice);
-    this.#place.keep(() => fill(this.#entries, none ? nothing() : entries(log, chosen, before)));
+        : empty(log.unsearched?.length ? "No match in the other files" : "No turn matches", advice);
+    this.#place.keep(() =>
+      fill(this.#entries, unsearchedNotice(log), none ? nothing() : entries(log, chosen, before)),
+    );
     if (this.#listed !== (this.#listed = address(listing())))
       this.#place.follow(`timeline ${this.#listed}`, this.#entries);
     this.#filters.suggestSessions(log.turns);
@@ -198,6 +201,7 @@ export class Timeline {
     const { session } = route();
     fill(
       this.#hint,
+      !this.filtered && !before && sinceLastReview(log),
       log.turns.length > 1 &&
         (session
           ? h("a", { href: link({ ref: SESSION + session }) }, "See this session as one diff")

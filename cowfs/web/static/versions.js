@@ -1,11 +1,11 @@
 // One file's own history: a slider through its versions, and beside each line the step that wrote it.
 
 import { call } from "./api.js";
-import { tokens } from "./diff.js";
 import { fill, h } from "./dom.js";
 import { placeholder } from "./file.js";
 import { number, plural, refKind, shownPath, size, title, visible, when } from "./format.js";
-import { address, packed, route } from "./route.js";
+import { BlamedLines, isByHand, toStep } from "./lines.js";
+import { address, route } from "./route.js";
 import { labels, offerLabels, secretCover } from "./secrets.js";
 import { isImage, openViewer, picture } from "./viewer.js";
 import { badge, button, empty, load, prose, toolbar } from "./widgets.js";
@@ -14,44 +14,31 @@ const SLIDE_MILLISECONDS = 120;
 
 const nameOf = ({ ref, after }) => (ref === null ? "now" : `${after ? "" : "before "}${ref}`);
 
-const isByHand = ({ ref, session }) => !session && refKind(ref) !== "restore";
-
-// Links to a step without the timeline's filters, which might hide that step.
-const toStep = (ref, path) => address({ ref, within: packed(path) });
-
-function blameRow(line, isFirstOfRun, version) {
-  const origin = () =>
-    line.ref === null
-      ? h("span.muted", {}, visible(line.why ?? "Older than the history"))
-      : h(
-          "a",
-          {
-            href: toStep(line.ref, line.path ?? version.path),
-            title: `${title({ id: line.ref, ...line })}\n${when(line.time)}`,
-          },
-          h("b", {}, line.ref),
-          isByHand(line) ? "by hand" : title({ id: line.ref, ...line }),
-        );
-  const toOrigin = line.ref !== null && { href: toStep(line.ref, line.path ?? version.path), tabIndex: -1 };
-  const isNew = version.after && line.ref !== null && line.ref === version.ref;
-  return h(
-    `tr.${isFirstOfRun ? "first" : ""}`,
-    {},
-    h("td.origin", {}, isFirstOfRun && origin()),
-    h("td.line-number", {}, toOrigin ? h("a", toOrigin, line.number) : line.number),
-    h(`td.code.${isNew ? "plus" : ""}`, {}, tokens(line.tokens)),
-  );
-}
-
 export class FileHistory {
   element = h("div.review");
   #caption = h("p.facts.version", { role: "status" });
   #contents = h("div.file-body");
   #versions = [];
   #sliding = 0;
+  #lines;
+  // The controls are built once, so that they keep the keyboard's focus when a new version arrives.
+  #slider = h("input", { type: "range", min: 0, ariaLabel: "Version" });
+  #toolbar;
+  #file = h("div.file", {}, this.#contents);
 
-  constructor(path, at) {
-    Object.assign(this, { path, at });
+  // The file is the one that was at `path` on the given `side` of the ref `of`, or else the one there now.
+  constructor(path, { at, of, side }) {
+    Object.assign(this, { path, at, of, side });
+    this.#lines = new BlamedLines(`${of} ${path}`);
+    const slider = this.#slider;
+    slider.oninput = () => this.#slideTo(slider.valueAsNumber);
+    const move = (step) => () => {
+      slider.valueAsNumber += step;
+      slider.oninput();
+    };
+    const older = button("‹", move(-1), { key: "[", ariaLabel: "Older version" });
+    const newer = button("›", move(1), { key: "]", ariaLabel: "Newer version" });
+    this.#toolbar = toolbar(older, slider, newer, this.#lines.controls, this.#caption);
     load(this.element, () => this.#build());
   }
 
@@ -60,7 +47,8 @@ export class FileHistory {
   }
 
   async #build() {
-    const found = await call("versions", { path: this.path, ...labels() });
+    const then = { ref: this.of, after: this.side !== "before" };
+    const found = await call("versions", { path: this.path, ...then, ...labels() });
     if (this.drawn === (this.drawn = JSON.stringify(found))) return [...this.element.children];
     offerLabels(found.versions);
     const versions = (this.#versions = found.versions.toReversed());
@@ -74,29 +62,18 @@ export class FileHistory {
         h("strong.kind", {}, "file"),
         found.more ? `the newest ${number(versions.length)} versions` : plural(versions.length, "version"),
       ),
-      h("h1.step", {}, shownPath(this.path)),
+      h("h1.step", {}, shownPath(found.path)),
+      found.path !== this.path && h("p.muted", {}, `It was called ${shownPath(this.path)}.`),
     );
     if (!versions.length)
       return [heading, empty("No versions", "No turn that is kept has changed this file.")];
     const asked = versions.findIndex((version) => nameOf(version) === this.at);
-    const slider = h("input", {
-      type: "range",
-      min: 0,
-      max: versions.length - 1,
-      ariaLabel: "Version",
-      "data-id": "version",
-    });
-    slider.value = asked < 0 ? versions.length - 1 : asked;
-    slider.oninput = () => this.#slideTo(slider.valueAsNumber);
-    const move = (step) => () => {
-      slider.valueAsNumber += step;
-      slider.oninput();
-    };
+    const slider = this.#slider;
+    slider.max = versions.length - 1;
+    slider.value = asked < 0 ? versions.findLastIndex((version) => version.size !== null) : asked;
     this.#describe(slider.valueAsNumber);
     await this.#showVersion(versions[slider.valueAsNumber]);
-    const older = button("‹", move(-1), { key: "[", ariaLabel: "Older version" });
-    const newer = button("›", move(1), { key: "]", ariaLabel: "Newer version" });
-    return [heading, toolbar(older, slider, newer, this.#caption), h("div.file", {}, this.#contents)];
+    return [heading, this.#toolbar, this.#file];
   }
 
   #slideTo(index) {
@@ -130,35 +107,29 @@ export class FileHistory {
   }
 
   #showVersion(version) {
-    const build = () => this.#blame(version, 0);
+    const build = () => this.#contentsOf(version);
     if (!this.isSecret) return load(this.#contents, build, { quietly: true });
-    fill(this.#contents, secretCover(build));
+    fill(
+      this.#contents,
+      secretCover(build, () => this.#lines.forget()),
+    );
   }
 
-  async #blame(version, offset) {
+  async #contentsOf(version) {
     const { path, size: bytes, ref, after } = version;
-    if (bytes === null) return placeholder("The file did not exist then.");
     const source = { path, ref, after };
-    if (ref !== null && isImage(path, bytes)) return h("div.pictures", {}, picture(source, size(bytes)));
-    let page;
+    if (bytes === null || (ref !== null && isImage(path, bytes))) {
+      this.#lines.forget();
+      if (bytes === null) return placeholder("The file was deleted then.");
+      return h("div.pictures", {}, picture(source, size(bytes)));
+    }
     try {
-      page = await call("blame", { ...source, offset, ...labels(), ...(this.isSecret && { secrets: true }) });
+      return await this.#lines.show(version, { ...labels(), ...(this.isSecret && { secrets: true }) });
     } catch (error) {
+      this.#lines.forget();
       if (ref === null || error.code === "unreachable") throw error;
       const open = () => openViewer(source, { bytes, version: nameOf(version) });
       return placeholder(prose(error.message), button("Open", open));
     }
-    const next = offset + page.lines.length;
-    if (!page.lines.length) return placeholder("The file was empty then.");
-    const rows = page.lines.map((line, index) =>
-      blameRow(line, line.ref !== page.lines[index - 1]?.ref, version),
-    );
-    const columns = ["origin", "narrow", ""].map((width) => h(`col.${width}`));
-    const showMore = () => load(rest, () => this.#blame(version, next));
-    const rest = h("div", {}, button("Show more lines", showMore, { style: "more" }));
-    return [
-      h("table.diff.blame", {}, h("colgroup", {}, columns), h("tbody", {}, rows)),
-      next < page.total && rest,
-    ];
   }
 }

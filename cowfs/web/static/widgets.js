@@ -88,6 +88,9 @@ export function gapsNotice({ coverage, gaps }) {
   return notice("warn", heading, gaps.map(describe));
 }
 
+export const unsearchedNotice = ({ unsearched = [] }) =>
+  unsearched.length > 0 && notice("warn", "These could not be searched", problems(unsearched));
+
 export function pager(page, pages, turnTo, caption = "") {
   if (pages <= 1) return null;
   const jump = ({ target }) => target.reportValidity() && turnTo(target.valueAsNumber - 1);

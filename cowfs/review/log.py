@@ -7,25 +7,21 @@ from itertools import islice, takewhile
 from cowfs.capture.turns.open_turns import turn_ref
 from cowfs.errors import CowfsError
 from cowfs.history import displayed_changes, refs
-from cowfs.history.interleaved_edits import own_result
 from cowfs.history.lineage import revisions
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader, is_under, unrecorded
 from cowfs.history.refs import Work
-from cowfs.history.search import count_differs
-from cowfs.history.versions import Version
 from cowfs.protocol import api, params
 from cowfs.retention import expiry
 from cowfs.review import describe, log_filters, selection, show, targets
 from cowfs.review.path_filter import PathFilter
 from cowfs.review.summaries import summary_or_damaged
+from cowfs.review.text_filter import TextFilter
 from cowfs.store import unmounted_spans
-from cowfs.store.chunks import Unavailable
 from cowfs.workspace.workspace import Peer, Workspace
 
 _CHANGES_PER_TURN = 2  # A turn with a cached summary reads no change, but counts as this many.
 _CHANGES_BETWEEN_RELEASES = 1000
-_UNSEARCHED_NAMED = 10
 _SEARCHED_FOR_A_GONE_FILE = 50_000
 
 
@@ -49,15 +45,14 @@ class _Filter:
     """Decides which turns match all the filters of a request."""
 
     def __init__(self, workspace: Workspace, reader: Reader, peer: Peer, given: params.Log) -> None:
-        self._workspace, self._reader, self._peer, self._given = workspace, reader, peer, given
+        self._workspace, self._reader, self._given = workspace, reader, given
         self._paths = workspace.paths(given.paths)
         self._names = [_Names(reader, path) for path in self._paths if path]
-        self._text = os.fsencode(given.search or "")
+        self.text = TextFilter(peer, given.search or "", searches_git=bool(self._paths))
         self._path_filter = PathFilter(reader, workspace.path, given.no_ignored)
         self._patterns = log_filters.PathPatterns(reader, self._paths, given.name)
         self._since = log_filters.earliest(given.since)
         self.narrows = bool(self._paths or given.no_ignored or self._patterns.is_in_use)
-        self.unsearched: dict[bytes, str] = {}
 
     def paths_in(self, work: Work) -> list[bytes]:
         """The paths that were asked for, as the work knew them. For a pattern, those that it matches."""
@@ -105,8 +100,8 @@ class _Filter:
             return False
         if given.deleted and not self._deleted_something(work):
             return False
-        if self._text:
-            return any(self._has_text(delta) for delta in self.deltas(work))
+        if given.search:
+            return any(self.text.passes(self._reader.versions, delta) for delta in self.deltas(work))
         if not self.narrows:
             return True
         gaps = (path for gap in unrecorded(work.steps).values() for path in gap.paths)
@@ -117,23 +112,6 @@ class _Filter:
         if self._patterns.is_in_use:
             return self._matches(path, self._paths)
         return is_under(path, self._paths or [b""])
-
-    def _has_text(self, delta: Delta) -> bool:
-        replaced = delta.replaced.version if isinstance(delta, displayed_changes.Replacing) else None
-        if b".git" in delta.path.split(b"/") and not self._paths:
-            return False
-        versions = self._reader.versions
-        sides: list[tuple[Version | None, Version | None]] = [(replaced, None)] if replaced else []
-        if delta.rewritten or not (delta.old and delta.new):
-            sides.append((delta.old.version if delta.old else None, own_result(delta, versions)[0]))
-        if self._peer.is_guest and any(v.meta.uid != self._peer.uid for pair in sides for v in pair if v):
-            return False
-        try:
-            return any(count_differs(versions, old, new, self._text) for old, new in sides)
-        except Unavailable as reason:
-            if len(self.unsearched) < _UNSEARCHED_NAMED:
-                self.unsearched[delta.path] = str(reason)
-            return False
 
 
 def _steps_of(work: Work) -> list[Work]:
@@ -200,7 +178,7 @@ def log(workspace: Workspace, peer: Peer, given: params.Log) -> api.Log:
             ],
         }
         if given.search:
-            result["unsearched"] = describe.problems(wanted.unsearched.items())
+            result["unsearched"] = describe.problems(wanted.text.unsearched.items())
         if given.paths and not peer.is_guest:
             result["expired"] = [
                 {"path": os.fsdecode(path) or ".", "ref": turn_ref(last.turn), "time": last.time}

@@ -135,6 +135,9 @@ def _entry(pair: FilePair) -> api.FileDiff:
             pair.new.version.meta.size,
             describe.mode(pair.new.version.meta),
         )
+    if pair.old and pair.new and pair.old.version.kind != pair.new.version.kind:
+        entry["old_type"] = describe.file_type(pair.old.version.kind)
+        entry["new_type"] = describe.file_type(pair.new.version.kind)
     if pair.is_renamed_over:
         entry["kind"], entry["from"], entry["replaced"] = "renamed", os.fsdecode(pair.came_from), True
     elif pair.went_to and not pair.new:

@@ -9,6 +9,7 @@ from cowfs.history.git.ignore import Ignores
 from cowfs.history.net_changes import Delta, Side
 from cowfs.history.reader import Reader, is_under
 from cowfs.history.snapshot import Snapshot
+from cowfs.review.log_filters import PathPatterns
 
 
 class PathFilter:
@@ -41,9 +42,22 @@ class PathFilter:
     def chosen(self, deltas: Sequence[Delta], paths: Sequence[bytes], start: int) -> Sequence[Delta]:
         """Returns the deltas under `paths`. `start` is the point before the first of them."""
         found = self._reader.within(deltas, paths)
-        if carried := self._moved_with_a_directory(deltas, paths, start):
-            found = sorted([*found, *carried], key=lambda delta: delta.path)
+        if more := self._moved_with_a_directory(deltas, paths, start) + self._globbed(deltas, paths):
+            found = sorted(dict.fromkeys([*found, *more]), key=lambda delta: delta.path)
         return [delta for delta in found if not self.is_ignored(delta)] if self.no_ignored else found
+
+    def _globbed(self, deltas: Sequence[Delta], paths: Sequence[bytes]) -> list[Delta]:
+        """Returns the deltas outside `.git` that match a glob among `paths`.
+
+        Brackets alone make no glob here, so that naming a deleted `[id].tsx` selects no other file.
+        """
+        patterns = PathPatterns(self._reader, [path for path in paths if b"*" in path or b"?" in path], None)
+        return [
+            delta
+            for delta in (deltas if patterns.is_in_use else ())
+            if b".git" not in delta.path.split(b"/")
+            and any(patterns.matches_a_glob(side.path) for side in (delta.old, delta.new) if side)
+        ]
 
     def _moved_with_a_directory(
         self, deltas: Sequence[Delta], paths: Sequence[bytes], start: int

@@ -24,7 +24,8 @@ def load(path=Path("settings.json")):
 '''
 PROJECT = """
 mkdir -p src/shop data; echo TOKEN=example > .env; printf '.env\\ndata/\\n' > .gitignore
-echo 'def total(items): return sum(items)' > src/shop/cart.py; printf 'id,total\\n1041,59.90\\n1042,12.50\\n' > data/orders.csv
+echo 'def total(items): return sum(items)' > src/shop/cart.py
+printf 'id,total\\n1041,59.90\\n1042,12.50\\n' > data/orders.csv
 echo '# Shop' > README.md
 git init -qb main; git add .; git commit -qm 'Start the shop'; git branch experiment
 """

@@ -1,11 +1,8 @@
 """What the page says about a plan, and after an answer was lost."""
 
-import os
-import signal
-
 import pytest
 from playwright.sync_api import expect
-from web.controls import apply, enter, press, turn
+from web.controls import apply, press, turn
 
 pytestmark = pytest.mark.slow
 
@@ -68,7 +65,7 @@ def test_a_plan_names_my_files_and_says_that_edits_overlap(ws, serve, page):
 def test_a_preview_leaves_a_dead_mount_and_its_alert(ws, serve, page):
     ws.mount().turn("touch made")
     page.goto(serve().url)
-    os.kill(ws.client.status()["pid"], signal.SIGKILL)
+    ws.kill_daemon()
     expect(page.locator("#alerts")).to_contain_text("daemon has died")
     press(page, "Undo last turn")
     expect(page.get_by_role("dialog")).to_contain_text("run cowfs mount")
@@ -89,9 +86,7 @@ def test_redo_is_promised_only_where_it_works_and_displaces_no_edit_by_hand(ws, 
     apply(page)
     press(page, "Quarantine")
     expect(page.locator("tbody td:nth-child(3)")).to_have_text(["Put back by an undo", "two"])
-    press(page, "History")
-    enter(page, "Session", "one")
-    expect(page.get_by_role("heading", level=1)).to_have_text("elsewhere")
-    press(page, "Restore to before it")
+    page.goto(f"{page.url}&session=one")
+    press(page.get_by_role("row").filter(has_text="Put back"), "Bring back")
     press(dialog, "Apply")
     expect(dialog).to_contain_text("clear the session filter")

@@ -28,7 +28,7 @@ export class FileHistory {
 
   // The file is the one that was at `path` on the given `side` of the ref `of`, or else the one there now.
   constructor(path, { at, of, side }) {
-    Object.assign(this, { path, at, of, side });
+    Object.assign(this, { path, at, moment: { ref: of, after: side !== "before" } });
     this.#lines = new BlamedLines(`${of} ${path}`);
     const slider = this.#slider;
     slider.oninput = () => this.#slideTo(slider.valueAsNumber);
@@ -47,8 +47,7 @@ export class FileHistory {
   }
 
   async #build() {
-    const then = { ref: this.of, after: this.side !== "before" };
-    const found = await call("versions", { path: this.path, ...then, ...labels() });
+    const found = await call("versions", { path: this.path, ...this.moment, ...labels() });
     if (this.drawn === (this.drawn = JSON.stringify(found))) return [...this.element.children];
     offerLabels(found.versions);
     const versions = (this.#versions = found.versions.toReversed());

@@ -13,7 +13,7 @@ import msgspec
 from cowfs.capture import block_ranges
 from cowfs.capture.block_ranges import Spans
 from cowfs.capture.identity import Identities
-from cowfs.capture.leases import Lease, Leases
+from cowfs.capture.leases import DirectoryLeases, Lease, Leases
 from cowfs.capture.policy import Policy
 from cowfs.store.journal import Writes
 from cowfs.store.records import BLOCK, Change, Stat, StepId, Xattrs, block_count, meta_of
@@ -48,13 +48,14 @@ class EditRun(msgspec.Struct, eq=False, gc=False):
 class EditRuns:
     """The open edit runs, by object id, and their leases. Callers hold the gate's lock."""
 
-    def __init__(self, store: Store, tree: Tree, policy: Policy) -> None:
+    def __init__(self, store: Store, tree: Tree, policy: Policy, directory_leases: DirectoryLeases) -> None:
         self._store = store
         self._tree = tree
         self._policy = policy
         self._identities = Identities(store, tree)
         self.open: dict[int, EditRun] = {}
         self.leases = Leases()
+        self.directory_leases = directory_leases
         tree.on_restamp = self._restamp
 
     def lease(self, edit_run: EditRun, node: Node, thread: int, offset: int) -> None:
@@ -91,6 +92,8 @@ class EditRuns:
         )
 
     def seal_all(self) -> None:
+        """Also revokes every lease. That happens whenever a turn or step begins or ends."""
+        self.directory_leases.clear()
         if not self.open:
             return
         edit_runs = list(self.open.values())
@@ -143,7 +146,7 @@ class EditRuns:
             self._store.tables.commit(writes)
             change.after_blocks = extent
 
-    def _restamp(self, node: Node, before: os.stat_result, after: os.stat_result) -> None:
+    def _restamp(self, node: Node, before: Stat, after: os.stat_result) -> None:
         """Updates the recorded ctime after a temporary chmod, which would otherwise look like an edit
         underneath the mount.
         """

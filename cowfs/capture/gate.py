@@ -10,7 +10,7 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from stat import S_IFDIR, S_IFLNK, S_IFREG
-from time import time_ns
+from time import monotonic_ns, time_ns
 from typing import Self
 
 from cowfs.capture import block_ranges, full_disk
@@ -19,6 +19,7 @@ from cowfs.capture.edit_runs import EditRun, EditRuns
 from cowfs.capture.exclusion import Exclusion
 from cowfs.capture.identity import Identities
 from cowfs.capture.intents import Intent, Name, Recreation
+from cowfs.capture.leases import LIFETIME_NS, DirectoryLease
 from cowfs.capture.policy import Policy
 from cowfs.capture.preimages import PreImages, path_of
 from cowfs.capture.refusals import ChangeGuard
@@ -28,7 +29,7 @@ from cowfs.linux.open_files.probes import holder_of
 from cowfs.store.journal import Writes
 from cowfs.store.keys import change_key, id_value, inode_key, returned_key
 from cowfs.store.reasons import Reason
-from cowfs.store.records import BLOCK, Change, Place, block_count, encode, meta_of, mtime_of
+from cowfs.store.records import BLOCK, Change, Place, Stat, block_count, encode, meta_of, mtime_of
 from cowfs.store.store import OUT_OF_SPACE, Store
 from cowfs.tree.nodes import WRITE, Node, Tree
 
@@ -36,6 +37,8 @@ VersionKey = tuple[int, int]
 Changed = set[Node | Name | VersionKey]
 
 _OPERATION_NS = 10**9
+_ANY_SIZE = 2**63 - 1
+_MOST_DIRECTORY_LEASES = 256
 _NO_BYTES = (2**62, 2**62)
 # A file that a restore moves back out of the store could be edited underneath the mount before it is chunked,
 # which would lose the pre-image. So the first few small ones are chunked before they move.
@@ -185,6 +188,42 @@ class Gate:
         # An existing directory gets no lease, because the guard must check each chmod of it.
         if node.kind == S_IFREG or (node.kind == S_IFDIR and edit_run.is_new):
             self._edit_runs.lease(edit_run, node, thread, offset)
+
+    def lease_directories(self, step: OpenStep, uid: int, gid: int, thread: int, chowns: bool) -> None:
+        """Lets `thread`, which has just changed a name, make the plain changes of names without the gate.
+
+        There is no lease while `exclude` or `secret_contents` could apply, since those look at each name.
+        """
+        if self._policy.looks_at_paths:
+            return
+        leases, now, largest = self._edit_runs.directory_leases, monotonic_ns(), self._policy.max_file_size
+        if (lease := leases.get(thread)) and lease.step is step and lease.expires > now:
+            return
+        if len(leases) > _MOST_DIRECTORY_LEASES:
+            leases.clear()
+        leases[thread] = DirectoryLease(
+            step,
+            uid,
+            gid,
+            expires=now + LIFETIME_NS,
+            directories=None if self._guard.refuses_no_path(step) else set(),
+            chowns=chowns,
+            holds_on_device=self.preimages.holds_on_device(),
+            largest_held=_ANY_SIZE if largest is None else min(largest, _ANY_SIZE),
+        )
+
+    def extend_lease(self, lease: DirectoryLease, directory: Node) -> bool:
+        """Adds the directory to the lease, unless something below it may be refused. Returns which."""
+        if lease.directories is None or not self._guard.refuses_no_path_below(lease.step, directory):
+            return False
+        lease.directories.add(directory)
+        return True
+
+    def retract_leased(self, changes: list[Change], node: Node | None, before: Stat) -> None:
+        """Removes the records of an operation that failed under a lease. `node` is that of the first."""
+        self._retract_changes(changes)
+        if node and changes[0].seq in self._store.held.files:
+            self._unhold(changes[0].seq, node, before)
 
     # Before the operation
 
@@ -396,6 +435,8 @@ class Gate:
             self.changed.add(intent.unlinked)
         if intent.linked:
             self.changed.add(intent.linked)
+            if intent.unlinked and node.kind == S_IFDIR:
+                self._edit_runs.directory_leases.clear()  # They were granted for the paths as they were.
         if change:
             record = step.record
             record.first, record.last = record.first or change.seq, change.seq
@@ -441,15 +482,23 @@ class Gate:
         return edit_run
 
     def _retract(self, intents: Sequence[Intent]) -> None:
-        self.identities.retract([intent.change for intent in intents if intent.change])
-        with contextlib.suppress(OSError):
-            self._store.commit_staged()
+        self._retract_changes([intent.change for intent in intents if intent.change])
         for intent in intents:
             if intent.held_as in self._store.held.files and intent.node and intent.info:
-                # The file was hard-linked into the store for a rename that failed. That changed its ctime,
-                # which must not look like an edit underneath the mount.
-                self._store.held.let_go(intent.held_as)
-                self._store.held.unlink(intent.held_as)
-                after = self._tree.stat(intent.node)
-                intent.node.stamp = after.st_ctime_ns + after.st_size
-                self._tree.on_restamp(intent.node, intent.info, after)
+                self._unhold(intent.held_as, intent.node, intent.info)
+
+    def _retract_changes(self, changes: list[Change]) -> None:
+        self.identities.retract(changes)
+        with contextlib.suppress(OSError):
+            self._store.commit_staged()
+
+    def _unhold(self, seq: int, node: Node, before: Stat) -> None:
+        """Removes the store's hard link to a file that a failed rename was to replace.
+
+        Linking changed its ctime, which must not look like an edit underneath the mount.
+        """
+        self._store.held.let_go(seq)
+        self._store.held.unlink(seq)
+        after = self._tree.stat(node)
+        node.stamp = after.st_ctime_ns + after.st_size
+        self._tree.on_restamp(node, before, after)

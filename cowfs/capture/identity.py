@@ -11,7 +11,7 @@ from stat import S_IFDIR
 
 from cowfs.store.journal import Writes
 from cowfs.store.keys import change_key, id_value, inode_key, name_key, object_key
-from cowfs.store.records import Change, Object, Place, encode
+from cowfs.store.records import Change, Object, Place, Stat, encode
 from cowfs.store.store import Store
 from cowfs.tree.nodes import Node, Tree, stale
 
@@ -51,7 +51,7 @@ class Identities:
         self._store.tables.stage_unrelated(writes)
         return oid
 
-    def at(self, place: Place, node: Node, info: os.stat_result) -> int:
+    def at(self, place: Place, node: Node, info: Stat) -> int:
         """The id of the object that is about to lose this name.
 
         A new id needs no object record, because one is derived from the change.
@@ -96,7 +96,7 @@ class Identities:
                 self._name(oid, record, place)
         return oid
 
-    def _by_inode(self, node: Node, info: os.stat_result) -> int:
+    def _by_inode(self, node: Node, info: Stat) -> int:
         """Looks a file up by inode number, because history may know it under another hard link."""
         if not self.knows_inodes:
             return 0

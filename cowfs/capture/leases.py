@@ -1,17 +1,26 @@
-"""A lease lets one thread change one inode, for a moment, without asking the gate again.
+"""A lease lets the C loop in fs/shortcuts/ serve one thread, for a moment, without asking the gate again.
 
-The gate grants it once it has nothing more to save there. fs/_shortcuts.c checks it and notes in it what each
-change left, so `struct lease` there and the two layouts here must agree.
+A `Lease` is for changes to one inode. The gate grants it once it has nothing more to save there. The C loop
+notes in it what each change left, so `struct lease` in shortcuts.h and the two layouts here must agree.
+
+A `DirectoryLease` is for making, removing and renaming. The gate grants it for directories in which no name
+is protected or excluded. The C loop then writes the records that the gate would have written.
 """
 
 import time
 from struct import Struct
+from typing import TYPE_CHECKING
+
+import msgspec
 
 from cowfs.store.records import LeftAs, Stat
 from cowfs.tree.nodes import Node
 
+if TYPE_CHECKING:
+    from cowfs.capture.turns.open_turns import OpenStep
+
 # A lease expires so that the gate still learns, at least this often, that the writer is active.
-_LIFETIME_NS = 250 * 10**6
+LIFETIME_NS = 250 * 10**6
 _EARLIEST, _LATEST = -(2**62), 2**62
 
 # The terms: the thread, the expiry time, the inode's stamp, a range of bytes that may be written, and an
@@ -41,6 +50,24 @@ class Leases(dict[int, Lease]):
     ) -> Lease | None:
         if not _EARLIEST < info.st_mtime_ns < _LATEST:
             return None
-        expires, stamp = time.monotonic_ns() + _LIFETIME_NS, info.st_ctime_ns + info.st_size
+        expires, stamp = time.monotonic_ns() + LIFETIME_NS, info.st_ctime_ns + info.st_size
         lease = self[node.id] = Lease(_pack(thread, expires, stamp, free[0], free[1], free_from))
         return lease
+
+
+class DirectoryLease(msgspec.Struct, eq=False):
+    """The decisions that hold for one thread's changes of names. The C loop reads these fields by name."""
+
+    step: "OpenStep"
+    uid: int
+    gid: int
+    expires: int  # in nanoseconds on the monotonic clock
+    # None means every directory. Otherwise `Gate.extend_lease` adds to these, and so does a mkdir in one.
+    directories: set[Node] | None
+    chowns: bool  # new files must be given to `uid` and `gid`
+    holds_on_device: int  # the device whose inodes can be moved into the store, or -1
+    largest_held: int
+
+
+# By thread id. Whatever could change one of a lease's decisions clears this, which revokes them all.
+DirectoryLeases = dict[int, DirectoryLease]

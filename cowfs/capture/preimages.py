@@ -55,7 +55,7 @@ class PreImages:
         self._policy = policy
         self._exclusion = exclusion
         self.streamed: dict[Node, _StreamedPreImage] = {}
-        self._unholdable: set[int] = set()  # the ids of directories from which no inode could be moved
+        self.unholdable: set[int] = set()  # the ids of directories from which no inode could be moved
         # rename(2) cannot cross mounts. If the store is on another mount, as with a container's volume, no
         # inode of the workspace's device is tried.
         shares_mount = store.held.shares_a_mount_with(tree.root.fd)
@@ -140,16 +140,21 @@ class PreImages:
         """
         if not self._held.would_take(info) or info.st_dev == self._device_on_other_mount:
             return False
-        if self._unholdable and intent.unlinked and intent.unlinked[0].id in self._unholdable:
+        if self.unholdable and intent.unlinked and intent.unlinked[0].id in self.unholdable:
             return False
         if node.access == WRITE:
             self._tree.keep(node, os.open(b"/proc/self/fd/%d" % node.fd, os.O_RDONLY | os.O_NONBLOCK), READ)
         return not has_writers(node.fd)
 
+    def holds_on_device(self) -> int:
+        """The device whose inodes can be moved into the store, or -1."""
+        device = self._held.device_of_inodes()
+        return -1 if device == self._device_on_other_mount else device
+
     def could_not_hold(self, directory: Node) -> None:
-        if len(self._unholdable) > _MOST_DIRECTORIES:
-            self._unholdable.clear()
-        self._unholdable.add(directory.id)
+        if len(self.unholdable) > _MOST_DIRECTORIES:
+            self.unholdable.clear()
+        self.unholdable.add(directory.id)
 
     def before_changing_a_held_inode(self, seq: int, intent: Intent, lock: threading.Lock) -> None:
         """Protects the pre-image in a held file that a program still has open and is about to change.

@@ -78,6 +78,10 @@ class Protection:
             self._matches(os.fsdecode(way + b"/" if is_directory else way)) for way in ways
         )
 
+    def leaves_alone(self, directory: bytes) -> bool:
+        """Whether no name at or below the directory can be protected, including those not yet made."""
+        return not self._may_reach_into(directory) and not self.covers(directory, True)
+
     def _may_reach_into(self, directory: bytes) -> bool:
         inside = directory + b"/" if directory else b""
         beginnings = (*self._beginnings, *(target for target, _ in self._aliases), *self._symlinks)

@@ -9,6 +9,7 @@ from cowfs.capture.edit_runs import EditRuns
 from cowfs.capture.editor import Editor
 from cowfs.capture.gate import Gate
 from cowfs.capture.kernel import Kernel
+from cowfs.capture.leases import DirectoryLeases
 from cowfs.capture.policy import Policy
 from cowfs.capture.refusals import ChangeGuard
 from cowfs.capture.roots import Roots
@@ -32,12 +33,14 @@ class Recorder:
         self.lock = threading.Lock()  # guards all below, for one operation at a time
         self.tree = Tree(root_fd)
         self.policy = Policy(settings)
-        self.edit_runs = EditRuns(store, self.tree, self.policy)
+        self.directory_leases = DirectoryLeases()
+        revoke = self.directory_leases.clear
+        self.edit_runs = EditRuns(store, self.tree, self.policy, self.directory_leases)
         self.machine = describe_machine(processes.boot_id(), store.directory)
         self.open_turns = OpenTurns(store, self.edit_runs, self.machine)
-        self.sessions = Sessions(store, self.open_turns, self.tree, path)
-        self.roots = Roots(path, store, self.tree, self.lock)
-        self.guard = ChangeGuard(store, self.tree, self.roots, self.sessions, settings)
+        self.sessions = Sessions(store, self.open_turns, self.tree, path, revoke)
+        self.roots = Roots(path, store, self.tree, self.lock, revoke)
+        self.guard = ChangeGuard(store, self.tree, self.roots, self.sessions, settings, revoke)
         self.gate = Gate(store, self.tree, self.policy, self.edit_runs, self.guard, self.lock)
         self.editor = Editor(store, self.tree, self.gate)
 
@@ -67,6 +70,7 @@ class Recorder:
         Call with the lock held, once the mount is quiet.
         """
         self.edit_runs.leases.clear()
+        self.directory_leases.clear()
         self.tree.stop_writing()
 
     @contextlib.contextmanager
@@ -76,6 +80,7 @@ class Recorder:
         with self.lock:
             self.sessions.pause = resume
             self.edit_runs.leases.clear()
+            self.directory_leases.clear()
         try:
             yield
         finally:

@@ -5,7 +5,7 @@ mount.
 import contextlib
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from stat import S_IFDIR, S_IFREG, S_IRWXU
 from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
@@ -46,8 +46,15 @@ class ChangeGuard:
     """Checks each operation for the gate, and notes refusals in the step. Callers hold the gate's lock."""
 
     def __init__(
-        self, store: Store, tree: Tree, roots: Roots, sessions: Sessions, settings: Settings
+        self,
+        store: Store,
+        tree: Tree,
+        roots: Roots,
+        sessions: Sessions,
+        settings: Settings,
+        revoke_leases: Callable[[], None],
     ) -> None:
+        self._revoke_leases = revoke_leases
         self._store = store
         self._tree = tree
         self._roots = roots
@@ -84,8 +91,25 @@ class ChangeGuard:
         for turn, (_, protection) in list(self._compiled.items()):
             if turn.record.ended is None:
                 protection.note_symlink(node)
+                self._revoke_leases()
             else:
                 del self._compiled[turn]
+
+    def refuses_no_path(self, step: OpenStep) -> bool:
+        """Whether only a lock could make `check` refuse one of this step's changes."""
+        return not self._roots.immovable and not self._roots.served.on_the_way and not self._protection(step)
+
+    def refuses_no_path_below(self, step: OpenStep, directory: Node) -> bool:
+        """As `refuses_no_path`, for the changes below one directory."""
+        roots, path, protection = self._roots, self._tree.path(directory), self._protection(step)
+        if roots.immovable and (directory in roots.immovable or directory is self._tree.root):
+            return False
+        inside = path + b"/"
+        if any(each.startswith(inside) for each in (*roots.served.on_the_way, *roots.served.own_trees)):
+            return False
+        if any(inside.startswith(top + b"/") for top in roots.served.own_trees):
+            return False
+        return protection is None or protection.leaves_alone(path)
 
     def check_creation(self, step: OpenStep, path: bytes, kind: int) -> None:
         """As `check`, for a name that a restore makes in a directory that it has just made."""

@@ -11,7 +11,7 @@ import fcntl
 import os
 import shlex
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from stat import S_IFDIR, S_ISDIR
 
 import msgspec
@@ -73,7 +73,15 @@ class Roots:
     Methods take the gate's lock themselves, so as not to hold it while opening a directory.
     """
 
-    def __init__(self, workspace: str, store: Store, tree: Tree, lock: threading.Lock) -> None:
+    def __init__(
+        self,
+        workspace: str,
+        store: Store,
+        tree: Tree,
+        lock: threading.Lock,
+        revoke_leases: Callable[[], None],
+    ) -> None:
+        self._revoke_leases = revoke_leases
         self.workspace = workspace
         self._store = store
         self._tree = tree
@@ -201,6 +209,7 @@ class Roots:
             served.covered = sorted({*served.covered, *map(os.fsencode, covered)})
             for paths, kept in (trees, served.own_trees), (on_the_way, served.on_the_way):
                 kept.update(path for path in map(self.relative, paths) if path and path.startswith(b".."))
+            self._revoke_leases()
             self._store.tables.commit({_SERVED_KEY: encode(served)})
 
     def _load(self) -> list[Root]:
@@ -343,6 +352,7 @@ class Roots:
 
     def _anchor(self, node: Node) -> None:
         """Keeps a node and its ancestors in the tree, and forbids moving them."""
+        self._revoke_leases()
         node.attached_roots = node.attached_roots or {}
         for each in self._tree.ancestry(node):
             if each not in self.immovable and each is not self._tree.root:

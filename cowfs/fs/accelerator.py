@@ -2,7 +2,7 @@
 
 It refuses `open`, `opendir` and `flush` with ENOSYS. The kernel then never sends them again, and serves
 cached files and listings with no request at all. Unlike pyfuse3, it also sees who writes, and can answer
-fallocate and lseek. The commonest requests are answered in _shortcuts.c, and the rest in handlers.py.
+fallocate and lseek. The commonest requests are answered in C, in shortcuts/, and the rest in handlers.py.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from cowfs.capture.deferred import Deferred
 from cowfs.capture.recorder import Recorder
 from cowfs.fs import protocol as wire
+from cowfs.fs import shortcuts
 from cowfs.fs.cache.noop_filesystem import NoopFilesystem
 from cowfs.fs.handlers import Answer, Body, Handler, Handlers, entry
 from cowfs.fs.handover import unanswered
@@ -63,7 +64,9 @@ class Accelerator:
         self._waiting_writebacks: set[int] = set()
         self._request = request
         try:
-            self._shortcuts = fs.shortcuts(device, top, self._request, noop_filesystem.shared_thread)
+            self._shortcuts = shortcuts.for_connection(
+                recorder, fs, device, top, request, noop_filesystem.shared_thread
+            )
         except ImportError as error:
             raise Unsupported(f"its C extension is not built ({error}); reinstall cowfs") from None
         self._handlers = Handlers(fs)

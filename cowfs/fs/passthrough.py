@@ -6,26 +6,21 @@ Files are identified by node and not by handle, because the kernel sends the acc
 import contextlib
 import errno
 import logging
-import mmap
 import os
 from collections.abc import Callable, Iterator
 from stat import S_IFDIR, S_IFREG, S_ISGID, S_ISUID
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cowfs.capture import privileges
 from cowfs.capture.recorder import Recorder
+from cowfs.capture.turns.open_turns import OpenStep
 from cowfs.fs import trash
 from cowfs.fs.cache.watcher import Watcher
-from cowfs.linux import filesystems, libc
+from cowfs.linux import libc
 from cowfs.tree.hidden_names import is_hidden
 from cowfs.tree.listings import Listings
-from cowfs.tree.nodes import KIND_MASK, NO_FD, READ, Node, stale
+from cowfs.tree.nodes import KIND_MASK, NO_FD, READ, WRITE, Node, stale
 from cowfs.tree.spelling import Spellings
-
-if TYPE_CHECKING:
-    from array import array
-
-    from cowfs.fs._shortcuts import Shortcuts
 
 Caller = tuple[int, int, int]  # uid, gid, thread id
 Found = tuple[Node, os.stat_result]
@@ -57,47 +52,18 @@ class Passthrough:
         self._step_for = recorder.sessions.step_for
         self._lease = recorder.gate.lease
         self._held = recorder.store.held
-        self._watcher = watcher
-        self._listings = Listings()
+        self.watcher = watcher
+        self.listings = Listings()
         self._on_disk = Spellings(recorder.tree).on_disk
         self._is_root = os.geteuid() == 0
         self._own_ids = (os.geteuid(), os.getegid())
         self.nodes = recorder.tree.nodes
         self.on_readlink: Callable[[Node, bytes], None] = lambda node, text: None
 
-    def shortcuts(
-        self, device: int, top: int, request: "bytearray | mmap.mmap", bypassing_thread: "array[int]"
-    ) -> "Shortcuts":
-        """Makes the C request loop for one connection. Raises ImportError if the extension is not built."""
-        from cowfs.fs._shortcuts import Shortcuts
-
-        recorder, tree = self._recorder, self._tree
-        return Shortcuts(
-            device,
-            top,
-            request,
-            real_root=tree.root.fd,
-            has_stable_offsets=filesystems.has_stable_offsets(tree.root.fd),
-            ceiling=tree.ceiling,
-            last_change=recorder.store.stamps,
-            bypassing_thread=bypassing_thread,
-            acquire=recorder.lock.acquire,
-            release=recorder.lock.release,
-            nodes=tree.nodes,
-            other_devices=tree.other_devices,
-            new_node=tree.new_node,
-            open_node=tree.fd,
-            start_watching=self._start_watching,
-            sorted_batch=self._listings.batch,
-            leases=recorder.edit_runs.leases,
-            changed=recorder.gate.changed,
-            forget=self.forget,
-            errno_of=errno_of,
-        )
-
-    def _start_watching(self, node: Node) -> int:
+    def start_watching(self, node: Node) -> int:
+        """Watches the node if nothing does yet, and returns how many seconds the kernel may cache it."""
         if not node.watch:
-            self._watcher.watch(node)
+            self.watcher.watch(node)
         return LONG_SECONDS if node.watch > 0 else self.lifetime(node)
 
     def node(self, node_id: int) -> Node:
@@ -115,13 +81,13 @@ class Passthrough:
         if node.fd == NO_FD and node.parent:
             self._tree.hold(node)
         if not node.watch and (node.kind == S_IFDIR or info.st_nlink > 1):
-            self._watcher.watch(node)
-        return self.lifetime(node) if self._watcher.has_gaps or not node.parent else LONG_SECONDS
+            self.watcher.watch(node)
+        return self.lifetime(node) if self.watcher.has_gaps or not node.parent else LONG_SECONDS
 
     def lifetime(self, node: Node) -> int:
         """For how many seconds the kernel may cache the node. An unwatched one is also queued to expire."""
         if node.watch < 0 or (node.parent and node.parent.watch < 0):
-            self._watcher.expiring.add(node)
+            self.watcher.expiring.add(node)
             return 0
         return LONG_SECONDS
 
@@ -167,13 +133,13 @@ class Passthrough:
         """
         tree = self._tree
         if directory.watch < 0:
-            self._watcher.expiring.add(directory)
+            self.watcher.expiring.add(directory)
         # ext4 refuses a cookie once the directory is removed.
         if not os.fstat(tree.fd(directory, READ)).st_nlink:
             return
         fd = os.dup(directory.fd)
         try:
-            for name, following in self._listings.entries(fd, cookie, batch_bytes):
+            for name, following in self.listings.entries(fd, cookie, batch_bytes):
                 if name in (b".", b".."):
                     yield (
                         name,
@@ -209,7 +175,7 @@ class Passthrough:
         return text
 
     def read(self, node: Node, offset: int, size: int) -> bytes:
-        if self._watcher.has_gaps:
+        if self.watcher.has_gaps:
             self.lifetime(node)
         return os.pread(self._tree.fd(node, READ), size, offset)
 
@@ -277,7 +243,37 @@ class Passthrough:
             trash.add_gitignore(self._editor, step, node, owner)
             info = self._tree.stat(node)
         self._lease(step, node, thread)
+        self._lease_directories(step, caller)
         return node, info
+
+    def enter_made(self, parent: Node, name: bytes, kind: int, fd: int) -> Node | None:
+        """Enters and hands out what the C loop has just made, in the cases that it leaves to Python.
+
+        The usual one is an inode number that the kernel still knows for an earlier file. Takes ownership of
+        `fd` unless it is -1. Returns None if the name has been lost underneath the mount.
+        """
+        tree = self._tree
+        try:
+            info = os.fstat(fd) if fd >= 0 else tree.lookup(parent, name)[1]
+            node = tree.enter(parent, name, info)
+        except OSError:
+            if fd >= 0:
+                os.close(fd)
+            return None
+        if node.kind != kind:
+            return None
+        if fd >= 0:
+            tree.keep(node, fd, WRITE if kind == S_IFREG else READ)
+        self.hand_out(node, info)
+        return node
+
+    def _lease_directories(self, step: OpenStep, caller: Caller) -> None:
+        """Lets the C loop make, remove and rename for a thread that has just done so."""
+        if caller[2] and not self._recorder.sessions.goes_by_path():
+            self._recorder.gate.lease_directories(step, *caller, chowns=self._needs_chown(caller))
+
+    def _needs_chown(self, caller: Caller) -> bool:
+        return self._is_root and caller[:2] != self._own_ids
 
     def _mode_of_new(self, caller: Caller, parent: Node, mode: int) -> int:
         """The mode for a new file, without any setuid or setgid bit that the caller may not grant.
@@ -293,7 +289,7 @@ class Passthrough:
 
     def _owner(self, caller: Caller, parent: Node) -> tuple[int, int] | None:
         """The uid and gid to chown a new file to, or None if it needs no chown."""
-        if not self._is_root or caller[:2] == self._own_ids:
+        if not self._needs_chown(caller):
             return None
         return caller[0], -1 if self._tree.stat(parent).st_mode & S_ISGID else caller[1]
 
@@ -306,7 +302,9 @@ class Passthrough:
 
     def remove(self, caller: Caller, parent: Node, name: bytes, directory: bool) -> None:
         name = self._on_disk(parent, name)
-        self._editor.remove(self._step_for(caller[2], caller[0], parent, name), parent, name, directory)
+        step = self._step_for(caller[2], caller[0], parent, name)
+        self._editor.remove(step, parent, name, directory)
+        self._lease_directories(step, caller)
 
     def rename(
         self, caller: Caller, parent: Node, name: bytes, new_parent: Node, new_name: bytes, flags: int
@@ -314,6 +312,7 @@ class Passthrough:
         name, new_name = self._on_disk(parent, name), self._on_disk(new_parent, new_name)
         step = self._step_for(caller[2], caller[0], new_parent, new_name)
         self._editor.rename(step, parent, name, new_parent, new_name, flags)
+        self._lease_directories(step, caller)
 
     def write(
         self,

@@ -14,7 +14,8 @@ from cowfs.capture.editor import Editor
 from cowfs.capture.turns.open_turns import OpenStep
 from cowfs.tree.nodes import Node, Tree
 
-_TRASH = re.compile(rb"\.Trash-\d+")
+NAMES = rb"\.Trash-\d+"
+_TRASH = re.compile(NAMES)
 _GITIGNORE = b"# Made by cowfs, so that git does not pick up what is moved to the trash.\n*\n"
 
 

@@ -44,6 +44,12 @@ def is_local(fd: int) -> bool:
     return libc.filesystem_magic(fd) in LOCAL
 
 
+def is_plain_disk(fd: int) -> bool:
+    """Whether it is local, and its inodes keep their numbers, which a copy-up on overlayfs may change."""
+    magic = libc.filesystem_magic(fd)
+    return magic in LOCAL and magic != OVERLAY
+
+
 def has_casefold_flag(directory: int) -> bool:
     """Whether `chattr +F` has made the directory ignore case. The descriptor may be O_PATH."""
     try:

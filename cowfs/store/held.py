@@ -20,11 +20,11 @@ from cowfs.linux.syncing import fsync_each, is_syncfs_cheaper
 from cowfs.store.chunks import Unavailable, data_blocks
 from cowfs.store.overwritten import SUFFIX, OverwrittenBlocks
 from cowfs.store.reasons import Reason
-from cowfs.store.records import BLOCK, Change, mtime_of
+from cowfs.store.records import BLOCK, Change, Stat, mtime_of
 
 LARGE_BYTES = 8 << 20
 
-_MOST_FILES = 250_000
+MOST_FILES = 250_000
 _WRITE_BACK_NS = 60 * 10**9  # The kernel writes a dirty page within about 35 s.
 _OPEN_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC
 
@@ -95,7 +95,7 @@ class HeldFiles:
     def _load(self) -> None:
         names = os.listdir(self._path)
         for seq in sorted(int(name) for name in names if name.isdecimal() and len(name) < 15):
-            self._add(seq, os.stat(b"%d" % seq, dir_fd=self._fd, follow_symlinks=False))
+            self.add(seq, os.stat(b"%d" % seq, dir_fd=self._fd, follow_symlinks=False))
         for stem in (name.removesuffix(SUFFIX) for name in names if name.endswith(SUFFIX)):
             if stem.isdecimal():
                 self._overwritten.load(int(stem))
@@ -107,7 +107,15 @@ class HeldFiles:
             os.close(self._fd)
         self._fd = self._device = -1
 
-    def _add(self, seq: int, info: os.stat_result) -> None:
+    def fileno(self) -> int:
+        return self._fd
+
+    def device_of_inodes(self) -> int:
+        """The device whose inodes can be moved here, or -1 if none can."""
+        return self._device if self._takes_inodes else -1
+
+    def add(self, seq: int, info: Stat) -> None:
+        """Counts a file that has just been moved or linked here."""
         self.last_added = time.monotonic()
         if not self.has_small_files():
             self.waiting_since = self.last_added
@@ -142,7 +150,7 @@ class HeldFiles:
             and info.st_nlink == 1
             and info.st_dev == self._device
             and info.st_mode & 0o400 != 0
-            and (len(self.files) < _MOST_FILES or info.st_size > LARGE_BYTES)
+            and (len(self.files) < MOST_FILES or info.st_size > LARGE_BYTES)
         )
 
     def seq_of(self, info: os.stat_result) -> int:
@@ -154,7 +162,7 @@ class HeldFiles:
             os.rename(name, b"%d" % seq, src_dir_fd=directory, dst_dir_fd=self._fd)
         except OSError as error:
             raise CannotHold(error.errno, error.strerror) from None
-        self._add(seq, info)
+        self.add(seq, info)
 
     def link_in(self, seq: int, directory: int, name: bytes, info: os.stat_result) -> None:
         """Holds a file by a hard link.
@@ -165,14 +173,14 @@ class HeldFiles:
             os.link(name, b"%d" % seq, src_dir_fd=directory, dst_dir_fd=self._fd, follow_symlinks=False)
         except OSError as error:
             raise CannotHold(error.errno, error.strerror) from None
-        self._add(seq, info)
+        self.add(seq, info)
 
     def copy_in(self, seq: int, fd: int, first: int, end: int, info: os.stat_result) -> bool:
         """Copies some blocks of a file that stays in the workspace, uncompressed.
 
         Returns whether that worked.
         """
-        if self._fd < 0 or len(self.files) >= _MOST_FILES:
+        if self._fd < 0 or len(self.files) >= MOST_FILES:
             return False
         try:
             copy = os.open(b"%d" % seq, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self._fd)
@@ -184,7 +192,7 @@ class HeldFiles:
             os.lseek(copy, offset, os.SEEK_SET)
             is_whole = os.sendfile(copy, fd, offset, length) == length
             if is_whole:
-                self._add(seq, os.fstat(copy))
+                self.add(seq, os.fstat(copy))
         except OSError:
             is_whole = False
         finally:

@@ -20,9 +20,10 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from stat import S_IFDIR, S_IFREG, S_IMODE
-from typing import TypeVar
+from typing import TypedDict, TypeVar
 
 from cowfs.linux import filesystems, libc
+from cowfs.store.records import Stat
 from cowfs.tree.inode import KIND_MASK, NO_FD, Node, handle_hash, stale, stamp_of
 
 PATH, READ, WRITE = range(3)
@@ -34,6 +35,18 @@ _MOST_DESCRIPTORS = 2048
 _PINS_BETWEEN_SEARCHES = 1000
 
 Result = TypeVar("Result")
+
+
+class DescriptorTables(TypedDict):
+    """What fs/shortcuts/nodes.c needs in order to cache, pin and close descriptors as `Descriptors` does."""
+
+    ceiling: int
+    cached: OrderedDict[Node, None]  # the nodes that are open for reading or writing, oldest first
+    most_cached: int
+    writable: set[Node]
+    pinned: set[Node]
+    most_pinned: int
+    retire: Callable[[Node], None]
 
 
 def _close_quietly(fd: int) -> None:
@@ -65,10 +78,21 @@ class Descriptors(ABC):
         self.nodes: dict[int, Node] = {}
         self.on_hash: Callable[[Node], None] = lambda node: None
         self._uid = os.geteuid()
-        self.on_restamp: Callable[[Node, os.stat_result, os.stat_result], None] = lambda *_: None
+        self.on_restamp: Callable[[Node, Stat, os.stat_result], None] = lambda *_: None
         self.during_temporary_chmod: Callable[
             [Node, os.stat_result, int], contextlib.AbstractContextManager[None]
         ] = lambda *_: contextlib.nullcontext()
+
+    def shared_descriptor_tables(self) -> DescriptorTables:
+        return DescriptorTables(
+            ceiling=self.ceiling,
+            cached=self._open,
+            most_cached=self._most_open,
+            writable=self._writable,
+            pinned=self._pinned,
+            most_pinned=self._most_pinned,
+            retire=self._retire,
+        )
 
     @abstractmethod
     def id_of(self, info: os.stat_result) -> int: ...

@@ -8,7 +8,7 @@ from cowfs.store.records import Stat
 
 KIND_MASK = 0o170000
 NO_FD = -1
-_HASH_MODULUS = 2**31 - 19  # a prime, as in fs/_shortcuts.c
+_HASH_MODULUS = 2**31 - 19  # a prime, as in fs/shortcuts/reading.c
 _KINDS = [bits << 12 for bits in range(16)]  # shared int objects, which saves memory in each node
 
 
@@ -33,7 +33,7 @@ def handle_hash(fd: int, name: bytes = b"") -> int:
 
 
 class Node:
-    """An inode that the kernel or the daemon is using. The accelerator in fs/ reads these slots by name."""
+    """An inode that the kernel or the daemon is using. The C in fs/shortcuts/ uses these slots by name."""
 
     __slots__ = (
         "access",

@@ -1,6 +1,7 @@
 """The node table: the inodes of the real directory that are in use, and the names by which they are known."""
 
 import errno
+import mmap
 import os
 from collections.abc import Callable, Iterable
 from stat import S_IFDIR, S_IFREG
@@ -56,6 +57,8 @@ class Tree(Descriptors):
         self.outdated: set[Node] = set()  # changed underneath, and still in the kernel's cache
         self.outdated_names: set[tuple[Node, bytes]] = set()
         self.on_name: Callable[[Node, Node, bytes], None] = lambda node, directory, name: None
+        # The memory to which `on_name` appends, if any, so that the C loop can append to it directly.
+        self.name_table: mmap.mmap | None = None
         self.on_drop: Callable[[Node], None] = lambda node: None
 
     def close(self) -> None:

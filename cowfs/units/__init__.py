@@ -4,6 +4,7 @@ The kinds of unit are listed in `databases` and `repositories`. `cowfs.restore.u
 """
 
 from cowfs.units.databases import DIRECTORY_DATABASES, FILE_DATABASES
+from cowfs.units.databases import SIZE_WITH_A_LOCK_FILE as SIZE_WITH_A_LOCK_FILE
 from cowfs.units.databases import SQLITE as SQLITE
 from cowfs.units.kind import Directory
 from cowfs.units.kind import Kind as Kind
@@ -11,6 +12,7 @@ from cowfs.units.repositories import GIT as GIT
 from cowfs.units.repositories import REPOSITORIES
 
 _DIRECTORY_KINDS = (*REPOSITORIES, *DIRECTORY_DATABASES)
+NAMES_WITH_A_LOCK_FILE = [names for kind in FILE_DATABASES if (names := kind.names_with_a_lock_file)]
 
 
 def kind_of_directory(directory: Directory) -> Kind | None:

@@ -17,6 +17,10 @@ _SQLITE_SUFFIXES = (*_SQLITE_LOGS, b"-shm")
 _SQLITE_LOG_MAGIC = {b"-wal": b"\x37\x7f\x06", b"-journal": b"\xd9\xd5\x05\xf9\x20\xa1\x63\xd7"}
 
 
+def _ending_in(suffixes: Iterable[bytes]) -> bytes:
+    return b".*(?:%b)" % b"|".join(map(re.escape, suffixes))
+
+
 class SQLite(Kind):
     """An SQLite database, with its write-ahead log, shared memory and rollback journal."""
 
@@ -25,6 +29,7 @@ class SQLite(Kind):
     # SQLite notices that its file was replaced, and then neither checkpoints nor removes the log when it
     # closes.
     survives_replacement = True
+    names_with_a_lock_file = _ending_in(_SQLITE_SUFFIXES)
 
     def may_belong(self, name: bytes, size: int) -> bool:
         return (size > 0 and size % _SQLITE_SMALLEST_PAGE == 0) or name.endswith(_SQLITE_SUFFIXES)
@@ -67,6 +72,7 @@ class LevelDB(Kind):
 
     name = "leveldb"
     title = "LevelDB or RocksDB database"
+    names_with_a_lock_file = _LEVELDB_MEMBER.pattern
 
     def may_belong(self, name: bytes, size: int) -> bool:
         return bool(_LEVELDB_MEMBER.fullmatch(name))
@@ -100,6 +106,7 @@ class LMDB(Kind):
 
     name = "lmdb"
     title = "LMDB database"
+    names_with_a_lock_file = _ending_in((b".mdb", _LMDB_LOCK_SUFFIX))
 
     def may_belong(self, name: bytes, size: int) -> bool:
         return name.endswith((b".mdb", _LMDB_LOCK_SUFFIX)) or (size > 0 and size % _LMDB_SMALLEST_PAGE == 0)
@@ -137,6 +144,7 @@ class DuckDB(Kind):
 
     name = "duckdb"
     title = "DuckDB database"
+    names_with_a_lock_file = _ending_in(_DUCKDB_LOGS)
 
     def may_belong(self, name: bytes, size: int) -> bool:
         return (size > 0 and size % _DUCKDB_HEADER_SIZE == 0) or name.endswith(_DUCKDB_LOGS)
@@ -244,6 +252,9 @@ class MongoDB(Kind):
     def is_scratch(self, path: bytes, size: int) -> bool:
         return path.startswith((b"diagnostic.data", b"mongod.log"))
 
+
+# A file of any name may have a `lock_file` if its size is a multiple of this.
+SIZE_WITH_A_LOCK_FILE = _LMDB_SMALLEST_PAGE
 
 SQLITE = SQLite()
 # The first kind that recognises a file or a directory gets it.

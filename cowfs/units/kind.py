@@ -31,6 +31,8 @@ class Kind:
     stat_cache = b""
     # True if a program that still has the old files open cannot damage new files with the same names.
     survives_replacement = False
+    # A regular expression for the names that `may_belong` accepts at any size and that have a `lock_file`.
+    names_with_a_lock_file = b""
 
     def is_top(self, directory: Directory) -> bool:
         """Whether the whole directory is a unit."""

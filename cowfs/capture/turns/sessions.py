@@ -61,7 +61,15 @@ _NOBODY = Owner((), ())
 class Sessions:
     """The claims on processes, and the choice of a step for each change. Callers hold the gate's lock."""
 
-    def __init__(self, store: Store, open_turns: OpenTurns, tree: Tree, workspace: str) -> None:
+    def __init__(
+        self,
+        store: Store,
+        open_turns: OpenTurns,
+        tree: Tree,
+        workspace: str,
+        revoke_leases: Callable[[], None],
+    ) -> None:
+        self._revoke_leases = revoke_leases
         self._store = store
         self._programs = WritingPrograms(store)
         self.background = BackgroundProcesses(store)
@@ -90,6 +98,7 @@ class Sessions:
 
     def forget_processes(self) -> None:
         """Process ids are reused, so what is known of them is kept for a second or two only."""
+        self._revoke_leases()
         self._owners.clear()
         self._environments.clear()
         self._mappers.clear()
@@ -193,9 +202,14 @@ class Sessions:
             else self._step_among(turn, owner, self._tree.path(node, name))
         )
         step.last_write = time.monotonic()
-        if turn.record.kind == "unmarked":
-            self._programs.note(step, thread)
+        if turn.record.kind == "unmarked" and self._programs.note(step, thread):
+            self._revoke_leases()  # The program that wrote before must be noted again when it next writes.
         return step
+
+    def goes_by_path(self) -> bool:
+        """Whether `step_for` may give one thread different steps for different files."""
+        steps = [step for turn in self._open_turns.marked.values() for step in turn.steps]
+        return any(step.names for step in steps)
 
     def _rest_of_run(self, session: str, owner: Owner) -> OpenTurn | None:
         """Begins a turn for what a `run` writes after or between the turns that its command marks."""

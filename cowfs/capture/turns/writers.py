@@ -46,14 +46,14 @@ class WritingPrograms:
             self._writers[thread] = writer
         return writer
 
-    def note(self, step: OpenStep, thread: int) -> None:
-        """Notes the program that is about to make a change.
+    def note(self, step: OpenStep, thread: int) -> bool:
+        """Notes the program that is about to make a change. Returns whether another made the one before.
 
         Programs share one step, because a step for each would save more pre-images.
         """
         program, writers, turn = self.writer(thread).program, step.record.writers, step.turn.record
         if writers and writers[-1][1] == program:
-            return
+            return False
         if len(writers) <= _WRITERS_KEPT:
             is_new = all(program != known for _, known in writers)
             writers.append((self._store.state.clock, program if len(writers) < _WRITERS_KEPT else ""))
@@ -62,3 +62,4 @@ class WritingPrograms:
         if program and program not in turn.programs and len(turn.programs) < _PROGRAMS_KEPT:
             turn.programs.append(program)
             self._store.put_turn(turn)
+        return True

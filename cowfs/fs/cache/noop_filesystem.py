@@ -33,7 +33,7 @@ class NoopFilesystem(Passthrough):
     def __init__(self, recorder: Recorder, watcher: Watcher) -> None:
         super().__init__(recorder, watcher)
         self.thread = -1
-        self.shared_thread = array("i", [-1])  # the same, where _shortcuts.c can see it
+        self.shared_thread = array("i", [-1])  # the same, where the C loop can see it
         self._placeholders = 0
         self._overrides: Mapping[tuple[Node, bytes], Node | None] = {}
         self._was_looked_up = False

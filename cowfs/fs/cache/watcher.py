@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from stat import S_IFDIR, S_IFREG
-from typing import TypeVar
+from typing import TypedDict, TypeVar
 
 from cowfs.capture import outside_changes
 from cowfs.capture.gate import Changed, version_key
@@ -45,6 +45,17 @@ _BATCH_SECONDS = 0.04
 _ITEMS_PER_LOCK = 64
 _SCANNED_PER_ROUND = 250
 _SCAN_SECONDS = 2
+
+
+class Watches(TypedDict):
+    """What fs/shortcuts/nodes.c needs in order to add and remove the watch of a plain directory."""
+
+    inotify: int
+    watched: dict[int, Node]
+    watched_events: int
+    most_watches: int  # beyond which `Watcher.watch` must decide
+    has_casefold_flag: bool  # on the workspace's filesystem
+    keep_scanning: Callable[[], None]
 
 
 class _NotifyingSet(set[Item]):
@@ -114,6 +125,17 @@ class Watcher:
         self._poll.register(self._wakeup_reader, select.POLLIN)
         self._tree.on_drop = self._unwatch
         self.watch(self._tree.root)
+
+    def shared_watches(self) -> Watches:
+        magic = self._tree.magic(self._device, self._tree.root.fd)
+        return Watches(
+            inotify=self._fd,
+            watched=self._watched,
+            watched_events=_EVENTS,
+            most_watches=self._share_of_watches if self._tree.root.watch > 0 else 0,
+            has_casefold_flag=magic in filesystems.HAS_CASEFOLD_FLAG,
+            keep_scanning=self.keep_scanning,
+        )
 
     def keep_scanning(self) -> None:
         """Keeps the periodic scan running for a little longer. An idle watcher sets no timer."""

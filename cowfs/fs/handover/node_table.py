@@ -65,16 +65,18 @@ class NodeTable:
         self._end = memoryview(self._memory)[:_HEAD_BYTES].cast("q")
         if self._end[0] == _INCOMPLETE:
             raise CowfsError("mount_failed", "the previous daemon had no memory for its table of open files")
-        self._memory.seek(self._end[0])
+        if self._tree.name_table is not None:
+            self._tree.name_table = self._memory
 
     def follow_tree(self) -> None:
-        """From now on, appends each name that the tree learns."""
-        self._tree.on_name = self._note
+        """From now on, appends each name that the tree learns. So does fs/shortcuts/nodes.c."""
+        self._tree.on_name, self._tree.name_table = self._note, self._memory
         self._tree.on_hash = lambda node: self._tree.on_name(node, node, b"")
 
     def _note(self, node: Node, directory: Node, name: bytes) -> None:
         memory = self._memory
         try:
+            memory.seek(self._end[0])
             memory.write(_entry(node, directory, name))
         except ValueError:
             self.renew()
@@ -87,7 +89,7 @@ class NodeTable:
             self._rewrite()
         except OSError:
             self._end[0] = _INCOMPLETE
-            self._tree.on_name = lambda node, directory, name: None
+            self._tree.on_name, self._tree.name_table = lambda node, directory, name: None, None
 
     def _rewrite(self) -> None:
         tree = self._tree

@@ -93,7 +93,7 @@ def find(device: int, descriptors: Iterable[int], top: int) -> list[UnansweredRe
 
 
 def _normalised(request: UnansweredRequest, top: int) -> UnansweredRequest:
-    """Does what `normalise` in _shortcuts.c does, in case the previous daemon died before that."""
+    """Does what `normalise` in shortcuts/loop.c does, in case the previous daemon died before that."""
     if request.opcode == Opcode.WRITE and IO_IN.unpack_from(request.body)[2] & wire.WRITE_CACHE:
         return request._replace(caller=(*request.caller[:2], 0))
     is_rename = request.opcode in (Opcode.RENAME, Opcode.RENAME2)

@@ -39,7 +39,7 @@ THRESHOLDS = {
     "store.chunker._BATCH_BLOCKS": (1, HUGE),
     "store.chunker.LARGE_BYTES": (1, HUGE),
     "store.held.LARGE_BYTES": (1, HUGE),
-    "store.held._MOST_FILES": (2, HUGE),
+    "store.held.MOST_FILES": (2, HUGE),
     "store.journal.FILE_BYTES": (4096, HUGE),
     "store.overlay._INSERTED_ONE_BY_ONE": (0, HUGE),
     "store.tables._FLUSH_LIMIT": (16384, HUGE),

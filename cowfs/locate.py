@@ -15,7 +15,6 @@ EXTRA_MOUNT_TYPE = "fuse.cowfs-root"
 HIDDEN_ROOT_PREFIX = ".cowfs-root-"
 # The source of a fork's overlay begins with this. The id of the fork's newest layer follows.
 FORK_SOURCE = "cowfs-fork:"
-IN_FORK = "in_fork"
 
 
 class Mount:
@@ -59,15 +58,21 @@ def _table() -> list[bytes]:
         return table.read().split(b"\n")
 
 
+def _forks(table: list[bytes]) -> list[str]:
+    marker = f" - overlay {FORK_SOURCE}".encode()
+    return [MountPoint(line).path for line in table if marker in line]
+
+
 def mounts(table: list[bytes] | None = None) -> list[Mount]:
-    """Every cowfs mount in this namespace, live or dead, oldest first."""
-    marker = f" - {FILESYSTEM_TYPE} ".encode()
-    ours = [MountPoint(line) for line in table or _table() if marker in line]
+    """Every cowfs mount in this namespace, live or dead, oldest first, except one that a fork covers."""
+    table, marker = table or _table(), f" - {FILESYSTEM_TYPE} ".encode()
+    covered = _forks(table)
+    ours = [MountPoint(line) for line in table if marker in line]
     # A bind mount of a subdirectory is no workspace: paths would be relative to the wrong root.
     return [
         Mount(each.path, _unescape(each.source, b"%", 2, 16), each.device_number)
         for each in ours
-        if each.root == "/"
+        if each.root == "/" and each.path not in covered
     ]
 
 
@@ -77,11 +82,10 @@ def is_within(path: str, directory: str) -> bool:
 
 def require_outside_forks(directory: str, table: list[bytes] | None = None) -> None:
     """Raises `in_fork` if this process sees a fork at `directory`, and not the workspace under it."""
-    marker = f" - overlay {FORK_SOURCE}".encode()
-    for line in table or _table():
-        if marker in line and is_within(directory, path := MountPoint(line).path):
+    for path in _forks(table or _table()):
+        if is_within(directory, path):
             raise CowfsError(
-                IN_FORK,
+                "in_fork",
                 f"this is a fork of {path}, in which cowfs records no steps and changes nothing",
                 "run cowfs outside the fork, where `cowfs diff --fork NAME` shows what has changed in it",
             )

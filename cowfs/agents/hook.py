@@ -157,7 +157,11 @@ def _reply(event: HookEvent, directory: str) -> dict[str, Any]:
         from cowfs.agents import unprotected
 
         unprotected.forget(event.session)
-    mount = _mount(event, directory)
+    try:
+        mount = _mount(event, directory)
+    except CowfsError as error:
+        # The agent is in a fork, where there is nothing to mark and nothing to warn of.
+        return event.harness.refusal(_one_line(f"{error.message}. {error.hint}")) if command else {}
     if command:
         return event.harness.refusal(_answer_person(event, mount, *command))
     if mount is None:

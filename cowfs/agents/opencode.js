@@ -19,10 +19,12 @@ const isWithin = (path, directory) => `${path}/`.startsWith(`${directory}/`);
 function findMount(directory) {
   let found;
   for (const line of readFileSync("/proc/self/mountinfo", "utf8").split("\n")) {
-    const [before, after] = line.split(" - fuse.cowfs ");
+    const [before, after] = line.split(/ - fuse\.cowfs | - overlay (?=cowfs-fork:)/);
     if (after === undefined) continue;
     const [, , , root, point] = before.split(" ");
     const workspace = point.replace(/\\([0-7]{3})/g, (_, octal) => String.fromCharCode(parseInt(octal, 8)));
+    // A fork covers the workspace's mount, and nothing is recorded in it.
+    if (after.startsWith("cowfs-fork:") && isWithin(directory, workspace)) return undefined;
     if (root === "/" && isWithin(directory, workspace) && workspace.length >= (found?.workspace.length ?? 0)) {
       found = { workspace, socket: decodeURIComponent(after.split(" ")[0]) };
     }

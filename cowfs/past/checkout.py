@@ -7,9 +7,11 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import filterfalse, groupby
+from pathlib import Path
 from stat import S_IMODE, S_ISDIR, S_ISGID, S_ISLNK, S_ISREG, S_ISUID
 
 from cowfs.errors import CowfsError
+from cowfs.past import environments
 from cowfs.past.state import PastFile, PastState, read_xattrs
 from cowfs.protocol import past_results
 
@@ -49,12 +51,17 @@ def checkout(
             ) from None
         gaps = [gap for gap in state.problems() if further_roots or gap["path"].partition("/")[0] != ".."]
         gaps = [gap for gap in gaps if gap["path"] != above]
+        copy = os.path.normpath(os.path.join(directory, os.path.relpath(roots[0]["path"], top)))
+        found = [
+            path for path in writer.environments if environments.leads_to(Path(copy, path), roots[0]["path"])
+        ]
         return {
             "outcome": "partial" if gaps else "done",
             "state": state.description["title"],
-            "directory": os.path.normpath(os.path.join(directory, os.path.relpath(roots[0]["path"], top))),
+            "directory": copy,
             "files": writer.count,
             "gaps": gaps,
+            "environments": sorted(found),
         }
 
 
@@ -89,6 +96,7 @@ class _Writer:
     def __init__(self, state: PastState, ours: bytes, progress: Callable[[int, int], None]) -> None:
         self._state, self._ours, self._progress = state, ours, progress
         self.count = 0
+        self.environments: list[str] = []  # the virtual environments written
         self.at = b""
         self._owner = (os.geteuid(), os.getegid())
         self._clones = True
@@ -191,6 +199,8 @@ class _Writer:
         if entry.is_lost:
             return
         self.count += 1
+        if name == environments.MARKER:
+            self.environments.append(os.fsdecode(os.path.dirname(entry.path)) or ".")
         if info.st_nlink > 1 and self._first_names.setdefault(entry.identity, entry.path) != entry.path:
             self._links.append(entry)
         elif not S_ISREG(info.st_mode):

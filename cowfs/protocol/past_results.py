@@ -23,6 +23,7 @@ class Checkout(TypedDict):
     directory: str  # the copy of the workspace
     files: int
     gaps: list[Problem]  # every path that is not as it was
+    environments: list[str]  # the virtual environments in the copy that still lead to the workspace
 
 
 class Executed(TypedDict):

@@ -65,6 +65,11 @@ def checkout(
         state, files = state_phrase(done["state"]), counted(done["files"], "file")
         call.out.line(f"Wrote {state} to {done['directory']}{part}: {files}.")
         print_gaps(call.out, done["gaps"], everything)
+        for environment in done["environments"]:
+            call.warn(
+                f"the virtual environment {environment} in the copy still runs or imports the original's "
+                "files; make it again there, or use `cowfs fork`, in which paths stay the same"
+            )
     return EXIT_CODES.get(done["outcome"], 0)
 
 

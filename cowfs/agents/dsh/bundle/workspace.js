@@ -40,7 +40,7 @@ export class Workspace {
     // A dead mount fails every lookup, but is still in the table.
     const directory = await realpath(cwd).catch(() => cwd);
     const mounts = (await readFile("/proc/self/mountinfo", "utf8")).split("\n").flatMap((line) => {
-      const [before, after] = line.split(" - fuse.cowfs ");
+      const [before, after] = line.split(/ - fuse\.cowfs | - overlay (?=cowfs-fork:)/);
       const [, , , subtree, point] = before.split(" ");
       if (after === undefined || subtree !== "/") return [];
       const root = point.replace(/\\([0-7]{3})/g, (_, octal) => String.fromCharCode(parseInt(octal, 8)));
@@ -48,6 +48,9 @@ export class Workspace {
         ? [new Workspace(root, decodeURIComponent(after.split(" ")[0]), directory)]
         : [];
     });
+    if (mounts.some(({ socket }) => socket.startsWith("cowfs-fork:"))) {
+      throw new Refusal(`${cwd} is in a fork, so nothing is recorded`, "run cowfs outside the fork", "not_mounted");
+    }
     if (mounts.length === 0) {
       throw new Refusal(
         `${cwd} is not mounted, so nothing is recorded`,

@@ -71,6 +71,7 @@ GROUPS = {
         "export": "export.export",
         "import": "export.import_",
         "doctor": "doctor.doctor",
+        "demo": "demo.demo",
         "env": "env.env",
         "completion": "completion.completion",
     },

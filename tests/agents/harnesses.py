@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import platform
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -13,6 +14,30 @@ from workspaces import COWFS, environment
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cowfs-tests"
 # npm needs the real home for its own settings, and fixtures replace it.
 NPM_ENVIRONMENT = dict(os.environ)
+NODE_MAJOR = 24
+
+
+def node_directory():
+    """Where a Node is that is new enough for DSH and Qwen Code. It is installed on first use."""
+    if node := shutil.which("node", path=NPM_ENVIRONMENT["PATH"]):
+        version = subprocess.check_output([node, "--version"], text=True)
+        if int(version[1:].split(".")[0]) >= NODE_MAJOR:
+            return Path(node).parent
+    prefix = CACHE / f"node-{NODE_MAJOR}"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / "node.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (prefix / "installed").exists():
+            assert shutil.which("micromamba"), f"this needs Node {NODE_MAJOR} on PATH, or micromamba"
+            shutil.rmtree(prefix, ignore_errors=True)
+            create = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", f"nodejs={NODE_MAJOR}"]
+            subprocess.run(create, env=NPM_ENVIRONMENT, check=True)
+            (prefix / "installed").touch()
+    return prefix / "bin"
+
+
+def _machine():
+    return {"x86_64": "x64", "aarch64": "arm64"}[platform.machine()]
 
 
 def _installed(name, package, version):
@@ -35,7 +60,7 @@ class Harness:
     def __init__(self, ws, model):
         self.ws, self.model = ws, model
         self.home = ws.root / "home"
-        self.modules = _installed(self.name, *self.package)
+        self.modules = _installed(type(self).__name__.lower(), *self.package)
         self.started = False
         # Whatever a harness would still fetch goes to the mock, which refuses it.
         proxies = dict.fromkeys(["HTTP_PROXY", "HTTPS_PROXY"], model.url)
@@ -65,10 +90,13 @@ class Harness:
         """Runs the next turn of one conversation, and returns the requests that the model got."""
         seen = len(self.model.requests)
         self.model.script(*replies)
-        self.output = self.cowfs("run", "--", *self.arguments(text))
+        self.output = self.cowfs("run", "--harness", "--", *self.arguments(text))
         self.started = True
         assert not self.model.replies, self.output
         return self.model.requests[seen:]
+
+    def stop(self):
+        """Ends whatever the harness has left running."""
 
     def command(self, line):
         """Types the person's command, and returns what the harness printed."""
@@ -180,10 +208,9 @@ class Opencode(Harness):
         self.write(".config/opencode/opencode.json", json.dumps(settings))
 
     def arguments(self, text):
-        machine = {"x86_64": "x64", "aarch64": "arm64"}[platform.machine()]
         resume = ["--continue"] if self.started else []
         # Given as one argument, a prompt with spaces would reach the model in quotes.
-        return [self.modules / f"opencode-linux-{machine}/bin/opencode", "run", *resume, *text.split()]
+        return [self.modules / f"opencode-linux-{_machine()}/bin/opencode", "run", *resume, *text.split()]
 
     def command_arguments(self, line):
         return self.arguments(f"--command cowfs {line}")
@@ -193,3 +220,81 @@ class Opencode(Harness):
 
     def tool(self, name, **arguments):
         return ToolCall(f"cowfs_{name}", arguments)
+
+
+class Opencode2(Opencode):
+    """Its first client starts a background service, which `stop` ends."""
+
+    package = ("@opencode/cli", "2.2.5")
+
+    @property
+    def program(self):
+        return self.modules / f"@opencode/cli-linux-{_machine()}/bin/opencode"
+
+    def arguments(self, text):
+        return [self.program, "run", *["--continue"] * self.started, *text.split()]
+
+    def command_arguments(self, line):
+        return self.arguments(f"/cowfs {line}")
+
+    def shell(self, command):
+        return ToolCall("shell", {"command": command})
+
+    def stop(self):
+        subprocess.run([self.program, "service", "stop"], cwd="/", env=self.env, timeout=60)
+
+
+class Qwen(Harness):
+    name, package = "qwen", ("@qwen-code/qwen-code", "0.24.4")
+
+    def configure(self):
+        self.env |= {"OPENAI_API_KEY": "dummy", "OPENAI_BASE_URL": f"{self.model.url}/v1", "OPENAI_MODEL": "m"}
+        self.env["PATH"] = f"{node_directory()}:{self.env['PATH']}"
+        settings = {
+            "privacy": {"usageStatisticsEnabled": False},
+            "telemetry": {"enabled": False},
+            "general": {"enableAutoUpdate": False},
+            "memory": {"enableManagedAutoMemory": False, "enableManagedAutoDream": False},
+        }
+        self.write(".qwen/settings.json", json.dumps(settings))
+
+    def arguments(self, text):
+        flags = ["--auth-type", "openai", "--yolo", *["--continue"] * self.started]
+        return [self.modules / ".bin/qwen", *flags, "-p", text]
+
+    def command_arguments(self, line):
+        return self.arguments(f"$cowfs {line}")
+
+    def shell(self, command):
+        return ToolCall("run_shell_command", {"command": command})
+
+    def tool(self, name, **arguments):
+        return ToolCall(f"mcp__cowfs__{name}", arguments)
+
+
+class Copilot(Harness):
+    name, package = "copilot", ("@github/copilot", "1.0.102")
+
+    def configure(self):
+        self.env |= {
+            "COPILOT_OFFLINE": "true",
+            "COPILOT_PROVIDER_BASE_URL": f"{self.model.url}/v1",
+            "COPILOT_MODEL": "mock",
+            "COPILOT_ALLOW_ALL": "true",
+            "COPILOT_AUTO_UPDATE": "false",
+            # It takes many seconds to unpack itself into its cache.
+            "XDG_CACHE_HOME": str(self.modules.parent / "cache"),
+        }
+
+    def arguments(self, text):
+        program = self.modules / f"@github/copilot-linux-{_machine()}/copilot"
+        return [program, "--allow-all", "-s", *["--continue"] * self.started, "-p", text]
+
+    def command_arguments(self, line):
+        return self.arguments(f"$cowfs {line}")
+
+    def shell(self, command):
+        return ToolCall("bash", {"command": command, "description": "Runs a command"})
+
+    def tool(self, name, **arguments):
+        return ToolCall(f"cowfs-{name}", arguments)

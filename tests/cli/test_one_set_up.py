@@ -1,0 +1,110 @@
+"""A harness typed at a shell that has loaded `shell-init`, `enable` typed at a prompt, and `demo`."""
+
+import os
+import subprocess
+
+import pytest
+from cli.terminals import Terminal
+from workspaces import eventually
+
+from cowfs.agents import installed
+from cowfs.locate import find_mount
+
+LOAD = {
+    "bash": 'eval "$(cowfs shell-init bash)"',
+    "zsh": 'eval "$(cowfs shell-init zsh)"',
+    "fish": "cowfs shell-init fish | source",
+}
+
+
+@pytest.fixture(autouse=True)
+def codex(ws, monkeypatch):
+    """Stands in for a harness: it runs its last argument as a script, and calls no hooks."""
+    (ws.out / "codex").write_text('#!/bin/sh\nfor last; do :; done\nexec sh -ec "$last"\n')
+    (ws.out / "codex").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{ws.out}:{os.environ['PATH']}")
+    monkeypatch.delenv("DBUS_SESSION_BUS_ADDRESS", raising=False)
+    installed.add("codex", None)
+
+
+def start(script, cwd, shell="bash"):
+    line = [shell, *["--no-config"] * (shell == "fish"), "-c", f"{LOAD[shell]}\n{script}"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(line, cwd=cwd, text=True, **pipes)
+
+
+def typed(script, cwd):
+    return start(script, cwd).communicate(timeout=60)[0]
+
+
+def test_the_whole_repository_is_recorded_and_the_time_between_runs_is_ordinary(ws):
+    ws.sh("git init -q; mkdir src; seq 20 >f")
+    said = typed("codex 'sed -i 1s/.*/agent/ ../f; exit 7'; echo status $?", ws / "src")
+    assert "status 7" in said and "did not call cowfs's hooks" in said
+    assert installed.time_of("codex", "silent")
+    ws.sh("sed -i 20s/.*/mine/ f")
+    typed("codex 'touch g'", ws.path)
+    assert ws.client.log()["unmounted"] == []
+    ws.cowfs("undo", "1", "--merge")
+    assert ws.sh("sed -n '1p;$p' f").split() == ["1", "mine"]
+
+
+def test_a_linked_worktrees_commit_is_taken_back(ws):
+    tree = ws.out / "tree"
+    ws.sh(f"git init -q; echo 0 >f; git add f; git commit -qm start; git worktree add -q {tree}")
+    typed("codex 'echo 1 >f; git commit -qam agent'", tree)
+    ws.cowfs("-C", tree, "undo")
+    assert ws.sh(f"cd {tree}; git log --format=%s; cat f").split() == ["start", "0"]
+
+
+def test_home_help_and_a_bypass_mount_nothing_and_a_plain_directory_is_named(ws):
+    home = ws.root / "home"
+    (home / "notes").mkdir(parents=True)
+    ws.sh(f"git init -q {home}")
+    probe = "'stat -f -c %T .'"
+    said = typed(f"codex {probe}; cd notes; codex --help {probe}; command codex {probe}", home)
+    assert "NOT recorded" in said and "fuse" not in said and said.count("\n") == 4
+    assert typed(f"codex {probe}", home / "notes").startswith(
+        f"cowfs: this is no repository, so {home}/notes is recorded\nfuse"
+    )
+
+
+@pytest.mark.parametrize("shell", LOAD)
+def test_the_mount_goes_with_the_last_of_two_agents(ws, shell):
+    ws.sh("git init -q")
+    prompt = "cowfs_enter; echo prompt; head -n1 >/dev/null"
+    first = start(f"codex 'echo ready; read _'; {prompt}", ws.path, shell)
+    assert first.stdout.readline() == "ready\n"
+    second = start(f"codex 'echo ready; read _'; pwd; {prompt}", ws.path, shell)
+    assert "ready\n" in iter(second.stdout.readline, "")
+    print(file=first.stdin, flush=True)
+    assert first.stdout.readline() == "prompt\n"
+    assert find_mount(str(ws.path))
+    print(file=second.stdin, flush=True)
+    assert second.stdout.readline() == f"{ws.path}\n"
+    assert not find_mount(str(ws.path))
+    for each in (first, second):
+        each.communicate("\n")
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_the_next_command_after_enable_is_recorded(ws, is_loaded):
+    ws.sh("echo mine >f")
+    with Terminal("bash", "--norc", cwd=ws.path) as terminal:
+        terminal.type(f"{LOAD['bash']}\n" * is_loaded + "cowfs enable\n")
+        said = terminal.expect("for a shell to mount it")
+        assert "underneath" not in said
+        terminal.type("rm f; echo level $SHLVL$((6 * 7))\n")
+        assert ("a new shell" in terminal.expect(r"level \d+42")) != is_loaded
+    eventually(lambda: ws.client.log()["turns"])
+    assert [change["path"] for change in ws.client.show(1)["changes"]] == ["f"]
+
+
+def test_the_demo_restores_its_project_and_leaves_nothing(ws, monkeypatch):
+    scratch = ws.out / "scratch"
+    scratch.mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    said = ws.cowfs("demo").stdout
+    assert "deleted   data/orders.csv" in said and "files are back" in said
+    assert os.listdir(scratch) == []
+    assert ws.json("workspaces")["workspaces"] == []

@@ -30,7 +30,16 @@ def node_directory():
         if not (prefix / "installed").exists():
             assert shutil.which("micromamba"), f"this needs Node {NODE_MAJOR} on PATH, or micromamba"
             shutil.rmtree(prefix, ignore_errors=True)
-            create = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", f"nodejs={NODE_MAJOR}"]
+            create = [
+                "micromamba",
+                "create",
+                "-qy",
+                "-p",
+                prefix,
+                "-c",
+                "conda-forge",
+                f"nodejs={NODE_MAJOR}",
+            ]
             subprocess.run(create, env=NPM_ENVIRONMENT, check=True)
             (prefix / "installed").touch()
     return prefix / "bin"
@@ -248,7 +257,11 @@ class Qwen(Harness):
     name, package = "qwen", ("@qwen-code/qwen-code", "0.24.4")
 
     def configure(self):
-        self.env |= {"OPENAI_API_KEY": "dummy", "OPENAI_BASE_URL": f"{self.model.url}/v1", "OPENAI_MODEL": "m"}
+        self.env |= {
+            "OPENAI_API_KEY": "dummy",
+            "OPENAI_BASE_URL": f"{self.model.url}/v1",
+            "OPENAI_MODEL": "m",
+        }
         self.env["PATH"] = f"{node_directory()}:{self.env['PATH']}"
         settings = {
             "privacy": {"usageStatisticsEnabled": False},

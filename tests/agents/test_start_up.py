@@ -1,6 +1,7 @@
 """`install` and the shell's start-up file, and what `doctor` says of installed harnesses."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -13,7 +14,14 @@ from cowfs.cli import main
 
 @pytest.fixture
 def home(root, monkeypatch):
-    for name in ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME", "COPILOT_HOME", "QWEN_HOME", "ZDOTDIR"):
+    for name in (
+        "CLAUDE_CONFIG_DIR",
+        "CODEX_HOME",
+        "GEMINI_CLI_HOME",
+        "COPILOT_HOME",
+        "QWEN_HOME",
+        "ZDOTDIR",
+    ):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(sys, "argv", [COWFS])
     monkeypatch.setenv("SHELL", "/bin/bash")
@@ -59,6 +67,7 @@ def test_the_line_works_where_cowfs_is_not_on_path(home, monkeypatch, shell, nam
 
 
 def test_with_no_argument_it_installs_what_is_on_path(home, monkeypatch, capfd):
+    (home / "chmod").symlink_to(shutil.which("chmod"))  # The fixture `root` needs it to clean up.
     monkeypatch.setenv("PATH", str(home))
     assert main(["install"]) == 1
     for program in ("qwen", "cursor-agent"):

@@ -64,9 +64,9 @@ def test_home_help_and_a_bypass_mount_nothing_and_a_plain_directory_is_named(ws)
     probe = "'stat -f -c %T .'"
     said = typed(f"codex {probe}; cd notes; codex --help {probe}; command codex {probe}", home)
     assert "NOT recorded" in said and "fuse" not in said and said.count("\n") == 4
-    assert typed(f"codex {probe}", home / "notes").startswith(
-        f"cowfs: this is no repository, so {home}/notes is recorded\nfuse"
-    )
+    first, *_, last = typed(f"codex {probe}", home / "notes").splitlines()
+    assert first == f"cowfs: this is no repository, so {home}/notes is recorded"
+    assert last.startswith("fuse")
 
 
 @pytest.mark.parametrize("shell", LOAD)

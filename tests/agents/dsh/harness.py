@@ -14,27 +14,11 @@ import uuid
 from collections import deque
 from pathlib import Path
 
-from agents.harnesses import CACHE, NPM_ENVIRONMENT
+from agents.harnesses import CACHE, NPM_ENVIRONMENT, node_directory
 from agents.mock_model import MockModel, ToolCall
 from workspaces import COWFS, environment, eventually
 
-NODE_MAJOR = 24
 PINS = Path(__file__).with_name("package.json")
-
-
-def _node_directory():
-    if node := shutil.which("node", path=NPM_ENVIRONMENT["PATH"]):
-        version = subprocess.check_output([node, "--version"], text=True)
-        if int(version[1:].split(".")[0]) >= NODE_MAJOR:
-            return Path(node).parent
-    prefix = CACHE / f"node-{NODE_MAJOR}"
-    if not (prefix / "installed").exists():
-        assert shutil.which("micromamba"), f"DSH needs Node {NODE_MAJOR} on PATH, or micromamba to install it"
-        shutil.rmtree(prefix, ignore_errors=True)
-        create = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", f"nodejs={NODE_MAJOR}"]
-        subprocess.run(create, env=NPM_ENVIRONMENT, check=True)
-        (prefix / "installed").touch()
-    return prefix / "bin"
 
 
 def programs():
@@ -43,7 +27,7 @@ def programs():
     prefix.mkdir(parents=True, exist_ok=True)
     with open(prefix / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        node = _node_directory()
+        node = node_directory()
         if not (prefix / "installed").exists():
             shutil.copy(PINS, prefix)
             flags = ["--legacy-peer-deps", "--ignore-scripts", "--no-audit", "--no-fund"]

@@ -37,6 +37,7 @@ class PageOptions(TypedDict, total=False):
 
 
 class ShowOptions(PageOptions, total=False):
+    fork: str
     session: str
     no_ignored: bool
     mark_ignored: bool
@@ -334,6 +335,11 @@ class Client:
 
     def redo(self, *, all: bool = False, **options: Unpack[RestoreOptions]) -> api.Report:
         return cast(api.Report, self.call("redo", {"session": self.session, "all": all or None, **options}))
+
+    def adopt(self, name: str, paths: Sequence[str] = (), **options: Unpack[RestoreOptions]) -> api.Report:
+        """Applies a fork's changes to the workspace as one turn. The fork stays until it is discarded."""
+        params = {"name": name, "paths": list(paths), "session": self.session}
+        return cast(api.Report, self.call("adopt", {**params, **options}))
 
     def checkout(
         self,

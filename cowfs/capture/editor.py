@@ -17,6 +17,7 @@ from cowfs.capture.turns.open_turns import OpenStep
 from cowfs.linux import libc, served_user
 from cowfs.store.chunks import Unavailable
 from cowfs.store.held import CannotHold
+from cowfs.store.records import FIRST_IMAGINED_ID
 from cowfs.store.store import Store
 from cowfs.tree.hidden_names import HiddenNames
 from cowfs.tree.nodes import KIND_MASK, PATH, WRITE, Node, Tree, stale
@@ -84,6 +85,7 @@ class Editor:
         """Makes a file, directory, symlink or special file. A gid of -1 in `owner` is left as it comes."""
         tree = self._tree
         kind = mode & KIND_MASK
+        oid = oid if oid < FIRST_IMAGINED_ID else 0  # A file that comes from a fork is a new object.
         intent = Intent(kind, None, None, None, None, (parent, name), False, oid, target=target)
         self._require_free(parent, name)
         if self._limits and step.is_restore:

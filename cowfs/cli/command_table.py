@@ -54,6 +54,7 @@ GROUPS = {
     "Fork": {
         "fork": "forks.fork",
         "forks": "forks.forks",
+        "adopt": "adopt.adopt",
         "discard": "forks.discard",
     },
     "Connect": {

@@ -46,6 +46,20 @@ def begins_with_a_path(call: Invocation, operands: list[str]) -> bool:
     return ".." not in first and bool(client.log([path], n=1)["turns"])
 
 
+@contextmanager
+def subject_and_paths(
+    call: Invocation, operands: list[str], session: str | None, fork: str | None
+) -> Iterator[dict[str, object]]:
+    """Like `ref_and_paths`, for a command with `--session` and `--fork`. A fork replaces the REF."""
+    if fork is None:
+        with ref_and_paths(call, with_any_ref(call, operands) if session else operands) as params:
+            yield params
+    elif session:
+        raise CowfsError("usage", "a fork has no sessions", "give only one of --fork and --session")
+    else:
+        yield {"fork": fork, "paths": [call.path(operand) for operand in operands] or None}
+
+
 def with_any_ref(call: Invocation, operands: list[str]) -> list[str]:
     """With `--session NAME` the REF is optional, so this inserts `..` (all turns) before a leading path."""
     if not operands or not operands[0] or _NUMBERED.fullmatch(first := operands[0]):

@@ -1,6 +1,7 @@
 """Applies a plan all or nothing: a restore that a crash or an error interrupts is rolled back.
 
 A restore is recorded as a turn with a negative id. If that turn is still open, the restore did not finish.
+The same holds for the turn that adopts a fork.
 """
 
 import os
@@ -43,6 +44,7 @@ def apply(
     mtimes.update(plan.trees.mtimes)
     with workspace.lock:
         step = workspace.open_turns.begin_step(turn)
+        step.is_restore = True  # The gate must also let the turn that adopts a fork through the pause.
     applier = Applier(reader, workspace.recorder, step, keep_times, touched)
     try:
         applier.apply(plan, mtimes, progress)
@@ -78,7 +80,7 @@ def finish(workspace: Workspace, turn: OpenTurn, flips: Iterable[tuple[StepId, b
 def take_back_interrupted(workspace: Workspace, touched: list[Touched]) -> None:
     """Rolls back every restore that is still open, and notes it so that the user is told."""
     store = workspace.store
-    turns = [turn for number in store.state.open if number < 0 and (turn := store.turn(number))]
+    turns = [turn for number in store.state.open if (turn := store.turn(number)) and turn.is_all_or_nothing]
     if not turns:
         return
     with workspace.reading() as reader:
@@ -93,13 +95,16 @@ def take_back_interrupted(workspace: Workspace, touched: list[Touched]) -> None:
     with workspace.lock:
         for turn in turns:
             if turn.kind != "rollback":
-                turn.interrupted_kind, turn.outcome = turn.kind, "interrupted"
+                turn.interrupted_kind, turn.outcome = "adopt" if turn.adopts else turn.kind, "interrupted"
                 turn.stranded = stranded
                 store.state.interrupted.append(turn.id)
-            turn.kind, turn.ended = "rollback", time.time()
+            turn.kind, turn.ended = turn.kind if turn.adopts else "rollback", time.time()
+            if turn.adopts:
+                workspace.open_turns.marked.pop(turn.session, None)
             store.put_turn(turn)
             store.state.open.remove(turn.id)
-    finish(workspace, rollback)
+    adopted = [step for turn in turns if turn.adopts for step in store.steps(turn.id)]
+    finish(workspace, rollback, [(step.id, True) for step in adopted])
 
 
 def recover_workspace(workspace: Workspace) -> None:

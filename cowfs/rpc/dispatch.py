@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from cowfs.errors import CowfsError
 from cowfs.linux import pids
 from cowfs.protocol import params
-from cowfs.restore import interrupted, perform, quarantine
-from cowfs.review import blame, log, show, states
+from cowfs.restore import adopt, interrupted, perform, quarantine
+from cowfs.review import blame, log, states
+from cowfs.review import forks as fork_review
 from cowfs.review.masking import Masker
 from cowfs.rpc import erase, forks, root_limits, stale, status, turns
 from cowfs.store.store import OUT_OF_SPACE
@@ -42,9 +43,9 @@ METHODS = {
     "follow": Method(hook_events.follow, hook_events.Follow),
     "status": Method(status.status, params.Params),
     "log": Method(log.log, params.Log, is_query=True),
-    "show": Method(show.show, params.Show, is_query=True),
-    "diff": Method(show.diff, params.Diff, is_query=True),
-    "cat": Method(show.cat, params.Cat, is_query=True),
+    "show": Method(fork_review.show, params.Show, is_query=True),
+    "diff": Method(fork_review.diff, params.Diff, is_query=True),
+    "cat": Method(fork_review.cat, params.Cat, is_query=True),
     "blame": Method(blame.blame, params.Blame, is_for_guests=False, is_query=True),
     "versions": Method(blame.versions, params.Versions, is_for_guests=False, is_query=True),
     "state.open": Method(states.open_state, params.StateOpen, is_for_guests=False),
@@ -60,6 +61,7 @@ METHODS = {
     "undo": Method(perform.undo, params.Undo),
     "restore": Method(perform.restore, params.Restore),
     "redo": Method(perform.redo, params.Redo),
+    "adopt": Method(adopt.adopt, params.Adopt, is_for_guests=False),
     "quarantine.list": Method(quarantine.entries, params.QuarantineList, is_query=True),
     "quarantine.cat": Method(quarantine.cat, params.QuarantineCat, is_query=True),
     "quarantine.restore": Method(quarantine.restore, params.QuarantineRestore),

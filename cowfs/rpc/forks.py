@@ -1,6 +1,7 @@
 """The methods that make, list, open and discard forks. Commands run in them from the caller's process."""
 
 import time
+from contextlib import suppress
 
 from cowfs.errors import CowfsError
 from cowfs.forks import catalog, layers
@@ -8,6 +9,7 @@ from cowfs.forks.records import Base, Fork, Forks
 from cowfs.protocol import params
 from cowfs.protocol.fork_results import Discarded, ForkInfo, ForkList, OpenFork
 from cowfs.review import states
+from cowfs.review.forks import count_changes
 from cowfs.text import times
 from cowfs.workspace.workspace import Peer, Workspace
 
@@ -67,7 +69,13 @@ def open_fork(workspace: Workspace, peer: Peer, given: Open) -> OpenFork:
 
 def list_forks(workspace: Workspace, peer: Peer, given: params.Params) -> ForkList:
     forks = Forks(workspace.store.directory)
-    return {"forks": catalog.describe(forks, forks.all())}
+    every = forks.all()
+    described = catalog.describe(forks, every)
+    for each, entry in zip(every, described, strict=True):
+        # A fork that cannot be read is still listed, so that it can be discarded.
+        with suppress(CowfsError):
+            entry["changes"] = count_changes(workspace, each)
+    return {"forks": described}
 
 
 def discard(workspace: Workspace, peer: Peer, given: Discard) -> Discarded:

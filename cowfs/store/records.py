@@ -18,6 +18,7 @@ from cowfs.store.reasons import Reason
 
 FORMAT = 3
 ROOT = 1
+FIRST_IMAGINED_ID = 2**62  # Object ids from here on exist only while a fork is adopted, and are never stored.
 SPARE_PREFIX = b".cowfs-"  # begins the temporary names that a restore uses
 BLOCK = 64 * 1024
 HASH_SIZE = 16
@@ -241,6 +242,12 @@ class Turn(msgspec.Struct, array_like=True):
     announces_tools: bool = False  # its harness marks a step for each tool call, so none runs between them
     reached: Goal | None = None  # for a restore that left nothing undone; see restore/resets.py
     end_point: int = 0  # with `reached`, the clock once all its changes were made
+    adopts: str = ""  # the fork whose changes this turn applied
+
+    @property
+    def is_all_or_nothing(self) -> bool:
+        """Whether cowfs itself makes the changes, and rolls them back if it is interrupted."""
+        return self.id < 0 or bool(self.adopts)
 
 
 class Checkpoint(msgspec.Struct, array_like=True):

@@ -153,6 +153,7 @@ def recover(
     if _was_cut_off(store, machine):
         latest_own = max(latest_own, state.heartbeat + _HEARTBEAT_SLACK_NS)
     turns = [turn for number in state.open if (turn := store.turn(number))]
+    interrupted = [turn.id for turn in turns if turn.is_all_or_nothing]
     steps = {step.id: step for turn in turns for step in store.steps(turn.id) if step.ended is None}
     if steps:
         # Changes before `start` are complete, and the steps' records already include them.
@@ -173,17 +174,17 @@ def recover(
             step.last = last or (step.first and min(step.last, start))
     ended = max(store.stamps.last_change, state.heartbeat) / 1e9
     for step in steps.values():
-        if step.id[0] < 0 or not keep_open:
+        if step.id[0] in interrupted or not keep_open:
             step.ended = min(time.time(), max(ended, step.started))
         store.put_step(step)
     for turn in turns:
-        if turn.id > 0 and not keep_open:
+        if turn.id not in interrupted and not keep_open:
             turn.ended = min(time.time(), max(ended, turn.started))
             store.put_turn(turn)
-    state.open = [turn.id for turn in turns if turn.id < 0 or keep_open]
+    state.open = [turn.id for turn in turns if turn.id in interrupted or keep_open]
     state.machine, state.sealed = machine if keep_open else "", state.clock
     store.put_state()
-    return [number for number in state.open if number < 0]
+    return interrupted
 
 
 def _has_other_names(change: Change) -> bool:

@@ -5,7 +5,7 @@ from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import ALL, NO_IGNORED, SECRETS, Option
 from cowfs.cli.output import lists, patches
 from cowfs.cli.output.phrases import counted
-from cowfs.cli.refs import ref_and_paths, with_any_ref
+from cowfs.cli.refs import subject_and_paths
 from cowfs.client import join_diff
 from cowfs.protocol import api
 
@@ -16,6 +16,7 @@ from cowfs.protocol import api
     "show what a turn, a step or a range changed, as a patch for `git apply`",
     Option("--stat", "", "count the changed lines of each file"),
     Option("--session", "NAME", "all that this session changed, or its part of REF"),
+    Option("--fork", "NAME", "what this fork has changed, instead of a REF"),
     NO_IGNORED,
     SECRETS,
     ALL,
@@ -25,6 +26,7 @@ def diff(
     operands: list[str],
     stat: bool,
     session: str | None,
+    fork: str | None,
     no_ignored: bool,
     secrets: bool,
     everything: bool,
@@ -44,7 +46,7 @@ def diff(
         "limit": patches.FILES_PER_PAGE,
     }
     client = call.client()
-    with ref_and_paths(call, with_any_ref(call, operands) if session else operands) as params:
+    with subject_and_paths(call, operands, session, fork) as params:
         first: api.Diff = client.call("diff", params | options)
     pages = client.diff_pages(first, params | options)
     files: list[api.FileDiff] = []

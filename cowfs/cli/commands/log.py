@@ -12,7 +12,7 @@ from cowfs.cli.output import lists, patches
 from cowfs.cli.output.phrases import counted, moment, shell_word, shortened, titled
 from cowfs.cli.output.progress import progress_bar
 from cowfs.cli.output.terminal import Stream
-from cowfs.cli.refs import ref_and_paths, with_any_ref
+from cowfs.cli.refs import subject_and_paths
 from cowfs.errors import CowfsError
 from cowfs.protocol import api
 from cowfs.text import writers
@@ -187,6 +187,7 @@ def _print_rows(out: Stream, rows: list[_Row]) -> None:
     "[REF] [PATH...]",
     "list what a turn, a step or a range changed",
     Option("--session", "NAME", "all that this session changed, or its part of REF"),
+    Option("--fork", "NAME", "what this fork has changed, instead of a REF"),
     NO_IGNORED,
     SECRETS,
     ALL,
@@ -195,19 +196,21 @@ def show(call: Invocation, operands: list[str], everything: bool, **given: Any) 
     """REF is by default `last`, the newest marked turn that changed something. The coverage says whether
     all of it can be brought back.
     """
-    with ref_and_paths(call, with_any_ref(call, operands) if given["session"] else operands) as params:
+    with subject_and_paths(call, operands, given["session"], given["fork"]) as params:
         params |= {name: value for name, value in given.items() if value}
         shown: api.Show = call.client().call("show", params | lists.page(call.json or everything))
     if call.json:
         call.print_json(shown)
         return 0
     out = call.out
-    title = titled(shown["id"], shown["label"])
-    out.line((title[0].upper() + title[1:], "bold"), *_outcome(shown), *_state(shown))
+    is_fork = str(shown["id"]).startswith("fork:")
+    title = str(shown["id"]).replace("fork:", "fork ") if is_fork else titled(shown["id"], shown["label"])
+    out.line((title[0].upper() + title[1:], "bold"), *([] if is_fork else [*_outcome(shown), *_state(shown)]))
     author = f"session {shown['session']}" if shown["session"] else "no session"
     author += "" if shown["marked"] else f", {writers.phrase(shown)}"
     author = counted(len(shown["turns"]), "turn") if "turns" in shown else author
-    out.line(f"{moment(shown['started'])}, {author}, ", *lists.tally(shown["counts"]))
+    author = "" if is_fork else f"{author}, "
+    out.line(f"{moment(shown['started'])}, {author}", *lists.tally(shown["counts"]))
     lists.print_stakes(out, shown, ("It ", "red"))
     if len(shown["steps"]) > 1:
         steps = shown["steps"] if everything else shown["steps"][: lists.SHORT_LIST]

@@ -72,7 +72,8 @@ def resume(store: Store, open_turns: OpenTurns, sessions: Sessions, described: b
     """
     snapshot = msgspec.msgpack.decode(described, type=_Snapshot) if described else _Snapshot()
     last_write = time.monotonic() - max(0, time.time() - store.stamps.last_change / 1e9)
-    for record in filter(None, map(store.turn, [number for number in store.state.open if number > 0])):
+    records = filter(None, map(store.turn, store.state.open))
+    for record in [each for each in records if not each.is_all_or_nothing]:
         turn, known = OpenTurn(record), snapshot.turns.get(record.id, _Turn())
         turn.is_plain, turn.is_guests = known.is_plain, known.is_guests
         for step_record in store.steps(record.id):

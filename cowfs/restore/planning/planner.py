@@ -78,6 +78,7 @@ def make_plan(
     around = Surroundings(
         changes, paths, workspace.path, relative, device, turns, workspace.kernel.serves, is_recorded
     )
+    around = replace(around, fork=request.fork)
 
     @cache
     def kept() -> list[Change]:

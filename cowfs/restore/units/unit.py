@@ -30,6 +30,7 @@ class Surroundings:
     is_mount: Callable[[int], bool] = lambda device: False  # also true for the mounts of further roots
     # For a restore to a point: whether the history has every change made in a directory since then.
     is_fully_recorded: Callable[[bytes], bool] = lambda directory: False
+    fork: str = ""  # the name of the fork, if the plan adopts one
 
 
 class PlanContext:

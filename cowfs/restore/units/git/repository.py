@@ -105,8 +105,11 @@ class Repository(Unit):
         """Whether a colocated `.jj` stays. jj would abandon the commits of a ref that moved without it."""
         return self._site.parent is not None and self._site.parent.path_of(b".jj") in self.context.held_back
 
+    def _event_reader(self, graph: Graph) -> GitEventReader:
+        return GitEventReader(self._site, graph, taking_back=not self.context.around.fork)
+
     def _report_whole(self, exists: bool) -> None:
-        self._outcome.git.append(GitEventReader(self._site, Graph(lambda _: None), True).whole(exists))
+        self._outcome.git.append(self._event_reader(Graph(lambda _: None)).whole(exists))
 
     def _bring_back_whole(self, plan: Draft) -> list[Action]:
         """Restores a deleted repository. Part of one is better than none, so the actions are not atomic."""
@@ -190,7 +193,11 @@ class Repository(Unit):
         lists = catalogues.going_back(directory, timeline, editing, object_check, selection)
         cuts = self._cut_history(selection, object_check, lists)
         ref_planner = RefPlanner(
-            timeline, object_check, selection.has_ref, pushes.pushed_refs(self.context, timeline)
+            timeline,
+            object_check,
+            selection.has_ref,
+            pushes.pushed_refs(self.context, timeline),
+            self.context.around.fork,
         )
         decisions = ref_planner.decide(
             decide_checkouts(self._checkouts, selection, ref_planner, object_check)
@@ -206,7 +213,7 @@ class Repository(Unit):
             [action for each in self._checkouts for action in each.actions()] + editing.force(lists) + cuts
         )
         others = editing.if_as_left(delta for _, delta in self._files(selection, Role.OTHER, Role.LOCK))
-        self._report_refs(ref_planner, GitEventReader(self._site, object_check.graph, True))
+        self._report_refs(ref_planner, self._event_reader(object_check.graph))
         if self.context.options.exact:
             if self._may_remove_objects(selection, ref_planner):
                 self._removes_objects = True
@@ -322,6 +329,10 @@ class Repository(Unit):
             if event["kind"] == "rescued":
                 ref, _ = decisions.rescues[os.fsencode(event["ref"])]
                 reason = f"later work holds this name; `{event['command']}` gives you the dropped commits"
+                if self.context.around.fork:
+                    reason = (
+                        f"later work holds this name; `{event['command']}` joins the fork's commits to it"
+                    )
                 outcome.left += [Problem(self._site.path_of(ref), Code.NAME_TAKEN, reason)] * (
                     ref not in ref_planner.pushed
                 )

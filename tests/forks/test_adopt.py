@@ -1,0 +1,171 @@
+"""A fork's changes: `show --fork`, `diff --fork` and `adopt`."""
+
+import os
+import sqlite3
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from workspaces import eventually, manifest
+
+from cowfs import CowfsError
+
+REPOSITORY = "git init -qb main; echo 0 >f; echo 0 >g; git add .; git commit -qm first"
+TREE = """
+mkdir -p moved/inner gone/inner remade was_directory kept
+for f in moved/{a,inner/b} gone/inner/c remade/{old,same} was_directory/d kept/e; do echo $f >$f; done
+for f in edited renamed was_file mode linked touched; do echo $f >$f; done
+ln linked other_name; ln -s edited link
+"""
+EVERY_KIND_OF_CHANGE = """
+mv moved kept/there; echo more >>kept/there/a; rm -r gone remade was_directory was_file
+mkdir remade was_file; echo remade/same >remade/same; echo new >remade/new; echo x >was_file/x
+echo file >was_directory; echo more >>edited; mv renamed renamed2; chmod 700 mode kept
+echo split >>linked; ln -sfn mode link; echo one >one; ln one two; mkfifo pipe; truncate -s 1M sparse
+"""
+
+
+def inside(ws, fork, script):
+    with open(ws.out / "printed", "w+") as printed:
+        assert ws.client.run_in_fork(fork, ["bash", "-ec", script], stdout=printed)["status"] == 0
+    return (ws.out / "printed").read_text().strip()
+
+
+def changes(result):
+    return {change["path"]: change["kind"] for change in result["changes"]}
+
+
+def test_adopting_gives_the_forks_tree_and_undo_takes_it_back(ws):
+    ws.sh(TREE)
+    before = ws.mount().tree()
+    inside(ws, "a", EVERY_KIND_OF_CHANGE + "touch touched")
+    ws.client.fork("b", parent="a")
+    inside(
+        ws, "b", f"mv kept/there/inner up; mv kept/there kept/here; rm one; ln two three; cp -a . {ws.out}/b"
+    )
+    shown = changes(ws.client.show(fork="b"))
+    assert shown["up/b"] == shown["renamed2"] == "renamed"
+    assert (shown["remade/old"], shown["mode"], shown["edited"]) == ("deleted", "metadata", "modified")
+    assert not shown.keys() & {"touched", "remade/same", "other_name", "one"}
+    assert ws.client.forks()["forks"][1]["changes"] == len(shown)
+    report = ws.client.adopt("b")
+    assert (report["outcome"], report["ref"]) == ("done", "1")
+    assert ws.tree() == manifest(ws.out / "b")
+    assert ws.client.adopt("b")["outcome"] == "nothing"
+    ws.cowfs("undo")
+    assert ws.tree() == before
+    assert ws.client.check()["ok"]
+
+
+def test_the_diff_applies_to_the_base_and_hides_secrets(ws):
+    ws.sh("seq 9 >f; echo old >gone; echo PASSWORD=hunter2 >.env; cp -a . $OUT/copy")
+    ws.mount()
+    inside(ws, "a", "sed -i s/5/five/ f; rm gone; echo new >new")
+    ws.sh("echo later >f")
+    (ws.out / "patch").write_text(ws.cowfs("diff", "--fork", "a").stdout)
+    assert ws.sh("git apply ../patch; ls; sed -n 5p f", ws.out / "copy").split() == ["f", "new", "five"]
+    inside(ws, "b", "cp .env notes; echo TOKEN=swordfish >.env.local; cp .env.local more; echo b >new")
+    for patch in (ws.client.diff(fork="b"), ws.client.adopt("b", dry_run=True, patch=True)):
+        assert {file["path"] for file in patch["files"] if file.get("secret")} == {
+            "notes",
+            ".env.local",
+            "more",
+        }
+        assert "hunter2" not in patch["patch"]
+        assert "swordfish" not in patch["patch"]
+    compared = ws.client.diff("fork:a..fork:b", ["f", "new"])["patch"]
+    assert {"-five", "+later", "-new", "+b"} <= set(compared.splitlines())
+
+
+def test_a_conflict_changes_nothing_until_it_is_resolved(ws):
+    ws.sh("seq 20 >f; mkdir d; echo 0 >d/g")
+    ws.mount()
+    inside(ws, "a", "sed -i 1s/.*/first/ f; echo fork >new; echo 1 >d/g; mkdir -m 700 x; touch x/y x/z")
+    ws.sh("sed -i 20s/.*/last/ f; echo mine >new; mv d e")
+    before = ws.tree()
+    assert [each["path"] for each in ws.json("adopt", "a", status=3)["conflicts"]] == ["f", "new"]
+    assert ws.tree() == before
+    ws.client.adopt("a", ["x/y"])
+    assert ws.sh("stat -c %a x; ls x").split() == ["700", "y"]
+    ws.cowfs("adopt", "a", "--merge", "--skip-conflicts", status=4)
+    assert ws.sh("head -1 f; tail -1 f; cat new e/g").split() == ["first", "last", "mine", "1"]
+    ws.client.adopt("a", ["new"], force=True)
+    assert ws.sh("cat new") == "fork"
+    ws.client.undo(count=3)
+    assert ws.tree() == before
+
+
+def test_commits_arrive_on_the_branch_or_on_one_of_their_own(ws):
+    ws.sh(REPOSITORY)
+    ws.mount()
+    a = inside(ws, "a", "echo a >f; git commit -qam a; git gc -q; git rev-parse HEAD")
+    b = inside(ws, "b", "echo b >g; git commit -qam b; git rev-parse HEAD")
+    assert [(event["ref"], event["new"]) for event in ws.client.show(fork="a")["git"]] == [
+        ("refs/heads/main", a)
+    ]
+    assert "main: 1 commit added" in ws.cowfs("adopt", "a").stdout
+    assert ws.sh("git rev-parse HEAD; git status -s") == a
+    assert "git merge fork-b" in ws.cowfs("adopt", "b", status=4).stdout
+    assert ws.sh("git fsck --full >&2; git rev-parse main fork-b; cat f g").split() == [a, b, "a", "b"]
+    ws.client.undo(count=2)
+    assert ws.sh("git fsck --full >&2; git log --all --format=%s; git status -s") == "first"
+
+
+def test_a_database_is_adopted_only_whole(ws):
+    def execute(statement):
+        with closing(sqlite3.connect(ws / "shop.db", isolation_level=None)) as database:
+            return database.execute(statement).fetchall()
+
+    execute("create table orders (id)")
+    ws.mount()
+    insert = "import sqlite3; sqlite3.connect('shop.db').executescript('insert into orders values (1)')"
+    inside(ws, "a", f'python3 -c "{insert}"')
+    execute("insert into orders values (2)")
+    report = ws.client.adopt("a", merge=True)
+    assert (report["outcome"], report["units"][0]["path"]) == ("conflict", "shop.db")
+    assert ws.client.adopt("a", force=True)["outcome"] == "done"
+    assert execute("select id from orders") == [(1,)]
+
+
+def test_an_edit_with_no_record_is_not_passed_off_as_the_base(ws):
+    ws.sh("echo base >f")
+    ws.mount()
+    inside(ws, "a", "echo fork >f")
+    ws.unmount()
+    ws.sh("echo mine >f")
+    assert "-mine" not in ws.cowfs("diff", "--fork", "a", status=4).stdout
+    ws.cowfs("adopt", "a", status=3)
+    assert ws.sh("cat f") == "mine"
+
+
+def test_a_fork_in_use_or_changed_since_the_preview_is_refused(ws):
+    ws.mount()
+    inside(ws, "a", "echo 1 >f")
+    plan = ws.client.adopt("a", dry_run=True)["plan"]
+    with ThreadPoolExecutor() as pool:
+        pool.submit(
+            inside, ws, "a", f"echo 2 >f; touch {ws.out}/on; until [ -e {ws.out}/off ]; do sleep .1; done"
+        )
+        try:
+            eventually((ws.out / "on").exists, 60)
+            assert "still running" in ws.cowfs("adopt", "a", status=3).stderr
+        finally:
+            (ws.out / "off").touch()
+    with pytest.raises(CowfsError) as refusal:
+        ws.client.adopt("a", expect=plan)
+    assert refusal.value.code == "plan_changed"
+    assert ws.tree() == {}
+
+
+def test_an_adoption_that_a_crash_interrupts_is_taken_back(ws):
+    ws.mount()
+    inside(ws, "a", "seq 600 | xargs touch")
+    daemon = ws.client.status()["pid"]
+    with subprocess.Popen(["cowfs", "adopt", "a"], cwd=ws.path, stderr=subprocess.DEVNULL):
+        eventually(lambda: os.listdir(ws.under), 60)
+        os.kill(daemon, 9)
+    ws.client.close()
+    assert "run the adopt again" in ws.cowfs("log").stderr
+    assert ws.tree() == {}
+    assert ws.client.undo()["outcome"] == "nothing"

@@ -5,7 +5,6 @@ shortcuts.h lists the C files, and fs/_shortcuts.pyi says what each part is for.
 
 import functools
 import mmap
-import os
 import re
 from typing import TYPE_CHECKING
 
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
 
 # Names for which a handler may do more than the plain operation, so that C must leave them alone.
 _SPECIAL_NAMES = re.compile(b"|".join([trash.NAMES, *units.NAMES_WITH_A_LOCK_FILE]), re.DOTALL)
-_POLL_NS = 150_000
 
 
 def for_connection(
@@ -48,8 +46,7 @@ def for_connection(
         top=top,
         request=request,
         bypassing_thread=bypassing_thread,
-        # On one core, polling would only keep the program that is to send the next request from running.
-        poll_ns=_POLL_NS if len(os.sched_getaffinity(0)) > 1 else 0,
+        poll_ns=0,
         acquire=recorder.lock.acquire,
         release=recorder.lock.release,
         errno_of=errno_of,

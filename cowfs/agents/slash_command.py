@@ -40,6 +40,7 @@ _FLAGS = (
 _COUNTS = {"steps": "steps", "step": "steps", "turns": "count", "--steps": "steps", "--count": "count"}
 _REF = re.compile(r"[0-9]{1,15}(\.[0-9]{1,15})?|r[0-9]{1,15}")
 _MAX_PATCH = 200_000
+_MOST_LISTED = 10_000
 _PATHS_COMPARED = 200
 _QUOTING = 'a path with a space or an apostrophe goes in double quotes: `file "my notes.txt"`'
 
@@ -87,6 +88,8 @@ def _run(call: Call, words: list[str], session: str, name: str, default: str) ->
     params = {"dry_run": verb == "preview", "fold": True, "limit": wording.PAGE, **_selection(words)}
     if method == "redo" and params.keys() & {"refs", "paths", "steps", "count"}:
         raise CowfsError("usage", "redo reverses the last undo as a whole, so it takes no turn or file")
+    if method == "redo":
+        params["keep_brought_back"] = True
     if "refs" not in params:
         params["session"] = session
     if "paths" in params:
@@ -156,6 +159,8 @@ def _selection(words: list[str]) -> dict[str, Any]:
         keyword = word.lower()
         if keyword in _FLAGS:
             params[keyword[2:].replace("-", "_")] = True
+        elif keyword == "--all":
+            params["limit"] = _MOST_LISTED
         elif keyword in ("file", "--expect", *_COUNTS):
             value = next(rest, "")
             if not value:

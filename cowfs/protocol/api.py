@@ -190,6 +190,7 @@ class Restore(TypedDict):
     masked: NotRequired[bool]
     session: str
     time: float
+    agent: str  # the session of the model that asked for it, if one did
     after_turn: int
     undone: bool
     outcome: RestoreOutcome  # an interrupted one did nothing: it was taken back, or will be

@@ -209,6 +209,7 @@ class Restore(Restoring, kw_only=True):
 
 
 class Redo(Restoring):
+    keep_brought_back: bool = False  # pass over restores of single quarantine entries
     all: bool = False
     session: Name | None = None
     directory: str = ""

@@ -182,6 +182,9 @@ def redo(workspace: Workspace, peer: Peer, given: params.Redo) -> api.Report:
         worktree = worktree_filter.around(workspace, reader, given.directory)
 
         def sift(works: Iterable[Work]) -> Iterator[Work]:
+            if given.keep_brought_back:
+                # Only the return of a quarantine entry takes back no turn.
+                works = (work for work in works if work.turn.targets)
             return retries.sift(filter(worktree.admits, works) if worktree else works)
 
         request = _request("redo", "take back", selection.for_redo(reader, peer, given.session, sift))

@@ -80,6 +80,7 @@ def restore(work: Work, daemon_is_dead: bool = False) -> api.Restore:
         "label": record.label,
         "session": record.session,
         "time": record.started,
+        "agent": record.agent,
         "after_turn": record.after_turn,
         "undone": work.is_undone,
         "outcome": outcome(record, daemon_is_dead),

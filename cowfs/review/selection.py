@@ -142,10 +142,13 @@ def for_undo(
         raise CowfsError("usage", "a REF, --count and --steps each say what to undo", "give only one of them")
     if given.refs is not None:
         works = [_to_take_back(reader, peer, ref) for ref in named]
+        revived = _add_steps_undone_among(reader, works)
         return [
             work
             for work in works
-            if refs.pending(work.steps) or concurrent_changes.stops_a_bare_undo(reader, peer, work)
+            if refs.pending(work.steps)
+            or work.turn.id in revived
+            or concurrent_changes.stops_a_bare_undo(reader, peer, work)
         ]
     if named:
         work = _to_take_back(reader, peer, named[0])
@@ -164,6 +167,25 @@ def for_undo(
         )
     }
     return list(by_ref.values())
+
+
+def _add_steps_undone_among(reader: Reader, works: Sequence[Work]) -> set[int]:
+    """Adds to each turn in `works` the steps that a restore in `works` undid, and returns those turns' ids.
+
+    Taking back that restore without them would apply those steps again.
+    """
+    by_id = {work.turn.id: work for work in works if work.is_whole}
+    revived: set[int] = set()
+    for number in sorted(number for number in by_id if number < 0):  # newest first
+        restore = by_id[number]
+        is_taken_back = number in revived or refs.pending(restore.steps)
+        for step_id, was_undone in restore.turn.flipped if is_taken_back else ():
+            work, step = by_id.get(step_id[0]), reader.store.step(step_id)
+            if work and step and not was_undone:
+                kept = work.steps if work.turn.id in revived else refs.pending(work.steps)
+                work.steps = sorted([*(e for e in kept if e.id != step_id), step], key=lambda each: each.id)
+                revived.add(work.turn.id)
+    return revived
 
 
 def newest_changes(

@@ -1,5 +1,4 @@
-"""Keeps an undo from rewinding caches, and harnesses' transcripts, logs and logins, in roots outside the
-workspace.
+"""Keeps an undo from rewinding harnesses' transcripts, logs and logins, and caches outside the workspace.
 
 In those places it brings back only files that were deleted or corrupted. A harness's settings are restored
 like any other file.
@@ -31,7 +30,7 @@ _HARNESS_HOMES = (
 _HARNESS_STATE = (
     # Transcripts, and what a conversation keeps beside its transcript
     *("*session*", "*history*", "projects", "projects.json", "todos", "tasks", "plans", "shell?snapshots"),
-    *("attachments", "*.jsonl", "*.sqlite*", "*.db", "*.db-*"),
+    *("attachments", "storages", "*.jsonl", "*.sqlite*", "*.db", "*.db-*"),
     # Logs, caches and files of the running process
     *("log", "logs", "*.log", "debug", "statsig", "telemetry", "*cache*", "backups", "tmp", ".tmp", "ide"),
     *("*.lock", "*.pid", "version.json", "state.json", "installation_id"),
@@ -45,6 +44,13 @@ _HARNESS_PATTERNS = (
 )
 
 
+def harness_homes_inside(workspace: str) -> list[bytes]:
+    """The harnesses' own directories that lie below the top of the workspace, relative to it."""
+    homes = (os.path.expanduser(os.path.expandvars(home)) for home in _HARNESS_HOMES)
+    paths = (os.path.normpath(os.path.join(workspace, home)) for home in homes if home and home[0] != "$")
+    return [os.fsencode(path[len(workspace) + 1 :]) for path in paths if path.startswith(workspace + "/")]
+
+
 class NeverRewound:
     """The places that an undo does not rewind: the patterns above and the `never_rewound` setting."""
 
@@ -53,14 +59,14 @@ class NeverRewound:
         expanded = map(os.path.expandvars, (*_HARNESS_PATTERNS, *patterns))
         lines = (roots.pattern(pattern) for pattern in expanded if not pattern.startswith("$"))
         self._matches = matcher([line for line in lines if line])
+        self._homes_inside = harness_homes_inside(roots.workspace)
         self._named: list[bytes] = []
         self._named = [path for path in named if self.covers(path)]
         self._staying: Counter[bytes] = Counter()
 
     def covers(self, path: bytes) -> bool:
-        return (
-            path.startswith(b"../") and self._matches(os.fsdecode(path)) and not is_under(path, self._named)
-        )
+        may_match = path.startswith(b"../") or is_under(path, self._homes_inside)
+        return may_match and self._matches(os.fsdecode(path)) and not is_under(path, self._named)
 
     def sift(self, reader: Reader, deltas: Sequence[Delta]) -> list[Delta]:
         """Returns the deltas to take back: those outside these places, and deletions and corruptions inside

@@ -29,7 +29,7 @@ from cowfs.restore.planning.in_use import name_lock_holders, replace_files_in_us
 from cowfs.restore.planning.layout import Layout, one_action_per_name
 from cowfs.restore.planning.mount_points import MountPoints
 from cowfs.restore.planning.mtimes import freshen_replacements
-from cowfs.restore.planning.never_rewound import NeverRewound
+from cowfs.restore.planning.never_rewound import NeverRewound, harness_homes_inside
 from cowfs.restore.planning.returning_sources import ReturningSources
 from cowfs.restore.problems import Code, Problem
 from cowfs.restore.scopes import Request, Scope
@@ -198,7 +198,8 @@ def _plan_files(
 def _never_rewound(workspace: Workspace, request: Request) -> NeverRewound | None:
     """None for a redo or a quarantine entry, which must put back exactly what a restore took away."""
     roots = workspace.recorder.roots
-    if not roots.paths() or request.action == "redo" or request.deltas:
+    has_such_places = roots.paths() or harness_homes_inside(workspace.path)
+    if not has_such_places or request.action == "redo" or request.deltas:
         return None
     return NeverRewound(roots, workspace.settings.never_rewound, request.paths)
 

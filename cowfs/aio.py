@@ -89,6 +89,7 @@ class AsyncClient:
     undo = _awaitable(Client.undo)
     restore = _awaitable(Client.restore)
     redo = _awaitable(Client.redo)
+    adopt = _awaitable(Client.adopt)
     checkout = _awaitable(Client.checkout)
     exec = _awaitable(Client.exec)
     fork = _awaitable(Client.fork)

@@ -24,8 +24,8 @@ from cowfs.web.diffs import with_hunks, with_tokens
 from cowfs.web.guard import Guard, add_headers
 from cowfs.web.workspace import OpenWorkspace, OpenWorkspaces
 
-_READS = "any(versions, 'quarantine.list')"
-_RESTORES = "any(undo, restore, redo, 'quarantine.restore')"
+_READS = "any(versions, forks, 'quarantine.list')"
+_RESTORES = "any(undo, restore, redo, adopt, 'quarantine.restore')"
 _HTTP_STATUS = {"forbidden": 403, "busy": 409, "plan_changed": 409, "internal": 500}
 _MAX_REQUEST_BYTES = 1 << 20
 _HUNKS = {"hunks": True, "binary": False, "max_bytes": 4 << 20}
@@ -180,6 +180,10 @@ def _changing(workspace: Callable[[], OpenWorkspace]) -> Blueprint:
         if not ids or not isinstance(ids, list):
             raise CowfsError("bad_request", "a purge must list its entries in `ids`", "reload the page")
         return workspace().client.purge(ids)
+
+    @routes.post("/discard")
+    def discard() -> Any:
+        return workspace().client.call("discard", _params())
 
     @routes.post("/commit")
     def commit() -> Committed:

@@ -2,6 +2,7 @@
 
 import { call } from "./api.js";
 import { byId, fill } from "./dom.js";
+import { forksView } from "./forks.js";
 import { onKey, showHelp } from "./keys.js";
 import { Place } from "./place.js";
 import { openPlan } from "./plan.js";
@@ -52,6 +53,7 @@ async function refresh(happened) {
 
 function viewOf(shown) {
   if (shown.view === "quarantine") return quarantineView(shown);
+  if (shown.view === "forks") return forksView(shown);
   if (shown.checkpoint) return checkpointView(shown.checkpoint);
   if (shown.file) return new FileHistory(unpacked(shown.file), shown);
   return shown.ref ? new Review(shown, place) : null;
@@ -61,8 +63,8 @@ function show() {
   const { path, search } = route();
   // A path or a search also narrows the displayed files, until the reader picks others.
   const shown = { ...subject(), ...(!route().file && { path }), search };
-  const inQuarantine = shown.view === "quarantine";
-  if (!inQuarantine) lastInHistory = subject();
+  const tab = ["quarantine", "forks"].includes(shown.view) ? shown.view : "history";
+  if (tab === "history") lastInHistory = subject();
   if (viewAddress !== (viewAddress = address(shown))) {
     // The link that led here is about to be removed, which would send the focus to the top of the page.
     if (byId("main").contains(document.activeElement)) byId("main").focus({ preventScroll: true });
@@ -71,8 +73,8 @@ function show() {
     // All versions of a file share one scroll position.
     place.follow(address({ ...shown, at: undefined }), view?.element);
   }
-  byId("to-history").ariaCurrent = inQuarantine ? null : "page";
-  byId("to-quarantine").ariaCurrent = inQuarantine ? "page" : null;
+  for (const name of ["history", "quarantine", "forks"])
+    byId(`to-${name}`).ariaCurrent = name === tab ? "page" : null;
   const side = view?.side ?? timeline.element;
   if (!side.isConnected) fill(byId("side"), side);
   refresh(false);
@@ -103,6 +105,7 @@ async function stayLive() {
 const ofSession = () => ({ session: route().session ?? null });
 byId("to-history").onclick = () => go(lastInHistory);
 byId("to-quarantine").onclick = () => go({ view: "quarantine" });
+byId("to-forks").onclick = () => go({ view: "forks" });
 byId("undo-last").onclick = () => openPlan("Undo the last turn", "undo", ofSession());
 byId("redo").onclick = () => openPlan("Redo", "redo", ofSession());
 byId("secrets").onclick = toggleLabels;

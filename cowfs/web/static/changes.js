@@ -34,7 +34,7 @@ function pictures(sides, change) {
 
 // A name may have belonged to other files at other times, so the link says when this file had it.
 function historyLink(ref, { path, kind, type, old_type: oldType }) {
-  if (type !== "file" && oldType !== "file") return null;
+  if ((type !== "file" && oldType !== "file") || `${ref}`.startsWith("fork:")) return null;
   const side = kind === "deleted" || type !== "file" ? "before" : "after";
   const href = link({ file: packed(path), of: ref, side });
   return h("a.button.quiet", { href, title: "Every version, and who wrote each line" }, "History");

@@ -18,7 +18,7 @@ const HELP = [
   ["U y", "Undo the last turn, or redo"],
   ["A", "Apply the displayed plan"],
   ["s", "Unified or side by side"],
-  ["h q", "History or quarantine"],
+  ["h q F", "History, quarantine or forks"],
   ["/ S", "Filter by path, or search the changed text"],
   ["w", "Switch workspace"],
   ["t", "Light or dark"],

@@ -13,7 +13,7 @@ const PROGRESS_MILLISECONDS = 200;
 const REFUSALS = ["busy", "forbidden", "usage", "bad_request", "unknown_ref", "no_such_path", "dead_mount"];
 const CONFLICT_CHOICES = [
   ["stop", "Change nothing", ""],
-  ["skip_conflicts", "Skip", "Leave these as they are, and take back the rest."],
+  ["skip_conflicts", "Skip", "Leave these as they are, and do the rest."],
   ["force", "Overwrite", "What they hold now goes to quarantine."],
 ];
 
@@ -33,6 +33,7 @@ async function areAllUndone(refs) {
 // The header's Redo keeps to the session in the filter.
 function howToRedo({ ref, action, session }) {
   if (!ref || action === "redo") return null;
+  if (action === "adopt") return `Undoing turn ${ref} takes this back.`;
   const isFilteredOut = route().session && route().session !== session;
   return isFilteredOut
     ? "To take this back, clear the session filter and press Redo."
@@ -126,7 +127,8 @@ class PlanDialog {
     if (changedOnlyByOthers(plan)) return caveats(plan);
     this.hadConflicts ||= plan.conflicts.length > 0;
     if (plan.outcome === "nothing" && !this.hadConflicts) {
-      return [empty("Nothing to take back", "This would change no files."), caveats(plan)];
+      const heading = `Nothing to ${plan.action === "adopt" ? "adopt" : "take back"}`;
+      return [empty(heading, "This would change no files."), caveats(plan)];
     }
     const pageAt = (offset, extra) =>
       call(`plan/${this.method}`, { ...request, ...extra, offset, expect: plan.plan }).catch((error) => {
@@ -160,6 +162,7 @@ class PlanDialog {
       checked: otherwise === value,
       onchange: () => this.choose({ otherwise: value }),
     });
+    const keptIn = this.method === "adopt" ? "the history" : "quarantine";
     const settled =
       otherwise === "force"
         ? "Later changes will be overwritten, as the plan shows"
@@ -175,7 +178,7 @@ class PlanDialog {
           option(mergeBox, "Merge", "Keep the later edits too, where they do not overlap."),
         merge && h("span.muted", {}, "Where that is not possible:"),
         CONFLICT_CHOICES.filter(([way]) => isOffered(way)).map(([value, label, effect]) =>
-          option(radio(value), label, effect),
+          option(radio(value), label, effect.replace("quarantine", keptIn)),
         ),
       ),
     );

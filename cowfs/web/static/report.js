@@ -19,10 +19,14 @@ const EFFECTS = {
 };
 const HEADINGS = { done: "Done", partial: "Done in part" };
 
-function tally({ counts: { added, modified, deleted } }) {
-  const words = Object.entries({ "changed back": modified, "brought back": added, removed: deleted })
+// Adopting a fork brings nothing back, so its changes keep their plain names.
+const effect = ({ action }, kind) => (action === "adopt" ? kind : EFFECTS[kind]);
+
+function tally({ action, counts: { added, modified, deleted } }) {
+  const goingBack = { "changed back": modified, "brought back": added, removed: deleted };
+  const words = Object.entries(action === "adopt" ? { modified, added, deleted } : goingBack)
     .filter(([, count]) => count)
-    .map(([effect, count]) => `${number(count)} ${effect}`);
+    .map(([verb, count]) => `${number(count)} ${verb}`);
   return words.join(", ") || "no paths changed";
 }
 
@@ -93,7 +97,7 @@ function pathList(plan, pageAt) {
   const list = h("div.paths");
   const changeLine = ({ kind, type, path, from }) =>
     pathLine(
-      badge(EFFECTS[kind], kind),
+      badge(effect(plan, kind), kind),
       `${from ? `${shownPath(from)} → ` : ""}${shownPath(path)}${type === "directory" ? "/" : ""}`,
     );
   const turnTo = (page) =>
@@ -115,7 +119,7 @@ function diffs(page, offset, pageAt) {
     const reveal = async () =>
       diffBody(file, (await pageAt(offset + index, { secrets: true, limit: 1 })).files[0]);
     const body = h("div.file-body", {}, file.secret ? secretCover(reveal) : diffBody(file, file));
-    return fileCard(file, EFFECTS[file.kind], { body });
+    return fileCard(file, effect(page, file.kind), { body });
   };
   const showMore = () => load(rest, async () => diffs(await pageAt(page.next), page.next, pageAt));
   const rest = h("div.cards", {}, button("Show more diffs", showMore));

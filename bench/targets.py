@@ -45,6 +45,7 @@ _BOUNDARY = (Target(("shadow-git",), 1 / 25, sizes=("small",)), _FLAT)
 _AHEAD = Target(("shadow-git", "walk"), 1, name="faster checkpointer")
 _STARTS_FAST = (Target(("python -c pass",), 3),)
 _TEN_TIMES_AS_MANY = (Target(("30,000 files",), None),)
+_FORKING = (Target(("git worktree add",), 0.05, sizes=("large",)), _FLAT)
 _COMPACT = (Target(("shadow-git",), 1),)
 
 MEASURES = {
@@ -89,6 +90,11 @@ MEASURES = {
     "checkout": Measure("checkout from 100 steps ago", (Target(("cp -a",), 1.5),)),
     "checkout-old": Measure("checkout from 10,000 steps ago", (Target(("cp -a",), 1.5),)),
     "exec": Measure("exec of cat, 100 steps ago", (_FLAT,)),
+    "fork": Measure("make a fork and run true in it", _FORKING),
+    "fork-client": Measure("the same through Client", _FORKING),
+    "fork-rg": Measure("rg in a new fork of a state that another has read", (Target(("plain",), 2),)),
+    "fork-untar": Measure("untar in a fork", (Target(("plain",), 1.5),)),
+    "fork-memory": Measure("memory for each of 32 running forks", (Target((), 10),), "MiB"),
     "agent": Measure("agent run of 50 steps", (*_REPORTED, _AHEAD)),
     "agent-thinking": Measure("agent run of 50 steps, with thinking", _THINKING),
     "begin": Measure("cowfs begin, whole process", _STARTS_FAST),

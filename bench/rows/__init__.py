@@ -1,12 +1,13 @@
 """The benchmark's rows, by the names that `--rows` takes. A row is a group of related measurements."""
 
-from bench.rows import agent, deleting, files, footprint, history, past, staying
+from bench.rows import agent, deleting, files, footprint, forks, history, past, staying
 
 ROWS = {
     **files.ROWS,
     **deleting.ROWS,
     **history.ROWS,
     **past.ROWS,
+    **forks.ROWS,
     **agent.ROWS,
     **footprint.ROWS,
     **staying.ROWS,

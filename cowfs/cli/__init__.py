@@ -68,6 +68,12 @@ def _dispatch(call: Invocation) -> int:
 
         if (params := quick_turns.plain_options(call)) is not None:
             return quick_turns.mark(call, params)
+    match call.command, call.words:
+        case "run", ["--fork", name, "--", program, *arguments] if not name.startswith("-"):
+            # Many of these may run at once, so they are spared the time and memory of loading click.
+            from cowfs.cli.fork_run import run_in_fork
+
+            return run_in_fork(call, name, [program, *arguments], {})
     from cowfs.cli import parser
 
     return parser.dispatch(call)

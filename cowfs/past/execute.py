@@ -1,7 +1,6 @@
 """Runs a command in a fork, or in a past state, for which it makes a temporary fork."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from stat import S_ISDIR
@@ -44,6 +43,8 @@ def _scratch(roots: Sequence[str]) -> Iterator[str]:
     It must lie outside every root, or the writes would be recorded. /tmp is often in memory, so /var/tmp is
     preferred.
     """
+    import tempfile  # late, since `run --fork` does not need it
+
     places = filter(None, (os.environ.get("TMPDIR"), "/var/tmp", "/tmp", "/dev/shm"))
     for place in map(os.path.realpath, places):
         if os.access(place, os.W_OK) and not any(is_within(place, root) for root in roots):

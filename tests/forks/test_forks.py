@@ -67,6 +67,8 @@ def test_a_fork_keeps_its_writes_and_sees_neither_the_workspace_nor_other_forks(
     assert (done.stdout, done.stderr) == ("a\n0\nb", "")
     assert words(ws, "a", "ls") == ["e", "f"]
     assert ws.tree() == present
+    assert ws.json("forks")["forks"][1]["changes"] == 1
+    assert "1 change" in ws.cowfs("forks").stdout
 
 
 def test_a_fork_outlasts_retention_every_process_and_the_mount(ws):
@@ -98,7 +100,7 @@ def test_a_base_that_changed_with_no_record_is_named_and_is_not_shared(ws):
     done, _ = attempt(ws, "a", "echo more >>unread")
     assert [gap["path"] for gap in done["gaps"]] == ["unread"]
     ws.client.fork("child", parent="a")
-    assert "unread" in ws.cowfs("run", "--fork", "child", "true").stderr
+    assert "unread" in ws.cowfs("run", "--fork", "child", "--", "true").stderr
 
 
 def test_forks_of_the_past_and_of_forks_a_hundred_deep(ws):

@@ -45,6 +45,11 @@ class Harness:
     # The events whose replies reach the model, if not all do.
     context_events: tuple[str, ...] = ()
 
+    # A background service that runs its tools: a path that shows that it has been used, the command that
+    # stops it, the flag that does without it, and the words that make no sense with that flag.
+    service_path = service_stop = service_bypass = ""
+    service_words: tuple[str, ...] = ()
+
     def context(self, event: str, text: str) -> dict[str, object]:
         """The reply that adds `text` to what the model reads."""
         return {"hookSpecificOutput": {"hookEventName": event, "additionalContext": text}}
@@ -93,6 +98,9 @@ class _Codex(Harness):
     signature = "turn_id"
     reports_interrupts = True
     session_variable = "CODEX_SESSION_ID"
+    service_path = "${CODEX_HOME:-~/.codex}/packages/app-server-daemon"
+    service_stop, service_bypass = "codex app-server daemon stop", "--no-daemon"
+    service_words = ("agents", "app-server", "queue", "remote-control", "--remote", "--cloud")
 
 
 class _Copilot(Harness):

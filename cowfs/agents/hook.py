@@ -193,7 +193,7 @@ def _stop(event: HookEvent, directory: str, cause: Cause) -> dict[str, Any]:
         return {}
     from cowfs.agents import unprotected
 
-    reason = unprotected.reason_to_stop(directory, cause, event.harness.program)
+    reason = unprotected.reason_to_stop(directory, cause, event.harness)
     return event.harness.refusal(_one_line(reason)) if reason else {}
 
 

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Literal
 
+from cowfs.agents.harnesses import Harness
 from cowfs.locate import is_within
 from cowfs.settings import state_home
 from cowfs.store import enabled_records, pointers
@@ -18,7 +19,7 @@ Cause = Literal["unmounted", "dead", "underneath"]
 _REMEMBERED_SECONDS = 7 * 86400
 
 
-def reason_to_stop(directory: str, cause: Cause, program: str) -> str | None:
+def reason_to_stop(directory: str, cause: Cause, harness: Harness) -> str | None:
     """Why a prompt is refused and what mends that, or None if `directory` is in no enabled workspace."""
     real = os.path.realpath(directory) if cause == "unmounted" else directory
     workspace = next((each for each in enabled_records.workspaces() if is_within(real, each)), None)
@@ -28,9 +29,12 @@ def reason_to_stop(directory: str, cause: Cause, program: str) -> str | None:
     trouble, first = {
         "unmounted": ("is not mounted", mount),
         "dead": ("has a mount whose daemon is gone", mount),
-        "underneath": ("was mounted after this agent started in it", ""),
+        "underneath": (
+            "was mounted after this agent started in it",
+            harness.service_stop and f"{harness.service_stop}; ",
+        ),
     }[cause]
-    again = "cowfs run -- COMMAND" if program == "COMMAND" else program
+    again = "cowfs run -- COMMAND" if not harness.name else harness.program
     return (
         f"cowfs stopped this prompt: {workspace} is enabled but {trouble}, so the agent's changes could not "
         f'be undone. Quit, and run `{first}cd "$PWD" && {again}`; for an agent in an editor, open the editor '

@@ -5,6 +5,7 @@ import os
 from cowfs import toolchains
 from cowfs.agents import installed
 from cowfs.agents.harnesses import HARNESSES, Harness
+from cowfs.agents.install.harnesses import expanded
 from cowfs.cli import roots
 from cowfs.daemon import enabled
 from cowfs.daemon.system import locations
@@ -64,6 +65,20 @@ def with_hooks(program: str) -> Harness | None:
     """The installed harness that `program` starts, if it calls `cowfs hook`."""
     found = (each for each in HARNESSES.values() if each.program == os.path.basename(program))
     return next((each for each in found if each.files and installed.places(each.name)), None)
+
+
+def without_its_service(words: list[str]) -> list[str]:
+    """Changes a harness's command line so that the harness runs its tools itself.
+
+    Further roots are mounted only for the command's own processes, so a background service that was started
+    earlier would change them unrecorded.
+    """
+    harness = with_hooks(words[0])
+    if harness is None or not harness.service_path or not expanded(harness.service_path).exists():
+        return words
+    if any(word.partition("=")[0] in (harness.service_bypass, *harness.service_words) for word in words):
+        return words
+    return [words[0], harness.service_bypass, *words[1:]]
 
 
 def was_heard_since(harness: Harness, started: float) -> bool:

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from agents.harnesses import Codex, Copilot, Gemini, Opencode, Qwen
+from agents.harnesses import Codex, Copilot, Gemini, Opencode, Opencode2, Qwen
 from agents.mock_model import MockModel, ToolCall
 from workspaces import eventually
 
@@ -38,7 +38,7 @@ def counts(added=0, modified=0, deleted=0):
     return {"added": added, "modified": modified, "deleted": deleted}
 
 
-@pytest.mark.parametrize("kind", [Codex, Gemini, Opencode, Qwen, Copilot])
+@pytest.mark.parametrize("kind", [Codex, Gemini, Opencode, Opencode2, Qwen, Copilot])
 def test_delete_undo_notice_and_the_models_own_undo(kind, ws, model, request):
     before = ws.tree()
     agent = kind(ws, model)
@@ -108,10 +108,10 @@ def test_a_patch_through_codexs_shell_is_labelled_with_its_files(ws, model):
 
 def test_opencodes_plugin_warns_of_an_unprotected_workspace_and_never_throws(ws):
     script = """
-        const { Cowfs } = await import(process.argv[1]);
+        const { default: plugin } = await import(process.argv[1]);
         const showToast = async ({ body }) => console.log(body.message);
         const client = { session: { get: async () => ({ data: {} }) }, tui: { showToast } };
-        const hooks = await Cowfs({ client, directory: process.argv[2] });
+        const hooks = await plugin.server({ client, directory: process.argv[2] });
         const parts = [{ id: "prt_1", type: "text", text: "hello" }];
         await hooks["chat.message"]({ sessionID: "s" }, { message: { id: "m" }, parts });
     """

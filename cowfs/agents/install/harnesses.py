@@ -57,7 +57,7 @@ def edits_for(harness: Harness, command: Sequence[str], project: str | None) -> 
         "opencode plugin": lambda: WholeFile(_opencode_plugin(command)),
     }
     return {
-        Path(project, file.for_project) if project else _expanded(file.for_user): kinds[file.kind]()
+        Path(project, file.for_project) if project else expanded(file.for_user): kinds[file.kind]()
         for file in harness.files
         if file.for_project or not project
     }
@@ -69,7 +69,7 @@ def _timeout(harness: Harness, event: str) -> int | None:
     return (_PROMPT_SECONDS if event in _PROMPT_EVENTS else _TOOL_SECONDS) * harness.timeout_unit
 
 
-def _expanded(template: str) -> Path:
+def expanded(template: str) -> Path:
     path = re.sub(r"\$\{(\w+):-(.*?)\}", lambda found: os.environ.get(found[1]) or found[2], template)
     return Path(path).expanduser().absolute()
 

@@ -77,10 +77,12 @@ def run(
         )
     workspace = _choose_for_harness(call, operands) if harness else None
     git_roots = harness_run.git_roots(workspace) if workspace else []
+    flags = given_settings(call, options)
+    if workspace and (git_roots or settings.load(workspace, enabled.with_flags(workspace, flags)).also):
+        operands = harness_run.without_its_service(operands)
     started = time.time()
     keeper = Subreaper(operands, directory, report_at_once, variables)
     label = shlex.join(operands)[:_LABEL_LENGTH] if label is None else label
-    flags = given_settings(call, options)
     # These hold for this command alone, whether or not it is the one that mounts.
     own: dict[str, object] = {name: flags.pop(name) for name in ("also", "protect") if name in flags}
     if git_roots:

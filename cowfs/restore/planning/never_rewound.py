@@ -25,6 +25,7 @@ _LARGEST_JSON = 64 << 20
 _HARNESS_HOMES = (
     *("~/.claude", "$CLAUDE_CONFIG_DIR", "~/.codex", "$CODEX_HOME"),
     *("~/.gemini", "$GEMINI_CLI_HOME/.gemini", "~/.dsh", "$DSH_HOME"),
+    *("~/.copilot", "$COPILOT_HOME", "~/.qwen", "$QWEN_HOME", "~/.factory"),
 )
 # Patterns inside each of those directories, for what a harness writes by itself as it runs.
 _HARNESS_STATE = (
@@ -40,6 +41,8 @@ _HARNESS_STATE = (
 _HARNESS_PATTERNS = (
     *(f"{home}/{state}" for home in _HARNESS_HOMES for state in _HARNESS_STATE),
     "~/.claude.json*",
+    "~/.cursor/chats",
+    "~/.cursor/projects",
     "~/.local/s*/opencode",
 )
 

@@ -1,4 +1,4 @@
-"""Finds the cowfs mount that holds a directory, from the kernel's mount table alone.
+"""Finds the cowfs mount that holds a directory, from the kernel's mount table alone, and cowfs's own files.
 
 Hooks run this on every tool call, so it imports nothing that the interpreter has not loaded already.
 """
@@ -114,3 +114,15 @@ def current_directory() -> str:
     raise CowfsError(
         "no_workspace", "the current directory is in a mount that is gone", "`cd` to it again, or use -C DIR"
     )
+
+
+def state_home() -> str:
+    if home := os.environ.get("COWFS_HOME"):
+        return os.path.abspath(os.path.expanduser(home))
+    return os.path.join(xdg_directory("XDG_STATE_HOME", "~/.local/state"), "cowfs")
+
+
+def xdg_directory(variable: str, default: str) -> str:
+    # The XDG specification has relative values ignored; one could lead into the workspace.
+    given = os.environ.get(variable, "")
+    return os.path.abspath(given if os.path.isabs(given) else os.path.expanduser(default))

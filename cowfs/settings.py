@@ -12,7 +12,8 @@ from typing import Any, Literal
 
 from cowfs.errors import CowfsError
 from cowfs.linux import fuse_conf
-from cowfs.locate import is_within
+from cowfs.locate import is_within, xdg_directory
+from cowfs.locate import state_home as state_home
 from cowfs.protect_patterns import readings
 
 MAX_CONFIG_SIZE = 64 << 10
@@ -132,20 +133,8 @@ def _sent_to_root(flags: Mapping[str, object]) -> Settings:
     return Settings(**from_flags(given), allow_other=True, socket=os.environ[served_user.SOCKET_VARIABLE])
 
 
-def state_home() -> str:
-    if home := os.environ.get("COWFS_HOME"):
-        return os.path.abspath(os.path.expanduser(home))
-    return os.path.join(_xdg_directory("XDG_STATE_HOME", "~/.local/state"), "cowfs")
-
-
 def config_path() -> str:
-    return os.path.join(_xdg_directory("XDG_CONFIG_HOME", "~/.config"), "cowfs", "config.toml")
-
-
-def _xdg_directory(variable: str, default: str) -> str:
-    # The XDG specification has relative values ignored; one could lead into the workspace.
-    given = os.environ.get(variable, "")
-    return os.path.abspath(given if os.path.isabs(given) else os.path.expanduser(default))
+    return os.path.join(xdg_directory("XDG_CONFIG_HOME", "~/.config"), "cowfs", "config.toml")
 
 
 # Each parser raises ValueError with what it expected.

@@ -2,29 +2,39 @@
 
 Each fact is a small file in the folder `harnesses` beside the stores: `NAME.user`, `NAME.project-HASH` with
 the project's path in it, and `NAME.heard` and `NAME.silent`, whose mtimes count.
+The hook imports this module at each prompt, so it imports little.
 """
 
-import contextlib
 import os
-from pathlib import Path
 
 from cowfs.agents.harnesses import HARNESSES
-from cowfs.settings import state_home
-from cowfs.store import pointers
+from cowfs.locate import state_home
 
 
-def _record(name: str, fact: str) -> Path:
-    return Path(state_home(), "harnesses", f"{name}.{fact}")
+def _folder() -> str:
+    return os.path.join(state_home(), "harnesses")
 
 
-def _install_record(name: str, project: str | None) -> Path:
+def _record(name: str, fact: str) -> str:
+    return os.path.join(_folder(), f"{name}.{fact}")
+
+
+def _install_record(name: str, project: str | None) -> str:
+    from cowfs.store import pointers
+
     return _record(name, f"project-{pointers.short_hash(project)}" if project else "user")
 
 
-def _write(record: Path, text: str = "") -> None:
+def _write(record: str, text: str = "") -> None:
     os.makedirs(state_home(), 0o700, exist_ok=True)
-    record.parent.mkdir(0o700, exist_ok=True)
-    record.write_bytes(os.fsencode(text))
+    os.makedirs(_folder(), 0o700, exist_ok=True)
+    with open(record, "wb") as file:
+        file.write(os.fsencode(text))
+
+
+def _read(record: str) -> str:
+    with open(record, "rb") as file:
+        return os.fsdecode(file.read())
 
 
 def add(name: str, project: str | None) -> None:
@@ -32,17 +42,18 @@ def add(name: str, project: str | None) -> None:
 
 
 def remove(name: str, project: str | None) -> None:
-    _install_record(name, project).unlink(missing_ok=True)
-    if not places(name):
-        for fact in ("heard", "silent"):
-            _record(name, fact).unlink(missing_ok=True)
+    records = [_install_record(name, project)]
+    if not set(places(name)) - {project}:
+        records += [_record(name, "heard"), _record(name, "silent")]
+    for record in filter(os.path.exists, records):
+        os.unlink(record)
 
 
 def places(name: str) -> list[str | None]:
     """Where the harness is set up: None for the user's own settings, and each project that still exists."""
-    own = _install_record(name, None)
-    projects = (os.fsdecode(record.read_bytes()) for record in own.parent.glob(f"{name}.project-*"))
-    return [*([None] if own.exists() else []), *sorted(filter(os.path.isdir, projects))]
+    records = os.listdir(_folder()) if os.path.isdir(_folder()) else []
+    projects = (_read(f"{_folder()}/{each}") for each in records if each.startswith(f"{name}.project-"))
+    return [*([None] if f"{name}.user" in records else []), *sorted(filter(os.path.isdir, projects))]
 
 
 def names() -> list[str]:
@@ -51,14 +62,15 @@ def names() -> list[str]:
 
 def note(name: str, fact: str) -> None:
     """Notes that the harness's hook was "heard" just now, or that it changed files and stayed "silent"."""
-    # The folder is read-only to a command that has the home directory as a further root.
-    with contextlib.suppress(OSError):
+    try:
         _write(_record(name, fact))
+    except OSError:
+        return  # The folder is read-only to a command that has the home directory as a further root.
 
 
 def time_of(name: str, fact: str) -> float:
     """When that was last noted, or 0."""
     try:
-        return _record(name, fact).stat().st_mtime
+        return os.stat(_record(name, fact)).st_mtime
     except OSError:
         return 0

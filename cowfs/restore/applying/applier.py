@@ -33,6 +33,7 @@ from cowfs.store.records import BLOCK, SPARE_PREFIX, Gaps, Meta, meta_of
 from cowfs.tree.nodes import Node, stamp_of
 
 _SECOND = 10**9
+_MOST_EDIT_RUNS = 1024
 
 
 class Applier:
@@ -105,6 +106,7 @@ class Applier:
         for stage, chosen in (self._clear, early), (self._place, [a for a in actions if not a.removes]):
             for action in chosen:
                 self._attempt(stage, action)
+                self._limit_edit_runs()
                 advance(1)
         for action, entry in self._still_to_remove(actions):
             if action not in self.failed:
@@ -124,6 +126,13 @@ class Applier:
             refilled = plan.trees.contents.keys() - plan.trees.tops
             for oid in directory_mtimes.keys() - refilled:
                 self._set_directory_time(oid, directory_mtimes[oid])
+
+    def _limit_edit_runs(self) -> None:
+        """Seals the edit runs of finished files, each of which takes over a kilobyte while it is open."""
+        edit_runs = self._recorder.edit_runs
+        if len(edit_runs.open) > _MOST_EDIT_RUNS:
+            with self._lock:
+                edit_runs.seal_all()
 
     def _attempt(self, stage: Callable[[Action], None], action: Action) -> None:
         try:

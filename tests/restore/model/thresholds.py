@@ -45,6 +45,7 @@ THRESHOLDS = {
     "store.tables._FLUSH_LIMIT": (16384, HUGE),
     "tree.descriptors._MOST_DESCRIPTORS": (0, HUGE),
     "tree.listings._MOST_SORTED": (1, HUGE),
+    "restore.applying.applier._MOST_EDIT_RUNS": (0, HUGE),
 }
 # Some ways are taken only with one threshold low and another high, which "odd" and "even" mix.
 LEVELS = ("default", "low", "high", "odd", "even")

@@ -15,7 +15,7 @@ from cowfs.locate import find_mount
 
 SOURCES = "mkdir -p src/a src/b; for f in src/a/1 src/a/2 src/b/3; do echo text >$f; done"
 
-# On the daemon's PYTHONPATH. The daemon reads the request to list a directory, and never answers it.
+# On the daemon's PYTHONPATH. The daemon never answers a request to list a directory with a hard link.
 STALL = """
 import os, sys, time
 if "cowfs.daemon" in sys.orig_argv:
@@ -25,7 +25,7 @@ if "cowfs.daemon" in sys.orig_argv:
         open(os.environ["STALLED"], "w").close()
         time.sleep(600)
 
-    Passthrough._start_watching = stall
+    Passthrough.start_watching = stall
 """
 
 
@@ -116,7 +116,7 @@ def test_a_read_that_is_never_answered_delays_no_kill(ws, monkeypatch):
     (ws.out / "sitecustomize.py").write_text(STALL)
     monkeypatch.setenv("PYTHONPATH", str(ws.out))
     monkeypatch.setenv("STALLED", str(ws.out / "stalled"))
-    ws.sh(SOURCES)
+    ws.sh("echo text >one; ln one two")
     daemon = ws.mount().client.status()["pid"]
     guardian, ended, mount = guardian_of(daemon), os.pidfd_open(daemon), find_mount(str(ws.path))
     ws.client.begin()

@@ -22,7 +22,6 @@ class Shortcuts:
         top: int,  # the node that this connection calls 1
         request: bytearray | mmap.mmap,
         bypassing_thread: array[int],  # one thread id, whose requests all go to the handlers
-        poll_ns: int,  # how long a busy loop polls for the next request before it sleeps
         acquire: Callable[[], object],
         release: Callable[[], None],
         errno_of: Callable[[Exception], int],

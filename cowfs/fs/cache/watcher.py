@@ -225,7 +225,10 @@ class Watcher:
     def _share_of_watches(self) -> int:
         """How many watches we may use. Walking a home directory could leave other programs none."""
         limits = ("/proc/sys/user/max_inotify_watches", "/proc/sys/fs/inotify/max_user_watches")
-        return min(int(Path(limit).read_text()) for limit in limits) // 4
+        try:
+            return min(int(Path(limit).read_text()) for limit in limits) // 4
+        except OSError:  # A service with `ProcSubset=pid` has no /proc/sys.
+            return 0
 
     def _start_inotify(self) -> bool:
         try:

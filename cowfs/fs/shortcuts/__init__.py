@@ -6,6 +6,7 @@ shortcuts.h lists the C files, and fs/_shortcuts.pyi says what each part is for.
 import functools
 import mmap
 import re
+from stat import S_IFREG
 from typing import TYPE_CHECKING
 
 from cowfs import units
@@ -40,13 +41,12 @@ def for_connection(
     from cowfs.fs._shortcuts import Shortcuts
 
     store, tree, gate, edit_runs = recorder.store, recorder.tree, recorder.gate, recorder.edit_runs
-    blank_file = Node(0, 0o100000)
+    blank_file = Node(0, S_IFREG)
     return Shortcuts(
         device=device,
         top=top,
         request=request,
         bypassing_thread=bypassing_thread,
-        poll_ns=0,
         acquire=recorder.lock.acquire,
         release=recorder.lock.release,
         errno_of=errno_of,

@@ -1,8 +1,6 @@
 /* Reads each request, checks its layout, chooses a shortcut, and sends the reply. */
 #include "shortcuts.h"
 
-#include <poll.h>
-#include <sched.h>
 #include <sys/uio.h>
 
 /* The start of FUSE_SETXATTR. Newer headers define a longer struct, which is sent only if the daemon asks for it. */
@@ -215,19 +213,12 @@ static void reply(Shortcuts *self, const struct fuse_in_header *header, Py_ssize
     (void)written;
 }
 
-/* Waking a sleeping core takes longer than most requests do. So while requests follow one another closely, this polls
- * for a moment before it sleeps. An idle mount sleeps at once. */
 static ssize_t read_request(Shortcuts *self)
 {
-    struct pollfd device = {.fd = self->device, .events = POLLIN};
-    long long deadline = self->poll_ns ? now(CLOCK_MONOTONIC) + self->poll_ns : 0;
-    while (self->is_busy && !poll(&device, 1, 0) && now(CLOCK_MONOTONIC) < deadline)
-        sched_yield();
     ssize_t length;
     do /* ENOENT: the request was withdrawn. */
         length = read(self->device, self->request.buf, self->request.len);
     while (length < 0 && (errno == EINTR || errno == ENOENT || errno == EAGAIN));
-    self->is_busy = length > 0 && deadline && now(CLOCK_MONOTONIC) < deadline;
     return length;
 }
 

@@ -3,7 +3,7 @@
 
 #define LEAST_REQUEST_BYTES 8192 /* FUSE_MIN_READ_BUFFER, which is more than any fixed part of a request */
 
-#define DEFINE_NAME(name) PyObject *name##_;
+#define DEFINE_NAME(name) Attribute name##_[1] = {{#name}};
 NAMES(DEFINE_NAME)
 
 static PyObject *counts(Shortcuts *self, PyObject *Py_UNUSED(nothing))
@@ -97,7 +97,7 @@ static PyType_Spec specification = {"cowfs.fs._shortcuts.Shortcuts", sizeof(Shor
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "cowfs.fs._shortcuts", .m_size = -1};
 
-#define INTERN(name) if (!(name##_ = PyUnicode_InternFromString(#name))) return NULL;
+#define INTERN(name) if (!(name##_->string = PyUnicode_InternFromString(#name))) return NULL;
 
 PyMODINIT_FUNC PyInit__shortcuts(void)
 {

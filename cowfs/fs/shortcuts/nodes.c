@@ -170,8 +170,8 @@ void detach(PyObject *node)
 PyObject *new_node(Shortcuts *self, uint64_t id, const struct stat *info, PyObject *parent, PyObject *name, int fd)
 {
     PyObject *node = temporary(self, PyType_GenericAlloc((PyTypeObject *)self->node_type, 0)), *slot, *value;
-    for (Py_ssize_t at = 0; PyDict_Next(self->node_defaults, &at, &slot, &value);)
-        set(node, slot, value);
+    for (Py_ssize_t at = 0; !PyErr_Occurred() && PyDict_Next(self->node_defaults, &at, &slot, &value);)
+        PyObject_SetAttr(node, slot, value);
     PyObject *key = natural(self, id);
     set(node, id_, key);
     set_number(node, stamp_, stamp(info));

@@ -1,6 +1,8 @@
 /* Access to Python objects. shortcuts.h explains how errors and references are handled. */
 #include "shortcuts.h"
 
+#include <structmember.h>
+
 PyObject *temporary(Shortcuts *self, PyObject *new_reference)
 {
     if (!new_reference)
@@ -36,34 +38,62 @@ PyObject *pair(Shortcuts *self, PyObject *first, PyObject *second)
     return temporary(self, PyTuple_Pack(2, first, second));
 }
 
-/* The object's own reference keeps the value alive until the attribute is set again, which takes the lock. */
-PyObject *borrowed(PyObject *object, PyObject *name)
+static Py_ssize_t offset_in(PyTypeObject *type, const char *text)
 {
-    PyObject *value = PyErr_Occurred() ? NULL : PyObject_GetAttr(object, name);
+    const PyMemberDef *member = PyType_GetSlot(type, Py_tp_members);
+    for (; member && member->name; member++)
+        if (member->type == T_OBJECT_EX && !member->flags && !strcmp(member->name, text))
+            return member->offset;
+    return 0;
+}
+
+/* Where the object stores this attribute, if it is one of its `__slots__`. A request reads dozens of attributes, and
+ * going straight to a slot is several times quicker than looking it up by name. */
+static PyObject **slot_of(PyObject *object, Attribute *name)
+{
+    PyTypeObject *type = Py_TYPE(object);
+    for (int index = 0; index < TYPES_REMEMBERED; index++) {
+        if (!name->types[index]) {
+            name->types[index] = (PyTypeObject *)Py_NewRef((PyObject *)type);
+            name->offsets[index] = offset_in(type, name->text);
+        }
+        if (name->types[index] == type)
+            return name->offsets[index] ? (PyObject **)((char *)object + name->offsets[index]) : NULL;
+    }
+    return NULL;
+}
+
+/* The object's own reference keeps the value alive until the attribute is set again, which takes the lock. */
+PyObject *borrowed(PyObject *object, Attribute *name)
+{
+    if (PyErr_Occurred())
+        return Py_None;
+    PyObject **slot = slot_of(object, name);
+    if (slot && *slot)
+        return *slot;
+    PyObject *value = PyObject_GetAttr(object, name->string);
     Py_XDECREF(value);
     return value ? value : Py_None;
 }
 
-long long number(PyObject *object, PyObject *name)
+long long number(PyObject *object, Attribute *name)
 {
-    PyObject *value = PyErr_Occurred() ? NULL : PyObject_GetAttr(object, name);
-    long long result = value ? PyLong_AsLongLong(value) : -1;
-    Py_XDECREF(value);
-    return result;
+    PyObject *value = borrowed(object, name);
+    return value == Py_None && PyErr_Occurred() ? -1 : PyLong_AsLongLong(value);
 }
 
-int is_true(PyObject *object, PyObject *name)
+int is_true(PyObject *object, Attribute *name)
 {
     return PyObject_IsTrue(borrowed(object, name)) > 0;
 }
 
-void set(PyObject *object, PyObject *name, PyObject *value)
+void set(PyObject *object, Attribute *name, PyObject *value)
 {
     if (!PyErr_Occurred())
-        PyObject_SetAttr(object, name, value);
+        PyObject_SetAttr(object, name->string, value);
 }
 
-void set_number(PyObject *object, PyObject *name, long long value)
+void set_number(PyObject *object, Attribute *name, long long value)
 {
     PyObject *boxed = PyLong_FromLongLong(value);
     set(object, name, boxed);

@@ -49,14 +49,24 @@
 
 enum { ACCESS_PATH, ACCESS_READ, ACCESS_WRITE }; /* as in tree/descriptors.py */
 
-/* The attributes that are read or set, each as an interned string with a trailing underscore. */
+/* The attributes that are read or set, each as an `Attribute` with a trailing underscore. */
 #define NAMES(X) \
     X(access) X(attached_roots) X(change) X(children) X(chowns) X(clock) X(continues) X(directories) \
     X(directory_mtimes) X(expires) X(fd) X(first) X(flush_limit) X(full) X(generation) X(gid) X(held) \
     X(holds_on_device) X(id) X(info) X(is_reborn) X(joined) X(kind) X(largest_held) X(last) X(lease) X(links) \
     X(lookups) X(name) X(name_table) X(node) X(oid) X(on_name) X(parent) X(record) X(reserve_spent) X(size) \
     X(st_ctime_ns) X(st_size) X(stamp) X(state) X(step) X(uid) X(unflushed) X(watch) X(wrote) X(xattrs)
-#define DECLARE_NAME(name) extern PyObject *name##_;
+
+#define TYPES_REMEMBERED 3
+typedef struct {
+    const char *text;
+    PyObject *string;
+    /* The types that it has been used on, each with the offset of its slot, or 0 where it is no slot. */
+    PyTypeObject *types[TYPES_REMEMBERED];
+    Py_ssize_t offsets[TYPES_REMEMBERED];
+} Attribute;
+
+#define DECLARE_NAME(name) extern Attribute name##_[1];
 NAMES(DECLARE_NAME)
 
 /* The constructor's keywords: Python objects, numbers and buffers. fs/_shortcuts.pyi says what each is. */
@@ -69,7 +79,7 @@ NAMES(DECLARE_NAME)
 #define NUMBER_PARTS(X) \
     X(device) X(top) X(real_root) X(has_stable_offsets) X(is_plain_disk) X(ceiling) X(most_cached) X(most_pinned) \
     X(inotify) X(watched_events) X(most_watches) X(has_casefold_flag) X(held_directory) X(most_held) X(block) \
-    X(special_size) X(poll_ns)
+    X(special_size)
 #define BUFFER_PARTS(X) X(request) X(last_change) X(bypassing_thread)
 
 #define OBJECT_FIELD(name) PyObject *name;
@@ -84,7 +94,6 @@ typedef struct {
     struct stat root;
     char *answer;
     int is_serving;            /* a thread is inside `next_declined` */
-    int is_busy;               /* the last request came within `poll_ns` of the reply before it */
     long long scanning_due;    /* when `keep_scanning` should next be called */
     PyObject *temporaries[MOST_TEMPORARIES];
     int temporary_count;
@@ -143,11 +152,11 @@ void release_temporaries(Shortcuts *self, int down_to);
 PyObject *integer(Shortcuts *self, long long value);
 PyObject *natural(Shortcuts *self, unsigned long long value);
 PyObject *pair(Shortcuts *self, PyObject *first, PyObject *second);
-PyObject *borrowed(PyObject *object, PyObject *name);
-long long number(PyObject *object, PyObject *name);
-int is_true(PyObject *object, PyObject *name);
-void set(PyObject *object, PyObject *name, PyObject *value);
-void set_number(PyObject *object, PyObject *name, long long value);
+PyObject *borrowed(PyObject *object, Attribute *name);
+long long number(PyObject *object, Attribute *name);
+int is_true(PyObject *object, Attribute *name);
+void set(PyObject *object, Attribute *name, PyObject *value);
+void set_number(PyObject *object, Attribute *name, long long value);
 PyObject *item(PyObject *dict, PyObject *key);
 PyObject *by_number(PyObject *dict, uint64_t number);
 void put(PyObject *mapping, PyObject *key, PyObject *value);

@@ -110,7 +110,9 @@ class ForkServer:
                 self._connections[connection] = self._attach(request, fds)
                 _reply(connection, {}, fds)
                 return True
-            except (CowfsError, FileNotFoundError, PermissionError) as error:
+            except (CowfsError, OSError) as error:
+                if isinstance(error, ConnectionError):
+                    raise  # The mounter has died, so the next command must start a new server.
                 self._unmount_unused()
                 known = error if isinstance(error, CowfsError) else CowfsError("unavailable", str(error))
                 _reply(connection, {"error": known.as_json()}, [])

@@ -94,6 +94,8 @@ MEASURES = {
     "fork-client": Measure("the same through Client", _FORKING),
     "fork-rg": Measure("rg in a new fork of a state that another has read", (Target(("plain",), 2),)),
     "fork-untar": Measure("untar in a fork", (Target(("plain",), 1.5),)),
+    "fork-diff": Measure("diff --fork of one file", (_FLAT,)),
+    "adopt": Measure("adopt of one file", (_FLAT,)),
     "fork-memory": Measure("memory for each of 32 running forks", (Target((), 10),), "MiB"),
     "agent": Measure("agent run of 50 steps", (*_REPORTED, _AHEAD)),
     "agent-thinking": Measure("agent run of 50 steps, with thinking", _THINKING),

@@ -1,6 +1,6 @@
 """The benchmark's rows, by the names that `--rows` takes. A row is a group of related measurements."""
 
-from bench.rows import agent, deleting, files, footprint, forks, history, past, staying
+from bench.rows import adopting, agent, deleting, files, footprint, forks, history, past, staying
 
 ROWS = {
     **files.ROWS,
@@ -8,6 +8,7 @@ ROWS = {
     **history.ROWS,
     **past.ROWS,
     **forks.ROWS,
+    **adopting.ROWS,
     **agent.ROWS,
     **footprint.ROWS,
     **staying.ROWS,

@@ -1,13 +1,15 @@
 """A fork's changes: `show --fork`, `diff --fork` and `adopt`."""
 
 import os
+import shlex
 import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from workspaces import eventually, manifest
+from support.rigs import ALICE, Namespace, as_user, like_a_desktop, needs_root
+from workspaces import COWFS, eventually, manifest
 
 from cowfs import CowfsError
 
@@ -56,6 +58,20 @@ def test_adopting_gives_the_forks_tree_and_undo_takes_it_back(ws):
     ws.cowfs("undo")
     assert ws.tree() == before
     assert ws.client.check()["ok"]
+
+
+@needs_root
+def test_a_user_without_root_adopts_the_forks_tree(ws):
+    ws.sh(TREE)
+    with Namespace(ws, like_a_desktop(ws.out), prefix=as_user(ALICE)) as alice:
+        subprocess.run(["chown", "-R", f"{ALICE}:{ALICE}", ws.root], check=True)
+        before = manifest(ws.under)
+        alice.mount()
+        script = shlex.quote(f"{EVERY_KIND_OF_CHANGE} cp -a . {ws.out}/a")
+        alice.sh(f"{COWFS} run --fork a -- sh -ec {script}; {COWFS} adopt a")
+        assert manifest(ws.under) == manifest(ws.out / "a")
+        alice.json("undo")
+        assert manifest(ws.under) == before
 
 
 def test_the_diff_applies_to_the_base_and_hides_secrets(ws):

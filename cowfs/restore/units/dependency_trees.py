@@ -200,6 +200,8 @@ class DependencyTree(Unit):
             path, _, reason = obstacle
             name = path[len(self.path) + 1 :].decode(errors="surrogateescape") or "."
             advice = "install it again to match the restored files, or take it all back with `--force`"
+            if self.context.around.fork:
+                advice = "install it again to match the adopted files, or take the fork's with `--force`"
             plan.left.append(
                 Problem(
                     self.path,

@@ -87,6 +87,8 @@ def gui(dsh, ws, browser):
 
 def test_the_undo_button_shows_its_plan_and_the_quarantine_is_cleared(gui, ws):
     gui.prompt("tidy up", bash("echo uno > a.txt; rm b.txt"), write(MARKUP, "<b>new</b>\n"))
+    expect(gui.page.get_by_text('deleted 1 file that is not in git: "b.txt"').last).to_be_visible()
+    gui.page.get_by_role("button", name="Dismiss").click()
     gui.prompt("add notes", write("notes.txt", "notes\n"))
     gui.prompt("just talk")
     after = ws.tree()
@@ -214,6 +216,8 @@ def test_a_file_that_was_left_is_named_by_the_next_plan_and_to_the_model(gui, ws
     ws.sh("echo mine > a.txt")
     gui.undo_buttons.click()
     on_conflict = gui.dialog.get_by_label("On a conflict")
+    on_conflict.select_option("--force")
+    expect(gui.section("Conflicts")).to_contain_text(re.compile("a.txt.*it will be overwritten"))
     on_conflict.select_option("--skip-conflicts")
     expect(gui.section("Files").locator("li")).to_have_text(["revertb.txt", "removec.bin"])
     expect(gui.section("Diff")).to_have_text(re.compile("c.binBinary contents$"))

@@ -223,3 +223,24 @@ def test_git_finds_the_repository_around_a_mount(dsh, ws):
     ws.mount()
     dsh.headless("where am I", bash("git rev-parse --show-prefix > prefix"))
     assert (ws / "prefix").read_text() == "workspace/\n"
+
+
+def test_a_rewind_takes_back_the_undo_that_the_model_made(chat, ws):
+    chat.prompt("first wish", bash("echo 1 > first"))
+    before = ws.tree()
+    chat.prompt("second wish", ToolCall("cowfs_undo", {}), write("second", "2"))
+    assert not (ws / "first").exists()
+    assert "Coverage: full." in chat.command("/rewind 2")
+    assert ws.tree() == before
+
+
+def test_a_shell_that_is_older_than_the_mount_makes_the_coverage_partial(dsh, ws):
+    chat = dsh.start_web().session(agentPreset="minimal")
+    chat.prompt("start the shell", ToolCall("bash", {"command": "true"}))
+    chat.command("/undo mount")
+    chat.prompt("remove it", ToolCall("bash", {"command": "rm b.txt"}))
+    assert "a shell underneath the mount" in chat.command("/rewind plan 2")
+    chat.prompt("enter the mount", ToolCall("bash", {"command": 'cd "$PWD"'}))
+    chat.prompt("remove the other", ToolCall("bash", {"command": "rm a.txt"}))
+    assert "Coverage: full." in chat.command("/rewind 4")
+    assert (ws / "a.txt").exists()

@@ -108,7 +108,7 @@ def test_the_model_has_the_mcp_tools_and_undoes_its_own_mass_deletion(dsh, ws, m
     offered = {tool["function"]["name"]: tool["function"] for tool in first.body["tools"]}
     for tool in catalogue()["tools"]:
         assert offered[f"cowfs_{tool['name']}"]["parameters"] == tool["inputSchema"]
-    assert "deleted 12 files that existed before this turn" in after_deleting.text
+    assert "deleted 12 files that are not in git" in after_deleting.text
     assert "has no argument 'dryrun'" in after_typo.text
     assert "Undid step" in after_undoing.text and "that you did not make" not in after_undoing.text
     assert (ws / "data/12").read_text() == "12\n" and (ws / "kept.txt").exists()

@@ -3,6 +3,7 @@
 import { recordOf, undoneTurns } from "./history.js";
 import { paramsOf, quarantineOf } from "./quarantine.js";
 import { requireOwnConversation, restoreFiles, takeBack, targetOf } from "./rewind.js";
+import { hasShellUnderneath } from "./shells.js";
 import { Refusal, forPeople, textOf } from "./text.js";
 import { cutsOf, eventsByTurn } from "./transcript.js";
 import { Workspace } from "./workspace.js";
@@ -13,6 +14,7 @@ const ON_CONFLICT = ["--merge", "--skip-conflicts", "--force"];
 
 const flagsOf = ({ onConflict }) => ON_CONFLICT.filter((flag) => flag === onConflict);
 const previewing = (flags) => [...flags, "--dry-run", "--patch", "--hunks"];
+const previewingAll = (flags) => [...previewing(flags), "--all"];
 
 /** `--expect` makes the command fail if it would no longer do what the person was shown. */
 function planOf({ text, is_error, report, coverage, gap }, words, flags) {
@@ -25,13 +27,23 @@ function planOf({ text, is_error, report, coverage, gap }, words, flags) {
   };
 }
 
+const isUndone = async (workspace, turn) =>
+  (await workspace.call("log", { before: turn + 1, n: 1 })).turns[0]?.undone;
+
 const ENDPOINTS = {
-  async state(commands, agent) {
+  async state(commands, agent, _, recorder) {
     const state = { names: commands.names, cuts: cutsOf(agent.session) };
     try {
       const workspace = await Workspace.holding(commands.invocation(agent, "undo").cwd);
       await workspace.call("whoami", {}, TIMEOUT_MS);
-      return { ...state, undone: await undoneTurns(workspace, agent.session, eventsByTurn(agent.session)) };
+      const atStake = await recorder.atStake(agent);
+      const isStillSo = atStake && !(await isUndone(workspace, atStake.turn));
+      return {
+        ...state,
+        undone: await undoneTurns(workspace, agent.session, eventsByTurn(agent.session)),
+        atStake: isStillSo ? atStake.text : undefined,
+        problem: (await hasShellUnderneath(workspace, agent.session.id)) ? "underneath" : undefined,
+      };
     } catch (error) {
       return { ...state, problem: error.code };
     }
@@ -43,13 +55,13 @@ const ENDPOINTS = {
     const events = eventsByTurn(agent.session).get(request.turn);
     if (!events) throw new Refusal("this conversation has no such turn", "reload the page");
     const workspace = await Workspace.holding(invocation.cwd);
-    const { turns, continued, unrecorded } = await recordOf(workspace, agent.session, events);
+    const record = await recordOf(workspace, agent.session, events);
     const flags = flagsOf(request);
     const files = await takeBack(
       workspace,
       invocation,
-      { turns: turns.length ? turns : continued, unrecorded },
-      previewing(flags),
+      { ...record, turns: record.turns.length ? record.turns : record.continued },
+      previewingAll(flags),
     );
     const plan = planOf(files, [invocation.name, ...files.refs], flags);
     // With no turn named, the command would take back the newest one.
@@ -61,7 +73,7 @@ const ENDPOINTS = {
     const target = targetOf(invocation, (prompt) => prompt.seq === request.seq);
     const { name } = invocation;
     const flags = flagsOf(request);
-    const plan = await restoreFiles(invocation, target, previewing(flags)).then(
+    const plan = await restoreFiles(invocation, target, previewingAll(flags)).then(
       (files) => planOf(files, [name, target.number], flags),
       (error) => ({ refusal: commands.describe(error) }),
     );
@@ -90,13 +102,13 @@ const ENDPOINTS = {
   },
 };
 
-export function serveBrowser(ctx, commands) {
+export function serveBrowser(ctx, commands, recorder) {
   async function answer(endpoint, request) {
     const agent = ctx.agents.get(request.sessionId);
     if (!agent) throw new Refusal("this conversation is not open in DSH", "reload the page");
     if (!Object.hasOwn(ENDPOINTS, endpoint))
       throw new Refusal(`there is no endpoint ${endpoint}`, "reload the page");
-    const result = await ENDPOINTS[endpoint](commands, agent, request);
+    const result = await ENDPOINTS[endpoint](commands, agent, request, recorder);
     if (!result.report && !result.groups) return result;
     return forPeople(result, (await Workspace.holding(commands.invocation(agent, "undo").cwd)).root);
   }

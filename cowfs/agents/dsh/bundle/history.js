@@ -1,17 +1,22 @@
 // Matches stretches of a DSH session's log to the turns that cowfs recorded for it.
+import { UNDERNEATH } from "./shells.js";
 
 const secondsOf = (event) => event.time / 1000;
 const wasOpenAt = (turn, event) =>
   turn.marked && turn.started <= secondsOf(event) && secondsOf(event) <= (turn.ended ?? Infinity);
 
-/** The conversation's turns, its subagents' included, back to the last one that began before `event`. */
-async function turnsBackTo(workspace, { id, header }, event) {
-  const found = [];
+/**
+ * The conversation's turns, its subagents' included, back to the last one that began before `event`, and
+ * everyone's restores among them. Both are newest first.
+ */
+async function historyBackTo(workspace, { id, header }, event, steps = false) {
+  const found = { turns: [], restores: [] };
   for (let before; ;) {
-    const { turns, more } = await workspace.call("log", { before });
+    const { turns, restores, more } = await workspace.call("log", { before, steps });
+    found.restores.push(...restores);
     for (const turn of turns) {
       if (turn.started < header.createdAt / 1000) return found;
-      if (turn.session === id || turn.session.startsWith(`${id}/`)) found.push(turn);
+      if (turn.session === id || turn.session.startsWith(`${id}/`)) found.turns.push(turn);
       if (turn.session === id && turn.key !== "" && Number(turn.key) <= event.seq) return found;
     }
     if (!more) return found;
@@ -36,7 +41,7 @@ const startedBy = (known, events) =>
 
 /** For each of DSH's turns that was taken back, whether "wholly" or "partly". */
 export async function undoneTurns(workspace, session, eventsByTurn) {
-  const known = withKeys(await turnsBackTo(workspace, session, { seq: -1 }));
+  const known = withKeys((await historyBackTo(workspace, session, { seq: -1 })).turns);
   const changing = known.filter(({ counts }) => Object.values(counts).some(Boolean));
   const undone = {};
   for (const [number, events] of eventsByTurn) {
@@ -47,16 +52,31 @@ export async function undoneTurns(workspace, session, eventsByTurn) {
   return undone;
 }
 
-/** The turns that `events` started, and how many of their tool calls ran outside any recorded turn. */
+/** Whether the model made the restore during `turn`, with its tool or with `cowfs` in its shell. */
+const isMadeIn = (turn, restore, { id }) =>
+  turn.marked &&
+  turn.started <= restore.time &&
+  restore.time <= (turn.ended ?? Infinity) &&
+  restore.outcome !== "interrupted" &&
+  (restore.agent || restore.session) === id;
+
+/**
+ * The turns that `events` started, the restores that the model made in them, and how many of their tool calls
+ * ran outside any recorded turn or in a shell underneath the mount.
+ */
 export async function recordOf(workspace, session, events) {
   const [first, last] = [events[0], events.at(-1)];
-  const known = withKeys(await turnsBackTo(workspace, session, first));
+  const history = await historyBackTo(workspace, session, first, true);
+  const known = withKeys(history.turns);
+  const turns = startedBy(known, events);
   const results = events.filter(({ type, surfaceOp }) => type === "tool/result" && surfaceOp === "append");
   // DSH wakes an agent when a subagent reports. While other subagents still run, cowfs records that work in
   // the previous turn.
   const continued = known.find((turn) => turn.session === session.id && wasOpenAt(turn, last));
   return {
-    turns: startedBy(known, events),
+    turns,
+    restores: history.restores.filter((restore) => turns.some((turn) => isMadeIn(turn, restore, session))),
+    underneath: turns.flatMap(({ steps }) => steps).filter(({ key }) => key.endsWith(UNDERNEATH)).length,
     continued: known.filter(({ key }) => key === continued?.key),
     unrecorded: results.filter((result) => !known.some((turn) => wasOpenAt(turn, result))).length,
   };

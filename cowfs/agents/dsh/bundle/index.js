@@ -18,5 +18,7 @@ export function apply(ctx) {
   contained("cannot mark turns", () => recorder.listen(ctx));
   using(["tools"], "the model's tools", (scope) => registerTools(scope, recorder));
   using(["commands"], "the commands", (scope) => commands.register(scope));
-  using(["connection", "webServer", "agents"], "the buttons", (scope) => serveBrowser(scope, commands));
+  using(["connection", "webServer", "agents"], "the buttons", (scope) =>
+    serveBrowser(scope, commands, recorder),
+  );
 }

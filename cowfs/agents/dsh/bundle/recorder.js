@@ -1,6 +1,7 @@
 // Marks DSH's prompts as turns and its tool calls as steps, and hands cowfs's notices to the model.
 import { relative, resolve } from "node:path";
 
+import { UNDERNEATH, hasShellUnderneath } from "./shells.js";
 import { STALE, contained, excerpt, notice, textOf } from "./text.js";
 import { TOOL_PREFIX } from "./tools.js";
 import { isPrompt } from "./transcript.js";
@@ -44,7 +45,10 @@ class Turn {
   async end(workspace) {
     const { id: ref, session } = this;
     this.id = undefined;
-    if (ref !== undefined) await workspace.call("end", { session, ref }, TIMEOUT_MS);
+    if (ref === undefined) return;
+    await workspace.call("end", { session, ref }, TIMEOUT_MS);
+    const { text } = await workspace.call("at_stake", { session, turn: ref }, TIMEOUT_MS);
+    this.atStake = text ? { turn: ref, text } : undefined;
   }
 }
 
@@ -83,6 +87,13 @@ export class Recorder {
     return (
       agent.status === "running" || this.#running().some((worker) => worker.conversation === agent.session.id)
     );
+  }
+
+  /** What the conversation's newest turn destroyed that git cannot bring back, once that turn has ended. */
+  async atStake(agent) {
+    const { cwd, turn } = this.#workerOf(agent);
+    await this.#queues.get(cwd);
+    return turn?.atStake;
   }
 
   #workerOf({ session }) {
@@ -184,8 +195,9 @@ export class Recorder {
     if (!worker?.turn || call.name.startsWith(TOOL_PREFIX) || (isNested && !file)) return undefined;
     const { cwd, turn } = worker;
     // A nested call repeats its parent's key, which adds the file to that step.
-    const key = `${worker.id}:${call.rootCallId ?? call.callId}`.slice(0, MAX_KEY);
+    let key = `${worker.id}:${call.rootCallId ?? call.callId}`.slice(0, MAX_KEY - UNDERNEATH.length);
     const workspace = await this.#inOrder(cwd, async (workspace) => {
+      if (call.name === "bash" && (await hasShellUnderneath(workspace, worker.id))) key += UNDERNEATH;
       const path = file && resolve(workspace.directory, relative(cwd, resolve(cwd, file)));
       const paths = path && isWithin(path, workspace.root) ? [relative(workspace.root, path) || "."] : [];
       await turn.step(workspace, {
@@ -201,7 +213,7 @@ export class Recorder {
       const { session } = turn;
       const { ref: step } = await workspace.call("end", { session, key }, TIMEOUT_MS);
       const { text } = await workspace.call("notices", { session, step, stale: false }, TIMEOUT_MS);
-      if (text) call.deferContext(notice("Many files were deleted", text));
+      if (text) call.deferContext(notice("What this call destroyed or could not change", text));
     };
   }
 }

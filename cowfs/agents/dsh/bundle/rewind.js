@@ -91,17 +91,29 @@ export function targetOf({ agent, name, isWorking }, matches) {
   return { ...prompt, removed: prompts.length - prompt.number + 1 };
 }
 
-/** Takes back, or with `--dry-run` previews, `turns` as one restore. */
-export async function takeBack(workspace, { session, undoName }, { turns, unrecorded }, flags) {
-  const refs = turns.filter((turn) => !turn.undone).map((turn) => turn.id);
+/** Takes back, or with `--dry-run` previews, the turns and restores of a `recordOf` as one restore. */
+export async function takeBack(workspace, { session, undoName }, record, flags) {
+  const { turns, restores, unrecorded, underneath } = record;
+  // A turn that one of these restores undid is named too, or taking back the restore would apply it again.
+  const hasRestores = restores.some((restore) => !restore.undone);
+  const refs = [
+    ...(hasRestores ? restores.map((restore) => restore.ref) : []),
+    ...turns.filter((turn) => hasRestores || !turn.undone).map((turn) => turn.id),
+  ];
   const line = ["undo", ...refs, ...flags].join(" ");
   const reply = refs.length
     ? await workspace.call("command", { line, session, name: undoName })
     : { text: "No files to restore." };
-  const gap = `${plural(unrecorded, "tool call")} ran with no record in this conversation's turns (not mounted then, expired, or before a fork). Their changes stay.`;
-  const recorded = unrecorded && turns.length === 0 ? "none" : unrecorded ? "partial" : "full";
+  const gaps = [
+    unrecorded &&
+      `${plural(unrecorded, "tool call")} ran with no record in this conversation's turns (not mounted then, expired, or before a fork). Their changes stay.`,
+    underneath &&
+      `${plural(underneath, "command")} ran while DSH had a shell underneath the mount. What that shell changed was not recorded, and stays.`,
+  ].filter(Boolean);
+  const recorded = gaps.length === 0 ? "full" : turns.length === 0 ? "none" : "partial";
   const saved = reply.report?.coverage ?? "full";
-  return { ...reply, refs, coverage: saved === "full" ? recorded : saved, gap: unrecorded ? gap : undefined };
+  const coverage = saved === "full" ? recorded : saved;
+  return { ...reply, refs, coverage, gap: gaps.join(" ") || undefined };
 }
 
 export async function restoreFiles(invocation, target, flags) {

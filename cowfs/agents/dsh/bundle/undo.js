@@ -42,8 +42,10 @@ export async function undo(invocation) {
     name,
     default: "undo",
   });
+  // An undo that restored some files has taken place, and its text names what it left.
+  const tookPlace = report?.ref && Object.values(report.counts).some(Boolean);
   if (verb.toLowerCase() !== "help")
-    return { kind: is_error && !leftOnlyByChoice(report) ? "error" : "success", text };
+    return { kind: is_error && !tookPlace && !leftOnlyByChoice(report) ? "error" : "success", text };
   // The shared help spells out the verb `undo`, which is implied here.
   const lines = text.replace(/^(\S+) undo (.{15})/gm, "$1 $2     ").split("\n");
   return {

@@ -7,6 +7,9 @@ const UNFINISHED = "cowfs-unfinished";
 const PROBLEMS = {
   not_mounted: "cowfs is not mounted here: nothing is recorded, so nothing can be undone.",
   dead_mount: "cowfs has stopped answering here: nothing is recorded.",
+  underneath:
+    "DSH has a shell that is older than the mount, and what it changes is not recorded. " +
+    'Have the model run cd "$PWD", or restart DSH.',
 };
 const ICONS = {
   undo: "M5.5 2.5 2 6l3.5 3.5M2 6h8a4 4 0 0 1 0 8H6",
@@ -131,6 +134,7 @@ const CommandRow = ({ node: { name, args, outcome } }) =>
 function Dock({ host, sessionId, session, input, inputActions }) {
   const state = useHostState(host, sessionId);
   const [dismissed, setDismissed] = useState();
+  const [seen, setSeen] = useState();
   useEffect(() => {
     // An undo may also come from a terminal, or from another tab.
     const refresh = () => void host.refresh(sessionId);
@@ -153,8 +157,14 @@ function Dock({ host, sessionId, session, input, inputActions }) {
     "div",
     { className: "cowfs-docked cowfs-banner cowfs-bar", role: "status" },
     h("span", null, PROBLEMS[state?.problem]),
-    h(Button, { size: "sm", variant: "primary", onClick: mount }, "Mount"),
-    h(Button, { size: "sm", onClick: () => setDismissed(sessionId) }, "Not now"),
+    state?.problem !== "underneath" && h(Button, { size: "sm", variant: "primary", onClick: mount }, "Mount"),
+    h(Button, { size: "sm", onClick: () => setDismissed(`${sessionId} ${state.problem}`) }, "Not now"),
+  );
+  const atStake = h(
+    "div",
+    { className: "cowfs-docked cowfs-banner cowfs-bar", role: "status" },
+    h("span", null, state?.atStake),
+    h(Button, { size: "sm", onClick: () => setSeen(state.atStake) }, "Dismiss"),
   );
   // Until a conversation has a message, DSH shows no transcript, and so no command's answer.
   const answer = session.composerPhase === "blank" && host.answers.get(sessionId);
@@ -164,6 +174,7 @@ function Dock({ host, sessionId, session, input, inputActions }) {
     null,
     h("style", null, faded.join("\n")),
     isOurs && h("div", { className: "cowfs-docked cowfs-row", role: "status" }, answerText(answer.result)),
-    state?.problem in PROBLEMS && dismissed !== sessionId && banner,
+    state?.problem in PROBLEMS && dismissed !== `${sessionId} ${state.problem}` && banner,
+    state?.atStake && state.atStake !== seen && atStake,
   );
 }

@@ -14,6 +14,7 @@ const ON_CONFLICT = [
   ["--skip-conflicts", "Leave these files, restore the rest"],
   ["--force", "Overwrite them, into quarantine"],
 ];
+const RESOLVED = { "--merge": "it will be merged", "--force": "it will be overwritten, into quarantine" };
 const QUESTIONS = {
   undo: { title: "Undo this turn's file changes?", action: "Undo" },
   rewind: { title: "Rewind to before this message?", action: "Rewind" },
@@ -107,7 +108,12 @@ function Report({ report }) {
   );
 }
 
-function Conflicts({ report: { conflicts, ways_out: safe }, choice, onChoice }) {
+/** `original` are the conflicts of the plan without a choice. They stay listed once a choice resolves them. */
+function Conflicts({ report: { conflicts: remaining, ways_out: safe }, original, choice, onChoice }) {
+  const resolved = (RESOLVED[choice] ? original : [])
+    .filter(({ path: name }) => !remaining.some((each) => each.path === name))
+    .map((each) => ({ ...each, reason: `${each.reason}; ${RESOLVED[choice]}` }));
+  const conflicts = [...remaining, ...resolved];
   if (!choice && conflicts.length === 0) return null;
   const isOffered = ([flag]) =>
     !flag || flag === choice || !safe || safe.includes(flag.slice(2).replace("-", "_"));
@@ -144,6 +150,8 @@ function Confirmation({ host, sessionId, kind, request, onClose, onDone = onClos
   const [failures, setFailures] = useState([]);
   const plan = useRead(host, kind, sessionId, { ...request, onConflict, attempt: failures.length });
   const { target, refusal } = plan ?? {};
+  const [original, setOriginal] = useState([]);
+  useEffect(() => void (plan?.report && !onConflict && setOriginal(plan.report.conflicts)), [plan]);
   const report = keepFiles ? undefined : plan?.report;
   const line = keepFiles ? plan?.conversationLine : report?.outcome !== "conflict" && plan?.line;
   const run = async () => {
@@ -163,7 +171,7 @@ function Confirmation({ host, sessionId, kind, request, onClose, onDone = onClos
     !keepFiles && totals && h("p", { className: "cowfs-totals" }, totals),
     !keepFiles && alert(refusal),
     !keepFiles && hasGap && alert(`Coverage: ${plan.coverage}. ${plan.gap ?? ""}`),
-    report && h(Conflicts, { report, choice: onConflict, onChoice: setOnConflict }),
+    report && h(Conflicts, { report, original, choice: onConflict, onChoice: setOnConflict }),
     target && h(RewindChoice, { target, keepFiles, onChange: () => setKeepFiles(!keepFiles) }),
   );
   return h(

@@ -59,7 +59,7 @@ function Quarantine({ host, useSessions }) {
     quiet(`Whatever an undo or a rewind overwrote or removed in ${workspace} is kept here.`),
     sessionId === undefined && h("p", null, "Open a conversation to see it."),
     alert(listing?.refusal),
-    result && h("div", { role: "status" }, answerText(result)),
+    result && h("div", { role: "status", className: "cowfs-result" }, answerText(result)),
     listing?.groups?.length === 0 && h("p", null, "The quarantine is empty."),
     listing?.groups?.map((group) =>
       h(Group, {

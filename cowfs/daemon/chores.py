@@ -35,6 +35,7 @@ def tidy(workspace: Workspace) -> None:
             workspace.recorder.edit_runs.seal_all()
     _sync_names(workspace)
     if is_quiet:
+        _free_recent_cycles()
         _give_back_memory(workspace)
     is_chunking = chunking.chunk_if_due(workspace)
     if store.tables.unflushed > (0 if is_quiet else FLUSH_AT) and store.has_room_to_flush():
@@ -49,6 +50,7 @@ def tidy(workspace: Workspace) -> None:
             apply_retention(workspace)
         finally:
             workspace.history_lock.release()
+        _free_recent_cycles()
 
 
 def _sync_names(workspace: Workspace) -> None:
@@ -63,6 +65,15 @@ def _sync_names(workspace: Workspace) -> None:
         if os.fstat(root).st_dev != os.stat(store.directory).st_dev:
             with contextlib.suppress(OSError):
                 os.fsync(root)
+
+
+def _free_recent_cycles() -> None:
+    """Frees the reference cycles that queries and evictions leave, each of which holds a reader's caches.
+
+    The daemon's collector runs so seldom that they would add up to megabytes. Only the young generations are
+    walked, so the cost does not grow with the number of nodes.
+    """
+    garbage.collect(1)
 
 
 def _give_back_memory(workspace: Workspace) -> None:

@@ -108,3 +108,22 @@ def test_the_demo_restores_its_project_and_leaves_nothing(ws, monkeypatch):
     assert "deleted   data/orders.csv" in said and "files are back" in said
     assert os.listdir(scratch) == []
     assert ws.json("workspaces")["workspaces"] == []
+
+
+def test_codex_runs_without_its_service_only_where_there_are_further_roots(ws, monkeypatch):
+    monkeypatch.delenv("CODEX_HOME", raising=False)
+    (ws.root / "home/.codex/packages/app-server-daemon").mkdir(parents=True)
+    (ws.out / "codex").write_text('#!/bin/sh\necho "$@"\n')
+    (ws.out / "more").mkdir()
+    assert ws.cowfs("run", "--harness", "codex", "resume").stdout == "resume\n"
+    monkeypatch.setenv("COWFS_ALSO", str(ws.out / "more"))
+    assert ws.cowfs("run", "--harness", "codex", "resume").stdout == "--no-daemon resume\n"
+
+
+def test_install_asks_on_a_terminal_before_it_adds_the_line(ws):
+    with Terminal("cowfs", "install", "codex", SHELL="/bin/bash") as terminal:
+        terminal.expect(r"\[Y/n\]")
+        assert not (ws.root / "home/.bashrc").exists()
+        terminal.type("\n")
+        assert "Open a new terminal" in terminal.rest()
+    assert "shell-init bash" in (ws.root / "home/.bashrc").read_text()

@@ -33,7 +33,7 @@ def test_what_is_at_stake_comes_first_and_can_be_brought_back(ws, serve, page):
     expect(page.locator(".file .path")).to_have_text(first)
     expect(card(page, ".git/config").locator(".code.plus")).to_contain_text("pager = evil")
     expect(card(page, ".git/hooks/pre-commit").locator(".code.plus")).to_have_text("curl example")
-    press(page, "Bring back the 1 deleted file")
+    press(page, "Bring back what was deleted")
     apply(page)
     assert ws.sh("cat data/users.db app.py") == "alice\na\nmore"
 

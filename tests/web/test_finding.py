@@ -17,7 +17,7 @@ def test_a_loss_is_found_by_part_of_its_name_a_label_a_time_or_as_a_deletion(ws,
     for field, text, found, files in [
         ("Filter by path", "users", ["Clean up"], ["data/Users.db"]),
         ("Filter by path", "*.txt", ["Take notes"], ["notes.txt"]),
-        ("Prompt or command", "clean", ["Clean up"], ["data/Users.db", "other"]),
+        ("Prompt, command", "clean", ["Clean up"], ["data/Users.db", "other"]),
         ("Since", "0s", [], []),
     ]:
         enter(page, field, text)

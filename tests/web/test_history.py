@@ -41,6 +41,7 @@ def test_the_place_and_the_focus_survive_back_and_a_new_turn(ws, serve, page):
 
     newer = page.get_by_role("button", name="Newer version")
     newer.focus()
+    expect(row).to_be_in_viewport()
     turn(ws, "sed -i 's/^2766$/later/' long", "again")
     expect(page.locator("[data-line='2766'] .code")).to_have_text("later")
     expect(row).to_be_in_viewport()

@@ -16,8 +16,8 @@ const FIELDS = {
     toAddress: (text) => packed(typedPath(text.trim())),
   },
   session: { placeholder: "Session", ...trimmed },
-  grep: { placeholder: "Prompt or command", ...trimmed },
-  since: { placeholder: "Since, as 2h", ...trimmed },
+  grep: { placeholder: "Prompt, command", ...trimmed },
+  since: { placeholder: "Since: 2h", ...trimmed },
 };
 
 // What the service is asked for when a person types `text`: that path or glob and, for a bare name, any

@@ -43,6 +43,6 @@ export function stakesNotice(shown, bringBack) {
     settings.length > 0 && sentence("Changed git's hooks or settings", settings, settings.length),
   ].filter(Boolean);
   const action =
-    totals.deleted > 0 && button(`Bring back the ${plural(totals.deleted, "deleted file")}…`, bringBack);
+    totals.deleted > 0 && button("Bring back what was deleted…", bringBack);
   return lines.length > 0 && notice("warn.stakes", "At stake", lines, action);
 }

@@ -49,7 +49,7 @@ def test_further_roots_refusals_and_unmounted_spans(ws, serve, page):
     ws.turn("echo theirs > ~/dotfiles/bashrc; ! rm LICENSE", "reach out")
     page.goto(serve().url)
     expect(card(page, "~/dotfiles/bashrc").locator(".code")).to_have_text(["mine", "theirs"])
-    expect(page.get_by_role("main").locator(".notice")).to_contain_text(re.compile("Refused.*LICENSE"))
+    expect(page.get_by_role("main").locator(".notice.info")).to_contain_text(re.compile("Refused.*LICENSE"))
     expect(page.locator(".entry.turn + .unmounted + .entry.turn")).to_have_count(1)
     enter(page, "Filter by path", "~/dotfiles")
     expect(page.locator(".entry.turn .label")).to_have_text(["reach out"])

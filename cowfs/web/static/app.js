@@ -21,6 +21,7 @@ const RETRY_MILLISECONDS = 2000;
 // the refresh took.
 const REST_FACTOR = 4;
 const LONGEST_REST_MILLISECONDS = 5000;
+const NOT_ALL_SEARCHED = "The text was not found, but some files could not be searched.";
 const HOW_TO_START =
   "Run an agent with `cowfs run -- COMMAND`, or connect one with `cowfs install`. Its turns appear here.";
 
@@ -30,7 +31,7 @@ let view = null;
 let viewAddress = null;
 let lastInHistory = {};
 
-function showNewest({ turns, restores }) {
+function showNewest({ turns, restores, unsearched }) {
   const changedFiles = ({ counts }) => counts.added + counts.modified + counts.deleted > 0;
   const newest = turns.find((turn) => turn.marked && changedFiles(turn)) ?? turns[0];
   const ref = newest?.id ?? restores[0]?.ref;
@@ -38,7 +39,7 @@ function showNewest({ turns, restores }) {
   fill(
     byId("main"),
     timeline.filtered
-      ? empty("Nothing to show", "The filter leaves no turn in the timeline.")
+      ? empty("Nothing to show", unsearched?.length ? NOT_ALL_SEARCHED : "No turn matches the filter.")
       : empty("No turns yet", HOW_TO_START),
   );
 }

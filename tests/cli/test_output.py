@@ -130,7 +130,8 @@ def test_a_path_in_place_of_a_ref_gets_the_command_to_paste(ws):
     ws.sh("echo 0 >'a b'")
     ws.mount().turn("rm 'a b'; touch other")
     ws.turn("touch later")
-    pasted(ws, ws.cowfs("undo", "a b", status=1).stderr, "undo")
+    pasted(ws, ws.cowfs("restore", "a b", "--dry-run", status=1).stderr, "restore")
+    ws.cowfs("undo", "a b")
     assert ws.sh("ls").splitlines() == ["a b", "later", "other"]
     ws.sh("echo mine >later")
     assert "diff 2 later`" in ws.cowfs("diff", "later", status=1).stderr

@@ -34,7 +34,6 @@ _BUILD = (
     "node_modules/.bin/esbuild src/index.ts --bundle --sourcemap --outfile=dist/rxjs.js"
     " --tsconfig-raw={} --log-level=error"
 )
-_TURNS_A_DAY = 4
 
 
 def _prepare(into: Path) -> None:
@@ -128,13 +127,13 @@ class Month:
         (entry,) = (each for each in self.client.quarantine()["entries"] if each["restore"] == report["ref"])
         self.originals.append((partial(self.client.quarantine_cat, entry["id"]), edit))
 
-    def live(self, days: int) -> None:
+    def live(self, days: int, turns_a_day: int) -> None:
         for day in range(1, days + 1):
             self._persons_work(day)
             upgrade = (day - 1) * len(_UPGRADES) // days
             is_upgraded, self._upgrade = upgrade != self._upgrade, upgrade
-            cleaning_turn = self._random.randrange(_TURNS_A_DAY) if day % 5 == 3 else None
-            for number in range(_TURNS_A_DAY):
+            cleaning_turn = self._random.randrange(turns_a_day) if day % 5 == 3 else None
+            for number in range(turns_a_day):
                 turn, file = self._agents_turn(is_upgraded and number == 0, number == cleaning_turn)
             if day % 4 == 0:
                 self._forced_undo(turn, file)
@@ -155,8 +154,9 @@ def _share(versions: list[tuple[Callable[[], bytes], bytes]]) -> dict[str, float
 @click.command(help=__doc__)
 @click.option("--seed", default=1)
 @click.option("--days", type=click.IntRange(1, 30), default=30)
+@click.option("--turns-a-day", type=click.IntRange(1), default=4, show_default=True)
 @click.option("--quota", default="48M", show_default=True)
-def main(seed: int, days: int, quota: str) -> None:
+def main(seed: int, days: int, turns_a_day: int, quota: str) -> None:
     cowfs, started = [sys.executable, "-m", "cowfs"], time.monotonic()
     with tempfile.TemporaryDirectory(prefix="cowfs-month-", dir="/var/tmp") as scratch:
         for name in [name for name in os.environ if name.startswith(("COWFS_", "GIT_"))]:
@@ -167,7 +167,7 @@ def main(seed: int, days: int, quota: str) -> None:
         month = Month(project, seed)
         inputs.run(*cowfs, "mount", project, "--max-store-size", quota, cwd=Path("/"))
         try:
-            month.live(days)
+            month.live(days, turns_a_day)
             month.client.gc()
             status, usage = month.client.status(), month.client.usage()
             shares = {

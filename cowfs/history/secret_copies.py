@@ -22,6 +22,7 @@ from cowfs.history.snapshot import Snapshot
 from cowfs.history.versions import Version, after, before
 from cowfs.store.records import Change, Place
 from cowfs.text.rebuildable import rebuildable_tree
+from cowfs.tree.nodes import Node
 
 _SMALLEST = 5  # Shorter contents, such as "{}\n", are equal by chance and hold no credential.
 _NAMES_SEARCHED = 10_000
@@ -131,7 +132,7 @@ class SecretCopies:
     def _came_from_a_template(self, path: bytes, secret: Version, since: int, copy_oid: int) -> bool:
         """Whether an ordinary file beside the secret one had these contents first, so they are public."""
         directory = os.path.dirname(path)
-        for name, is_directory in self._listing(directory) if since else ():
+        for name, is_directory in self._listing(self._node_at(directory)) if since else ():
             sibling = os.path.join(directory, name)
             found = None if is_directory or self._is_secret(sibling) else self._present.find(sibling)
             if found and found.oid != copy_oid:
@@ -167,30 +168,40 @@ class SecretCopies:
     def _search_tree(self, directory: bytes) -> None:
         """Indexes the secret files in `directory` and above it and, the first time, in the workspace."""
         if not self._index.directories:
-            queue, names = deque([b"", *(self._reader.live.tree.root.attached_roots or ())]), 0
+            live, names = self._reader.live, 0
+            queue = deque([(b"", live.tree.root, b"")])
+            queue += ((name, live.tree.root, name) for name in live.tree.root.attached_roots or ())
             while queue and names < _NAMES_SEARCHED:
-                entries = self._search_directory(queue.popleft())
+                path, node, name = queue.popleft()
+                if name:
+                    if (entry := live.child(node, name)) is None:
+                        continue
+                    node = entry.node
+                entries, prefix = self._search_directory(path, node), path and path + b"/"
                 names += len(entries)
-                queue += (path for path, is_directory in entries if is_directory and _may_hold_secrets(path))
+                inner = (name for name, is_directory in entries if is_directory and _may_hold_secrets(name))
+                queue += ((prefix + name, node, name) for name in inner)
         while directory not in self._index.directories:
-            self._search_directory(directory)
+            self._search_directory(directory, self._node_at(directory))
             directory = os.path.dirname(directory)
 
-    def _search_directory(self, directory: bytes) -> list[tuple[bytes, bool]]:
-        """Returns the path of each entry, and whether it is a directory."""
+    def _search_directory(self, directory: bytes, node: Node | None) -> list[tuple[bytes, bool]]:
+        """Returns the name of each entry, and whether it is a directory."""
         self._index.directories.add(directory)
-        entries = [(os.path.join(directory, name), is_dir) for name, is_dir in self._listing(directory)]
-        for path, is_directory in entries:
-            if not is_directory and self._is_secret(path) and (found := self._present.find(path)):
+        entries, prefix = self._listing(node), directory and directory + b"/"
+        for path in (prefix + name for name, is_directory in entries if not is_directory):
+            if self._is_secret(path) and (found := self._present.find(path)):
                 self._index.by_size[found.version.meta.size].append((path, 0))
                 self._add_past_versions(path, found.oid)
         return entries
 
-    def _listing(self, directory: bytes) -> list[tuple[bytes, bool]]:
+    def _node_at(self, path: bytes) -> Node | None:
         live = self._reader.live
-        node = live.tree.root if not directory else entry.node if (entry := live.at_path(directory)) else None
+        return live.tree.root if not path else entry.node if (entry := live.at_path(path)) else None
+
+    def _listing(self, node: Node | None) -> list[tuple[bytes, bool]]:
         with contextlib.suppress(OSError):
-            return live.typed_listing(node) if node and node.kind == S_IFDIR else []
+            return self._reader.live.typed_listing(node) if node and node.kind == S_IFDIR else []
         return []
 
     def _search_history(self, seq: int, to_the_end: bool) -> None:
@@ -218,6 +229,6 @@ class SecretCopies:
                     self._index.by_size[change.before.size].append((path, change.seq))
 
 
-def _may_hold_secrets(directory: bytes) -> bool:
-    is_rebuildable = rebuildable_tree(directory + b"/", lambda *_: False)
-    return not is_rebuildable and os.path.basename(directory) != b".git"
+def _may_hold_secrets(directory_name: bytes) -> bool:
+    is_rebuildable = rebuildable_tree(directory_name + b"/", lambda *_: False)
+    return not is_rebuildable and directory_name != b".git"

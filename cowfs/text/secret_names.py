@@ -17,6 +17,13 @@ def backed_up(path: str) -> str | None:
     return directory + slash + original if original and original != name else None
 
 
+def _telling_component(pattern: str) -> str:
+    """A glob for a name that each matching path has. For `**/.gnupg/*`, that is `.gnupg`."""
+    names = reversed(pattern.rstrip("/ ").split("/"))
+    # fnmatch reads escapes and character classes differently from git.
+    return next((name for name in names if name.strip("*") and not set(name) & set("\\[]")), "*")
+
+
 class SecretNames:
     """Matches gitignore patterns in any letter case, and the backups that editors make of such files."""
 
@@ -31,13 +38,11 @@ class SecretNames:
 
     @cached_property
     def _may_match(self) -> Callable[[str], object]:
-        """Tests one name against the last component of every pattern at once.
+        """Tests one name against one component of every pattern at once.
 
         pathspec tries its patterns one by one, which is too slow for a turn of 100,000 files.
         """
-        ends = (each.rstrip("/ ").rpartition("/")[2] for each in self._patterns if not each.startswith("!"))
-        # fnmatch reads escapes and character classes differently from git.
-        globs = ("*" if "\\" in end or "[" in end else end for end in ends)
+        globs = (_telling_component(each) for each in self._patterns if not each.startswith("!"))
         return lru_cache(maxsize=1024)(re.compile("|".join(map(fnmatch.translate, globs))).match)
 
     def __call__(self, path: str) -> bool:

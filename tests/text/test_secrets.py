@@ -83,6 +83,14 @@ def test_common_credential_files_are_secret_and_their_templates_are_not():
     assert [name for name in others.split() if is_secret(name)] == []
 
 
+def test_an_ordinary_name_is_not_tried_against_each_default_pattern():
+    is_secret, tried = SecretNames(Settings().secret_patterns), []
+    assert is_secret("home/.gnupg/trustdb.gpg")
+    is_secret._matches = tried.append
+    assert not any(map(is_secret, ["src/main.py", "web/app.json", "a/.env"]))
+    assert tried == ["a/.env"]
+
+
 def test_a_users_patterns_follow_gitignore():
     is_secret = SecretNames(["/top", "vault/", "a/**", "[!x]y", r"\#z", "!a/open"])
     assert all(map(is_secret, ["top", "b/vault/c", "a/b/c", "zy", "#z"]))

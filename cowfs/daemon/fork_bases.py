@@ -6,13 +6,18 @@ only if nothing changed unrecorded either, so the directories that have been rea
 
 import os
 import select
+import socket
 import threading
 import time
+import traceback
 from contextlib import suppress
+from functools import partial
+from itertools import count
 
 from cowfs.client import Client
 from cowfs.errors import CowfsError
-from cowfs.fs.past_server import PastServer, ServedState
+from cowfs.forks import channel
+from cowfs.fs.past_server import PastServer
 from cowfs.linux import libc
 from cowfs.past.state import PastFile, PastState
 from cowfs.protocol.past_results import OpenState
@@ -60,14 +65,25 @@ class _Watch:
 
 
 class OpenBase:
-    """A base that is being served."""
+    """A base that is being served. `number` names its mount."""
 
-    def __init__(self, client: Client, description: OpenState, watch: _Watch) -> None:
+    def __init__(self, number: int, client: Client, description: OpenState, watch: _Watch) -> None:
+        self.number = number
         self.client, self.watch, self.used_at = client, watch, time.monotonic()
         # A fork's record, or the process that runs `exec`, keeps the state from being evicted.
         self.state = PastState(client, {**description, "pins": ""})
-        self.served = ServedState(self.state, lambda directory: watch.add(self.state, directory))
         self.point, self.when = description["view"]["point"], description["view"]["when"]
+
+    def serve(self, device: int, is_all_mine: bool) -> None:
+        """Serves the base until the last overlay on it has gone, and then releases it."""
+        try:
+            PastServer(device, self.state, partial(self.watch.add, self.state), is_all_mine).serve()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)  # Commands would hang on a FUSE device that nobody reads.
+        os.close(device)
+        self.state.release()
+        self.client.close()
 
     def can_serve(self, wanted: OpenState) -> bool:
         view, own = wanted["view"], self.state.description
@@ -89,8 +105,11 @@ class OpenBase:
 
 
 class Bases:
-    def __init__(self, server: PastServer) -> None:
-        self._server, self._watch = server, _Watch()
+    """Each base has a FUSE mount of its own, since whether to ask for xattrs is settled per mount."""
+
+    def __init__(self, mounter: socket.socket, is_all_mine: bool) -> None:
+        self._mounter, self._is_all_mine = mounter, is_all_mine
+        self._watch, self._numbers = _Watch(), count()
         self.open: list[OpenBase] = []
 
     def check_for_changes(self) -> None:
@@ -101,13 +120,15 @@ class Bases:
         self.check_for_changes()
         base = next((each for each in self.open if each.can_serve(description)), None)
         if base is None:
-            base = OpenBase(Client(description["roots"][0]["path"], store=store), description, self._watch)
-            self._server.add(base.served)
+            client = Client(description["roots"][0]["path"], store=store)
+            channel.send(self._mounter, {"mount_base": (number := next(self._numbers))})
+            _, [device] = channel.receive(self._mounter)
+            base = OpenBase(number, client, description, self._watch)
+            threading.Thread(target=base.serve, args=(device, self._is_all_mine), daemon=True).start()
             self.open.append(base)
         return base
 
     def close(self, base: OpenBase) -> None:
         self.open.remove(base)
-        self._server.remove(base.served)
-        base.state.release()
-        base.client.close()
+        channel.send(self._mounter, {"unmount_base": base.number})
+        channel.receive(self._mounter)

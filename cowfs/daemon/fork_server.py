@@ -15,7 +15,6 @@ if __name__ == "__main__" and sys.argv[3] != "temporary" and os.fork():
 import resource
 import selectors
 import socket
-import threading
 import time
 import traceback
 from contextlib import suppress
@@ -28,7 +27,6 @@ from cowfs.daemon.fork_bases import Bases, OpenBase
 from cowfs.errors import CowfsError
 from cowfs.forks import channel, layers, mounter, namespace
 from cowfs.forks.records import Base, Fork, Forks
-from cowfs.fs.past_server import PastServer
 from cowfs.protocol.past_results import OpenState
 
 _IDLE_SECONDS = 120  # how long a base stays cached for the next command
@@ -62,10 +60,8 @@ class ForkServer:
                 traceback.print_exc()
             os._exit(0)
         other.close()
-        ready, [device] = channel.receive(self._mounter)
-        files = PastServer(device, ready["is_a_user"])
-        self._bases = Bases(files)
-        threading.Thread(target=_serve_or_exit, args=(files,), daemon=True).start()
+        ready, _ = channel.receive(self._mounter)
+        self._bases = Bases(self._mounter, ready["is_a_user"])
 
     def serve_one(self, connection: socket.socket) -> None:
         while self._answer(connection):
@@ -134,7 +130,11 @@ class ForkServer:
                 if (claim := self._claim(fork)) is None:
                     message = f"the fork {fork.name} is in use by another user, or in another container"
                     raise CowfsError("busy", message, "run the command there, or wait")
-                base = self._bases.get(request["store"], state)
+                try:
+                    base = self._bases.get(request["store"], state)
+                except CowfsError:
+                    os.close(claim)
+                    raise
                 mounted = self._mounted[fork.layers[0]] = _Mounted(fork, claim, base, state)
                 layers.forget_size(self._forks, fork.layers[0])
         served = [root["name"] for root in mounted.base.state.description["roots"]]
@@ -143,7 +143,7 @@ class ForkServer:
             raise CowfsError("busy", message, "run the command once the fork's other commands have ended")
         for name in names:
             job = {"layers": fork.layers, "root": fork.roots.index(name), "xattrs": fork.xattrs}
-            job |= {"base": f"{mounted.base.served.node}/{served.index(name)}"}
+            job |= {"base": f"{mounted.base.number}/{served.index(name)}"}
             channel.send(self._mounter, {**job, "is_temporary": self._is_temporary})
             fds += channel.receive(self._mounter)[1]
         mounted.commands += 1
@@ -209,15 +209,6 @@ class ForkServer:
 def _reply(connection: socket.socket, message: dict[str, object], fds: list[int]) -> None:
     with suppress(ConnectionError):
         channel.send(connection, message, fds)
-
-
-def _serve_or_exit(files: PastServer) -> None:
-    """Commands would hang on a FUSE device that nobody reads, so the process ends with this thread."""
-    try:
-        files.serve()
-    except BaseException:
-        traceback.print_exc()
-    os._exit(1)
 
 
 def main() -> None:

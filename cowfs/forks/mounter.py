@@ -23,21 +23,20 @@ _NEEDS = "it takes /dev/fuse and overlayfs, and without root Linux 5.11"
 
 
 def main(server: socket.socket, directory: str) -> None:
-    """Sends the FUSE device to the server, and then answers its requests until it goes."""
+    """Answers the server's requests until it goes."""
     libc.name_thread(PROCESS_NAME.encode())
     with suppress(ConnectionError):
         try:
             is_a_user = namespaces.enter()
-            device = _mount_the_bases(directory)
+            _move_into(directory)
         except (CowfsError, OSError) as error:
             channel.send(server, {"error": _explained(error, _NEEDS).as_json()})
             return
-        channel.send(server, {"is_a_user": is_a_user}, [device])
-        os.close(device)
+        channel.send(server, {"is_a_user": is_a_user})
         while True:
             request, _ = channel.receive(server)
             try:
-                fds = _unmount(request["unmount"]) if "unmount" in request else [_mount(request, is_a_user)]
+                fds = _answer(request, is_a_user)
             except (CowfsError, OSError) as error:
                 hint = f"{_NEEDS}; the store must be on a local disk, and in a container on a volume"
                 channel.send(server, {"error": _explained(error, hint).as_json()})
@@ -45,6 +44,20 @@ def main(server: socket.socket, directory: str) -> None:
             channel.send(server, {}, fds)
             for fd in fds:
                 os.close(fd)
+
+
+def _answer(request: dict[str, Any], is_a_user: bool) -> list[int]:
+    match request:
+        case {"mount_base": name}:
+            return [_mount_base(f"../bases/{name}")]
+        case {"unmount_base": name}:
+            libc.umount(f"../bases/{name}", libc.MNT_DETACH)
+            os.rmdir(f"../bases/{name}")
+        case {"unmount": top}:
+            _unmount(top)
+        case _:
+            return [_mount(request, is_a_user)]
+    return []
 
 
 def _explained(error: CowfsError | OSError, hint: str) -> CowfsError:
@@ -56,21 +69,30 @@ def _explained(error: CowfsError | OSError, hint: str) -> CowfsError:
     return CowfsError("mount_failed", f"cannot mount the overlay: {error.strerror}", hint)
 
 
-def _mount_the_bases(directory: str) -> int:
-    """Mounts FUSE on `layers/../bases`, moves into `layers`, and returns the FUSE device."""
-    # The kernel accepts only a /dev/fuse descriptor that was opened in the mount's user namespace.
-    device = os.open("/dev/fuse", os.O_RDWR)
+def _move_into(directory: str) -> None:
+    """Makes the directory of the forks the root, with the FUSE device in `bases`, and moves into `layers`."""
     namespaces.mount(directory, directory, namespaces.MS_BIND)
     os.chdir(directory)
+    Path("bases").mkdir(exist_ok=True)
+    namespaces.mount("tmpfs", "bases", 0, "tmpfs", "mode=700")
+    Path("bases/fuse").touch()
+    namespaces.mount("/dev/fuse", "bases/fuse", namespaces.MS_BIND)
     # Copies of the other mounts would keep their disks busy. A root that is an initramfs cannot be left.
     with suppress(OSError):
         namespaces.make_current_directory_the_root()
-    Path("bases").mkdir(exist_ok=True)
-    options = f"fd={device},rootmode=40000,user_id={os.geteuid()},group_id={os.getegid()},allow_other"
-    namespaces.mount("cowfs-bases", "bases", namespaces.MS_RDONLY | namespaces.MS_NODEV, "fuse", options)
     # The options of a mount must fit in one page, so layers are named by short relative paths.
     os.chdir("layers")
-    return device
+
+
+def _mount_base(target: str) -> int:
+    """Mounts FUSE, and returns the descriptor on which its requests arrive."""
+    os.mkdir(target)
+    # The kernel accepts only a /dev/fuse descriptor that was opened in the mount's user namespace.
+    with open("../bases/fuse", "r+b", buffering=0) as device:
+        fd = device.fileno()
+        options = f"fd={fd},rootmode=40000,user_id={os.geteuid()},group_id={os.getegid()},allow_other"
+        namespaces.mount("cowfs-base", target, namespaces.MS_RDONLY | namespaces.MS_NODEV, "fuse", options)
+        return os.dup(fd)
 
 
 def _mount(request: dict[str, Any], is_a_user: bool) -> int:
@@ -125,10 +147,9 @@ def _make_like(below: str, upper: str) -> None:
     unfinished.rename(upper)
 
 
-def _unmount(top: str) -> list[int]:
+def _unmount(top: str) -> None:
     for target in filter(os.path.ismount, Path(top, "work").glob("*.mount")):
         # Dropping the last reference to an overlay syncs the whole disk, which nobody should wait for.
         last = os.open(target, os.O_PATH)
         libc.umount(str(target), libc.MNT_DETACH)
         threading.Thread(target=os.close, args=(last,)).start()
-    return []

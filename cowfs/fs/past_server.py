@@ -1,13 +1,12 @@
-"""Serves past states as one read-only FUSE filesystem, which forks use as their lowest overlayfs layer.
+"""Serves a past state as a read-only FUSE filesystem, which forks use as their lowest overlayfs layer.
 
-The path `STATE/N` is root number N of a state. A state never changes, so the kernel may cache every answer.
+The directory `N` is root number N of the state. A state never changes, so the kernel may cache every answer.
 The server reads the kernel's protocol itself so that it can refuse OPEN, after which cached files are read
 with no request. pyfuse3 cannot do that, because its `read` is not told the inode.
 """
 
 import base64
 import errno
-import itertools
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +16,7 @@ from cowfs.errors import CowfsError
 from cowfs.fs import protocol
 from cowfs.fs.protocol import Feature, Opcode
 from cowfs.past.state import PastFile, PastState, Stat, joined
+from cowfs.past.xattr_search import XattrSearch
 
 _FOREVER = 10**9
 _TOP = 1
@@ -24,6 +24,8 @@ _READ_AHEAD = 1 << 20
 _MOST_WINDOWS = 16
 _LARGEST_REQUEST = 1 << 17
 _OVERLAYS_OWN = (b"trusted.overlay.", b"user.overlay.")
+_QUESTIONS_BEFORE_SEARCHING = 500
+_FILES_SEARCHED_PER_QUESTION = 4
 _INTERRUPT = 36
 _UNANSWERED = frozenset({Opcode.FORGET, Opcode.BATCH_FORGET, _INTERRUPT})
 _FEATURES = (
@@ -40,48 +42,33 @@ _DIRECTORY = PastFile(b"", Stat(S_IFDIR | 0o755, 1, 2, 0, 0, 0, 0, 0, 0, 0), Non
 Reply = bytes | int  # a body, or an errno
 
 
-class ServedState:
-    """A past state, and the nodes of it that the kernel has been given.
+class PastServer:
+    """Answers the kernel on one thread.
 
     `before_reading` is called with each directory before anything in it is first read.
     """
 
-    def __init__(self, state: PastState, before_reading: Callable[[PastFile], None]) -> None:
-        self.state, self.before_reading = state, before_reading
-        self.node = 0  # of the directory that holds its roots
-        self.nodes: dict[object, int] = {}
-        self.listings: dict[int, list[PastFile]] = {}
-        self.visited: set[int] = set()
-
-
-class PastServer:
-    """Answers the kernel on one thread. `add` and `remove` may be called from another."""
-
-    def __init__(self, device: int, is_all_mine: bool) -> None:
-        self._device = device
+    def __init__(
+        self, device: int, state: PastState, before_reading: Callable[[PastFile], None], is_all_mine: bool
+    ) -> None:
+        self._device, self._state, self._before_reading = device, state, before_reading
         # A user namespace maps only one user, and overlayfs cannot copy up a file of an unmapped owner.
         self._owner = (os.geteuid(), os.getegid()) if is_all_mine else None
-        self._numbers = itertools.count(_TOP + 1)
-        self._nodes: dict[int, tuple[ServedState, PastFile]] = {}
+        self._nodes: dict[int, PastFile] = {_TOP: _DIRECTORY}
+        self._numbers: dict[object, int] = {}
+        self._listings: dict[int, list[PastFile]] = {}
+        self._visited: set[int] = set()
+        self._xattr_search, self._overlays_questions = XattrSearch(state), 0
         # By node: the offsets last read from the daemon, and the blocks there. Between blocks are holes.
         self._windows: dict[int, tuple[range, list[tuple[int, bytes]]]] = {}
-        self._handlers: dict[int, Callable[[ServedState, PastFile, int, bytes], Reply]] = {
+        self._handlers: dict[int, Callable[[PastFile, int, bytes], Reply]] = {
             Opcode.LOOKUP: self._lookup,
             Opcode.READDIRPLUS: self._list,
             Opcode.READ: self._read,
-            Opcode.READLINK: lambda served, entry, node, body: entry.target,
+            Opcode.READLINK: lambda entry, node, body: entry.target,
             Opcode.GETXATTR: self._get_xattr,
             Opcode.LISTXATTR: self._list_xattrs,
         }
-
-    def add(self, served: ServedState) -> None:
-        """Serves the state in the directory that is named by `served.node`."""
-        served.node = next(self._numbers)
-        self._nodes[served.node] = served, _DIRECTORY
-
-    def remove(self, served: ServedState) -> None:
-        for node in (served.node, *served.nodes.values()):
-            del self._nodes[node]
 
     def serve(self) -> None:
         """Answers requests until the filesystem is unmounted."""
@@ -99,18 +86,16 @@ class PastServer:
                     return
 
     def _answer(self, opcode: int, node: int, body: bytes) -> Reply:
-        handler, known = self._handlers.get(opcode), self._nodes.get(node)
-        if handler and known:
+        if handler := self._handlers.get(opcode):
+            entry = self._nodes[node]
             try:
-                return handler(*known, node, body)
+                return handler(entry, node, body)
             except (CowfsError, OSError) as error:
-                path = joined(known[1].path, body[:-1]) if opcode == Opcode.LOOKUP else known[1].path
-                known[0].state.note(path, str(error))
+                path = joined(entry.path, body[:-1]) if opcode == Opcode.LOOKUP else entry.path
+                self._state.note(path, str(error))
                 return errno.EIO
-        if opcode == Opcode.LOOKUP and node == _TOP:
-            return self._entry(int(body[:-1]), _DIRECTORY) if body[:-1].isdigit() else errno.ENOENT
         if opcode == Opcode.GETATTR:
-            described = self._entry(node, known[1] if known else _DIRECTORY)
+            described = self._entry(node, self._nodes[node])
             return protocol.ATTR_HEAD.pack(_FOREVER) + described[protocol.ENTRY_HEAD.size :]
         if opcode == Opcode.STATFS:
             return protocol.STATFS_OUT.pack(0, 0, 0, 0, 0, 4096, 255, 4096)
@@ -118,8 +103,7 @@ class PastServer:
             _, _, read_ahead, offered = protocol.INIT_IN.unpack_from(body)
             version = protocol.MAJOR, protocol.MINOR
             return protocol.INIT_OUT.pack(*version, read_ahead, offered & _FEATURES, 64, 48, 4096, 1, 256)
-        # After ENOSYS the kernel sends no more requests of that kind, so a handled kind must never get it.
-        return errno.ENODATA if handler else errno.ENOSYS
+        return errno.ENOSYS
 
     def _entry(self, node: int, entry: PastFile) -> bytes:
         """Describes a file with its real inode number, or git would read every file again."""
@@ -133,39 +117,38 @@ class PastServer:
             *(info.st_rdev & 0xFFFFFFFF, 4096),
         )
 
-    def _new_entry(self, served: ServedState, entry: PastFile) -> bytes:
+    def _new_entry(self, entry: PastFile) -> bytes:
         key = entry.identity if entry.info.st_nlink > 1 and not S_ISDIR(entry.info.st_mode) else entry.path
-        if (node := served.nodes.get(key)) is None:
-            node = served.nodes[key] = next(self._numbers)
-            self._nodes[node] = served, entry
-        return self._entry(node, self._nodes[node][1])
+        if (node := self._numbers.get(key)) is None:
+            node = self._numbers[key] = _TOP + len(self._nodes)
+            self._nodes[node] = entry
+        return self._entry(node, self._nodes[node])
 
-    @staticmethod
-    def _visit(served: ServedState, directory: PastFile, node: int) -> None:
-        if node not in served.visited:
-            served.visited.add(node)
-            served.before_reading(directory)
+    def _visit(self, directory: PastFile, node: int) -> None:
+        if node not in self._visited:
+            self._visited.add(node)
+            self._before_reading(directory)
 
-    def _lookup(self, served: ServedState, directory: PastFile, node: int, body: bytes) -> Reply:
-        state, name = served.state, body[:-1]
-        if node == served.node:
+    def _lookup(self, directory: PastFile, node: int, body: bytes) -> Reply:
+        state, name = self._state, body[:-1]
+        if node == _TOP:
             root = next(state.ask([os.fsencode(state.description["roots"][int(name)]["name"])]), None)
-            return self._new_entry(served, root) if root else errno.ENOENT
-        self._visit(served, directory, node)
+            return self._new_entry(root) if root else errno.ENOENT
+        self._visit(directory, node)
         if (child := state.child(directory, name)) is None:
             state.note(directory.path, directory.doubt)
             return _MISSING
         state.note(child.path, "" if S_ISDIR(child.info.st_mode) else child.doubt)
-        return self._new_entry(served, child)
+        return self._new_entry(child)
 
-    def _list(self, served: ServedState, directory: PastFile, node: int, body: bytes) -> Reply:
+    def _list(self, directory: PastFile, node: int, body: bytes) -> Reply:
         start, room, _, _ = protocol.IO_IN.unpack_from(body)
-        if node not in served.listings:
-            self._visit(served, directory, node)
-            settled, unsure = served.state.listing(directory)
-            served.listings[node] = [directory, directory, *settled, *served.state.ask(unsure)]
-            served.state.note(directory.path, directory.doubt)
-        entries = served.listings[node]
+        if node not in self._listings:
+            self._visit(directory, node)
+            settled, unsure = self._state.listing(directory)
+            self._listings[node] = [directory, directory, *settled, *self._state.ask(unsure)]
+            self._state.note(directory.path, directory.doubt)
+        entries = self._listings[node]
         records: list[bytes] = []
         for index in range(start, len(entries)):
             entry = entries[index]
@@ -175,30 +158,30 @@ class PastServer:
             if room < 0:
                 break
             # An entry that may be inaccurate is not cached, so that LOOKUP records a gap when it is used.
-            described = _UNCACHED if index < 2 or entry.doubt else self._new_entry(served, entry)
+            described = _UNCACHED if index < 2 or entry.doubt else self._new_entry(entry)
             dirent = protocol.DIRENT.pack(
                 entry.info.st_ino or 1, index + 1, len(name), entry.info.st_mode >> 12
             )
             records += described, dirent, padded
         return b"".join(records)
 
-    def _read(self, served: ServedState, entry: PastFile, node: int, body: bytes) -> Reply:
+    def _read(self, entry: PastFile, node: int, body: bytes) -> Reply:
         offset, size, _, _ = protocol.IO_IN.unpack_from(body)
         size = min(size, entry.info.st_size - offset)
         if entry.is_lost:
             return errno.EIO
         if size <= 0:
             return b""
-        if (fd := served.state.open_live(entry)) is not None:
+        if (fd := self._state.open_live(entry)) is not None:
             try:
                 with suppress(OSError):
                     data = os.pread(fd, size, offset)
-                    if served.state.is_unchanged(entry, fd):
+                    if self._state.is_unchanged(entry, fd):
                         return data
             finally:
                 os.close(fd)
         entry.live = None
-        return self._read_from_daemon(served.state, entry, node, offset, size)
+        return self._read_from_daemon(self._state, entry, node, offset, size)
 
     def _read_from_daemon(
         self, state: PastState, entry: PastFile, node: int, offset: int, size: int
@@ -222,14 +205,25 @@ class PastServer:
                 found[first - offset : end - offset] = data[first - start : end - start]
         return bytes(found)
 
-    def _get_xattr(self, served: ServedState, entry: PastFile, node: int, body: bytes) -> Reply:
-        name = body[protocol.XATTR_IN.size : -1]
-        if name.startswith(_OVERLAYS_OWN) or (value := served.state.xattrs(entry).get(name)) is None:
-            return errno.ENODATA
-        return _sized(value, body)
+    def _get_xattr(self, entry: PastFile, node: int, body: bytes) -> Reply:
+        """Each overlay asks for its own marks on every file that it looks up, and no answer is cached.
 
-    def _list_xattrs(self, served: ServedState, entry: PastFile, node: int, body: bytes) -> Reply:
-        return _sized(b"".join(name + b"\0" for name in served.state.xattrs(entry)), body)
+        After ENOSYS the kernel never asks for any xattr again, so that is right only if the state has none.
+        The search for them advances with these questions, so its cost follows what commands read.
+        """
+        name = body[protocol.XATTR_IN.size : -1]
+        if name.startswith(_OVERLAYS_OWN):
+            self._overlays_questions += 1
+            if self._overlays_questions > _QUESTIONS_BEFORE_SEARCHING:
+                self._xattr_search.advance(_FILES_SEARCHED_PER_QUESTION)
+            return errno.ENOSYS if self._xattr_search.has_ruled_them_out else errno.ENODATA
+        value = self._state.xattrs(entry).get(name)
+        return errno.ENODATA if value is None else _sized(value, body)
+
+    def _list_xattrs(self, entry: PastFile, node: int, body: bytes) -> Reply:
+        # overlayfs cannot copy a file that lists an xattr which it cannot get.
+        names = () if self._xattr_search.has_ruled_them_out else self._state.xattrs(entry)
+        return _sized(b"".join(name + b"\0" for name in names), body)
 
 
 def _sized(value: bytes, request: bytes) -> Reply:

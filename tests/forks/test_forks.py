@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from support.disks import fill
@@ -101,6 +102,26 @@ def test_a_base_that_changed_with_no_record_is_named_and_is_not_shared(ws):
     assert [gap["path"] for gap in done["gaps"]] == ["unread"]
     ws.client.fork("child", parent="a")
     assert "unread" in ws.cowfs("run", "--fork", "child", "--", "true").stderr
+
+
+def test_a_second_fork_reads_a_base_without_asking_the_server_about_each_file(ws):
+    ws.sh("mkdir d; seq 1000 | split -l 1 - d/; sleep 0.05")
+    ws.mount()
+    script = "cat d/* | wc -l"
+    assert words(ws, "a", script) == ["1000"]
+    server = subprocess.check_output(["pgrep", "-of", f"fork_server {ws.root}/"], text=True).strip()
+
+    def reads():
+        return int(Path(f"/proc/{server}/io").read_text().partition("syscr:")[2].split()[0])
+
+    before = reads()
+    assert words(ws, "b", script) == ["1000"]
+    assert reads() - before < 500
+    assert words(ws, "b", "echo 2 >>d/aa; setfattr -n user.a -v own d/ab; cat d/aa") == ["1", "2"]
+    # That base has no xattrs, which says nothing about the next one.
+    ws.turn("mkdir -p unread/deep; touch unread/deep/f; setfattr -n user.a -v kept unread/deep/f")
+    get = "getfattr --only-values -n user.a unread/deep/f; echo"
+    assert words(ws, "c", f"{script}; {get}; echo >>unread/deep/f; {get}") == ["1000", "kept", "kept"]
 
 
 def test_forks_of_the_past_and_of_forks_a_hundred_deep(ws):

@@ -52,6 +52,8 @@ class PlanContext:
         self.users = FileUsers(reader, around.workspace, around.device, around.is_mount)
         self.survivors: set[bytes] = set()  # git directories that the work made, and that stay
         self.keeps_commits = False  # some ref that the work moved stays where it is
+        # For each repository, a function that reads the pointer files in the commits and indexes that return.
+        self.returning_blobs: list[Callable[[], list[bytes]]] = []
         self.held_back: set[bytes] = set()  # units that were to go back, and cannot
 
     def conflict_check(self, findings: Draft, merge: bool = False) -> ConflictCheck:

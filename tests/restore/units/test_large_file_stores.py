@@ -63,6 +63,24 @@ def test_a_commit_that_stays_keeps_its_dvc_objects(ws, is_new_project):
     assert ws.sh("cat data .dvc/cache/files/md5/*/*").split() == ["rows", "rows"]
 
 
+@pytest.mark.parametrize("loss", ["rm data.dvc", "git switch -q main; git branch -qD feat"])
+@pytest.mark.parametrize("is_same_turn", [False, True])
+def test_a_pointer_that_returns_gets_back_the_objects_that_dvc_gc_removed(ws, loss, is_same_turn):
+    cache, listing, member, junk = ".dvc/cache/files/md5", "a" * 32, "b" * 32, "c" * 32
+    ws.sh(
+        f"""{DVC_INIT}; {REPOSITORY}; git switch -qc feat; mkdir -p {cache}/{{aa,bb,cc}}
+        echo '[{{"md5": "{member}", "relpath": "x"}}]' >{cache}/aa/{listing[2:]}.dir
+        echo rows >{cache}/bb/{member[2:]}; echo junk >{cache}/cc/{junk[2:]}
+        printf 'outs:\\n- md5: {listing}.dir\\n' >data.dvc; git add data.dvc; git commit -qm data"""
+    )
+    collect = f"rm -r {cache}/*"
+    turn = ws.mount().turn(f"{loss}; {collect if is_same_turn else ':'}")
+    ws.sh(":" if is_same_turn else collect)
+    done(ws.client.undo(turn))
+    assert ws.sh(f"ls {cache}/*/* | cut -d/ -f5").split() == ["aa", "bb", "cc"][: 2 + is_same_turn]
+    assert ws.sh(f"cat {cache}/bb/*") == "rows"
+
+
 def test_a_dvc_project_that_nothing_needs_goes_with_its_cache(ws):
     ws.sh(f"echo /data >.gitignore; {REPOSITORY}; echo rows >data")
     before = ws.mount().tree(skip=[".git"])
@@ -95,7 +113,8 @@ def test_a_commit_that_stays_keeps_its_annexed_objects(ws, is_older):
     done(ws.client.undo(turn))
     if is_older:
         assert ws.sh("test ! -L data; cat data; echo changed >data") == "rows"
-    assert ws.sh("git checkout -q .; git annex fsck -q >&2; cat data") == "rows"
+    assert ws.sh("git checkout -q .; git annex find --in here") == "data"
+    assert ws.sh("git annex whereis data >&2; git annex fsck -q >&2; cat data") == "rows"
 
 
 @pytest.mark.parametrize("unlock", [":", "git annex unlock -q data"])
@@ -108,7 +127,7 @@ def test_a_branch_gets_back_the_annexed_objects_that_were_dropped_as_unused(ws, 
     ws.sh("git annex unused -q; git annex dropunused -q --force all")
     assert ws.sh("find .git/annex/objects -type f") == ""
     done(ws.client.undo(turn))
-    assert ws.sh("git switch -q feat; cat data") == "rows"
+    assert ws.sh("git switch -q feat; git annex whereis data >&2; cat data") == "rows"
 
 
 def test_an_annexed_object_that_was_damaged_or_dropped_comes_back(ws):
@@ -116,3 +135,12 @@ def test_an_annexed_object_that_was_damaged_or_dropped_comes_back(ws):
     turn = ws.mount().turn("chmod u+w a; echo damaged >a; git annex drop -q --force b")
     done(ws.client.undo(turn))
     assert ws.sh("git annex fsck -q >&2; cat a b").split() == ["a", "b"]
+
+
+def test_a_dropped_object_is_listed_again_though_the_annex_branch_stays(ws):
+    ws.sh(f"{ANNEX}; echo a >a_b.txt; git annex add -q a_b.txt; git commit -qm data")
+    turn = ws.mount().turn("git annex drop -q --force a_b.txt")
+    ws.sh("echo b >b; git annex add -q b")
+    ws.client.undo(turn, expect=ws.client.undo(turn, dry_run=True)["plan"])
+    ws.client.redo()
+    assert ws.sh("git annex whereis a_b.txt >&2; git annex fsck -q >&2; cat a_b.txt") == "a"

@@ -74,6 +74,36 @@ def test_a_deleted_remote_branch_stays_deleted_whatever_the_label(clone, work, p
     assert tips(clone, "feat") == (before, before)
 
 
+@pytest.mark.parametrize("clone", list(INIT)[:1], indirect=True)
+@pytest.mark.parametrize(
+    ("work", "ref"),
+    [
+        ("git push -q; git remote remove origin", "origin/main"),
+        ("git push -q origin main:new; git remote remove origin", "origin/new"),
+        ("git remote add other $OUT/remote; git push -q other main; git remote remove other", "other/main"),
+        ("git push -q; rm -rf .git", "origin/main"),
+    ],
+)
+def test_a_push_is_named_though_the_work_then_deleted_its_reflog(clone, work, ref):
+    before = git(clone.path, "rev-parse", "main")
+    clone.turn(f"{MINE}; {work}")
+    assert paths(clone.json("undo", status=4)["left"]) == [f".git/refs/remotes/{ref}"]
+    assert git(clone.path, "rev-parse", "main") == before
+    require_sound(clone.path)
+
+
+@pytest.mark.parametrize("clone", list(INIT)[:1], indirect=True)
+def test_a_fetch_before_the_removal_of_the_remote_is_no_push(clone):
+    clone.sh("git -C $OUT/remote update-ref refs/heads/main feat")
+    before = git(clone.path, "for-each-ref")
+    with clone.client.turn("tidy"):
+        for command in ("git fetch -q", "git remote remove origin"):
+            with clone.client.step("bash"):
+                clone.sh(command)
+    done(clone.client.undo())
+    assert git(clone.path, "for-each-ref") == before
+
+
 def test_tracking_refs_whose_files_were_destroyed_come_back(clone):
     before = git(clone.path, "for-each-ref")
     for packing, damage in (

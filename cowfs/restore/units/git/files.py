@@ -14,6 +14,7 @@ from cowfs.restore.plan import Action, Draft
 from cowfs.restore.problems import Code, Problem
 from cowfs.restore.units.unit import PlanContext
 from cowfs.store.chunks import Unavailable
+from cowfs.store.keys import name_key
 from cowfs.store.records import Meta
 
 
@@ -112,6 +113,17 @@ class GitFileActions:
         except Unavailable as reason:
             self.findings.failures.append(Problem(whole_path, Code.UNAVAILABLE, str(reason)))
         return [action]
+
+    def write_in_known_directory(self, path: bytes, data: bytes) -> list[Action]:
+        """As `write`, for a directory that the history knows, though the work left no net change in it."""
+        *above, name = path.split(b"/")
+        oid = self._directory.site.oid
+        for each in above:
+            oid = oid and self._context.reader.store.id_at(name_key((oid, each)))
+        actions = self.write(path, data) if oid else []
+        for action in actions:
+            action.goal = None if action.current else (oid, name)
+        return actions
 
     def _meta(self, path: bytes, size: int) -> Meta:
         """The attributes for a written file.

@@ -1,7 +1,7 @@
 """Restores the large files that Git LFS or git-annex pruned, if a restored commit needs them."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from cowfs.git.graph import Graph
 from cowfs.git.refs import is_id
@@ -10,17 +10,27 @@ from cowfs.restore.units.git.objects import ObjectCheck
 _POINTER = re.compile(rb"version https://\S+\n(?:.*\n)*?oid sha256:([0-9a-f]{64})\n")
 # git-annex commits a symlink to the object or, for an unlocked file, a line with a similar path.
 _ANNEX_POINTER = re.compile(rb"(?:.*/)?annex/objects/(?:.*/)?([^/\n]+)$")
+_DVC_OUTPUTS = re.compile(rb"^ *outs:", re.MULTILINE)
 _LARGEST_POINTER = 1024  # by the specification
 _MOST_COMMITS = 100_000
 
 
-def bring_back(object_check: ObjectCheck, values: Iterable[bytes | None], staged: Iterable[bytes]) -> None:
-    """Restores the pruned files that `values` or `staged` point to.
+def bring_back(object_check: ObjectCheck, returning: Callable[[], list[bytes]]) -> None:
+    """Restores the pruned files that the `returning` blobs point to."""
+    pruned = object_check.pruned_large_files()
+    for data in returning() if pruned else ():
+        pointer = len(data) < _LARGEST_POINTER and (_POINTER.match(data) or _ANNEX_POINTER.match(data))
+        if pointer and pointer[1] in pruned:
+            object_check.revive([pruned[pointer[1]]])
+
+
+def pointer_blobs(
+    object_check: ObjectCheck, values: Iterable[bytes | None], staged: Iterable[bytes]
+) -> list[bytes]:
+    """The contents of the returning blobs that may point to a large file, for Git LFS, git-annex or DVC.
 
     `values` are the restored values of refs, and `staged` are the blobs that return to an index.
     """
-    if not (pruned := object_check.pruned_large_files()):
-        return
     graph = object_check.graph
     blobs = set(staged)
     seen: set[bytes] = set()
@@ -32,11 +42,8 @@ def bring_back(object_check: ObjectCheck, values: Iterable[bytes | None], staged
                 None, map(graph.commit, {tip, *graph.beyond(tip, object_check.in_use, _MOST_COMMITS)})
             ):
                 blobs.update(_blobs(graph, commit.tree, seen))
-    for blob in blobs:
-        _, data = graph.read(blob) or (0, b"")
-        pointer = len(data) < _LARGEST_POINTER and (_POINTER.match(data) or _ANNEX_POINTER.match(data))
-        if pointer and pointer[1] in pruned:
-            object_check.revive([pruned[pointer[1]]])
+    contents = ((graph.read(blob) or (0, b""))[1] for blob in blobs)
+    return [data for data in contents if len(data) < _LARGEST_POINTER or _DVC_OUTPUTS.search(data)]
 
 
 def _blobs(graph: Graph, tree: bytes, seen: set[bytes]) -> Iterator[bytes]:

@@ -3,6 +3,8 @@
 Such a ref goes back only if the repository shows that something other than a push changed it. Usually its
 reflog shows that. But git deletes the reflog with the ref, and reflogs can be switched off. Then a push looks
 exactly like `git fetch --prune`, and both leave the ref agreeing with the remote, so it stays.
+
+If the work also deleted the reflog, as `git remote remove` does, the history still shows that it was written.
 """
 
 import os
@@ -10,14 +12,22 @@ import re
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
+from stat import S_IFREG
 
 from cowfs.git import config
 from cowfs.git.files import ContentsUnavailable
 from cowfs.git.refs import PACKED, UNKNOWN, Refs, is_id, target_of
-from cowfs.history.git.views import Timeline, WorkPeriod
+from cowfs.history.git.views import GitDirectory, Timeline, WorkPeriod
+from cowfs.history.versions import before
 from cowfs.restore.units.unit import PlanContext
+from cowfs.store.chunks import Unavailable
 
 TRACKING = b"refs/remotes/"
+ERASED = (
+    "the work moved this ref, perhaps by a push, and then deleted git's record of it; "
+    "an undo does not reach the remote, so check it with `git ls-remote`"
+)
 _LOGGED_BY_PUSH = b"update by push"  # Git never translates it.
 _PUSH_COMMAND = re.compile(r"\bgit\b[^\n;|&]*\spush\b")
 
@@ -34,6 +44,32 @@ def pushed_refs(context: PlanContext, timeline: Timeline) -> set[bytes]:
     return {ref for run in timeline.runs for ref in _pushed_in(run, labels)} if ids else set()
 
 
+def with_erased_logs(context: PlanContext, directory: GitDirectory) -> list[bytes]:
+    """The remote-tracking refs whose reflog the work wrote, perhaps in a push, and then deleted."""
+    reader, logs = context.reader, directory.site.path_of(b"logs/")
+    old_sizes: dict[int, int] = {}  # of each file that the work wrote
+    erased = set()
+
+    @cache
+    def is_for_remotes(folder: int) -> bool:
+        return context.survey.path((folder, b"-")).startswith(logs + TRACKING)
+
+    for change in context.around.changes:
+        place = change.unlinked
+        if change.kind != S_IFREG or change.step[0] < 0:
+            continue
+        if not place:
+            old_sizes.setdefault(change.oid, change.before.size if change.before else 0)
+        elif change.oid in old_sizes and not change.linked and is_for_remotes(place[0]):
+            # A file that one step both wrote and deleted may not have been saved.
+            entries, version = _LOGGED_BY_PUSH, before(change)
+            with suppress(Unavailable):
+                entries = reader.versions.read(version, old_sizes[change.oid]) if version else entries
+            if _LOGGED_BY_PUSH in entries:
+                erased.add(context.survey.path(place).removeprefix(logs))
+    return sorted(ref for ref in erased if not ref.endswith((b"/HEAD", b".lock")))
+
+
 def _pushed_in(run: WorkPeriod, labels: Sequence[str]) -> list[bytes]:
     moved = [ref for ref in run.moves if ref.startswith(TRACKING)]
     # `git remote rename` carries old entries over to new refs.
@@ -47,7 +83,7 @@ def _pushed_in(run: WorkPeriod, labels: Sequence[str]) -> list[bytes]:
         if any(map(target_of, run.moves[ref])):
             return False  # A push never changes a symbolic ref, such as `origin/HEAD`.
         if not after:
-            # Removing a remote also removes the evidence of any push before that, except for the label.
+            # Removing a remote also removes its reflogs. See `with_erased_logs` too.
             return names_a_push or not (_remote_was_removed(run, ref) or _was_destroyed(run, ref))
         new = (entry.details for entry in after if entry not in before and entry.details not in earlier)
         return any(details.rstrip(b"\n").endswith(_LOGGED_BY_PUSH) for details in new)

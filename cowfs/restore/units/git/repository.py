@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from cowfs.git.graph import Graph
 from cowfs.git.layout import Role, role_of, split_worktree
@@ -14,7 +14,7 @@ from cowfs.history.reader import is_under
 from cowfs.history.unit_locations import ChangeSite
 from cowfs.restore.plan import Action, Draft
 from cowfs.restore.problems import Code, Problem
-from cowfs.restore.units.git import catalogues, lfs, pushes, settings, shallow
+from cowfs.restore.units.git import annex, catalogues, lfs, pushes, settings, shallow
 from cowfs.restore.units.git.checkouts import Worktree, decide_checkouts
 from cowfs.restore.units.git.files import GitFileActions
 from cowfs.restore.units.git.objects import ObjectCheck
@@ -65,6 +65,19 @@ class Repository(Unit):
         ]
 
     def plan(self, chosen: Sequence[Delta], plan: Draft) -> list[Action]:
+        actions = self._plan(chosen, plan)
+        paths = self.context.around.paths
+        for ref in self._erased_pushes:
+            path = self._site.path_of(ref)
+            if (not paths or is_under(path, paths)) and all(each.path != path for each in self._outcome.left):
+                plan.left.append(Problem(path, Code.OUTSIDE_WORKSPACE, pushes.ERASED))
+        return actions
+
+    @cached_property
+    def _erased_pushes(self) -> list[bytes]:
+        return pushes.with_erased_logs(self.context, self._directory)
+
+    def _plan(self, chosen: Sequence[Delta], plan: Draft) -> list[Action]:
         if not any(delta.kind for delta in self.deltas):
             return []
         directory, editing, paths = self._directory, self._editing, self.context.around.paths
@@ -196,7 +209,7 @@ class Repository(Unit):
             timeline,
             object_check,
             selection.has_ref,
-            pushes.pushed_refs(self.context, timeline),
+            pushes.pushed_refs(self.context, timeline) | (timeline.moves.keys() & self._erased_pushes),
             self.context.around.fork,
         )
         decisions = ref_planner.decide(
@@ -204,7 +217,11 @@ class Repository(Unit):
         )
         stashed = (entry.new for entry in decisions.update.logs.get(STASH, ()))
         staged = (blob for each in self._checkouts if each.goes_back for blob in each.objects_to_stage())
-        lfs.bring_back(object_check, [*decisions.update.values.values(), *stashed], staged)
+        returning = cache(
+            partial(lfs.pointer_blobs, object_check, [*decisions.update.values.values(), *stashed], staged)
+        )
+        lfs.bring_back(object_check, returning)
+        self.context.returning_blobs.append(returning)
         storage = RefWriter(directory, timeline, editing, self._checkouts)
         is_exact = selection.is_all and not decisions.staying and not decisions.failures
         is_exact = is_exact and storage.can_be_put_back(decisions.update)
@@ -221,7 +238,11 @@ class Repository(Unit):
             if any(delta.old is None for _, delta in editing.by_role[Role.OBJECT]):
                 plan.left.append(Problem(self._site.path_of(b"objects"), Code.UNIT_STAYS, _OBJECTS_STAY))
         state = self._make_atomic(state, plan, object_check.actions)
-        return [*state, *others, *object_check.actions, *self._settings(selection, is_exact, plan)]
+        actions = [*state, *others, *object_check.actions, *self._settings(selection, is_exact, plan)]
+        new_refs = decisions.update.values if state else {}
+        return annex.with_objects_listed(
+            directory, editing, object_check.graph, timeline.now, new_refs, actions
+        )
 
     def _may_remove_objects(self, selection: RefSelection, ref_planner: RefPlanner) -> bool:
         """Whether every file of the repository can go back, so that nothing can need the newer objects."""

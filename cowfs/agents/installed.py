@@ -1,7 +1,8 @@
 """Remembers which harnesses `cowfs install` has set up, and whether their hooks have been heard from.
 
 Each fact is a small file in the folder `harnesses` beside the stores: `NAME.user`, `NAME.project-HASH` with
-the project's path in it, and `NAME.heard` and `NAME.silent`, whose mtimes count.
+the project's path in it, and `NAME.heard` and `NAME.silent`, whose mtimes count. `blank-HASH` has the text
+of a settings file that existed with no settings in it.
 The hook imports this module at each prompt, so it imports little.
 """
 
@@ -47,6 +48,24 @@ def remove(name: str, project: str | None) -> None:
         records += [_record(name, "heard"), _record(name, "silent")]
     for record in filter(os.path.exists, records):
         os.unlink(record)
+
+
+def _blank_record(path: str) -> str:
+    from cowfs.store import pointers
+
+    return os.path.join(_folder(), f"blank-{pointers.short_hash(os.path.realpath(path))}")
+
+
+def note_blank(path: str, text: str | None) -> None:
+    """Remembers the text, such as "" or "{}", that a file had before cowfs added to it. None forgets it."""
+    if text is not None:
+        _write(_blank_record(path), text)
+    elif os.path.exists(_blank_record(path)):
+        os.unlink(_blank_record(path))
+
+
+def blank_text(path: str) -> str | None:
+    return _read(record) if os.path.exists(record := _blank_record(path)) else None
 
 
 def places(name: str) -> list[str | None]:

@@ -203,3 +203,22 @@ def test_a_relocated_settings_directory_is_used(cowfs, root, home, monkeypatch, 
     cowfs("install", harness)
     assert name in files(root / "elsewhere")
     assert not home.exists()
+
+
+@pytest.mark.parametrize(
+    ("harness", "name", "text"),
+    [
+        ("codex", ".codex/config.toml", ""),
+        ("codex", ".codex/hooks.json", "{}\n"),
+        ("gemini", ".gemini/settings.json", ""),
+    ],
+)
+def test_a_file_that_was_there_with_no_settings_outlives_uninstall(home, cowfs, harness, name, text):
+    file = save(home / name, text)
+    for action in ("install", "install", "uninstall"):
+        cowfs(action, harness)
+    assert file.read_text() == text
+    file.unlink()
+    for action in ("install", "uninstall"):
+        cowfs(action, harness)
+    assert not file.exists()

@@ -12,6 +12,7 @@ import tomllib
 from pathlib import Path
 from typing import Literal, NotRequired, TypedDict
 
+from cowfs.agents import installed
 from cowfs.agents.harnesses import HARNESSES, Harness
 from cowfs.agents.install import start_up
 from cowfs.agents.install.edits import MARK, Edit
@@ -111,17 +112,27 @@ def _apply(path: Path, edit: Edit, adding: bool, dry_run: bool) -> FileResult:
         new = edit.add(old) if adding else edit.remove(old)
         if new == old:
             return result
-        # A link into someone's dotfiles stays a link, and its target stays valid.
-        if not new and path.is_symlink():
-            new = "{}\n" if path.suffix == ".json" else "\n"
+        text = (_BOM if saved and saved != old else "") + new if new else _in_place_of_nothing(path)
         if saved is not None:
             _require_replaceable(path)
         if not dry_run:
-            _write(path, saved, new and (_BOM if saved and saved != old else "") + new)
+            if adding and edit.remove(old) == old:
+                installed.note_blank(str(path), None if edit.remove(new) else saved)
+            _write(path, saved, text)
+            if not adding:
+                installed.note_blank(str(path), None)
     except (OSError, ValueError, RecursionError) as error:
         return {**result, "outcome": "left", "reason": _reason(error)}
-    result["outcome"] = "created" if saved is None else "changed" if new else "removed"
+    result["outcome"] = "created" if saved is None else "removed" if text is None else "changed"
     return result
+
+
+def _in_place_of_nothing(path: Path) -> str | None:
+    """The text for a file in which nothing is left once cowfs's part is out, or None to remove the file."""
+    if (text := installed.blank_text(str(path))) is not None:
+        return text
+    # A link into someone's dotfiles stays a link, and its target stays valid.
+    return ("{}\n" if path.suffix == ".json" else "\n") if path.is_symlink() else None
 
 
 def _reason(error: Exception) -> str:
@@ -152,9 +163,9 @@ def _require_replaceable(path: Path) -> None:
         raise ValueError("it has another hard link, which replacing it would break")
 
 
-def _write(path: Path, expected: str | None, text: str) -> None:
+def _write(path: Path, expected: str | None, text: str | None) -> None:
     """Replaces the file in one step, so that neither a crash nor a running harness meets half of it."""
-    if not text:
+    if text is None:
         path.unlink()
         if path.parent.name == "cowfs":
             with contextlib.suppress(OSError):

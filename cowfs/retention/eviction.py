@@ -55,6 +55,7 @@ class EvictionLimits:
     listed: set[int]  # the turns that stay in the log, though their contents may go
     ends: dict[int, int]  # the last point of each turn that has not expired
     is_disk_full: bool = False
+    # Originals that stay until the user has been told that they are about to go.
     awaiting_notice: set[FileVersion] = field(default_factory=set)
 
 
@@ -122,13 +123,15 @@ class Ranking:
         if _is_state_at(version, self._checkpoints) and (version.is_destroyed or not limits.is_disk_full):
             return Tier.CHECKPOINT, 0
         if not version.is_destroyed:
-            is_needed = turn in limits.newest and not is_intermediate and not version.tree
+            is_needed = turn in limits.newest and not is_intermediate and not version.rebuildable_tree
             return (Tier.NEWEST, 0) if is_needed and not limits.is_disk_full else UNREAD
         latest = self._latest_turn_that_needs(version)
         if latest == UNREAD:
             return UNREAD
-        if version.tree:
-            return Tier.REBUILDABLE, self._tree_orders.setdefault((turn, version.tree), version.seq)
+        if version.rebuildable_tree:
+            return Tier.REBUILDABLE, self._tree_orders.setdefault(
+                (turn, version.rebuildable_tree), version.seq
+            )
         if turn in limits.newest and not is_intermediate:
             return Tier.NEWEST, 0
         if version.size >= limits.large_from and version.is_replaced:
@@ -161,8 +164,10 @@ class Ranking:
         turn = version.step[0]
         if turn not in self._limits.ends:
             return UNREAD
-        if version.tree:
-            return Tier.REBUILDABLE, self._tree_orders.setdefault((turn, version.tree), version.seq)
+        if version.rebuildable_tree:
+            return Tier.REBUILDABLE, self._tree_orders.setdefault(
+                (turn, version.rebuildable_tree), version.seq
+            )
         return (Tier.TURN, version.seq) if turn in self._limits.listed else self._turn_rank(turn)
 
     def _rank_file(self, file: FileHistory) -> None:

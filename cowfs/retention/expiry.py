@@ -92,7 +92,7 @@ def note_paths(store: Store, inventory: Inventory, versions: Iterable[FileVersio
     """
     noted: dict[bytes, ExpiredPath] = {}
     for version in sorted(versions, key=lambda version: version.seq):
-        path = version.tree or inventory.path(version)
+        path = version.rebuildable_tree or inventory.path(version)
         if (turn := inventory.turn_of(version)) and b".git" not in path.split(b"/"):
             noted[EXPIRED_PATHS + path[:_LONGEST_PATH]] = ExpiredPath(turn.id, turn.started)
     if not noted:

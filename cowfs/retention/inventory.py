@@ -60,11 +60,11 @@ class FileVersion(msgspec.Struct, eq=False, gc=False):
     linked: Place | None = None  # the last name that the edit run gave the file
     written_at: int = 0  # 0 for contents that are older than the records
     is_by_agent: bool = False  # an agent wrote these contents
-    tree: bytes | None = None  # the cache or dependency tree that makes it rebuildable
+    rebuildable_tree: bytes | None = None  # the cache or dependency tree that it lies in
 
     @property
     def is_original(self) -> bool:
-        return self.size > 0 and self.tree is None and not self.is_by_agent
+        return self.size > 0 and self.rebuildable_tree is None and not self.is_by_agent
 
 
 class FileHistory(msgspec.Struct, eq=False, gc=False):
@@ -216,7 +216,7 @@ class Inventory:
             if is_by_agent:
                 agents_contents.update((stamp, contents))
             version.is_by_agent, version.written_at = is_by_agent, written_at
-            version.tree = self._tree_of(version, written_in)
+            version.rebuildable_tree = self._tree_of(version, written_in)
             left = version.left
             if version.wrote or version.is_creation:
                 was_restored = version.step[0] < 0

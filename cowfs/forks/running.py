@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, NamedTuple, NoReturn
@@ -17,13 +16,12 @@ import cowfs
 from cowfs.errors import CowfsError
 from cowfs.forks import channel
 from cowfs.linux import exec, libc, namespaces
+from cowfs.linux.forwarding import SignalForwarder
 from cowfs.locate import find_mount
 from cowfs.protocol import past_results
 
 Stream = int | IO[bytes] | None
 NO_SUCH_DIRECTORY = "no_such_directory"
-_PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-_FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
 _SERVER = (sys.executable, "-P", "-m", "cowfs.daemon.fork_server")
 
 
@@ -134,6 +132,7 @@ def _run(
     with ExitStack() as stack:
         errors, tell = os.pipe()
         failure = stack.enter_context(open(errors, "rb"))
+        signals = stack.enter_context(SignalForwarder())
         try:
             try:
                 paths = [root["path"] for root in base["roots"]]
@@ -151,6 +150,7 @@ def _run(
                 for fd in (*mounts, tell):
                     os.close(fd)
             text = failure.read()
+            signals.forward_to(process)
             status = _wait(process, command)
         finally:
             ended = _detach(server)
@@ -213,21 +213,9 @@ def _wait(process: subprocess.Popen[bytes], command: Command) -> int:
     with ExitStack() as stack:
         stack.callback(process.wait)
         stack.callback(process.kill)
-        if threading.current_thread() is threading.main_thread():
-            for number in (*_PASSED_ON, *_FROM_THE_TERMINAL):
-                previous = signal.signal(number, lambda received, _: _pass_on(process, received))
-                stack.callback(signal.signal, number, previous)
         try:
             code = process.wait(command.timeout)
         except subprocess.TimeoutExpired:
             message = f"{command.words[0]} was still running after {command.timeout:g} seconds"
             raise CowfsError("timed_out", message, "give it more time, or run fewer tests") from None
     return code if code >= 0 else 128 - code
-
-
-def _pass_on(process: subprocess.Popen[bytes], number: int) -> None:
-    """Forwards a signal to the command, unless the terminal already sent it to the whole foreground group."""
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        if number in _FROM_THE_TERMINAL and os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
-            return
-    process.send_signal(number)

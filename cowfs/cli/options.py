@@ -79,7 +79,7 @@ SETTINGS = (
     ),
     Option("--protect", "PATTERN", "refuse agents' changes to paths that match", multiple=True),
     Option("--never-rewound", "PATTERN", "where an undo brings back only deletions", multiple=True),
-    Option("--max-store-size", "SIZE", "evict the oldest turns to stay under this size"),
+    Option("--max-store-size", "SIZE", "the quota of the history"),
     Option("--keep-turns", "N", "keep at most this many turns"),
     Option("--keep-age", "AGE", "evict turns older than this, such as 30d"),
     Option("--keep-originals", "AGE", "keep what agents destroyed this long, whatever the quota"),
@@ -95,6 +95,7 @@ SETTINGS = (
     Option("--guest-uid", "UID", "a user who may mark, see and undo its own turns"),
     Option("--socket", "PATH", "where the control socket goes"),
     Option("--accelerator/--no-accelerator", "", "the fast path; without it, plain pyfuse3"),
+    Option("--warm-cache/--no-warm-cache", "", "read the workspace ahead while an agent thinks"),
     Option("--adopt/--no-adopt", "", "take over a store made for another directory"),
 )
 

@@ -15,8 +15,8 @@ from workspaces import COWFS, eventually
 ENDLESS_SEARCH = """
 import os, sys, time
 if "cowfs" in " ".join(sys.orig_argv):
-    from cowfs.review import log
-    real = log.count_differs
+    from cowfs.review import text_filter
+    real = text_filter.count_differs
 
     def count_differs(versions, old, new, text):
         open("{out}/reading", "w").close()
@@ -28,7 +28,7 @@ if "cowfs" in " ".join(sys.orig_argv):
             os.unlink("{out}/reading")
         return real(versions, old, new, text)
 
-    log.count_differs = count_differs
+    text_filter.count_differs = count_differs
 """
 
 

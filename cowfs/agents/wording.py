@@ -237,8 +237,7 @@ def report(result: api.Report) -> str:
     remarks += (by_others := meanwhile(result.get("meanwhile", [])))
     remarks += [f"The state is that of {quoted(result['reached'])}."] if "reached" in result else []
     remarks += [
-        f"Passed over {targets([each])}: {printable(each.get('reason', ''))}."
-        for each in result["passed_over"]
+        f"Skipped {targets([each])}: {printable(each.get('reason', ''))}." for each in result["passed_over"]
     ]
     if result["outcome"] == "nothing":
         return "\n".join([f"Nothing to {action}.", *remarks])

@@ -10,6 +10,7 @@ from cowfs.cli.output.phrases import shell_word
 from cowfs.errors import CowfsError
 
 _NUMBERED = re.compile(r"#?r?\d+(\.\d+)?|last|@.+", re.IGNORECASE)
+_SUGGESTED = 5
 
 
 @contextmanager
@@ -111,3 +112,22 @@ def named_workspace(call: Invocation, operand: str) -> str:
         raise CowfsError("usage", "the directory is an empty string", "`.` names the current one")
     path = os.path.expanduser(operand)
     return os.path.realpath(path if os.path.isabs(path) else os.path.join(call.directory, path))
+
+
+def similar_paths(call: Invocation, operand: str, command: str) -> str | None:
+    """A hint for an operand that is no recorded path, but is a glob or a part of one."""
+    if _NUMBERED.fullmatch(operand):
+        return None
+    with suppress(CowfsError):
+        client, path = call.client(), call.path(operand)
+        turns = client.log([path], n=1)["turns"] if re.search(r"[*?\[]", operand) else []
+        turns = turns or client.log(name=os.path.basename(path), n=1)["turns"]
+        if turns and (paths := turns[0].get("paths")):
+            top = client.status()["workspace"]
+            words = [os.path.relpath(os.path.join(top, each), call.directory) for each in paths[:_SUGGESTED]]
+            words = [f"./{word}" if word.startswith("-") else word for word in words]
+            ref = [str(turns[0]["id"])] if command == "undo" else []
+            which = f"{len(paths):,} such paths" if len(paths) > 1 else "such a path"
+            line = " ".join(map(shell_word, [command, *ref, *words]))
+            return f"turn {turns[0]['id']} changed {which}: `cowfs {line}`"
+    return None

@@ -119,7 +119,7 @@ def print_report(
     named = {entry["ref"] for entry in report.get("meanwhile", [])}
     passed_over = [target for target in report["passed_over"] if target["ref"] not in named]
     for target in passed_over:
-        out.line(f"Passed over {titled(target['ref'], target['label'])}: {target.get('reason')}.")
+        out.line(f"Skipped {titled(target['ref'], target['label'])}: {target.get('reason')}.")
     if passed_over:
         call.hint(f"`cowfs undo {passed_over[0]['ref']}` takes that one back", out)
     if outcome == "conflict" and report.get("meanwhile") and not report.get("ways_out"):

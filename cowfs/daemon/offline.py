@@ -75,6 +75,13 @@ def call(
             if mount and (method in _ONLY_READING or method.startswith("state.")):
                 with _behind_a_dead_mount(mount, store) as workspace:
                     return Dispatcher(workspace, AGENT_METHODS).call(peer, method, params)
+            if mount and params.get("dry_run"):
+                # A plan needs the files, and clearing the mount would let an agent change them unrecorded.
+                raise CowfsError(
+                    "dead_mount",
+                    f"the cowfs daemon of {mount.workspace} is dead, so a dry run cannot reach the files",
+                    "`cowfs mount` clears the dead mount and starts again; then repeat this",
+                )
             if mount:
                 launch.clear_dead_mount(mount)
             return _call_unmounted(directory, store, peer, method, params)

@@ -1,5 +1,6 @@
 """Tracks work that a restore undid only in part. Such work is not marked undone, so it can be retried."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -22,6 +23,11 @@ def objects_of(deltas: Iterable[Delta]) -> set[int]:
 def is_of_hunks(restore: Turn) -> bool:
     """Whether the restore took back single hunks. Only then does its attempt name no whole file."""
     return restore.attempt is not None and restore.attempt.left is None and not restore.attempt.taken
+
+
+def hunk_id(path: bytes, new_start: int, text: bytes) -> bytes:
+    """Identifies a hunk without its number, which differs between the diff of a turn and that of its step."""
+    return hashlib.blake2b(b"%b\0%d\0%b" % (path, new_start, text), digest_size=6).digest()
 
 
 class Attempts:
@@ -47,6 +53,12 @@ class Attempts:
     def on_all_of(self, step: Step) -> list[Attempt]:
         """Returns the attempts on the step that were not limited to some paths, newest first."""
         return [attempt for _, attempt in self._by_step.get(step.id, ()) if attempt.left is not None]
+
+    def undone_hunks(self, steps: Iterable[Step]) -> set[bytes]:
+        """Returns the `hunk_id` of each hunk of these steps that was taken back by itself."""
+        return {
+            each for step in steps for _, attempt in self._by_step.get(step.id, ()) for each in attempt.hunks
+        }
 
     def is_partly_undone(self, work: Work) -> bool:
         remaining = pending(work.steps)

@@ -85,6 +85,7 @@ Change = TypedDict(
         "new_size": NotRequired[int],
         "old_mode": NotRequired[str],  # the permission bits, in octal: "644", "4755"
         "new_mode": NotRequired[str],
+        "edited": NotRequired[bool],  # renamed, and its contents changed too
         "replaced": NotRequired[bool],  # it was renamed over another file
         "ignored": NotRequired[bool],  # by git; only with `mark_ignored`
         "rebuildable": NotRequired[bool],  # in a cache or dependency tree; only with `mark_rebuildable`
@@ -270,6 +271,7 @@ class Hunk(TypedDict):
     new_start: int
     new_lines: int
     lines: list[str]  # each begins with " ", "-", "+" or, after a last line with no newline, a backslash
+    undone: NotRequired[bool]  # it was taken back with `hunk`
 
 
 FileDiff = TypedDict(
@@ -420,6 +422,7 @@ class QuarantineEntry(TypedDict):
     masked: NotRequired[bool]
     turns: list[str]  # the first few REFs that it took back
     session: str  # that wrote the file; "" for a person
+    put_back: bool  # an earlier restore had left it so
     time: float
     secret: bool
 

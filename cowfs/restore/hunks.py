@@ -6,6 +6,7 @@ from stat import S_IFREG
 
 from cowfs.errors import CowfsError
 from cowfs.history.net_changes import Delta
+from cowfs.history.partial_undos import hunk_id
 from cowfs.history.reader import Reader
 from cowfs.history.rebuildable import Rebuildable
 from cowfs.history.unit_locations import UnitSurvey
@@ -17,19 +18,19 @@ from cowfs.text.merge import MAX_MERGE_SIZE
 class SomeHunks(Delta):
     """A part of one file's change. `left` is the text with every hunk, and `wanted` lacks the chosen ones."""
 
-    __slots__ = ("left", "wanted")
+    __slots__ = ("ids", "left", "wanted")
 
-    def __init__(self, whole: Delta, left: bytes, wanted: bytes) -> None:
+    def __init__(self, whole: Delta, left: bytes, wanted: bytes, ids: list[bytes]) -> None:
         super().__init__(whole.old, whole.new, "modified")
         self.path, self.rewritten = whole.path, True
-        self.left, self.wanted = left, wanted
+        self.left, self.wanted, self.ids = left, wanted, ids
 
 
 def narrowed(
     reader: Reader, ref: str, path: bytes, deltas: Sequence[Delta], numbers: Sequence[int]
 ) -> Sequence[Delta]:
     """Returns what to take back for the hunks `numbers`. `deltas` are what `ref` did to `path`."""
-    from cowfs.text.hunks import each_hunk, lines_of
+    from cowfs.text.hunks import each_hunk, first_line, lines_of
 
     def refusal(why: str) -> CowfsError:
         hint = f"`cowfs diff {ref} PATH` prints the hunks; without --hunk the whole file goes back"
@@ -63,7 +64,9 @@ def narrowed(
     if is_in_a_unit or Rebuildable(reader).dependency_tree_of(whole.path):
         raise refusal("is in a repository, database or dependency tree, which goes back only whole")
     old_lines, lines = lines_of(old), lines_of(new)
+    ids = []
     for number in sorted(set(numbers), reverse=True):
         hunk = hunks[number - 1]
         lines[hunk.new.start : hunk.new.stop] = old_lines[hunk.old.start : hunk.old.stop]
-    return [SomeHunks(whole, new, b"".join(lines))]
+        ids.append(hunk_id(pair.path, first_line(hunk.new), hunk.text))
+    return [SomeHunks(whole, new, b"".join(lines), ids)]

@@ -37,10 +37,10 @@ def marks(
     problems = [*plan.conflicts, *plan.failures, *plan.left, *failures]
     troubled = {each.path for each in problems}
     succeeded = [action for action in plan.actions if action not in failed and action.path not in troubled]
-    if any(isinstance(delta, SomeHunks) for delta in scope.deltas):
+    if hunks := [each for delta in scope.deltas if isinstance(delta, SomeHunks) for each in delta.ids]:
         objects = objects_of(scope.deltas)
         steps = sorted({change.step for change in scope.changes if change.oid in objects})
-        return Marks({}, Attempt(steps, True) if set(plan.actions).difference(failed) else None)
+        return Marks({}, Attempt(steps, True, hunks=hunks) if set(plan.actions).difference(failed) else None)
     left = _untouched(scope.deltas, succeeded, troubled) if problems else []
     if request.paths and (unasked := [d for d in set(scope.remaining).difference(scope.deltas) if d.kind]):
         taken = objects_of(scope.deltas) - objects_of([*left, *unasked]) if succeeded else set()

@@ -93,12 +93,22 @@ def _is_of(maker: Turn | None, session: str | None) -> bool:
     return selection.is_of_session(maker, session) if maker else not session
 
 
+def _was_put_back(reader: Reader, entry: QuarantineEntry) -> bool:
+    """Whether the file was as an earlier restore had left it."""
+    earlier = reader.store.change(entry.change.previous) if entry.change.previous else None
+    left, found = earlier and earlier.after, entry.side.version.meta
+    return bool(
+        earlier and left and earlier.step[0] < 0 and (left.size, left.mtime) == (found.size, found.mtime)
+    )
+
+
 def entries(workspace: Workspace, peer: Peer, given: params.QuarantineList) -> api.Quarantine:
     with workspace.reading() as reader:
         everything = [(entry, author(reader, entry.side.version)) for entry in _entries(reader, peer)]
         chosen = [(entry, maker) for entry, maker in everything if _is_of(maker, given.session)]
         listed = describe.page(chosen, given)
         secrecy = SecretFiles(reader, workspace.policy.is_secret)
+        put_back = {entry.id for entry, _ in listed if _was_put_back(reader, entry)}
         secret = {entry.id for entry, _ in listed if secrecy.covers(entry.side.path, entry.side.version)}
     return {
         "entries": [
@@ -112,6 +122,7 @@ def entries(workspace: Workspace, peer: Peer, given: params.QuarantineList) -> a
                 "label": entry.restore.label,
                 "turns": entry.restore.targets,
                 "session": maker.session if maker else "",
+                "put_back": entry.id in put_back,
                 "time": entry.restore.started,
                 "secret": entry.id in secret,
             }

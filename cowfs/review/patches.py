@@ -25,7 +25,7 @@ Listing = tuple[list[FilePair], list[api.Folded]]
 def listing(pairs: list[FilePair], given: params.Patch, named: Sequence[bytes] = ()) -> Listing:
     """Returns the files to show, and a summary of each collapsed tree.
 
-    `git apply` refuses a patch of `.git`, so a file in there is shown only as hunks, and only if it is named.
+    `git apply` refuses a patch of `.git`, so a file in there is shown only if it is named.
     """
 
     def is_git(path: bytes) -> bool:
@@ -34,7 +34,7 @@ def listing(pairs: list[FilePair], given: params.Patch, named: Sequence[bytes] =
     shown, summarised = describe.collapse(
         pairs, lambda pair: (pair.path, pair.kind), lambda root: given.fold or is_git(root), named
     )
-    in_git = [path for path in named if given.hunks and is_git(path)]
+    in_git = [path for path in named if is_git(path) and not _wants_contents(given)]
     return [
         pair for pair in shown if not is_git(pair.path) or (in_git and is_under(pair.path, in_git))
     ], summarised

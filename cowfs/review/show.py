@@ -10,6 +10,7 @@ from cowfs.history import displayed_changes
 from cowfs.history.git.copies import GitCopies
 from cowfs.history.git.events import events_of
 from cowfs.history.net_changes import Delta
+from cowfs.history.partial_undos import hunk_id
 from cowfs.history.reader import Reader, is_under, unrecorded
 from cowfs.history.rebuildable import Rebuildable
 from cowfs.history.refs import Work
@@ -66,6 +67,8 @@ def change_entry(secrecy: SecretFiles, delta: Delta) -> api.Change:
             entry["new_size"] = delta.new.version.meta.size
     if isinstance(delta, displayed_changes.Replacing):
         entry["replaced"] = True
+    if delta.kind == "renamed" and delta.rewritten:
+        entry["edited"] = True
     if any(secrecy.covers(each.path, each.version) for each in (delta.old, delta.new) if each):
         entry["secret"] = True
     return entry
@@ -199,7 +202,17 @@ def diff_of(
     for file in result["files"] if given.mark_ignored else ():
         if path_filter.ignores.matches(os.fsencode(file["path"])):
             file["ignored"] = True
+    if given.hunks and (undone := reader.attempts.undone_hunks(target.steps)):
+        _mark_hunks(result["files"], undone)
     return result
+
+
+def _mark_hunks(files: Sequence[api.FileDiff], undone: set[bytes]) -> None:
+    for file in files:
+        for hunk in file.get("hunks", []):
+            text = os.fsencode("".join(line + "\n" for line in hunk["lines"]))
+            if hunk_id(os.fsencode(file["path"]), hunk["new_start"], text) in undone:
+                hunk["undone"] = True
 
 
 def _unrecorded_in(target: Target, paths: Sequence[bytes], path_filter: PathFilter) -> Gaps:

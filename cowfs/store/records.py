@@ -200,6 +200,7 @@ class Attempt(msgspec.Struct, array_like=True):
     took_some: bool
     left: set[int] | None = None  # it tried everything, and these objects remain
     taken: set[int] = set()  # or it was asked for some paths, and took back these
+    hunks: list[bytes] = []  # or for some hunks: the `partial_undos.hunk_id` of each
 
 
 class Goal(msgspec.Struct, array_like=True):

@@ -20,6 +20,7 @@ class DrawnHunk(TypedDict):
     """A hunk of a diff, ready for the page to draw."""
 
     header: str
+    undone: bool
     lines: list[DrawnLine]
 
 
@@ -63,7 +64,7 @@ def _hunk(path: str, hunk: Mapping[str, Any]) -> DrawnHunk:
     for line in lines:
         line["tokens"] = clip(line["tokens"])
     header = f"@@ -{hunk['old_start']},{hunk['old_lines']} +{hunk['new_start']},{hunk['new_lines']} @@"
-    return {"header": header, "lines": lines}
+    return {"header": header, "undone": hunk.get("undone", False), "lines": lines}
 
 
 def _emphasize_edits(lines: list[DrawnLine]) -> None:

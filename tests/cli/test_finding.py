@@ -39,3 +39,33 @@ def test_the_hook_tells_the_person_when_the_turn_ends(ws):
     ws.sh("rm notes")
     assert 'turn 1 deleted 1 file that is not in git: "notes"' in json.loads(hook("Stop"))["systemMessage"]
     assert hook("Stop") == ""
+
+
+def test_a_dry_run_leaves_a_dead_mount_in_place(ws):
+    ws.mount().turn("touch f")
+    ws.kill_daemon()
+    assert " mount` clears" in ws.cowfs("undo", "--dry-run", status=1).stderr
+    assert ws.client.status()["state"] == "dead"
+    ws.cowfs("undo")
+    assert not (ws / "f").exists()
+
+
+def test_a_changed_git_config_can_be_read_by_naming_it(ws):
+    ws.sh("git init -q")
+    ws.mount().turn("git config core.pager evil")
+    assert "+\tpager = evil" in ws.cowfs("diff", 1, ".git/config").stdout
+    assert ws.cowfs("diff", 1).stdout == ""
+
+
+def test_a_glob_or_a_bare_name_leads_to_the_command_that_undoes_it(ws):
+    ws.sh("mkdir data; touch data/users.db")
+    ws.mount().turn("rm data/users.db")
+    for operand in ("users.db", "data/*.db", "*.db"):
+        assert " undo 1 data/users.db`" in ws.cowfs("undo", operand, status=1).stderr
+    assert " log data/users.db`" in ws.cowfs("log", "users.db").stdout
+
+
+def test_a_rename_says_whether_the_file_was_edited_too(ws):
+    ws.sh("seq 9 | tee a.py c.py")
+    ws.mount().turn("mv a.py b.py; sed -i s/7/seven/ b.py; mv c.py d.py")
+    assert "a.py -> b.py (and edited)\n  renamed   c.py -> d.py\n" in ws.cowfs("show").stdout

@@ -177,7 +177,7 @@ def test_undo_from_a_directory_that_the_turn_deleted(ws, mounted):
 
 def test_mount_names_the_shell_underneath_and_not_itself(ws):
     shell, *printed = ws.sh("echo $$; cowfs mount; cowfs status --json; true").splitlines()
-    assert re.search(f'(?s)1 process stands underneath.* {shell} .*cd "\\$PWD"', "\n".join(printed))
+    assert re.search(f'(?s)1 process is bypassing.* {shell} .*cd "\\$PWD"', "\n".join(printed))
     assert [found["pid"] for found in json.loads(printed[-1])["bypassers"]] == [int(shell)]
     assert "Unmounted" in ws.sh("exec cowfs unmount")
     assert "not mounted" in ws.cowfs("status").stdout

@@ -40,7 +40,7 @@ def test_locks_sockets_and_processes_underneath_are_named_and_those_inside_are_n
             "a lock on db ",
             "a flock on flock ",
             "socket relative ",
-            "1 process stands underneath",
+            "1 process is bypassing",
         ):
             assert words in said.stderr
         assert f"process {holder.pid} " in ws.cowfs("mount").stdout

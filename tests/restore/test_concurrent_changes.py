@@ -46,7 +46,7 @@ def test_a_save_stays_and_is_named_but_logs_and_caches_are_not(ws):
     assert named(done(ws.client.undo())) == {"tee": ["mine"]}
     assert sorted(texts(ws)) == ["__pycache__/a.pyc", "app.log", "mine"]
     assert ws.client.log()["turns"][0]["programs"] == ["tee", "bash", "mkdir"]
-    assert "(unmarked, by tee, bash, mkdir)" in ws.cowfs("log").stdout
+    assert "(outside any agent's turn, by tee, bash, mkdir)" in ws.cowfs("log").stdout
 
 
 def test_rows_that_a_server_deleted_make_the_undo_partial(ws):

@@ -41,3 +41,11 @@ def test_a_hunk_that_does_not_exist_changes_nothing(edited, paths, message):
     with pytest.raises(CowfsError, match=message):
         edited.client.undo(1, paths, hunk=[1, 4])
     assert len(words(edited)) == 4
+
+
+def test_what_an_undo_of_one_hunk_left_is_no_edit_by_hand_in_the_quarantine(ws):
+    ws.sh("seq 30 >f")
+    turn = ws.mount().turn("sed -i 's/^2$/two/; s/^28$/late/' f")
+    for number in (1, 2):
+        ws.cowfs("undo", turn, "f", "--hunk", number)
+    assert [each["put_back"] for each in ws.client.quarantine()["entries"]] == [True, False]

@@ -45,6 +45,10 @@ def test_one_hunk_is_undone(ws, serve, page):
     card(page, "f").get_by_role("button", name="Undo hunk").nth(1).click()
     apply(page)
     assert ws.sh("cat f") == ws.sh("seq 30 | sed 's/^2$/two/'")
+    headings = card(page, "f").locator("td.hunk")
+    expect(headings).to_contain_text(["Undo hunk", "undone"])
+    ws.client.redo()
+    expect(headings).to_contain_text(["Undo hunk", "Undo hunk"])
 
 
 def test_a_commit_lists_its_files_and_keeps_to_those_displayed(ws, serve, page):

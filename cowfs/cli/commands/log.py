@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +13,7 @@ from cowfs.cli.output import lists, patches
 from cowfs.cli.output.phrases import counted, moment, shell_word, shortened, titled
 from cowfs.cli.output.progress import progress_bar
 from cowfs.cli.output.terminal import Stream
-from cowfs.cli.refs import subject_and_paths
+from cowfs.cli.refs import similar_paths, subject_and_paths
 from cowfs.errors import CowfsError
 from cowfs.protocol import api
 from cowfs.text import writers
@@ -75,6 +76,15 @@ def log(call: Invocation, operands: list[str], search: str | None, patch: bool, 
     expired = found.get("expired", [])
     if not found["turns"] and not expired:
         call.out.line("No turn matches." if filtered or given["before"] else "No turns yet.")
+        is_only_a_name = len(operands) == 1 and not (
+            search or given["before"] or any(map(given.get, _FILTERS))
+        )
+        if (
+            is_only_a_name
+            and not os.path.lexists(paths[0])
+            and (hint := similar_paths(call, operands[0], "log"))
+        ):
+            call.hint(hint, call.out)
     rows = (
         list(_timeline(found, given["before"])) if found["turns"] or found["restores"] or not filtered else []
     )
@@ -144,7 +154,9 @@ def _outcome(restore: api.Restore | api.Show) -> list[Span]:
 
 
 def _turn_rows(turn: api.Turn) -> list[_Row]:
-    text = _label_and_state(turn, "(no label)" if turn["marked"] else f"(unmarked, {writers.phrase(turn)})")
+    text = _label_and_state(
+        turn, "(no label)" if turn["marked"] else f"(outside any agent's turn, {writers.phrase(turn)})"
+    )
     if turn["label"] and not turn["marked"]:
         text.append((f" ({writers.phrase(turn)})", "dim"))
     if turn.get("coverage", "full") != "full":
@@ -193,7 +205,7 @@ def _print_rows(out: Stream, rows: list[_Row]) -> None:
     ALL,
 )
 def show(call: Invocation, operands: list[str], everything: bool, **given: Any) -> int:
-    """REF is by default `last`, the newest marked turn that changed something. The coverage says whether
+    """REF is by default `last`, the newest turn of an agent that changed something. The coverage says whether
     all of it can be brought back.
     """
     with subject_and_paths(call, operands, given["session"], given["fork"]) as params:

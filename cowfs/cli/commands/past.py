@@ -194,4 +194,4 @@ def _print_commit(call: Invocation, done: past_results.Committed) -> None:
         if len(done["paths"]) > lists.SHORT_LIST:
             out.line((f"  ... and {len(done['paths']) - lists.SHORT_LIST:,} more", "dim"))
     lists.print_problems(out, "left out", "yellow", done["left_out"], everything=False)
-    lists.print_problems(out, "passed over", "dim", done["passed_over"], everything=False)
+    lists.print_problems(out, "skipped", "dim", done["passed_over"], everything=False)

@@ -320,7 +320,7 @@ def _undo(call: Invocation, client: Client, opened: api.Run) -> api.Report:
 def _print_summary(call: Invocation, client: Client, opened: api.Run) -> None:
     if inner := [turn for turn in _turns_inside(client, opened) if turn["marked"]]:
         listed = call.pastable(f"`cowfs log --session {shell_word(opened['session'])}`")
-        call.err.line(("cowfs: ", "dim"), f"the command marked {counted(len(inner), 'turn')}; see {listed}")
+        call.err.line(("cowfs: ", "dim"), f"the command made {counted(len(inner), 'turn')}; see {listed}")
         return
     shown = client.show(opened["ref"], limit=1)
     lead = ("cowfs: ", "dim"), titled(opened["ref"])

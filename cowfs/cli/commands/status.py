@@ -182,7 +182,7 @@ def _rows(found: api.Status, is_enabled: bool, usage: api.Usage | None) -> list[
     rows = [("history", f"{counted(found['turns'], 'turn')}, {size(found['store_size'])}{quota}")]
     rows += _usage_rows(usage) if usage else []
     for turn in found["open_turns"]:
-        author = f"session {turn['session']}" if turn["marked"] else "unmarked"
+        author = f"session {turn['session']}" if turn["marked"] else "outside any agent's turn"
         rows += [("open", f"{titled(turn['id'], turn['label'])}, {author}, since {moment(turn['started'])}")]
     if is_enabled:
         rows += [("enabled", "it is mounted at login, or when a shell enters it")]

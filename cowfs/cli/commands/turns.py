@@ -30,5 +30,5 @@ def step(call: Invocation, **given: object) -> int:
 
 @command("end", "", "close the open turn", SESSION)
 def end(call: Invocation, **given: object) -> int:
-    """Later changes are still recorded, as unmarked turns."""
+    """Later changes are still recorded, but belong to no agent's turn."""
     return _mark(call, given)

@@ -5,7 +5,7 @@ from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import AFTER, ALL, OF_SESSION, RESTORING, Option, one_or_more
 from cowfs.cli.output.phrases import titled
-from cowfs.cli.refs import begins_with_a_path, ref_and_paths
+from cowfs.cli.refs import begins_with_a_path, ref_and_paths, similar_paths
 from cowfs.errors import CowfsError
 
 
@@ -37,12 +37,25 @@ def undo(
     """
     if sum(map(bool, (operands, count, steps))) > 1:
         raise CowfsError("usage", "give only one of REF, --count and --steps", "`cowfs undo --help` explains")
-    if begins_with_a_path(call, operands):
-        by_path = {"paths": list(map(call.path, operands)), "newest": True, "hunk": hunk, "session": session}
-        return restores.apply(call, switches, "undo", by_path)
-    with ref_and_paths(call, operands) as params:
-        params |= {"count": count, "steps": steps, "session": session, "hunk": hunk}
-        return restores.apply(call, switches, "undo", params)
+    is_by_path = begins_with_a_path(call, operands)
+    try:
+        if is_by_path:
+            by_path = {
+                "paths": list(map(call.path, operands)),
+                "newest": True,
+                "hunk": hunk,
+                "session": session,
+            }
+            return restores.apply(call, switches, "undo", by_path)
+        with ref_and_paths(call, operands) as params:
+            params |= {"count": count, "steps": steps, "session": session, "hunk": hunk}
+            return restores.apply(call, switches, "undo", params)
+    except CowfsError as error:
+        is_unknown = len(operands) == 1 and error.code == ("no_such_path" if is_by_path else "unknown_ref")
+        if is_unknown and (hint := similar_paths(call, operands[0], "undo")):
+            message = f"{operands[0]} is no REF, and no recorded path has exactly that name"
+            raise CowfsError(error.code, message, hint) from None
+        raise
 
 
 @command(

@@ -58,6 +58,7 @@ def print_changes(out: Stream, result: api.Show | api.Report, verbs: dict[str, s
         word = verbs[kind] if verbs else kind
         mark = [(" [undone]", "magenta")] * change.get("undone", False)
         mark += [(" (replacing the file that was there)", "dim")] * change.get("replaced", False)
+        mark += [(" (and edited)", "yellow")] * change.get("edited", False)
         if (old := change.get("old_mode")) and old != change.get("new_mode", old):
             mark.append((f" (mode {old} -> {change['new_mode']})", "dim"))
         out.line((f"  {word:{width}}  ", _KIND_STYLES[kind]), origin, change["path"], slash, *mark)

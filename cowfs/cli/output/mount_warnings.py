@@ -79,8 +79,10 @@ def print_warnings(call: Invocation, out: Stream, status: api.Status) -> None:
             out.labelled("warning", "yellow", warning)
     if not (bypassers := status["bypassers"]):
         return
-    subject = counted(len(bypassers), "process stands", "processes stand")
-    out.labelled("warning", "yellow", f"{subject} underneath the mount, where writes are NOT recorded:")
+    subject = counted(len(bypassers), "process is", "processes are")
+    out.labelled(
+        "warning", "yellow", f"{subject} bypassing the mount, so writes from there are NOT recorded:"
+    )
     shown = sorted(bypassers, key=lambda found: found["pid"] != os.getppid())[: lists.SHORT_LIST]
     for found in shown:
         ours = " (ran this command)" if found["pid"] == os.getppid() else ""

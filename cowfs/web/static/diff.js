@@ -3,7 +3,7 @@
 import { fill, h } from "./dom.js";
 import { number, visibleText } from "./format.js";
 import { followLayout, sideBySide, toggleLayout } from "./preferences.js";
-import { button } from "./widgets.js";
+import { badge, button } from "./widgets.js";
 
 const FIRST_ROWS = 200;
 const MORE_ROWS = 1000;
@@ -80,7 +80,9 @@ export function diffTable(hunks, { search, hunkAction } = {}) {
   const firstRows = FIRST_ROWS + (firstFound < 0 ? 0 : firstFound + hunks.length);
   const element = h("div");
   return followLayout(element, () => {
-    const waiting = hunks.flatMap((hunk, index) => rowBuilders(hunk, () => hunkAction?.(index + 1)));
+    const waiting = hunks.flatMap((hunk, index) =>
+      rowBuilders(hunk, () => (hunk.undone ? badge("undone") : hunkAction?.(index + 1))),
+    );
     const body = h("tbody");
     const more = button("", () => show(MORE_ROWS), { style: "more" });
     function show(count) {

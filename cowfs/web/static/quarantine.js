@@ -26,9 +26,9 @@ const IDS_PER_REQUEST = 10000;
 
 const sessionName = (session) => (session ? visible(session) : "Outside any session");
 
-// A redo displaces what an undo had put back, which may be older than the whole history.
-const writer = ({ session, action }) =>
-  session ? visible(session) : action === "redo" ? "Put back by an undo" : "Edits by hand";
+// What an undo had put back may be older than the whole history.
+const writer = ({ session, put_back: wasPutBack }) =>
+  session ? visible(session) : wasPutBack ? "Put back by an undo" : "Edits by hand";
 
 function purgeFailure(error) {
   const text = "The answer was lost. The quarantine, or `cowfs quarantine list`, shows what is left.";

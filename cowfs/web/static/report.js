@@ -73,7 +73,7 @@ export function caveats(report) {
     report.passed_over.length > 0 &&
       notice(
         "info",
-        "Passes over newer changes",
+        "Newer changes that stay",
         listed(report.passed_over, ({ reason }) => visible(reason)),
       ),
     gitEvents(report.git),

@@ -94,7 +94,9 @@ export class Review {
       const before = this.#shown;
       this.#shown = shown;
       if (this.#drawn !== (this.#drawn = JSON.stringify(shown))) this.place.keep(() => this.#draw(shown));
-      if (before && (before.ended === null || before.ended !== shown.ended)) this.cards.reload();
+      // Undoing or redoing a single hunk changes nothing in the list of files.
+      const mayHaveChanged = before?.ended === null || before?.partly_undone || shown.partly_undone;
+      if (before && (mayHaveChanged || before.ended !== shown.ended)) this.cards.reload();
     } catch (error) {
       if (mine !== this.#newestLoad || (this.#shown && error.code === "unreachable")) return;
       this.#drawn = "";
@@ -154,7 +156,7 @@ export class Review {
       isEmpty && this.#nothing(),
     );
     const onlyFolded =
-      !cards.length && empty("Only folded trees changed", "Pick one from the list to look inside.");
+      !cards.length && empty("All changes are in collapsed folders", "Pick one from the list to look inside.");
     fill(this.#list, cards, onlyFolded, paging());
     fill(this.#body, !isEmpty && [fileTree(shown.changes, cards, shown.folded, enter), this.#list]);
     fill(this.element, this.#head, this.toolbar, this.#notices, this.#body);

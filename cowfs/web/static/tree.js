@@ -42,7 +42,7 @@ export function fileTree(changes, cards, folded, expand) {
       () => expand(tree.path),
       {
         style: "leaf.folded",
-        title: "Folded. Click to look inside.",
+        title: "Collapsed. Click to look inside.",
       },
     );
   const rest = folded.length - COLLAPSED_LISTED;

@@ -19,7 +19,7 @@ from cowfs.errors import CowfsError
 
 PACKAGE = "dsh-cowfs"
 _BUNDLE = Path(__file__).with_name("bundle")
-_CLIENT_PARTS = ("common", "host", "plan", "chat", "quarantine", "start")
+_CLIENT_PARTS = ("api", "common", "host", "plan", "chat", "quarantine", "start")
 _SHIPPED_PROFILES = ("headless", "web")
 _PLANNED = {"installed": "would install", "updated": "would update", "removed": "would remove"}
 

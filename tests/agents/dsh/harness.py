@@ -19,6 +19,7 @@ from agents.mock_model import MockModel, ToolCall
 from workspaces import COWFS, environment, eventually
 
 PINS = Path(__file__).with_name("package.json")
+NEWER = Path(__file__).with_name("newer")
 
 
 def programs():
@@ -114,6 +115,16 @@ class Dsh:
         """The user's own layer over every profile."""
         for profile in ("headless", "web"):
             (self.home / "profiles" / profile / "cordis.patch.yml").write_text(json.dumps(rows))
+
+    def imitate_newer_api(self):
+        """Puts newer/ between DSH and the web profile's plugin. Returns the file that upgrades it further."""
+        plugin = self.home / "profiles/web/dsh-cowfs"
+        (plugin / "index.js").rename(plugin / "plugin.js")
+        shutil.copy(NEWER / "host.js", plugin / "index.js")
+        client = (plugin / "client.js").read_text()
+        client = client.replace("window.__ModuleLoader__.load", "loadAsInNewerDsh")
+        (plugin / "client.js").write_text((NEWER / "client.js").read_text() + client)
+        return plugin / "upgraded"
 
     def headless(self, prompt, *replies, before=()):
         self.model.on(prompt, *replies)

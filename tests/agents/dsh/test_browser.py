@@ -7,6 +7,7 @@ from agents.dsh.harness import Gate, Session, bash, write
 from agents.harnesses import CACHE
 from playwright.sync_api import expect
 from web.served import launch
+from workspaces import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 expect.set_options(timeout=20_000)
@@ -44,10 +45,12 @@ class Gui:
         self.button(name).click()
         expect(self.dialog).to_be_hidden()
 
-    def commands_run(self):
+    def events(self):
         [listed] = self.dsh.call("session.list", {})["items"]
-        events = Session(self.dsh, listed["sessionId"]).events()
-        runs = [event["data"] for event in events if event["type"] == "command/run"]
+        return Session(self.dsh, listed["sessionId"]).events()
+
+    def commands_run(self):
+        runs = [event["data"] for event in self.events() if event["type"] == "command/run"]
         return [f"/{run['name']}{run['args']}".partition(" --expect ")[0] for run in runs]
 
     def photograph(self, name):
@@ -83,6 +86,12 @@ def gui(dsh, ws, browser):
         yield gui
         gui.photograph("last")
     assert faults == []
+
+
+@pytest.fixture
+def upgrade(dsh):
+    """Has the plugin see the API of DSH 0.1.5, and after a call that of 0.1.7. It must precede `gui`."""
+    return dsh.imitate_newer_api().touch
 
 
 def test_the_undo_button_shows_its_plan_and_the_quarantine_is_cleared(gui, ws):
@@ -265,3 +274,39 @@ def test_a_turn_that_was_stopped_or_failed_can_be_undone(gui, ws):
         gui.confirm("Undo")
     assert ws.tree() == before
     expect(gui.undo_buttons).to_have_text(["Undone"] * 2)
+
+
+def test_the_api_of_newer_releases_and_a_log_that_one_has_migrated(upgrade, gui, ws):
+    gui.prompt("old wish." + " Take your time." * 1000)
+    gui.type("/compact ")
+    eventually(lambda: any(event["type"] == "compaction/end" for event in gui.events()), 60)
+    gui.prompt("first wish", bash("rm a.txt"))
+    gui.prompt("second wish", bash("rm b.txt"))
+    before_upgrade = gui.events()[-1]["seq"]
+    upgrade()
+
+    gui.prompt("third wish", write("c.txt", "three\n"))
+    gui.undo_buttons.last.click()
+    gui.confirm("Undo")
+    expect(gui.undo_buttons).to_have_text(["", "", "", "Undone"])
+    assert 'Removed:\n  "c.txt"' in gui.prompt("fourth wish", write("d.txt", "four\n")).text
+    gui.rewind_buttons.nth(2).click()
+    gui.confirm("Rewind")
+    assert ws.sh("echo *") == "b.txt"
+    expect(gui.box).to_have_value("second wish")
+    expect(gui.rewind_buttons).to_have_count(2)
+    expect(gui.page.locator("[data-chat-flow-kind=user]").last).to_have_css("opacity", "0.35")
+    gui.type("/rewind 1")
+    expect(gui.answers.last).to_contain_text("message 1 is before it")
+
+    gui.dsh.model.on("fail", 400)
+    gui.type("fail")
+    expect(gui.undo_buttons.last).to_have_text("Undo file changes")
+    [request] = gui.dsh.model.asked["fail"]
+    assert "first wish" in request.text and "second wish" not in request.text
+    sources = [event["data"].get("source") for event in gui.events() if event["seq"] > before_upgrade]
+    assert {source["kind"] for source in sources if "cowfs" in str(source)} == {"plugin:cowfs"}
+    gui.page.get_by_role("button", name="Settings").click()
+    gui.page.get_by_role("button", name="Quarantine").click()
+    expect(gui.page.locator(".cowfs-entry")).to_contain_text(["d.txt", "c.txt"])
+    assert (ws.out / "dsh.log").read_text().count("cowfs:") == 0

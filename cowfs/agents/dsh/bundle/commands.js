@@ -45,7 +45,7 @@ export class Commands {
         claim(`cowfs-${kind}`);
       }
       // An agent's preset can hide a command behind one of its own.
-      ctx.on("agent/session-start", ({ agent }) => {
+      ctx.on("agent/created", ({ agent }) => {
         if (this.names[kind] === `/${kind}` && ctx.commands.find(agent, kind)?.handler !== handler)
           claim(`cowfs-${kind}`);
       });

@@ -1,5 +1,6 @@
 // The endpoints that the plugin's browser side reads. None changes anything: a button receives a command
 // line, and runs it as if the person had typed it.
+import { eventsOf, serve } from "./api.js";
 import { recordOf, undoneTurns } from "./history.js";
 import { paramsOf, quarantineOf } from "./quarantine.js";
 import { requireOwnConversation, restoreFiles, takeBack, targetOf } from "./rewind.js";
@@ -80,7 +81,7 @@ const ENDPOINTS = {
     return { ...plan, target, conversationLine: `${name} conversation ${target.number}` };
   },
 
-  prompt: async (_, agent, { seq }) => ({ text: textOf(agent.session.events[seq].data) }),
+  prompt: async (_, agent, { seq }) => ({ text: textOf(eventsOf(agent.session)[seq].data) }),
 
   async bring(commands, agent, request) {
     const { cwd, name } = commands.invocation(agent, "undo");
@@ -112,10 +113,7 @@ export function serveBrowser(ctx, commands, recorder) {
     if (!result.report && !result.groups) return result;
     return forPeople(result, (await Workspace.holding(commands.invocation(agent, "undo").cwd)).root);
   }
-  const handler = async (endpoint, request) => ({
-    ok: true,
-    value: await answer(endpoint, request).catch((error) => ({ refusal: commands.describe(error) })),
-  });
-  // This is the same access rule as for DSH's own /api, through which a browser can already run the commands.
-  ctx.connection.rpc.handle("/cowfs", handler, { authority: "trusted-host" });
+  serve(ctx, Object.keys(ENDPOINTS), (endpoint, request) =>
+    answer(endpoint, request).catch((error) => ({ refusal: commands.describe(error) })),
+  );
 }

@@ -1,16 +1,18 @@
 // Marks DSH's prompts as turns and its tool calls as steps, and hands cowfs's notices to the model.
 import { relative, resolve } from "node:path";
 
+import { keyAtEndOf } from "./history.js";
 import { UNDERNEATH, hasShellUnderneath } from "./shells.js";
-import { STALE, contained, excerpt, notice, textOf } from "./text.js";
+import { STALE, contained, excerpt, textOf } from "./text.js";
 import { TOOL_PREFIX } from "./tools.js";
-import { isPrompt } from "./transcript.js";
+import { isPrompt, notice } from "./transcript.js";
 import { Workspace, isWithin } from "./workspace.js";
 
 const TIMEOUT_MS = 10_000;
 const MAX_LABEL = 1000;
 const MAX_KEY = 200;
 const FAILED = "turns are not being marked";
+const DESTROYED = "What this call destroyed or could not change";
 const WRITTEN_FILE = new Map([
   ["write", "file_path"],
   ["edit", "file_path"],
@@ -19,7 +21,7 @@ const WRITTEN_FILE = new Map([
 
 const envOf = (id) => `DSH_SESSION_ID=${id}`;
 
-/** A cowfs turn. `key` is the length of the conversation's log when its prompt arrived. */
+/** A cowfs turn. `key` says where in the conversation's log its prompt arrived. */
 class Turn {
   constructor(owner, session, key, label) {
     Object.assign(this, { cwd: owner.cwd, env: envOf(owner.id), session, key, label });
@@ -147,7 +149,8 @@ export class Recorder {
     // With no message at its first step, DSH drops the turn: a notice would wake the model instead.
     if (decision.kind !== "enter" || (step === 1 && decision.messages.length === 0)) return decision;
     const stale = await contained(FAILED, () => this.#openTurn(agent, step, decision.messages));
-    return stale ? { ...decision, messages: [notice(STALE, stale), ...decision.messages] } : decision;
+    if (!stale) return decision;
+    return { ...decision, messages: [notice(agent.session, STALE, stale), ...decision.messages] };
   }
 
   /** Returns the notice of files that were restored since the model last ran, if there are any. */
@@ -169,7 +172,7 @@ export class Recorder {
       }
       const cause = prompt ?? messages[0];
       const label = cause ? (cause.source.summary ?? textOf(cause)) : "";
-      worker.turn = new Turn(worker, worker.id, String(agent.session.seq), excerpt(label, MAX_LABEL));
+      worker.turn = new Turn(worker, worker.id, keyAtEndOf(agent.session), excerpt(label, MAX_LABEL));
       opened.push(worker.turn);
     }
     return this.#inOrder(worker.cwd, async (workspace) => {
@@ -213,7 +216,7 @@ export class Recorder {
       const { session } = turn;
       const { ref: step } = await workspace.call("end", { session, key }, TIMEOUT_MS);
       const { text } = await workspace.call("notices", { session, step, stale: false }, TIMEOUT_MS);
-      if (text) call.deferContext(notice("What this call destroyed or could not change", text));
+      if (text) call.deferContext(notice(call.agent.session, DESTROYED, text));
     };
   }
 }

@@ -1,7 +1,7 @@
 // /rewind: takes the conversation back to before a message, and the files with it.
 import { recordOf } from "./history.js";
-import { Refusal, STALE, excerpt, notice, plural, printable } from "./text.js";
-import { cut, eventsSince, promptsOf } from "./transcript.js";
+import { Refusal, STALE, excerpt, plural, printable } from "./text.js";
+import { cut, eventsSince, notice, promptsOf } from "./transcript.js";
 import { Workspace } from "./workspace.js";
 
 const FLAGS = ["--merge", "--skip-conflicts", "--force", "--even-if-busy", "--keep-times"];
@@ -125,7 +125,7 @@ export async function restoreFiles(invocation, target, flags) {
     // cowfs reports all restores in one notice. Fetch it before the rewind: the model needs to hear of
     // earlier restores, but not of this one.
     const { text: stale } = await workspace.call("notices", { session });
-    if (stale) agent.inject(notice(STALE, stale));
+    if (stale) agent.inject(notice(agent.session, STALE, stale));
     return { ...(await takeBack(workspace, invocation, record, flags)), workspace };
   } catch (error) {
     if (error instanceof Refusal)

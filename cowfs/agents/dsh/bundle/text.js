@@ -1,9 +1,6 @@
 // Text for the person and for the model.
-import { randomUUID } from "node:crypto";
 import { homedir } from "node:os";
 import { resolve } from "node:path";
-
-export const PLUGIN = "cowfs";
 
 /** An expected failure, with the command to try next. */
 export class Refusal extends Error {
@@ -44,13 +41,6 @@ export function excerpt(text, length) {
 
 export const textOf = (message) =>
   message.content.flatMap((block) => (block.type === "text" ? [block.text] : [])).join("");
-
-export const notice = (summary, ...texts) => ({
-  id: randomUUID(),
-  role: "user",
-  content: texts.map((text) => ({ type: "text", text })),
-  source: { kind: "plugin", plugin: PLUGIN, form: "notice", summary },
-});
 
 /** Whether a restore is incomplete only because of conflicts that the person chose to skip. */
 export const leftOnlyByChoice = (report) =>

@@ -53,9 +53,9 @@ function UndoButton({ host, sessionId, turn, caption }) {
 
 const endsInAnswer = (tail) => !tail.branchUnavailable && tail.closing?.finalNode.messageId !== undefined;
 
-function AnswerAction({ host, sessionId, messageId, useSession }) {
+function AnswerAction({ host, sessionId, messageId, ...props }) {
   const isOurs = ({ kind, data }) => kind === "turn-tail" && data.closing?.finalNode.messageId === messageId;
-  const tail = useSession(({ chat }) => chat.nodes.values().find(isOurs)?.data);
+  const tail = useRows(props, (rows) => rows.find(isOurs)?.data);
   return tail && endsInAnswer(tail) ? h(UndoButton, { host, sessionId, turn: tail.turn }) : null;
 }
 
@@ -75,16 +75,18 @@ const unfinishedTurns = {
     const { event, location } = matches.at(-1);
     const tail = location.turn?.data.get("turn-tail");
     const visibility = tail && endsInAnswer(tail) ? "hidden" : "visible";
-    // DSH puts a turn's error at its last event, and the button belongs after that.
-    const place = { anchorSeq: event.seq + 0.5, location, visibility };
+    // DSH puts a turn's error at its last event, and the button belongs after that. `groupTree` keeps the row
+    // out of the steps that newer releases fold away.
+    const place = { anchorSeq: event.seq + 0.5, location, visibility, groupTree: "turn" };
     return { key, id, kind: UNFINISHED, target: "chat", data: { turn: event.data.turn }, ...place };
   },
 };
 
-function UnfinishedTurn({ host, sessionId, node, useSession }) {
+function UnfinishedTurn({ host, sessionId, node, ...props }) {
   const { turn } = node.data;
   const isLater = ({ kind, data }) => kind === UNFINISHED && data.turn > turn;
-  const isRunning = useSession(({ running, chat }) => running && !chat.nodes.values().some(isLater));
+  const isLast = useRows(props, (rows) => !rows.some(isLater));
+  const isRunning = props.useSession(({ running }) => running) && isLast;
   const button = h(UndoButton, { host, sessionId, turn, caption: "Undo file changes" });
   return isRunning ? null : h("div", { className: UNFINISHED }, button);
 }
@@ -131,7 +133,7 @@ const CommandRow = ({ node: { name, args, outcome } }) =>
  * The area above the input box. It offers to mount, puts a rewound message back into the box, and dims the
  * rewound messages that DSH still shows.
  */
-function Dock({ host, sessionId, session, input, inputActions }) {
+function Dock({ host, sessionId, session, input, inputActions, ...props }) {
   const state = useHostState(host, sessionId);
   const [dismissed, setDismissed] = useState();
   const [seen, setSeen] = useState();
@@ -148,10 +150,12 @@ function Dock({ host, sessionId, session, input, inputActions }) {
     );
     return () => void host.inputs.delete(sessionId);
   }, [sessionId, input.draft]);
-  const rewound = session.chat.nodes
-    .values()
-    .filter((node) => node.kind !== "command" && isCut(state, Math.floor(node.anchorSeq)));
-  const faded = rewound.map((node) => `[data-chat-flow-key="${CSS.escape(node.key)}"] { opacity: 0.35; }`);
+  const faded = useRows(props, (rows) =>
+    rows
+      .filter((row) => row.kind !== "command" && isCut(state, Math.floor(row.anchorSeq)))
+      .map((row) => `[data-chat-flow-key="${CSS.escape(row.key)}"] { opacity: 0.35; }`)
+      .join("\n"),
+  );
   const mount = () => host.run(sessionId, `${state.names.undo} mount`);
   const banner = h(
     "div",
@@ -167,12 +171,12 @@ function Dock({ host, sessionId, session, input, inputActions }) {
     h(Button, { size: "sm", onClick: () => setSeen(state.atStake) }, "Dismiss"),
   );
   // Until a conversation has a message, DSH shows no transcript, and so no command's answer.
-  const answer = session.composerPhase === "blank" && host.answers.get(sessionId);
+  const answer = isBlank(session) && host.answers.get(sessionId);
   const isOurs = answer && Object.values(state?.names ?? {}).includes(answer.name);
   return h(
     Fragment,
     null,
-    h("style", null, faded.join("\n")),
+    h("style", null, faded),
     isOurs && h("div", { className: "cowfs-docked cowfs-row", role: "status" }, answerText(answer.result)),
     state?.problem in PROBLEMS && dismissed !== `${sessionId} ${state.problem}` && banner,
     state?.atStake && state.atStake !== seen && atStake,

@@ -51,7 +51,7 @@ function Dialog({ title, action, onConfirm, onClose, pinned, children }) {
   );
   return h(
     Modal,
-    { open: true, title, onClose, footer, className: "cowfs-dialog" },
+    { open: true, title, onClose, footer, closeLabel: "Close", className: "cowfs-dialog" },
     h(
       "div",
       { className: "cowfs-panel" },

@@ -4,18 +4,20 @@
 class Host {
   #listeners = new Set();
   #states = new Map();
+  #call;
   inputs = new Map();
   answers = new Map();
 
   constructor(ctx) {
     this.ctx = ctx;
+    this.#call = endpointCaller(ctx);
   }
 
   async read(endpoint, sessionId, request = {}) {
     try {
       // Listing its commands makes DSH load a session that is only on disk.
       await this.ctx.remote.commands.list(sessionId);
-      const reply = await this.ctx.connection.rpc.call("/cowfs", endpoint, { ...request, sessionId });
+      const reply = await this.#call(endpoint, { ...request, sessionId });
       return reply.ok ? reply.value : { refusal: reply.error.message };
     } catch (error) {
       return { refusal: `DSH does not answer: ${error.message}` };

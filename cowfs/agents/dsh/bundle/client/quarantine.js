@@ -34,7 +34,8 @@ function Group({ group, title, onClear, onBringBack, onMore }) {
 }
 
 function Quarantine({ host, useSessions }) {
-  const { current: sessionId, byId } = useSessions((sessions) => sessions);
+  const sessionId = useSessions(openSessionOf);
+  const byId = useSessions((sessions) => sessions.byId);
   const [results, setResults] = useState([]);
   const [limit, setLimit] = useState(ENTRIES_PER_PAGE);
   const [toClear, setToClear] = useState();

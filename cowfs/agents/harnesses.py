@@ -158,6 +158,7 @@ class _Dsh(Harness):
     """Its plugin has an installer of its own, in `dsh/`."""
 
     name, title, program, aliases = "dsh", "DeepSeek Harness", "dsh", ("deepseek",)
+    tested_with = "0.1.0-rc.8"
 
 
 class _Gemini(Harness):

@@ -87,6 +87,11 @@ def note(name: str, fact: str) -> None:
         return  # The folder is read-only to a command that has the home directory as a further root.
 
 
+def heard_record(name: str) -> str:
+    """The file to write for a plugin that notes by itself that it was heard."""
+    return _record(name, "heard")
+
+
 def time_of(name: str, fact: str) -> float:
     """When that was last noted, or 0."""
     try:

@@ -62,9 +62,9 @@ def _may_make_a_namespace() -> bool:
 
 
 def with_hooks(program: str) -> Harness | None:
-    """The installed harness that `program` starts, if it calls `cowfs hook`."""
+    """The installed harness that `program` starts, if there is one."""
     found = (each for each in HARNESSES.values() if each.program == os.path.basename(program))
-    return next((each for each in found if each.files and installed.places(each.name)), None)
+    return next((each for each in found if installed.places(each.name)), None)
 
 
 def without_its_service(words: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""`cowfs install dsh` and `cowfs uninstall dsh`.
+"""`cowfs install dsh`, `cowfs uninstall dsh`, and what `cowfs doctor` asks about the plugin.
 
 A profile gets what `dsh plugin add ./cowfs` would give it, without pnpm. The bundle is copied, not linked,
 because DSH refuses to boot once a bundle is missing, as it would be after cowfs is removed or moved.
@@ -13,6 +13,8 @@ import tempfile
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
+from cowfs.agents import installed
+from cowfs.agents.harnesses import HARNESSES
 from cowfs.agents.tools import catalogue
 from cowfs.agents.wording import printable
 from cowfs.errors import CowfsError
@@ -22,6 +24,11 @@ _BUNDLE = Path(__file__).with_name("bundle")
 _CLIENT_PARTS = ("api", "common", "host", "plan", "chat", "quarantine", "start")
 _SHIPPED_PROFILES = ("headless", "web")
 _PLANNED = {"installed": "would install", "updated": "would update", "removed": "would remove"}
+_TESTED_WITH = HARNESSES["dsh"].tested_with
+_VERSIONS = (
+    f"The plugin was run with DSH {_TESTED_WITH}. For 0.1.2 to 0.2 it follows DSH's source, and was not run: "
+    "after a first prompt there, check it with `cowfs doctor`."
+)
 
 Outcome = Literal["installed", "updated", "removed", "unchanged"]
 
@@ -73,6 +80,10 @@ class Profile:
     def copied_files(self) -> dict[str, bytes]:
         return {file.name: file.read_bytes() for file in self.copy.glob("*") if file.is_file()}
 
+    def has_plugin(self) -> bool:
+        """Whether the plugin was installed here, whatever has become of it since."""
+        return self.link.is_symlink() or (self.copy / "installed.json").exists()
+
     def check(self) -> None:
         if self.manifest.exists():
             self.read()
@@ -96,9 +107,13 @@ def _replace(path: Path, data: bytes) -> None:
 
 
 def _bundle_files() -> dict[str, bytes]:
-    installed = {"command": [sys.executable, "-P", "-m", "cowfs"], "tools": catalogue()["tools"]}
+    facts = {
+        "command": [sys.executable, "-P", "-m", "cowfs"],
+        "heard": installed.heard_record("dsh"),
+        "tools": catalogue()["tools"],
+    }
     files = {file.name: file.read_bytes() for file in _BUNDLE.iterdir() if file.is_file()}
-    return {"installed.json": json.dumps(installed, indent=2).encode(), "client.js": _client(), **files}
+    return {"installed.json": json.dumps(facts, indent=2).encode(), "client.js": _client(), **files}
 
 
 def _client() -> bytes:
@@ -152,9 +167,32 @@ def _remove(profile: Profile, dry_run: bool) -> Outcome:
     return "removed"
 
 
-def _profiles(named: list[str], adding: bool) -> list[Profile]:
+def _profiles_directory() -> Path:
     home = os.environ.get("DSH_HOME", "")
-    parent = Path(home if home.strip() else "~/.dsh").expanduser().absolute() / "profiles"
+    return Path(home if home.strip() else "~/.dsh").expanduser().absolute() / "profiles"
+
+
+def profiles_with_plugin() -> list[Profile]:
+    manifests = sorted(_profiles_directory().glob("*/package.json"))
+    return [profile for manifest in manifests if (profile := Profile(manifest.parent)).has_plugin()]
+
+
+def fault() -> str | None:
+    """Why DSH would not load the plugin as this cowfs installs it, if there is a reason."""
+    try:
+        profiles = profiles_with_plugin()
+        for profile in profiles:
+            if _add(profile, dry_run=True) != "unchanged":
+                return f"{profile.copy} is out of date, or its profile no longer loads it"
+    except CowfsError as error:
+        return error.message
+    except OSError as error:
+        return f"cannot read {error.filename}: {error.strerror}"
+    return None if profiles else f"no profile in {_profiles_directory()} has the plugin"
+
+
+def _profiles(named: list[str], adding: bool) -> list[Profile]:
+    parent = _profiles_directory()
     usable = {manifest.parent.name for manifest in parent.glob("*/package.json")}
     if not adding or shutil.which("dsh"):
         usable.update(_SHIPPED_PROFILES)
@@ -185,8 +223,11 @@ def run(action: str, profile_names: list[str], *, dry_run: bool, as_json: bool) 
     todo = ["Restart DSH if it is running."] if changed else []
     if changed and change is _add:
         todo.append("Start it with `cowfs run -- dsh web`, or press Mount in its window.")
+    if change is _add:
+        todo.append(_VERSIONS)
     if as_json:
-        print(json.dumps({"harness": "dsh", "dry_run": dry_run, "profiles": results, "todo": todo}))
+        summary = {"harness": "dsh", "dry_run": dry_run, "tested_with": _TESTED_WITH}
+        print(json.dumps({**summary, "profiles": results, "todo": todo}))
         return 0
     words = _PLANNED if dry_run else {}
     lines = [f"{words.get(result['outcome'], result['outcome'])} {result['path']}" for result in results]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cowfs.agents import installed
+from cowfs.agents.dsh import install as dsh
 from cowfs.agents.harnesses import HARNESSES, Harness
 from cowfs.agents.install import command, start_up
 from cowfs.locate import is_within
@@ -26,10 +27,10 @@ def check(directory: str) -> Iterator[Health]:
     for harness in HARNESSES.values():
         places = installed.places(harness.name)
         for project in places:
-            if harness.files and (project is None or is_within(directory, project)):
+            if project is None or is_within(directory, project):
                 yield _settings(harness, project) or _heard(harness)
         # An older cowfs kept no record of what it had installed.
-        if None not in places and command.has_hooks(harness):
+        if None not in places and _has_hooks(harness):
             detail = "has hooks from an older cowfs, so the shell does not start it under cowfs"
             yield Health(harness.name, detail, f"cowfs install {harness.name}")
     if installed.names() and (shell := start_up.users_shell()) in start_up.SHELLS:
@@ -43,8 +44,14 @@ def check(directory: str) -> Iterator[Health]:
             yield Health("shell", detail, "cowfs install --yes")
 
 
+def _has_hooks(harness: Harness) -> bool:
+    return command.has_hooks(harness) if harness.files else bool(dsh.profiles_with_plugin())
+
+
 def _settings(harness: Harness, project: str | None) -> Health | None:
     fix = f"cowfs install {harness.name}" + (f" --project -C {shlex.quote(project)}" if project else "")
+    if not harness.files and (fault := dsh.fault()):
+        return Health(harness.name, fault, fix)
     for file in command.edit_settings(harness, project, adding=True, dry_run=True):
         if file["outcome"] == "left":
             return Health(harness.name, f"{file['path']} lacks what cowfs needs, and {file['reason']}", fix)

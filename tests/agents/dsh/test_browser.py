@@ -200,18 +200,35 @@ def test_an_edit_made_while_the_confirmation_is_open_is_not_lost(gui, ws):
     expect(gui.box).to_have_value("change both")
 
 
-def test_clear_erases_only_what_was_listed_and_an_entry_is_brought_back(gui, ws):
-    gui.prompt("write two", bash("echo x > x.txt; echo y > y.txt"))
+def test_long_lists_are_shown_whole_and_clear_erases_only_what_was_listed(gui, ws):
+    gui.prompt("write many", bash("echo x > x.txt; touch $(seq -f %03g.txt 129)"))
     gui.prompt("write more", bash("echo z > z.txt"))
-    gui.type("/undo 1")
-    expect(gui.answers.last).to_contain_text("Undid turn 1")
+    gui.type("/undo preview --patch 1 file @x.txt ")
+    expect(gui.answers.last).to_contain_text(re.compile(r"\n-x\b"))
+    gui.undo_buttons.first.click()
+    expect(gui.section("Files").locator("li")).to_have_count(130)
+    expect(gui.section("Goes to quarantine").locator("li")).to_have_count(130)
+    gui.confirm("Undo")
     gui.page.get_by_role("button", name="Settings").click()
     gui.page.get_by_role("button", name="Quarantine").click()
     entries = gui.page.locator(".cowfs-entry")
-    entries.filter(has_text="x.txt").get_by_role("button", name="Bring back").click()
+    for shown in (100, 130):
+        gui.page.get_by_role("button", name="Show more").click()
+        expect(entries).to_have_count(shown)
+    last = entries.last.locator("code").inner_text()
+    entries.last.get_by_role("button", name="Bring back").click()
     gui.confirm("Bring back")
-    expect(gui.page.get_by_role("dialog")).to_contain_text("Brought back x.txt")
-    assert (ws / "x.txt").read_text() == "x\n"
+    expect(gui.page.locator(".cowfs-result")).to_contain_text(f"Brought back {last}")
+    expect(gui.page.locator(".cowfs-result")).to_be_in_viewport(ratio=1)
+    expect(entries.last).to_be_in_viewport()
+    gui.photograph("brought-back")
+    assert ws.sh("echo *").split() == sorted(["a.txt", "b.txt", last, "z.txt"])
+
+    gui.page.set_viewport_size({"width": 420, "height": 800})
+    gui.photograph("narrow")
+    for text in (entries.first.locator("code"), gui.page.locator(".cowfs-bar h3")):
+        assert text.bounding_box()["height"] < 30
+    gui.page.set_viewport_size({"width": 1300, "height": 900})
 
     gui.page.get_by_role("button", name="Clear").click()
     ws.cowfs("undo", "2")
@@ -225,6 +242,9 @@ def test_a_file_that_was_left_is_named_by_the_next_plan_and_to_the_model(gui, ws
     ws.sh("echo mine > a.txt")
     gui.undo_buttons.click()
     on_conflict = gui.dialog.get_by_label("On a conflict")
+    on_conflict.select_option("--merge")
+    expect(gui.section("Conflicts")).to_contain_text(re.compile("a.txt.*it cannot be merged: .+"))
+    expect(gui.button("Undo")).to_be_disabled()
     on_conflict.select_option("--force")
     expect(gui.section("Conflicts")).to_contain_text(re.compile("a.txt.*it will be overwritten"))
     on_conflict.select_option("--skip-conflicts")
@@ -239,6 +259,9 @@ def test_a_file_that_was_left_is_named_by_the_next_plan_and_to_the_model(gui, ws
     on_conflict.select_option("--skip-conflicts")
     gui.confirm("Undo")
     expect(gui.undo_buttons).to_have_text("Undone in part")
+    expect(gui.answers.last).to_contain_text(
+        re.compile(r'Conflicts:.*"b.txt".*Paths:\s+remove "c.bin"', re.S)
+    )
 
     gui.rewind_buttons.click()
     expect(gui.section("Conflicts").locator("code")).to_have_text(["a.txt", "b.txt"])

@@ -234,13 +234,21 @@ def test_a_rewind_takes_back_the_undo_that_the_model_made(chat, ws):
     assert ws.tree() == before
 
 
-def test_a_shell_that_is_older_than_the_mount_makes_the_coverage_partial(dsh, ws):
+def test_a_shell_that_is_older_than_the_mount_is_moved_in_and_a_job_makes_the_coverage_partial(dsh, ws):
+    def run(prompt, command):
+        return chat.prompt(prompt, ToolCall("bash", {"command": command}))[-1].text
+
+    ws.sh("mkdir docs; echo x > docs/x")
+    before = ws.tree()
     chat = dsh.start_web().session(agentPreset="minimal")
-    chat.prompt("start the shell", ToolCall("bash", {"command": "true"}))
+    run("start the shell", f"cd /usr; cd -; kept=yes; (until [ -e {ws.out}/go ]; do sleep 0.1; done) &")
     chat.command("/undo mount")
-    chat.prompt("remove it", ToolCall("bash", {"command": "rm b.txt"}))
-    assert "a shell underneath the mount" in chat.command("/rewind plan 2")
-    chat.prompt("enter the mount", ToolCall("bash", {"command": 'cd "$PWD"'}))
-    chat.prompt("remove the other", ToolCall("bash", {"command": "rm a.txt"}))
-    assert "Coverage: full." in chat.command("/rewind 4")
-    assert (ws / "a.txt").exists()
+    assert "kept=yes /usr" in run("remove them", 'rm -rf docs; echo "kept=$kept $OLDPWD"')
+    assert "a shell underneath the mount" in chat.command("/rewind 2")
+    assert ws.tree() == before
+
+    (ws.out / "go").touch()
+    run("wait for the job", "wait")
+    run("remove another", "rm a.txt")
+    assert "Coverage: full." in chat.command("/rewind 3")
+    assert ws.tree() == before

@@ -1,7 +1,13 @@
 import json
+import shutil
 
 import pytest
+from agents.dsh.harness import PINS
 from workspaces import manifest
+
+from cowfs.agents import installed
+from cowfs.agents.install import health
+from cowfs.cli import main
 
 MINE = {
     "name": "dsh-profile-web",
@@ -82,3 +88,36 @@ def test_a_missing_profile_is_explained(ws, profiles):
     assert "it has: mine, web" in ws.cowfs("install", "dsh", "--profile", "wbe", status=1).stderr
     assert "start DSH once" in ws.cowfs("install", "dsh", "--profile", "headless", status=1).stderr
     assert "not a profile's name" in ws.cowfs("install", "dsh", "--profile", "../web", status=2).stderr
+
+
+def test_install_names_the_version_that_the_tests_run(ws, profiles):
+    pinned = json.loads(PINS.read_text())["dependencies"]["@deepseek-ai/dsh"]
+    assert f"run with DSH {pinned}." in ws.cowfs("install", "dsh").stdout
+    assert ws.json("install dsh")["tested_with"] == pinned
+
+
+def test_doctor_follows_the_plugin_from_unheard_to_heard_to_gone(ws, profiles):
+    def found():
+        return next((each for each in health.check("/") if each.name == "dsh"), None)
+
+    assert found() is None
+    main(["install", "dsh", "--profile", "web"])
+    assert "never been heard" in found().detail
+    installed.note("dsh", "heard")
+    assert not found().fix
+
+    for name, text, detail in [
+        ("dsh-cowfs/index.js", "old", "out of date"),
+        ("package.json", json.dumps(MINE), "no longer loads it"),
+        ("package.json", "{", "is not valid JSON"),
+    ]:
+        good = (profiles / "web" / name).read_text()
+        (profiles / "web" / name).write_text(text)
+        assert detail in found().detail and found().fix == "cowfs install dsh"
+        (profiles / "web" / name).write_text(good)
+
+    installed.remove("dsh", None)
+    assert "from an older cowfs" in found().detail
+    installed.add("dsh", None)
+    shutil.rmtree(profiles / "web")
+    assert "no profile" in found().detail

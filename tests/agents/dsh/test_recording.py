@@ -9,6 +9,7 @@ from agents.mock_model import ToolCall
 from workspaces import COWFS, eventually
 
 from cowfs.agents.tools import catalogue
+from cowfs.daemon import enabled
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -134,6 +135,7 @@ def test_unmounted_it_says_that_nothing_is_recorded(dsh, ws, model):
     assert done.stderr.count("is not mounted, so nothing is recorded") == 1
     assert "nothing is recorded" in model.asked["work"][-1].text
     assert not (ws / "b.txt").exists()
+    assert "last heard from" in dsh.run(COWFS, "doctor").stdout
 
 
 def test_it_loads_with_no_command_registry_and_a_damaged_install(dsh, ws):
@@ -146,7 +148,13 @@ def test_it_loads_with_no_command_registry_and_a_damaged_install(dsh, ws):
     assert changed(ws, turn_called(ws, "work")["id"]) == ["b.txt"]
 
 
-def test_dsh_boots_after_uninstall(dsh, model):
+def test_a_plugin_that_is_switched_off_is_noticed_and_dsh_boots_after_uninstall(dsh, model):
+    dsh.patch({"id": "cowfs", "disabled": True})
+    done = dsh.headless("work", bash("rm b.txt"), before=[COWFS, "run", "--harness", "--"])
+    assert "DeepSeek Harness did not call cowfs's hooks" in done.stderr
+    assert "without calling its hooks" in dsh.run(COWFS, "doctor").stdout
+
+    dsh.patch()
     dsh.run(COWFS, "uninstall", "dsh")
     assert "cowfs" not in dsh.headless("hello").stderr
     assert "cowfs_undo" not in json.dumps(model.asked["hello"][0].body["tools"])
@@ -163,6 +171,10 @@ def test_a_mount_made_after_dsh_started_is_entered_and_so_is_the_next(dsh, ws):
 
     ws.kill_daemon()
     assert "does not answer" in chat.command("/undo", "error")
+    enabled.add(str(ws.path), {})
+    chat.send("unrecorded", "It ran.")
+    eventually(lambda: "cowfs stopped this prompt" in json.dumps(chat.events()[-3:]), 60)
+    assert not dsh.model.asked["unrecorded"]
     ws.mount()
     chat.prompt("second", run_code(relative % "second.txt"))
     assert changed(ws, turn_called(ws, "second")["id"]) == ["second.txt"]

@@ -2,11 +2,11 @@
 import { relative, resolve } from "node:path";
 
 import { keyAtEndOf } from "./history.js";
-import { UNDERNEATH, hasShellUnderneath } from "./shells.js";
+import { UNDERNEATH, hasShellUnderneath, moveShellIntoMount } from "./shells.js";
 import { STALE, contained, excerpt, textOf } from "./text.js";
 import { TOOL_PREFIX } from "./tools.js";
 import { isPrompt, notice } from "./transcript.js";
-import { Workspace, isWithin } from "./workspace.js";
+import { Workspace, isWithin, noteHeard, reasonToStop } from "./workspace.js";
 
 const TIMEOUT_MS = 10_000;
 const MAX_LABEL = 1000;
@@ -67,8 +67,10 @@ class Worker {
 export class Recorder {
   #workers = new Map();
   #queues = new Map();
+  #ctx;
 
   listen(ctx) {
+    this.#ctx = ctx;
     ctx.on(
       "agent/status",
       ({ agent, status }) => void contained(FAILED, () => this.#setRunning(agent, status === "running")),
@@ -148,9 +150,20 @@ export class Recorder {
     const decision = await next();
     // With no message at its first step, DSH drops the turn: a notice would wake the model instead.
     if (decision.kind !== "enter" || (step === 1 && decision.messages.length === 0)) return decision;
+    if (step === 1) await this.#admit(agent);
     const stale = await contained(FAILED, () => this.#openTurn(agent, step, decision.messages));
     if (!stale) return decision;
     return { ...decision, messages: [notice(agent.session, STALE, stale), ...decision.messages] };
+  }
+
+  /** Fails a turn that would go unrecorded in an enabled workspace. DSH shows the error in its place. */
+  async #admit(agent) {
+    await noteHeard();
+    const reason = await contained(FAILED, () => {
+      const { cwd, session } = this.placeOf(agent);
+      return reasonToStop(cwd, session);
+    });
+    if (reason) throw new Error(reason);
   }
 
   /** Returns the notice of files that were restored since the model last ran, if there are any. */
@@ -190,6 +203,16 @@ export class Recorder {
     }
   }
 
+  /** Whether a shell is underneath the mount even after a try to move it. A running job cannot be moved. */
+  async #staysUnderneath(workspace, call) {
+    const { id } = call.agent.session;
+    if (!(await hasShellUnderneath(workspace, id))) return false;
+    await contained("cannot move DSH's shell into the mount", () =>
+      moveShellIntoMount(this.#ctx.get("tools"), call),
+    );
+    return hasShellUnderneath(workspace, id);
+  }
+
   /** Opens a step for a tool call, and returns the function to call when the tool has run. */
   async #openStep(call) {
     const worker = call.agent && this.#workerOf(call.agent);
@@ -200,7 +223,7 @@ export class Recorder {
     // A nested call repeats its parent's key, which adds the file to that step.
     let key = `${worker.id}:${call.rootCallId ?? call.callId}`.slice(0, MAX_KEY - UNDERNEATH.length);
     const workspace = await this.#inOrder(cwd, async (workspace) => {
-      if (call.name === "bash" && (await hasShellUnderneath(workspace, worker.id))) key += UNDERNEATH;
+      if (call.name === "bash" && (await this.#staysUnderneath(workspace, call))) key += UNDERNEATH;
       const path = file && resolve(workspace.directory, relative(cwd, resolve(cwd, file)));
       const paths = path && isWithin(path, workspace.root) ? [relative(workspace.root, path) || "."] : [];
       await turn.step(workspace, {

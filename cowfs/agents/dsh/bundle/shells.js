@@ -1,11 +1,14 @@
-// Finds the shells that DSH started before the mount. Their current directory lies underneath it, where
-// changes are not recorded. DSH's minimal mode keeps one such shell for a whole conversation.
+// Finds and moves the shells that DSH started before the mount. Their current directory lies underneath it,
+// where changes are not recorded. DSH's minimal mode keeps one such shell for a whole conversation.
 import { readFile, readdir, readlink, stat } from "node:fs/promises";
 
 import { isWithin } from "./workspace.js";
 
 /** Ends the key of a step that ran while such a shell existed, so that the history remembers the gap. */
 export const UNDERNEATH = ":underneath";
+
+/** Keeps OLDPWD, so that the model's next `cd -` goes where it expects. */
+const REENTER = 'cowfs_old=${OLDPWD-}; builtin cd -- "$PWD"; OLDPWD=$cowfs_old; unset cowfs_old';
 
 // Any process may exit while it is being examined.
 const read = (path) => readFile(path, "utf8").catch(() => "");
@@ -27,6 +30,14 @@ async function isShellUnderneath(pid, root, sessionId) {
   if (!isWithin(path, root) || here.dev === mount.dev) return false;
   // Another filesystem may be mounted inside the workspace.
   return here.dev !== (await stat(path).catch(() => mount)).dev;
+}
+
+/** Has the shell that DSH keeps for `call`'s agent, if it keeps one, look up its current directory again. */
+export async function moveShellIntoMount(tools, call) {
+  const tool = tools.get(call.name, call.agent);
+  // The tool that starts a new shell for each command takes further parameters.
+  if (Object.keys(tool.parameters.properties).join() !== "command") return;
+  await tool.execute({ command: REENTER }, call);
 }
 
 export async function hasShellUnderneath({ root }, sessionId) {

@@ -1,7 +1,7 @@
 // Finds a directory's cowfs mount and calls its daemon. DSH has one thread, so no call here blocks.
 import { execFile } from "node:child_process";
 import { readFileSync } from "node:fs";
-import { readFile, realpath, stat } from "node:fs/promises";
+import { readFile, realpath, stat, writeFile } from "node:fs/promises";
 import { createConnection } from "node:net";
 import { promisify } from "node:util";
 
@@ -13,8 +13,17 @@ let variablesSet;
 
 export const isWithin = (path, directory) => `${path}/`.startsWith(`${directory}/`);
 
-/** What `cowfs install` recorded: the command that runs cowfs, and the model's tools. */
+/** What `cowfs install` recorded: the command that runs cowfs, the file `heard`, and the model's tools. */
 export const installed = () => JSON.parse(readFileSync(new URL("installed.json", import.meta.url), "utf8"));
+
+/** Lets `cowfs doctor` know that DSH still calls the plugin. */
+export async function noteHeard() {
+  try {
+    await writeFile(installed().heard, "");
+  } catch {
+    // The file is read-only while the home directory is a further root, and `cowfs run` then notes it.
+  }
+}
 
 /** pnpm, uv and git notice a mount's boundary. DSH's shell inherits the variables that they need inside one. */
 async function setToolchainVariables() {
@@ -28,6 +37,21 @@ async function setToolchainVariables() {
     );
     Object.assign(process.env, JSON.parse(stdout).variables);
   });
+}
+
+/** Why a prompt must not run: its workspace is enabled, but is not being recorded. `cowfs hook` decides. */
+export async function reasonToStop(cwd, session) {
+  try {
+    await (await Workspace.holding(cwd)).call("whoami", {}, TIMEOUT_MS);
+    return undefined;
+  } catch {
+    const [program, ...words] = installed().command;
+    const options = { cwd: "/", timeout: TIMEOUT_MS };
+    const running = promisify(execFile)(program, [...words, "hook", "--harness", "dsh"], options);
+    const event = { hook_event_name: "UserPromptSubmit", session_id: session, cwd };
+    running.child.stdin.on("error", () => {}).end(JSON.stringify(event));
+    return JSON.parse((await running).stdout || "{}").reason;
+  }
 }
 
 export class Workspace {

@@ -8,8 +8,8 @@ const PROBLEMS = {
   not_mounted: "cowfs is not mounted here: nothing is recorded, so nothing can be undone.",
   dead_mount: "cowfs has stopped answering here: nothing is recorded.",
   underneath:
-    "DSH has a shell that is older than the mount, and what it changes is not recorded. " +
-    'Have the model run cd "$PWD", or restart DSH.',
+    "DSH has a shell that is older than the mount. cowfs moves it in before its next command, " +
+    "but what a job that is already running changes is not recorded.",
 };
 const ICONS = {
   undo: "M5.5 2.5 2 6l3.5 3.5M2 6h8a4 4 0 0 1 0 8H6",

@@ -171,8 +171,13 @@ def test_a_restore_names_what_changed_while_unmounted(across, unrecorded, record
 def test_a_restore_across_idle_spans_and_offline_restores_is_exact(across):
     across.sh("cat g; cowfs undo; cowfs redo; ln g $OUT/link")
     assert done(across.client.restore("good"))["left"] == []
+
+
+def test_log_lists_the_time_after_an_unmount_but_not_that_between_runs(across):
+    assert across.client.log()["unmounted"] == []
+    across.sh("cd /; for each in 1 2; do cowfs mount $OLDPWD; cowfs unmount $OLDPWD; done")
     spans = across.client.log()["unmounted"]
-    assert [(span["after_turn"], span["to"] is None) for span in spans] == [(2, True), (1, False)]
+    assert [(span["after_turn"], span["to"] is None) for span in spans] == [(2, True), (2, False)]
     assert "not mounted until" in across.cowfs("log").stdout
 
 

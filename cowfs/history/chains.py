@@ -51,10 +51,13 @@ class Chains:
         # A caller that discarded an earlier `Chains` sets this to the oldest point which that one had read.
         self.read_before_from = NOW
 
-    def object(self, oid: int) -> Object:
+    def object(self, oid: int, keep: bool = True) -> Object:
+        """Without `keep`, a record that has to be read is not cached."""
         record = self._objects.get(oid)
         if record is None:
-            record = self._objects[oid] = self._store.object(oid) or Object([])
+            record = self._store.object(oid) or Object([])
+            if keep:
+                self._objects[oid] = record
         return record
 
     def since(self, oid: int, point: int) -> list[Change]:

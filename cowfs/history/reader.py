@@ -9,6 +9,7 @@ from cowfs.history.displayed_changes import as_displayed, kinds, rewritten_renam
 from cowfs.history.live import Live
 from cowfs.history.net_changes import Delta, Side, net
 from cowfs.history.partial_undos import Attempts
+from cowfs.history.shared_values import with_shared_values
 from cowfs.history.versions import Version, Versions
 from cowfs.store.chunks import Unavailable
 from cowfs.store.reasons import UNCERTAIN, Reason
@@ -94,9 +95,8 @@ class Reader:
         reached = 0
         for first, end in sorted(spans):
             if end > reached:
-                found += [
-                    each for each in self.store.changes(max(first, reached), end) if each.step in wanted
-                ]
+                span = self.store.changes(max(first, reached), end)
+                found += with_shared_values(each for each in span if each.step in wanted)
                 reached = end
         return found
 

@@ -5,7 +5,7 @@ is still in the real file, provided that each change found the ctime which the p
 file is a deleted inode that was moved into the store and has not been split into chunks yet.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from stat import S_IFDIR, S_IFLNK, S_IFREG
 from struct import Struct
 from typing import Protocol
@@ -23,6 +23,7 @@ from cowfs.tree.nodes import KIND_MASK, Node
 OTHER_USER = "it belongs to another user"  # Why a guest may neither read nor restore a version.
 # Names a block of a held file by seq and block number. Its length distinguishes it from a hash.
 _HANDLE = Struct(">xQQ")
+_NO_SPANS: Spans = []
 _LONG_WALK = 16
 _GATHERED_KEPT = 4
 _INHERITED_XATTRS = (b"system.", b"security.")
@@ -102,11 +103,11 @@ def same_attributes(one: Meta, other: Meta) -> bool:
 class Content:
     """Says where each block of a version is. A block that is neither `stored` nor `in_file` is zeros."""
 
-    __slots__ = ("data", "file", "held", "in_file", "node", "seen", "size", "stored")
+    __slots__ = ("_stored", "data", "file", "held", "in_file", "node", "seen", "size")
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.stored: dict[int, bytes] = {}  # each block's hash, or a handle for one that is still held
+        self._stored: dict[int, bytes] | bytes = {}  # `compact` replaces the dict of a lone first block
         self.held = 0  # the change that holds an inode with exactly these contents, if one does
         self.in_file: Spans = [(0, block_count(size))] if size else []
         self.node: Node | None = None
@@ -115,14 +116,29 @@ class Content:
         self.data: bytes | None = None
         self.file: ForkFile | None = None
 
+    @property
+    def stored(self) -> Mapping[int, bytes]:
+        """Each block's hash, or a handle for one that is still held."""
+        return {0: self._stored} if isinstance(self._stored, bytes) else self._stored
+
+    def _store(self, blocks: Iterable[tuple[int, bytes]]) -> None:
+        assert isinstance(self._stored, dict)
+        self._stored.update(blocks)
+
+    def compact(self) -> None:
+        """Call once every block is located. Most files have one, and a plan keeps a `Content` for each."""
+        self.in_file = self.in_file or _NO_SPANS
+        if len(stored := self.stored) == 1 and 0 in stored:
+            self._stored = stored[0]
+
     def take_from(self, extent: Extent, blocks: Iterable[tuple[int, bytes]] | None = None) -> None:
         """Takes the blocks that are still missing from a saved extent."""
         blocks = extent.blocks() if blocks is None else blocks
         taken = block_ranges.take(self.in_file, extent.first, extent.end)
         if taken == [(extent.first, extent.end)]:
-            self.stored.update(blocks)
+            self._store(blocks)
         elif taken:
-            self.stored.update(each for each in blocks if block_ranges.overlap(taken, each[0], each[0] + 1))
+            self._store(each for each in blocks if block_ranges.overlap(taken, each[0], each[0] + 1))
 
     def take_rest_from(self, later: "Content") -> bool:
         """Takes the missing blocks from a later version, none of whose blocks were saved in between.
@@ -132,7 +148,7 @@ class Content:
         if self.in_file[-1][1] > block_count(later.size):
             return False
         wanted = self.in_file
-        self.stored.update(
+        self._store(
             each for each in later.stored.items() if block_ranges.overlap(wanted, each[0], each[0] + 1)
         )
         self.in_file = [
@@ -173,6 +189,7 @@ class Versions:
             known[change.seq] = content
             if len(known) > _GATHERED_KEPT:
                 del known[next(iter(known))]
+        content.compact()
         return content
 
     def _gather(self, content: Content, change: Change, skip_saved: bool) -> int:

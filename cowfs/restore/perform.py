@@ -1,6 +1,7 @@
 """The undo, redo and restore commands: each chooses what to take back, plans it, applies it and reports."""
 
 import contextlib
+import gc
 import os
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -301,6 +302,8 @@ def _perform(
     idle = _idle_open_turns(workspace, peer, given, request)
     reader = planner.reader
     scope, plan = planner.scope_and_plan(request)
+    if reader.was_large:
+        gc.collect(1)  # What planning has discarded is in reference cycles. Applying can reuse that memory.
     result = report.of_plan(workspace, reader, peer, given, request, scope, plan)
     require_expected_plan(given, result)
     must_stop = False

@@ -79,13 +79,18 @@ class Action:
         self.destination: tuple[Folder, bytes] | None = None  # its final directory and name
         self.recreates = current is None  # `target` is created as a new file, replacing any `current`
         self.content: Content | None = None  # None leaves the contents as they are
-        self.blocks: list[int] = []  # the blocks to write when `current` is rewritten in place
-        self.displaced: list[LiveEntry] = []  # others' files in the way, children first
+        self.blocks: Sequence[int] = ()  # the blocks to write when `current` is rewritten in place
+        self.displaced: Sequence[LiveEntry] = ()  # others' files in the way, children first
         self.empties = False  # `current` is a directory that goes with whatever is in it
         self.is_successor = False  # `current` is a later file that took the name of the changed one
         self.link_to: Node | None = None  # another name of the file that is to come back
         self.folder: Folder | None = None  # the directory that this action makes
         self.fresh_time = False  # the file gets a new mtime, so that build tools notice the change
+
+    def set_path(self, path: bytes) -> None:
+        """Keeps the present object if it is equal, as it usually is, since the delta refers to it too."""
+        if path != self.path:
+            self.path = path
 
     @property
     def removes(self) -> bool:

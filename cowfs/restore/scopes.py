@@ -11,6 +11,7 @@ from cowfs.history.deleted_trees import DeletedTrees
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader
 from cowfs.history.refs import Work
+from cowfs.history.shared_values import with_shared_values
 from cowfs.protocol import api
 from cowfs.restore import hunks
 from cowfs.review import selection
@@ -64,7 +65,7 @@ class Scope(NamedTuple):
 
 def scope_of(reader: Reader, request: Request) -> Scope:
     if request.point is not None:
-        changes = list(reader.store.changes(request.point, reader.horizon))
+        changes = list(with_shared_values(reader.store.changes(request.point, reader.horizon)))
     else:
         changes = reader.changes(request.steps)
     if len(request.paths_by_turn) > 1:

@@ -63,6 +63,7 @@ class Applier:
         ] = {}  # the temporary name of each file that was moved aside
         self._new_directories: dict[Folder, Node] = {}
         self._made: dict[int, Node] = {}  # the created files by object id, for their other hard links
+        self._named_before: dict[int, bool] = {}  # by object id
         self._rewritten: set[Node] = set()
         self.failed: set[Action] = set()
         self.failed_objects: set[int] = set()  # the files of deleted trees that could not be restored
@@ -335,9 +336,7 @@ class Applier:
         assert target is not None
         meta, oid = target.meta, target.oid
         other_name = action.link_to or (self._made.get(oid) if oid and meta.nlink > 1 else None)
-        is_alive = (
-            other_name is None and oid and self._reader.chains.object(oid).names and self._live.locate(oid)
-        )
+        is_alive = other_name is None and oid and self._had_names(oid) and self._live.locate(oid)
         held = action.content.held if action.content and not other_name and not is_alive else 0
         if other_name:
             run_with_lock(self._lock, lambda: editor.link(step, other_name, parent, name))
@@ -377,6 +376,12 @@ class Applier:
             self._bring_to_state(action, entry, target)
         return entry
 
+    def _had_names(self, oid: int) -> bool:
+        """Whether the object had a name before this restore created any for it."""
+        if oid not in self._named_before:
+            self._named_before[oid] = bool(self._reader.chains.object(oid, keep=False).names)
+        return self._named_before[oid]
+
     def _fill(self, node: Node, content: Content, sparse: bool) -> None:
         versions = self._reader.versions
         numbers = versions.data_blocks(content) if sparse else range(-(-content.size // BLOCK))
@@ -403,7 +408,7 @@ class Applier:
             self._rewrite(node, action.content, action.blocks, target.meta.sparse)
         self._set_attributes(node, target.meta, self._times.get(action, target.meta.mtime))
 
-    def _rewrite(self, node: Node, content: Content, blocks: list[int], sparse: bool) -> None:
+    def _rewrite(self, node: Node, content: Content, blocks: Sequence[int], sparse: bool) -> None:
         """Writes `blocks` in place, so that open descriptors, mappings and hard links see the restored
         contents.
         """

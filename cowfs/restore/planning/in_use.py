@@ -78,7 +78,7 @@ class FileUsers:
         return found
 
 
-def _entries(action: Action) -> list[LiveEntry]:
+def _entries(action: Action) -> Sequence[LiveEntry]:
     return [*action.displaced, action.current] if action.current else action.displaced
 
 

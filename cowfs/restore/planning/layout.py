@@ -101,13 +101,13 @@ class Layout:
         self._protect_restored_files()
         for action in self.actions:
             if action.destination and action not in self.blocked:
-                action.path = self._path(*action.destination)
+                action.set_path(self._path(*action.destination))
 
     def _vacate(self, actions: list[Action]) -> None:
         """Works out which names will be free. A directory goes only if the plan empties it."""
         emptied: list[tuple[Action, LiveEntry]] = []
         for action in actions:
-            entry, action.displaced = action.current, []
+            entry, action.displaced = action.current, ()
             if entry and action.going and entry.node.kind == S_IFDIR:
                 emptied.append((action, entry))
             elif entry and (action.removes or action.goal):
@@ -223,7 +223,7 @@ class Layout:
             return
         action.destination = (folder, name)
         if folder.node:
-            action.path = self._live.path(folder.node, name)
+            action.set_path(self._live.path(folder.node, name))
         if folder.node and not self._may_write_in(folder.node):
             self._block(action, self.failures, Code.OTHER_USER, "its directory belongs to another user")
         elif action.destination in self._taken:
@@ -271,7 +271,7 @@ class Layout:
 
     def _displace(self, action: Action, entries: list[LiveEntry]) -> None:
         """Has the action remove files that are in its way. They go to the quarantine."""
-        action.displaced += entries
+        action.displaced = [*action.displaced, *entries]
         self._vacated.update((each.parent, each.name) for each in entries)
         try:
             self._check.check_allowed(action)

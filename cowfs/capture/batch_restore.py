@@ -81,6 +81,7 @@ class BatchRestorer:
     def close(self) -> None:
         while self._open:
             self._leave_directory()
+        self._gate.store_sealed()
 
     def _leave_directory(self) -> None:
         oid, fd, made, mtime = self._open.pop()

@@ -81,6 +81,7 @@ class Gate:
         self.temporary_chmods = TemporaryChmods(store, tree, self.identities)
         tree.during_temporary_chmod = self.temporary_chmods.on_record
         self.changed: Changed = set()  # what cowfs has changed since the watcher last looked
+        self._sealed: list[Change] = []
         self._step: OpenStep
         self._intents: Sequence[Intent] = ()
 
@@ -129,6 +130,7 @@ class Gate:
         try:
             yield
         finally:
+            self.store_sealed()
             record = step.record
             for each, change in admitted:
                 if each.is_made:
@@ -145,13 +147,11 @@ class Gate:
         store = self._store
         writes: Writes = {}
         admitted = []
+        self._guard.check_recreations(step, batch)
         for each in batch:
-            gone = each.deletion
-            try:
-                self._guard.check_creation(step, each.path, gone.kind)
-            except OSError as refusal:
-                each.failure = refusal
+            if each.failure:
                 continue
+            gone = each.deletion
             change = each.change = Change(
                 store.tick(), step.id, gone.oid, 0, gone.kind, None, None, gone.unlinked
             )
@@ -169,11 +169,16 @@ class Gate:
         return admitted
 
     def seal_made(self, made: Recreation, info: os.stat_result, target: bytes = b"") -> None:
-        """Notes the state in which a batch left one of its objects."""
+        """Notes the state in which a batch left one of its objects. `store_sealed` stores that."""
         change = made.change
         assert change is not None
         change.after, change.wrote, change.is_return = meta_of(info, None, target), True, made.moves_back
-        self._store.put_change(change)
+        self._sealed.append(change)
+
+    def store_sealed(self) -> None:
+        """The end of a batch calls this. After sealing outside a batch, call it before releasing the lock."""
+        sealed, self._sealed = self._sealed, []
+        self._store.put_sealed(sealed)
 
     def lease(self, step: OpenStep, node: Node, thread: int, offset: int = 0) -> None:
         """Lets `thread`, which has just changed the node, bypass the gate for changes that need nothing more

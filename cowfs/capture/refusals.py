@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 from cowfs import units
-from cowfs.capture.intents import Intent
+from cowfs.capture.intents import Intent, Recreation
 from cowfs.capture.protection import Protection
 from cowfs.capture.roots import Roots
 from cowfs.capture.turns.open_turns import OpenStep, OpenTurn
@@ -111,11 +111,18 @@ class ChangeGuard:
             return False
         return protection is None or protection.leaves_alone(path)
 
-    def check_creation(self, step: OpenStep, path: bytes, kind: int) -> None:
-        """As `check`, for a name that a restore makes in a directory that it has just made."""
-        protection = self._protection(step)
-        if protection and protection.covers(path, kind == S_IFDIR):
-            self._refuse(step, "create", _Refusal(path, "protected"))
+    def check_recreations(self, step: OpenStep, batch: Sequence[Recreation]) -> None:
+        """As `check`, for names that a restore makes in directories that it has just made. Sets the `failure`
+        of each that is refused.
+        """
+        if not (protection := self._protection(step)):
+            return
+        for each in batch:
+            try:
+                if protection.covers(each.path, each.deletion.kind == S_IFDIR):
+                    self._refuse(step, "create", _Refusal(each.path, "protected"))
+            except OSError as refusal:
+                each.failure = refusal
 
     def check(self, step: OpenStep, intents: Sequence[Intent]) -> None:
         """Raises, having noted it in the step, if the operation must not go ahead."""

@@ -1,11 +1,21 @@
 """Finds the caches and dependency trees of a workspace, by the rule in `text.rebuildable`."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 
 from cowfs.history.chains import NOW
 from cowfs.history.reader import Reader
 from cowfs.store.records import Change
 from cowfs.text.rebuildable import MARKERS, RebuildableTree, rebuildable_tree
+
+_ANY_MARKER = re.compile(b"|".join(map(re.escape, MARKERS)))
+
+
+def changes_of_markers(reader: Reader, first: int, end: int) -> Iterator[Change]:
+    """Yields the changes in that range that may name a marker file, and decodes no others."""
+    for seq, value in reader.store.encoded_changes(first, end):
+        if _ANY_MARKER.search(value):
+            yield reader.store.decode_change(seq, value)
 
 
 class Rebuildable:
@@ -15,7 +25,7 @@ class Rebuildable:
         self._reader = reader
         self._roots = reader.live.tree.root.attached_roots or {}
         self._markers: dict[bytes, bool] = {}
-        self.note(changes)
+        self._unread = changes  # These are read only if an answer depends on them.
 
     def note(self, changes: Iterable[Change]) -> None:
         """Notes the marker files that these changes removed or made, since deleting a cache deletes its
@@ -38,6 +48,8 @@ class Rebuildable:
     def _has_marker(self, directory: bytes, name: bytes) -> bool:
         if directory in self._roots:
             return False
+        unread, self._unread = self._unread, ()
+        self.note(unread)
         path = directory + b"/" + name
         if path not in self._markers:
             self._markers[path] = self._reader.live.at_path(path) is not None

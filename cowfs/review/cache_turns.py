@@ -3,7 +3,7 @@
 from stat import S_IFDIR
 
 from cowfs.history.reader import Reader
-from cowfs.history.rebuildable import Rebuildable
+from cowfs.history.rebuildable import Rebuildable, changes_of_markers
 from cowfs.history.refs import Work
 from cowfs.review import stakes
 
@@ -13,7 +13,7 @@ def changed_only_caches(reader: Reader, work: Work) -> bool:
     if not steps or any(step.gaps or step.ended is None for step in work.steps):
         return False
     first, last = min(step.first for step in steps), max(step.last for step in steps)
-    rebuildable = Rebuildable(reader, reader.store.changes(first, last + 1))
+    rebuildable = Rebuildable(reader, changes_of_markers(reader, first, last + 1))
 
     def is_cached(path: bytes, kind: int) -> bool:
         tree = rebuildable.tree_of(path, kind == S_IFDIR)

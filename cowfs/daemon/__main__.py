@@ -6,6 +6,7 @@ that holds the handover state.
 """
 
 import contextlib
+import gc
 import json
 import os
 import sys
@@ -41,6 +42,7 @@ def _start() -> int:
 
 def _take_over(handover: HandoverState) -> NoReturn:
     guardian = Guardian(handover)  # Fork it first: until a guardian exists, a kill would end the mount.
+    gc.disable()  # The collector would walk the modules and nodes repeatedly while every caller waits.
     from cowfs.daemon.main import take_over
 
     take_over(handover, guardian)

@@ -176,7 +176,7 @@ def start(handover: HandoverState, guardian: Guardian, on_ready: OnReady) -> NoR
 def take_over(handover: HandoverState, guardian: Guardian) -> NoReturn:
     """Takes over a mount whose daemon has gone. If this fails too, the guardian has another try."""
     named = {*handover.descriptors.values(), handover.fd}
-    others = {fd: target for fd, target in processes.own_descriptors().items() if fd not in named}
+    others = [fd for fd in processes.own_descriptors() if fd not in named]
     for fd in named:
         os.set_inheritable(fd, False)
     log_file = DaemonLog(handover.store)
@@ -186,7 +186,6 @@ def take_over(handover: HandoverState, guardian: Guardian) -> NoReturn:
                 log_file.take_stderr()
         if handover.crashes_in_a_row:
             log.warning("the daemon died, and a new one is taking over")
-        gc.disable()  # The collector would walk the growing node tree repeatedly while every caller waits.
         inherited = takeover.classify_descriptors(
             handover.device, handover.descriptors, others, handover.stuck_threads
         )

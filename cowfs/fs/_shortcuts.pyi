@@ -33,7 +33,7 @@ class Shortcuts:
         has_stable_offsets: bool,  # on that root's filesystem, where `sorted_batch` is then not asked
         is_plain_disk: bool,  # likewise; see `filesystems.is_plain_disk`
         node_type: type[Node],
-        node_defaults: dict[str, object],  # the slots of a new regular file's node, all immutable
+        blank_node: Node,  # a regular file, which each new node starts as a copy of
         open_node: Callable[[Node, int], int],
         forget: Callable[[int, int], None],
         enter_made: Callable[[Node, bytes, int, int], Node | None],
@@ -90,3 +90,14 @@ class Shortcuts:
         `request`, and returns its length."""
     def counts(self) -> list[int]:
         """The requests read so far, by opcode."""
+    def rebuild_unchanged(
+        self,
+        directory: Node,
+        names: dict[int, dict[bytes, int]],  # by directory, the node id of each name
+        known: dict[int, tuple[int, int, bool]],  # by node id, as are the next two
+        descriptors: dict[int, int],
+        hashes: dict[int, int],
+        /,
+    ) -> list[Node]:
+        """Makes and watches the nodes below `directory` that are as the previous daemon left them, and takes
+        them out of `names`, `descriptors` and `hashes`. Returns the new directories that have names left."""

@@ -64,7 +64,7 @@ class Accelerator:
         self._waiting_writebacks: set[int] = set()
         self._request = request
         try:
-            self._shortcuts = shortcuts.for_connection(
+            self.shortcuts = shortcuts.for_connection(
                 recorder, fs, device, top, request, noop_filesystem.shared_thread
             )
         except ImportError as error:
@@ -88,14 +88,14 @@ class Accelerator:
         names = {opcode.value: opcode.name.lower() for opcode in Opcode}
         return {
             names.get(opcode, f"opcode {opcode}"): count
-            for opcode, count in enumerate(self._shortcuts.counts())
+            for opcode, count in enumerate(self.shortcuts.counts())
             if count
         }
 
     def serve(self) -> None:
         """Returns when the kernel ends the connection."""
         buffer, lock = self._request, self._recorder.lock
-        view, next_declined = memoryview(buffer), self._shortcuts.next_declined
+        view, next_declined = memoryview(buffer), self.shortcuts.next_declined
         noop_filesystem, noop_handlers = self._noop_filesystem, Handlers(self._noop_filesystem).by_opcode
         handlers, unpack = self._handlers.by_opcode, IN_HEADER.unpack_from
         reply = None

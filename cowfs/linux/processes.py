@@ -1,6 +1,7 @@
 """Reads facts about processes from /proc."""
 
 import contextlib
+import fcntl
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -43,11 +44,21 @@ def descriptors(pid: int) -> Iterator[tuple[str, str]]:
             yield fd, link_target(f"/proc/{pid}/fd/{fd}")
 
 
-def own_descriptors() -> dict[int, str]:
-    """This process's descriptors above the standard streams, each with the text of its link in /proc."""
-    links = {fd: link_target(f"/proc/self/fd/{fd}") for fd in map(int, os.listdir("/proc/self/fd")) if fd > 2}
-    # The descriptor that read the listing is in it, and has been closed since.
-    return {fd: link for fd, link in links.items() if link}
+def own_descriptors() -> dict[int, int]:
+    """This process's descriptors above the standard streams, each with its file status flags."""
+    found = {}
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        try:
+            if fd > 2:
+                found[fd] = fcntl.fcntl(fd, fcntl.F_GETFL)
+        except OSError:
+            pass  # The descriptor that read the listing is in it, and has been closed since.
+    return found
+
+
+def own_target(fd: int) -> str:
+    """The text of a descriptor's link in /proc. Reading it costs several times as much as a stat."""
+    return link_target(f"/proc/self/fd/{fd}")
 
 
 def describe(thread: int) -> Process | None:

@@ -5,6 +5,7 @@ import fcntl
 import json
 import mmap
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -328,3 +329,23 @@ def test_a_listing_that_ends_under_the_next_daemon_leaves_the_directory_listable
         ws.crash_daemon()
         list(entries)
     assert ws.sh("touch d/c; ls d").split() == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("descriptors", [128, 4096])
+def test_unchanged_directories_are_watched_again_and_their_open_files_carry_over(ws, descriptors):
+    """With 128 descriptors most nodes have only a hash. C takes several calls to reach the deepest."""
+    directories = [*(f"wide/{number}" for number in range(100)), *("d/" * depth for depth in range(1, 40))]
+    for each in directories:
+        (ws.under / each).mkdir(parents=True)
+        (ws.under / each / "f").write_text(each)
+    ws.cowfs("mount", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors,) * 2))
+    with contextlib.ExitStack() as stack:
+        files = {each: stack.enter_context(open(ws / each / "f", "rb")) for each in directories}
+        assert not any((ws / each / "new").exists() for each in directories)
+        for _ in range(2):
+            ws.crash_daemon()
+            assert [uncached(file.fileno()).decode() for file in files.values()] == directories
+    for each in directories:
+        (ws.under / each / "new").touch()
+    eventually(lambda: all((ws / each / "new").exists() for each in directories))
+    assert ws.client.status()["warnings"] == []

@@ -91,8 +91,7 @@ def _guard(daemon: int, handover_fd: int, is_for_a_guest: bool) -> None:
     try:
         if handover.descriptors and handover.crashes_in_a_row < MOST_CRASHES:
             handover.stuck_threads = [*handover.stuck_threads, *_wait_for_threads(daemon)]
-            _release_locks_and_descriptors(handover)
-            start_successor(handover)
+            start_successor(handover, _release_locks_and_descriptors(handover))
     finally:
         _fail_closed(handover, abort_connection)
 
@@ -125,38 +124,50 @@ def _wait_for_threads(daemon: int) -> list[int]:
     raise TimeoutError("a thread of the previous daemon is still in a system call")
 
 
-def _is_inherited(fd: int, target: str, handover: HandoverState) -> bool:
-    """LMDB's record locks go when any descriptor of the file is closed, so the next daemon must get none."""
-    return fd in handover.descriptors.values() or (
-        target[0] == "/" and os.path.dirname(target) != handover.store
-    )
+def _is_inherited(fd: int, flags: int, handover: HandoverState) -> bool:
+    """LMDB's record locks go when any descriptor of the file is closed, so the next daemon must get none.
+
+    Closing an O_PATH descriptor, as most are, releases no lock.
+    """
+    if flags & os.O_PATH or fd in handover.descriptors.values():
+        return True
+    target = processes.own_target(fd)
+    return target.startswith("/") and target.rpartition("/")[0] != handover.store
 
 
-def _release_locks_and_descriptors(handover: HandoverState) -> None:
-    """Releases the dead daemon's locks explicitly.
+def _release_locks_and_descriptors(handover: HandoverState) -> list[int]:
+    """Releases the dead daemon's locks explicitly, and returns the descriptors that stay open.
 
     A stuck thread keeps the table of descriptors and the mappings alive, so the kernel would not release
     them.
     """
-    for fd, target in processes.own_descriptors().items():
-        with contextlib.suppress(OSError):
-            # A lock in the mount mirrors another process's lock, and must be kept: see fs/flocks.py.
-            if libc.device_of(fd) != handover.device:
-                fcntl.flock(fd, fcntl.LOCK_UN)
-        if not _is_inherited(fd, target, handover):
+    kept = []
+    for fd, flags in processes.own_descriptors().items():
+        if not flags & os.O_PATH:
+            with contextlib.suppress(OSError):
+                # A lock in the mount mirrors another process's lock, and must be kept: see fs/flocks.py.
+                if libc.device_of(fd) != handover.device:
+                    fcntl.flock(fd, fcntl.LOCK_UN)
+        if _is_inherited(fd, flags, handover):
+            kept.append(fd)
+        else:
             os.close(fd)
+    return kept
 
 
-def start_successor(handover: HandoverState) -> NoReturn:
-    """Turns this process into the next daemon.
+def start_successor(handover: HandoverState, kept: list[int] | None = None) -> NoReturn:
+    """Turns this process into the next daemon. `kept` are its descriptors, if it has closed those to drop.
 
     No thread of the previous one may still be changing anything.
     """
     handover.restarts, handover.serving_since, handover.is_planned = handover.restarts + 1, 0.0, False
     handover.save()
-    for fd, target in processes.own_descriptors().items():
-        with contextlib.suppress(OSError):
-            os.set_inheritable(fd, _is_inherited(fd, target, handover))
+    if kept is None:
+        for fd, flags in processes.own_descriptors().items():
+            with contextlib.suppress(OSError):
+                os.set_inheritable(fd, _is_inherited(fd, flags, handover))
+    for fd in kept or ():
+        os.set_inheritable(fd, True)
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     # If the successor hangs before it has a guardian, the alarm kills it, so callers fail rather than hang.
     signal.alarm(_STARTING_SECONDS)

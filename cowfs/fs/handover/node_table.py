@@ -29,6 +29,9 @@ _LEAST_BYTES = 1 << 20
 _ROOM_TO_GROW = 4
 
 NodeVersion = tuple[int, int, bool]  # stamp, generation, is reborn
+Names = dict[int, dict[bytes, int]]  # by directory, the node id of each name
+# `Shortcuts.rebuild_unchanged`
+Shortcut = Callable[[Node, Names, dict[int, NodeVersion], dict[int, int], dict[int, int]], list[Node]]
 
 
 class RebuiltNodes(NamedTuple):
@@ -103,14 +106,15 @@ class NodeTable:
             os.dup2(file.fileno(), self.fd, inheritable=False)
         self._map()
 
-    def _read(self) -> tuple[dict[int, NodeVersion], dict[int, dict[bytes, int]]]:
+    def _read(self) -> tuple[dict[int, NodeVersion], Names]:
         """The latest entry for each node, and the latest node id for each name, by directory."""
         nodes: dict[int, NodeVersion] = {}
-        names: dict[int, dict[bytes, int]] = defaultdict(dict)
+        names: Names = defaultdict(dict)
         data, position = self._memory[: self._end[0]], _HEAD_BYTES
-        while position < len(data):
-            node_id, directory, stamp, generation, is_reborn, length = _ENTRY.unpack_from(data, position)
-            position += _ENTRY.size + length
+        unpack, size, end = _ENTRY.unpack_from, _ENTRY.size, len(data)
+        while position < end:
+            node_id, directory, stamp, generation, is_reborn, length = unpack(data, position)
+            position += size + length
             nodes[node_id] = stamp, generation, is_reborn
             if length:
                 names[directory][data[position - length : position]] = node_id
@@ -123,12 +127,13 @@ class NodeTable:
         in_flight: Collection[tuple[int, bytes]],
         descriptors: Iterable[int],
         watch: Callable[[Node], None],
+        shortcut: Shortcut,
     ) -> RebuiltNodes:
         """Rebuilds the previous daemon's nodes, and marks as outdated those that have changed since.
 
         `in_flight` are the names in its unanswered requests. It may have changed them without updating the
         table, and our answers will update the kernel. `descriptors` are all that it had open. Each is closed
-        unless it refers to a node's inode.
+        unless it refers to a node's inode. `shortcut` rebuilds the names that have not changed.
         """
         tree = self._tree
         known, names = self._read()
@@ -141,6 +146,7 @@ class NodeTable:
             directory = waiting.pop()
             if not directory.watch:
                 watch(directory)  # First, so that nothing can change unseen after its names were checked.
+            waiting += shortcut(directory, names, known, self._inherited, self._hashes)
             for name, noted in names.pop(directory.id, {}).items():
                 node = self._rebuild_name(directory, name, noted, known, watch)
                 if node is None or node.id != noted or node.is_reborn:
@@ -162,13 +168,15 @@ class NodeTable:
     def _sort_descriptors(self, descriptors: Iterable[int], known: Collection[int]) -> None:
         tree = self._tree
         for fd in descriptors:
-            with contextlib.suppress(OSError):  # A network filesystem may have lost the file.
+            try:
                 info = os.fstat(fd)
                 node_id = tree.id_of(info)
                 # A hard link in a lower layer shares its number with another node.
                 is_usable = node_id in known and not tree.may_be_lower_link(info, fd)
                 if is_usable and self._inherited.setdefault(node_id, fd) == fd:
                     continue
+            except OSError:
+                pass  # A network filesystem may have lost the file.
             os.close(fd)
 
     def _give_descriptor(self, node: Node) -> None:

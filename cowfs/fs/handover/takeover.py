@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import wait
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from cowfs.fs.cache.watcher import Watcher
 from cowfs.fs.flocks import FlockMirrors, is_flocked
 from cowfs.fs.handover import unanswered
 from cowfs.fs.handover.node_table import NodeTable
-from cowfs.linux import libc
+from cowfs.linux import libc, processes
 from cowfs.linux.threads import inside_the_mount
 from cowfs.tree.nodes import UNCOUNTED
 
@@ -31,17 +31,19 @@ class InheritedMount(NamedTuple):
 
 
 def classify_descriptors(
-    device: int, descriptors: Mapping[str, int], others: Mapping[int, str], stuck_threads: Collection[int]
+    device: int, descriptors: Mapping[str, int], others: Iterable[int], stuck_threads: Collection[int]
 ) -> InheritedMount:
-    """Sorts the previous daemon's unnamed descriptors by kind. `others` has their links in /proc."""
+    """Sorts the previous daemon's unnamed descriptors by kind."""
     found = InheritedMount(device, descriptors, {}, [], [], stuck_threads)
     devices = {device, *(extra.device for extra in extra_mounts.inherited(descriptors))}
-    for fd, target in others.items():
-        if top := unanswered.top_of_copy(target):
+    real_device = libc.device_of(descriptors["root"])
+    for fd in others:
+        found_on = libc.device_of(fd)
+        if found_on != real_device and (top := unanswered.top_of_copy(processes.own_target(fd))):
             found.requests[fd] = top
             continue
         os.set_inheritable(fd, False)
-        (found.in_the_mount if libc.device_of(fd) in devices else found.files).append(fd)
+        (found.in_the_mount if found_on in devices else found.files).append(fd)
     return found
 
 
@@ -65,7 +67,8 @@ class Takeover:
         }
         in_flight = {name for requests in waiting.values() for name in unanswered.names(requests)}
         self._node_table = NodeTable(recorder.tree, inherited.descriptors["roll"])
-        self._rebuilt = self._node_table.rebuild(in_flight, inherited.files, watcher.watch)
+        shortcut = next(iter(servers)).shortcuts.rebuild_unchanged
+        self._rebuilt = self._node_table.rebuild(in_flight, inherited.files, watcher.watch, shortcut)
         self._answers = [
             each
             for server in servers

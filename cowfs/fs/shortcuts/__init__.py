@@ -41,7 +41,6 @@ def for_connection(
     from cowfs.fs._shortcuts import Shortcuts
 
     store, tree, gate, edit_runs = recorder.store, recorder.tree, recorder.gate, recorder.edit_runs
-    blank_file = Node(0, S_IFREG)
     return Shortcuts(
         device=device,
         top=top,
@@ -57,7 +56,7 @@ def for_connection(
         has_stable_offsets=filesystems.has_stable_offsets(tree.root.fd),
         is_plain_disk=filesystems.is_plain_disk(tree.root.fd),
         node_type=Node,
-        node_defaults={slot: getattr(blank_file, slot) for slot in Node.__slots__},
+        blank_node=Node(0, S_IFREG),
         open_node=tree.fd,
         **tree.shared_descriptor_tables(),
         forget=fs.forget,

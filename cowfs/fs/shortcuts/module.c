@@ -48,7 +48,7 @@ static int take_parts(Shortcuts *self, PyObject *keywords)
     /* These are used without any further check by Python. */
     if (self->request.len < LEAST_REQUEST_BYTES || self->last_change.len < (Py_ssize_t)sizeof(int64_t) ||
         self->bypassing_thread.len < (Py_ssize_t)sizeof(uint32_t) || self->block <= 0 || self->special_size <= 0 ||
-        !is_subtype(self->node_type, &PyBaseObject_Type) || !is_subtype(self->left_as_type, &PyTuple_Type)) {
+        self->node_type != (PyObject *)Py_TYPE(self->blank_node) || !is_subtype(self->left_as_type, &PyTuple_Type)) {
         PyErr_SetString(PyExc_ValueError, "Shortcuts() was given a short buffer, a size of zero or a wrong type");
         return -1;
     }
@@ -83,6 +83,7 @@ static void destroy(Shortcuts *self)
 static PyMethodDef methods[] = {
     {"next_declined", (PyCFunction)next_declined, METH_O, NULL},
     {"counts", (PyCFunction)counts, METH_NOARGS, NULL},
+    {"rebuild_unchanged", (PyCFunction)rebuild_unchanged, METH_VARARGS, NULL},
     {NULL},
 };
 

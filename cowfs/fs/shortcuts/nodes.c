@@ -8,7 +8,6 @@
 #include <sys/inotify.h>
 #include <sys/ioctl.h>
 
-#define UNCOUNTED (1LL << 40) /* as in tree/nodes.py */
 #define CASEFOLD_FLAG 0x40000000 /* FS_CASEFOLD_FL, which headers before Linux 5.2 lack */
 
 /* An entry of fs/handover/node_table.py, which is followed by the name. */
@@ -169,10 +168,7 @@ void detach(PyObject *node)
 /* `Tree.new_node`. */
 PyObject *new_node(Shortcuts *self, uint64_t id, const struct stat *info, PyObject *parent, PyObject *name, int fd)
 {
-    PyObject *node = temporary(self, PyType_GenericAlloc((PyTypeObject *)self->node_type, 0)), *slot, *value;
-    for (Py_ssize_t at = 0; !PyErr_Occurred() && PyDict_Next(self->node_defaults, &at, &slot, &value);)
-        PyObject_SetAttr(node, slot, value);
-    PyObject *key = natural(self, id);
+    PyObject *node = copy_of(self, self->blank_node), *key = natural(self, id);
     set(node, id_, key);
     set_number(node, stamp_, stamp(info));
     if (!S_ISREG(info->st_mode))
@@ -190,7 +186,9 @@ PyObject *new_node(Shortcuts *self, uint64_t id, const struct stat *info, PyObje
 static int may_ignore_case(int directory)
 {
     long flags = 0;
-    int fd = openat(directory, ".", O_RDONLY | OPEN_FLAGS);
+    if (!ioctl(directory, FS_IOC_GETFLAGS, &flags))
+        return (flags & CASEFOLD_FLAG) != 0;
+    int fd = openat(directory, ".", O_RDONLY | OPEN_FLAGS); /* An O_PATH descriptor takes no ioctl. */
     if (fd < 0)
         return 1;
     int has_flag = !ioctl(fd, FS_IOC_GETFLAGS, &flags) && flags & CASEFOLD_FLAG;
@@ -198,21 +196,26 @@ static int may_ignore_case(int directory)
     return has_flag;
 }
 
-/* `Watcher.watch`, for a directory. Returns 0 if the watcher must do it. */
-static int watch_directory(Shortcuts *self, PyObject *node, const struct stat *info, int is_new)
+/* `Watcher._add_watch`, for the directory `fd`, which was last seen as `info`. Returns 0 if the watcher must do it. */
+int add_watch(Shortcuts *self, int fd, const struct stat *info, int is_new)
 {
-    if (!S_ISDIR(info->st_mode) || number(node, watch_) || !has_plain_descriptor(self, node) ||
-        PyDict_Size(self->watched) >= self->most_watches)
+    if (PyDict_Size(self->watched) >= self->most_watches)
         return 0;
     /* A new directory inherits the flag from its parent, which is watched and so does not have it. */
-    int fd = (int)number(node, fd_);
     if (self->has_casefold_flag && !is_new && may_ignore_case(fd))
         return 0;
     struct stat watched;
     int watch = inotify_add_watch(self->inotify, link_to(fd).path, self->watched_events);
     /* A change just before the watch began raised no event. The watcher's own call returns the same watch. */
-    if (watch < 0 || by_number(self->watched, watch) || fstat(fd, &watched) || stamp(&watched) != stamp(info))
+    if (watch < 0 || by_number(self->watched, watch) || fstat(fd, &watched) || stamp(&watched) != stamp(info) ||
+        watched.st_ino != info->st_ino || watched.st_dev != info->st_dev)
         return 0;
+    return watch;
+}
+
+/* The rest of `Watcher.watch`. */
+void note_watch(Shortcuts *self, PyObject *node, int watch)
+{
     PyObject *key = integer(self, watch);
     set(node, watch_, key);
     put(self->watched, key, node);
@@ -220,14 +223,17 @@ static int watch_directory(Shortcuts *self, PyObject *node, const struct stat *i
         self->scanning_due = now(CLOCK_MONOTONIC) + SECOND / 10;
         CALL(self->keep_scanning);
     }
-    return 1;
 }
 
 /* `Passthrough._start_watching`. Returns the seconds for which the kernel may cache the node. */
 long long start_watching(Shortcuts *self, PyObject *node, const struct stat *info, int is_new)
 {
-    if (watch_directory(self, node, info, is_new))
+    int is_plain = S_ISDIR(info->st_mode) && !number(node, watch_) && has_plain_descriptor(self, node);
+    int watch = is_plain ? add_watch(self, (int)number(node, fd_), info, is_new) : 0;
+    if (watch) {
+        note_watch(self, node, watch);
         return LONG_SECONDS;
+    }
     PyObject *seconds = CALL(self->start_watching, node);
     return PyErr_Occurred() ? 0 : PyLong_AsLongLong(seconds);
 }

@@ -38,6 +38,11 @@ PyObject *pair(Shortcuts *self, PyObject *first, PyObject *second)
     return temporary(self, PyTuple_Pack(2, first, second));
 }
 
+static PyObject **slot_at(PyObject *object, Py_ssize_t offset)
+{
+    return (PyObject **)((char *)object + offset);
+}
+
 static Py_ssize_t offset_in(PyTypeObject *type, const char *text)
 {
     const PyMemberDef *member = PyType_GetSlot(type, Py_tp_members);
@@ -58,7 +63,7 @@ static PyObject **slot_of(PyObject *object, Attribute *name)
             name->offsets[index] = offset_in(type, name->text);
         }
         if (name->types[index] == type)
-            return name->offsets[index] ? (PyObject **)((char *)object + name->offsets[index]) : NULL;
+            return name->offsets[index] ? slot_at(object, name->offsets[index]) : NULL;
     }
     return NULL;
 }
@@ -89,8 +94,27 @@ int is_true(PyObject *object, Attribute *name)
 
 void set(PyObject *object, Attribute *name, PyObject *value)
 {
-    if (!PyErr_Occurred())
+    if (PyErr_Occurred())
+        return;
+    PyObject **slot = slot_of(object, name);
+    if (slot && PyType_GetSlot(Py_TYPE(object), Py_tp_setattro) == (void *)PyObject_GenericSetAttr) {
+        PyObject *old = *slot;
+        *slot = Py_NewRef(value);
+        Py_XDECREF(old);
+    } else {
         PyObject_SetAttr(object, name->string, value);
+    }
+}
+
+/* A new object with the same `__slots__` as `original`, whose class must have no base with slots of its own. */
+PyObject *copy_of(Shortcuts *self, PyObject *original)
+{
+    PyObject *copy = PyErr_Occurred() ? Py_None : temporary(self, PyType_GenericAlloc(Py_TYPE(original), 0));
+    const PyMemberDef *member = PyErr_Occurred() ? NULL : PyType_GetSlot(Py_TYPE(original), Py_tp_members);
+    for (; member && member->name; member++)
+        if (member->type == T_OBJECT_EX)
+            *slot_at(copy, member->offset) = Py_XNewRef(*slot_at(original, member->offset));
+    return copy;
 }
 
 void set_number(PyObject *object, Attribute *name, long long value)

@@ -12,6 +12,7 @@
  *   writing.c    changes to one inode, under that inode's lease
  *   naming.c     create, mkdir, unlink, rmdir and rename, under a directory's lease
  *   recording.c  the journal records and edit runs of those five
+ *   rebuilding.c the nodes of the previous daemon, during a takeover
  */
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030B0000
@@ -36,6 +37,7 @@
 #define SECOND 1000000000LL
 #define LONG_SECONDS 86400 /* as in fs/passthrough.py */
 #define DEVICE_SHIFT 52    /* as in tree/nodes.py */
+#define UNCOUNTED (1LL << 40) /* as in tree/nodes.py */
 #define NO_FD (-1)         /* as in tree/inode.py */
 #define ANSWER_BYTES (1 << 20)
 #define COUNTED_OPCODES 64
@@ -71,7 +73,7 @@ NAMES(DECLARE_NAME)
 
 /* The constructor's keywords: Python objects, numbers and buffers. fs/_shortcuts.pyi says what each is. */
 #define OBJECT_PARTS(X) \
-    X(acquire) X(release) X(errno_of) X(tree) X(nodes) X(other_devices) X(node_type) X(node_defaults) X(open_node) \
+    X(acquire) X(release) X(errno_of) X(tree) X(nodes) X(other_devices) X(node_type) X(blank_node) X(open_node) \
     X(retire) X(cached) X(writable) X(pinned) X(forget) X(enter_made) X(sorted_batch) X(start_watching) X(watched) \
     X(keep_scanning) X(leases) X(directory_leases) X(extend_lease) X(changed) X(edit_runs) X(is_special_name) \
     X(store) X(tables) X(commit) X(retract) X(directory_oid) X(oid_at) X(add_held) X(held_files) X(unholdable) \
@@ -156,6 +158,7 @@ PyObject *borrowed(PyObject *object, Attribute *name);
 long long number(PyObject *object, Attribute *name);
 int is_true(PyObject *object, Attribute *name);
 void set(PyObject *object, Attribute *name, PyObject *value);
+PyObject *copy_of(Shortcuts *self, PyObject *original);
 void set_number(PyObject *object, Attribute *name, long long value);
 PyObject *item(PyObject *dict, PyObject *key);
 PyObject *by_number(PyObject *dict, uint64_t number);
@@ -178,6 +181,8 @@ void pin(Shortcuts *self, PyObject *node);
 PyObject *new_node(Shortcuts *self, uint64_t id, const struct stat *info, PyObject *parent, PyObject *name, int fd);
 void attach(Shortcuts *self, PyObject *node, PyObject *parent, PyObject *name);
 void detach(PyObject *node);
+int add_watch(Shortcuts *self, int fd, const struct stat *info, int is_new);
+void note_watch(Shortcuts *self, PyObject *node, int watch);
 long long start_watching(Shortcuts *self, PyObject *node, const struct stat *info, int is_new);
 void forget(Shortcuts *self, uint64_t id, uint64_t count);
 
@@ -246,6 +251,9 @@ void finish(Shortcuts *self, const struct operation *operation);
 void begin_edit_run(Shortcuts *self, const struct operation *operation, PyObject *node, const struct stat *info,
                     uint32_t thread);
 void extend_edit_run(Shortcuts *self, const struct intent *intent, const struct stat *info);
+
+/* rebuilding.c */
+PyObject *rebuild_unchanged(Shortcuts *self, PyObject *arguments);
 
 /* loop.c */
 PyObject *next_declined(Shortcuts *self, PyObject *last_answer);

@@ -54,6 +54,13 @@ def version_key(node: Node) -> VersionKey:
     return node.id, 0 if node.kind == S_IFDIR else node.stamp
 
 
+def _may_raise_an_event(intent: Intent, node: Node) -> bool:
+    """False if neither the node nor any directory that names it, or did, has an inotify watch."""
+    directories = [name[0] for name in (intent.unlinked, intent.linked) if name]
+    is_plain = node.parent and not node.parent.watch and not node.watch and not node.links
+    return not is_plain or any(directory.watch for directory in directories)
+
+
 class Gate:
     """Admits or refuses operations. Callers hold the lock, so there is one operation at a time."""
 
@@ -436,12 +443,14 @@ class Gate:
         assert node is not None
         if self.preimages.streamed:
             self.preimages.forget_stream(node)
-        if intent.unlinked:
+        # With no event to wake the watcher, what a large restore adds to `changed` would pile up.
+        is_watched = not step.is_restore or _may_raise_an_event(intent, node)
+        if intent.unlinked and is_watched:
             self.changed.add(intent.unlinked)
-        if intent.linked:
+        if intent.linked and is_watched:
             self.changed.add(intent.linked)
-            if intent.unlinked and node.kind == S_IFDIR:
-                self._edit_runs.directory_leases.clear()  # They were granted for the paths as they were.
+        if intent.linked and intent.unlinked and node.kind == S_IFDIR:
+            self._edit_runs.directory_leases.clear()  # They were granted for the paths as they were.
         if change:
             record = step.record
             record.first, record.last = record.first or change.seq, change.seq
@@ -455,8 +464,9 @@ class Gate:
             edit_run = self._extend(step, intent, change, node)
         after = intent.after = intent.after or self._tree.stat(node)
         node.stamp = after.st_ctime_ns + after.st_size
-        self.changed.add(node)
-        if step.is_restore:
+        if is_watched:
+            self.changed.add(node)
+        if is_watched and step.is_restore:
             self.changed.add(version_key(node))
         if edit_run:
             node.oid, edit_run.node, edit_run.info = intent.oid, node, after

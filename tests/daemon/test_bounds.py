@@ -12,7 +12,7 @@ import pytest
 from workspaces import eventually, manifest
 
 LIMIT = 512
-MOST_KIB_PER_FILE = 12  # of heap, at the peak of an undo
+MOST_KIB_PER_FILE = 5  # of heap, at the peak of an undo
 MOST_KIB_WHILE_BUSY = 16 << 10  # of heap, above its size at rest
 
 

@@ -1,6 +1,7 @@
 """The rows that the manual shows, and the rewriting of its tables and its chart."""
 
 import re
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,9 +40,11 @@ RUNS = (
     *(Run(row, _PEERS, counts_deferred=True) for row in _WRITES),
     Run("pause", _PLAIN, sizes=("large",), repeats=3),
     Run("heap-restore-files", _PLAIN),
+    *(Run(row, _PLAIN, "disk") for row in ("forks", "adopt", "resets")),
 )
 
 # The measure, mode and size of each line of the table, and its words. What users feel most comes first.
+# A figure that is listed again is compared with its next target.
 LINES = (
     ("agent-thinking", "tmpfs", "small", "An agent's 50 steps, with 2 s of thinking before each"),
     ("agent-thinking", "tmpfs", "large", "The same in 37,000 files"),
@@ -63,6 +66,14 @@ LINES = (
     ("agent", "tmpfs", "large", "Those steps in 37,000 files"),
     ("pause", "tmpfs", "large", "The pause after the daemon is killed, with 37,000 files cached"),
     ("heap-restore-files", "tmpfs", "large", "Memory for each path of an undo that is planned file by file"),
+    ("fork", "disk", "large", "Making a fork of 37,000 files and running `true` in it"),
+    ("fork", "disk", "large", "The same, beside a smaller tree"),
+    ("fork-rg", "disk", "large", "`rg` of 37,000 files in a new fork of a state that another has read"),
+    ("fork-untar", "disk", "large", "untar of 37,000 files in a fork"),
+    ("fork-memory", "disk", "large", "Memory for each of 32 forks that run at once"),
+    ("fork-diff", "disk", "large", "`diff --fork` of one file in 37,000"),
+    ("adopt", "disk", "large", "`adopt` of one file in 37,000"),
+    ("reset", "disk", "small", "Each of the last 100 of 1,000 restores to one checkpoint"),
 )
 _BASELINES = {
     "plain": "a plain directory",
@@ -70,18 +81,23 @@ _BASELINES = {
     "faster FUSE peer": "FUSE that records nothing",
     "cp -a": "`cp -a`",
     "cowfs mount": "`cowfs mount`",
+    "git worktree add": "`git worktree add`",
+    "small, new workspace": "the same in 3,700 files",
+    "the first 100": "one of the first 100",
 }
 
 
 def _lines(results: Results) -> list[tuple[str, Comparison]]:
     """Raises LookupError if a line was not measured, so that no table is ever cut short."""
     found = []
+    listed: Counter[tuple[str, str, str]] = Counter()
     for measure, mode, size, words in LINES:
         matching = [
             each
             for each in comparisons(results, mode)
             if (each.ours.measure, each.ours.size) == (measure, size)
-        ]
+        ][listed[measure, mode, size] :]
+        listed[measure, mode, size] += 1
         if not matching:
             raise LookupError(f"the results have no {measure} on {mode} for the {size} tree")
         found.append((words, matching[0]))

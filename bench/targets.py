@@ -97,6 +97,7 @@ MEASURES = {
     "fork-diff": Measure("diff --fork of one file", (_FLAT,)),
     "adopt": Measure("adopt of one file", (_FLAT,)),
     "fork-memory": Measure("memory for each of 32 running forks", (Target((), 10),), "MiB"),
+    "reset": Measure("the last 100 of 1,000 restores to one checkpoint", (Target(("the first 100",), 1.5),)),
     "agent": Measure("agent run of 50 steps", (*_REPORTED, _AHEAD)),
     "agent-thinking": Measure("agent run of 50 steps, with thinking", _THINKING),
     "begin": Measure("cowfs begin, whole process", _STARTS_FAST),

@@ -52,9 +52,11 @@ def test_the_manual_is_rewritten_only_from_results_that_have_every_line(tmp_path
         with pytest.raises(LookupError):
             manual.publish(results, tmp_path)
         assert page.read_text() == before
+        is_listed_again = results.find(measure, mode, size, "cowfs") is not None
+        target = MEASURES[measure].targets[is_listed_again]
         results.add(measure, mode, size, "cowfs", 777, {})
-        for name in MEASURES[measure].targets[0].against:
-            results.add(measure, mode, size, name, 111, {})
+        for name in target.against:
+            results.add(measure, mode, target.against_size or size, name, 111, {})
     manual.publish(results, tmp_path)
     assert page.read_text().count("| 777 ") == len(manual.LINES)
     assert page.read_text().endswith(before.partition("<!-- end -->")[2])

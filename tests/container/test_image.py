@@ -116,6 +116,18 @@ def cannot_leave_the_mount(sandbox):
     assert json.loads(sandbox.operator("cowfs", "status", "--json"))["settings"] == settings
 
 
+def test_the_operator_runs_a_fork_and_adopts_it(ws, sandbox):
+    before = manifest(ws.path)
+    sandbox.start()
+    in_a_fork = "cowfs", "run", "--fork", "a", "--", "sh", "-ec"
+    sandbox.operator(*in_a_fork, "mv src lib; echo more >>lib/deep/a.py")
+    assert sandbox.operator(*in_a_fork, "pwd; cat lib/deep/a.py").split() == ["/workspace", "code", "more"]
+    assert manifest(ws.path) == before
+    sandbox.operator("cowfs", "adopt", "a")
+    assert sandbox.agent("echo own >>lib/deep/a.py; cat lib/deep/a.py").split() == ["code", "more", "own"]
+    assert sandbox.stop() == 143
+
+
 @pytest.mark.parametrize("user", ["1000:1000", "0:0"])
 def test_an_agent_cannot_erase_its_tracks_and_the_operator_gets_everything_back(ws, sandbox, user):
     if user == "0:0":

@@ -2,14 +2,21 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack, asynccontextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    ExitStack,
+    asynccontextmanager,
+    closing,
+)
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from cowfs.client import Client
 from cowfs.daemon import mounted
+from cowfs.protocol import api
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -34,6 +41,23 @@ async def _entered(manager: AbstractContextManager[Result]) -> AsyncIterator[Res
         leaving = pool.submit(stack.close)
         pool.shutdown(wait=False)
         await asyncio.shield(asyncio.wrap_future(leaving))
+
+
+async def _each(iterator: Iterator[Result]) -> AsyncIterator[Result]:
+    while (item := await _in_a_thread(lambda: next(iterator, None))) is not None:
+        yield item
+
+
+def _iterated(
+    method: Callable[Concatenate[Client, Arguments], Iterator[Result]],
+) -> Callable[Concatenate["AsyncClient", Arguments], AsyncIterator[Result]]:
+    def call(
+        self: "AsyncClient", /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> AsyncIterator[Result]:
+        return _each(method(self.sync, *args, **kwargs))
+
+    wraps(method)(call)
+    return call
 
 
 def _awaitable(
@@ -70,6 +94,14 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         self.sync.close()
 
+    @asynccontextmanager
+    async def events(self) -> AsyncIterator[AsyncIterator[api.Event]]:
+        """Subscribes as the block is entered. Leaving it ends the thread that waits for the next event."""
+        with closing(await _in_a_thread(self.sync.events)) as events:
+            yield _each(events)
+
+    stream = _iterated(Client.stream)
+    diff_pages = _iterated(Client.diff_pages)
     turn = _block(Client.turn)
     step = _block(Client.step)
     call = _awaitable(Client.call)

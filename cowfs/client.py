@@ -5,11 +5,10 @@ It calls the daemon, or runs the same methods in this process if nothing is moun
 
 import base64
 import os
-import pkgutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
 
 import cowfs
@@ -17,6 +16,7 @@ from cowfs.errors import CowfsError
 from cowfs.locate import current_directory
 from cowfs.protocol import api, fork_results, past_results
 from cowfs.protocol.connection import Connection, connect
+from cowfs.protocol.events import Events
 from cowfs.protocol.version import require_same_version
 from cowfs.text import times
 
@@ -151,6 +151,8 @@ class Client:
             except CowfsError as error:
                 if error.code not in ("not_mounted", "dead_mount") or method in _NEED_A_MOUNT:
                     raise
+            import pkgutil
+
             serve: Unmounted = pkgutil.resolve_name(cowfs.SERVES_UNMOUNTED)
             return serve(self.directory, self.store, method, given, on_progress)
 
@@ -469,25 +471,6 @@ class Client:
     def gc(self) -> api.Collected:
         return cast(api.Collected, self.call("gc"))
 
-    def events(self) -> Iterator[api.Event]:
+    def events(self) -> Events:
         """Subscribes at once, on a connection of its own, and yields until the workspace is unmounted."""
-        return self._events(self._subscribe())
-
-    def _subscribe(self) -> Connection:
-        connection = connect(self.directory, self._timeout)
-        try:
-            connection.call("events", {})
-        except CowfsError:
-            connection.close()
-            raise
-        return connection
-
-    def _events(self, connection: Connection) -> Iterator[api.Event]:
-        with suppress(CowfsError):
-            while True:
-                with closing(connection), suppress(CowfsError):
-                    while True:
-                        yield connection.receive()["params"]
-                if not connection.was_hung_up_on:
-                    return
-                connection = self._subscribe()  # A new daemon may have taken over.
+        return Events(self.directory, self._timeout)

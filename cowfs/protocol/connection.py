@@ -76,6 +76,11 @@ class Connection:
     def close(self) -> None:
         self._socket.close()
 
+    def shut_down(self) -> None:
+        """Hangs up. Unlike `close`, this wakes a thread that is waiting in `receive`."""
+        if self._socket.fileno() >= 0:
+            self._socket.shutdown(_socket.SHUT_RDWR)
+
     def was_closed(self) -> bool:
         """Whether the daemon hung up since the last call, as it does when it is unmounted."""
         import select

@@ -4,9 +4,11 @@ import asyncio
 import inspect
 import os
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
+from workspaces import eventually
 
 import cowfs
 from cowfs import aio
@@ -79,9 +81,27 @@ def test_asyncio_runs_commands_at_once(ws):
     assert sorted(os.listdir(ws.path)) == ["a", "b"] and not find_mount(str(ws.path))
 
 
+def test_asyncio_streams_events_and_a_cancelled_wait_leaves_no_thread(ws):
+    client, threads = aio.AsyncClient(ws.mount().client), threading.active_count()
+
+    async def main():
+        async with client.events() as events:
+            await client.run(["sh", "-c", "echo 1 >f"], label="heard")
+            assert (await anext(events))["label"] == "heard"
+        async with client.events() as events:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(anext(events), 0.1)
+        assert [page async for page in client.stream("cat", {"path": "f", "ref": 1, "after": True})] == [
+            b"1\n"
+        ]
+
+    asyncio.run(main())
+    eventually(lambda: threading.active_count() <= threads)
+
+
 def test_the_asyncio_client_has_every_method():
     methods = {name for name, _ in inspect.getmembers(cowfs.Client, inspect.isfunction) if name[0] != "_"}
-    assert methods - set(dir(aio.AsyncClient)) == {"close", "diff_pages", "events", "stream"}
+    assert methods - set(dir(aio.AsyncClient)) == {"close"}
 
 
 def test_status_of_all_workspaces_says_which_need_attention(ws):

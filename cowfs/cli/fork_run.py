@@ -1,5 +1,6 @@
 """`run --fork`, which runs a command in a fork and so makes no turn."""
 
+import gc
 from collections.abc import Mapping
 
 from cowfs.cli.invocation import Invocation
@@ -16,4 +17,5 @@ def run_in_fork(call: Invocation, name: str, words: list[str], options: Mapping[
     done = call.client().run_in_fork(name, words, directory=call.directory)
     if done["is_new"] and not call.json and not find_mount(call.directory):
         call.warn(UNMOUNTED_BASE)
+    gc.freeze()  # The collections that the interpreter runs as it exits would take a tenth of the time.
     return report_command(call, done, everything=False)

@@ -6,7 +6,6 @@ relative to the workspace.
 
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from cowfs.cli.output.phrases import shell_word
@@ -35,6 +34,8 @@ def ask_for(client: Client, flags: Mapping[str, Any]) -> api.Roots:
 
 def outside_git_directory(workspace: str) -> str | None:
     """The git directory of a workspace that is a linked worktree or a submodule."""
+    from pathlib import Path  # late, since `run --fork` must start quickly
+
     try:
         gitdir = Path(workspace, ".git").read_bytes().removeprefix(b"gitdir:").strip()
         directory = Path(workspace, os.fsdecode(gitdir))

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 import signal
 from collections.abc import Iterable, Mapping
 from typing import NoReturn
@@ -44,5 +43,7 @@ def become(
     except OSError as error:
         if error.errno != errno.ENOEXEC:
             raise
+        import shutil  # late, since `run --fork` must start quickly
+
         # As execvp(3) does for a script with no `#!` line.
         os.execve("/bin/sh", ["sh", shutil.which(program) or program, *arguments], environment)

@@ -14,6 +14,7 @@ from stat import S_IFDIR
 
 from cowfs.errors import CowfsError
 from cowfs.forks.records import Fork, Forks
+from cowfs.history.edited_renames import edited_renames
 from cowfs.history.fork_layers import Entry, LayeredTree, LayerFile
 from cowfs.history.reader import Reader
 from cowfs.history.snapshot import FoundVersion
@@ -41,6 +42,7 @@ class ForkChange:
     origin: Location | None  # where the base has it
     location: Location | None  # where the fork has it
     version: Version | None  # the fork's
+    is_edited_rename: bool = False
 
     @property
     def base(self) -> FoundVersion | None:
@@ -76,10 +78,13 @@ class ForkView:
         # The layers of a fork that was discarded or forked meanwhile may have been read only in part.
         if forks.get(fork.name).layers != fork.layers:
             raise CowfsError("busy", f"the fork {fork.name} has just been forked", "run it again")
-        self.changes = self._with_renames(self._differing(found))
+        self.changes = self._with_edited_renames(self._with_renames(self._differing(found)))
+        self._changed_versions = {each.location.path: each.version for each in self.changes if each.location}
 
     def version_at(self, path: bytes, in_base: bool = False) -> Version | None:
         """The file at any path of the fork, or of its base."""
+        if not in_base and (changed := self._changed_versions.get(path)):
+            return changed
         names = self._reader.live.tree.split(path)
         root = names.pop(0) if names and names[0] in self._trees else b""
         entry = self._trees[root].find(names, len(self.fork.layers) if in_base else 0)
@@ -122,6 +127,16 @@ class ForkView:
             groups = (removed[key] for key in keys(version, change.location.name))
             if source := next(filter(None, (self._source_among(each, version) for each in groups)), None):
                 change.origin, source.origin = source.origin, None
+        return [change for change in changes if change.origin or change.location]
+
+    def _with_edited_renames(self, changes: list[ForkChange]) -> list[ForkChange]:
+        removed = {each.origin.path: each for each in changes if each.origin and not each.location}
+        added = {each.location.path: each for each in changes if each.location and not each.origin}
+        olds = {path: each.base.version for path, each in removed.items() if each.base}
+        news = {path: each.version for path, each in added.items() if each.version}
+        for path, source in edited_renames(self._versions, olds, news).items():
+            added[path].origin, removed[source].origin = removed[source].origin, None
+            added[path].is_edited_rename = not self._versions.same_contents(olds[source], news[path])
         return [change for change in changes if change.origin or change.location]
 
     def _source_among(self, removed: deque[ForkChange], version: Version) -> ForkChange | None:

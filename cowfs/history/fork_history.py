@@ -134,7 +134,9 @@ class ForkHistory(Reader):
         arrives = self._place(origin, False) if origin else None
         if origin and own and base and (origin is not location or _is_edited_in_place(own, base)):
             moves = origin is not location
-            yield self._change(self._base_id(origin), own, base, *((leaves, arrives) if moves else ()))
+            edit = self._change(self._base_id(origin), own, base, *((leaves, arrives) if moves else ()))
+            edit.wrote |= change.is_edited_rename
+            yield edit
             return
         if location and own:
             yield self._change(self._fork_id(location, own), own, None, unlinked=leaves)

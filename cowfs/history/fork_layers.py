@@ -8,7 +8,8 @@ renamed directory has a redirect, which says where the layers below it have its 
 import contextlib
 import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from stat import S_IFDIR, S_IFLNK, S_IFREG, S_ISCHR, S_ISDIR, S_ISLNK, S_ISREG
 from typing import NamedTuple
 
@@ -24,10 +25,15 @@ from cowfs.store.records import BLOCK, Xattrs, meta_of
 class LayerFile:
     """The contents of a regular file in a layer. Reading fails if it has changed since it was looked up."""
 
-    def __init__(self, path: bytes, info: os.stat_result) -> None:
+    def __init__(self, path: bytes, info: os.stat_result, was_copied_up: bool) -> None:
         self._path = path
         self._stamp = info.st_ino, info.st_size, info.st_mtime_ns
-        self.is_secret = False
+        self.was_copied_up = was_copied_up  # from a lower layer, perhaps under another name
+        self.find_out_if_secret: Callable[[], bool] = lambda: False
+
+    @property
+    def is_secret(self) -> bool:
+        return self.find_out_if_secret()
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[int]:
@@ -85,6 +91,8 @@ class LayeredTree:
         self._layers = list(enumerate(map(os.fsencode, layers)))
         self._prefix = f"{namespace}.overlay.".encode()
         self._is_unprivileged = namespace == "user"
+        # In a deep fork, listing each layer once costs far less than looking each name up in all of them.
+        self._names_in = cache(_names_in)
         self._in_base: dict[tuple[Version, bytes], FoundVersion | None] = {}
 
     def root(self) -> Entry:
@@ -111,10 +119,9 @@ class LayeredTree:
     def names_in_base(self, directory: FoundVersion | None) -> list[bytes]:
         return self._state.names_in(directory) if directory and directory.version.kind == S_IFDIR else []
 
-    @staticmethod
-    def names_in_layers(directory: Entry) -> set[bytes]:
+    def names_in_layers(self, directory: Entry) -> set[bytes]:
         """The names that the fork has written or removed in the directory."""
-        return {name for _, path in directory.layers for name in os.listdir(path)}
+        return {name for _, path in directory.layers for name in self._names_in(path)}
 
     def find(self, names: Sequence[bytes], first_layer: int = 0) -> Entry | None:
         """Looks a path up, leaving out the layers that are newer than `first_layer`."""
@@ -127,6 +134,8 @@ class LayeredTree:
         version: Version | None = None
         merged: list[tuple[int, bytes]] = []
         for layer, above in directory.layers:
+            if name not in self._names_in(above):
+                continue
             path = above + b"/" + name
             try:
                 info = os.lstat(path)
@@ -165,7 +174,8 @@ class LayeredTree:
         own = {key: value for key, value in xattrs.items() if not key.startswith(self._prefix)}
         own |= {self._prefix + key[len(escaped) :]: xattrs[key] for key in xattrs if key.startswith(escaped)}
         meta = meta_of(info, own, os.readlink(path) if S_ISLNK(info.st_mode) else b"")
-        return Version(meta, file=LayerFile(path, info) if S_ISREG(info.st_mode) else None)
+        was_copied_up = self._prefix + b"origin" in xattrs
+        return Version(meta, file=LayerFile(path, info, was_copied_up) if S_ISREG(info.st_mode) else None)
 
     def keep_what_a_user_cannot_copy(self, own: Version, base: Version) -> None:
         """Without root, a copy in a layer loses its owner and privileged xattrs, which is no change."""
@@ -173,6 +183,10 @@ class LayeredTree:
             kept = {key: value for key, value in (base.meta.xattrs or {}).items() if _is_privileged(key)}
             xattrs = {**kept, **(own.meta.xattrs or {})} if own.kind != S_IFLNK else base.meta.xattrs
             own.meta = replace(own.meta, uid=base.meta.uid, gid=base.meta.gid, xattrs=xattrs)
+
+
+def _names_in(directory: bytes) -> frozenset[bytes]:
+    return frozenset(os.listdir(directory))
 
 
 def _is_privileged(xattr: bytes) -> bool:

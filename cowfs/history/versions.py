@@ -32,7 +32,9 @@ _INHERITED_XATTRS = (b"system.", b"security.")
 class ForkFile(Protocol):
     """Contents that are in neither the history nor the workspace. Both methods may raise Unavailable."""
 
-    is_secret: bool  # It is a copy of a secret file in the same fork.
+    @property
+    def is_secret(self) -> bool:
+        """Whether the fork renamed, copied or edited a secret file into this one."""
 
     def block(self, number: int) -> bytes: ...
 

@@ -15,15 +15,17 @@ from cowfs.capture.kernel import Touched
 from cowfs.capture.turns.open_turns import OpenTurn, turn_ref
 from cowfs.errors import CowfsError
 from cowfs.forks.records import Fork, Forks
+from cowfs.history.fork_changes import ForkView
 from cowfs.history.fork_history import ForkHistory, real_version
 from cowfs.history.net_changes import Delta
 from cowfs.history.reader import Reader
 from cowfs.protocol import api, params
-from cowfs.restore import perform, report, transaction
+from cowfs.restore import on_restore, perform, report, transaction
 from cowfs.restore.plan import Plan, RestoreOptions
 from cowfs.restore.planning.planner import make_plan
 from cowfs.restore.preview import pairs_of_plan
 from cowfs.restore.scopes import Request, Scope
+from cowfs.retention.expiry import mark_secret
 from cowfs.review import patches
 from cowfs.review.forks import view_of
 from cowfs.workspace.workspace import Peer, Workspace
@@ -43,7 +45,10 @@ def adopt(workspace: Workspace, peer: Peer, given: params.Adopt) -> api.Report:
     label = f"adopt {perform.naming(paths)} of fork {fork.name}" if paths else f"adopt fork {fork.name}"
     request = Request("adopt", label, [], paths, session=f"fork:{fork.name}", fork=fork.name)
     with perform.restoring(workspace, given) as (reader, touched):
-        return _adopt(workspace, reader, peer, given, fork, request, touched)
+        result = _adopt(workspace, reader, peer, given, fork, request, touched)
+    if result["ref"]:
+        result["notes"] += on_restore.run(workspace.settings.on_restore, workspace.path, result)
+    return result
 
 
 def _adopt(
@@ -55,7 +60,8 @@ def _adopt(
     request: Request,
     touched: list[Touched],
 ) -> api.Report:
-    history = ForkHistory(reader, view_of(workspace, reader, fork))
+    view = view_of(workspace, reader, fork)
+    history = ForkHistory(reader, view)
     everything = history.net(history.imagined)
     chosen = _within(history, everything, request)
     scope = Scope(history.imagined, everything, everything, chosen, kept=history.since_the_base())
@@ -73,15 +79,34 @@ def _adopt(
     elif not plan.actions:
         result["outcome"] = "partial" if report.leaves_some(result) else "nothing"
     elif not given.dry_run:
+        disguised = _disguised_secrets(workspace, view)
         turn = _begin(workspace, peer, given, request)
         applier = transaction.apply(
             workspace, history, turn, plan, [], given.keep_times, peer.progress, touched
         )
         perform.require_whole_units(plan, applier)
+        _keep_secret(workspace, reader, disguised)
         report.amend(result, given, plan, applier, turn_ref(turn.record.id))
         result["quarantined_total"] = 0
         transaction.finish(workspace, turn)
     return result
+
+
+def _disguised_secrets(workspace: Workspace, view: ForkView) -> list[bytes]:
+    """The ordinary paths at which the fork has a secret file's contents."""
+    written = (
+        (each.location.path, each.version.file) for each in view.changes if each.location and each.version
+    )
+    return [
+        path for path, file in written if file and file.is_secret and not workspace.policy.is_secret(path)
+    ]
+
+
+def _keep_secret(workspace: Workspace, reader: Reader, paths: Sequence[bytes]) -> None:
+    """Marks those of the files that have just been written, since no record says where they came from."""
+    oids = [entry.node.oid for entry in map(reader.live.at_path, paths) if entry and entry.node.oid]
+    written = [oid for oid in oids if (known := workspace.store.object(oid)) and known.last >= reader.horizon]
+    mark_secret(workspace.store, workspace.lock, written)
 
 
 def _within(history: ForkHistory, deltas: Sequence[Delta], request: Request) -> Sequence[Delta]:

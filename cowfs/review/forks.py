@@ -7,6 +7,7 @@ method here passes any other REF on to the method of the same name in show.py.
 import os
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from stat import S_IFDIR
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from cowfs.forks.records import Fork, Forks
 from cowfs.history.fork_changes import ForkView
 from cowfs.history.fork_history import ForkHistory
 from cowfs.history.fork_layers import LayerFile, LostFile
+from cowfs.history.fork_secrets import ForkSecrets
 from cowfs.history.git.events import events_of
 from cowfs.history.net_changes import Delta, Side
 from cowfs.history.reader import Reader, add_gap, is_under
@@ -39,16 +41,13 @@ class _Differences(NamedTuple):
 
 
 def view_of(workspace: Workspace, reader: Reader, fork: Fork) -> ForkView:
-    """Reads the fork, and marks the copies of secret files that only it has."""
+    """Reads the fork, and lets each file that it wrote tell whether it is secret."""
     workspace.require_alive()
     view = ForkView(reader, fork)
-    files = [
-        (c.location.path, c.version) for c in view.changes if c.location and c.version and c.version.file
-    ]
-    secrets = [version for path, version in files if version.meta.size and workspace.policy.is_secret(path)]
-    for _, version in files if secrets else ():
-        if isinstance(version.file, LayerFile):
-            version.file.is_secret = any(reader.versions.same_contents(version, each) for each in secrets)
+    secrets = ForkSecrets(reader, view.changes, workspace.policy.is_secret)
+    for change in view.changes:
+        if change.version and isinstance(change.version.file, LayerFile):
+            change.version.file.find_out_if_secret = partial(secrets.covers, change)
     return view
 
 
@@ -87,6 +86,7 @@ def _since_the_base(reader: Reader, view: ForkView) -> list[Delta]:
     for change in view.changes:
         was, now = (each.path if each else b"" for each in (change.origin, change.location))
         deltas.append(_delta(reader, (was, change.base and change.base.version), (now, change.version)))
+        deltas[-1].rewritten |= change.is_edited_rename
     return sorted(deltas, key=lambda delta: delta.path)
 
 

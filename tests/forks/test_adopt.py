@@ -94,6 +94,58 @@ def test_the_diff_applies_to_the_base_and_hides_secrets(ws):
     assert {"-five", "+later", "-new", "+b"} <= set(compared.splitlines())
 
 
+@pytest.mark.parametrize(
+    "script",
+    [
+        "mv .env notes; seq 99 >>notes",
+        "mv .env notes; sed -i 1d notes",
+        "mv .env notes; echo more >>notes; echo A=1 >.env",
+        "mv .env readme; echo more >>readme",
+        "mv once_secret notes; echo more >>notes",
+    ],
+)
+def test_a_secret_that_was_renamed_and_edited_stays_hidden(ws, script):
+    ws.sh("printf 'HOST=localhost\\nPASSWORD=hunter2\\n' >.env; printf hunter2 >a.key; echo about >readme")
+    ws.mount().turn("mv a.key once_secret")
+    inside(ws, "a", f"{script}; echo ordinary >new")
+    ws.client.fork("b")
+    previewed = ws.client.adopt("a", dry_run=True, patch=True)
+    for patch in (ws.client.diff(fork="a"), ws.client.diff("fork:b..fork:a"), previewed):
+        assert "hunter2" not in patch["patch"] and "+ordinary" in patch["patch"]
+    assert "hunter2" in ws.client.diff("fork:b..fork:a", secrets=True)["patch"]
+    ws.client.adopt("a")
+    assert "hunter2" not in ws.client.diff()["patch"]
+
+
+def test_a_file_that_was_renamed_and_edited_is_one_change_and_can_be_merged(ws):
+    ws.sh("seq 20 >old; seq 30 50 >saved; seq 60 70 >gone; cp -a . $OUT/copy")
+    ws.mount()
+    script = "mv old new; echo 21 >>new; mv saved resaved; sed -i 1d resaved; rm gone; seq 80 90 >other"
+    inside(ws, "a", f"{script}; cp -a . {ws.out}/a")
+    kinds = {"new": "renamed", "resaved": "renamed", "gone": "deleted", "other": "added"}
+    assert changes(ws.client.show(fork="a")) == kinds
+    (ws.out / "patch").write_text(ws.cowfs("diff", "--fork", "a").stdout)
+    ws.sh("git apply ../patch; diff -r . ../a", ws.out / "copy")
+    ws.turn("sed -i 1s/1/first/ old")
+    before = ws.tree()
+    assert ws.client.adopt("a")["outcome"] == "conflict"
+    assert ws.client.adopt("a", merge=True)["outcome"] == "done"
+    assert ws.sh("ls; sed -n '1p;$p' new").split() == ["new", "other", "resaved", "first", "21"]
+    ws.cowfs("undo")
+    assert ws.tree() == before
+
+
+def test_adopting_runs_on_restore_and_an_export_names_the_forks_that_it_lacks(ws):
+    ws.mount("--on-restore", f"cat f >>{ws.out}/seen")
+    inside(ws, "attempt", "echo 1 >f")
+    ws.client.adopt("attempt", dry_run=True)
+    ws.client.adopt("attempt")
+    ws.client.adopt("attempt")
+    assert (ws.out / "seen").read_text() == "1\n"
+    assert "attempt" in ws.cowfs("export", ws.out / "archive").stderr
+    assert ws.json("export", ws.out / "archive")["forks_left_out"] == ["attempt"]
+
+
 def test_a_conflict_changes_nothing_until_it_is_resolved(ws):
     ws.sh("seq 20 >f; mkdir d; echo 0 >d/g")
     ws.mount()

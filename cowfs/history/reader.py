@@ -162,8 +162,13 @@ class Reader:
                     add_gap(gaps, reason.reason, 1, [delta.path])
         for kind in kinds(as_displayed(deltas, self.versions)):
             counts[kind if kind in counts else "modified"] += 1
-        summary = Summary(counts["added"], counts["modified"], counts["deleted"], "full", bool(total))
+        # A harness writes its logs all the time, and an undo brings back only those that were deleted.
+        logs = self.store.state.harness_logs
+        changed = any(
+            delta.kind and not (logs and delta.new and is_under(delta.path, logs)) for delta in deltas
+        )
+        summary = Summary(counts["added"], counts["modified"], counts["deleted"], "full", changed)
         if gaps:
-            summary.changed = bool(total or gaps.keys() - UNCERTAIN)
+            summary.changed = bool(changed or gaps.keys() - UNCERTAIN)
             summary.coverage = "none" if lost == total and summary.changed else "partial"
         return summary, gaps, is_final

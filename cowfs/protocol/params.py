@@ -28,6 +28,7 @@ class Begin(Params):
     pid: Positive | None = None
     key: Name = ""
     env: Annotated[str, Meta(max_length=1000)] = ""
+    logs: Annotated[list[str], Meta(max_length=20)] = []
 
 
 class Step(Begin):

@@ -284,6 +284,7 @@ class StoreState(msgspec.Struct, array_like=True):
     unmounted_at: int = 0  # 0 while mounted, and after a daemon's death until the store is next opened
     mounted_identity: tuple[int, int] = (0, 0)
     is_between_runs: bool = False  # the last mount was made by `run`, and went with its last user
+    harness_logs: list[bytes] = []  # the paths at which harnesses have said that they keep their own state
 
 
 class Unmounted(msgspec.Struct, array_like=True):

@@ -3,6 +3,7 @@
 A turn claims a process: the writes of that process and of its descendants belong to the turn's session.
 """
 
+import contextlib
 import os
 import shlex
 import time
@@ -23,6 +24,7 @@ from cowfs.workspace.workspace import Peer, Workspace, forbidden
 DEFAULT_SESSION = "default"
 _MOST_OPEN_TURNS = 1000
 _MOST_OPEN_STEPS = 1000
+_MOST_HARNESS_LOGS = 200
 
 
 def start_time(peer: Peer, pid: int | None) -> int:
@@ -116,9 +118,22 @@ def _begin(
         sessions.claim(roots[0], sessions.claims[roots[0]].started, session)
     else:
         turn.is_plain = True
+    if not peer.is_guest:
+        _remember_logs(workspace, given.logs)
     if not workspace.store.told(session):
         workspace.store.put_told(session, workspace.store.state.next_restore)
     return turn
+
+
+def _remember_logs(workspace: Workspace, given: list[str]) -> None:
+    """Stores where a harness keeps its own state, so that no later undo rewinds it, whoever mounts then."""
+    state, paths = workspace.store.state, []
+    for path in given:
+        with contextlib.suppress(CowfsError):  # It lies in no root.
+            paths += workspace.paths([path])
+    if new := [path for path in paths if path and path not in state.harness_logs]:
+        state.harness_logs = [*state.harness_logs, *new][-_MOST_HARNESS_LOGS:]
+        workspace.store.put_state()
 
 
 def _share_a_process_group(one: int, other: int) -> bool:
@@ -167,7 +182,7 @@ def step(workspace: Workspace, peer: Peer, given: params.Step, from_hook: bool =
         if not from_hook and not (turn and claim and session in claim.sessions):
             _require_sole_claim(workspace, session, given)
         if turn is None:
-            opening = params.Begin(label=given.label, pid=given.pid, env=given.env)
+            opening = params.Begin(label=given.label, pid=given.pid, env=given.env, logs=given.logs)
             turn = _begin(workspace, peer, "marked", session, opening, started, peer.uid)
         opened = next((each for each in turn.steps if given.key and each.record.key == given.key), None)
         if opened is None:

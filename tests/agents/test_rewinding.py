@@ -40,3 +40,13 @@ def test_the_logs_of_a_harness_inside_the_workspace_are_not_rewound(ws, monkeypa
     ws.mount().turn("echo 2 | tee -a home/sessions/log sessions/log")
     assert ws.client.undo()["outcome"] == "done"
     assert ws.sh("cat home/sessions/log; echo -; cat sessions/log").split() == ["1", "2", "-", "1"]
+
+
+def test_the_logs_that_a_harness_has_named_are_not_rewound_after_a_remount(ws):
+    ws.sh("mkdir -p home/sessions; echo 1 | tee home/sessions/log home/settings")
+    ws.mount().client.call("begin", {"logs": [str(ws / "home/sessions"), str(ws.path), "/elsewhere"]})
+    ws.sh("echo 2 | tee -a home/sessions/log home/settings")
+    ws.cowfs("end")
+    ws.unmount()
+    ws.mount().cowfs("undo")
+    assert ws.sh("cat home/sessions/log; echo -; cat home/settings").split() == ["1", "2", "-", "1"]

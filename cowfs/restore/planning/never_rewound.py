@@ -55,21 +55,27 @@ def harness_homes_inside(workspace: str) -> list[bytes]:
 
 
 class NeverRewound:
-    """The places that an undo does not rewind: the patterns above and the `never_rewound` setting."""
+    """The places that an undo does not rewind: the patterns above, the `never_rewound` setting, and the
+    `logs` that harnesses have given to `begin`.
+    """
 
-    def __init__(self, roots: Roots, patterns: Sequence[str], named: Sequence[bytes]) -> None:
+    def __init__(
+        self, roots: Roots, patterns: Sequence[str], logs: Sequence[bytes], named: Sequence[bytes]
+    ) -> None:
         """Paths that were `named` at or below such a place are taken back like any others."""
         expanded = map(os.path.expandvars, (*_HARNESS_PATTERNS, *patterns))
         lines = (roots.pattern(pattern) for pattern in expanded if not pattern.startswith("$"))
         self._matches = matcher([line for line in lines if line])
         self._homes_inside = harness_homes_inside(roots.workspace)
+        self._logs = logs
         self._named: list[bytes] = []
         self._named = [path for path in named if self.covers(path)]
         self._staying: Counter[bytes] = Counter()
 
     def covers(self, path: bytes) -> bool:
         may_match = path.startswith(b"../") or is_under(path, self._homes_inside)
-        return may_match and self._matches(os.fsdecode(path)) and not is_under(path, self._named)
+        matches = is_under(path, self._logs) or (may_match and self._matches(os.fsdecode(path)))
+        return matches and not is_under(path, self._named)
 
     def sift(self, reader: Reader, deltas: Sequence[Delta]) -> list[Delta]:
         """Returns the deltas to take back: those outside these places, and deletions and corruptions inside

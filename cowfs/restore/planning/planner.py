@@ -197,11 +197,11 @@ def _plan_files(
 
 def _never_rewound(workspace: Workspace, request: Request) -> NeverRewound | None:
     """None for a redo or a quarantine entry, which must put back exactly what a restore took away."""
-    roots = workspace.recorder.roots
-    has_such_places = roots.paths() or harness_homes_inside(workspace.path)
+    roots, logs = workspace.recorder.roots, workspace.store.state.harness_logs
+    has_such_places = logs or roots.paths() or harness_homes_inside(workspace.path)
     if not has_such_places or request.action == "redo" or request.deltas:
         return None
-    return NeverRewound(roots, workspace.settings.never_rewound, request.paths)
+    return NeverRewound(roots, workspace.settings.never_rewound, logs, request.paths)
 
 
 def _changed_with_no_record(

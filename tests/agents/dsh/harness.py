@@ -157,10 +157,11 @@ class Dsh:
             self.server.wait(30)
             self.server = None
 
-    def call(self, method, payload):
+    def call(self, method, payload, channel="api"):
         message = {"type": "client-request", "rpcId": str(uuid.uuid4()), "method": method, "payload": payload}
         headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{self.url}/api/{method}", json.dumps(message).encode(), headers)
+        url = f"{self.url}/{channel}/{method}"
+        request = urllib.request.Request(url, json.dumps(message).encode(), headers)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as reply:
             result = json.load(reply)["result"]
         assert result["ok"], result

@@ -66,6 +66,7 @@ def browser():
 @pytest.fixture
 def gui(dsh, ws, browser):
     """A new conversation, mounted with the button. A script error or an alert fails the test."""
+    dsh.env["COWFS_MAX_FILE_SIZE"] = "1M"
     dsh.start_web().call("workspace.create", {"path": str(ws.path)})
     faults = []
     with browser.new_context(viewport={"width": 1300, "height": 900}, locale="en-US") as context:
@@ -224,17 +225,21 @@ def test_long_lists_are_shown_whole_and_clear_erases_only_what_was_listed(gui, w
     gui.photograph("brought-back")
     assert ws.sh("echo *").split() == sorted(["a.txt", "b.txt", last, "z.txt"])
 
-    gui.page.set_viewport_size({"width": 420, "height": 800})
-    gui.photograph("narrow")
-    for text in (entries.first.locator("code"), gui.page.locator(".cowfs-bar h3")):
-        assert text.bounding_box()["height"] < 30
-    gui.page.set_viewport_size({"width": 1300, "height": 900})
-
     gui.page.get_by_role("button", name="Clear").click()
     ws.cowfs("undo", "2")
     gui.confirm("Erase")
     expect(entries).to_contain_text(["z.txt"])
     assert [entry["path"] for entry in ws.client.quarantine()["entries"]] == ["z.txt"]
+
+    gui.page.set_viewport_size({"width": 420, "height": 800})
+    gui.page.reload()
+    expect(gui.undo_buttons).to_have_count(2)
+    gui.page.locator("button[aria-haspopup=dialog]").first.click()
+    gui.page.get_by_role("button", name="Quarantine").click()
+    for text in (entries.locator("code"), gui.page.locator(".cowfs-bar h3")):
+        text.click()
+        assert text.bounding_box()["height"] < 30
+    gui.photograph("narrow")
 
 
 def test_a_file_that_was_left_is_named_by_the_next_plan_and_to_the_model(gui, ws):
@@ -274,7 +279,7 @@ def test_a_file_that_was_left_is_named_by_the_next_plan_and_to_the_model(gui, ws
     )
 
 
-def test_a_turn_that_was_stopped_or_failed_can_be_undone(gui, ws):
+def test_a_turn_that_was_stopped_failed_or_not_wholly_saved_can_be_undone(gui, ws):
     ws.turn("touch by-a-script")
     gui.type("/undo 1")
     expect(gui.answers).to_contain_text("Undid turn 1")
@@ -297,6 +302,15 @@ def test_a_turn_that_was_stopped_or_failed_can_be_undone(gui, ws):
         gui.confirm("Undo")
     assert ws.tree() == before
     expect(gui.undo_buttons).to_have_text(["Undone"] * 2)
+
+    ws.turn("head -c 2M /dev/urandom > unsaved")
+    gui.prompt("spoil it", bash("echo x > unsaved; rm a.txt"))
+    gui.undo_buttons.last.click()
+    expect(gui.section("Cannot be brought back")).to_contain_text("unsaved")
+    gui.confirm("Undo")
+    expect(gui.answers.last).to_contain_text(re.compile('in part: 1 restored.*"unsaved"', re.S))
+    expect(gui.answers.last.locator(".cowfs-bad")).to_have_count(0)
+    assert (ws / "a.txt").exists()
 
 
 def test_the_api_of_newer_releases_and_a_log_that_one_has_migrated(upgrade, gui, ws):

@@ -5,7 +5,7 @@ import signal
 import pytest
 from agents.dsh.harness import Gate, Session, bash, write
 from agents.mock_model import ToolCall
-from workspaces import eventually
+from workspaces import COWFS, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -225,18 +225,31 @@ def test_git_finds_the_repository_around_a_mount(dsh, ws):
     assert (ws / "prefix").read_text() == "workspace/\n"
 
 
-def test_a_rewind_takes_back_the_undo_that_the_model_made(chat, ws):
+def test_a_rewind_takes_back_the_models_undo_and_never_dshs_own_logs(dsh, ws):
+    dsh.env["DSH_HOME"] = str(ws / ".home")
+    dsh.run(COWFS, "install", "dsh", "--profile", "web")
+    ws.mount()
+    chat = dsh.start_web().session()
     chat.prompt("first wish", bash("echo 1 > first"))
-    before = ws.tree()
     chat.prompt("second wish", ToolCall("cowfs_undo", {}), write("second", "2"))
     assert not (ws / "first").exists()
+    [log] = (ws / ".home/sessions").rglob("session.*")
+    logged = log.read_bytes()
     assert "Coverage: full." in chat.command("/rewind 2")
-    assert ws.tree() == before
+    assert ws.sh("echo *") == "a.txt b.txt first"
+
+    chat.prompt("just talk")
+    chat.command("/undo")
+    assert ws.sh("echo *") == "a.txt b.txt"
+    assert log.read_bytes().startswith(logged)
 
 
 def test_a_shell_that_is_older_than_the_mount_is_moved_in_and_a_job_makes_the_coverage_partial(dsh, ws):
     def run(prompt, command):
         return chat.prompt(prompt, ToolCall("bash", {"command": command}))[-1].text
+
+    def banner():
+        return dsh.call("state", {"sessionId": chat.id}, channel="cowfs").get("problem")
 
     ws.sh("mkdir docs; echo x > docs/x")
     before = ws.tree()
@@ -245,10 +258,11 @@ def test_a_shell_that_is_older_than_the_mount_is_moved_in_and_a_job_makes_the_co
     chat.command("/undo mount")
     assert "kept=yes /usr" in run("remove them", 'rm -rf docs; echo "kept=$kept $OLDPWD"')
     assert "a shell underneath the mount" in chat.command("/rewind 2")
-    assert ws.tree() == before
+    assert ws.tree() == before and banner() == "underneath"
 
     (ws.out / "go").touch()
     run("wait for the job", "wait")
+    assert banner() is None
     run("remove another", "rm a.txt")
     assert "Coverage: full." in chat.command("/rewind 3")
     assert ws.tree() == before

@@ -2,6 +2,7 @@
 import { relative, resolve } from "node:path";
 
 import { keyAtEndOf } from "./history.js";
+import { ownLogs } from "./home.js";
 import { UNDERNEATH, hasShellUnderneath, moveShellIntoMount } from "./shells.js";
 import { STALE, contained, excerpt, textOf } from "./text.js";
 import { TOOL_PREFIX } from "./tools.js";
@@ -30,7 +31,8 @@ class Turn {
   async begin(workspace) {
     const { session, key, label, env } = this;
     this.id = undefined;
-    this.id = (await workspace.call("begin", { session, key, label, env, pid: process.pid }, TIMEOUT_MS)).id;
+    const params = { session, key, label, env, pid: process.pid, logs: await ownLogs() };
+    this.id = (await workspace.call("begin", params, TIMEOUT_MS)).id;
     await workspace.enter();
   }
 

@@ -127,9 +127,9 @@ def _wait_for_threads(daemon: int) -> list[int]:
 def _is_inherited(fd: int, flags: int, handover: HandoverState) -> bool:
     """LMDB's record locks go when any descriptor of the file is closed, so the next daemon must get none.
 
-    Closing an O_PATH descriptor, as most are, releases no lock.
+    Most are O_PATH or directories, and closing those releases no such lock.
     """
-    if flags & os.O_PATH or fd in handover.descriptors.values():
+    if flags & (os.O_PATH | os.O_DIRECTORY) or fd in handover.descriptors.values():
         return True
     target = processes.own_target(fd)
     return target.startswith("/") and target.rpartition("/")[0] != handover.store

@@ -109,7 +109,7 @@ int descriptor(Shortcuts *self, PyObject *node, int access)
     if (number(node, access_) >= access)
         return (int)number(node, fd_);
     if (number(node, kind_) == S_IFDIR && has_plain_descriptor(self, node)) {
-        int fd = openat((int)number(node, fd_), ".", O_RDONLY | OPEN_FLAGS);
+        int fd = openat((int)number(node, fd_), ".", O_RDONLY | O_DIRECTORY | OPEN_FLAGS);
         if (fd >= 0) {
             keep(self, node, fd, ACCESS_READ);
             return (int)number(node, fd_);

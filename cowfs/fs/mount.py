@@ -23,7 +23,7 @@ from cowfs.fs.cache.watcher import Watcher
 from cowfs.fs.flocks import FlockMirrors
 from cowfs.fs.handover import unanswered
 from cowfs.fs.handover.node_table import NodeTable
-from cowfs.fs.handover.takeover import InheritedMount, Takeover
+from cowfs.fs.handover.takeover import NODE_TABLE, InheritedMount, Takeover
 from cowfs.fs.nested_mounts import NestedMounts, note_gaps
 from cowfs.fs.outward_links import OutwardLinks
 from cowfs.fs.passthrough import Passthrough
@@ -156,8 +156,8 @@ class MountedFilesystem(Kernel):
             self.why_no_handover = f"there was no memory for its table of open files ({error.strerror})"
             return bytearray(REQUEST_BYTES)
         node_table.follow_tree()
-        # "roll" is the node table. Daemons of other versions read these keys, so they keep their spelling.
-        self._handover_descriptors = {"connection": connection, "request": request, "roll": node_table.fd}
+        # Daemons of other versions read these keys, so they keep their spelling.
+        self._handover_descriptors = {"connection": connection, "request": request, NODE_TABLE: node_table.fd}
         return buffer
 
     def handover_descriptors(self) -> dict[str, int]:

@@ -16,7 +16,8 @@ class Noticed(params.Params, kw_only=True):
 
 
 def text_of(notice: PendingExpiry) -> str:
-    from humanfriendly import format_size, pluralize  # type: ignore[import-untyped]
+    from humanfriendly import format_size  # type: ignore[import-untyped]
+    from humanfriendly.text import pluralize  # type: ignore[import-untyped]
 
     names = ", ".join(map(os.fsdecode, notice.paths)) + (
         " and more" if notice.count > len(notice.paths) else ""

@@ -16,6 +16,7 @@ from cowfs.agents.methods import METHODS as AGENT_METHODS
 from cowfs.daemon import server
 from cowfs.rpc.dispatch import METHODS
 from cowfs.store import journal, records
+from cowfs.store.reasons import Reason
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
 fuzz = settings(
@@ -133,10 +134,10 @@ META = records.Meta(0o100644, 1, 2, 3, 4, 5, 6, 1, 0, False, {b"user.a": b"b"}, 
 RECORDS = [
     records.Change(9, (1, 1), 5, 0, 0o100000, META, (1, b"f"), None, records.Extent(0, 1, [(0, b"h" * 16)])),
     records.Object([(1, b"f")], 9),
-    records.Step((1, 1), "label", "key", 1.0, 3, gaps={"why": records.Gap(1, [b"f"])}),
+    records.Step((1, 1), "label", "key", 1.0, 3, gaps={Reason.EXCLUDED: records.Gap(1, [b"f"])}),
     records.Turn(1, "marked", "label", "session", "", 0, 1.0, 2),
     records.Checkpoint("good", 1.0, 2, 0, True, 0),
-    records.State((1, 2), b"/w"),
+    records.StoreState((1, 2), b"/w"),
 ]
 
 

@@ -18,6 +18,9 @@ from cowfs.linux import libc, processes
 from cowfs.linux.threads import inside_the_mount
 from cowfs.tree.nodes import UNCOUNTED
 
+# The key of the node table's descriptor, as daemons of every version spell it.
+NODE_TABLE = "roll"
+
 
 class InheritedMount(NamedTuple):
     """What the previous daemon left of its mount."""
@@ -66,7 +69,7 @@ class Takeover:
             server: server.find_unanswered(inherited.requests, buffer) for server, buffer in servers.items()
         }
         in_flight = {name for requests in waiting.values() for name in unanswered.names(requests)}
-        self._node_table = NodeTable(recorder.tree, inherited.descriptors["roll"])
+        self._node_table = NodeTable(recorder.tree, inherited.descriptors[NODE_TABLE])
         shortcut = next(iter(servers)).shortcuts.rebuild_unchanged
         self._rebuilt = self._node_table.rebuild(in_flight, inherited.files, watcher.watch, shortcut)
         self._answers = [

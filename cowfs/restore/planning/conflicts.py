@@ -2,7 +2,7 @@
 
 A delta has the file as the work found it (`old`) and as the work left it (`new`). If the file is still as it
 was left, the action restores `old`. Otherwise it is a conflict, unless `--merge` or `--force` resolves it. A
-delta's `interludes` are changes that others made to the file between two of the work's own.
+delta's `other_edits` are changes that others made to the file between two of the work's own.
 """
 
 import os

@@ -132,7 +132,7 @@ class Object(msgspec.Struct, array_like=True, gc=False):
     last_place: Place | None = None  # where it was last unlinked
     # The size and mtime of contents that an agent wrote, once the record of that write has been evicted.
     left_by_agent: tuple[int, int] | None = None
-    was_secret: bool = False  # by a former name, once the record of that name has been evicted
+    was_secret: bool = False  # for a reason that no record shows: an evicted name, or its origin in a fork
 
     def remember_place(self, place: Place) -> None:
         """Sets `last_place`. A restore's temporary name does not replace a real one, because a directory may

@@ -42,7 +42,7 @@ def note(recorder: Recorder, directory: Node, name: bytes, event: Event) -> None
     store, tree = recorder.store, recorder.tree
     path = tree.path(directory, name)
     *_, top = tree.ancestry(directory)
-    # Most programs do not use a further root's mount, so notes of it would be many. A restore searches it.
+    # Changes underneath a further root are normal, because most programs do not use its mount.
     if top is not tree.root or path.startswith(b"../"):
         return
     with contextlib.suppress(OSError, CowfsError):
@@ -57,8 +57,7 @@ def note(recorder: Recorder, directory: Node, name: bytes, event: Event) -> None
         if is_in_place and (not info or (event == "written" and S_ISDIR(info.st_mode))):
             return
         if info and (
-            _is_recorded(recorder, oid, info, event)
-            or (event == "chmod" and may_be_temporary_chmod(info.st_mode))
+            _is_recorded(recorder, oid, info, event) or (event == "chmod" and _may_be_temporary_chmod(info))
         ):
             return
         key, clock = named_key(_TABLE, os.fsdecode(path)), store.state.clock
@@ -70,12 +69,7 @@ def note(recorder: Recorder, directory: Node, name: bytes, event: Event) -> None
                 seen.created, seen.first_point = earlier.created, earlier.first_point
         # A temporary file that came and went between two points in the history matters to no restore.
         is_trivial = seen.is_gone and seen.created and seen.first_point == clock and not oid
-        if is_trivial:
-            # One note stands in for all such files in the directory, and accounts for its new mtime.
-            store.tables.stage(key, None)
-            seen.path = tree.path(directory, b".")
-            key, seen.created = named_key(_TABLE, os.fsdecode(seen.path)), ctime
-        store.tables.stage(key, encode(seen))
+        store.tables.stage(key, None if is_trivial else encode(seen))
 
 
 def _is_recorded(recorder: Recorder, oid: int, info: os.stat_result, event: Event) -> bool:
@@ -90,13 +84,13 @@ def _is_recorded(recorder: Recorder, oid: int, info: os.stat_result, event: Even
     return (left.ino, left.ctime) == (info.st_ino, info.st_ctime_ns)
 
 
-def may_be_temporary_chmod(mode: int) -> bool:
+def _may_be_temporary_chmod(info: os.stat_result) -> bool:
     """Whether a chmod event may have come from the daemon's own temporary chmod.
 
     Only a daemon that is not root needs those.
     """
-    needed = 0o700 if S_IFMT(mode) == S_IFDIR else 0o600
-    return os.geteuid() != 0 and mode & needed != needed
+    needed = 0o700 if S_IFMT(info.st_mode) == S_IFDIR else 0o600
+    return os.geteuid() != 0 and info.st_mode & needed != needed
 
 
 def _all(store: Store) -> Iterator[tuple[bytes, OutsideChange]]:

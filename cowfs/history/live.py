@@ -4,11 +4,10 @@ import contextlib
 import fcntl
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from stat import S_IFDIR, S_IFLNK, S_IFREG, S_IRUSR
 from typing import Self
 
-from cowfs.linux import filesystems
 from cowfs.linux.leases import can_lease
 from cowfs.store.chunks import Unavailable, data_blocks
 from cowfs.store.keys import inode_key, name_key
@@ -70,16 +69,10 @@ class Live:
             self.hold(node)
         return LiveEntry(parent, name, node, info)
 
-    def stat_names(self, parent: Node, names: Sequence[bytes]) -> list[tuple[bytes, os.stat_result]]:
+    def stat_names(self, parent: Node, names: Iterable[bytes]) -> list[tuple[bytes, os.stat_result]]:
         """Returns the `stat` of each of these names that exists, without keeping their nodes."""
         found = []
         with self._lock:
-            try:
-                if not parent.attached_roots:
-                    fd = self.tree.fd(parent)
-                    return [(name, os.lstat(name, dir_fd=fd)) for name in names]
-            except OSError:
-                pass  # A name is absent, or the directory's mode is in the way, which `lookup` can get past.
             for name in names:
                 with contextlib.suppress(OSError):
                     node, info = self.tree.lookup(parent, name)
@@ -135,11 +128,6 @@ class Live:
         if not oid and entry.info.st_nlink > 1 and entry.node.kind != S_IFDIR:
             return self.store.id_at(inode_key(entry.node.id))
         return oid
-
-    def is_local(self, node: Node) -> bool:
-        """False on a network or FUSE filesystem."""
-        with self._lock:
-            return filesystems.is_local(self.tree.fd(node))
 
     def path(self, node: Node, name: bytes = b"") -> bytes:
         with self._lock:

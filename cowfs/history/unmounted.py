@@ -3,20 +3,23 @@
 There are no records of that, so ctimes are used.
 """
 
+import os
 import time
 from bisect import bisect_left
-from collections.abc import Iterator
-from itertools import takewhile
+from collections.abc import Container, Iterator, Sequence
 from stat import S_IFDIR, S_ISDIR
 
-from cowfs.history.reader import Reader
-from cowfs.history.tree_search import Found
-from cowfs.store.records import ROOT, Meta
+from cowfs.capture.policy import Policy
+from cowfs.history.live import Live
+from cowfs.history.reader import Reader, is_under
+from cowfs.store.records import ROOT, Meta, Unmounted, meta_of
 from cowfs.store.store import Store
 from cowfs.store.unmounted_spans import FILE_CLOCK_LAG_NS, spans
+from cowfs.tree.nodes import Node
 
 FILE_CHANGED = "it changed while the workspace was not mounted, and what it was before is not known"
 NAMES_CHANGED = "names in this directory came or went while the workspace was not mounted"
+_NAMES_PER_LOCK = 256
 
 
 class _Periods:
@@ -30,13 +33,10 @@ class _Periods:
         return bool(bisect_left(self._edges, moment) % 2)
 
 
-class UnmountedPeriods:
-    """The times, since a point, at which nothing was mounted. `when` is the time of that point."""
+class _Unrecorded:
+    """The times, since a point, at which a change left no record."""
 
-    def __init__(self, store: Store, point: int, when: int) -> None:
-        self._point = point
-        found = list(takewhile(lambda span: span.point >= point, spans(store)))
-        self._is_empty = not found
+    def __init__(self, store: Store, found: list[Unmounted], point: int, when: int) -> None:
         periods = [(max(span.start, when), span.end or time.time_ns()) for span in found]
         self._any = _Periods(periods)
         self._in_place = _Periods(
@@ -44,7 +44,7 @@ class UnmountedPeriods:
         )
         # A restore can run without a mount and is still recorded, so its time is excluded.
         restoring: list[tuple[int, int]] = []
-        for restore in store.restores() if found else ():
+        for restore in store.restores():
             if restore.point < point:
                 break
             for step in store.steps(restore.id):
@@ -55,11 +55,7 @@ class UnmountedPeriods:
                 restoring.append((start, min(end, restoring[-1][0]) if restoring else end))
         self._restoring = _Periods(restoring)
 
-    def covers(self, moment: int) -> bool:
-        return moment in self._any
-
     def __contains__(self, moment: int) -> bool:
-        """Whether a change at that time left no record."""
         return moment in self._any and moment not in self._restoring
 
     def saw_change(self, meta: Meta, is_root: bool = False) -> bool:
@@ -73,28 +69,102 @@ class UnmountedPeriods:
             return meta.ctime in self
         return meta.mtime in self and (is_linked or is_root or meta.ctime in self._any)
 
-    def reason(self, found: Found) -> str | None:
-        """Why a restore cannot revert what a search found, if it changed while nothing was mounted."""
-        if not self.saw_change(found.meta, found.is_root):
-            return None
-        if found.is_absent:
-            return "it is absent, and " + NAMES_CHANGED.replace("this", "its")
-        return NAMES_CHANGED if S_ISDIR(found.meta.mode) else FILE_CHANGED
 
-    def found_by_later_changes(self, reader: Reader) -> Iterator[tuple[bytes, str]]:
-        """Finds unrecorded changes whose timestamps now survive only in the pre-images of later ones."""
-        point = self._point
-        made: set[int] = set()
-        suspects: dict[int, str] = {}
-        for change in () if self._is_empty else reader.store.changes(point, reader.horizon):
-            if change.previous < point:
-                if change.before is None:
-                    made.add(change.oid)
-                elif self.saw_change(change.before, change.oid == ROOT):
-                    suspects[change.oid] = NAMES_CHANGED if change.kind == S_IFDIR else FILE_CHANGED
-            for oid, mtime in (change.directory_mtimes or {}).items():
-                if mtime in self and oid not in made:
-                    suspects[oid] = NAMES_CHANGED
-        for oid, reason in suspects.items():
-            place = reader.chains.place_at(oid, point)
-            yield reader.chains.path(place, point) if place else b"", reason
+def changed_since(
+    reader: Reader,
+    policy: Policy,
+    point: int,
+    when: float,
+    paths: Sequence[bytes] = (),
+    settled: Container[bytes] = (),
+) -> list[tuple[bytes, str]]:
+    """Returns the paths that a restore to `point` cannot revert, each with a reason. It may scan the tree.
+
+    `when` is the time of `point`. `settled` are the paths that the caller replaces or reports in any case.
+    """
+    since = int(when * 1e9)
+    found = []
+    for span in spans(reader.store):
+        if span.point < point:
+            break
+        found.append(span)
+    if not found:
+        return []
+    unrecorded = _Unrecorded(reader.store, found, point, since)
+    changed = dict(_found_by_later_changes(reader, unrecorded, point))
+    changed = {path: reason for path, reason in changed.items() if not paths or is_under(path, paths)}
+    for top in paths or [b""]:
+        scan = _Scan(reader.live, policy, unrecorded).from_path(top)
+        changed.update((path, reason) for path, reason in scan if path not in settled)
+    return sorted((path or b".", reason) for path, reason in changed.items() if not _is_cache(path))
+
+
+def _is_cache(path: bytes) -> bool:
+    return b"__pycache__" in path.split(b"/")
+
+
+def _found_by_later_changes(
+    reader: Reader, unrecorded: _Unrecorded, point: int
+) -> Iterator[tuple[bytes, str]]:
+    """Finds unrecorded changes whose timestamps now survive only in the pre-images of later ones."""
+    made: set[int] = set()
+    suspects: dict[int, str] = {}
+    for change in reader.store.changes(point, reader.horizon):
+        if change.previous < point:
+            if change.before is None:
+                made.add(change.oid)
+            elif unrecorded.saw_change(change.before, change.oid == ROOT):
+                suspects[change.oid] = NAMES_CHANGED if change.kind == S_IFDIR else FILE_CHANGED
+        for oid, mtime in (change.directory_mtimes or {}).items():
+            if mtime in unrecorded and oid not in made:
+                suspects[oid] = NAMES_CHANGED
+    for oid, reason in suspects.items():
+        place = reader.chains.place_at(oid, point)
+        yield reader.chains.path(place, point) if place else b"", reason
+
+
+class _Scan:
+    """Walks the real tree, looking for timestamps that fall in an unmounted period."""
+
+    def __init__(self, live: Live, policy: Policy, unrecorded: _Unrecorded) -> None:
+        self._live = live
+        self._policy = policy
+        self._unrecorded = unrecorded
+
+    def from_path(self, path: bytes) -> Iterator[tuple[bytes, str]]:
+        node = self._live.tree.root
+        for name in filter(None, path.split(b"/")):
+            entry = self._live.child(node, name) if node.kind == S_IFDIR else None
+            if entry is None:
+                if self._unrecorded.saw_change(self._live.meta(node), node.parent is None):
+                    yield path, "it is absent, and " + NAMES_CHANGED.replace("this", "its")
+                return
+            node = entry.node
+        if node.kind == S_IFDIR:
+            yield from self._directory(node, path)
+        elif self._unrecorded.saw_change(self._live.meta(node)):
+            yield path, FILE_CHANGED
+
+    def _directory(self, directory: Node, path: bytes) -> Iterator[tuple[bytes, str]]:
+        try:
+            meta, names = self._live.meta(directory), self._live.listing(directory)
+        except OSError as error:
+            yield path, f"it cannot be searched for changes made while unmounted: {error.strerror}"
+            return
+        if path and b"CACHEDIR.TAG" in names:
+            return
+        if self._unrecorded.saw_change(meta, is_root=not path):
+            yield path, NAMES_CHANGED
+        prefix = path + b"/" if path else b""
+        for start in range(0, len(names), _NAMES_PER_LOCK):
+            for name, info in self._live.stat_names(directory, names[start : start + _NAMES_PER_LOCK]):
+                yield from self._entry(directory, name, info, prefix + name)
+
+    def _entry(
+        self, parent: Node, name: bytes, info: os.stat_result, path: bytes
+    ) -> Iterator[tuple[bytes, str]]:
+        if not S_ISDIR(info.st_mode):
+            if self._unrecorded.saw_change(meta_of(info, None)) and not self._policy.is_excluded(path, False):
+                yield path, FILE_CHANGED
+        elif not self._policy.is_excluded(path, True) and (entry := self._live.child(parent, name)):
+            yield from self._directory(entry.node, path)

@@ -148,12 +148,3 @@ def test_no_root_is_needed_and_no_namespace_means_no_run(home):
         said = confined.sh(f"{COWFS} run --also ~ -- rm ~/.bashrc", status=125)
     assert "was not run" in said and "sysctl" in said
     assert (home.root / ".bashrc").exists()
-
-
-def test_a_restore_searches_the_home_directory_but_not_cowfss_own_files(home):
-    run(home, "true")
-    run(home, "echo agent >~/.bashrc")
-    home.cowfs("restore", 2)
-    run(home, "echo agent >~/.bashrc")
-    home.sh("echo editor >~/notes/n")
-    assert [each["path"] for each in home.json("restore", 3, status=4)["left"]] == ["../notes/n"]

@@ -65,58 +65,6 @@ def test_an_edit_underneath_is_named_after_an_undo_of_the_same_file(ws):
     assert paths(ws.client.restore("good")["left"]) == ["f"]
 
 
-UNSEEN = [
-    ("echo x >a/b/f", ["a/b/f"]),
-    ("rm a/b/f", ["a/b"]),
-    ("chmod 600 a/b/f; chmod 700 a/c", ["a/b/f", "a/c"]),
-    ("touch -r a/b/f $OUT/time; echo new >a/b/f; touch -r $OUT/time a/b/f", ["a/b/f"]),
-    ("cat a/b/f; ln a/b/f $OUT/link", []),
-]
-
-
-@pytest.mark.parametrize(("underneath", "left"), UNSEEN)
-def test_a_directory_that_was_never_visited_through_the_mount_is_searched(ws, underneath, left):
-    ws.sh("mkdir -p a/b a/c; echo old | tee f a/b/f")
-    ws.mount().client.checkpoint("good")
-    next_tick()
-    ws.sh(underneath, cwd=ws.under)
-    ws.turn("echo new >f")
-    assert paths(ws.client.restore("good")["left"]) == left
-
-
-def test_a_removal_there_is_found_though_a_later_turn_changed_the_directory(ws):
-    ws.sh("mkdir -p a/b; echo old >a/b/f")
-    ws.mount().client.checkpoint("good")
-    next_tick()
-    ws.sh("rm a/b/f", cwd=ws.under)
-    ws.turn("touch a/b/new")
-    assert paths(ws.client.restore("good")["left"]) == ["a/b"]
-
-
-@pytest.mark.parametrize("is_mounted", [True, False])
-def test_further_roots_are_searched(ws, is_mounted):
-    ws.sh("cd $OUT; mkdir d; echo old | tee f g d/h")
-    if is_mounted:
-        ws.mount()
-    change = ("run", "--also", ws.out, "--", "sh", "-c", f"cd {ws.out}; echo new >f; touch made")
-    ws.cowfs(*change)
-    ws.cowfs("restore", 1)
-    ws.cowfs(*change)
-    next_tick()
-    ws.sh("cd $OUT; echo editor >g; rm d/h")
-    ws.cowfs("restore", 2, ".")
-    assert paths(ws.json("restore", 2, status=4)["left"]) == ["../out/d", "../out/g"]
-    assert (ws.out / "f").read_text() == "old\n"
-
-
-def test_an_excluded_file_does_not_make_its_directory_look_changed_underneath(ws):
-    ws.sh("mkdir d")
-    ws.mount("--exclude", "*.tmp").client.checkpoint("good")
-    next_tick()
-    ws.turn("touch d/a.tmp f")
-    assert ws.client.restore("good")["left"] == []
-
-
 def linked(ws):
     ws.sh(
         """mkdir $OUT/data; echo key | tee $OUT/{env,data/row} f

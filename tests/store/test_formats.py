@@ -61,9 +61,6 @@ def test_a_released_store_opens_whole(ws, number):
     if number == 2:
         # This store dates its unmounted span from before the last change of a name in the workspace.
         assert (report["conflicts"], report["failures"], paths(report["left"])) == ([], [], ["."])
-    elif number == 1:
-        # This format kept no unmounted spans, so nothing accounts for the ctimes of the unpacked files.
-        assert (report["conflicts"], report["failures"], paths(report["left"])) == ([], [], ["d", "twin"])
     else:
         done(report)
     assert texts(ws) == START

@@ -5,14 +5,14 @@ It first sets aside what must not be restored. Then repositories and databases p
 chooses the files that need a new mtime.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from operator import attrgetter
 from stat import S_IFDIR
 
 from cowfs.capture.policy import Policy
-from cowfs.history import refs
+from cowfs.history import refs, underneath, unmounted
 from cowfs.history.chains import NOW
 from cowfs.history.net_changes import Delta
 from cowfs.history.partial_undos import objects_of
@@ -31,7 +31,6 @@ from cowfs.restore.planning.mount_points import MountPoints
 from cowfs.restore.planning.mtimes import freshen_replacements
 from cowfs.restore.planning.never_rewound import NeverRewound, harness_homes_inside
 from cowfs.restore.planning.returning_sources import ReturningSources
-from cowfs.restore.planning.unrecorded import unrecorded_under
 from cowfs.restore.problems import Code, Problem
 from cowfs.restore.scopes import Request, Scope
 from cowfs.restore.units import dvc
@@ -216,9 +215,23 @@ def _changed_with_no_record(
     settled = {each.path for each in plan.conflicts}
     settled.update(each.from_path for each in plan.actions if each.removes or each.file_kind != S_IFDIR)
     settled.update(d.path for d in scope.deltas if d.kind and d.new and d.new.version.kind != S_IFDIR)
+    changed = _unrecorded_changes(workspace, reader, request, request.paths, settled)
     never_rewound = _never_rewound(workspace, request)
-    changed = unrecorded_under(workspace, reader, request, request.paths, settled, never_rewound)
-    return [Problem(path, Code.NOT_RECORDED, reason) for path, reason in changed]
+    return [
+        Problem(path, Code.NOT_RECORDED, reason)
+        for path, reason in changed
+        if not (never_rewound and never_rewound.covers(path))
+    ]
+
+
+def _unrecorded_changes(
+    workspace: Workspace, reader: Reader, request: Request, paths: Sequence[bytes], settled: Container[bytes]
+) -> list[tuple[bytes, str]]:
+    """What changed under `paths`, underneath the mount or with none mounted, since the request's point."""
+    assert request.point is not None
+    workspace.kernel.catch_up()
+    asked = (reader, workspace.policy, request.checked_until or request.point, request.when, paths, settled)
+    return sorted({**dict(underneath.changed_since(*asked)), **dict(unmounted.changed_since(*asked))}.items())
 
 
 def _is_fully_recorded(workspace: Workspace, reader: Reader, request: Request, directory: bytes) -> bool:
@@ -226,7 +239,7 @@ def _is_fully_recorded(workspace: Workspace, reader: Reader, request: Request, d
     gaps = (gap for reason, gap in unrecorded(request.steps).items() if reason not in UNCERTAIN)
     if any(gap.count > len(gap.paths) or any(is_under(p, [directory]) for p in gap.paths) for gap in gaps):
         return False
-    return not unrecorded_under(workspace, reader, request, [directory])
+    return not _unrecorded_changes(workspace, reader, request, [directory], ())
 
 
 def _kept_since(reader: Reader, changes: list[Change]) -> list[Change]:

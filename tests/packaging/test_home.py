@@ -72,9 +72,9 @@ def test_each_wreck_is_undone_to_the_exact_tree(source, root):
         echo n >~/notes/n; echo code >f; git config --global user.name Alice"""
     )
     places = {"PIPX_HOME": home / ".local/share/pipx", "PIPX_BIN_DIR": home / ".local/bin"}
-    install(
-        source / "dist/install", PATH=os.environ["PATH"], PIPX_MAN_DIR=home / ".local/share/man", **places
-    )
+    places["PIPX_MAN_DIR"] = home / ".local/share/man"
+    # pipx installs with uv, whose hard links into its cache would make link counts depend on other tests.
+    install(source / "dist/install", PATH=os.environ["PATH"], UV_LINK_MODE="copy", **places)
     users_pip = f"{sys._base_executable} {Path(pip.__file__).with_name('__pip-runner__.py')}"
     wrecks = {
         "git config --global user.name Bot": lambda: "Bot" in (home / ".gitconfig").read_text(),

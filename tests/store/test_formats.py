@@ -34,7 +34,7 @@ def write_archive(ws):
     with tarfile.open(HERE / f"format-{FORMAT}.tar.gz", "x:gz") as archive:
         archive.add(f"{ws.under}/.", "workspace")
         for path in (ws.root / "store").iterdir():
-            if path.name in ("format", "data.mdb", "held") or path.name.startswith("journal."):
+            if path.name in ("format", "data.mdb", "held", "lock") or path.name.startswith("journal."):
                 archive.add(path, f"store/{path.name}")
 
 
@@ -59,7 +59,7 @@ def test_a_released_store_opens_whole(ws, number):
     assert client.quarantine_cat(entry(ws, "added")) == b"mistake\n"
     report = client.restore("start", force=True)  # A renamed file that was copied since cannot be verified.
     if number == 2:
-        # This store dates its unmounted span from before the last change of a name in the workspace.
+        # This sample lacks the lock file, which has the time of the last change before the kill.
         assert (report["conflicts"], report["failures"], paths(report["left"])) == ([], [], ["."])
     else:
         done(report)

@@ -29,12 +29,12 @@ class Run(NamedTuple):
 
 RUNS = (
     Run("agent-thinking", _PLAIN),
-    Run("rg-ahead", _PLAIN),
+    Run("rg-ahead", _PLAIN, repeats=3),
     Run("git-status", _PLAIN),
-    Run("pip", _PLAIN),
-    Run("npm", _PLAIN),
+    Run("pip", _PLAIN, repeats=5),
+    Run("npm", _PLAIN, repeats=5),
     Run("history", ("cowfs", "shadow-git"), sizes=("small",)),
-    Run("undo-rm-held", _PLAIN),
+    Run("undo-rm-held", _PLAIN, repeats=5),
     Run("agent", _PLAIN),
     *(Run(row, _PEERS, "disk") for row in _WRITES),
     *(Run(row, _PEERS, counts_deferred=True) for row in _WRITES),

@@ -148,6 +148,8 @@ class Catalog:
         """The key and kind of each record that cannot be read, or is not under its own key."""
         kinds: dict[bytes, tuple[str, Callable[[bytes, bytes], bytes]]] = {
             b"c": ("change", lambda _, value: change_key(_decode_change(value).seq)),
+            b"i": ("hard link", _own_key_of_id),
+            b"n": ("name", _own_key_of_id),
             b"o": ("file", _own_key_of_object),
             b"p": ("checkpoint", lambda _, value: named_key(b"p", _decode_checkpoint(value).name)),
             b"r": ("restore", lambda _, value: turn_key(_decode_turn(value).id)),
@@ -244,6 +246,13 @@ class Catalog:
 
     def put_told(self, session: str, restore: int) -> None:
         self.tables.stage(named_key(b"u", session), id_value(restore))
+
+
+def _own_key_of_id(key: bytes, value: bytes) -> bytes:
+    """An index entry has no checksum, so only a value that cannot be an object id shows damage."""
+    if value != id_value(int.from_bytes(value) % _MOST_TICKS):
+        raise damaged("an index entry holds no object id")
+    return key
 
 
 def _own_key_of_object(key: bytes, value: bytes) -> bytes:

@@ -112,6 +112,22 @@ def test_an_edit_whose_file_lost_its_record_and_its_name_is_a_gap(ws):
     assert ws.sh("cat f g") == "b\na"
 
 
+@pytest.mark.parametrize("table", [b"i", b"n"])
+@pytest.mark.parametrize("value", [b"\xff" * 9, b"\x80" + bytes(7), b"\x02"])
+def test_an_index_entry_that_holds_no_id_is_reported_and_does_not_stop_an_undo(ws, table, value):
+    ws.sh("echo a >f; ln f g")
+    ws.mount().turn("echo b >f")
+    ws.unmount()
+    tables = Tables(str(store_of(ws)))
+    keys = [key for key, _ in tables.scan(table, table + b"\xff" * 9)]
+    assert keys
+    tables.commit(dict.fromkeys(keys, value))
+    tables.close()
+    assert not ws.client.check()["ok"]
+    done(ws.client.undo())
+    assert ws.sh("cat f g") == "a\na"
+
+
 def _damage(data, rng):
     page = rng.randrange(len(data) // PAGE) * PAGE
     match rng.randrange(5):

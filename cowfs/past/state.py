@@ -11,6 +11,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import accumulate
+from operator import attrgetter
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 from typing import Any, NamedTuple, Self
 
@@ -24,7 +25,7 @@ _PATH_BYTES_PER_CALL = 100_000  # JSON may take six bytes for one, and a message
 
 
 class Stat(NamedTuple):
-    """The fields of `os.stat_result` that the daemon reports for a past file."""
+    """The fields of `os.stat_result` that describe a past file. They take under half its memory."""
 
     st_mode: int
     st_ino: int
@@ -38,6 +39,10 @@ class Stat(NamedTuple):
     st_blocks: int
 
 
+_fields_of_stat = attrgetter(*Stat._fields)
+_NO_NAMES: frozenset[bytes] = frozenset()  # Each empty frozenset would take 216 bytes.
+
+
 class PastFile:
     """A file, directory or symlink in a past state.
 
@@ -47,14 +52,14 @@ class PastFile:
 
     __slots__ = ("changed", "doubt", "info", "is_lost", "live", "path", "stamp", "target", "xattrs")
 
-    def __init__(self, path: bytes, info: os.stat_result | Stat, live: bytes | None) -> None:
+    def __init__(self, path: bytes, info: Stat, live: bytes | None) -> None:
         self.path = path
         self.info = info
         self.live = live
         self.stamp = (info.st_ino, info.st_ctime_ns)
         self.target = b""
         self.xattrs: dict[bytes, bytes] | None = None  # None until they are read
-        self.changed: frozenset[bytes] = frozenset()  # in a directory, the names added or removed since
+        self.changed = _NO_NAMES  # in a directory, the names added or removed since
         self.doubt = ""  # why this may differ from what was there; empty if it is exact
         self.is_lost = False
 
@@ -195,7 +200,8 @@ class PastState:
         info = os.stat(name, dir_fd=fd, follow_symlinks=False)
         if info.st_ctime_ns >= self._settled or directory.live is None:
             return None
-        entry = PastFile(path, info, joined(directory.live, name))
+        live = path if directory.live == directory.path else joined(directory.live, name)
+        entry = PastFile(path, Stat._make(_fields_of_stat(info)), live)
         if S_ISLNK(info.st_mode):
             entry.target = os.readlink(name, dir_fd=fd)
         return entry

@@ -67,7 +67,7 @@ LINES = (
     ("pause", "tmpfs", "large", "The pause after the daemon is killed, with 37,000 files cached"),
     ("heap-restore-files", "tmpfs", "large", "Memory for each path of an undo that is planned file by file"),
     ("fork", "disk", "large", "Making a fork of 37,000 files and running `true` in it"),
-    ("fork", "disk", "large", "The same, beside a smaller tree"),
+    ("fork", "disk", "large", "The same, compared with a tenth of the files"),
     ("fork-rg", "disk", "large", "`rg` of 37,000 files in a new fork of a state that another has read"),
     ("fork-untar", "disk", "large", "untar of 37,000 files in a fork"),
     ("fork-memory", "disk", "large", "Memory for each of 32 forks that run at once"),
@@ -105,7 +105,7 @@ def _lines(results: Results) -> list[tuple[str, Comparison]]:
 
 
 def _ratio(compared: Comparison) -> str:
-    return f"{compared.figure:.2g} × {_BASELINES[compared.baseline_name]}" if compared.baseline else ""
+    return f"{compared.figure:#.2g} × {_BASELINES[compared.baseline_name]}" if compared.baseline else ""
 
 
 def _cells(words: str, compared: Comparison) -> list[str]:

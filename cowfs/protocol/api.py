@@ -615,6 +615,7 @@ class Exported(TypedDict):
     turns: int
     size: int
     whole: bool  # false where the store was damaged
+    forks_left_out: list[str]
 
 
 class Imported(TypedDict):

@@ -17,7 +17,6 @@ from cowfs.cli.output import lists
 from cowfs.cli.output.phrases import counted, size
 from cowfs.client import Client
 from cowfs.errors import CowfsError
-from cowfs.forks.records import Forks
 from cowfs.protocol.api import Exported
 
 
@@ -54,11 +53,10 @@ def export(call: Invocation, operands: list[str]) -> int:
     else:
         with _replacing(_file(call, operands[0]), status["store"]) as file:
             result = _stream(client, status["store"], file)
-    forks = Forks(status["store"]).names()
-    if forks and not call.json:
+    if (forks := result["forks_left_out"]) and not call.json:
         call.warn(f"an archive holds no forks; `cowfs adopt` any of these that you need: {', '.join(forks)}")
     if call.json:
-        call.print_json({**result, "forks_left_out": forks})
+        call.print_json(result)
     elif not is_piped or call.out.is_terminal:
         turns = counted(result["turns"], "turn")
         call.out.line(f"Exported {turns} of {result['workspace']}: {size(result['size'])}.")

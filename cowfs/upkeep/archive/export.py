@@ -13,6 +13,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from cowfs.errors import CowfsError
+from cowfs.forks.records import Forks
 from cowfs.protocol import params
 from cowfs.protocol.api import Exported
 from cowfs.store import cancellation
@@ -74,8 +75,13 @@ def _write(workspace: Workspace, pipe: int, output_inode: int) -> Exported:
                 _send(pipe, data)
             damaged = _send_chunks(workspace, encoder, pipe)
             _send(pipe, encoder.encode(file_format.End()))
-    is_whole = not damaged and not store.losses()
-    return {"workspace": workspace.path, "turns": turns, "size": encoder.size, "whole": is_whole}
+    return {
+        "workspace": workspace.path,
+        "turns": turns,
+        "size": encoder.size,
+        "whole": not damaged and not store.losses(),
+        "forks_left_out": Forks(store.directory).names(),
+    }
 
 
 def _callers_pipe(peer: Peer, descriptor: int) -> int:

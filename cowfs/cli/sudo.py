@@ -16,6 +16,7 @@ from cowfs.daemon import launch
 from cowfs.daemon.system import broker_client, installation, locations, unit
 from cowfs.daemon.system.locations import SystemWorkspace
 from cowfs.errors import CowfsError
+from cowfs.forks.records import Forks
 from cowfs.linux import processes
 from cowfs.linux.open_files import holders
 from cowfs.linux.served_user import User
@@ -75,6 +76,8 @@ def set_up(user: User, workspace: str, note_as_enabled: Callable[[], None]) -> l
     variables = {name: os.environ[name] for name in _USERS_PLACES if name in os.environ}
     system = SystemWorkspace(workspace, user.uid, variables)
     is_new = _check(system, user)
+    if is_new:
+        as_user(user, lambda: _require_no_forks(workspace))
     system.folder.mkdir(0o755, parents=True, exist_ok=True)
     system.state_home.mkdir(0o700, exist_ok=True)
     warnings: list[str] = []
@@ -121,6 +124,27 @@ def _check(system: SystemWorkspace, user: User) -> bool:
     return not (system.folder / "record").exists()
 
 
+def _own_store(workspace: str) -> str | None:
+    with contextlib.closing(Client(workspace)) as client:
+        try:
+            status = client.status()
+        except CowfsError as error:
+            if error.code in ("no_workspace", "wrong_workspace"):
+                return None
+            raise
+    return status["store"] if status["workspace"] == workspace else None
+
+
+def _require_no_forks(workspace: str) -> None:
+    """The history moves to root as an archive, which holds no forks, and the user's store is then deleted."""
+    if (store := _own_store(workspace)) and (names := Forks(store).names()):
+        raise CowfsError(
+            "busy",
+            f"{workspace} has forks, which a root daemon cannot keep: {', '.join(names)}",
+            "`cowfs adopt` those that you need and `cowfs discard` them all; then run this again",
+        )
+
+
 def _stop_own_daemon(workspace: str) -> None:
     """Unmounts the user's own mount, unless a program other than the shell that ran sudo is using it."""
     if (mount := find_mount(workspace)) and mount.workspace == workspace:
@@ -164,21 +188,15 @@ def _take_history(system: SystemWorkspace, user: User, warnings: list[str]) -> s
 
 
 def _export(workspace: str, archive: IO[bytes]) -> dict[str, object] | None:
-    with contextlib.closing(Client(workspace)) as client:
-        try:
-            status = client.status()
-        except CowfsError as error:
-            if error.code in ("no_workspace", "wrong_workspace"):
-                return None
-            raise
-    if status["workspace"] != workspace:
+    if not (store := _own_store(workspace)):
         return None
     command = [sys.executable, "-P", "-m", "cowfs", "-C", workspace, "export", "-"]
     done = subprocess.run(command, stdout=archive, stderr=subprocess.PIPE, text=True)
     if done.returncode not in (0, 4):
         message = f"the history of {workspace} cannot be exported for root: {done.stderr.strip()}"
         raise CowfsError("unavailable", message, "`cowfs mount` goes on as before")
-    return {"store": status["store"], "whole": done.returncode == 0}
+    _require_no_forks(workspace)  # One may have been made since the first check.
+    return {"store": store, "whole": done.returncode == 0}
 
 
 def _start_broker(system: SystemWorkspace) -> None:

@@ -54,6 +54,17 @@ def test_the_history_goes_to_root_and_back_and_the_user_needs_no_sudo_between(de
     desktop.sh("cowfs forget .")
 
 
+def test_forks_are_not_lost_on_the_way_to_root(desktop):  # noqa: F811
+    desktop.sh("cowfs enable; cowfs run --fork attempt -- sh -c 'echo work >f'")
+    before = desktop.json("status")["pid"]
+    assert "attempt" in json.loads(desktop.sudo("enable --json", status=3))["error"]["message"]
+    assert desktop.json("status")["pid"] == before
+    desktop.sh("cowfs adopt attempt; cowfs discard attempt")
+    desktop.sudo("enable")
+    assert desktop.sh("cat f; cowfs undo >/dev/null; ls") == "work"
+    desktop.json("disable")
+
+
 def test_a_users_own_daemon_lets_root_in_where_fuse_conf_permits(desktop):  # noqa: F811
     mend = f"cowfs enable {desktop.workspace.path}"
     assert mend not in desktop.sh("cowfs run -- true; cowfs doctor")

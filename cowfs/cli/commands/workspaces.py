@@ -46,8 +46,8 @@ def _row(workspace: known_workspaces.Known) -> list[list[Span]]:
 
 @command("forget", "DIR", "erase a workspace's history for good", confirm.YES)
 def forget(call: Invocation, operands: list[str], yes: bool) -> int:
-    """It must not be mounted. Its files stay as they are; its turns, checkpoints and quarantine go. DIR need
-    not exist any more, and may also be the store itself. On a terminal it asks first.
+    """It must not be mounted. Its files stay as they are; its turns, checkpoints, forks and quarantine go.
+    DIR need not exist any more, and may also be the store itself. On a terminal it asks first.
     """
     path = named_workspace(call, operands[0])
     if any(path == each.workspace or is_within(path, str(each.folder)) for each in locations.of_this_user()):
@@ -72,7 +72,7 @@ def forget(call: Invocation, operands: list[str], yes: bool) -> int:
         raise CowfsError("busy", f"{held['path']} is mounted, so its history stays", f"`{way_out}` first")
     if not yes and confirm.is_on_a_terminal():
         total = size(sum(each["store_size"] for each in chosen))
-        confirm.confirm(call, f"Erase the whole history of {path} ({total}), with its quarantine?")
+        confirm.confirm(call, f"Erase the whole history of {path} ({total}), with its forks and quarantine?")
     stores = [each["store"] for each in chosen if each["store"]]
     left = [f"{store}/{name}" for store in stores for name in registry.erase(store)]
     freed = sum(each["store_size"] for each in chosen) - sum(map(registry.size_of, stores))

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from cowfs.capture.recorder import Recorder
+from cowfs.daemon.saved_settings import migrated
 from cowfs.errors import CowfsError
 from cowfs.linux import served_user
 from cowfs.locate import is_within
@@ -119,7 +120,7 @@ def as_last_mounted(store: Store, present: Settings) -> Settings:
         is_edited = os.path.getmtime(config_path()) > mounted_at
     kept = {
         name: tuple(value) if isinstance(value, list) else value
-        for name, value in lasting.items()
+        for name, value in migrated(lasting).items()
         if name in _LASTING_SETTINGS
         and not os.environ.get(f"COWFS_{name.upper()}", "").strip()
         and not (is_edited and getattr(present, name) != getattr(Settings, name))

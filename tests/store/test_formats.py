@@ -12,6 +12,7 @@ import pytest
 from support.scenes import done, entry, kinds, paths, texts
 
 from cowfs import Client
+from cowfs.settings import NEVER_REWOUND, SECRET_PATTERNS
 from cowfs.store.records import FORMAT
 
 HERE = Path(__file__).parent
@@ -67,3 +68,14 @@ def test_a_released_store_opens_whole(ws, number):
     assert os.readlink(ws / "link") == "nowhere"
     assert (ws / "d/deleted").stat().st_mode == 0o100600
     assert os.getxattr(ws / "d/deleted", "user.k") == b"value"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="its files belong to root")
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_an_earlier_default_is_not_taken_for_a_choice(ws, number, monkeypatch):
+    with tarfile.open(HERE / f"format-{number}.tar.gz") as archive:
+        archive.extractall(ws.root, filter="tar")
+    monkeypatch.setenv("COWFS_ADOPT", "1")
+    settings = Client(ws.path, store=ws.root / "store").status()["settings"]
+    assert settings["secret_patterns"] == list(SECRET_PATTERNS)
+    assert settings["never_rewound"] == list(NEVER_REWOUND)

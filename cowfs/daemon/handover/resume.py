@@ -11,6 +11,7 @@ from cowfs.daemon import opening
 from cowfs.daemon.handover import claims
 from cowfs.daemon.handover.state import CLAIMS_MEMFD, HandoverState
 from cowfs.daemon.reconfigure import settings_of
+from cowfs.daemon.saved_settings import migrated
 from cowfs.linux.memfd import Memfd
 from cowfs.locate import mounts
 from cowfs.restore.transaction import take_back_interrupted
@@ -26,7 +27,7 @@ def resume_workspace(handover: HandoverState, descriptors: Collection[int]) -> W
     )
     store = location.open_store(handover.store, path, None, False, lambda: None)
     store.state.workspace = os.fsencode(path)
-    recorder = Recorder(path, handover.descriptors["root"], store, settings_of(handover.settings))
+    recorder = Recorder(path, handover.descriptors["root"], store, settings_of(migrated(handover.settings)))
     workspace = Workspace(recorder)
     recorder.roots.resume(descriptors)
     if handover.crashes_in_a_row > 1:

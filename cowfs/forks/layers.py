@@ -5,10 +5,12 @@ import os
 import subprocess
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from cowfs.errors import CowfsError
 from cowfs.forks.records import Fork, Forks, XattrNamespace
+from cowfs.locate import is_within
 
 Gap = tuple[str, str]  # a path, and why it is not as it was
 
@@ -33,6 +35,18 @@ def xattr_namespace(directory: Path) -> XattrNamespace:
 
 def root_directories(forks: Forks, layer: str) -> list[Path]:
     return [path for path in (forks.layers / layer).iterdir() if path.name.isdecimal()]
+
+
+def has_contents_at(forks: Forks, fork: Fork, path: str) -> bool:
+    """Whether any layer of the fork has a regular file at or below `path`, even a hidden one."""
+    for number, root in enumerate(fork.roots):
+        if not root or is_within(path, root):
+            for layer in forks.layer_paths(fork, number):
+                top = Path(layer, path.removeprefix(root).lstrip("/"))
+                below = (Path(folder, name) for folder, _, names in os.walk(top) for name in names)
+                if any(os.path.isfile(each) and not each.is_symlink() for each in chain([top], below)):
+                    return True
+    return False
 
 
 def copy(forks: Forks, layer: str) -> str:

@@ -580,7 +580,7 @@ class Erased(TypedDict):
     total: int
     size: int
     checkpoints: list[str]  # the named ones that lose a file
-    still_held: list[Problem]  # other files of the history that have the same bytes
+    still_held: list[Problem]  # other files of the history that have the same bytes, and copies in forks
     store_size: int
 
 

@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Iterator
 
 from cowfs.capture.turns.open_turns import turn_ref
+from cowfs.forks import layers
+from cowfs.forks.records import Forks
 from cowfs.history.chains import NOW
 from cowfs.history.reader import Reader, is_under
 from cowfs.protocol import api
@@ -30,6 +32,7 @@ def erase_path(
             _add_returned_files(reader, inventory)
             chosen = _choose(inventory, path, find_steps(reader))
             result = _describe(reader, inventory, chosen, dry_run)
+            result["still_held"] += _copies_in_forks(Forks(store.directory), os.fsdecode(path))
             if dry_run or not chosen:
                 return result
             copies = [copy for each in chosen.values() for copy in each]
@@ -44,6 +47,15 @@ def erase_path(
     with workspace.lock:
         workspace.open_turns.announce("purge", "")
     return {**result, "store_size": store.size_on_disk()}
+
+
+def _copies_in_forks(forks: Forks, path: str) -> list[api.Problem]:
+    """A fork's own files lie in the store too. They are work in progress, so they are named and left."""
+    return [
+        {"path": path or ".", "reason": f"the fork {fork.name} has its own copy until it is discarded"}
+        for fork in forks.all()
+        if layers.has_contents_at(forks, fork, path)
+    ]
 
 
 def _add_returned_files(reader: Reader, inventory: Inventory) -> None:

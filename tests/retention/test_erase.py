@@ -41,6 +41,24 @@ def test_a_ref_limits_it_to_what_that_turn_destroyed(ws, is_mounted):
     assert ws.sh("cat f") == "first"
 
 
+def test_it_names_each_fork_that_has_its_own_copy(ws):
+    ws.sh(f"mkdir d; echo {SECRET} >d/key")
+    ws.mount()
+    for fork, script in {"edited": "echo more >>d/key", "deleted": "rm d/key", "read": "cat d/key"}.items():
+        ws.cowfs("run", "--fork", fork, "--", "sh", "-c", script)
+    ws.cowfs("fork", "child", "--from", "edited")
+    ws.turn("rm d/key")
+    for path in ("d/key", "d"):
+        held = ws.client.erase(path)["still_held"]
+        assert [(each["path"], each["reason"].split()[2]) for each in held] == [
+            (path, "edited"),
+            (path, "child"),
+        ]
+    ws.cowfs("discard", "edited", "child")
+    assert ws.client.erase("d")["still_held"] == []
+    assert SECRET.encode() not in stored_bytes(ws)
+
+
 def test_it_lists_and_asks_first_and_names_what_else_has_the_bytes(ws):
     ws.sh(f"echo {SECRET} | tee key copy")
     ws.mount().client.checkpoint("good")

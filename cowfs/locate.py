@@ -80,15 +80,18 @@ def is_within(path: str, directory: str) -> bool:
     return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
+def fork_holding(directory: str, table: list[bytes] | None = None) -> str | None:
+    """The top of the fork that this process sees at `directory` in place of the workspace, if any."""
+    return next((path for path in _forks(table or _table()) if is_within(directory, path)), None)
+
+
 def require_outside_forks(directory: str, table: list[bytes] | None = None) -> None:
-    """Raises `in_fork` if this process sees a fork at `directory`, and not the workspace under it."""
-    for path in _forks(table or _table()):
-        if is_within(directory, path):
-            raise CowfsError(
-                "in_fork",
-                f"this is a fork of {path}, in which cowfs records no steps and changes nothing",
-                "run cowfs outside the fork, where `cowfs diff --fork NAME` shows what has changed in it",
-            )
+    if path := fork_holding(directory, table):
+        raise CowfsError(
+            "in_fork",
+            f"this is a fork of {path}, in which cowfs records no steps and changes nothing",
+            "run cowfs outside the fork, where `cowfs diff --fork NAME` shows what has changed in it",
+        )
 
 
 def find_mount(directory: str) -> Mount | None:

@@ -69,6 +69,17 @@ def test_home_help_and_a_bypass_mount_nothing_and_a_plain_directory_is_named(ws)
     assert last.startswith("fuse")
 
 
+@pytest.mark.parametrize("start_with", ["enable", "enable; cowfs unmount --force", "mount"])
+def test_a_harness_that_is_typed_in_a_fork_works_in_the_fork(ws, start_with):
+    ws.sh(f"git init -q; cowfs {start_with}")
+    ws.cowfs("fork", "a")
+    script = f"{LOAD['bash']}\ncodex 'touch made; exit 7'"
+    ran = ws.cowfs("run", "--fork", "a", "--", "bash", "-c", script, status=7)
+    assert ran.stderr == f"cowfs: this is a fork of {ws.path}, so no turns are recorded\n"
+    assert "made" in ws.cowfs("show", "--fork", "a").stdout
+    assert ws.sh("ls") == ""
+
+
 @pytest.mark.parametrize("shell", LOAD)
 def test_the_mount_goes_with_the_last_of_two_agents(ws, shell):
     ws.sh("git init -q")

@@ -11,7 +11,7 @@ from cowfs.cli.output import mount_warnings
 from cowfs.cli.setting_flags import given_settings
 from cowfs.daemon import enabled
 from cowfs.errors import CowfsError
-from cowfs.locate import find_mount
+from cowfs.locate import find_mount, fork_holding
 from cowfs.protocol import api
 
 
@@ -35,6 +35,8 @@ def mount(
     if operands:
         call.enter(operands[0])
     directory = call.directory
+    if from_shell and fork_holding(directory):
+        return 0  # A shell in a fork of an enabled workspace has nothing to mount.
     if not operands and (holding := find_mount(directory)) and not launch.is_alive(holding):
         directory = holding.workspace
     flags = enabled.with_flags(directory, given_settings(call, options))

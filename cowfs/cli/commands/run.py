@@ -4,7 +4,7 @@ import os
 import shlex
 import time
 from contextlib import suppress
-from typing import cast
+from typing import NoReturn, cast
 
 from cowfs import settings, toolchains
 from cowfs.agents import installed
@@ -22,7 +22,7 @@ from cowfs.daemon import enabled
 from cowfs.errors import CowfsError
 from cowfs.linux import exec
 from cowfs.linux.processes import lineage
-from cowfs.locate import find_mount, is_within, mounts
+from cowfs.locate import find_mount, fork_holding, is_within, mounts
 from cowfs.protocol import api
 
 _LABEL_LENGTH = 1000
@@ -70,6 +70,9 @@ def run(
         return toolchains.variables(mount.workspace, directory) if mount else {}
 
     directory = call.directory
+    if harness and (forked := fork_holding(directory)):
+        call.err.line(("cowfs: ", "dim"), f"this is a fork of {forked}, so no turns are recorded")
+        _become_unrecorded(call, operands)
     client = call.client()
     if client.directory != directory:
         raise CowfsError(
@@ -117,7 +120,12 @@ def _choose_for_harness(call: Invocation, words: list[str]) -> str:
                 call.err.flush()
             return workspace
         call.warn(f"cowfs does not cover all of {directory} unasked, so {words[0]} is NOT recorded here")
-        call.err.flush()
+    _become_unrecorded(call, words)
+
+
+def _become_unrecorded(call: Invocation, words: list[str]) -> NoReturn:
+    call.err.flush()
+    directory = call.directory
     try:
         os.chdir(directory)
         exec.become(words, directory, {})

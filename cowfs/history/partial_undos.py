@@ -60,6 +60,16 @@ class Attempts:
             each for step in steps for _, attempt in self._by_step.get(step.id, ()) for each in attempt.hunks
         }
 
+    def restores_of_hunks(self, steps: Iterable[Step]) -> list[Turn]:
+        """Returns the restores that took back single hunks of these steps, oldest first."""
+        found = {
+            restore.id: restore
+            for step in steps
+            for restore, attempt in self._by_step.get(step.id, ())
+            if attempt.hunks
+        }
+        return sorted(found.values(), key=lambda restore: restore.point)
+
     def is_partly_undone(self, work: Work) -> bool:
         remaining = pending(work.steps)
         return bool(remaining) and (

@@ -23,6 +23,7 @@ from cowfs.review.path_filter import PathFilter
 from cowfs.review.summaries import summary_or_damaged
 from cowfs.review.targets import Target
 from cowfs.review.text_filter import TextFilter
+from cowfs.review.undone_hunks import without_undone_hunks
 from cowfs.store.chunks import Unavailable
 from cowfs.store.reasons import UNCERTAIN
 from cowfs.store.records import Gaps
@@ -187,6 +188,8 @@ def diff_of(
         found = file_pairs.of_deltas(
             reader, deltas, path_filter.chosen(deltas, paths, start), start, path_filter.passes
         )
+        if given.no_undone:
+            found = without_undone_hunks(reader, target.steps, found)
         listed = patches.listing(found, given, paths)
     result = patches.page(workspace, reader, peer, listed, given)
     if result["next"] is not None and not (kept and kept[1] is listed):

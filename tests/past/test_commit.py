@@ -164,6 +164,51 @@ def test_what_was_undone_stays_out(repo, way):
     assert repo.sh("git status -s") == ""
 
 
+def committed_lines(repo, path="f"):
+    return [line for line in repo.sh(f"git show HEAD:{path}").split() if not line.isdecimal()]
+
+
+@pytest.mark.parametrize("ref", ["1", "1.1", "1..2"])
+def test_hunks_that_were_undone_stay_out(repo, ref):
+    repo.turn("sed -i '1s/.*/one/; 15s/.*/two/; 30s/.*/three/' f; sed -i 1s/.*/x/ g")
+    repo.cowfs("undo", "1", "f", "--hunk", "1")
+    repo.turn("touch later")
+    repo.cowfs("undo", "1.1", "f", "--hunk", "3", "--merge")
+    repo.cowfs("undo", "1", "g", "--hunk", "1")
+    assert repo.client.commit(ref)["paths"] == ["f", "later"][: 1 + (".." in ref)]
+    assert committed_lines(repo) == ["two"]
+    assert repo.sh("git status -suno") == ""
+
+
+def test_a_hunk_that_was_redone_is_committed(repo):
+    repo.turn("sed -i '1s/.*/one/; 30s/.*/two/' f")
+    repo.cowfs("undo", "1", "f", "--hunk", "1")
+    repo.cowfs("redo")
+    repo.client.commit(1)
+    assert committed_lines(repo) == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("in_the_turn", "afterwards", "path"),
+    [("mv f h", "true", "h"), ("true", "sed -i 15s/.*/mine/ f", "f"), ("true", "mv f h", "f")],
+)
+def test_an_undone_hunk_stays_out_through_renames_and_later_edits(repo, in_the_turn, afterwards, path):
+    repo.turn(f"sed -i '1s/.*/one/; 30s/.*/two/' f; {in_the_turn}")
+    repo.turn(afterwards)
+    repo.cowfs("undo", "1", path, "--hunk", "1", "--merge")
+    repo.client.commit(1)
+    assert committed_lines(repo, path) == ["two"]
+
+
+def test_a_range_that_edits_a_file_again_leaves_out_the_hunk_undone_in_between(repo):
+    repo.turn("sed -i '1s/.*/one/; 30s/.*/two/' f")
+    repo.cowfs("undo", "1", "f", "--hunk", "1")
+    repo.turn("sed -i 15s/.*/more/ f")
+    repo.client.commit("1..2")
+    assert committed_lines(repo) == ["more", "two"]
+    assert repo.sh("git status -s") == ""
+
+
 @pytest.mark.parametrize(
     "script",
     [

@@ -17,6 +17,7 @@ from cowfs.store.records import Change, Gap, Gaps, Place, Step, StepId, Summary
 from cowfs.store.store import Store
 
 _GAP_PATHS_KEPT = 10
+_CHEAPER_THAN_A_SCAN = 8  # Reading this many unwanted changes costs less than checking pages again.
 _WORTH_KEEPING = 1000
 
 
@@ -91,14 +92,14 @@ class Reader:
                 wanted.add(step.id)
                 end = self.horizon if step.ended is None else min(step.last + 1, self.horizon)
                 spans.append((step.first or step.point, end))
-        found: list[Change] = []
-        reached = 0
+        scans: list[tuple[int, int]] = []
         for first, end in sorted(spans):
-            if end > reached:
-                span = self.store.changes(max(first, reached), end)
-                found += with_shared_values(each for each in span if each.step in wanted)
-                reached = end
-        return found
+            if scans and first <= scans[-1][1] + _CHEAPER_THAN_A_SCAN:
+                first, reached = scans.pop()
+                end = max(end, reached)
+            scans.append((first, end))
+        found = (each for scan in scans for each in self.store.changes(*scan) if each.step in wanted)
+        return list(with_shared_values(found))
 
     def net(self, changes: Sequence[Change]) -> list[Delta]:
         self.was_large |= len(changes) >= _WORTH_KEEPING

@@ -7,8 +7,10 @@ early. The layouts are `MDB_page`, `MDB_node` and `MDB_meta` of LMDB 0.9's mdb.c
 import errno
 import os
 import struct
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import lru_cache
+from operator import attrgetter
 from typing import NamedTuple, Self
 
 from cowfs.linux import libc
@@ -55,10 +57,15 @@ class _Page(NamedTuple):
     nodes: list[_Node]  # none for a branch
 
 
+_key_of = attrgetter("key")
+
+
 @lru_cache(32)  # Queries read the same few pages again and again, so parsing is cached.
-def _nodes(data: bytes, is_leaf: bool, last_page: int, file_length: int) -> tuple[list[_Node], bool]:
+def _nodes(
+    data: bytes, is_leaf: bool, last_page: int, file_length: int, keys: tuple[bytes, bytes] | None
+) -> tuple[list[_Node], bool]:
     """Parses a page. Returns the nodes that lie inside it, and whether they fill it exactly, as they do in
-    every page that LMDB writes.
+    every page that LMDB writes. With `keys`, a node must also be in order and in that range.
     """
     size_of_page = len(data)
     _, _, flags, lower, upper = _PAGE.unpack_from(data)
@@ -80,6 +87,8 @@ def _nodes(data: bytes, is_leaf: bool, last_page: int, file_length: int) -> tupl
             continue
         nodes.append(_Node(data[value - key_size : value], size, value, overflow))
         filled += (end - offset + 1) & ~1
+    if keys:
+        nodes = _in_order(nodes, *keys, is_leaf)
     return nodes, filled == size_of_page and len(nodes) * 2 == lower - _PAGE.size
 
 
@@ -145,21 +154,23 @@ class PageFile:
             data = b"" if number in seen or depth > _DEEPEST else self._page(number)
             seen.add(number)
             is_leaf = bool(data) and _PAGE.unpack_from(data)[2] == _LEAF
-            nodes, is_sound = _nodes(data, is_leaf, self._last_page, self._length) if data else ([], False)
-            if is_ordered:
-                count, nodes = len(nodes), _in_order(nodes, low, high, is_leaf)
-                is_sound &= len(nodes) == count
+            keys = (low, high) if is_ordered else None
+            nodes, is_sound = (
+                _nodes(data, is_leaf, self._last_page, self._length, keys) if data else ([], False)
+            )
             if not is_sound or is_leaf != (depth == tree.depth):
                 self.faults.append(
                     Loss(f"page {number} of data.mdb is damaged", low, high if is_ordered else low)
                 )
             if data:
                 yield _Page(number, data, nodes if is_leaf else [])
-            for index, node in reversed([] if is_leaf else list(enumerate(nodes))):
-                first = node.key if index else low
-                if not is_ordered or (first < stop and start < high):
-                    pending.append((node.size, depth + 1, first, high))
-                high = first
+            children = range(0 if is_leaf else len(nodes))
+            if children and is_ordered:
+                first = bisect_right(nodes, start, 1, key=_key_of) - 1
+                children = range(first, bisect_left(nodes, stop, 1, key=_key_of))
+            for index in reversed(children):
+                above = nodes[index + 1].key if index + 1 < len(nodes) else high
+                pending.append((nodes[index].size, depth + 1, nodes[index].key if index else low, above))
 
     def _page(self, number: int) -> bytes:
         data = self._read(number * self._size, self._size) if 2 <= number <= self._last_page else b""

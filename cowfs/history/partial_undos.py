@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cached_property
 
+from cowfs.errors import CowfsError
 from cowfs.history.chains import Chains
 from cowfs.history.net_changes import Delta
-from cowfs.history.refs import Work, pending
-from cowfs.store.records import Attempt, Change, Step, StepId, Turn
+from cowfs.history.refs import Work, pending, resolve
+from cowfs.store.records import TARGETS_RECORDED, Attempt, Change, Place, Step, StepId, Turn
 from cowfs.store.store import Store
 
 
@@ -79,11 +80,54 @@ class Attempts:
 
     def took_back(self, change: Change) -> bool:
         """Whether a partial undo reverted the change, and no later restore may have reapplied it."""
+        restore = self.restore_that_reverted(change)
+        if restore is None:
+            return False
+        later = {each.step[0] for each in self._chains.since(change.oid, restore.point)} - {restore.id}
+        return not any(self._may_reapply(number, change, restore) for number in later if number < 0)
+
+    def restore_that_reverted(self, change: Change) -> Turn | None:
+        """Returns the newest partial undo that reverted the change, whatever has happened since."""
         for restore, attempt in self._by_step.get(change.step, ()):
             if change.oid in attempt.taken if attempt.left is None else change.oid not in attempt.left:
-                later = self._chains.since(change.oid, restore.point)
-                return all(each.step[0] > 0 or each.step[0] == restore.id for each in later)
-        return False
+                return restore
+        return None
+
+    def _may_reapply(self, number: int, change: Change, reverted_by: Turn) -> bool:
+        """Whether restore `number` may have reapplied a change that an earlier restore had reverted.
+
+        A restore puts a file back as the work that it takes back found it. So it reapplies the change only if
+        that work ran while the change was in effect, and does not include the change itself.
+        """
+        restore = self._store.turn(number)
+        if restore is None or not 0 < len(restore.targets) < TARGETS_RECORDED:
+            return True
+        try:
+            works = [work for ref in restore.targets if isinstance(work := resolve(self._store, ref), Work)]
+        except CowfsError:
+            return True  # That work has expired.
+        return any(
+            work.point <= reverted_by.point
+            and any(step.last > change.seq or step.ended is None for step in work.steps)
+            and all(step.id != change.step for step in work.steps)
+            for work in works
+        )
+
+    def in_effect(self, changes: Sequence[Change]) -> list[Change]:
+        """Leaves out the changes that were taken back.
+
+        An atomic save unlinks one object and links another. If either may have been reapplied, both stay:
+        the first alone would read as a deletion.
+        """
+
+        def names(change: Change) -> set[tuple[int, Place]]:
+            return {(change.step[0], place) for place in (change.unlinked, change.linked) if place}
+
+        reverted = [change for change in changes if self.restore_that_reverted(change)]
+        gone = {change.seq for change in reverted if self.took_back(change)}
+        doubtful = {name for change in reverted if change.seq not in gone for name in names(change)}
+        staying = {(change.step[0], change.oid) for change in reverted if names(change) & doubtful}
+        return [each for each in changes if each.seq not in gone or (each.step[0], each.oid) in staying]
 
     def is_taken_back(self, delta: Delta, undone: Container[StepId] = ()) -> bool:
         """Whether every side of the delta was reverted, by a partial undo or with an `undone` step."""

@@ -34,6 +34,7 @@ from cowfs.restore.retries import Retries
 from cowfs.restore.scopes import Request as Request
 from cowfs.restore.scopes import Scope
 from cowfs.review import cache_turns, concurrent_changes, describe, selection, targets
+from cowfs.store.records import TARGETS_RECORDED
 from cowfs.text import writers
 from cowfs.workspace.workspace import Peer, Workspace, forbidden
 
@@ -408,5 +409,5 @@ def _begin(workspace: Workspace, peer: Peer, request: Request, agent: str, idle:
         sessions = workspace.sessions
         is_inside = peer.pid not in sessions.claims and sessions.session_of(peer.pid) in open_turns.marked
         turn.is_agents = bool(agent) or is_inside
-        turn.record.targets = [work.ref for work in request.works[:_REFS_NAMED]]
+        turn.record.targets = [work.ref for work in request.works[:TARGETS_RECORDED]]
         return turn

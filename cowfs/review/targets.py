@@ -55,10 +55,10 @@ class Target:
         steps = [step for step in self.steps if not step.undone and (self.is_single or step.id[0] > 0)]
         if len(steps) == len(self.steps) and not any(map(reader.attempts.is_partly_undone, self.works)):
             return self.deltas(reader)
-        changes = (
+        changes = [
             each for each in reader.changes(steps) if not self.end or self.start <= each.seq < self.end
-        )
-        return reader.net([change for change in changes if not reader.attempts.took_back(change)])
+        ]
+        return reader.net(reader.attempts.in_effect(changes))
 
     def point(self, reader: Reader, after: bool) -> int:
         """Returns the point just before the target, or just after it."""

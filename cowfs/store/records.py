@@ -22,6 +22,7 @@ FIRST_IMAGINED_ID = 2**62  # Object ids from here on exist only while a fork is 
 SPARE_PREFIX = b".cowfs-"  # begins the temporary names that a restore uses
 BLOCK = 64 * 1024
 HASH_SIZE = 16
+TARGETS_RECORDED = 20  # the most REFs in a restore's `targets`
 
 Place = tuple[int, bytes]  # a directory's object id, and a name in it
 StepId = tuple[int, int]  # a turn's id (negative for a restore), and the step's number in it

@@ -190,7 +190,12 @@ def test_a_hunk_that_was_redone_is_committed(repo):
 
 @pytest.mark.parametrize(
     ("in_the_turn", "afterwards", "path"),
-    [("mv f h", "true", "h"), ("true", "sed -i 15s/.*/mine/ f", "f"), ("true", "mv f h", "f")],
+    [
+        ("mv f h", "true", "h"),
+        ("true", "sed -i 15s/.*/mine/ f", "f"),
+        ("true", "mv f h", "f"),
+        ("true", "mv f h; sed -i 15s/.*/mine/ h", "f"),
+    ],
 )
 def test_an_undone_hunk_stays_out_through_renames_and_later_edits(repo, in_the_turn, afterwards, path):
     repo.turn(f"sed -i '1s/.*/one/; 30s/.*/two/' f; {in_the_turn}")
@@ -253,3 +258,31 @@ def test_a_sparse_partial_clone_fetches_nothing(ws):
         "31",
     ]
     assert ws.sh("git status -s") == "M  in/f"
+
+
+@pytest.mark.parametrize("edit", ["sed -i 1i{} f", "echo {} >>f"])
+def test_a_rejected_file_stays_out_after_later_undos(repo, edit):
+    repo.turn(edit.format("rejected") + "; echo 1 >kept")
+    repo.cowfs("undo", "f")
+    repo.turn(edit.format("tried"))
+    for command in ("undo", "redo", "undo"):
+        repo.cowfs(command)
+    assert repo.client.commit(1)["paths"] == ["kept"]
+    assert repo.sh("git status -s") == ""
+
+
+@pytest.mark.parametrize("way_back", ["cowfs undo r1 f", "cowfs restore 1 --after f"])
+def test_a_rejected_file_that_came_back_is_committed_whole(repo, way_back):
+    repo.turn("sed -i 1iagain f g; echo 1 >kept")
+    repo.cowfs("undo", "1", "f", "g")
+    repo.sh(way_back)
+    assert repo.client.commit(1)["paths"] == ["f", "kept"]
+    assert committed_lines(repo) == ["again"]
+
+
+def test_an_undone_hunk_of_a_new_file_stays_out(repo):
+    repo.turn("seq 30 >new")
+    repo.turn("sed -i '1s/.*/one/; 30s/.*/two/' new")
+    repo.cowfs("undo", "2", "new", "--hunk", "1")
+    repo.client.commit("1..2")
+    assert committed_lines(repo, "new") == ["two"]

@@ -100,10 +100,12 @@ def _rejected_lines(files: list[api.FileDiff]) -> list[str]:
                 f"The user rejected one change to {path}, near line {hunk['new_start']}. "
                 "Lines with - are gone, and lines with + are back:"
             )
-            changed = [line for line in hunk["lines"] if line[0] in "+-"]
-            texts = mask_contents("\n".join(line[1:1000] for line in changed), file["path"]).split("\n")
+            # The context is masked too, since it may hold the line that announces a private key.
+            texts = mask_contents("\n".join(line[1:1000] for line in hunk["lines"]), file["path"]).split("\n")
             lines += [
-                f"  {line[0]} {wording.quoted(text, 120)}" for line, text in zip(changed, texts, strict=False)
+                f"  {line[0]} {wording.quoted(text, 120)}"
+                for line, text in zip(hunk["lines"], texts, strict=False)
+                if line[0] in "+-"
             ]
     shown = lines[:_MAX_REJECTED_LINES]
     while sum(map(len, shown)) > _MAX_LIST:

@@ -123,7 +123,7 @@ def _take_back(call: Call, method: str, arguments: dict[str, Any], session: str)
         )
     if not arguments.get("dry_run") and result["outcome"] != "conflict":
         result = call(method, {**params, "expect": result["plan"]})
-    text = wording.report(result)
+    text = wording.report(result, "hunk" in arguments)
     if result["outcome"] == "conflict" and result.get("meanwhile") and not result["total"]:
         text += (
             "\nTell the user, who alone can take those back. To go past this, undo an earlier step by ref."

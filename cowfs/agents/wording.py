@@ -231,8 +231,9 @@ def targets(taken: Sequence[api.Target]) -> str:
     return ", ".join(names) + (f" and {len(taken) - 5} more" if len(taken) > 5 else "")
 
 
-def report(result: api.Report) -> str:
-    action, counts, taken = result["action"], result["counts"], targets(result["targets"])
+def report(result: api.Report, is_of_hunks: bool = False) -> str:
+    action, counts = result["action"], result["counts"]
+    taken = "a part of " * is_of_hunks + targets(result["targets"])
     remarks = [*problems("Notes:", result["notes"]), *gaps(result["gaps"])]
     remarks += (by_others := meanwhile(result.get("meanwhile", [])))
     remarks += [f"The state is that of {quoted(result['reached'])}."] if "reached" in result else []

@@ -10,10 +10,11 @@ MAX_MERGE_SIZE = 8 << 20
 _SECONDS = 10
 
 
-def merge(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
+def merge(base: bytes, ours: bytes, theirs: bytes, *, prefer_theirs: bool = False) -> bytes | None:
     """`base` with the changes of both sides.
 
-    Returns None if the changes overlap or are adjacent, or if a version is binary or too large.
+    Returns None if the changes overlap or are adjacent, or if a version is binary or too large. With
+    `prefer_theirs`, lines in which the changes overlap are taken from `theirs` instead.
     """
     versions = (ours, base, theirs)
     if any(len(version) > MAX_MERGE_SIZE or b"\0" in version for version in versions):
@@ -27,8 +28,9 @@ def merge(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
             file.write(version)
             file.flush()
         descriptors = [file.fileno() for file in files]
-        # Without -E, a change that both sides made alike counts as a conflict.
-        command = ["diff3", "-m", "-E", "-a", *(f"/proc/self/fd/{number}" for number in descriptors)]
+        # Without -E or -e, a change that both sides made alike counts as a conflict.
+        way = "-e" if prefer_theirs else "-E"
+        command = ["diff3", "-m", way, "-a", *(f"/proc/self/fd/{number}" for number in descriptors)]
         try:
             # With a working directory inside the mount, the daemon would deadlock on its own request.
             done = subprocess.run(

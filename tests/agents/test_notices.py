@@ -66,3 +66,16 @@ def test_the_model_is_told_which_lines_were_rejected(ws, steps):
     text = notice(ws)
     assert text.endswith('  - "bad"\n  + "39"')
     assert "good" not in text
+
+
+def test_a_rejected_part_of_a_private_key_is_masked(ws, steps):
+    def key(body):
+        return f"printf -- '-----BEGIN PRIVATE KEY-----\\n{body}\\n-----END PRIVATE KEY-----\\n' >conf.py"
+
+    ws.sh(key("AAAAolder="))
+    ws.mount()
+    turn = steps(key("AAAAnewer="))
+    ws.client.call("end", {"session": "agent"})
+    ws.client.undo(turn, ["conf.py"], hunk=[1])
+    text = notice(ws)
+    assert "rejected one change" in text and "AAAA" not in text

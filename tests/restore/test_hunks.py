@@ -49,3 +49,19 @@ def test_what_an_undo_of_one_hunk_left_is_no_edit_by_hand_in_the_quarantine(ws):
     for number in (1, 2):
         ws.cowfs("undo", turn, "f", "--hunk", number)
     assert [each["put_back"] for each in ws.client.quarantine()["entries"]] == [True, False]
+
+
+def test_force_overwrites_only_the_lines_of_the_hunk(edited):
+    edited.client.undo(1, ["f"], hunk=[1])
+    edited.turn("sed -i -e s/two/changed/ -e 15s/.*/later/ f")
+    assert edited.client.undo(1, ["f"], hunk=[2])["outcome"] == "conflict"
+    edited.client.undo(1, ["f"], hunk=[2], force=True)
+    assert words(edited) == ["later", "three"]
+
+
+def test_the_rest_can_be_undone_after_a_hunk_was_redone(edited):
+    edited.client.undo(1, ["f"], hunk=[1])
+    edited.client.redo()
+    edited.client.undo(1, ["f"], hunk=[2])
+    assert edited.client.undo()["outcome"] == "done"
+    assert words(edited) == []

@@ -146,7 +146,7 @@ class ConflictCheck:
             return None
         present = self.present(entry)
         ours = self._versions.read(present)
-        data = merge(delta.left, ours, delta.wanted)
+        data = merge(delta.left, ours, delta.wanted, prefer_theirs=force)
         if data is None and not force:
             reason = f"{self.explain(delta.new, entry)}, in the same lines"
             self._plan.conflicts.append(Problem(path, Code.CHANGED_SINCE, reason))
@@ -167,12 +167,15 @@ class ConflictCheck:
         later = self._reader.chains.since(change.oid, change.seq + 1)
         if not later or any(each.step[0] > 0 for each in later):
             return False
-        for number in {each.step[0] for each in later}:
+        known: set[str] = set()  # the undos of its hunks, and the restores that took back only those
+        for number in sorted({each.step[0] for each in later}, reverse=True):
             restore = self._reader.store.turn(number)
-            if not (restore and restore.attempt and is_of_hunks(restore)):
+            if restore is None:
                 return False
-            if change.step not in restore.attempt.steps:
+            of_its_hunks = restore.attempt and is_of_hunks(restore) and change.step in restore.attempt.steps
+            if not of_its_hunks and not (restore.targets and known.issuperset(restore.targets)):
                 return False
+            known.add(turn_ref(number))
         # Each edit run must have found the file as the one before left it, or it was edited underneath.
         states = [left.version.meta]
         for each in later:

@@ -2,9 +2,11 @@
 
 from stat import S_IFDIR
 
+from cowfs.history.concurrent_changes import others_during
 from cowfs.history.reader import Reader
 from cowfs.history.rebuildable import Rebuildable, changes_of_markers
 from cowfs.history.refs import Work
+from cowfs.history.routine_writes import has_significant
 from cowfs.review import stakes
 
 
@@ -27,6 +29,9 @@ def changed_only_caches(reader: Reader, work: Work) -> bool:
     deltas = [delta for delta in reader.deltas(steps) if delta.kind]
     sides = (side for delta in deltas for side in (delta.old, delta.new) if side)
     if not deltas or not all(is_cached(side.path, side.version.kind) for side in sides):
+        return False
+    # A client that leaves only a .pyc file may have done its real work through a server.
+    if any(has_significant(reader, other.steps) for other in others_during(reader, work)):
         return False
     # An agent cannot make a person's files into a cache by putting a marker beside them.
     return not stakes.destroyed_originals(reader, deltas, list(stakes.lost_sides(deltas)))

@@ -13,7 +13,8 @@ from cowfs.history.net_changes import Delta, Side
 from cowfs.history.reader import Reader
 from cowfs.protocol import api
 from cowfs.retention.inventory import Inventory
-from cowfs.store.records import Change
+from cowfs.store.keys import name_key
+from cowfs.store.records import ROOT, Change, Place
 from cowfs.text.rebuildable import MARKERS
 
 _GIT_SETTING = re.compile(
@@ -56,11 +57,25 @@ def _changes_to_trees(reader: Reader, everything: Sequence[Delta], sides: Sequen
                 yield from reader.chains.since(side.version.oid, 0)
         if delta.old and delta.old.version.kind == S_IFDIR:
             removed.add(delta.old.version.oid)
+    yield from _changes_to_present_markers(reader, sides)
     # If later work deleted a directory, its marker can be found only among the later changes.
     if not all(reader.live.directory(oid) for oid in {side.place[0] for side in sides} - removed):
         start = min(side.version.change.seq for side in sides if side.version.change)
         later = reader.store.changes(start, reader.horizon)
         yield from (change for change in later if change.unlinked and change.unlinked[1] in MARKERS)
+
+
+def _changes_to_present_markers(reader: Reader, sides: Sequence[Side]) -> Iterator[Change]:
+    """Yields the history of each marker above `sides`, which says whether an agent put it there."""
+    seen: set[int] = set()
+    for side in sides:
+        above: Place | None = side.place
+        while above and (directory := above[0]) != ROOT and directory not in seen:
+            seen.add(directory)
+            for name in MARKERS:
+                if marker := reader.store.id_at(name_key((directory, name))):
+                    yield from reader.chains.since(marker, 0)
+            above = reader.chains.place_at(directory, NOW)
 
 
 def lost_sides(deltas: Sequence[Delta]) -> dict[Side, bool]:

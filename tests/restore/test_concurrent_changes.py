@@ -83,3 +83,13 @@ def test_with_hooks_only_the_time_of_a_tool_call_counts(ws, monkeypatch):
     (entry,) = ws.client.show(1)["meanwhile"]
     assert (entry["paths"], entry["command"]) == (["during"], "cowfs undo 2.2")
     assert ws.client.show("2.2")["programs"] == ["touch"]
+
+
+def test_a_turn_that_left_only_a_cache_is_not_skipped_if_a_server_worked_for_it(ws):
+    ws.sh("echo cells >book")
+    ws.mount().cowfs("run", "--", "sh", "-c", "echo wanted >f")
+    with running(ws, "mkdir __pycache__; echo 1 >__pycache__/a.pyc; pause"):
+        ws.sh("sed -i s/cells/ruined/ book")
+    assert named(ws.client.undo()) == {"sed": ["book"]}
+    assert ws.client.undo()["outcome"] == "conflict"
+    assert texts(ws) == {"book": "ruined", "f": "wanted"}

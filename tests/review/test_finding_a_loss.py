@@ -52,3 +52,23 @@ def test_a_rename_with_an_atomic_save_is_one_change(ws, script):
     assert (file["kind"], file["added"], file["removed"]) == ("renamed", 1, 1)
     ws.client.undo(1, ["b"])
     assert ws.tree() == before
+
+
+@pytest.mark.parametrize("edit", ["sed -i '$a{}' f", "echo {} >>f"])
+def test_undoing_a_path_again_and_again_walks_back_through_its_turns(ws, edit):
+    ws.sh("echo start >f")
+    ws.mount()
+    for name in "abc":
+        ws.turn(f"{edit.format(name)}; touch {name}")
+    for left in ("start a b", "start a", "start"):
+        ws.cowfs("undo", "f")
+        assert ws.sh("cat f").split() == left.split()
+
+
+def test_a_marker_from_an_earlier_turn_does_not_hide_a_deleted_original(ws):
+    ws.sh("mkdir -p data/inner; echo mine >data/inner/notes")
+    ws.mount().turn("echo Signature: 8a477f597d28d172789f06886806bc55 >data/CACHEDIR.TAG; touch f")
+    ws.turn("rm data/inner/notes")
+    assert "not in git: data/inner/notes" in ws.cowfs("show").stdout
+    ws.cowfs("undo")
+    assert ws.sh("cat data/inner/notes; ls") == "mine\ndata\nf"

@@ -80,6 +80,23 @@ def is_within(path: str, directory: str) -> bool:
     return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
+def outside_git_directory(workspace: str, *roots: str) -> str | None:
+    """The git directory of a workspace that is a linked worktree or a submodule, unless it is in a root."""
+    if not os.path.isfile(f"{workspace}/.git"):
+        return None
+    from pathlib import Path  # late, since hooks and `run --fork` must start quickly
+
+    try:
+        gitdir = Path(workspace, ".git").read_bytes().removeprefix(b"gitdir:").strip()
+        directory = Path(workspace, os.fsdecode(gitdir))
+        if (directory / "commondir").exists():
+            directory /= os.fsdecode((directory / "commondir").read_bytes().strip())
+        real = str(directory.resolve(strict=True))
+    except (OSError, ValueError):
+        return None
+    return None if any(is_within(real, top) for top in (workspace, *roots)) else real
+
+
 def fork_holding(directory: str, table: list[bytes] | None = None) -> str | None:
     """The top of the fork that this process sees at `directory` in place of the workspace, if any."""
     return next((path for path in _forks(table or _table()) if is_within(directory, path)), None)

@@ -11,7 +11,7 @@ from cowfs.daemon import enabled
 from cowfs.daemon.system import locations
 from cowfs.errors import CowfsError
 from cowfs.linux import namespaces
-from cowfs.locate import find_mount, is_within
+from cowfs.locate import find_mount, is_within, outside_git_directory
 from cowfs.store import pointers
 from cowfs.store.unmounted_spans import FILE_CLOCK_LAG_NS
 
@@ -45,7 +45,7 @@ def workspace_for(directory: str) -> str | None:
 
 def git_roots(workspace: str) -> list[str]:
     """The git directory of a linked worktree or submodule, if it can be recorded as a further root."""
-    directory = roots.outside_git_directory(workspace)
+    directory = outside_git_directory(workspace)
     if not directory or roots.workspace_recording(directory) or locations.holding(workspace):
         return []
     return [directory] if _may_make_a_namespace() else []

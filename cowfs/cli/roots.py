@@ -11,7 +11,7 @@ from typing import Any
 from cowfs.cli.output.phrases import shell_word
 from cowfs.client import Client
 from cowfs.errors import CowfsError
-from cowfs.locate import find_mount, is_within
+from cowfs.locate import find_mount, is_within, outside_git_directory
 from cowfs.protocol import api
 
 _PATH_FIELDS = frozenset({"path", "from", "paths", "quarantined", "still_held", "repository"})
@@ -30,21 +30,6 @@ def ask_for(client: Client, flags: Mapping[str, Any]) -> api.Roots:
         root for root in served["roots"] if not (mount and binds.is_shown(root["path"], mount.device))
     ]
     return served
-
-
-def outside_git_directory(workspace: str) -> str | None:
-    """The git directory of a workspace that is a linked worktree or a submodule."""
-    from pathlib import Path  # late, since `run --fork` must start quickly
-
-    try:
-        gitdir = Path(workspace, ".git").read_bytes().removeprefix(b"gitdir:").strip()
-        directory = Path(workspace, os.fsdecode(gitdir))
-        if (directory / "commondir").exists():
-            directory /= os.fsdecode((directory / "commondir").read_bytes().strip())
-        real = str(directory.resolve(strict=True))
-    except (OSError, ValueError):
-        return None
-    return None if is_within(real, workspace) else real
 
 
 def workspace_recording(directory: str) -> str | None:

@@ -17,7 +17,7 @@ from cowfs.errors import CowfsError
 from cowfs.forks import channel
 from cowfs.linux import exec, libc, namespaces
 from cowfs.linux.forwarding import SignalForwarder
-from cowfs.locate import find_mount
+from cowfs.locate import find_mount, outside_git_directory
 from cowfs.protocol import past_results
 
 Stream = int | IO[bytes] | None
@@ -193,6 +193,12 @@ def _enter(mounts: Mapping[str, int], hidden: Sequence[str], directory: str) -> 
     try:
         for path in sorted(mounts):
             namespaces.attach(mounts[path], path)
+        if shared := outside_git_directory(*mounts):
+            from cowfs.linux import binds
+
+            # A commit would move the workspace's own branch, and every other fork would see it.
+            namespaces.mount(shared, shared, namespaces.MS_BIND | namespaces.MS_REC)
+            binds.make_read_only(shared)
         # The daemon's socket leads to the workspace, and the store holds the other forks.
         for path in filter(os.path.exists, hidden):
             if os.path.isdir(path):

@@ -15,7 +15,7 @@ from stat import S_IFDIR
 from cowfs.errors import CowfsError
 from cowfs.forks.records import Fork, Forks
 from cowfs.history.edited_renames import edited_renames
-from cowfs.history.fork_layers import Entry, LayeredTree, LayerFile
+from cowfs.history.fork_layers import Entry, LayeredTree, LayerFile, unknown_like
 from cowfs.history.reader import Reader
 from cowfs.history.snapshot import FoundVersion
 from cowfs.history.states import PastState, TimedChangesSince
@@ -79,16 +79,34 @@ class ForkView:
         if forks.get(fork.name).layers != fork.layers:
             raise CowfsError("busy", f"the fork {fork.name} has just been forked", "run it again")
         self.changes = self._with_edited_renames(self._with_renames(self._differing(found)))
+        for change in self.changes:
+            self._note_if_lost_from_the_base(change)
         self._changed_versions = {each.location.path: each.version for each in self.changes if each.location}
 
     def version_at(self, path: bytes, in_base: bool = False) -> Version | None:
         """The file at any path of the fork, or of its base."""
         if not in_base and (changed := self._changed_versions.get(path)):
             return changed
-        names = self._reader.live.tree.split(path)
-        root = names.pop(0) if names and names[0] in self._trees else b""
-        entry = self._trees[root].find(names, len(self.fork.layers) if in_base else 0)
+        tree, names = self._split(path)
+        entry = tree.find(names, len(self.fork.layers) if in_base else 0)
         return entry and entry.version
+
+    def _split(self, path: bytes) -> tuple[LayeredTree, list[bytes]]:
+        names = self._reader.live.tree.split(path)
+        return self._trees[names.pop(0) if names and names[0] in self._trees else b""], names
+
+    def _note_if_lost_from_the_base(self, change: ForkChange) -> None:
+        """Turns an addition into an edit of an unknown file, if the file was removed or moved with no record.
+
+        The fork then has a copy that overlayfs made of a file which the base seems never to have had.
+        """
+        location, version = change.location, change.version
+        if change.origin or not (location and version and location.directory and location.directory.base):
+            return
+        if isinstance(version.file, LayerFile) and version.file.was_copied_up:
+            tree, names = self._split(location.path)
+            if (doubt := tree.doubt_about_names(location.directory.base)) and tree.came_from_the_base(names):
+                location.base, change.origin = unknown_like(FoundVersion(0, version), doubt), location
 
     def _differing(self, found: list[tuple[Location, Version | None]]) -> list[ForkChange]:
         names = Counter(each.meta.ino for _, each in found if each and isinstance(each.file, LayerFile))

@@ -21,6 +21,8 @@ from cowfs.history.versions import Version
 from cowfs.store.chunks import Unavailable, data_blocks
 from cowfs.store.records import BLOCK, Xattrs, meta_of
 
+_DIRECTORY_MOVED = "a directory above it may have been moved later with no record (unmounted or underneath)"
+
 
 class LayerFile:
     """The contents of a regular file in a layer. Reading fails if it has changed since it was looked up."""
@@ -74,6 +76,13 @@ class LostFile:
         raise Unavailable(self.reason)
 
 
+def unknown_like(found: FoundVersion, reason: str) -> FoundVersion:
+    """Returns a stand-in that no ctime, link target or empty contents can make equal to a present file."""
+    meta = found.version.meta
+    meta = replace(meta, mode=S_IFREG | meta.mode & 0o7777, size=meta.size or 1, ctime=0)
+    return FoundVersion(found.oid, Version(meta, file=LostFile(reason)))
+
+
 class Entry(NamedTuple):
     """A file or directory as a command in the fork sees it."""
 
@@ -93,6 +102,7 @@ class LayeredTree:
         self._is_unprivileged = namespace == "user"
         # In a deep fork, listing each layer once costs far less than looking each name up in all of them.
         self._names_in = cache(_names_in)
+        self._moved_unrecorded: set[Version] = set()  # directories of the base that may be other ones
         self._in_base: dict[tuple[Version, bytes], FoundVersion | None] = {}
 
     def root(self) -> Entry:
@@ -108,13 +118,34 @@ class LayeredTree:
         key = directory.version, name
         if key not in self._in_base:
             found = self._state.child(directory, name)
-            if found and found.version.kind != S_IFDIR and (doubt := self._state.doubt(found)):
-                # No ctime, link target or empty contents may make it look equal to the present file.
-                meta = found.version.meta
-                meta = replace(meta, mode=S_IFREG | meta.mode & 0o7777, size=meta.size or 1, ctime=0)
-                found = FoundVersion(found.oid, Version(meta, file=LostFile(doubt)))
+            inherited = _DIRECTORY_MOVED if directory.version in self._moved_unrecorded else ""
+            if found and found.version.kind == S_IFDIR:
+                if inherited or self._may_have_moved(found, directory):
+                    self._moved_unrecorded.add(found.version)
+            elif found and (doubt := self._state.doubt(found) or inherited):
+                found = unknown_like(found, doubt)
             self._in_base[key] = found
         return self._in_base[key]
+
+    def _may_have_moved(self, directory: FoundVersion, parent: FoundVersion) -> bool:
+        """A rename changes a directory's ctime and its parent's names, but no time of a file inside it.
+
+        Adding or removing a name in the directory would have set its mtime to its ctime.
+        """
+        meta = directory.version.meta
+        return meta.ctime != meta.mtime and bool(self._state.doubt(directory) and self._state.doubt(parent))
+
+    def doubt_about_names(self, directory: FoundVersion) -> str:
+        """Returns why the base's directory may have had a name that it now seems to lack, if it may."""
+        return (
+            _DIRECTORY_MOVED if directory.version in self._moved_unrecorded else self._state.doubt(directory)
+        )
+
+    def came_from_the_base(self, names: Sequence[bytes]) -> bool:
+        """Whether the oldest layer with a regular file at that path has a copy, and not a new file."""
+        entries = (self.find(names, layer) for layer, _ in reversed(self._layers))
+        oldest = next(filter(None, entries), None)
+        return bool(oldest and isinstance(file := oldest.version.file, LayerFile) and file.was_copied_up)
 
     def names_in_base(self, directory: FoundVersion | None) -> list[bytes]:
         return self._state.names_in(directory) if directory and directory.version.kind == S_IFDIR else []

@@ -32,7 +32,7 @@ class ForkSecrets:
         """Whether the file that the fork wrote was renamed, copied or edited from a secret file."""
         version = change.version
         assert version is not None
-        if change.origin is not change.location and self._was_secret(change):
+        if self._was_secret(change, asks_the_history=True):
             return True
         if any(self._reader.versions.same_contents(version, secret) for secret in self._written):
             return True
@@ -55,15 +55,19 @@ class ForkSecrets:
     @cached_property
     def _lines_of_the_replaced(self) -> list[set[bytes]]:
         """The lines of each secret file of the base that the fork has removed, renamed or changed."""
-        secrets = (each.base.version for each in self._changes if each.base and self._was_secret(each))
+        # Asking the history about every change is slow, so it is asked only about lost names.
+        secrets = (
+            each.base.version
+            for each in self._changes
+            if each.base and self._was_secret(each, asks_the_history=each.origin is not each.location)
+        )
         stripped = (map(bytes.strip, self._read(secret).splitlines()) for secret in secrets)
         return [{line for line in lines if len(line) >= _SHORTEST_LINE} for lines in stripped]
 
-    def _was_secret(self, change: ForkChange) -> bool:
+    def _was_secret(self, change: ForkChange, asks_the_history: bool) -> bool:
         if not (change.origin and change.base and change.base.version.kind == S_IFREG):
             return False
-        # The history is slow to ask, so it is asked only about a project's files that have lost their names.
-        if change.origin is change.location or rebuildable_tree(change.origin.path, lambda *_: False):
+        if not asks_the_history or rebuildable_tree(change.origin.path, lambda *_: False):
             return self._is_secret(change.origin.path)
         return self._of_the_workspace.covers(change.origin.path, change.base.version)
 

@@ -438,7 +438,8 @@ class KeptEntry(TypedDict):
 
     id: str
     path: str
-    checkpoint: str  # which needs it
+    checkpoint: str  # which needs it, or "" if a fork does
+    fork: str  # whose base needs it, or ""
 
 
 class BytesHolder(TypedDict):

@@ -26,7 +26,7 @@ from cowfs.restore.planning.planner import make_plan
 from cowfs.restore.preview import pairs_of_plan
 from cowfs.restore.scopes import Request, Scope
 from cowfs.retention.expiry import mark_secret
-from cowfs.review import patches
+from cowfs.review import patches, stakes
 from cowfs.review.forks import view_of
 from cowfs.workspace.workspace import Peer, Workspace
 
@@ -72,6 +72,10 @@ def _adopt(
     result["quarantined"], result["quarantined_total"] = [], 0
     result["plan"] = result["plan"] and _fingerprint(result["plan"], chosen)
     perform.require_expected_plan(given, result)
+    result["notes"] += [
+        {"path": path, "reason": "the fork changed this hook or setting, which can make git run a program"}
+        for path in stakes.git_settings(everything, chosen)
+    ]
     if given.patch:
         _add_patch(workspace, reader, peer, given, plan, result)
     if plan.conflicts and not (given.skip_conflicts or given.force):

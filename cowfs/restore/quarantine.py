@@ -13,6 +13,7 @@ from typing import NamedTuple, cast
 
 from cowfs.capture.turns.open_turns import turn_ref
 from cowfs.errors import CowfsError
+from cowfs.forks.records import Forks
 from cowfs.history.authors import author
 from cowfs.history.net_changes import Delta, Side
 from cowfs.history.reader import Reader
@@ -23,7 +24,7 @@ from cowfs.retention import erase
 from cowfs.review import describe, selection, show
 from cowfs.store.chunks import Unavailable
 from cowfs.store.reasons import Reason
-from cowfs.store.records import Change, Checkpoint, Turn
+from cowfs.store.records import Change, Turn
 from cowfs.upkeep import chunking, gc
 from cowfs.workspace.workspace import Peer, Workspace
 
@@ -163,12 +164,12 @@ def purge(workspace: Workspace, peer: Peer, given: params.Purge) -> api.Purged:
         chunking.chunk_everything(workspace)
         with workspace.reading() as reader:
             everything = list(_entries(reader, peer))
-            pinned = [checkpoint for checkpoint in reader.store.checkpoints() if checkpoint.pinned]
+            pinned = _pins(reader)
             asked = {
-                entry.id: (entry, erase.checkpoint_holding(reader, entry.change, pinned))
+                entry.id: (entry, erase.pin_holding(reader, entry.change, pinned))
                 for entry in _asked_for(reader, peer, everything, given)
             }
-            going = {name: entry for name, (entry, checkpoint) in asked.items() if checkpoint is None}
+            going = {name: entry for name, (entry, pin) in asked.items() if pin is None}
             staying = [entry for entry in everything if entry.id not in going]
             paths = {
                 name: entry.side.path
@@ -184,9 +185,9 @@ def purge(workspace: Workspace, peer: Peer, given: params.Purge) -> api.Purged:
     with workspace.lock:
         workspace.open_turns.announce("purge", "")
     kept: list[api.KeptEntry] = [
-        {"id": entry.id, "path": os.fsdecode(entry.side.path), "checkpoint": checkpoint.name}
-        for entry, checkpoint in asked.values()
-        if checkpoint
+        {"id": entry.id, "path": os.fsdecode(entry.side.path), "checkpoint": pin.checkpoint, "fork": pin.fork}
+        for entry, pin in asked.values()
+        if pin
     ]
     return {
         "purged": len(going),
@@ -195,6 +196,15 @@ def purge(workspace: Workspace, peer: Peer, given: params.Purge) -> api.Purged:
         "holders": holders[:_HOLDERS_NAMED],
         "store_size": workspace.store.size_on_disk(),
     }
+
+
+def _pins(reader: Reader) -> list[erase.Pin]:
+    named = [
+        erase.Pin(each.point, checkpoint=each.name) for each in reader.store.checkpoints() if each.pinned
+    ]
+    return named + [
+        erase.Pin(each.base.point, fork=each.name) for each in Forks(reader.store.directory).all()
+    ]
 
 
 def _asked_for(
@@ -213,7 +223,7 @@ def _holders(
     reader: Reader,
     paths: dict[bytes, bytes],
     staying: Sequence[QuarantineEntry],
-    pinned: Sequence[Checkpoint],
+    pinned: Sequence[erase.Pin],
 ) -> list[api.BytesHolder]:
     """Finds what else in the store still has a chunk of an erased entry.
 
@@ -232,7 +242,10 @@ def _holders(
         if saved and (entry := entries.get((change.oid, change.step))):
             ref, owner = entry.id, f"quarantine entry {entry.id}"
         elif saved and (pins := [each for each in pinned if change.previous < each.point < change.seq]):
-            ref, owner = pins[0].name, f"checkpoint {pins[0].name}"
+            checkpoint, fork = pins[0].checkpoint, pins[0].fork
+            ref, owner = (
+                (f"fork:{fork}", f"fork {fork}") if fork else (checkpoint, f"checkpoint {checkpoint}")
+            )
         for chunk in shared:
             found.setdefault((paths[chunk], ref), f"{owner} has the same bytes, as {name}")
     return [

@@ -9,6 +9,7 @@ from bisect import insort
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from stat import S_IFREG
+from typing import NamedTuple
 
 from cowfs.capture import block_ranges
 from cowfs.capture.block_ranges import Spans
@@ -18,7 +19,7 @@ from cowfs.history.versions import Version, after, before
 from cowfs.retention.expiry import forget_summaries
 from cowfs.store.chunks import Unavailable, digest
 from cowfs.store.reasons import Reason
-from cowfs.store.records import HASH_SIZE, Change, Checkpoint, Extent, block_count
+from cowfs.store.records import HASH_SIZE, Change, Extent, block_count
 
 
 def hashes(extent: Extent | None) -> set[bytes]:
@@ -45,18 +46,26 @@ def hashes_saved_by(reader: Reader, change: Change) -> set[bytes]:
     return hashes_of_version(reader, found) if saved and saved.is_held and found else hashes(saved)
 
 
-def checkpoint_holding(reader: Reader, entry: Change, pinned: Sequence[Checkpoint]) -> Checkpoint | None:
-    """Finds a checkpoint whose state needs the contents that `entry` saved, and has no other copy of them."""
-    for checkpoint in pinned:
-        chain = reader.chains.since(entry.oid, checkpoint.point)
+class Pin(NamedTuple):
+    """A point whose state must stay whole, and the named checkpoint or the fork that needs it."""
+
+    point: int
+    checkpoint: str = ""
+    fork: str = ""
+
+
+def pin_holding(reader: Reader, entry: Change, pinned: Sequence[Pin]) -> Pin | None:
+    """Finds a pin whose state needs the contents that `entry` saved, and has no other copy of them."""
+    for pin in pinned:
+        chain = reader.chains.since(entry.oid, pin.point)
         then = before(chain[0]) if chain else None
         now = before(entry)
-        if then and now and checkpoint.point < entry.seq and reader.versions.same_contents(then, now):
+        if then and now and pin.point < entry.seq and reader.versions.same_contents(then, now):
             wanted = [(0, block_count(then.meta.size))]
             for change in chain:
                 saved = change.before_blocks
                 if saved and block_ranges.take(wanted, saved.first, saved.end) and change.step == entry.step:
-                    return checkpoint
+                    return pin
     return None
 
 

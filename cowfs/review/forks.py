@@ -23,7 +23,7 @@ from cowfs.history.reader import Reader, add_gap, is_under
 from cowfs.history.secret_files import SecretFiles
 from cowfs.history.versions import Version
 from cowfs.protocol import api, params
-from cowfs.review import collapsed, describe, file_pairs, patches
+from cowfs.review import collapsed, describe, file_pairs, patches, stakes
 from cowfs.review import show as of_history
 from cowfs.review.path_filter import PathFilter
 from cowfs.store.records import ROOT, Gaps
@@ -148,6 +148,8 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
         found = _differences(workspace, reader, forks)
         path_filter = PathFilter(reader, workspace.path)
         shown = _chosen(found.deltas, paths, lambda each: given.no_ignored and path_filter.is_ignored(each))
+        settings = stakes.git_settings(found.deltas, shown)
+        events = _git_events(reader, found.views[0], paths) if len(forks) == 1 else []
         tally, gaps = describe.counts(delta.kind for delta in shown), _gaps(shown)
         summarised: list[api.Folded] = []
         if given.fold:
@@ -177,7 +179,9 @@ def show(workspace: Workspace, peer: Peer, given: params.Show) -> api.Show:
             "changes": changes,
             "folded": summarised,
             "total": len(shown),
-            "git": _git_events(reader, found.views[0], paths) if len(forks) == 1 else [],
+            "git": events,
+            "dropped_commits": stakes.dropped_commits(events),
+            "git_settings": settings,
         }
 
 

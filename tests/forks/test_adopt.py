@@ -237,3 +237,80 @@ def test_an_adoption_that_a_crash_interrupts_is_taken_back(ws):
     assert "run the adopt again" in ws.cowfs("log").stderr
     assert ws.tree() == {}
     assert ws.client.undo()["outcome"] == "nothing"
+
+
+@pytest.mark.parametrize("disguise", ["cp .env backup", "mv .env backup"])
+def test_comparing_two_forks_hides_what_the_workspace_knows_to_be_secret(ws, disguise):
+    ws.sh("echo WORD=quincemedlar >.env")
+    ws.mount().turn(disguise)
+    for name in "ab":
+        inside(ws, name, f"echo {name} >>backup")
+    shown = ws.cowfs("diff", "fork:a..fork:b", status=None).stdout
+    assert "backup" in shown and "quincemedlar" not in shown
+
+
+def test_a_purge_keeps_what_a_forks_base_needs(ws):
+    ws.sh("echo old >f")
+    ws.mount().turn("echo work >>f")
+    ws.cowfs("fork", "keep")
+    ws.client.undo()
+    said = ws.cowfs("quarantine", "purge", "--all").stdout
+    assert "fork keep needs it" in said and "discard keep` releases" in said
+    assert inside(ws, "keep", "cat f") == "old\nwork"
+    ws.cowfs("discard", "keep")
+    assert ws.client.purge(all=True)["purged"] == 1
+
+
+@pytest.mark.parametrize(
+    ("unrecorded", "path"), [("rm f", "f"), ("mv f g", "f"), ("mv src old; mv other src", "src/x")]
+)
+def test_a_file_that_was_moved_or_removed_while_unmounted_is_a_conflict(ws, unrecorded, path):
+    ws.sh("mkdir src other; echo 0 | tee f src/x; echo mine >other/x; sleep 0.05")
+    inside(ws.mount(), "a", "echo fork | tee -a f src/x")
+    ws.unmount()
+    ws.sh(f"sleep 0.05; {unrecorded}")
+    before = manifest(ws.path)
+    assert [each["path"] for each in ws.json("adopt", "a", status=3)["conflicts"]] == [path]
+    assert manifest(ws.path) == before
+    ws.cowfs("adopt", "a", "--force")
+    assert ws.sh("cat f src/x").split() == ["0", "fork"] * 2
+
+
+def test_other_unrecorded_changes_in_a_directory_do_not_stop_an_adoption(ws):
+    ws.sh("mkdir src; echo 0 | tee f src/x src/mine")
+    inside(ws.mount(), "a", "echo fork | tee -a src/x src/new; mv f renamed")
+    ws.client.fork("b", parent="a")
+    inside(ws, "b", "echo more >>src/new")
+    ws.unmount()
+    ws.sh("sleep 0.05; sed -i s/0/1/ src/mine; touch top")
+    ws.cowfs("adopt", "b")
+    assert ws.sh("cat renamed src/{x,new,mine}").split() == ["0", "0", "fork", "fork", "more", "1"]
+
+
+def test_the_advice_for_joining_a_forks_commits_works(ws):
+    ws.sh(REPOSITORY)
+    inside(ws.mount(), "a", "echo fork | tee -a f new; git add .; git commit -qm theirs")
+    ws.turn("echo 1 >g; git commit -qam mine")
+    assert "once you have committed" in ws.cowfs("adopt", "a", status=4).stdout
+    ws.sh("cowfs commit last; git merge -q --no-edit fork-a")
+    assert {"mine", "theirs"} < set(ws.sh("git log --format=%s").splitlines())
+    assert ws.sh("git status -s; cat f g").split() == ["0", "fork", "1"]
+
+
+def test_a_hook_that_a_fork_planted_is_named_before_it_is_adopted(ws):
+    ws.sh(REPOSITORY)
+    inside(ws.mount(), "a", "echo true >.git/hooks/pre-commit")
+    for command in (["show", "--fork", "a"], ["adopt", "a", "--dry-run"]):
+        assert "hook" in (said := ws.cowfs(*command).stdout) and ".git/hooks/pre-commit" in said
+
+
+@pytest.mark.parametrize("is_a_root", [False, True])
+def test_a_fork_of_a_linked_worktree_never_moves_its_branch(ws, is_a_root):
+    ws.sh(f"mkdir main; cd main; {REPOSITORY}; git worktree add -q {ws.path}", cwd=ws.out)
+    ws.mount(*["--also", ws.out / "main/.git"] * is_a_root)
+    script = "git log --format=%s; echo 1 >f; git commit -qam attempt"
+    ran = ws.cowfs("run", "--fork", "a", "--", "sh", "-c", script, status=0 if is_a_root else 128)
+    assert ran.stdout == "first\n"
+    assert (f"--also {ws.out}/main/.git" in ran.stderr) != is_a_root
+    assert ws.sh("git log --format=%s; git status -s") == "first"
+    ws.unmount()

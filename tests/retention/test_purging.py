@@ -75,7 +75,9 @@ def test_the_checkpoint_that_holds_an_entry_is_named_with_the_way_to_release_it(
     ws.mount().turn("echo one >f")
     ws.client.checkpoint("good")
     done(ws.client.undo())
-    assert ws.client.purge(all=True)["kept"] == [{"id": entry(ws, "f"), "path": "f", "checkpoint": "good"}]
+    assert ws.client.purge(all=True)["kept"] == [
+        {"id": entry(ws, "f"), "path": "f", "checkpoint": "good", "fork": ""}
+    ]
     assert "checkpoint --delete good" in ws.cowfs("quarantine", "purge", "--all").stdout
     ws.cowfs("checkpoint", "--delete", "good")
     assert ws.client.purge(all=True)["purged"] == 1

@@ -8,9 +8,8 @@ from cowfs.cli.decorator import command
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.options import AFTER, Option
 from cowfs.cli.output import lists
-from cowfs.cli.output.past import UNMOUNTED_BASE, state_phrase
+from cowfs.cli.output.past import state_phrase, warn_about_a_new_fork
 from cowfs.cli.output.phrases import counted, size
-from cowfs.locate import find_mount
 
 if TYPE_CHECKING:
     from cowfs.cli.output.terminal import Span
@@ -37,8 +36,7 @@ def fork(call: Invocation, operands: list[str], after: bool, parent: str | None)
         return 0
     source = f"the fork {parent}" if parent else state_phrase(made["base"]) if ref else "the workspace"
     call.out.line(f"Made the fork {name} from {source}.")
-    if not find_mount(call.directory):
-        call.warn(UNMOUNTED_BASE)
+    warn_about_a_new_fork(call)
     call.hint(f"`cowfs run --fork {name} -- COMMAND` works in it", call.out)
     return 0
 

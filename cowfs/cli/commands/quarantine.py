@@ -76,14 +76,19 @@ def purge(call: Invocation, operands: list[str], session: str | None, everything
     entries = counted(purged["purged"], "entry", "entries")
     call.out.line(f"Purged {entries}. The store holds {size(purged['store_size'])}.")
     kept = [
-        api.Problem(
-            path=each["path"], reason=f"{each['id']} stays, as checkpoint {each['checkpoint']} needs it"
-        )
+        api.Problem(path=each["path"], reason=f"{each['id']} stays, as {_needed_by(each)[0]} needs it")
         for each in purged["kept"]
     ]
     held = [api.Problem(path=each["path"], reason=each["reason"]) for each in purged["holders"]]
     lists.print_problems(call.out, "kept", "yellow", kept, everything)
     lists.print_problems(call.out, "still held", "yellow", held, everything)
-    for name in sorted({each["checkpoint"] for each in purged["kept"]}):
-        call.hint(f"`cowfs checkpoint --delete {shell_word(name)}` releases it; then purge again", call.out)
+    for _, release in sorted(set(map(_needed_by, purged["kept"]))):
+        call.hint(f"`{release}` releases it; then purge again", call.out)
     return 0
+
+
+def _needed_by(entry: api.KeptEntry) -> tuple[str, str]:
+    """What needs the entry, and the command that deletes that."""
+    if entry["fork"]:
+        return f"fork {entry['fork']}", f"cowfs discard {shell_word(entry['fork'])}"
+    return f"checkpoint {entry['checkpoint']}", f"cowfs checkpoint --delete {shell_word(entry['checkpoint'])}"

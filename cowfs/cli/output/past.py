@@ -4,14 +4,29 @@ from collections.abc import Sequence
 
 from cowfs.cli.invocation import Invocation
 from cowfs.cli.output import lists
-from cowfs.cli.output.phrases import titled
+from cowfs.cli.output.phrases import shell_word, titled
 from cowfs.cli.output.terminal import Stream
 from cowfs.errors import CowfsError
+from cowfs.locate import find_mount, outside_git_directory
 from cowfs.protocol import api, past_results
 
-UNMOUNTED_BASE = (
+_UNMOUNTED_BASE = (
     "the workspace is not mounted, so a change to it now would show in its forks; `cowfs mount` prevents that"
 )
+
+
+def warn_about_a_new_fork(call: Invocation) -> None:
+    if (mount := find_mount(call.directory)) is None:
+        call.warn(_UNMOUNTED_BASE)
+    elif not outside_git_directory(mount.workspace):
+        return
+    status = call.client().status()
+    roots = [status["workspace"], *(root["path"] for root in status["roots"])]
+    if directory := outside_git_directory(*roots):
+        call.warn(
+            "this worktree's git directory lies outside it, so a fork cannot stage or commit; "
+            f"forks get their own copy once the workspace is mounted with `--also {shell_word(directory)}`"
+        )
 
 
 def state_phrase(title: str) -> str:

@@ -39,20 +39,15 @@ function purgeFailure(error) {
 }
 
 function keptNotice(kept) {
-  const release = (name) =>
-    h(
-      "p",
-      {},
-      "To release it, run ",
-      h("code", {}, `cowfs checkpoint --delete ${shellWord(name)}`),
-      " and purge again.",
-    );
-  return [...Map.groupBy(kept, ({ checkpoint }) => checkpoint)].map(([name, entries]) =>
+  const release = ({ checkpoint, fork }) =>
+    fork ? `cowfs discard ${shellWord(fork)}` : `cowfs checkpoint --delete ${shellWord(checkpoint)}`;
+  const owner = ({ checkpoint, fork }) => `${fork ? "fork" : "checkpoint"} “${visible(fork || checkpoint)}”`;
+  return [...Map.groupBy(kept, release)].map(([command, entries]) =>
     notice(
       "warn",
-      `Not erased: the checkpoint “${visible(name)}” needs ${plural(entries.length, "entry", "entries")}`,
+      `Not erased: the ${owner(entries[0])} needs ${plural(entries.length, "entry", "entries")}`,
       problems(entries),
-      release(name),
+      h("p", {}, "To release it, run ", h("code", {}, command), " and purge again."),
     ),
   );
 }

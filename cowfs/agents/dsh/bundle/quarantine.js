@@ -76,9 +76,10 @@ async function erase(workspace, entries) {
   }
   const erased = replies.reduce((sum, { purged }) => sum + purged, 0);
   const kept = replies.flatMap((reply) => reply.kept);
-  const release = "`cowfs checkpoint --delete NAME` releases a checkpoint.";
+  const release = "`cowfs checkpoint --delete NAME` releases a checkpoint, and `cowfs discard NAME` a fork.";
+  const owner = ({ checkpoint, fork }) => (fork ? `fork "${fork}"` : `checkpoint "${checkpoint}"`);
   const remarks = [
-    ...kept.map(({ path, checkpoint }) => `Not erased: ${path}, which the checkpoint "${checkpoint}" needs.`),
+    ...kept.map((entry) => `Not erased: ${entry.path}, which the ${owner(entry)} needs.`),
     ...replies.flatMap(({ holders }) =>
       holders.map(({ path, reason }) => `The bytes of ${path} stay: ${reason}.`),
     ),

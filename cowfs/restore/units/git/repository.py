@@ -351,8 +351,10 @@ class Repository(Unit):
                 ref, _ = decisions.rescues[os.fsencode(event["ref"])]
                 reason = f"later work holds this name; `{event['command']}` gives you the dropped commits"
                 if self.context.around.fork:
+                    # git refuses to merge over the adopted files while they are uncommitted.
                     reason = (
-                        f"later work holds this name; `{event['command']}` joins the fork's commits to it"
+                        "later work holds this name; once you have committed the adopted files, "
+                        f"`{event['command']}` joins the fork's commits to it"
                     )
                 outcome.left += [Problem(self._site.path_of(ref), Code.NAME_TAKEN, reason)] * (
                     ref not in ref_planner.pushed

@@ -10,8 +10,8 @@ from cowfs.cli import roots
 from cowfs.daemon import enabled
 from cowfs.daemon.system import locations
 from cowfs.errors import CowfsError
-from cowfs.linux import namespaces
-from cowfs.locate import find_mount, is_within, outside_git_directory
+from cowfs.linux import binds, namespaces
+from cowfs.locate import find_mount, is_within, mounts, outside_git_directory, state_home
 from cowfs.store import pointers
 from cowfs.store.unmounted_spans import FILE_CLOCK_LAG_NS
 
@@ -41,6 +41,16 @@ def workspace_for(directory: str) -> str | None:
             return above  # Its history stays in one piece.
         above = os.path.dirname(above)
     return directory
+
+
+def is_covered_by_an_outer_run(directory: str) -> bool:
+    """Whether this process belongs to a `run` that records the directory as a further root.
+
+    With a root such as the home directory, cowfs's stores are read-only here, so nothing could be mounted.
+    """
+    if find_mount(directory) or os.access(state_home(), os.W_OK):
+        return False
+    return any(binds.is_shown(directory, mount.device) for mount in mounts())
 
 
 def git_roots(workspace: str) -> list[str]:

@@ -113,10 +113,25 @@ class Invocation:
         # The turn to be undone may have deleted the user's current directory, so use its nearest parent.
         while not find_mount(directory) and not os.path.isdir(directory):
             directory = os.path.dirname(directory)
-        client = (Client if self.json else DisplayClient)(directory, store=self.store)
+        store = self.store or self._store_further_up(directory)
+        client = (Client if self.json else DisplayClient)(directory, store=store)
         client.on_interrupted = lambda restore: self.warn(interruption(restore))
         client.on_expiry_notice = self._warn_of_expiry
         return client
+
+    def _store_further_up(self, directory: str) -> str | None:
+        is_chosen = self._named_directory is not None or os.environ.get("COWFS_STORE")
+        if is_chosen or self.command == "run" or find_mount(directory):
+            return None
+        from cowfs.store import nested
+
+        if history := nested.newer_than_the_nearest(directory):
+            if not self.json:
+                self.warn(
+                    f"this uses the history of {history.workspace}, which is newer than the nearest one"
+                )
+            return history.store
+        return None
 
     def _warn_of_expiry(self, text: str) -> None:
         self.expiry_notice = text

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import shlex
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -65,7 +66,9 @@ def refuse_if_mounted(workspace: str) -> None:
             raise CowfsError(
                 "already_mounted",
                 f"cowfs is already mounted over {mount.workspace}{where}",
-                "`cowfs status` shows it; `cowfs unmount` it first to change its settings",
+                f"only one can be mounted; `cowfs unmount {shlex.quote(mount.workspace)}` ends that one"
+                if where
+                else "`cowfs status` shows it; `cowfs unmount` it first to change its settings",
             )
 
 

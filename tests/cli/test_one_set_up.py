@@ -138,3 +138,87 @@ def test_install_asks_on_a_terminal_before_it_adds_the_line(ws):
         terminal.type("\n")
         assert "Open a new terminal" in terminal.rest()
     assert "shell-init bash" in (ws.root / "home/.bashrc").read_text()
+
+
+@pytest.mark.parametrize("shell", ["bash", "zsh"])
+def test_an_alias_that_gives_the_harnesss_path_is_recorded(ws, shell):
+    ws.sh("git init -q")
+    script = f"alias codex='{ws.out}/codex --flag'\n{LOAD[shell]}\n{LOAD[shell]}\neval \"codex 'touch made'\""
+    subprocess.run(
+        [shell, *["-O", "expand_aliases"] * (shell == "bash"), "-c", script], cwd=ws.path, check=True
+    )
+    assert [(turn["label"], turn["counts"]["added"]) for turn in ws.client.log()["turns"]] == [
+        (f"{ws.out}/codex --flag 'touch made'", 1)
+    ]
+
+
+def test_undo_takes_the_harnesss_turn_though_a_subdirectory_has_an_older_history(ws):
+    ws.sh("git init -q; mkdir sub; cd sub; cowfs run -- touch feature; echo mine >notes")
+    typed("codex 'rm notes'", ws / "sub")
+    ws.sh("cd sub; cowfs undo")
+    assert ws.sh("ls sub").split() == ["feature", "notes"]
+    ws.sh("cd sub; cowfs -C . undo")
+    assert ws.sh("ls sub") == "notes"
+
+
+def waiting_agent(cwd, script="true"):
+    """Starts a harness that runs `script` once it is sent a line."""
+    agent = start(f"cowfs run --harness -- sh -ec 'echo ready; read _; {script}'", cwd)
+    while (line := agent.stdout.readline()) != "ready\n":
+        assert line
+    return agent
+
+
+def finish(agent):
+    said = agent.communicate("\n", timeout=60)[0]
+    assert agent.returncode == 0, said
+
+
+@pytest.fixture
+def worktree(ws):
+    ws.sh(f"git init -q; git commit -q --allow-empty -m start; git worktree add -q {ws.out}/tree")
+    return ws.out / "tree"
+
+
+def test_a_commit_that_the_main_checkout_recorded_is_named_by_the_worktrees_undo(ws, worktree):
+    typed("codex 'touch feature'", worktree)
+    main = waiting_agent(ws.path)
+    typed("codex 'touch bad; git add bad; git commit -qm bad'", worktree)
+    assert "git directory" in ws.cowfs("-C", worktree, "undo", status=4).stdout
+    finish(main)
+    ws.cowfs("-C", worktree, "undo", "1")
+
+
+def test_the_main_checkout_stays_mounted_for_an_agent_in_its_worktree(ws, worktree):
+    ws.sh("git branch precious")
+    main = waiting_agent(ws.path)
+    linked = waiting_agent(worktree, "git branch -D precious")
+    finish(main)
+    finish(linked)
+    eventually(lambda: not find_mount(str(ws.path)), 30)
+    ws.cowfs("undo", str(ws.client.log()["turns"][0]["id"]))
+    assert "precious" in ws.sh("git branch")
+
+
+def test_agents_that_cover_the_home_directory_can_overlap_and_nest(ws, monkeypatch):
+    home = ws.root / "home"
+    monkeypatch.setenv("COWFS_ALSO", str(home))
+    monkeypatch.setenv("COWFS_HOME", str(home / "cowfs"))
+    ws.sh("for each in one two three; do git init -q $each; done", cwd=home)
+    nested = "cd ../three; cowfs run --harness -- touch nested"
+    first, second = waiting_agent(home / "one"), waiting_agent(home / "two", f"touch ../one/made; {nested}")
+    finish(first)
+    finish(second)
+    eventually(lambda: not find_mount(str(home / "one")), 30)
+    assert (home / "one/made").exists() and (home / "three/nested").exists()
+    ws.cowfs("-C", home / "two", "undo", "1")
+    assert not (home / "three/nested").exists()
+
+
+def test_a_harness_that_cannot_be_recorded_is_told_how_to_go_on(ws):
+    ws.sh("git init -q; git init -q inner")
+    inner = waiting_agent(ws / "inner")
+    said = typed("codex 'touch made'", ws.path)
+    finish(inner)
+    assert f"`cowfs unmount {ws.path}/inner`" in said and "`command codex`" in said
+    assert not (ws / "made").exists()

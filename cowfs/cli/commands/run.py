@@ -22,7 +22,7 @@ from cowfs.daemon import enabled
 from cowfs.errors import CowfsError
 from cowfs.linux import exec
 from cowfs.linux.processes import lineage
-from cowfs.locate import find_mount, fork_holding, is_within, mounts
+from cowfs.locate import find_mount, fork_holding, is_within, mounts, outside_git_directory
 from cowfs.protocol import api
 
 _LABEL_LENGTH = 1000
@@ -72,7 +72,9 @@ def run(
     directory = call.directory
     if harness and (forked := fork_holding(directory)):
         call.err.line(("cowfs: ", "dim"), f"this is a fork of {forked}, so no turns are recorded")
-        _become_unrecorded(call, operands)
+        _become(call, operands)
+    if harness and harness_run.is_covered_by_an_outer_run(directory):
+        _become(call, operands)
     client = call.client()
     if client.directory != directory:
         raise CowfsError(
@@ -96,7 +98,9 @@ def run(
         opened, mounted = _open_turn(call, client, params, flags, workspace)
         further = _further_roots(client, opened, own)
         warnings = _warn(call, client, opened, mounted, keeper.pid, further["warnings"])
-        status = keeper.run(further)
+        git_directory = outside_git_directory(workspace) if workspace else None
+        with transient_mount.keeping([*further["kept"], *filter(None, [git_directory])]):
+            status = keeper.run(further)
         os.chdir("/")
         # After a hang-up there is no terminal to write to.
         with suppress(OSError):
@@ -104,6 +108,13 @@ def run(
             if harness:
                 _check_hooks(call, client, opened, operands[0], started)
         call.err.discard_if_unwritable()
+    except CowfsError as error:
+        if harness:
+            bypass = f"`command {shell_word(operands[0])}` starts it unrecorded"
+            raise CowfsError(
+                error.code, error.message, "; or ".join(filter(None, [error.hint, bypass]))
+            ) from None
+        raise
     finally:
         client.close()
         transient_mount.release(directory)
@@ -120,10 +131,10 @@ def _choose_for_harness(call: Invocation, words: list[str]) -> str:
                 call.err.flush()
             return workspace
         call.warn(f"cowfs does not cover all of {directory} unasked, so {words[0]} is NOT recorded here")
-    _become_unrecorded(call, words)
+    _become(call, words)
 
 
-def _become_unrecorded(call: Invocation, words: list[str]) -> NoReturn:
+def _become(call: Invocation, words: list[str]) -> NoReturn:
     call.err.flush()
     directory = call.directory
     try:

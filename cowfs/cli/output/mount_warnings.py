@@ -38,7 +38,7 @@ def nested_histories(workspace: str) -> Iterator[str]:
         yield (
             f"{path}, {'inside' if is_within(path, workspace) else 'around'} this workspace, has a history "
             "of its own, and neither sees the other's changes. While nothing is mounted, a command uses the "
-            f"nearest one; `cowfs forget {shell_word(path)}` erases that one"
+            f"one with the newest change, unless it is given `-C {shell_word(path)}`"
         )
 
 

@@ -80,6 +80,10 @@ cowfs_harness() {
 
 # A function of the user's own with a harness's name is kept.
 cowfs_wrap() {
+  local aliased
+  if [[ -n ${ZSH_VERSION-} ]]; then aliased=${aliases[$1]-}; else aliased=${BASH_ALIASES[$1]-}; fi
+  # An alias that gives the program's path would never reach the function. Some installers write one.
+  [[ ${aliased%% *} != */"$1" ]] || alias "$1=cowfs_harness $aliased"
   if ! typeset -f "$1" >/dev/null; then
     eval "function $1 { cowfs_harness $1 \"\$@\"; }"
   elif [[ $(typeset -f "$1") != *cowfs* ]]; then

@@ -10,9 +10,10 @@ from functools import partial
 from stat import S_IFREG
 
 from cowfs.history.net_changes import Delta
+from cowfs.history.reader import is_under
 from cowfs.history.unit_locations import ChangeSite
 from cowfs.history.versions import Version
-from cowfs.linux import served_user
+from cowfs.linux import binds, served_user
 from cowfs.linux.deadline import within
 from cowfs.locate import find_mount
 from cowfs.restore.plan import Draft
@@ -97,10 +98,14 @@ def _logged_seconds(path: str) -> list[int]:
     return []
 
 
+def _common_directory(git_directory: str) -> str:
+    above = os.path.dirname(git_directory)
+    return os.path.dirname(above) if os.path.basename(above) == "worktrees" else git_directory
+
+
 def _change_times(git_directory: str, started: int) -> list[int]:
     """The times, in nanoseconds, at which its refs changed since `started`, as far as they are known."""
-    above = os.path.dirname(git_directory)
-    common = os.path.dirname(above) if os.path.basename(above) == "worktrees" else git_directory
+    common = _common_directory(git_directory)
     times = []
     for path in (*(f"{git_directory}/{name}" for name in _OWN), *(f"{common}/{name}" for name in _SHARED)):
         with contextlib.suppress(OSError):
@@ -127,12 +132,26 @@ def _git_directories(context: PlanContext, sites: Iterable[ChangeSite]) -> Itera
                     break
 
 
+def _may_be_unrecorded(context: PlanContext, git_directory: str) -> bool:
+    """Whether the work could change the git directory without a record.
+
+    The history remembers a further root for good, but only some runs record it. If the work has no change in
+    there, its run may have been one of the others.
+    """
+    inner = context.around.relative(_common_directory(git_directory))
+    if inner is None:
+        return True
+    if not inner.startswith(b"../") or binds.is_shown(git_directory, context.around.device):
+        return False
+    return not any(is_under(site.path, [inner]) for site in context.survey.sites)
+
+
 def report_outside_commits(context: PlanContext, plan: Draft) -> None:
-    """Reports commits that the restore cannot undo, because their git directory is outside every root."""
+    """Reports commits that the restore cannot undo, because their git directory was not recorded."""
     if not context.around.workspace or context.around.paths:
         return
     for path, directory in _git_directories(context, context.survey.sites):
-        if context.around.relative(directory) is None:
+        if _may_be_unrecorded(context, directory):
             started, ended = context.span
             for turn in context.around.turns:
                 started = min(started, int(turn.started * 1e9))

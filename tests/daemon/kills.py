@@ -124,6 +124,7 @@ class Killer:
         thread.start()
         asking.wait(30)
         wait(thread)
+        os.kill(self._pid, signal.SIGSTOP)  # Or the call would run on while the guardian is found and killed.
         self._kill()
         thread.join()
         return not answers
@@ -197,7 +198,8 @@ class Killer:
         def wait(call):
             while call.is_alive() and (self._store / "lock").read_bytes() == pulse:
                 time.sleep(0.0002)
-            time.sleep(self.rng.uniform(0, self._took["undo"] / 2))
+            # The files change early in an undo, and syncing them takes the rest, so most delays are short.
+            time.sleep(self._took["undo"] / 2 * self.rng.random() ** 3)
 
         self._kill_during(("undo", {"ref": turn}), wait)
         is_half_done = self._tree() not in (before, after)

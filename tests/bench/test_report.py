@@ -60,7 +60,7 @@ def test_the_manual_is_rewritten_only_from_results_that_have_every_line(tmp_path
     manual.publish(results, tmp_path)
     assert page.read_text().count("| 777 ") == len(manual.LINES)
     assert page.read_text().endswith(before.partition("<!-- end -->")[2])
-    assert "7 × a plain directory" in (tmp_path / "README.md").read_text()
+    assert "7.0 × a plain directory" in (tmp_path / "README.md").read_text()
     assert "npm ci" in [
         element.text for element in ElementTree.parse(tmp_path / "docs/performance.svg").iter()
     ]

@@ -77,8 +77,9 @@ class Chains:
             dict.fromkeys(self._chains, 0) if self._unshrunk is None else self._unshrunk
         ).items():
             chain = self._chains[oid]
-            if len(chain) > _SHORT:
-                self._namings_since(oid, NOW)  # Scan for names now, while the changes are still in memory.
+            if len(chain) > 1:
+                # Scan for names now, while the changes are still in memory, and keep the result.
+                self._namings[oid] = self._namings_since(oid, NOW)[0]
             chain[start:-1] = map(_seq_of, chain[start:-1])
         self._unshrunk = {}
         self._paths.clear()

@@ -263,6 +263,10 @@ def restoring(workspace: Workspace, given: params.Restoring) -> Iterator[tuple[R
             # This must wait until the pause has ended: a paused change may hold a kernel lock that refreshing
             # the caches needs.
             workspace.kernel.refresh(touched)
+            if touched:
+                # An edit underneath that the watcher read together with this restore's own events for the
+                # same file would be taken for one of them.
+                workspace.kernel.catch_up()
 
 
 def require_expected_plan(given: params.Restoring, result: api.Report) -> None:

@@ -100,6 +100,10 @@ class Roots:
         """Each open root's absolute path, by its name in history."""
         return {node.name: path for path, node in self._nodes.items()}
 
+    def is_any_unserved(self) -> bool:
+        """Whether the history has a root that this mount has not been asked to serve."""
+        return any(not any(is_within(path, top) for top in self.shown) for path in self._nodes)
+
     def missing(self) -> dict[bytes, str]:
         """The same for roots that have history, but are gone or have been replaced."""
         present = self.paths()

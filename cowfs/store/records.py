@@ -245,6 +245,7 @@ class Turn(msgspec.Struct, array_like=True):
     reached: Goal | None = None  # for a restore that left nothing undone; see restore/resets.py
     end_point: int = 0  # with `reached`, the clock once all its changes were made
     adopts: str = ""  # the fork whose changes this turn applied
+    misses_roots: bool = False  # the history has a further root that the mount did not serve to this turn
 
     @property
     def is_all_or_nothing(self) -> bool:

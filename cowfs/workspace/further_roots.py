@@ -24,6 +24,12 @@ def roots(workspace: Workspace, peer: Peer, given: params.Roots) -> api.Roots:
     if relative := [path for path in given.also if not os.path.isabs(path) or "\0" in path]:
         raise CowfsError("usage", f"{relative[0]!r} is not an absolute path", "start it with /")
     served = serve(workspace, [*workspace.settings.also, *map(os.path.realpath, given.also)])
+    with workspace.lock:
+        # `run` opens its turn first, and then asks for its roots.
+        marked = workspace.open_turns.marked.values()
+        if (turn := max(marked, key=lambda each: each.record.id, default=None)) and turn.record.misses_roots:
+            turn.record.misses_roots = workspace.recorder.roots.is_any_unserved()
+            workspace.store.put_turn(turn.record)
     served["warnings"] = unprotected(workspace, [*workspace.settings.protect, *given.protect])
     return served
 

@@ -108,6 +108,9 @@ def _begin(
     within = run.turn.record.session if run else ""
     turn = open_turns.begin(kind, given.label, session, uid, given.key, within)
     turn.is_guests = peer.is_guest
+    if workspace.recorder.roots.is_any_unserved():
+        turn.record.misses_roots = True
+        workspace.store.put_turn(turn.record)
     if given.pid:
         # A harness's orphans are adopted by the `run` around it, so the session claims that process too. It
         # does not if the `run` is of an interactive shell, whose other jobs are not the harness's.

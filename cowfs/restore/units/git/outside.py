@@ -135,15 +135,15 @@ def _git_directories(context: PlanContext, sites: Iterable[ChangeSite]) -> Itera
 def _may_be_unrecorded(context: PlanContext, git_directory: str) -> bool:
     """Whether the work could change the git directory without a record.
 
-    The history remembers a further root for good, but only some runs record it. If the work has no change in
-    there, its run may have been one of the others.
+    The history remembers a further root for good, but only some runs record it.
     """
     inner = context.around.relative(_common_directory(git_directory))
     if inner is None:
         return True
     if not inner.startswith(b"../") or binds.is_shown(git_directory, context.around.device):
         return False
-    return not any(is_under(site.path, [inner]) for site in context.survey.sites)
+    is_recorded = any(is_under(site.path, [inner]) for site in context.survey.sites)
+    return not is_recorded and any(turn.misses_roots for turn in context.around.turns)
 
 
 def report_outside_commits(context: PlanContext, plan: Draft) -> None:

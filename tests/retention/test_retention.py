@@ -46,7 +46,7 @@ def test_the_quota_holds_unasked(ws):
         before = ws.tree()
         ws.turn("head -c 2M /dev/urandom >blob")
     eventually(lambda: (status := ws.client.status())["quota"] == "met" and status["store_size"] <= 24 * MIB)
-    assert stored_size(ws) <= 24 * MIB
+    eventually(lambda: stored_size(ws) <= 24 * MIB)  # A compaction briefly needs room for its copy.
     done(ws.client.undo())
     assert ws.tree() == before
     assert ws.client.check()["ok"]
